@@ -1,0 +1,116 @@
+//! Gets changed credentials into the Pods that use them.
+//!
+//! The kubelet refreshes a Secret volume within a minute or two, but at once when its Pod changes,
+//! so clients get an annotation. NATS reads its files only at start, so it is rolled.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
+use keyrail_kube::{CallError, Mirror, annotate, call, work_off};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+    core::PartialObjectMeta,
+    runtime::watcher,
+};
+use serde_json::json;
+use tokio::sync::watch;
+
+use super::NATS;
+
+/// On a Pod, the name of the bus identity that it mounts.
+const IDENTITY_LABEL: &str = "keyrail.dev/bus-identity";
+const REVISION: &str = "keyrail.dev/bus-revision";
+/// The kubelet learns of a Secret and of a Pod through separate watches, and must see the Secret first.
+const HEAD_START: Duration = Duration::from_millis(500);
+
+/// The revision of each Secret, by its owner's name.
+pub type Revisions = BTreeMap<&'static str, String>;
+
+pub async fn deliver(client: &Client, namespace: &str, mut written: watch::Receiver<Revisions>) {
+    let (settled, revisions) = watch::channel(Revisions::new());
+    let settle = async {
+        while written.changed().await.is_ok() {
+            let latest = written.borrow_and_update().clone();
+            tokio::time::sleep(HEAD_START).await;
+            settled.send_replace(latest);
+        }
+    };
+    tokio::join!(
+        settle,
+        prompt_clients(Api::namespaced(client.clone(), namespace), revisions.clone()),
+        roll_nats(Api::namespaced(client.clone(), namespace), revisions),
+    );
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Stamp {
+    name: String,
+    uid: String,
+    revision: String,
+}
+
+impl fmt::Display for Stamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tell {} of new bus credentials", self.name)
+    }
+}
+
+/// An object that mounts `owner`'s Secret, with the revision that it was last told of.
+struct Consumer {
+    owner: String,
+    told: Stamp,
+}
+
+impl Consumer {
+    fn new(object: &impl ResourceExt, owner: &str, annotations: Option<&BTreeMap<String, String>>) -> Option<Self> {
+        let revision = annotations.and_then(|annotations| annotations.get(REVISION)).cloned().unwrap_or_default();
+        let told = Stamp { name: object.name_any(), uid: object.uid()?, revision };
+        object.meta().deletion_timestamp.is_none().then(|| Self { owner: owner.to_owned(), told })
+    }
+}
+
+async fn prompt_clients(pods: Api<PartialObjectMeta<Pod>>, revisions: watch::Receiver<Revisions>) {
+    let consumers = Mirror::start("bus clients", pods.clone(), watcher::Config::default().labels(IDENTITY_LABEL), |pod| {
+        Consumer::new(&pod, pod.labels().get(IDENTITY_LABEL)?, Some(pod.annotations()))
+    });
+    keep_told(&consumers, revisions, async |stamp| {
+        annotate(&pods, &stamp.name, &stamp.uid, &[(REVISION.to_owned(), stamp.revision.clone())].into()).await
+    })
+    .await;
+}
+
+async fn roll_nats(sets: Api<StatefulSet>, revisions: watch::Receiver<Revisions>) {
+    let by_name = watcher::Config::default().fields(&format!("metadata.name={NATS}"));
+    let consumers = Mirror::start("NATS StatefulSet", sets.clone(), by_name, |set| {
+        Consumer::new(&set, NATS, set.spec.as_ref()?.template.metadata.as_ref()?.annotations.as_ref())
+    });
+    keep_told(&consumers, revisions, async |stamp| {
+        let patch = Patch::Merge(json!({"spec": {"template": {"metadata": {"annotations": {REVISION: stamp.revision}}}}}));
+        call(sets.patch_metadata(&stamp.name, &PatchParams::default(), &patch)).await.map(drop)
+    })
+    .await;
+}
+
+async fn keep_told(
+    consumers: &Mirror<Consumer>,
+    revisions: watch::Receiver<Revisions>,
+    tell: impl AsyncFn(&Stamp) -> Result<(), CallError>,
+) {
+    let due = || {
+        let revisions = revisions.borrow();
+        let stale = |consumer: &Consumer| {
+            let revision = revisions.get(&*consumer.owner).filter(|revision| **revision != consumer.told.revision)?;
+            Some(Stamp { revision: revision.clone(), ..consumer.told.clone() })
+        };
+        consumers.values().iter().filter_map(|consumer| stale(consumer)).collect()
+    };
+    let (mut objects, mut secrets) = (consumers.changes(), revisions.clone());
+    let changed = async || {
+        tokio::select! {
+            () = objects.any() => {}
+            Ok(()) = secrets.changed() => {}
+        }
+    };
+    work_off(due, changed, tell).await;
+}

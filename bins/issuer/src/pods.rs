@@ -1,0 +1,34 @@
+//! The Pods that have Keyrail volumes.
+
+use std::sync::Arc;
+
+use keyrail_api::pod::{PodFacts, PodView};
+use keyrail_kube::{CallError, Key, Mirror, call};
+use keyrail_runtime::Server;
+use keyrail_volume::PodId;
+use kube::{Api, Client, runtime::watcher};
+
+pub struct Pods {
+    client: Client,
+    mirror: Mirror<PodFacts>,
+}
+
+impl Pods {
+    pub fn start(server: &Server, client: Client) -> Self {
+        let scheduled = watcher::Config::default().fields("spec.nodeName!=");
+        let mirror = Mirror::start("Pods", Api::<PodView>::all(client.clone()), scheduled, |pod| pod.facts());
+        server.readiness.require(mirror.loaded());
+        Self { client, mirror }
+    }
+
+    /// The Pod, from memory unless the node has seen something that our watch has not shown yet.
+    pub async fn find(&self, id: &PodId, said_to_be_deleting: bool) -> Result<Option<Arc<PodFacts>>, CallError> {
+        let cached = self.mirror.get(&Key::new(&id.namespace, &id.name));
+        if let Some(pod) = cached.filter(|pod| pod.id == *id && (pod.is_deleting || !said_to_be_deleting)) {
+            return Ok(Some(pod));
+        }
+        let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
+        let fetched = call(pods.get_opt(id.name.as_str())).await?;
+        Ok(fetched.and_then(|pod| pod.facts()).filter(|pod| pod.id == *id).map(Arc::new))
+    }
+}

@@ -1,0 +1,195 @@
+//! Gives each new claim a PersistentVolume.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use k8s_openapi::{
+    api::core::v1::{
+        CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
+use keyrail_kube::{CallError, Mirror, call, event::Reporter, work_off};
+use keyrail_runtime::Server;
+use keyrail_volume::{DRIVER, keys, options::RawOptions};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ObjectMeta, PostParams},
+    runtime::watcher,
+};
+use prometheus_client::metrics::counter::Counter;
+
+/// Kubernetes sets this on a claim when it is the named provisioner's turn.
+const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+
+pub struct Binder {
+    unbound: Mirror<Claim>,
+    volumes: Api<PersistentVolume>,
+    reporter: Reporter,
+    created: Counter,
+}
+
+impl Binder {
+    pub fn start(server: &Server, client: Client) -> Self {
+        let unbound = Mirror::start("claims", Api::all(client.clone()), watcher::Config::default(), Claim::if_unbound);
+        server.readiness.require(unbound.loaded());
+        Self {
+            unbound,
+            volumes: Api::all(client.clone()),
+            reporter: Reporter { client, component: "keyrail-provisioner", node: None },
+            created: server.metrics.add("provisioner_volumes_created", "PersistentVolumes created", Counter::default()),
+        }
+    }
+
+    pub async fn run(&self) {
+        let mut changes = self.unbound.changes();
+        work_off(|| self.unbound.values(), async || changes.any().await, async |claim: &Arc<Claim>| self.bind(claim).await).await;
+    }
+
+    async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
+        if let Some(fault) = claim.fault {
+            return self.reporter.warn(&claim.reference(), "InvalidClaim", fault).await;
+        }
+        match call(self.volumes.create(&PostParams::default(), &claim.volume())).await {
+            Ok(volume) => {
+                tracing::info!(claim.namespace, claim.name, volume = volume.name_any(), "created a volume");
+                self.created.inc();
+                Ok(())
+            }
+            // The name follows from the claim's UID, so this is our own earlier work.
+            Err(error) if error.is_conflict() => Ok(()),
+            Err(error) => {
+                let message = format!("cannot create a PersistentVolume: {error}");
+                self.reporter.warn(&claim.reference(), "ProvisioningFailed", &message).await.and(Err(error))
+            }
+        }
+    }
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Claim {
+    namespace: String,
+    name: String,
+    uid: String,
+    storage_class: Option<String>,
+    access_modes: Option<Vec<String>>,
+    size: Option<String>,
+    options: BTreeMap<String, String>,
+    /// Why no Pod could ever mount it.
+    fault: Option<&'static str>,
+}
+
+impl Claim {
+    fn if_unbound(claim: PersistentVolumeClaim) -> Option<Self> {
+        let is_ours = claim.annotations().get(PROVISIONER).is_some_and(|provisioner| provisioner == DRIVER);
+        let has_pod = claim.owner_references().iter().any(|owner| {
+            owner.controller == Some(true) && owner.api_version == "v1" && owner.kind == "Pod"
+        });
+        let (metadata, spec) = (claim.metadata, claim.spec?);
+        if !is_ours || metadata.deletion_timestamp.is_some() || spec.volume_name.is_some_and(|name| !name.is_empty()) {
+            return None;
+        }
+        let fault = if !has_pod {
+            Some("no Pod owns this claim: ask for the volume in the Pod's spec, under volumes[].ephemeral.volumeClaimTemplate")
+        } else if spec.volume_mode.as_deref() == Some("Block") {
+            Some("volumeMode is Block, but a Keyrail volume holds files: remove volumeMode")
+        } else {
+            None
+        };
+        Some(Self {
+            namespace: metadata.namespace?,
+            name: metadata.name?,
+            uid: metadata.uid?,
+            storage_class: spec.storage_class_name,
+            access_modes: spec.access_modes,
+            size: spec.resources.and_then(|resources| resources.requests?.remove("storage")).map(|size| size.0),
+            options: metadata.annotations.into_iter().flatten().collect::<RawOptions>().into_map(),
+            fault,
+        })
+    }
+
+    fn reference(&self) -> ObjectReference {
+        ObjectReference {
+            api_version: Some("v1".to_owned()),
+            kind: Some("PersistentVolumeClaim".to_owned()),
+            namespace: Some(self.namespace.clone()),
+            name: Some(self.name.clone()),
+            uid: Some(self.uid.clone()),
+            ..ObjectReference::default()
+        }
+    }
+
+    fn volume(&self) -> PersistentVolume {
+        // Keyrail reads options from the Pod. They are copied so that secret-operator could mount the volume too.
+        let mut attributes = self.options.clone();
+        attributes.insert(keys::CLAIM_NAME.to_owned(), self.name.clone());
+        PersistentVolume {
+            metadata: ObjectMeta {
+                name: Some(format!("pvc-{}", self.uid)),
+                annotations: Some([(PROVISIONED_BY.to_owned(), DRIVER.to_owned())].into()),
+                ..ObjectMeta::default()
+            },
+            spec: Some(PersistentVolumeSpec {
+                claim_ref: Some(self.reference()),
+                storage_class_name: self.storage_class.clone(),
+                access_modes: self.access_modes.clone(),
+                capacity: self.size.clone().map(|size| [("storage".to_owned(), Quantity(size))].into()),
+                persistent_volume_reclaim_policy: Some("Delete".to_owned()),
+                csi: Some(CSIPersistentVolumeSource {
+                    driver: DRIVER.to_owned(),
+                    volume_handle: self.uid.clone(),
+                    volume_attributes: Some(attributes),
+                    ..CSIPersistentVolumeSource::default()
+                }),
+                ..PersistentVolumeSpec::default()
+            }),
+            status: None,
+        }
+    }
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "bind claim {}/{}", self.namespace, self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn claim(edit: impl FnOnce(&mut Value)) -> Option<Claim> {
+        let mut claim = json!({
+            "metadata": {
+                "namespace": "demo", "name": "web-tls", "uid": "1",
+                "annotations": {PROVISIONER: DRIVER, keys::CLASS: "tls", keys::CLAIM_NAME: "another"},
+                "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": "web", "uid": "2", "controller": true}],
+            },
+            "spec": {"resources": {"requests": {"storage": "1"}}},
+        });
+        edit(&mut claim);
+        Claim::if_unbound(serde_json::from_value(claim).unwrap())
+    }
+
+    #[test]
+    fn a_volume_names_its_real_claim_whatever_the_annotations_say() {
+        let attributes = claim(|_| {}).unwrap().volume().spec.unwrap().csi.unwrap().volume_attributes;
+        assert_eq!(json!(attributes), json!({keys::CLASS: "tls", keys::CLAIM_NAME: "web-tls"}));
+    }
+
+    #[test]
+    fn bound_deleted_and_foreign_claims_are_passed_over() {
+        assert!(claim(|claim| claim["spec"]["volumeName"] = json!("pvc-1")).is_none());
+        assert!(claim(|claim| claim["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z")).is_none());
+        assert!(claim(|claim| claim["metadata"]["annotations"][PROVISIONER] = json!("other")).is_none());
+    }
+
+    #[test]
+    fn a_claim_that_no_pod_could_mount_has_a_fault() {
+        assert_eq!(claim(|_| {}).unwrap().fault, None);
+        assert!(claim(|claim| claim["metadata"]["ownerReferences"] = json!([])).unwrap().fault.is_some());
+        assert!(claim(|claim| claim["spec"]["volumeMode"] = json!("Block")).unwrap().fault.is_some());
+    }
+}

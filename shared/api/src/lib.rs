@@ -1,0 +1,6 @@
+//! The Kubernetes objects that Keyrail defines or reads.
+
+pub mod listeners;
+pub mod node;
+pub mod pod;
+pub mod secret_class;

@@ -1,0 +1,29 @@
+//! The little that Keyrail reads of a Node.
+
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::{Node, NodeAddress};
+use kube::{Resource, api::ObjectMeta};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = Node)]
+pub struct NodeView {
+    pub metadata: ObjectMeta,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Status {
+    #[serde(default)]
+    addresses: Vec<NodeAddress>,
+}
+
+impl NodeView {
+    pub fn ips(&self) -> Vec<IpAddr> {
+        let addresses = self.status.addresses.iter();
+        let ips = addresses.filter(|address| matches!(address.type_.as_str(), "InternalIP" | "ExternalIP"));
+        ips.filter_map(|address| address.address.parse().ok()).collect()
+    }
+}

@@ -1,0 +1,117 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{DurationText, Reference};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AutoTls {
+    /// The CA that signs.
+    pub ca: Ca,
+    /// More certificates for the trust bundle.
+    #[serde(default)]
+    pub additional_trust_roots: Vec<TrustRoot>,
+    /// No certificate lasts longer, whatever its volume asks for.
+    #[serde(default = "fifteen_days")]
+    pub max_certificate_lifetime: DurationText,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Ca {
+    /// The Secret that holds the CA's certificates and keys.
+    pub secret: Reference,
+    /// Whether Keyrail creates the CA and its successors.
+    #[serde(default)]
+    pub auto_generate: bool,
+    /// How long a generated CA lasts.
+    #[serde(default = "one_year")]
+    pub ca_certificate_lifetime: DurationText,
+    /// How long before its expiry a CA leaves the trust bundle.
+    #[serde(default = "one_hour")]
+    pub ca_certificate_retirement_duration: DurationText,
+    /// The kind of key, for generated CAs and for volumes.
+    #[serde(default)]
+    pub key_generation: KeyGeneration,
+}
+
+impl AutoTls {
+    /// A generated CA in `secret`, and the default of everything else.
+    pub fn generated_in(secret: Reference) -> Self {
+        let ca = Ca {
+            secret,
+            auto_generate: true,
+            ca_certificate_lifetime: one_year(),
+            ca_certificate_retirement_duration: one_hour(),
+            key_generation: KeyGeneration::default(),
+        };
+        Self { ca, additional_trust_roots: Vec::new(), max_certificate_lifetime: fifteen_days() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum TrustRoot {
+    /// A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+    ConfigMap(Reference),
+    /// A Secret with keys that end in `.crt` (PEM) or `.der`.
+    Secret(Reference),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum KeyGeneration {
+    Rsa {
+        /// In bits.
+        #[schemars(schema_with = "RsaLength::schema")]
+        length: RsaLength,
+    },
+}
+
+impl Default for KeyGeneration {
+    fn default() -> Self {
+        Self::Rsa { length: RsaLength::Bits2048 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "u16", into = "u16")]
+pub enum RsaLength {
+    Bits2048 = 2048,
+    Bits3072 = 3072,
+    Bits4096 = 4096,
+}
+
+impl RsaLength {
+    const ALL: [Self; 3] = [Self::Bits2048, Self::Bits3072, Self::Bits4096];
+
+    fn schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"type": "integer", "enum": Self::ALL})
+    }
+}
+
+impl From<RsaLength> for u16 {
+    fn from(length: RsaLength) -> Self {
+        length as Self
+    }
+}
+
+impl TryFrom<u16> for RsaLength {
+    type Error = &'static str;
+
+    fn try_from(bits: u16) -> Result<Self, Self::Error> {
+        Self::ALL.into_iter().find(|length| u16::from(*length) == bits).ok_or("the length must be 2048, 3072 or 4096")
+    }
+}
+
+fn one_hour() -> DurationText {
+    "1h".into()
+}
+
+fn fifteen_days() -> DurationText {
+    "15d".into()
+}
+
+fn one_year() -> DurationText {
+    "365d".into()
+}

@@ -1,0 +1,116 @@
+//! The caller's side of an exchange.
+
+use std::time::Duration;
+
+use async_nats::{HeaderMap, StatusCode};
+use bytes::Bytes;
+use futures::StreamExt;
+use keyrail_volume::Notice;
+use tokio::time::{Instant, sleep_until, timeout_at};
+use zeroize::Zeroizing;
+
+use crate::{Bus, Identity, Question, Service, TraceId, credentials, header, seal};
+
+/// A frozen member of a queue group swallows its share of requests, so they are sent again this soon.
+const FIRST_RESEND: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AskError {
+    #[error("the bus is down: {0}")]
+    BusDown(String),
+    #[error("no {0} is on the bus: check its Pods in Keyrail's namespace")]
+    Nobody(Identity),
+    #[error("the {0} does not answer: check its Pods and those of NATS in Keyrail's namespace")]
+    Silence(Identity),
+    #[error("the exchange with the {0} failed: {1}")]
+    Fault(Identity, String),
+    #[error(transparent)]
+    NoCredentials(#[from] credentials::NoCredentials),
+}
+
+impl From<AskError> for Notice {
+    fn from(error: AskError) -> Self {
+        Self::new("KeyrailUnavailable", error)
+    }
+}
+
+impl Bus {
+    /// Asks in the clear, and waits for at most `patience`.
+    pub async fn ask<Q: Question>(&self, question: &Q, patience: Duration) -> Result<Q::Answer, AskError> {
+        let payload = serde_json::to_vec(question).map_err(fault::<Q>)?;
+        let answer = self.exchange(Q::SERVICE, self.new_inbox(), payload.into(), patience, |answer| Some(answer.to_vec()));
+        decode::<Q>(&answer.await?)
+    }
+
+    /// Asks so that only the issuer can read the question, and only we can read the answer.
+    pub async fn ask_sealed<Q: Question>(&self, question: &Q, patience: Duration) -> Result<Q::Answer, AskError> {
+        let issuer = credentials::read(&self.credentials, credentials::ISSUER_KEY)?;
+        let plain = Zeroizing::new(serde_json::to_vec(question).map_err(fault::<Q>)?);
+        let inbox = self.new_inbox();
+        let (sealed, answer_key) = seal::seal(&issuer, &inbox, &plain).map_err(fault::<Q>)?;
+        decode::<Q>(&self.exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| answer_key.open(answer).ok()).await?)
+    }
+
+    fn new_inbox(&self) -> String {
+        format!("{}.{:032x}", self.identity.inbox(), fastrand::u128(..))
+    }
+
+    /// Sends `question` again and again, until something arrives that `accept` takes for its answer.
+    async fn exchange<T>(
+        &self,
+        service: Service,
+        inbox: String,
+        question: Bytes,
+        patience: Duration,
+        accept: impl Fn(&[u8]) -> Option<T>,
+    ) -> Result<T, AskError> {
+        self.ensure_connected()?;
+        let (deadline, responder, digest) = (Instant::now() + patience, service.responder(), header::digest(&question));
+        let mut failure = AskError::Silence(responder);
+        let attempts = async {
+            let unsent = |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
+            let mut answers = self.client.subscribe(inbox.clone()).await.map_err(|error| unsent(&error))?;
+            let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND);
+            loop {
+                if Instant::now() >= resend_at {
+                    let (subject, headers) = (service.subject(self.identity), headers(deadline));
+                    let sent = self.client.publish_with_reply_and_headers(subject, inbox.clone(), headers, question.clone());
+                    sent.await.map_err(|error| unsent(&error))?;
+                    (resend_at, pause) = (Instant::now() + pause, pause * 3 / 2);
+                }
+                let message = tokio::select! {
+                    Some(message) = answers.next() => message,
+                    () = sleep_until(resend_at) => continue,
+                };
+                if message.status == Some(StatusCode::NO_RESPONDERS) {
+                    return Err(AskError::Nobody(responder));
+                }
+                if header::get(&message, header::ANSWERS) != Some(&digest) {
+                    continue;
+                }
+                if let Some(fault) = header::get(&message, header::FAULT) {
+                    failure = AskError::Fault(responder, fault.to_owned());
+                } else if let Some(answer) = accept(&message.payload) {
+                    return Ok(answer);
+                }
+            }
+        };
+        timeout_at(deadline, attempts).await.unwrap_or(Err(failure))
+    }
+}
+
+fn headers(deadline: Instant) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    headers.insert(header::TIME_LEFT, deadline.duration_since(Instant::now()).as_millis().to_string());
+    headers.insert(header::TRACE, TraceId::current().to_header());
+    headers
+}
+
+fn decode<Q: Question>(answer: &[u8]) -> Result<Q::Answer, AskError> {
+    // The parser's own message would quote the answer.
+    serde_json::from_slice(answer).map_err(|_| fault::<Q>("its answer cannot be read: is it from a much newer release?"))
+}
+
+fn fault<Q: Question>(cause: impl ToString) -> AskError {
+    AskError::Fault(Q::SERVICE.responder(), cause.to_string())
+}

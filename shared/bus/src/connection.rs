@@ -1,0 +1,133 @@
+use std::{path::PathBuf, time::Duration};
+
+use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
+use futures::StreamExt;
+use keyrail_runtime::Check;
+use keyrail_volume::Uid;
+
+use crate::{AskError, Identity, credentials, subjects::Topic};
+
+/// Three unanswered pings end a connection, so a frozen server is left in about six seconds.
+const PING_EVERY: Duration = Duration::from_secs(2);
+const CONNECT_TIME: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Bus")]
+pub struct BusFlags {
+    /// The NATS server [default: tls://nats.NAMESPACE.svc:4222]
+    #[arg(long, env = "KEYRAIL_BUS_URL")]
+    pub bus_url: Option<ServerAddr>,
+
+    /// Directory with this binary's bus identity
+    #[arg(long, env = "KEYRAIL_BUS_CREDENTIALS", default_value = "/var/run/keyrail/bus")]
+    pub bus_credentials: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("the namespace does not make a NATS address: set --bus-url")]
+    Address(#[from] std::io::Error),
+    #[error("cannot set up the NATS client")]
+    Client(#[from] async_nats::ConnectError),
+}
+
+/// A connection to NATS that keeps itself up.
+#[derive(Clone)]
+pub struct Bus {
+    pub(crate) client: async_nats::Client,
+    pub(crate) identity: Identity,
+    pub(crate) credentials: PathBuf,
+    connected: Check,
+}
+
+impl Bus {
+    /// Returns at once, and connects as soon as the server and the credentials are there.
+    pub async fn connect(identity: Identity, flags: BusFlags, namespace: &str) -> Result<Self, ConnectError> {
+        let server = flags.bus_url.map_or_else(|| format!("tls://nats.{namespace}.svc:4222").parse(), Ok)?;
+        let (directory, connected) = (flags.bus_credentials, Check::detached("bus"));
+        let observer = Observer {
+            connected: connected.clone(),
+            server: format!("{}:{}", server.host(), server.port()),
+            credentials: directory.clone(),
+        };
+        let client = ConnectOptions::new()
+            .name(identity)
+            .require_tls(true)
+            .add_root_certificates(directory.join(credentials::TRUST))
+            .add_client_certificate(directory.join(credentials::IDENTITY), directory.join(credentials::IDENTITY))
+            .ignore_discovered_servers()
+            .retry_on_initial_connect()
+            .connection_timeout(CONNECT_TIME)
+            .ping_interval(PING_EVERY)
+            .reconnect_delay_callback(reconnect_delay)
+            .event_callback(move |event| std::future::ready(observer.note(&event)))
+            .connect(server)
+            .await?;
+        Ok(Self { client, identity, credentials: directory, connected })
+    }
+
+    pub fn connected(&self) -> &Check {
+        &self.connected
+    }
+
+    /// Fails at once while there is no connection. The client would queue for as long as that lasts.
+    pub(crate) fn ensure_connected(&self) -> Result<(), AskError> {
+        match self.client.connection_state() {
+            async_nats::connection::State::Connected => Ok(()),
+            _ => Err(AskError::BusDown(self.connected.cause().unwrap_or_else(|| "the connection was lost".to_owned()))),
+        }
+    }
+
+    /// Sends news, if it can. Those who wait for it also look by themselves.
+    pub async fn announce(&self, topic: Topic, about: &Uid) {
+        if self.ensure_connected().is_ok() {
+            let _ = self.client.publish(topic.subject(about), bytes::Bytes::new()).await;
+        }
+    }
+
+    /// The news about one thing from now on, or `None` while there is no connection.
+    pub async fn listen(&self, topic: Topic, about: &Uid) -> Option<Notifications> {
+        self.ensure_connected().ok()?;
+        let subscribed = tokio::time::timeout(CONNECT_TIME, self.client.subscribe(topic.subject(about))).await;
+        subscribed.ok()?.ok().map(Notifications)
+    }
+}
+
+/// Prompt at first, and spread out so that thousands of nodes do not return together.
+fn reconnect_delay(attempts: usize) -> Duration {
+    let longest = (attempts.saturating_sub(1) as u64).saturating_mul(200).min(2000);
+    Duration::from_millis(fastrand::u64(longest / 2..=longest))
+}
+
+pub struct Notifications(Subscriber);
+
+impl Notifications {
+    pub async fn next(&mut self) {
+        if self.0.next().await.is_none() {
+            std::future::pending().await
+        }
+    }
+}
+
+/// Turns the client's events into the reason why there is no connection.
+struct Observer {
+    connected: Check,
+    server: String,
+    credentials: PathBuf,
+}
+
+impl Observer {
+    fn note(&self, event: &Event) {
+        let server = &self.server;
+        match event {
+            Event::Connected => self.connected.pass(),
+            Event::Disconnected => self.connected.pend(format_args!("the connection to NATS at {server} was lost")),
+            Event::ClientError(error) => match credentials::read(&self.credentials, credentials::IDENTITY) {
+                Ok(_) => self.connected.pend(format_args!("cannot connect to NATS at {server}: {error}")),
+                Err(missing) => self.connected.pend(missing),
+            },
+            Event::ServerError(_) | Event::SlowConsumer(_) => tracing::warn!(%event, "trouble on the bus"),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! The files of a bus identity. They are read at each use, so a rotation needs no restart.
+
+use std::path::{Path, PathBuf};
+
+use zeroize::Zeroizing;
+
+/// The certificate and its key, in one file so that they are always read as a pair.
+pub const IDENTITY: &str = "identity.pem";
+pub const TRUST: &str = "ca.crt";
+/// For csi-node: the public key that it seals to.
+pub const ISSUER_KEY: &str = "issuer.pub";
+/// For the issuer: the private keys that it opens with, one to a line.
+pub const SEALING_KEYS: &str = "sealing.keys";
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("cannot read {} ({cause}): it comes from a Secret that the issuer writes, so check that an issuer runs", path.display())]
+pub struct NoCredentials {
+    path: PathBuf,
+    cause: std::io::ErrorKind,
+}
+
+/// Blocks, but only on a small file in memory.
+pub(crate) fn read(directory: &Path, file: &str) -> Result<Zeroizing<String>, NoCredentials> {
+    let path = directory.join(file);
+    std::fs::read_to_string(&path).map(Zeroizing::new).map_err(|error| NoCredentials { path, cause: error.kind() })
+}

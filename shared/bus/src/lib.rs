@@ -1,0 +1,44 @@
+//! Keyrail's messages, and how they travel over NATS.
+//!
+//! Every exchange is one question and one prompt answer, which may be "not yet, because…".
+
+mod ask;
+mod connection;
+pub mod credentials;
+pub mod issue;
+pub mod listeners;
+mod respond;
+pub mod seal;
+pub mod subjects;
+mod trace;
+
+pub use ask::AskError;
+pub use connection::{Bus, BusFlags, ConnectError, Notifications};
+use serde::{Serialize, de::DeserializeOwned};
+pub use subjects::{Identity, Service};
+pub use trace::TraceId;
+
+/// A message that is answered. Both it and its answer may only ever gain optional fields.
+pub trait Question: Serialize + DeserializeOwned + Send + 'static {
+    const SERVICE: Service;
+    type Answer: Serialize + DeserializeOwned + Send;
+}
+
+mod header {
+    /// Milliseconds until the caller stops waiting.
+    pub const TIME_LEFT: &str = "Keyrail-Time-Left";
+    /// The digest of the question. All nodes share an inbox prefix, so one could otherwise have
+    /// the answer to its own question delivered to another.
+    pub const ANSWERS: &str = "Keyrail-Answers";
+    /// Why there is no answer. Nothing vouches for it, so it is only ever shown.
+    pub const FAULT: &str = "Keyrail-Fault";
+    pub const TRACE: &str = "traceparent";
+
+    pub fn digest(question: &[u8]) -> String {
+        hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, question))
+    }
+
+    pub fn get<'a>(message: &'a async_nats::Message, name: &'static str) -> Option<&'a str> {
+        message.headers.as_ref()?.get(name).map(|value| value.as_str())
+    }
+}

@@ -1,0 +1,75 @@
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use crate::{Error, PublicKey};
+
+/// An X.509 certificate. In messages it is PEM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Certificate {
+    der: Vec<u8>,
+    public_key: PublicKey,
+    not_before: Timestamp,
+    not_after: Timestamp,
+}
+
+impl Certificate {
+    /// Reads the first certificate in `text`.
+    pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
+        Self::from_der(crate::first_pem_block(text, "CERTIFICATE").ok_or(Error::Certificate)?)
+    }
+
+    pub(crate) fn from_der(der: Vec<u8>) -> Result<Self, Error> {
+        let parsed = parse(&der)?;
+        // "No expiry" is written as the last second of 9999, which is past the end of `Timestamp`.
+        let time = |seconds| Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
+        let public_key = PublicKey(parsed.public_key().raw.to_vec());
+        let (not_before, not_after) = (parsed.validity.not_before.timestamp(), parsed.validity.not_after.timestamp());
+        Ok(Self { der, public_key, not_before: time(not_before), not_after: time(not_after) })
+    }
+
+    pub fn to_pem(&self) -> String {
+        let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        pem::encode_config(&pem::Pem::new("CERTIFICATE", self.der.clone()), config)
+    }
+
+    pub fn public_key(&self) -> &PublicKey {
+        &self.public_key
+    }
+
+    pub fn not_before(&self) -> Timestamp {
+        self.not_before
+    }
+
+    pub fn not_after(&self) -> Timestamp {
+        self.not_after
+    }
+
+    pub(crate) fn parsed(&self) -> Result<X509Certificate<'_>, Error> {
+        parse(&self.der)
+    }
+}
+
+fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
+    X509Certificate::from_der(der).map(|(_, certificate)| certificate).map_err(|_| Error::Certificate)
+}
+
+/// The PEM of several certificates, as in a `ca.crt`.
+pub fn bundle<'a>(certificates: impl IntoIterator<Item = &'a Certificate>) -> String {
+    certificates.into_iter().map(Certificate::to_pem).collect()
+}
+
+impl TryFrom<String> for Certificate {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        Self::from_pem(text.as_bytes())
+    }
+}
+
+impl From<Certificate> for String {
+    fn from(certificate: Certificate) -> Self {
+        certificate.to_pem()
+    }
+}

@@ -1,0 +1,119 @@
+use std::fmt;
+
+use rcgen::{KeyPair, PublicKeyData, RsaKeySize, SigningKey};
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+use x509_parser::{oid_registry::OID_EC_P256, prelude::FromDer, public_key, x509::SubjectPublicKeyInfo};
+use zeroize::Zeroizing;
+
+use crate::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum KeyType {
+    Rsa2048,
+    Rsa3072,
+    Rsa4096,
+    P256,
+}
+
+/// A private key. It is wiped when dropped, and prints as nothing.
+pub struct PrivateKey(Zeroizing<KeyPair>);
+
+impl PrivateKey {
+    /// RSA takes from a tenth of a second to several: keep this off the async threads.
+    pub fn generate(key_type: KeyType) -> Result<Self, Error> {
+        let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
+        let pair = match key_type {
+            KeyType::Rsa2048 => rsa(RsaKeySize::_2048),
+            KeyType::Rsa3072 => rsa(RsaKeySize::_3072),
+            KeyType::Rsa4096 => rsa(RsaKeySize::_4096),
+            KeyType::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
+        };
+        Ok(Self(Zeroizing::new(pair?)))
+    }
+
+    /// Reads PKCS#8, PKCS#1 or SEC1.
+    pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
+        let der = Zeroizing::new(crate::first_pem_block(text, "PRIVATE KEY").ok_or(Error::PrivateKey)?);
+        KeyPair::try_from(der.as_slice()).map(|pair| Self(Zeroizing::new(pair))).map_err(|_| Error::PrivateKey)
+    }
+
+    /// PKCS#8, for a key that was generated here.
+    pub fn to_pem(&self) -> SecretString {
+        self.0.serialize_pem().into()
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        PublicKey(self.0.subject_public_key_info())
+    }
+
+    pub(crate) fn pair(&self) -> &KeyPair {
+        &self.0
+    }
+
+    pub(crate) fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
+        Ok(self.0.sign(message)?)
+    }
+}
+
+impl fmt::Debug for PrivateKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PrivateKey(..)")
+    }
+}
+
+/// A SubjectPublicKeyInfo. In messages it is PEM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct PublicKey(pub(crate) Vec<u8>);
+
+impl PublicKey {
+    /// The type of the key, if it is one that we issue certificates for.
+    pub fn key_type(&self) -> Option<KeyType> {
+        let info = self.parsed().ok()?;
+        match info.parsed().ok()? {
+            public_key::PublicKey::RSA(rsa) => match rsa.key_size() {
+                2048 => Some(KeyType::Rsa2048),
+                3072 => Some(KeyType::Rsa3072),
+                4096 => Some(KeyType::Rsa4096),
+                _ => None,
+            },
+            public_key::PublicKey::EC(_) => {
+                (info.algorithm.parameters?.as_oid().ok()? == OID_EC_P256).then_some(KeyType::P256)
+            }
+            _ => None,
+        }
+    }
+
+    /// The key identifier of RFC 5280, section 4.2.1.2. It is a label: nothing rests on SHA-1's strength.
+    pub(crate) fn identifier(&self) -> Result<Vec<u8>, Error> {
+        use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+        Ok(digest(&SHA1_FOR_LEGACY_USE_ONLY, &self.parsed()?.subject_public_key.data).as_ref().to_vec())
+    }
+
+    fn parsed(&self) -> Result<SubjectPublicKeyInfo<'_>, Error> {
+        match SubjectPublicKeyInfo::from_der(&self.0) {
+            Ok(([], info)) => Ok(info),
+            _ => Err(Error::PublicKey),
+        }
+    }
+}
+
+impl TryFrom<String> for PublicKey {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        let given = crate::first_pem_block(text.as_bytes(), "PUBLIC KEY").ok_or(Error::PublicKey)?;
+        // The key is copied into a certificate, so it must be a key and nothing more.
+        let canonical = rcgen::SubjectPublicKeyInfo::from_der(&given).map_err(|_| Error::PublicKey)?;
+        let key = Self(canonical.subject_public_key_info());
+        key.key_type().map(|_| key).ok_or(Error::PublicKey)
+    }
+}
+
+impl From<PublicKey> for String {
+    fn from(key: PublicKey) -> Self {
+        pem::encode(&pem::Pem::new("PUBLIC KEY", key.0))
+    }
+}

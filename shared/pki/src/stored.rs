@@ -1,0 +1,142 @@
+//! CAs as they are kept in a Secret.
+//!
+//! The current layout is any number of pairs `<prefix>.ca.crt` and `<prefix>.ca.key`. The legacy
+//! layout is one pair `ca.crt` and `ca.key`, which hides all others.
+
+use std::collections::BTreeMap;
+
+use secrecy::ExposeSecret;
+
+use crate::{Authority, Certificate, Error, PrivateKey};
+
+const CERTIFICATE: &str = "ca.crt";
+const KEY: &str = "ca.key";
+
+/// The `data` of a Secret.
+pub type Data = BTreeMap<String, Vec<u8>>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadStore {
+    #[error("it has {certificate} but not {key}")]
+    NoKey { certificate: String, key: String },
+    #[error("its key {entry} is unusable: {cause}")]
+    Unusable { entry: String, cause: Error },
+}
+
+/// Reads the CAs, in the order of their keys.
+pub fn read(data: &Data) -> Result<Vec<Authority>, BadStore> {
+    prefixes(data).into_iter().map(|prefix| read_pair(data, prefix)).collect()
+}
+
+pub fn is_legacy(data: &Data) -> bool {
+    data.contains_key(CERTIFICATE)
+}
+
+/// Rewrites `data` in the current layout, with `added` as one more CA.
+///
+/// Pairs are numbered by expiry and keep their bytes. Keys that are no CA stay as they are.
+pub fn rewrite(data: &Data, added: Option<&Authority>) -> Result<Data, BadStore> {
+    let mut rewritten = data.clone();
+    let mut pairs = Vec::new();
+    for prefix in prefixes(data) {
+        let expiry = read_pair(data, prefix)?.certificate().not_after();
+        let mut take = |entry| rewritten.remove(&format!("{prefix}{entry}")).unwrap_or_default();
+        pairs.push((expiry, take(CERTIFICATE), take(KEY)));
+    }
+    if let Some(added) = added {
+        let (certificate, key) = (added.certificate(), added.key().to_pem());
+        pairs.push((certificate.not_after(), certificate.to_pem().into(), key.expose_secret().into()));
+    }
+    pairs.sort_by_key(|(expiry, ..)| *expiry);
+    let is_free = |number: &usize| [CERTIFICATE, KEY].iter().all(|entry| !rewritten.contains_key(&format!("{number}.{entry}")));
+    let numbers: Vec<usize> = (0..).filter(is_free).take(pairs.len()).collect();
+    for (number, (_, certificate, key)) in numbers.into_iter().zip(pairs) {
+        rewritten.insert(format!("{number}.{CERTIFICATE}"), certificate);
+        rewritten.insert(format!("{number}.{KEY}"), key);
+    }
+    Ok(rewritten)
+}
+
+/// What stands before `ca.crt` in each pair's name, with its dot.
+fn prefixes(data: &Data) -> Vec<&str> {
+    if is_legacy(data) {
+        return vec![""];
+    }
+    data.keys().filter_map(|entry| entry.strip_suffix(CERTIFICATE)).filter(|prefix| prefix.ends_with('.')).collect()
+}
+
+fn read_pair(data: &Data, prefix: &str) -> Result<Authority, BadStore> {
+    let (certificate, key) = (format!("{prefix}{CERTIFICATE}"), format!("{prefix}{KEY}"));
+    let (Some(certificate_pem), Some(key_pem)) = (data.get(&certificate), data.get(&key)) else {
+        return Err(BadStore::NoKey { certificate, key });
+    };
+    let unusable = |entry: &String| {
+        let entry = entry.clone();
+        move |cause| BadStore::Unusable { entry, cause }
+    };
+    let parsed_certificate = Certificate::from_pem(certificate_pem).map_err(unusable(&certificate))?;
+    let parsed_key = PrivateKey::from_pem(key_pem).map_err(unusable(&key))?;
+    Authority::new(parsed_certificate, parsed_key).map_err(unusable(&certificate))
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::{SignedDuration, Timestamp};
+
+    use super::*;
+    use crate::KeyType;
+
+    fn authority(hours: i64) -> Authority {
+        let now = Timestamp::UNIX_EPOCH;
+        Authority::generate("test", KeyType::P256, now, now + SignedDuration::from_hours(hours)).unwrap()
+    }
+
+    fn pair(prefix: &str, hours: i64) -> Data {
+        let stored = rewrite(&Data::new(), Some(&authority(hours))).unwrap();
+        stored.into_iter().map(|(entry, value)| (entry.replace("0.", prefix), value)).collect()
+    }
+
+    fn hours(data: &Data) -> Vec<i64> {
+        read(data).unwrap().iter().map(|ca| ca.certificate().not_after().as_second() / 3600).collect()
+    }
+
+    #[test]
+    fn any_prefix_is_read_and_other_keys_are_ignored() {
+        let notes = Data::from([("notes".into(), vec![1]), ("rootca.crt".into(), vec![2])]);
+        assert_eq!(hours(&[pair("b.", 1), pair("a.", 2), notes].into_iter().flatten().collect()), [2, 1]);
+    }
+
+    #[test]
+    fn a_legacy_pair_hides_the_others() {
+        assert_eq!(hours(&[pair("", 1), pair("0.", 2)].into_iter().flatten().collect()), [1]);
+    }
+
+    #[test]
+    fn a_rewrite_numbers_by_expiry_and_loses_nothing() {
+        let before: Data = pair("", 5).into_iter().chain([("notes".into(), vec![1])]).collect();
+        let after = rewrite(&before, Some(&authority(3))).unwrap();
+        assert_eq!(after.keys().collect::<Vec<_>>(), ["0.ca.crt", "0.ca.key", "1.ca.crt", "1.ca.key", "notes"]);
+        assert_eq!(hours(&after), [3, 5]);
+        assert_eq!(after["1.ca.key"], before["ca.key"]);
+    }
+
+    #[test]
+    fn a_rewrite_does_not_overwrite_a_hidden_pair() {
+        let before = [pair("", 1), pair("0.", 2)].into_iter().flatten().collect();
+        assert_eq!(hours(&rewrite(&before, None).unwrap()), [2, 1]);
+    }
+
+    #[test]
+    fn a_faulty_pair_is_named() {
+        let fault = |entry: &str, value: Option<Vec<u8>>| {
+            let mut data = pair("0.", 1);
+            data.remove(entry);
+            data.extend(value.map(|value| (entry.to_owned(), value)));
+            read(&data).unwrap_err().to_string()
+        };
+        assert_eq!(fault("0.ca.key", None), "it has 0.ca.crt but not 0.ca.key");
+        assert!(fault("0.ca.key", Some(vec![0])).starts_with("its key 0.ca.key is unusable"));
+        assert!(fault("0.ca.crt", Some(vec![0])).starts_with("its key 0.ca.crt is unusable"));
+        assert!(fault("0.ca.key", pair("0.", 1).remove("0.ca.key")).ends_with("does not belong to the certificate"));
+    }
+}

@@ -1,0 +1,144 @@
+//! The names that a volume's scopes entitle it to.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BadName, ObjectName, PodId, options::trim, scope::Scope};
+
+/// A name in a certificate.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Address {
+    Dns(String),
+    Ip(IpAddr),
+}
+
+impl Address {
+    /// Reads a host name that another controller wrote, if a certificate can hold it.
+    pub fn host_name(text: &str) -> Option<Self> {
+        let text = trim(text);
+        let name = text.strip_suffix('.').unwrap_or(text);
+        let fits = (1..=253).contains(&name.len()) && name.chars().all(|c| c.is_ascii_graphic());
+        fits.then(|| Self::Dns(name.to_owned()))
+    }
+}
+
+/// The cluster's DNS suffix, without a trailing dot.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterDomain(ObjectName);
+
+impl FromStr for ClusterDomain {
+    type Err = BadName;
+
+    fn from_str(text: &str) -> Result<Self, BadName> {
+        ObjectName::typed(trim(text).trim_end_matches('.')).map(Self)
+    }
+}
+
+impl fmt::Display for ClusterDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The addresses of a Pod's listener volumes, by volume name.
+pub type ListenerAddresses = BTreeMap<ObjectName, Vec<Address>>;
+
+/// What the API server says about a Pod and its surroundings.
+pub struct Whereabouts<'a> {
+    pub pod: &'a PodId,
+    pub subdomain: Option<&'a str>,
+    pub pod_ips: &'a [IpAddr],
+    pub node: &'a ObjectName,
+    pub node_ips: &'a [IpAddr],
+    pub listeners: &'a ListenerAddresses,
+    pub domain: &'a ClusterDomain,
+}
+
+impl Whereabouts<'_> {
+    /// The addresses of `scopes`, in their order, each once.
+    pub fn addresses(&self, scopes: &[Scope]) -> Vec<Address> {
+        let mut addresses = Vec::new();
+        for address in scopes.iter().flat_map(|scope| self.addresses_of(scope)) {
+            if !addresses.contains(&address) {
+                addresses.push(address);
+            }
+        }
+        addresses
+    }
+
+    fn addresses_of(&self, scope: &Scope) -> Vec<Address> {
+        let service = |name: &str| Address::Dns(format!("{name}.{}.svc.{}", self.pod.namespace, self.domain));
+        let with_ips = |names: Vec<Address>, ips: &[IpAddr]| {
+            names.into_iter().chain(ips.iter().copied().map(Address::Ip)).collect()
+        };
+        match scope {
+            Scope::Node => with_ips(vec![Address::Dns(self.node.to_string())], self.node_ips),
+            Scope::Pod => {
+                let names = self.subdomain.map(|sub| vec![service(sub), service(&format!("{}.{sub}", self.pod.name))]);
+                with_ips(names.unwrap_or_default(), self.pod_ips)
+            }
+            Scope::Service(name) => vec![service(name)],
+            Scope::ListenerVolume(volume) => self.listeners.get(volume).cloned().unwrap_or_default(),
+        }
+    }
+
+    /// The `DC` attributes of a subject, for `domain-components-in-subject-dn`.
+    pub fn domain_components(&self) -> Vec<String> {
+        let own = [Some(self.pod.name.as_str()), self.subdomain, Some(self.pod.namespace.as_str()), Some("svc")];
+        own.into_iter().flatten().chain(self.domain.0.as_str().split('.')).map(str::to_owned).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scope;
+
+    fn with_web_0<T>(subdomain: Option<&str>, look: impl FnOnce(Whereabouts<'_>) -> T) -> T {
+        let listener = vec![Address::host_name("lb.example.com.").unwrap(), Address::Ip([192, 0, 2, 1].into())];
+        look(Whereabouts {
+            pod: &PodId { namespace: "demo".parse().unwrap(), name: "web-0".parse().unwrap(), uid: "1".parse().unwrap() },
+            subdomain,
+            pod_ips: &[],
+            node: &"node1".parse().unwrap(),
+            node_ips: &["10.88.0.1".parse().unwrap(), "fd00::1".parse().unwrap()],
+            listeners: &[("in".parse().unwrap(), listener)].into(),
+            domain: &"Cluster.Local.".parse().unwrap(),
+        })
+    }
+
+    #[test]
+    fn each_scope_gives_its_names_in_order() {
+        for (scopes, subdomain, expected) in [
+            ("node", None, "node1 10.88.0.1 fd00::1"),
+            ("pod", None, ""),
+            ("pod", Some("web"), "web.demo.svc.cluster.local web-0.web.demo.svc.cluster.local"),
+            ("service=*.Hl,service=b", None, "*.Hl.demo.svc.cluster.local b.demo.svc.cluster.local"),
+            ("listener-volume=in,node", None, "lb.example.com 192.0.2.1 node1 10.88.0.1 fd00::1"),
+            ("service=web,pod", Some("web"), "web.demo.svc.cluster.local web-0.web.demo.svc.cluster.local"),
+        ] {
+            let addresses = with_web_0(subdomain, |pod| pod.addresses(&scope::parse(scopes).unwrap()));
+            let text = addresses.into_iter().map(|address| match address {
+                Address::Dns(name) => name,
+                Address::Ip(ip) => ip.to_string(),
+            });
+            assert_eq!(text.collect::<Vec<_>>().join(" "), expected, "{scopes}");
+        }
+    }
+
+    #[test]
+    fn domain_components_run_from_the_pod_to_the_domain() {
+        let components = |subdomain| with_web_0(subdomain, |pod| pod.domain_components());
+        assert_eq!(components(Some("web")), ["web-0", "web", "demo", "svc", "cluster", "local"]);
+        assert_eq!(components(None), ["web-0", "demo", "svc", "cluster", "local"]);
+    }
+
+    #[test]
+    fn a_host_name_that_no_certificate_can_hold_is_refused() {
+        for text in ["", ".", "a b", "bücher.example"] {
+            assert_eq!(Address::host_name(text), None, "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! What a volume may ask for, and what that entitles it to.
+//!
+//! Everything here is a pure rule: time and chance are passed in, and nothing does I/O.
+
+pub mod address;
+pub mod duration;
+pub mod file_name;
+pub mod keys;
+pub mod lifetime;
+mod notice;
+mod object_name;
+pub mod options;
+pub mod scope;
+
+pub use notice::Notice;
+pub use object_name::{BadName, ObjectName, PodId, Uid};
+
+/// The name of the CSI driver, of its StorageClass and of its provisioner.
+pub const DRIVER: &str = "secrets.stackable.tech";
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(2026),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,161 @@
+//! How long a certificate lasts, and when its Pod is to be restarted.
+
+use std::{str::FromStr, time::Duration};
+
+use crate::{
+    Notice,
+    duration::{DAY, HOUR, Spelled},
+    keys,
+    options::{BadOption, trim},
+};
+
+const DEFAULT_LIFETIME: Duration = DAY;
+const DEFAULT_RESTART_BUFFER: Duration = HOUR.saturating_mul(6);
+/// X.509 counts in whole seconds.
+const SHORTEST_LIFETIME: Duration = Duration::from_secs(1);
+
+/// The largest share of a lifetime to cut off at random, so that Pods do not all restart together.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Jitter(f64);
+
+#[derive(Debug, thiserror::Error)]
+#[error("write a number from 0 up to, but not including, 1, such as `0.2`")]
+pub struct BadJitter;
+
+impl Default for Jitter {
+    fn default() -> Self {
+        Self(0.2)
+    }
+}
+
+impl FromStr for Jitter {
+    type Err = BadJitter;
+
+    fn from_str(text: &str) -> Result<Self, BadJitter> {
+        let share = trim(text).parse().ok().filter(|share| (0.0..1.0).contains(share));
+        share.map(|share: f64| Self(share.abs())).ok_or(BadJitter)
+    }
+}
+
+/// What a volume's options ask for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Wishes {
+    pub lifetime: Option<Duration>,
+    pub restart_buffer: Option<Duration>,
+    pub jitter: Jitter,
+}
+
+/// The longest lifetime to be had.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cap {
+    pub longest: Duration,
+    /// What sets it, to complete "cut to 15d by …".
+    pub set_by: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Lifetime {
+    pub valid_for: Duration,
+    pub restart_after: Duration,
+    /// Set when a lifetime that the volume spelt out was not granted.
+    pub cut: Option<Notice>,
+}
+
+impl Wishes {
+    pub fn wanted(&self) -> Duration {
+        self.lifetime.unwrap_or(DEFAULT_LIFETIME)
+    }
+
+    /// Grants as much as `cap` allows. `chance`, from 0 to 1, says how much of the jitter applies.
+    pub fn grant(&self, cap: &Cap, chance: f64) -> Result<Lifetime, BadOption> {
+        let wanted = self.wanted();
+        if wanted < SHORTEST_LIFETIME {
+            return Err(BadOption::value(keys::LIFETIME, Spelled(wanted), "ask for at least 1s"));
+        }
+        let granted = wanted.min(cap.longest);
+        let buffer = self.restart_buffer.unwrap_or_default();
+        if buffer >= granted && !buffer.is_zero() {
+            let limit = if granted < wanted { cap.set_by.as_str() } else { keys::LIFETIME };
+            let fix = format!("make it shorter than the lifetime, which is {} by {limit}", Spelled(granted));
+            return Err(BadOption::value(keys::RESTART_BUFFER, Spelled(buffer), fix));
+        }
+        // Chance alone must never put the restart in the past.
+        let room = if buffer.is_zero() { granted.saturating_sub(SHORTEST_LIFETIME) } else { (granted - buffer) / 2 };
+        let valid_for = granted - granted.mul_f64(self.jitter.0).min(room).mul_f64(chance.clamp(0.0, 1.0)).min(room);
+        let buffer = self.restart_buffer.unwrap_or(DEFAULT_RESTART_BUFFER.min(valid_for / 2));
+        let cut = self.lifetime.filter(|_| granted < wanted).map(|wanted| {
+            let (key, wanted, granted) = (keys::LIFETIME, Spelled(wanted), Spelled(granted));
+            Notice::new("LifetimeCut", format_args!("option {key} is {wanted}, cut to {granted} by {}", cap.set_by))
+        });
+        Ok(Lifetime { valid_for, restart_after: valid_for - buffer, cut })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::duration::parse;
+
+    fn cap(longest: Duration) -> Cap {
+        Cap { longest, set_by: "the class".into() }
+    }
+
+    fn grant(lifetime: &str, buffer: &str, jitter: &str, chance: f64) -> Result<Lifetime, BadOption> {
+        let jitter = jitter.parse().unwrap_or_default();
+        Wishes { lifetime: parse(lifetime).ok(), restart_buffer: parse(buffer).ok(), jitter }.grant(&cap(DAY * 15), chance)
+    }
+
+    #[test]
+    fn lifetimes_and_restarts() {
+        for (lifetime, buffer, jitter, chance, valid_for, restart_after) in [
+            ("", "", "", 0.0, "1d", "18h"),
+            ("", "", "", 1.0, "19h12m", "13h12m"),
+            ("", "", "0", 1.0, "1d", "18h"),
+            ("1h", "", "0", 1.0, "1h", "30m"),
+            ("3d", "1d", "0.5", 0.5, "2d12h", "1d12h"),
+            ("7h", "6h", "0.9", 1.0, "6h30m", "30m"),
+            ("90d", "", "0", 0.0, "15d", "14d18h"),
+        ] {
+            let granted = grant(lifetime, buffer, jitter, chance).unwrap();
+            let spelled = [granted.valid_for, granted.restart_after].map(|time| Spelled(time).to_string());
+            assert_eq!(spelled, [valid_for, restart_after], "{lifetime} {buffer} {jitter} {chance}");
+        }
+    }
+
+    #[test]
+    fn only_a_lifetime_that_was_spelt_out_is_reported_as_cut() {
+        assert!(grant("90d", "", "", 0.0).unwrap().cut.unwrap().message.ends_with("is 90d, cut to 15d by the class"));
+        assert_eq!(Wishes::default().grant(&cap(HOUR), 0.0).unwrap().cut, None);
+    }
+
+    #[test]
+    fn impossible_wishes_name_their_option() {
+        assert!(grant("1h", "2h", "", 0.0).unwrap_err().to_string().contains(keys::RESTART_BUFFER));
+        assert!(grant("0s", "", "", 0.0).unwrap_err().to_string().contains(keys::LIFETIME));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_restart_is_in_the_future_and_before_expiry(
+            lifetime in 1..u64::MAX / 1000,
+            buffer in proptest::option::of(0..100_000_u64),
+            longest in 1..10_000_000_u64,
+            jitter in 0.0..1.0,
+            chance in 0.0..=1.0,
+        ) {
+            let [lifetime, longest] = [lifetime, longest].map(Duration::from_secs);
+            let restart_buffer = buffer.map(Duration::from_secs);
+            match (Wishes { lifetime: Some(lifetime), restart_buffer, jitter: Jitter(jitter) }).grant(&cap(longest), chance) {
+                Ok(granted) => {
+                    prop_assert!(!granted.restart_after.is_zero() && granted.restart_after <= granted.valid_for);
+                    prop_assert!(granted.valid_for <= lifetime.min(longest));
+                }
+                Err(_) => prop_assert!(restart_buffer >= Some(lifetime.min(longest))),
+            }
+        }
+    }
+}

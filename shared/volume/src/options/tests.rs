@@ -1,0 +1,79 @@
+use super::*;
+use crate::duration::DAY;
+
+fn parse(entries: &[(&str, &str)]) -> Result<Options, BadOptions> {
+    Options::parse(&[(keys::CLASS, "tls")].iter().chain(entries).copied().collect())
+}
+
+fn names(options: &Options) -> Vec<String> {
+    options.file_names().iter().map(FileName::to_string).collect()
+}
+
+#[test]
+fn a_class_is_all_that_is_needed() {
+    let options = parse(&[]).unwrap();
+    assert_eq!(names(&options), ["ca.crt", "tls.crt", "tls.key"]);
+    assert_eq!((options.scopes.len(), options.format, options.renewal), (0, None, None));
+    assert!(!options.domain_components);
+}
+
+#[test]
+fn values_are_read_as_meant() {
+    let options = parse(&[
+        (keys::CLASS, "TLS "),
+        (keys::FORMAT, "TLS-PEM\r\n"),
+        (keys::LIFETIME, "24H"),
+        (keys::DOMAIN_COMPONENTS, "True"),
+        (keys::RENEWAL, " In-Place"),
+    ])
+    .unwrap();
+    assert_eq!(options.class.as_str(), "tls");
+    assert_eq!(options.format, Some(Format::TlsPem));
+    assert_eq!(options.lifetime.lifetime, Some(DAY));
+    assert!(options.domain_components);
+    assert_eq!(options.renewal, Some(Renewal::InPlace));
+}
+
+#[test]
+fn public_parts_are_the_trust_bundle_alone() {
+    let options = parse(&[(keys::PARTS, "public"), (keys::CA_NAME, "tls.crt")]).unwrap();
+    assert_eq!(names(&options), ["tls.crt"]);
+}
+
+#[test]
+fn a_fault_names_the_option_the_value_and_the_fix() {
+    for (key, value, fix) in [
+        (keys::CLASS, "a/b", "lower-case letters"),
+        (keys::SCOPE, "cluster", "service=<name>"),
+        (keys::FORMAT, "pkcs12", "tls-pkcs12"),
+        (keys::PARTS, "private", "public-private"),
+        (keys::LIFETIME, "1 week", "such as `1d`"),
+        (keys::RESTART_BUFFER, "6", "such as `1d`"),
+        (keys::JITTER, "1", "such as `0.2`"),
+        (keys::JITTER, "NaN", "such as `0.2`"),
+        (keys::KEY_NAME, "../tls.key", "inside the volume"),
+        (keys::CERT_NAME, "tls.key", "a name of its own"),
+        (keys::CA_NAME, "tls.key/ca", "a name of its own"),
+        (keys::DOMAIN_COMPONENTS, "yes", "true, false"),
+        (keys::RENEWAL, "never", "restart, in-place"),
+    ] {
+        let message = parse(&[(key, value)]).unwrap_err().to_string();
+        assert!([key, value, fix].iter().all(|part| message.contains(part)), "{message}");
+    }
+}
+
+#[test]
+fn all_faults_are_reported_together() {
+    let raw = [(keys::SCOPE, "x"), (keys::LIFETIME, "x")].into_iter().collect();
+    let BadOptions(faults) = Options::parse(&raw).unwrap_err();
+    assert_eq!((faults.len(), &faults[0]), (3, &BadOption::NoClass));
+}
+
+#[test]
+fn a_password_is_never_printed_even_under_a_misspelt_key() {
+    let raw: RawOptions =
+        [("secrets.stackable.tech/format.compatibility.tls-pkcs12.pasword", "hunter2")].into_iter().collect();
+    let warnings: Vec<_> = raw.misspellings().collect();
+    assert_eq!(warnings.len(), 1);
+    assert!(!format!("{raw:?} {warnings:?} {:?}", Options::parse(&raw)).contains("hunter2"));
+}
