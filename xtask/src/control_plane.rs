@@ -1,0 +1,144 @@
+//! The Kubernetes control plane, the same with nodes and without.
+
+mod credentials;
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+pub use self::credentials::Credentials;
+use crate::daemon::Daemon;
+use crate::state::State;
+
+const SERVICE_RANGE: &str = "10.96.0.0/16";
+const KUBERNETES_SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 1);
+
+/// Requests a second for each component. The defaults would be what a burst of Pods measures.
+pub const API_QPS: u32 = 1000;
+
+pub struct ControlPlane<'a> {
+    pub state: &'a State,
+    pub api: SocketAddrV4,
+    pub etcd_client_port: u16,
+    pub etcd_peer_port: u16,
+    pub etcd_data: String,
+}
+
+impl ControlPlane<'_> {
+    pub fn credentials(&self) -> Credentials<'_> {
+        Credentials { state: self.state, api: self.api }
+    }
+
+    /// Makes the CA, and what the control plane and its administrator need from it.
+    pub fn create_credentials(&self) -> Result<()> {
+        let credentials = self.credentials();
+        credentials.create_authority()?;
+        let names = format!(
+            "IP:{},IP:{KUBERNETES_SERVICE},DNS:kubernetes,DNS:kubernetes.default,\
+             DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local",
+            self.api.ip()
+        );
+        credentials.issue("kube-apiserver", "/O=system:masters/CN=kube-apiserver", Some(&names))?;
+        credentials.add_user("admin", "/O=system:masters/CN=admin", None)?;
+        for component in ["kube-controller-manager", "kube-scheduler"] {
+            credentials.add_user(component, &format!("/CN=system:{component}"), None)?;
+        }
+        Ok(())
+    }
+
+    pub fn etcd(&self) -> Daemon {
+        let clients = format!("http://127.0.0.1:{}", self.etcd_client_port);
+        let peers = format!("http://127.0.0.1:{}", self.etcd_peer_port);
+        Daemon::tool(self.state, "etcd").args([
+            format!("--data-dir={}", self.etcd_data),
+            format!("--listen-client-urls={clients}"),
+            format!("--advertise-client-urls={clients}"),
+            format!("--listen-peer-urls={peers}"),
+            format!("--initial-advertise-peer-urls={peers}"),
+            format!("--initial-cluster=default={peers}"),
+        ])
+    }
+
+    pub fn api_server(&self) -> Result<Daemon> {
+        let state = self.state;
+        let ca = state.text("pki/ca.crt");
+        let certificate = state.text("pki/kube-apiserver.crt");
+        let key = state.text("pki/kube-apiserver.key");
+        let token_key = state.text("pki/service-accounts.key");
+        // Endpoints may not be loopback addresses, and without Pods nobody would use them.
+        let reconciler = if self.api.ip().is_loopback() { "none" } else { "lease" };
+        Ok(Daemon::tool(state, "kube-apiserver")
+            .args([
+                "--authorization-mode=Node,RBAC",
+                "--enable-admission-plugins=NodeRestriction",
+                "--allow-privileged",
+                "--enable-aggregator-routing",
+                "--kubelet-preferred-address-types=InternalIP",
+                "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
+                // In megabytes. Tests read the log by offset, so it should not rotate.
+                "--audit-log-maxsize=10000",
+            ])
+            .args([
+                format!("--etcd-servers=http://127.0.0.1:{}", self.etcd_client_port),
+                format!("--bind-address={}", self.api.ip()),
+                format!("--advertise-address={}", self.api.ip()),
+                format!("--secure-port={}", self.api.port()),
+                format!("--endpoint-reconciler-type={reconciler}"),
+                format!("--service-cluster-ip-range={SERVICE_RANGE}"),
+                format!("--client-ca-file={ca}"),
+                format!("--tls-cert-file={certificate}"),
+                format!("--tls-private-key-file={key}"),
+                format!("--kubelet-certificate-authority={ca}"),
+                format!("--kubelet-client-certificate={certificate}"),
+                format!("--kubelet-client-key={key}"),
+                format!("--service-account-key-file={token_key}"),
+                format!("--service-account-signing-key-file={token_key}"),
+                format!(
+                    "--audit-policy-file={}",
+                    state.write("audit-policy.json", audit_policy())?
+                ),
+                format!("--audit-log-path={}", state.text("audit.log")),
+            ]))
+    }
+
+    pub fn controller_manager(&self) -> Daemon {
+        self.controller("kube-controller-manager").args([
+            "--use-service-account-credentials",
+            // A kubelet that is starved of CPU is late, not gone.
+            "--node-monitor-grace-period=30m",
+            &format!("--root-ca-file={}", self.state.text("pki/ca.crt")),
+            &format!("--flex-volume-plugin-dir={}", self.state.text("flex-volumes")),
+        ])
+    }
+
+    pub fn scheduler(&self) -> Daemon {
+        self.controller("kube-scheduler")
+    }
+
+    fn controller(&self, name: &str) -> Daemon {
+        Daemon::tool(self.state, name).args([
+            "--leader-elect=false",
+            "--secure-port=0",
+            &format!("--kubeconfig={}", self.state.kubeconfig(name).display()),
+            &format!("--kube-api-qps={API_QPS}"),
+            &format!("--kube-api-burst={API_QPS}"),
+        ])
+    }
+}
+
+/// Records who asked for what, except among Kubernetes' own components.
+fn audit_policy() -> Value {
+    let components =
+        ["apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "coredns"];
+    json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [
+            { "level": "None", "users": components.map(|name| format!("system:{name}")) },
+            { "level": "None", "userGroups": ["system:nodes", "system:serviceaccounts:kube-system"] },
+            { "level": "Metadata" },
+        ],
+    })
+}

@@ -1,0 +1,86 @@
+//! The container images: one for each of our servers, and a few for the dev cluster.
+
+mod layer;
+mod oci;
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::json;
+
+use self::layer::Layer;
+pub use self::oci::{Image, sha256};
+use crate::command::Run;
+use crate::files;
+use crate::tools::{Tools, catalog};
+use crate::workspace::{Profile, Workspace};
+
+/// What the container runtime starts to hold a Pod's namespaces.
+pub const SANDBOX: &str = "localhost/pause:dev";
+
+const UNPRIVILEGED_USER: &str = "65532:65532";
+const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+
+/// Writes release images for a user's own registry.
+pub fn export(workspace: &Workspace) -> Result<()> {
+    let tools = Tools::of(workspace);
+    tools.provide(&[catalog::IMAGES])?;
+    let binaries = workspace.build(Profile::Release)?;
+    let version = env!("CARGO_PKG_VERSION");
+    let mut pushes = Vec::new();
+    for name in workspace.servers() {
+        let reference = format!("keyrail/{name}:{version}");
+        let image = server(&tools, &binaries.join(&name), &name, &reference)?;
+        let path = workspace.target.join(format!("images/{name}.tar"));
+        files::write(&path, image.archive()?)?;
+        println!("{reference} {}", image.digest());
+        pushes.push(format!(
+            "  skopeo copy oci-archive:{} docker://REGISTRY/{reference}",
+            path.display()
+        ));
+    }
+    println!("\nPush them with:\n{}", pushes.join("\n"));
+    println!(
+        "For crane, unpack an archive and run `crane push DIRECTORY REGISTRY/keyrail/NAME:{version}`."
+    );
+    Ok(())
+}
+
+/// An image of just `program`, stripped, and the libraries it loads.
+pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Result<Image> {
+    let stripped = tools.dir.join(format!("stripped-{}", std::process::id()));
+    tools.command("strip").arg("-o").arg(&stripped).arg(program).read()?;
+    let entrypoint = format!("/usr/local/bin/{name}");
+    let mut layer = Layer::default();
+    let added = layer.add_program(tools, &stripped, &entrypoint);
+    std::fs::remove_file(&stripped)?;
+    added?;
+    let config = json!({ "Entrypoint": [entrypoint], "User": UNPRIVILEGED_USER, "Env": [PATH] });
+    Ok(Image::new(reference, layer.to_tar()?, &config))
+}
+
+/// The sandbox image, and those that the demo and the tests run.
+pub fn utilities(tools: &Tools) -> Result<Vec<Image>> {
+    let mut layer = Layer::default();
+    layer.add_program(tools, &tools.path("busybox"), "/bin/busybox")?;
+    let applets = Command::new(tools.path("busybox")).arg("--list").read()?;
+    for applet in applets.lines().filter(|applet| *applet != "busybox") {
+        layer.add_symlink(&format!("/bin/{applet}"), "busybox");
+    }
+    layer.add_scratch_dir("/tmp");
+    layer.add_file("/etc/passwd", b"root:x:0:0:root:/:/bin/sh\n");
+    layer.add_file("/etc/group", b"root:x:0:\n");
+    let busybox = layer.to_tar()?;
+    layer.add_program(tools, &tools.path("openssl"), "/usr/bin/openssl")?;
+
+    let pause =
+        json!({ "Entrypoint": ["/bin/sleep", i32::MAX.to_string()], "User": UNPRIVILEGED_USER });
+    let shell = json!({ "Cmd": ["sh"], "Env": [PATH] });
+    let openssl = json!({ "Cmd": ["sh"], "Env": [PATH, "OPENSSL_CONF=/dev/null"] });
+    Ok(vec![
+        Image::new(SANDBOX, busybox.clone(), &pause),
+        Image::new("localhost/busybox:dev", busybox, &shell),
+        Image::new("localhost/openssl:dev", layer.to_tar()?, &openssl),
+    ])
+}

@@ -1,0 +1,98 @@
+//! Keyrail's development tasks. `docs/development.md` describes them.
+
+mod cluster;
+mod command;
+mod control_plane;
+mod daemon;
+mod deploy;
+mod files;
+mod image;
+mod kubectl;
+mod state;
+mod tools;
+mod wait;
+mod workspace;
+
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser};
+
+use crate::cluster::Cluster;
+use crate::cluster::node::Node;
+use crate::state::State;
+use crate::tools::Tools;
+use crate::workspace::{Profile, Workspace};
+
+/// Keyrail's development tasks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Start the two-node dev cluster and install Keyrail, or redeploy what changed (needs root)
+    Up {
+        /// Deploy release builds
+        #[arg(long)]
+        release: bool,
+    },
+    /// Run a command on a node, with kubectl and Keyrail's binaries on PATH
+    Exec {
+        /// The node whose namespaces to enter
+        #[arg(long, value_enum, default_value_t = Node::Node1)]
+        node: Node,
+        /// The program to run
+        program: OsString,
+        /// Its arguments
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Stop the dev cluster
+    Down,
+    /// Write release images as OCI archives
+    Images,
+    /// Be the dev cluster's first process
+    #[command(hide = true)]
+    ClusterInit(Dirs),
+    /// Hold a node's namespaces open
+    #[command(hide = true)]
+    ClusterNode {
+        #[command(flatten)]
+        dirs: Dirs,
+        node: Node,
+    },
+}
+
+/// Passed to the cluster's own processes, which cannot ask Cargo.
+#[derive(Args)]
+struct Dirs {
+    state: PathBuf,
+    tools: PathBuf,
+}
+
+impl From<Dirs> for State {
+    fn from(dirs: Dirs) -> Self {
+        Self { dir: dirs.state, tools: Tools { dir: dirs.tools } }
+    }
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Up { release } => {
+            let profile = if release { Profile::Release } else { Profile::Debug };
+            Cluster::of(&Workspace::locate()?)?.up(profile)?;
+            eprintln!("Keyrail is up. Try `cargo xtask exec -- kubectl get pods -A`.");
+            Ok(())
+        }
+        Task::Exec { node, program, args } => {
+            let dir = env::current_dir()?;
+            let mut command = Cluster::of(&Workspace::locate()?)?.command(node, &dir, program)?;
+            Err(command.args(args).exec()).context("cannot start nsenter")
+        }
+        Task::Down => Cluster::of(&Workspace::locate()?)?.down(),
+        Task::Images => image::export(&Workspace::locate()?),
+        Task::ClusterInit(dirs) => cluster::init::run(&dirs.into()),
+        Task::ClusterNode { dirs, node } => node.hold(&dirs.into()),
+    }
+}

@@ -1,0 +1,159 @@
+//! Which outside programs are needed, in which versions, and where they can be had.
+
+use std::fmt;
+
+use self::Source::{CondaForge, Debian};
+
+type Version = (u32, u32);
+
+/// The package specifications below name this version too.
+pub const KUBERNETES: Version = (1, 34);
+const SERVER: Source = CondaForge("kubernetes-server=1.34");
+const NODE: Source = CondaForge("kubernetes-node=1.34");
+const CLIENT: Source = CondaForge("kubernetes-client=1.34");
+
+/// For a control plane and a bus, which any user can run.
+pub const CONTROL_PLANE: &[Tool] = &[
+    tool("etcd", CondaForge("etcd")).at_least((3, 4), &["--version"]),
+    tool("kube-apiserver", SERVER).kubernetes(&["--version"]),
+    tool("kube-controller-manager", SERVER).kubernetes(&["--version"]),
+    tool("kubectl", CLIENT).kubernetes(&["version", "--client"]),
+    tool("nats-server", Debian("nats-server")).at_least((2, 9), &["--version"]),
+    tool("openssl", Debian("openssl")).at_least((3, 0), &["version"]),
+];
+
+/// For nodes that run Pods.
+pub const NODES: &[Tool] = &[
+    tool("kube-scheduler", SERVER).kubernetes(&["--version"]),
+    tool("kubelet", NODE).kubernetes(&["--version"]),
+    tool("kube-proxy", NODE).kubernetes(&["--version"]),
+    tool("coredns", CondaForge("coredns")).at_least((1, 8), &["-version"]),
+    tool("containerd", Debian("containerd")).at_least((1, 6), &["--version"]),
+    tool("containerd-shim-runc-v2", Debian("containerd")).at_least((1, 6), &["-v"]),
+    tool("ctr", Debian("containerd")).at_least((1, 6), &["--version"]),
+    tool("runc", Debian("runc")).at_least((1, 1), &["--version"]),
+    tool("busybox", Debian("busybox-static")),
+    tool("ip", Debian("iproute2")),
+    tool("iptables", Debian("iptables")),
+    tool("iptables-restore", Debian("iptables")),
+    tool("iptables-save", Debian("iptables")),
+    tool("nsenter", Debian("util-linux")),
+    tool("setsid", Debian("util-linux")),
+    cni_plugin("bridge"),
+    cni_plugin("host-local"),
+    cni_plugin("loopback"),
+];
+
+/// For finding out whether this user can have nodes at all.
+pub const NAMESPACES: &[Tool] = &[tool("unshare", Debian("util-linux"))];
+
+pub const IMAGES: &[Tool] = &[tool("strip", Debian("binutils"))];
+
+pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
+
+pub struct Tool {
+    pub name: &'static str,
+    pub source: Source,
+    pub version: Option<Requirement>,
+    pub is_cni_plugin: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    CondaForge(&'static str),
+    Debian(&'static str),
+}
+
+pub struct Requirement {
+    /// The arguments that make the program print its version.
+    pub probe: &'static [&'static str],
+    version: Version,
+    or_later: bool,
+}
+
+const fn tool(name: &'static str, source: Source) -> Tool {
+    Tool { name, source, version: None, is_cni_plugin: false }
+}
+
+const fn cni_plugin(name: &'static str) -> Tool {
+    Tool { is_cni_plugin: true, ..tool(name, Debian("containernetworking-plugins")) }
+}
+
+impl Tool {
+    const fn at_least(self, version: Version, probe: &'static [&'static str]) -> Self {
+        Self { version: Some(Requirement { probe, version, or_later: true }), ..self }
+    }
+
+    const fn kubernetes(self, probe: &'static [&'static str]) -> Self {
+        Self { version: Some(Requirement { probe, version: KUBERNETES, or_later: false }), ..self }
+    }
+
+    /// The program's name in its package. Debian makes the plain iptables names on installation.
+    pub fn packaged_name(&self) -> String {
+        self.name.replace("iptables", "iptables-nft")
+    }
+}
+
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        if let Some(Requirement { version: (major, minor), or_later, .. }) = self.version {
+            write!(f, " {major}.{minor}{}", if or_later { " or later" } else { "" })?;
+        }
+        if self.is_cni_plugin {
+            f.write_str(", a CNI plugin, in /opt/cni/bin")?;
+        }
+        match self.source {
+            CondaForge(package) => write!(f, " (conda-forge package {package})"),
+            Debian(package) => write!(f, " (Debian package {package})"),
+        }
+    }
+}
+
+impl Requirement {
+    pub fn is_met_by(&self, banner: &str) -> bool {
+        first_version(banner)
+            .is_some_and(|found| found == self.version || (self.or_later && found > self.version))
+    }
+}
+
+fn first_version(banner: &str) -> Option<Version> {
+    banner.split(|c: char| !c.is_ascii_digit() && c != '.').find_map(|word| {
+        let mut parts = word.split('.');
+        Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_found_in_banners() {
+        for (banner, version) in [
+            ("Client Version: v1.32.4-dispatcher\nKustomize Version: v5.5.0", Some((1, 32))),
+            ("containerd github.com/containerd/containerd/v2 1.6.20~ds1", Some((1, 6))),
+            ("CoreDNS-1.11.4\nlinux/amd64, go1.17", Some((1, 11))),
+            ("unknown flag", None),
+        ] {
+            assert_eq!(first_version(banner), version, "{banner}");
+        }
+    }
+
+    #[test]
+    fn only_open_requirements_accept_later_versions() {
+        let requirement = |or_later| Requirement { probe: &[], version: (1, 9), or_later };
+        assert!(requirement(false).is_met_by("v1.9.3"));
+        assert!(!requirement(false).is_met_by("v1.10.0"));
+        assert!(requirement(true).is_met_by("v1.10.0"));
+        assert!(!requirement(true).is_met_by("v1.8.9"));
+    }
+
+    #[test]
+    fn packages_match_the_required_kubernetes_version() {
+        let suffix = format!("={}.{}", KUBERNETES.0, KUBERNETES.1);
+        for source in [SERVER, NODE, CLIENT] {
+            assert!(matches!(source, CondaForge(package) if package.ends_with(&suffix)));
+        }
+    }
+}

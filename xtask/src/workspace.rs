@@ -1,0 +1,133 @@
+//! The Cargo workspace: where things are, and how they are built.
+//!
+//! Every build selects the whole workspace. Selecting one package would resolve other features,
+//! and build most dependencies again.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+use crate::command::Run;
+
+#[derive(Clone, Copy)]
+pub enum Profile {
+    Debug,
+    Release,
+}
+
+#[derive(Deserialize)]
+pub struct Workspace {
+    #[serde(rename = "workspace_root")]
+    pub root: PathBuf,
+    #[serde(rename = "target_directory")]
+    pub target: PathBuf,
+}
+
+impl Workspace {
+    pub fn locate() -> Result<Self> {
+        let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+        serde_json::from_str(&metadata).context("cannot understand `cargo metadata`")
+    }
+
+    /// A directory for xtask's own files.
+    pub fn scratch(&self, name: &str) -> PathBuf {
+        self.target.join("xtask").join(name)
+    }
+
+    /// The binaries that run in a cluster: all of `bins/` but the kubectl plugins.
+    pub fn servers(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.root.join("bins")).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries
+            .filter(|entry| entry.path().join("Cargo.toml").exists())
+            .map(|entry| entry.file_name().to_string_lossy().into_owned())
+            .filter(|name| !name.starts_with("kubectl-"))
+            .collect();
+        names.sort();
+        names
+    }
+
+    /// Builds every binary, and returns the directory that holds them.
+    pub fn build(&self, profile: Profile) -> Result<PathBuf> {
+        let (cargo_profile, directory) = match profile {
+            Profile::Debug => ("dev", "debug"),
+            Profile::Release => ("release", "release"),
+        };
+        cargo().args(["build", "--workspace", "--bins", "--profile", cargo_profile]).run()?;
+        Ok(self.target.join(directory))
+    }
+
+    /// Runs every test that needs no cluster.
+    pub fn run_unit_tests(&self) -> Result<()> {
+        cargo().args(["test", "--workspace", "--no-fail-fast"]).run()
+    }
+
+    /// Builds the tests, and returns the integration test binaries of the package in `dir`.
+    pub fn integration_tests(&self, dir: &Path) -> Result<Vec<TestBinary>> {
+        let messages = cargo()
+            .args(["test", "--workspace", "--no-run", "--quiet"])
+            .arg("--message-format=json-render-diagnostics")
+            .stderr(Stdio::inherit())
+            .read()?;
+        Ok(test_binaries(&messages, &dir.join("Cargo.toml")))
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct TestBinary {
+    pub name: String,
+    pub path: PathBuf,
+}
+
+fn test_binaries(messages: &str, manifest: &Path) -> Vec<TestBinary> {
+    #[derive(Deserialize)]
+    struct Artifact {
+        manifest_path: PathBuf,
+        executable: PathBuf,
+        target: Target,
+    }
+    #[derive(Deserialize)]
+    struct Target {
+        name: String,
+        kind: Vec<String>,
+    }
+    messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Artifact>(line).ok())
+        .filter(|artifact| artifact.manifest_path == manifest && artifact.target.kind == ["test"])
+        .map(|artifact| TestBinary { name: artifact.target.name, path: artifact.executable })
+        .collect()
+}
+
+fn cargo() -> Command {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // `cargo run` describes xtask in these. Build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&name);
+        }
+    }
+    cargo
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_packages_integration_tests_are_picked() {
+        let messages = r#"
+            {"manifest_path":"/e2e/Cargo.toml","executable":"/t/a","target":{"name":"socket","kind":["test"]}}
+            {"manifest_path":"/e2e/Cargo.toml","executable":"/t/b","target":{"name":"demo","kind":["bin"]}}
+            {"manifest_path":"/e2e/Cargo.toml","executable":null,"target":{"name":"e2e","kind":["lib"]}}
+            {"manifest_path":"/bus/Cargo.toml","executable":"/t/c","target":{"name":"socket","kind":["test"]}}
+            {"reason":"build-finished","success":true}"#;
+        assert_eq!(
+            test_binaries(messages, Path::new("/e2e/Cargo.toml")),
+            [TestBinary { name: "socket".into(), path: "/t/a".into() }]
+        );
+    }
+}
