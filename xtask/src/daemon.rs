@@ -13,12 +13,19 @@ pub struct Daemon {
     pub name: String,
     program: OsString,
     args: Vec<OsString>,
+    env: Vec<(&'static str, OsString)>,
     dir: Option<PathBuf>,
 }
 
 impl Daemon {
     pub fn new(name: &str, program: impl Into<OsString>) -> Self {
-        Self { name: name.to_owned(), program: program.into(), args: Vec::new(), dir: None }
+        Self {
+            name: name.to_owned(),
+            program: program.into(),
+            args: Vec::new(),
+            env: Vec::new(),
+            dir: None,
+        }
     }
 
     pub fn tool(state: &State, name: &str) -> Self {
@@ -27,6 +34,11 @@ impl Daemon {
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self
+    }
+
+    pub fn env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.env.push((name, value.into()));
         self
     }
 
@@ -50,6 +62,7 @@ impl Daemon {
             .env_clear()
             .env("PATH", state.tools.search_path(None)?)
             .envs(state.tools.library_env())
+            .envs(self.env.iter().cloned())
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log)

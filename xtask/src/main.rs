@@ -4,11 +4,14 @@ mod cluster;
 mod command;
 mod control_plane;
 mod daemon;
+mod demo;
 mod deploy;
 mod files;
 mod image;
 mod kubectl;
+mod processes;
 mod state;
+mod suite;
 mod tools;
 mod wait;
 mod workspace;
@@ -17,14 +20,16 @@ use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
 
 use crate::cluster::Cluster;
 use crate::cluster::node::Node;
+use crate::command::Run;
 use crate::state::State;
-use crate::tools::Tools;
+use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, Workspace};
 
 /// Keyrail's development tasks.
@@ -52,6 +57,20 @@ enum Task {
     Down,
     /// Write release images as OCI archives
     Images,
+    /// Show two Pods talking mutual TLS with certificates from their volumes
+    Demo,
+    /// Run the unit tests and the end-to-end tests
+    Test {
+        /// Arguments for the end-to-end test binaries, such as parts of test names
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        filters: Vec<OsString>,
+    },
+    /// Lint shell scripts, fetching shellcheck if need be
+    #[command(hide = true)]
+    Shellcheck { scripts: Vec<PathBuf> },
+    /// Run a program that ends when its parent does
+    #[command(hide = true)]
+    Tethered { parent: u32, program: OsString, args: Vec<OsString> },
     /// Be the dev cluster's first process
     #[command(hide = true)]
     ClusterInit(Dirs),
@@ -92,6 +111,16 @@ fn main() -> Result<()> {
         }
         Task::Down => Cluster::of(&Workspace::locate()?)?.down(),
         Task::Images => image::export(&Workspace::locate()?),
+        Task::Demo => demo::run(&Workspace::locate()?),
+        Task::Test { filters } => suite::run(&Workspace::locate()?, &filters),
+        Task::Shellcheck { scripts } => {
+            let tools = Tools::of(&Workspace::locate()?);
+            tools.provide(&[catalog::LINTERS])?;
+            tools.command("shellcheck").args(scripts).run()
+        }
+        Task::Tethered { parent, program, args } => {
+            processes::run_tethered(parent, Command::new(program).args(args))
+        }
         Task::ClusterInit(dirs) => cluster::init::run(&dirs.into()),
         Task::ClusterNode { dirs, node } => node.hold(&dirs.into()),
     }

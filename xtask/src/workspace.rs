@@ -67,7 +67,7 @@ impl Workspace {
     /// Builds the tests, and returns the integration test binaries of the package in `dir`.
     pub fn integration_tests(&self, dir: &Path) -> Result<Vec<TestBinary>> {
         let messages = cargo()
-            .args(["test", "--workspace", "--no-run", "--quiet"])
+            .args(["test", "--workspace", "--no-run"])
             .arg("--message-format=json-render-diagnostics")
             .stderr(Stdio::inherit())
             .read()?;

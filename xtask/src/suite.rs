@@ -1,0 +1,94 @@
+//! `cargo xtask test`: the unit tests, then the end-to-end tests on the best that can run here.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cluster::Cluster;
+use crate::cluster::node::Node;
+use crate::command::Run;
+use crate::processes::Processes;
+use crate::workspace::{Profile, TestBinary, Workspace};
+
+/// An integration test binary of the e2e crate.
+struct Stage {
+    name: &'static str,
+    threads: u8,
+}
+
+const SOCKET: Stage = Stage { name: "socket", threads: 4 };
+const KUBELET: Stage = Stage { name: "kubelet", threads: 4 };
+/// Last and one at a time, because these stop and freeze what the others need.
+const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
+
+pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
+    let cluster = Cluster::of(workspace)?;
+    let dir = workspace.root.join("e2e");
+    let binaries = workspace.integration_tests(&dir)?;
+    let mut suite = Suite { dir, binaries, filters, failed: Vec::new() };
+    suite.record("unit", workspace.run_unit_tests());
+
+    match cluster.check_possible() {
+        Ok(()) => suite.run_on_cluster(&cluster)?,
+        Err(reason) => {
+            suite.run_on_processes(workspace)?;
+            eprintln!(
+                "\nLeft out: the `kubelet` and `outage` tests, which run real Pods and mounts.\n\
+                 They need the dev cluster, and it cannot run here: {reason:#}."
+            );
+        }
+    }
+    ensure!(suite.failed.is_empty(), "these tests failed: {}", suite.failed.join(", "));
+    Ok(())
+}
+
+struct Suite<'a> {
+    dir: PathBuf,
+    binaries: Vec<TestBinary>,
+    filters: &'a [OsString],
+    failed: Vec<&'static str>,
+}
+
+impl Suite<'_> {
+    fn run_on_cluster(&mut self, cluster: &Cluster) -> Result<()> {
+        let was_running = cluster.is_running();
+        let up = cluster.up(Profile::Debug);
+        if up.is_ok() {
+            for stage in [SOCKET, KUBELET, OUTAGE] {
+                self.run_stage(&stage, |dir, binary| cluster.command(Node::Node1, dir, binary));
+            }
+        }
+        let down = if was_running { Ok(()) } else { cluster.down() };
+        up.and(down)
+    }
+
+    fn run_on_processes(&mut self, workspace: &Workspace) -> Result<()> {
+        let processes = Processes::start(workspace)?;
+        self.run_stage(&SOCKET, |dir, binary| processes.command(dir, binary));
+        Ok(())
+    }
+
+    fn run_stage(&mut self, stage: &Stage, command: impl Fn(&Path, &Path) -> Result<Command>) {
+        eprintln!("\nRunning the `{}` tests", stage.name);
+        let binary = self.binaries.iter().find(|binary| binary.name == stage.name);
+        let binary = binary.with_context(|| format!("the e2e crate has no test `{}`", stage.name));
+        let outcome = binary.and_then(|binary| {
+            // As a variable, so that a `--test-threads` among the user's arguments overrides it.
+            command(&self.dir, &binary.path)?
+                .env("RUST_TEST_THREADS", stage.threads.to_string())
+                .arg("--ignored")
+                .args(self.filters)
+                .run()
+        });
+        self.record(stage.name, outcome);
+    }
+
+    fn record(&mut self, name: &'static str, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            eprintln!("error: {error:#}");
+            self.failed.push(name);
+        }
+    }
+}
