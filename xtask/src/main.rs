@@ -20,7 +20,7 @@ use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
@@ -96,8 +96,16 @@ impl From<Dirs> for State {
     }
 }
 
-fn main() -> Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    // Returning the error would bury it under a backtrace wherever RUST_BACKTRACE is set.
+    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error}");
+    error.chain().skip(1).for_each(|cause| eprintln!("cause: {cause}"));
+    ExitCode::FAILURE
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
         Task::Up { release } => {
             let profile = if release { Profile::Release } else { Profile::Debug };
             Cluster::of(&Workspace::locate()?)?.up(profile)?;

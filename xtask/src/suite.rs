@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cluster::Cluster;
 use crate::cluster::node::Node;
-use crate::command::Run;
 use crate::processes::Processes;
 use crate::workspace::{Profile, TestBinary, Workspace};
 
@@ -76,11 +75,13 @@ impl Suite<'_> {
         let binary = binary.with_context(|| format!("the e2e crate has no test `{}`", stage.name));
         let outcome = binary.and_then(|binary| {
             // As a variable, so that a `--test-threads` among the user's arguments overrides it.
-            command(&self.dir, &binary.path)?
+            let status = command(&self.dir, &binary.path)?
                 .env("RUST_TEST_THREADS", stage.threads.to_string())
                 .arg("--ignored")
                 .args(self.filters)
-                .run()
+                .status()?;
+            ensure!(status.success(), "the `{}` tests failed ({status})", stage.name);
+            Ok(())
         });
         self.record(stage.name, outcome);
     }
