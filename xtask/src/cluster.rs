@@ -60,11 +60,7 @@ impl<'a> Cluster<'a> {
         ensure!(rustix::process::geteuid().is_root(), "the kubelet and containerd need root");
         self.state.tools.provide(&[catalog::NAMESPACES])?;
         let mut unshare = self.state.tools.command("unshare");
-        unshare
-            .args(NEW_NAMESPACES)
-            .args(["--mount-proc", "true"])
-            .read()
-            .context("cannot make namespaces")?;
+        unshare.args(NEW_NAMESPACES).args(["--mount-proc", "true"]).read().context("cannot make namespaces")?;
         cgroups::check_writable()
     }
 
@@ -74,8 +70,7 @@ impl<'a> Cluster<'a> {
 
     /// Starts the cluster if need be, and deploys the working tree to it.
     pub fn up(&self, profile: Profile) -> Result<()> {
-        self.check_possible()
-            .context("cannot run the dev cluster here (`demo` and `test` work without it)")?;
+        self.check_possible().context("cannot run the dev cluster here (`demo` and `test` work without it)")?;
         let tools = &self.state.tools;
         tools.provide(&[catalog::CONTROL_PLANE, catalog::NODES, catalog::IMAGES])?;
         let binaries = self.workspace.build(profile)?;
@@ -87,8 +82,7 @@ impl<'a> Cluster<'a> {
         }
         self.state.write(BINARIES, binaries.display())?;
 
-        let nats =
-            image::server(tools, &tools.path("nats-server"), "nats-server", "localhost/nats:dev")?;
+        let nats = image::server(tools, &tools.path("nats-server"), "nats-server", "localhost/nats:dev")?;
         let mut workloads = vec![("nats".to_owned(), nats)];
         for name in self.workspace.servers() {
             let reference = format!("localhost/keyrail/{name}:dev");
@@ -162,10 +156,7 @@ impl<'a> Cluster<'a> {
 
         let started = wait::until("the cluster to start", || {
             let started = self.state.path(STARTED).exists();
-            ensure!(
-                started || launcher.try_wait()?.is_some(),
-                self.state.log_tail("kube-apiserver")
-            );
+            ensure!(started || launcher.try_wait()?.is_some(), self.state.log_tail("kube-apiserver"));
             Ok(started)
         })?;
         if !started {

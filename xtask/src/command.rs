@@ -30,8 +30,7 @@ impl Run for Command {
 
     fn feed(&mut self, input: &[u8]) -> Result<String> {
         self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child =
-            self.spawn().with_context(|| format!("cannot start `{}`", describe(self)))?;
+        let mut child = self.spawn().with_context(|| format!("cannot start `{}`", describe(self)))?;
         let mut stdin = child.stdin.take().context("the child has no standard input")?;
         let output = thread::scope(|scope| {
             // A program that stops reading explains itself better than the broken pipe would.

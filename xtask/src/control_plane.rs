@@ -94,10 +94,7 @@ impl ControlPlane<'_> {
                 format!("--kubelet-client-key={key}"),
                 format!("--service-account-key-file={token_key}"),
                 format!("--service-account-signing-key-file={token_key}"),
-                format!(
-                    "--audit-policy-file={}",
-                    state.write("audit-policy.json", audit_policy())?
-                ),
+                format!("--audit-policy-file={}", state.write("audit-policy.json", audit_policy())?),
                 format!("--audit-log-path={}", state.text("audit.log")),
             ]))
     }
@@ -129,8 +126,7 @@ impl ControlPlane<'_> {
 
 /// Records who asked for what, except among Kubernetes' own components.
 fn audit_policy() -> Value {
-    let components =
-        ["apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "coredns"];
+    let components = ["apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "coredns"];
     json!({
         "apiVersion": "audit.k8s.io/v1",
         "kind": "Policy",

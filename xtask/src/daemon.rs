@@ -19,13 +19,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn new(name: &str, program: impl Into<OsString>) -> Self {
-        Self {
-            name: name.to_owned(),
-            program: program.into(),
-            args: Vec::new(),
-            env: Vec::new(),
-            dir: None,
-        }
+        Self { name: name.to_owned(), program: program.into(), args: Vec::new(), env: Vec::new(), dir: None }
     }
 
     pub fn tool(state: &State, name: &str) -> Self {

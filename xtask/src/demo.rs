@@ -53,10 +53,7 @@ fn start_pods(workspace: &Workspace, kubectl: &Kubectl) -> Result<()> {
         let node = pod["spec"]["nodeName"].as_str().unwrap_or_default();
         println!("\n   The {name} runs on {node}. Its volume holds this certificate:");
         let inspect = "openssl x509 -in /tls/tls.crt -noout -issuer -enddate -ext subjectAltName";
-        let certificate = kubectl
-            .command(&["exec", name, "-n", NAMESPACE, "--"])
-            .args(inspect.split(' '))
-            .read()?;
+        let certificate = kubectl.command(&["exec", name, "-n", NAMESPACE, "--"]).args(inspect.split(' ')).read()?;
         certificate.lines().for_each(|line| println!("     {line}"));
     }
     Ok(())
@@ -121,8 +118,7 @@ mod tests {
 
     #[test]
     fn client_counts_only_when_present_and_verified() {
-        let certificate =
-            "Client certificate\n X509v3 Subject Alternative Name: critical\n  DNS:c\n";
+        let certificate = "Client certificate\n X509v3 Subject Alternative Name: critical\n  DNS:c\n";
         let page = |code, rest| format!("Verify return code: {code}\n---\n{rest}");
         assert_eq!(verified_client(&page("0 (ok)", certificate)), Some("DNS:c"));
         assert_eq!(verified_client(&page("18 (self-signed)", certificate)), None);

@@ -20,12 +20,7 @@ const OVERLAY: &str = "deploy/kustomize/overlays/dev";
 
 /// Applies the overlay, with each named workload's Pods annotated with the digest of its image.
 /// The tags never change, so that annotation is what restarts the Pods of a changed image.
-pub fn apply(
-    workspace: &Workspace,
-    state: &State,
-    kubectl: &Kubectl,
-    workloads: &[(String, Image)],
-) -> Result<()> {
+pub fn apply(workspace: &Workspace, state: &State, kubectl: &Kubectl, workloads: &[(String, Image)]) -> Result<()> {
     eprintln!("Applying {OVERLAY}");
     let overlay = workspace.root.join(OVERLAY);
     let overlay = overlay.canonicalize().with_context(|| format!("cannot find {OVERLAY}"))?;

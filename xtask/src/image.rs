@@ -35,15 +35,10 @@ pub fn export(workspace: &Workspace) -> Result<()> {
         let path = workspace.target.join(format!("images/{name}.tar"));
         files::write(&path, image.archive()?)?;
         println!("{reference} {}", image.digest());
-        pushes.push(format!(
-            "  skopeo copy oci-archive:{} docker://REGISTRY/{reference}",
-            path.display()
-        ));
+        pushes.push(format!("  skopeo copy oci-archive:{} docker://REGISTRY/{reference}", path.display()));
     }
     println!("\nPush them with:\n{}", pushes.join("\n"));
-    println!(
-        "For crane, unpack an archive and run `crane push DIRECTORY REGISTRY/keyrail/NAME:{version}`."
-    );
+    println!("For crane, unpack an archive and run `crane push DIRECTORY REGISTRY/keyrail/NAME:{version}`.");
     Ok(())
 }
 
@@ -74,8 +69,7 @@ pub fn utilities(tools: &Tools) -> Result<Vec<Image>> {
     let busybox = layer.to_tar()?;
     layer.add_program(tools, &tools.path("openssl"), "/usr/bin/openssl")?;
 
-    let pause =
-        json!({ "Entrypoint": ["/bin/sleep", i32::MAX.to_string()], "User": UNPRIVILEGED_USER });
+    let pause = json!({ "Entrypoint": ["/bin/sleep", i32::MAX.to_string()], "User": UNPRIVILEGED_USER });
     let shell = json!({ "Cmd": ["sh"], "Env": [PATH] });
     let openssl = json!({ "Cmd": ["sh"], "Env": [PATH, "OPENSSL_CONF=/dev/null"] });
     Ok(vec![

@@ -42,8 +42,7 @@ impl Kubectl {
     }
 
     pub fn get(&self, args: &[&str]) -> Result<Value> {
-        let json =
-            self.command(&["get", "--output=json", "--request-timeout=30s"]).args(args).read()?;
+        let json = self.command(&["get", "--output=json", "--request-timeout=30s"]).args(args).read()?;
         serde_json::from_str(&json).context("kubectl did not print JSON")
     }
 

@@ -126,9 +126,7 @@ fn run(task: Task) -> Result<()> {
             tools.provide(&[catalog::LINTERS])?;
             tools.command("shellcheck").args(scripts).run()
         }
-        Task::Tethered { parent, program, args } => {
-            processes::run_tethered(parent, Command::new(program).args(args))
-        }
+        Task::Tethered { parent, program, args } => processes::run_tethered(parent, Command::new(program).args(args)),
         Task::ClusterInit(dirs) => cluster::init::run(&dirs.into()),
         Task::ClusterNode { dirs, node } => node.hold(&dirs.into()),
     }

@@ -91,8 +91,7 @@ impl Processes {
         self.group.start(control_plane.etcd())?;
         control_plane.create_credentials()?;
         self.group.start(control_plane.api_server()?)?;
-        self.group
-            .wait_for("kube-apiserver", "to be ready", || self.state.kubectl().check_ready())?;
+        self.group.wait_for("kube-apiserver", "to be ready", || self.state.kubectl().check_ready())?;
         self.group.start(control_plane.controller_manager())
     }
 
@@ -117,21 +116,9 @@ impl Processes {
     }
 
     /// Starts a server under its own ServiceAccount, so that its RBAC is put to the test.
-    fn start_server(
-        &mut self,
-        server: &Server,
-        admin_port: u16,
-        credentials: &Credentials,
-    ) -> Result<()> {
+    fn start_server(&mut self, server: &Server, admin_port: u16, credentials: &Credentials) -> Result<()> {
         let name = server.name;
-        let token = self.state.kubectl().read(&[
-            "create",
-            "token",
-            name,
-            "-n",
-            NAMESPACE,
-            "--duration=24h",
-        ])?;
+        let token = self.state.kubectl().read(&["create", "token", name, "-n", NAMESPACE, "--duration=24h"])?;
         credentials.write_kubeconfig(name, NAMESPACE, &json!({ "token": token.trim() }))?;
         let mut daemon = Daemon::new(name, self.binary(name))
             .env("KUBECONFIG", self.state.kubeconfig(name))

@@ -94,8 +94,7 @@ impl Tools {
     /// Lets unpacked Debian programs find the libraries that were unpacked with them.
     pub fn library_env(&self) -> Vec<(&'static str, OsString)> {
         let triplet = format!("{}-linux-gnu", env::consts::ARCH);
-        let dirs =
-            ["usr/lib", "lib"].map(|lib| self.dir.join("debian/root").join(lib).join(&triplet));
+        let dirs = ["usr/lib", "lib"].map(|lib| self.dir.join("debian/root").join(lib).join(&triplet));
         let xtables = dirs.iter().map(|dir| dir.join("xtables")).find(|dir| dir.exists());
         let xtables = xtables.map(|dir| ("XTABLES_LIBDIR", dir.into()));
         let libraries = env::join_paths(dirs).ok().map(|dirs| ("LD_LIBRARY_PATH", dirs));

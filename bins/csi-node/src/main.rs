@@ -1,1 +1,55 @@
-fn main() {}
+//! Speaks CSI to one node's kubelet, makes private keys, and writes volumes.
+
+mod annotations;
+mod content;
+mod events;
+mod failure;
+mod flags;
+mod grpc;
+mod keys;
+mod metrics;
+mod node_name;
+mod pods;
+mod publish;
+mod request;
+mod source;
+mod store;
+mod target;
+
+use std::{process::ExitCode, sync::Arc};
+
+use clap::Parser;
+use keyrail_bus::{Bus, Identity};
+use keyrail_runtime::Server;
+
+use crate::{
+    events::Events, flags::Flags, keys::Keys, metrics::MountMetrics, pods::Pods, publish::Publisher, source::Source,
+    store::Store,
+};
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+}
+
+async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
+    let client = keyrail_kube::connect().await?;
+    let naming = node_name::find(&server, &client, &flags);
+    let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else { return Ok(()) };
+
+    // Readiness leaves the bus out: a node still unmounts, and answers deleting Pods, without it.
+    let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server.namespace).await?;
+    let store = Arc::new(Store::open(&flags.kubelet_dir, flags.backing())?);
+    let publisher = Arc::new(Publisher {
+        pods: Pods::start(&server, client.clone(), &node),
+        source: Source::new(bus, flags.token_file.clone(), Keys::new()),
+        events: Events::start(client.clone(), &node),
+        metrics: MountMetrics::new(&server.metrics),
+        store,
+        stop: server.stop.clone(),
+    });
+    tokio::select! {
+        served = grpc::serve(&server, &flags.kubelet_dir, node, publisher.clone()) => served,
+        () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
+    }
+}

@@ -57,7 +57,8 @@ impl Authorities {
     pub async fn follow(&self, classes: &Classes) {
         let mut changes = classes.changes();
         loop {
-            let needed = classes.usable().into_iter().map(|class| (class.ca.secret.clone(), self.watch(&class.ca.secret)));
+            let needed =
+                classes.usable().into_iter().map(|class| (class.ca.secret.clone(), self.watch(&class.ca.secret)));
             let needed = needed.collect();
             *self.watches.lock() = needed;
             changes.any().await;
@@ -68,7 +69,9 @@ impl Authorities {
         let start = || {
             let api = Api::<Secret>::namespaced(self.client.clone(), &secret.namespace);
             let by_name = watcher::Config::default().fields(&format!("metadata.name={}", secret.name));
-            Arc::new(Mirror::start(format!("Secret {secret}"), api, by_name, |secret| Some(Store::read(&data_of(&secret)))))
+            Arc::new(Mirror::start(format!("Secret {secret}"), api, by_name, |secret| {
+                Some(Store::read(&data_of(&secret)))
+            }))
         };
         self.watches.lock().entry(secret.clone()).or_insert_with(start).clone()
     }

@@ -21,7 +21,9 @@ const MAX_REMEMBERED: usize = 20_000;
 pub enum Unknown {
     #[error("the issuer cannot check csi-node's token: {0}")]
     Unchecked(#[from] CallError),
-    #[error("csi-node's token has expired, or is not for the audience {AUDIENCE}: check the token volume of its DaemonSet")]
+    #[error(
+        "csi-node's token has expired, or is not for the audience {AUDIENCE}: check the token volume of its DaemonSet"
+    )]
     Invalid,
     #[error("the token is not one of {0}: check the issuer's --node-service-account")]
     OtherAccount(String),
@@ -66,8 +68,12 @@ impl Callers {
     }
 
     async fn review(&self, token: &SecretString) -> Result<ObjectName, Unknown> {
-        let spec = TokenReviewSpec { token: Some(token.expose_secret().to_owned()), audiences: Some(vec![AUDIENCE.to_owned()]) };
-        let review = call(self.reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })).await?;
+        let spec = TokenReviewSpec {
+            token: Some(token.expose_secret().to_owned()),
+            audiences: Some(vec![AUDIENCE.to_owned()]),
+        };
+        let review =
+            call(self.reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })).await?;
         judge(review.status.unwrap_or_default(), &self.account)
     }
 }

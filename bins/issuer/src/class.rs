@@ -64,7 +64,11 @@ impl Class {
         }
         let longest_certificate = duration("maxCertificateLifetime", &auto_tls.max_certificate_lifetime)?;
         if longest_certificate < Duration::from_secs(1) {
-            return Err(BadClass::field("maxCertificateLifetime", auto_tls.max_certificate_lifetime, "allow at least 1s"));
+            return Err(BadClass::field(
+                "maxCertificateLifetime",
+                auto_tls.max_certificate_lifetime,
+                "allow at least 1s",
+            ));
         }
         Ok(Self { name, renewal: class.spec.renewal, ca: ca_settings(&auto_tls.ca)?, longest_certificate })
     }

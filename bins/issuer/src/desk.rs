@@ -121,9 +121,12 @@ impl Desk {
             Verdict::Waiting(Notice::new("KeyrailUnavailable", format_args!("the issuer cannot read the Pod: {cause}")))
         })?;
         // One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
-        let pod = pod.filter(|pod| pod.node == node).ok_or_else(|| forbidden(&format!("no such Pod is on node {node}")))?;
+        let pod =
+            pod.filter(|pod| pod.node == node).ok_or_else(|| forbidden(&format!("no such Pod is on node {node}")))?;
         match (pod.is_deleting, question.pod_is_deleting) {
-            _ if pod.is_mirror => Err(forbidden("a static Pod cannot have Keyrail volumes, since any node can make one up")),
+            _ if pod.is_mirror => {
+                Err(forbidden("a static Pod cannot have Keyrail volumes, since any node can make one up"))
+            }
             (true, false) => Err(Verdict::PodIsDeleting),
             (false, true) => Err(forbidden("the Pod is not being deleted")),
             (false, false) if pod.is_finished => Err(forbidden("the Pod has finished")),
@@ -138,7 +141,9 @@ impl Desk {
             "it does not exist: create it, or set ca.autoGenerate"
         };
         let store = self.authorities.get(&class.ca.secret).await;
-        store.map_err(|cause| ca_notice(class, format_args!("it cannot be read ({cause})")))?.ok_or_else(|| ca_notice(class, absent))
+        store
+            .map_err(|cause| ca_notice(class, format_args!("it cannot be read ({cause})")))?
+            .ok_or_else(|| ca_notice(class, absent))
     }
 
     async fn listener_addresses(&self, pod: &PodFacts, options: &Options) -> Result<ListenerAddresses, Notice> {
@@ -155,7 +160,10 @@ impl Desk {
             return Ok(Arc::default());
         }
         self.node_ips.get(&Key::global(&pod.node)).filter(|ips| !ips.is_empty()).ok_or_else(|| {
-            Notice::new("WaitingForNode", format_args!("waiting for Node {} to list an IP address in its status", pod.node))
+            Notice::new(
+                "WaitingForNode",
+                format_args!("waiting for Node {} to list an IP address in its status", pod.node),
+            )
         })
     }
 }
@@ -172,7 +180,8 @@ fn issue(
         let fix = "it holds no CA that is valid and not yet retired: add a pair 0.ca.crt and 0.ca.key, or set ca.autoGenerate";
         Verdict::Waiting(ca_notice(class, fix))
     })?;
-    let lifetime = options.lifetime.grant(&signer.cap, fastrand::f64()).map_err(|fault| Verdict::Refused(fault.into()))?;
+    let lifetime =
+        options.lifetime.grant(&signer.cap, fastrand::f64()).map_err(|fault| Verdict::Refused(fault.into()))?;
     let mut chain = Vec::new();
     if options.private_parts {
         let key_type = if question.pod_is_deleting { KeyType::P256 } else { class.ca.key_type };
@@ -186,7 +195,8 @@ fn issue(
             now,
             not_after: now + lifetime.valid_for,
         };
-        chain.push(signer.authority.sign(&leaf).map_err(|fault| Verdict::Refused(Notice::new("SigningFailed", fault)))?);
+        chain
+            .push(signer.authority.sign(&leaf).map_err(|fault| Verdict::Refused(Notice::new("SigningFailed", fault)))?);
     }
     let running_out = signer.is_running_out.then(|| {
         let expiry = signer.authority.certificate().not_after();

@@ -37,14 +37,21 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(server: &Server, client: Client, flags: KeeperFlags, classes: Arc<Classes>, authorities: Arc<Authorities>) -> Self {
+    pub fn new(
+        server: &Server,
+        client: Client,
+        flags: KeeperFlags,
+        classes: Arc<Classes>,
+        authorities: Arc<Authorities>,
+    ) -> Self {
         Self { client, namespace: server.namespace.clone(), flags, classes, authorities }
     }
 
     pub async fn run(&self) {
         let default_class = async {
             if self.flags.default_class {
-                let ca_namespace = self.flags.default_ca_namespace.as_ref().map_or(&*self.namespace, ObjectName::as_str);
+                let ca_namespace =
+                    self.flags.default_ca_namespace.as_ref().map_or(&*self.namespace, ObjectName::as_str);
                 default_class::ensure(&self.client, ca_namespace).await;
             }
         };

@@ -52,7 +52,15 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let callers = Callers::new(client.clone(), &server.namespace, &flags.node_service_account);
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
-    let desk = Arc::new(Desk::start(&server, client.clone(), bus.clone(), callers, classes.clone(), authorities.clone(), domain));
+    let desk = Arc::new(Desk::start(
+        &server,
+        client.clone(),
+        bus.clone(),
+        callers,
+        classes.clone(),
+        authorities.clone(),
+        domain,
+    ));
 
     let keeper = Keeper::new(&server, client.clone(), flags.keeper, classes.clone(), authorities.clone());
     let election = Election::new(&server, client, "issuer");

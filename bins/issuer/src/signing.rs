@@ -55,7 +55,10 @@ fn class_cap(class: &Class) -> Cap {
         Cap { longest: class.longest_certificate, set_by: format!("maxCertificateLifetime of SecretClass {name}") }
     } else {
         let life = Spelled(class.ca.active_life());
-        Cap { longest: quarter, set_by: format!("SecretClass {name}, which allows a quarter of its CA's active life of {life}") }
+        Cap {
+            longest: quarter,
+            set_by: format!("SecretClass {name}, which allows a quarter of its CA's active life of {life}"),
+        }
     }
 }
 
@@ -72,16 +75,21 @@ mod tests {
     }
 
     fn class() -> Class {
-        crate::class::tests::parse(json!({"caCertificateLifetime": "22d", "caCertificateRetirementDuration": "2d"})).unwrap()
+        crate::class::tests::parse(json!({"caCertificateLifetime": "22d", "caCertificateRetirementDuration": "2d"}))
+            .unwrap()
     }
 
     fn born_on(days: &[f64]) -> Vec<Authority> {
-        days.iter().map(|born| Authority::generate("ca", KeyType::P256, day(*born), day(born + 22.0)).unwrap()).collect()
+        days.iter()
+            .map(|born| Authority::generate("ca", KeyType::P256, day(*born), day(born + 22.0)).unwrap())
+            .collect()
     }
 
     #[test]
     fn a_successor_is_due_halfway_to_retirement() {
-        for (born, today, is_due) in [(&[][..], 0.0, true), (&[0.0], 9.9, false), (&[0.0], 10.1, true), (&[0.0, 10.0], 19.0, false)] {
+        for (born, today, is_due) in
+            [(&[][..], 0.0, true), (&[0.0], 9.9, false), (&[0.0], 10.1, true), (&[0.0, 10.0], 19.0, false)]
+        {
             assert_eq!(needs_successor(&born_on(born), &class().ca, day(today)), is_due, "{born:?} on {today}");
         }
     }
@@ -91,7 +99,10 @@ mod tests {
         let authorities = born_on(&[0.0, 10.0]);
         for (today, expiry_of_signer) in [(11.9, 22.0), (15.0, 22.0), (15.1, 32.0)] {
             let signer = signer(&authorities, &class(), DAY * 90, day(today)).unwrap();
-            assert_eq!((signer.authority.certificate().not_after(), signer.cap.longest), (day(expiry_of_signer), DAY * 5));
+            assert_eq!(
+                (signer.authority.certificate().not_after(), signer.cap.longest),
+                (day(expiry_of_signer), DAY * 5)
+            );
         }
     }
 

@@ -27,7 +27,8 @@ pub enum Fault {
 
 impl From<PodListenersSpec> for Entry {
     fn from(spec: PodListenersSpec) -> Self {
-        let known = spec.listeners.into_iter().filter_map(|(volume, listener)| Some((volume, listener.ingress_addresses?)));
+        let known =
+            spec.listeners.into_iter().filter_map(|(volume, listener)| Some((volume, listener.ingress_addresses?)));
         Self::Volumes(known.map(|(volume, ingresses)| (volume, ingresses.iter().map(address).collect())).collect())
     }
 }

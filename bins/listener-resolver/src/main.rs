@@ -35,7 +35,9 @@ async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
 
     let (for_nodes, for_issuer) = (resolver.clone(), resolver.clone());
     tokio::try_join!(
-        bus.serve(&server.stop, move |AreListenersReady(asked)| ready(for_nodes.resolve(&asked).map(|_| Present {}).into())),
+        bus.serve(&server.stop, move |AreListenersReady(asked)| ready(
+            for_nodes.resolve(&asked).map(|_| Present {}).into()
+        )),
         bus.serve(&server.stop, move |WhichAddresses(asked)| {
             ready(for_issuer.resolve(&asked).map(|addresses| Resolved { addresses }).into())
         }),

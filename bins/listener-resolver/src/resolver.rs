@@ -33,7 +33,10 @@ impl Resolver {
         self.answers.get_or_create(&[("outcome", if resolved.is_ok() { "ready" } else { "waiting" })]).inc();
         resolved.map_err(|cause| {
             let volumes = asked.volumes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-            Notice::new("WaitingForListener", format_args!("waiting for the addresses of listener volume {volumes}: {cause}"))
+            Notice::new(
+                "WaitingForListener",
+                format_args!("waiting for the addresses of listener volume {volumes}: {cause}"),
+            )
         })
     }
 

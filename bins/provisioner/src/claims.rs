@@ -43,7 +43,12 @@ impl Binder {
 
     pub async fn run(&self) {
         let mut changes = self.unbound.changes();
-        work_off(|| self.unbound.values(), async || changes.any().await, async |claim: &Arc<Claim>| self.bind(claim).await).await;
+        work_off(
+            || self.unbound.values(),
+            async || changes.any().await,
+            async |claim: &Arc<Claim>| self.bind(claim).await,
+        )
+        .await;
     }
 
     async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
@@ -82,15 +87,18 @@ struct Claim {
 impl Claim {
     fn if_unbound(claim: PersistentVolumeClaim) -> Option<Self> {
         let is_ours = claim.annotations().get(PROVISIONER).is_some_and(|provisioner| provisioner == DRIVER);
-        let has_pod = claim.owner_references().iter().any(|owner| {
-            owner.controller == Some(true) && owner.api_version == "v1" && owner.kind == "Pod"
-        });
+        let has_pod = claim
+            .owner_references()
+            .iter()
+            .any(|owner| owner.controller == Some(true) && owner.api_version == "v1" && owner.kind == "Pod");
         let (metadata, spec) = (claim.metadata, claim.spec?);
         if !is_ours || metadata.deletion_timestamp.is_some() || spec.volume_name.is_some_and(|name| !name.is_empty()) {
             return None;
         }
         let fault = if !has_pod {
-            Some("no Pod owns this claim: ask for the volume in the Pod's spec, under volumes[].ephemeral.volumeClaimTemplate")
+            Some(
+                "no Pod owns this claim: ask for the volume in the Pod's spec, under volumes[].ephemeral.volumeClaimTemplate",
+            )
         } else if spec.volume_mode.as_deref() == Some("Block") {
             Some("volumeMode is Block, but a Keyrail volume holds files: remove volumeMode")
         } else {

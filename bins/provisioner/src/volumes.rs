@@ -30,7 +30,8 @@ impl Reclaimer {
         let volumes = Api::all(client);
         let released = Mirror::start("volumes", volumes.clone(), watcher::Config::default(), Released::from_volume);
         server.readiness.require(released.loaded());
-        let deleted = server.metrics.add("provisioner_volumes_deleted", "PersistentVolumes deleted", Counter::default());
+        let deleted =
+            server.metrics.add("provisioner_volumes_deleted", "PersistentVolumes deleted", Counter::default());
         Self { released, volumes, deleted }
     }
 

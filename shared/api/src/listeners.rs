@@ -10,7 +10,13 @@ use serde::{Deserialize, Serialize};
 
 /// The addresses of one Pod's listener volumes. Its name is `pod-` and the Pod's UID.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "listeners.stackable.tech", version = "v1alpha1", kind = "PodListeners", plural = "podlisteners", namespaced)]
+#[kube(
+    group = "listeners.stackable.tech",
+    version = "v1alpha1",
+    kind = "PodListeners",
+    plural = "podlisteners",
+    namespaced
+)]
 pub struct PodListenersSpec {
     /// By volume name.
     pub listeners: BTreeMap<String, PodListener>,
@@ -49,7 +55,13 @@ pub enum AddressType {
 
 /// A set of Pods that is exposed in the way of a ListenerClass.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "listeners.stackable.tech", version = "v1alpha1", kind = "Listener", status = "ListenerStatus", namespaced)]
+#[kube(
+    group = "listeners.stackable.tech",
+    version = "v1alpha1",
+    kind = "Listener",
+    status = "ListenerStatus",
+    namespaced
+)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerSpec {

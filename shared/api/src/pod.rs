@@ -52,7 +52,8 @@ impl PodFacts {
         let Some(unknown) = options.listener_volumes().find(|name| !self.claim_volumes.contains(name)) else {
             return Ok(options);
         };
-        let fix = format!("the Pod has no ephemeral or persistentVolumeClaim volume {unknown}: name its listener volume");
+        let fix =
+            format!("the Pod has no ephemeral or persistentVolumeClaim volume {unknown}: name its listener volume");
         Err(BadOptions(vec![BadOption::value(keys::SCOPE, format_args!("listener-volume={unknown}"), fix)]))
     }
 }

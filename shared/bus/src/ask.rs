@@ -38,7 +38,8 @@ impl Bus {
     /// Asks in the clear, and waits for at most `patience`.
     pub async fn ask<Q: Question>(&self, question: &Q, patience: Duration) -> Result<Q::Answer, AskError> {
         let payload = serde_json::to_vec(question).map_err(fault::<Q>)?;
-        let answer = self.exchange(Q::SERVICE, self.new_inbox(), payload.into(), patience, |answer| Some(answer.to_vec()));
+        let answer =
+            self.exchange(Q::SERVICE, self.new_inbox(), payload.into(), patience, |answer| Some(answer.to_vec()));
         decode::<Q>(&answer.await?)
     }
 
@@ -48,7 +49,9 @@ impl Bus {
         let plain = Zeroizing::new(serde_json::to_vec(question).map_err(fault::<Q>)?);
         let inbox = self.new_inbox();
         let (sealed, answer_key) = seal::seal(&issuer, &inbox, &plain).map_err(fault::<Q>)?;
-        decode::<Q>(&self.exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| answer_key.open(answer).ok()).await?)
+        decode::<Q>(
+            &self.exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| answer_key.open(answer).ok()).await?,
+        )
     }
 
     fn new_inbox(&self) -> String {
@@ -74,7 +77,8 @@ impl Bus {
             loop {
                 if Instant::now() >= resend_at {
                     let (subject, headers) = (service.subject(self.identity), headers(deadline));
-                    let sent = self.client.publish_with_reply_and_headers(subject, inbox.clone(), headers, question.clone());
+                    let sent =
+                        self.client.publish_with_reply_and_headers(subject, inbox.clone(), headers, question.clone());
                     sent.await.map_err(|error| unsent(&error))?;
                     (resend_at, pause) = (Instant::now() + pause, pause * 3 / 2);
                 }
@@ -108,7 +112,8 @@ fn headers(deadline: Instant) -> HeaderMap {
 
 fn decode<Q: Question>(answer: &[u8]) -> Result<Q::Answer, AskError> {
     // The parser's own message would quote the answer.
-    serde_json::from_slice(answer).map_err(|_| fault::<Q>("its answer cannot be read: is it from a much newer release?"))
+    serde_json::from_slice(answer)
+        .map_err(|_| fault::<Q>("its answer cannot be read: is it from a much newer release?"))
 }
 
 fn fault<Q: Question>(cause: impl ToString) -> AskError {

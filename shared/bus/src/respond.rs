@@ -26,7 +26,11 @@ enum Reply {
 
 impl Bus {
     /// Answers questions until `stop`, and then finishes those in hand.
-    pub async fn serve<Q, F>(&self, stop: &CancellationToken, answer: impl Fn(Q) -> F + Send + Sync + 'static) -> Result<(), SubscribeError>
+    pub async fn serve<Q, F>(
+        &self,
+        stop: &CancellationToken,
+        answer: impl Fn(Q) -> F + Send + Sync + 'static,
+    ) -> Result<(), SubscribeError>
     where
         Q: Question,
         F: Future<Output = Q::Answer> + Send,
@@ -40,7 +44,11 @@ impl Bus {
     }
 
     /// The same for sealed questions.
-    pub async fn serve_sealed<Q, F>(&self, stop: &CancellationToken, answer: impl Fn(Q) -> F + Send + Sync + 'static) -> Result<(), SubscribeError>
+    pub async fn serve_sealed<Q, F>(
+        &self,
+        stop: &CancellationToken,
+        answer: impl Fn(Q) -> F + Send + Sync + 'static,
+    ) -> Result<(), SubscribeError>
     where
         Q: Question,
         F: Future<Output = Q::Answer> + Send,
@@ -51,7 +59,8 @@ impl Bus {
             async move {
                 let (answer, opener, directory) = &*shared;
                 let reply = async {
-                    let keys = credentials::read(directory, credentials::SEALING_KEYS).map_err(|error| error.to_string())?;
+                    let keys =
+                        credentials::read(directory, credentials::SEALING_KEYS).map_err(|error| error.to_string())?;
                     let inbox = message.reply.as_deref().unwrap_or_default();
                     let (question, answer_key) = match opener.open(&keys, inbox, &message.payload) {
                         Err(seal::Error::Replayed) => return Ok(Reply::Nothing),
@@ -66,7 +75,12 @@ impl Bus {
         .await
     }
 
-    async fn respond<F>(&self, service: Service, stop: &CancellationToken, reply_to: impl Fn(Message) -> F) -> Result<(), SubscribeError>
+    async fn respond<F>(
+        &self,
+        service: Service,
+        stop: &CancellationToken,
+        reply_to: impl Fn(Message) -> F,
+    ) -> Result<(), SubscribeError>
     where
         F: Future<Output = Reply> + Send + 'static,
     {
@@ -82,7 +96,8 @@ impl Bus {
             }
             let time_left = header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
             let time_left = time_left.map_or(LONGEST_WORK, Duration::from_millis).min(LONGEST_WORK);
-            let trace = header::get(&message, header::TRACE).and_then(TraceId::from_header).unwrap_or_else(TraceId::random);
+            let trace =
+                header::get(&message, header::TRACE).and_then(TraceId::from_header).unwrap_or_else(TraceId::random);
             let mut headers = HeaderMap::new();
             headers.insert(header::ANSWERS, header::digest(&message.payload));
             let (client, reply) = (self.client.clone(), reply_to(message));
@@ -109,7 +124,10 @@ impl Bus {
     }
 }
 
-async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(question: &[u8], answer: &impl Fn(Q) -> F) -> Result<Vec<u8>, String> {
+async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(
+    question: &[u8],
+    answer: &impl Fn(Q) -> F,
+) -> Result<Vec<u8>, String> {
     // The parser's own message would quote the question, which may hold a token.
     let question = serde_json::from_slice(question).map_err(|_| "the question cannot be read")?;
     serde_json::to_vec(&answer(question).await).map_err(|error| error.to_string())

@@ -29,7 +29,9 @@ const REMEMBERED_QUESTIONS: usize = 1 << 15;
 pub enum Error {
     #[error("a sealing key file is damaged")]
     BadKey,
-    #[error("the node seals to a key that the issuer does not have; this passes once both have the current bus Secrets")]
+    #[error(
+        "the node seals to a key that the issuer does not have; this passes once both have the current bus Secrets"
+    )]
     UnknownKey,
     #[error("the message is not sealed properly")]
     Broken,
@@ -72,13 +74,19 @@ pub(crate) struct Opener {
 }
 
 impl Opener {
-    pub(crate) fn open(&self, keys: &str, inbox: &str, sealed: &[u8]) -> Result<(Zeroizing<Vec<u8>>, AnswerKey), Error> {
+    pub(crate) fn open(
+        &self,
+        keys: &str,
+        inbox: &str,
+        sealed: &[u8],
+    ) -> Result<(Zeroizing<Vec<u8>>, AnswerKey), Error> {
         let (recipient, rest) = sealed.split_first_chunk::<KEY_LEN>().ok_or(Error::Broken)?;
         let (encapsulated, ciphertext) = rest.split_first_chunk::<KEY_LEN>().ok_or(Error::Broken)?;
         let recipient = hex::encode(recipient);
         let private = keys.lines().find_map(|line| line.strip_prefix(&recipient)).ok_or(Error::UnknownKey)?;
         let exchange = Deserializable::from_bytes(encapsulated)?;
-        let mut context = hpke::setup_receiver::<Aead, Kdf, Kem>(&OpModeR::Base, &decode_key(private)?, &exchange, QUESTION)?;
+        let mut context =
+            hpke::setup_receiver::<Aead, Kdf, Kem>(&OpModeR::Base, &decode_key(private)?, &exchange, QUESTION)?;
         let question = Zeroizing::new(context.open(ciphertext, inbox.as_bytes())?);
         self.remember(encapsulated)?;
         Ok((question, AnswerKey::export(|key| context.export(ANSWER, key))?))
@@ -115,7 +123,8 @@ impl AnswerKey {
     pub fn open(&self, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
         let (nonce, ciphertext) = sealed.split_first_chunk::<NONCE_LEN>().ok_or(Error::Broken)?;
         let mut answer = Zeroizing::new(ciphertext.to_vec());
-        let length = self.0.open_in_place(Nonce::from(nonce), Aad::empty(), &mut answer).map_err(|_| Error::Broken)?.len();
+        let length =
+            self.0.open_in_place(Nonce::from(nonce), Aad::empty(), &mut answer).map_err(|_| Error::Broken)?.len();
         answer.truncate(length);
         Ok(answer)
     }

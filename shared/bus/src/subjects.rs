@@ -147,8 +147,14 @@ mod tests {
 
     #[test]
     fn a_node_may_only_ask_and_listen() {
-        assert_eq!(Identity::CsiNode.may_publish(), ["keyrail.v1.issue.csi-node", "keyrail.v1.listeners-ready.csi-node"]);
-        assert_eq!(Identity::CsiNode.may_subscribe(), ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.listeners-changed.*"]);
+        assert_eq!(
+            Identity::CsiNode.may_publish(),
+            ["keyrail.v1.issue.csi-node", "keyrail.v1.listeners-ready.csi-node"]
+        );
+        assert_eq!(
+            Identity::CsiNode.may_subscribe(),
+            ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.listeners-changed.*"]
+        );
     }
 
     #[test]

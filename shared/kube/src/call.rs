@@ -1,6 +1,9 @@
 use std::{collections::BTreeMap, error::Error, fmt, time::Duration};
 
-use kube::{Api, Resource, ResourceExt, api::{Patch, PatchParams, PostParams}};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{Patch, PatchParams, PostParams},
+};
 use serde::{Serialize, de::DeserializeOwned};
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -61,7 +64,12 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 }
 
 /// Sets annotations on the object with this name and UID, and never on a successor of the same name.
-pub async fn annotate<K>(api: &Api<K>, name: &str, uid: &str, annotations: &BTreeMap<String, String>) -> Result<(), CallError>
+pub async fn annotate<K>(
+    api: &Api<K>,
+    name: &str,
+    uid: &str,
+    annotations: &BTreeMap<String, String>,
+) -> Result<(), CallError>
 where
     K: Resource + Clone + DeserializeOwned + fmt::Debug,
 {

@@ -14,10 +14,7 @@ use k8s_openapi::{
 };
 use keyrail_kube::{CallError, call, save};
 use keyrail_runtime::{Check, Server};
-use kube::{
-    Api, Client,
-    api::ObjectMeta,
-};
+use kube::{Api, Client, api::ObjectMeta};
 use observer::Observer;
 use parking_lot::Mutex;
 use prometheus_client::metrics::gauge::Gauge;

@@ -1,9 +1,11 @@
 use jiff::Timestamp;
 use keyrail_volume::address::Address;
-use secrecy::ExposeSecret;
 use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose};
+use secrecy::ExposeSecret;
 
-use crate::{CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, random_serial, rollover::Window, x509_time};
+use crate::{
+    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, random_serial, rollover::Window, x509_time,
+};
 
 /// A CA certificate with the key that belongs to it.
 #[derive(Debug)]
@@ -37,7 +39,8 @@ impl Authority {
         params.not_before = x509_time(now - CLOCK_SKEW)?;
         params.not_after = x509_time(not_after)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        params.key_usages =
+            vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         params.use_authority_key_identifier_extension = true;
         Self::new(Certificate::from_der(params.self_signed(key.pair())?.der().to_vec())?, key)
     }
@@ -55,10 +58,17 @@ impl Authority {
     }
 
     /// Makes a P-256 key and its certificate, as one PEM file with the certificate first.
-    pub fn new_identity(&self, common_name: &str, addresses: &[Address], usage: Usage, window: &Window) -> Result<String, Error> {
+    pub fn new_identity(
+        &self,
+        common_name: &str,
+        addresses: &[Address],
+        usage: Usage,
+        window: &Window,
+    ) -> Result<String, Error> {
         let key = PrivateKey::generate(KeyType::P256)?;
         let (public_key, now, not_after) = (&key.public_key(), window.born, window.expires);
-        let certificate = self.sign(&Leaf { public_key, common_name, domain_components: &[], addresses, usage, now, not_after })?;
+        let certificate =
+            self.sign(&Leaf { public_key, common_name, domain_components: &[], addresses, usage, now, not_after })?;
         Ok(certificate.to_pem() + key.to_pem().expose_secret())
     }
 }

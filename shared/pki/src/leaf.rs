@@ -188,7 +188,9 @@ fn write_authority_identifier(der: DERWriter<'_>, issuer: &X509Certificate<'_>) 
         // Only as a fallback: a serial number would tie the leaf to one issue of the CA's certificate.
         None => {
             der.next().write_tagged_implicit(Tag::context(1), |der| {
-                der.write_sequence(|der| der.next().write_tagged(Tag::context(4), |der| der.write_der(issuer.issuer().as_raw())));
+                der.write_sequence(|der| {
+                    der.next().write_tagged(Tag::context(4), |der| der.write_der(issuer.issuer().as_raw()))
+                });
             });
             der.next().write_tagged_implicit(Tag::context(2), |der| der.write_bytes(issuer.raw_serial()));
         }

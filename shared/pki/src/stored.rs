@@ -48,7 +48,8 @@ pub fn rewrite(data: &Data, added: Option<&Authority>) -> Result<Data, BadStore>
         pairs.push((certificate.not_after(), certificate.to_pem().into(), key.expose_secret().into()));
     }
     pairs.sort_by_key(|(expiry, ..)| *expiry);
-    let is_free = |number: &usize| [CERTIFICATE, KEY].iter().all(|entry| !rewritten.contains_key(&format!("{number}.{entry}")));
+    let is_free =
+        |number: &usize| [CERTIFICATE, KEY].iter().all(|entry| !rewritten.contains_key(&format!("{number}.{entry}")));
     let numbers: Vec<usize> = (0..).filter(is_free).take(pairs.len()).collect();
     for (number, (_, certificate, key)) in numbers.into_iter().zip(pairs) {
         rewritten.insert(format!("{number}.{CERTIFICATE}"), certificate);

@@ -27,7 +27,8 @@ fn sign(authority: &Authority, key_type: KeyType, addresses: &[Address]) -> Resu
 }
 
 fn generated() -> Authority {
-    Authority::generate("ca", KeyType::Rsa2048, Timestamp::now(), Timestamp::now() + SignedDuration::from_hours(1)).unwrap()
+    Authority::generate("ca", KeyType::Rsa2048, Timestamp::now(), Timestamp::now() + SignedDuration::from_hours(1))
+        .unwrap()
 }
 
 #[test]
@@ -35,10 +36,17 @@ fn a_leaf_of_a_generated_ca_passes_strict_verification() {
     let (dir, authority) = (TempDir::new().unwrap(), generated());
     let addresses = [Address::Dns("a.test".into()), Address::Ip("fd00::1".parse().unwrap())];
     fs::write(dir.path().join("ca.crt"), authority.certificate().to_pem()).unwrap();
-    for (key_type, usage) in [(KeyType::Rsa2048, "Digital Signature, Key Encipherment\n"), (KeyType::P256, "Digital Signature\n")] {
+    for (key_type, usage) in
+        [(KeyType::Rsa2048, "Digital Signature, Key Encipherment\n"), (KeyType::P256, "Digital Signature\n")]
+    {
         fs::write(dir.path().join("tls.crt"), sign(&authority, key_type, &addresses).unwrap().to_pem()).unwrap();
         for purpose in ["sslserver", "sslclient"] {
-            openssl(&dir, &format!("verify -x509_strict -purpose {purpose} -verify_hostname a.test -verify_ip fd00::1 -CAfile ca.crt tls.crt"));
+            openssl(
+                &dir,
+                &format!(
+                    "verify -x509_strict -purpose {purpose} -verify_hostname a.test -verify_ip fd00::1 -CAfile ca.crt tls.crt"
+                ),
+            );
         }
         let text = openssl(&dir, "x509 -in tls.crt -noout -text -nameopt oneline");
         assert!(text.contains("Subject: CN = leaf, DC = a, DC = b\n") && text.contains(usage), "{text}");

@@ -72,7 +72,11 @@ pub fn run(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Result
 fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
     // A thread for each core of a large node would cost memory, and have nothing to do.
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-    tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build().context("cannot start threads")
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()
+        .context("cannot start threads")
 }
 
 async fn live(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Result<()>) -> anyhow::Result<()> {

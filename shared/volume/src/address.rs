@@ -99,7 +99,11 @@ mod tests {
     fn with_web_0<T>(subdomain: Option<&str>, look: impl FnOnce(Whereabouts<'_>) -> T) -> T {
         let listener = vec![Address::host_name("lb.example.com.").unwrap(), Address::Ip([192, 0, 2, 1].into())];
         look(Whereabouts {
-            pod: &PodId { namespace: "demo".parse().unwrap(), name: "web-0".parse().unwrap(), uid: "1".parse().unwrap() },
+            pod: &PodId {
+                namespace: "demo".parse().unwrap(),
+                name: "web-0".parse().unwrap(),
+                uid: "1".parse().unwrap(),
+            },
             subdomain,
             pod_ips: &[],
             node: &"node1".parse().unwrap(),

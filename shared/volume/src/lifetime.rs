@@ -104,7 +104,8 @@ mod tests {
 
     fn grant(lifetime: &str, buffer: &str, jitter: &str, chance: f64) -> Result<Lifetime, BadOption> {
         let jitter = jitter.parse().unwrap_or_default();
-        Wishes { lifetime: parse(lifetime).ok(), restart_buffer: parse(buffer).ok(), jitter }.grant(&cap(DAY * 15), chance)
+        Wishes { lifetime: parse(lifetime).ok(), restart_buffer: parse(buffer).ok(), jitter }
+            .grant(&cap(DAY * 15), chance)
     }
 
     #[test]

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadName {
-    #[error("a Kubernetes name has 1 to 253 lower-case letters, digits, `-` and `.`, and starts and ends with a letter or digit")]
+    #[error(
+        "a Kubernetes name has 1 to 253 lower-case letters, digits, `-` and `.`, and starts and ends with a letter or digit"
+    )]
     Name,
     #[error("a UID has 1 to 64 letters, digits and `-`")]
     Uid,

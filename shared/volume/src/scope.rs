@@ -17,7 +17,9 @@ pub enum Scope {
 pub enum BadScope {
     #[error("{0:?} is not a scope: list node, pod, service=<name> or listener-volume=<volume>, with commas between")]
     Unknown(String),
-    #[error("{0:?} is not a service name: write 1 to 253 ASCII characters with no space or `=`, and commas between scopes")]
+    #[error(
+        "{0:?} is not a service name: write 1 to 253 ASCII characters with no space or `=`, and commas between scopes"
+    )]
     Service(String),
     #[error("{0:?} is not a volume name: name one of the Pod's listener volumes")]
     Volume(String),

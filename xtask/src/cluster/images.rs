@@ -42,12 +42,7 @@ fn ctr(cluster: &Cluster, node: Node, verb: &str) -> Result<Command> {
     let mut command = tools.command("nsenter");
     command.args(cluster.namespaces_of(node, &["pid", "mnt"])?).arg(tools.path("ctr"));
     // Named outright, so that no variable of the user's can point ctr at another daemon.
-    command.args([
-        "--address=/run/containerd/containerd.sock",
-        "--namespace=k8s.io",
-        "images",
-        verb,
-    ]);
+    command.args(["--address=/run/containerd/containerd.sock", "--namespace=k8s.io", "images", verb]);
     Ok(command)
 }
 

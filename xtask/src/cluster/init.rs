@@ -39,8 +39,7 @@ pub fn run(state: &State) -> Result<()> {
     let credentials = control_plane.credentials();
     credentials.add_user("kube-proxy", "/CN=system:kube-proxy", None)?;
     credentials.add_user("coredns", "/O=system:masters/CN=system:coredns", None)?;
-    let mut api_clients =
-        vec![control_plane.controller_manager(), control_plane.scheduler(), dns(state)?];
+    let mut api_clients = vec![control_plane.controller_manager(), control_plane.scheduler(), dns(state)?];
     for node in Node::ALL {
         let subject = format!("/O=system:nodes/CN=system:node:{}", node.name());
         credentials.add_user(node.name(), &subject, Some(&format!("IP:{}", node.address())))?;

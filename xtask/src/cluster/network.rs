@@ -63,8 +63,6 @@ pub fn connect(state: &State, node: Node, holder: u32) -> Result<()> {
 
 fn configure(mut ip: Command, steps: &[&str]) -> Result<()> {
     let batch = steps.join("\n") + "\n";
-    ip.args(["-batch", "-"])
-        .feed(batch.as_bytes())
-        .with_context(|| format!("cannot apply:\n{batch}"))?;
+    ip.args(["-batch", "-"]).feed(batch.as_bytes()).with_context(|| format!("cannot apply:\n{batch}"))?;
     Ok(())
 }

@@ -46,9 +46,8 @@ impl ProcessId {
     pub fn kill(&self) -> Result<()> {
         let pid = Pid::from_raw(self.pid).context("not a process id")?;
         // The descriptor is opened before the check, so the pid cannot change hands in between.
-        let sent = pidfd_open(pid, PidfdFlags::empty()).and_then(|process| {
-            if self.is_alive() { pidfd_send_signal(process, Signal::KILL) } else { Ok(()) }
-        });
+        let sent = pidfd_open(pid, PidfdFlags::empty())
+            .and_then(|process| if self.is_alive() { pidfd_send_signal(process, Signal::KILL) } else { Ok(()) });
         if sent != Err(Errno::SRCH) {
             sent.with_context(|| format!("cannot kill process {}; is it root's?", self.pid))?;
         }

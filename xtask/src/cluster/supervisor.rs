@@ -34,8 +34,7 @@ impl<'a> Supervisor<'a> {
     pub fn run(mut self) -> Result<()> {
         loop {
             let ended = retry_on_intr(|| wait(WaitOptions::empty())).context("cannot wait")?;
-            let Some((daemon, started)) = ended.and_then(|(pid, _)| self.running.remove(&pid))
-            else {
+            let Some((daemon, started)) = ended.and_then(|(pid, _)| self.running.remove(&pid)) else {
                 continue;
             };
             eprintln!("{} ended after {:.1?}; starting it again", daemon.name, started.elapsed());

@@ -11,14 +11,11 @@ use crate::wait;
 pub fn await_rollout(kubectl: &Kubectl, namespace: &str) -> Result<()> {
     let mut announced = Vec::new();
     wait::until(&format!("the workloads in {namespace}"), || {
-        let objects =
-            kubectl.list(&["-n", namespace, "daemonsets,deployments,statefulsets,pods"])?;
+        let objects = kubectl.list(&["-n", namespace, "daemonsets,deployments,statefulsets,pods"])?;
         let pending: Vec<_> = objects
             .iter()
             .filter(|object| !is_settled(object))
-            .map(|object| {
-                format!("{} {}", object["kind"].as_str().unwrap_or_default(), name_of(object))
-            })
+            .map(|object| format!("{} {}", object["kind"].as_str().unwrap_or_default(), name_of(object)))
             .collect();
         if !pending.is_empty() && pending != announced {
             eprintln!("Waiting for {}", pending.join(", "));
@@ -35,10 +32,9 @@ fn is_settled(object: &Value) -> bool {
     let (wanted, counts) = match object["kind"].as_str() {
         // An old Pod that is still stopping could answer a test in the new one's place.
         Some("Pod") => return object["metadata"]["deletionTimestamp"].is_null(),
-        Some("DaemonSet") => (
-            &status["desiredNumberScheduled"],
-            ["currentNumberScheduled", "updatedNumberScheduled", "numberReady"],
-        ),
+        Some("DaemonSet") => {
+            (&status["desiredNumberScheduled"], ["currentNumberScheduled", "updatedNumberScheduled", "numberReady"])
+        }
         _ => (&object["spec"]["replicas"], ["replicas", "updatedReplicas", "readyReplicas"]),
     };
     let number = |value: &Value| value.as_u64().unwrap_or(0);
@@ -69,13 +65,9 @@ mod tests {
 
     #[test]
     fn deployment_settles_when_only_ready_new_pods_are_left() {
-        for (observed, replicas, updated, ready, settled) in [
-            (2, 2, 2, 2, true),
-            (1, 2, 2, 2, false),
-            (2, 3, 2, 2, false),
-            (2, 2, 1, 2, false),
-            (2, 2, 2, 1, false),
-        ] {
+        for (observed, replicas, updated, ready, settled) in
+            [(2, 2, 2, 2, true), (1, 2, 2, 2, false), (2, 3, 2, 2, false), (2, 2, 1, 2, false), (2, 2, 2, 1, false)]
+        {
             let deployment = json!({
                 "kind": "Deployment",
                 "metadata": { "generation": 2 },

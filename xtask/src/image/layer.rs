@@ -60,16 +60,12 @@ impl Layer {
         let mut tar = tar::Builder::new(Vec::new());
         for (path, entry) in &self.entries {
             match entry {
-                Entry::Dir { mode } => {
-                    tar.append_data(&mut header(EntryType::Directory, *mode, 0), path, &[][..])
-                }
+                Entry::Dir { mode } => tar.append_data(&mut header(EntryType::Directory, *mode, 0), path, &[][..]),
                 Entry::File { mode, content } => {
                     let mut header = header(EntryType::Regular, *mode, content.len());
                     tar.append_data(&mut header, path, content.as_slice())
                 }
-                Entry::Symlink { target } => {
-                    tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)
-                }
+                Entry::Symlink { target } => tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target),
             }?;
         }
         Ok(tar.into_inner()?)
@@ -99,8 +95,7 @@ fn libraries(listing: &str) -> Result<Vec<Library<'_>>> {
     let lines = listing.lines().map(|line| line.split(" (0x").next().unwrap_or(line).trim());
     let pairs: Vec<_> = lines.map(|line| line.split_once(" => ").unwrap_or((line, line))).collect();
     let libc = pairs.iter().find(|(name, _)| name.starts_with("libc.so"));
-    let system_dir =
-        libc.and_then(|(_, path)| path.rsplit_once('/')).map_or("/lib", |(dir, _)| dir);
+    let system_dir = libc.and_then(|(_, path)| path.rsplit_once('/')).map_or("/lib", |(dir, _)| dir);
     let mut found = Vec::new();
     for (name, source) in pairs {
         if source == "not found" {
@@ -134,8 +129,7 @@ mod tests {
                        \tlibssl.so.3 => /my tools/libssl.so.3 (0x02)\n\
                        \tlibc.so.6 => /lib/gnu/libc.so.6 (0x03)\n\
                        \t/lib64/ld.so.2 (0x04)\n";
-        let library =
-            |source, destination: &str| Library { source, destination: destination.into() };
+        let library = |source, destination: &str| Library { source, destination: destination.into() };
         assert_eq!(
             libraries(listing).unwrap(),
             [

@@ -23,8 +23,7 @@ impl Image {
             "config": runtime,
             "rootfs": { "type": "layers", "diff_ids": [layer.digest] },
         });
-        let config =
-            Blob::new("application/vnd.oci.image.config.v1+json", config.to_string().into());
+        let config = Blob::new("application/vnd.oci.image.config.v1+json", config.to_string().into());
         let manifest_type = "application/vnd.oci.image.manifest.v1+json";
         let manifest = json!({
             "schemaVersion": 2,

@@ -22,20 +22,14 @@ impl Group {
 
     pub fn start(&mut self, daemon: Daemon) -> Result<()> {
         // Unlike its path, this link survives a build that replaces xtask.
-        let daemon =
-            daemon.through("/proc/self/exe", &["tethered", &std::process::id().to_string(), "--"]);
+        let daemon = daemon.through("/proc/self/exe", &["tethered", &std::process::id().to_string(), "--"]);
         let child = daemon.spawn(&self.state)?;
         self.children.push((daemon.name, child));
         Ok(())
     }
 
     /// Waits for the daemon `name` to do something, and gives up at once if any daemon ends.
-    pub fn wait_for<T>(
-        &mut self,
-        name: &str,
-        to_do: &str,
-        attempt: impl Fn() -> Result<T>,
-    ) -> Result<T> {
+    pub fn wait_for<T>(&mut self, name: &str, to_do: &str, attempt: impl Fn() -> Result<T>) -> Result<T> {
         let outcome = wait::until(&format!("{name} {to_do}"), || match self.check_running() {
             Ok(()) => attempt().map(Ok),
             Err(ended) => Ok(Err(ended)),

@@ -112,8 +112,7 @@ impl fmt::Display for Tool {
 
 impl Requirement {
     pub fn is_met_by(&self, banner: &str) -> bool {
-        first_version(banner)
-            .is_some_and(|found| found == self.version || (self.or_later && found > self.version))
+        first_version(banner).is_some_and(|found| found == self.version || (self.or_later && found > self.version))
     }
 }
 

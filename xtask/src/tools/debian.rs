@@ -42,8 +42,7 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
     if let Err(error) = apt("update").read() {
         eprintln!("warning: {error}");
     }
-    let plan =
-        apt("install").args(["--simulate", "--no-install-recommends"]).args(packages).read()?;
+    let plan = apt("install").args(["--simulate", "--no-install-recommends"]).args(packages).read()?;
     let wanted: BTreeSet<_> = packages.iter().copied().chain(new_packages(&plan)).collect();
     apt("download").args(wanted).read()?;
     for archive in fs::read_dir(&downloads)? {

@@ -27,7 +27,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let ours = |secret: Secret| secret.name_any().starts_with(PREFIX).then_some(secret);
-    let secrets = Secrets { mirror: Mirror::start("bus Secrets", api.clone(), watcher::Config::default(), ours), api, namespace };
+    let secrets =
+        Secrets { mirror: Mirror::start("bus Secrets", api.clone(), watcher::Config::default(), ours), api, namespace };
     let (revisions, watched_revisions) = watch::channel(delivery::Revisions::new());
     let upkeep = async {
         let (current, mut changes) = (Check::detached("bus credentials"), secrets.mirror.changes());
@@ -81,7 +82,8 @@ impl Secrets<'_> {
     }
 
     async fn put(&self, mut secret: Secret, files: &Files) -> Result<(), CallError> {
-        let data = Some(files.iter().map(|(name, text)| ((*name).to_owned(), ByteString(text.clone().into()))).collect());
+        let data =
+            Some(files.iter().map(|(name, text)| ((*name).to_owned(), ByteString(text.clone().into()))).collect());
         if secret.data != data {
             secret.data = data;
             secret.labels_mut().insert("app.kubernetes.io/managed-by".to_owned(), "keyrail".to_owned());

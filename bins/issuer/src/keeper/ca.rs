@@ -44,7 +44,10 @@ pub async fn keep(client: &Client, classes: &Classes, authorities: &Authorities)
 
 /// A Secret that cannot be read is someone's mistake to mend, and is never written over.
 fn needs_upkeep(store: &Store, ca: &CaSettings) -> bool {
-    store.authorities.as_ref().is_ok_and(|authorities| store.is_legacy || needs_successor(authorities, ca, Timestamp::now()))
+    store
+        .authorities
+        .as_ref()
+        .is_ok_and(|authorities| store.is_legacy || needs_successor(authorities, ca, Timestamp::now()))
 }
 
 async fn write(client: &Client, ca: &CaSettings) -> anyhow::Result<()> {
@@ -58,8 +61,10 @@ async fn write(client: &Client, ca: &CaSettings) -> anyhow::Result<()> {
     let now = Timestamp::now();
     let mut successor = None;
     if needs_successor(&store.authorities?, ca, now) {
-        let (key_type, expiry) = (ca.key_type, now.checked_add(ca.lifetime).context("caCertificateLifetime is too long")?);
-        successor = Some(tokio::task::spawn_blocking(move || Authority::generate(COMMON_NAME, key_type, now, expiry)).await??);
+        let (key_type, expiry) =
+            (ca.key_type, now.checked_add(ca.lifetime).context("caCertificateLifetime is too long")?);
+        successor =
+            Some(tokio::task::spawn_blocking(move || Authority::generate(COMMON_NAME, key_type, now, expiry)).await??);
     }
     let data = stored::rewrite(&data, successor.as_ref())?;
     secret.metadata.name = Some(ca.secret.name.clone());

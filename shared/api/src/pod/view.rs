@@ -203,7 +203,8 @@ mod tests {
 
     #[test]
     fn a_listener_scope_must_name_a_claim_of_the_pod() {
-        let options = json!({"secrets.stackable.tech/class": "tls", "secrets.stackable.tech/scope": "listener-volume=in"});
+        let options =
+            json!({"secrets.stackable.tech/class": "tls", "secrets.stackable.tech/scope": "listener-volume=in"});
         for (listener, is_valid) in [
             (json!({"name": "in", "persistentVolumeClaim": {"claimName": "c"}}), true),
             (json!({"name": "in", "emptyDir": {}}), false),

@@ -71,9 +71,10 @@ impl Consumer {
 }
 
 async fn prompt_clients(pods: Api<PartialObjectMeta<Pod>>, revisions: watch::Receiver<Revisions>) {
-    let consumers = Mirror::start("bus clients", pods.clone(), watcher::Config::default().labels(IDENTITY_LABEL), |pod| {
-        Consumer::new(&pod, pod.labels().get(IDENTITY_LABEL)?, Some(pod.annotations()))
-    });
+    let consumers =
+        Mirror::start("bus clients", pods.clone(), watcher::Config::default().labels(IDENTITY_LABEL), |pod| {
+            Consumer::new(&pod, pod.labels().get(IDENTITY_LABEL)?, Some(pod.annotations()))
+        });
     keep_told(&consumers, revisions, async |stamp| {
         annotate(&pods, &stamp.name, &stamp.uid, &[(REVISION.to_owned(), stamp.revision.clone())].into()).await
     })
@@ -86,7 +87,8 @@ async fn roll_nats(sets: Api<StatefulSet>, revisions: watch::Receiver<Revisions>
         Consumer::new(&set, NATS, set.spec.as_ref()?.template.metadata.as_ref()?.annotations.as_ref())
     });
     keep_told(&consumers, revisions, async |stamp| {
-        let patch = Patch::Merge(json!({"spec": {"template": {"metadata": {"annotations": {REVISION: stamp.revision}}}}}));
+        let patch =
+            Patch::Merge(json!({"spec": {"template": {"metadata": {"annotations": {REVISION: stamp.revision}}}}}));
         call(sets.patch_metadata(&stamp.name, &PatchParams::default(), &patch)).await.map(drop)
     })
     .await;

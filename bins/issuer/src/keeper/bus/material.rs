@@ -56,7 +56,9 @@ impl Keyring {
             (credentials::IDENTITY, self.in_use(now, |material| material.clients.get(identity.name()))),
         ]);
         files.extend(match identity {
-            Identity::CsiNode => Some((credentials::ISSUER_KEY, self.in_use(now, |material| Some(&material.sealing_public)))),
+            Identity::CsiNode => {
+                Some((credentials::ISSUER_KEY, self.in_use(now, |material| Some(&material.sealing_public))))
+            }
             Identity::Issuer => Some((credentials::SEALING_KEYS, self.of_all(|material| &material.sealing_private))),
             _ => None,
         });
@@ -105,7 +107,8 @@ impl Material {
         for identity in Identity::ALL {
             if !self.clients.contains_key(identity.name()) {
                 let authority = Authority::from_pem(self.client_ca.as_bytes(), self.client_ca_key.as_bytes())?;
-                let pem = authority.new_identity(identity.name(), &[Address::Dns(identity.user())], Usage::Client, window)?;
+                let pem =
+                    authority.new_identity(identity.name(), &[Address::Dns(identity.user())], Usage::Client, window)?;
                 self.clients.insert(identity.name().to_owned(), pem);
             }
         }
@@ -123,7 +126,11 @@ mod tests {
         let now = Timestamp::from_second(second).unwrap();
         *keyring = serde_json::from_str(&serde_json::to_string(keyring).unwrap()).unwrap();
         keyring.refresh("ns", LIFETIME, now).unwrap();
-        [keyring.client_files(Identity::CsiNode, now), keyring.client_files(Identity::Issuer, now), keyring.server_files(now)]
+        [
+            keyring.client_files(Identity::CsiNode, now),
+            keyring.client_files(Identity::Issuer, now),
+            keyring.server_files(now),
+        ]
     }
 
     #[test]

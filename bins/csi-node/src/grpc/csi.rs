@@ -1,0 +1,121 @@
+//! CSI's Identity and Node services.
+
+use std::{sync::Arc, time::Duration};
+
+use keyrail_bus::TraceId;
+use keyrail_csi::{self as csi, identity_server::Identity, node_server::Node, node_service_capability, plugin_capability};
+use keyrail_volume::{DRIVER, ObjectName};
+use tokio::time::Instant;
+use tonic::{Request, Response, Status};
+use tracing::Instrument;
+
+use crate::{publish::Publisher, request, target::KubeletDir};
+
+/// The kubelet's own limit, for a caller that states none.
+const LONGEST_CALL: Duration = Duration::from_secs(120);
+const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub struct Driver {
+    pub node: ObjectName,
+    pub kubelet: KubeletDir,
+    pub publisher: Arc<Publisher>,
+}
+
+#[tonic::async_trait]
+impl Identity for Driver {
+    async fn get_plugin_info(&self, _: Request<csi::GetPluginInfoRequest>) -> Answer<csi::GetPluginInfoResponse> {
+        let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
+        Ok(Response::new(csi::GetPluginInfoResponse { name: DRIVER.to_owned(), vendor_version }))
+    }
+
+    async fn get_plugin_capabilities(
+        &self,
+        _: Request<csi::GetPluginCapabilitiesRequest>,
+    ) -> Answer<csi::GetPluginCapabilitiesResponse> {
+        let r#type = plugin_capability::service::Type::VolumeAccessibilityConstraints.into();
+        let topology = csi::PluginCapability { service: Some(plugin_capability::Service { r#type }) };
+        Ok(Response::new(csi::GetPluginCapabilitiesResponse { capabilities: vec![topology] }))
+    }
+
+    async fn probe(&self, _: Request<csi::ProbeRequest>) -> Answer<csi::ProbeResponse> {
+        Ok(Response::new(csi::ProbeResponse { ready: Some(csi::probe_response::Ready { value: true }) }))
+    }
+}
+
+#[tonic::async_trait]
+impl Node for Driver {
+    async fn node_publish_volume(&self, call: Request<csi::NodePublishVolumeRequest>) -> Answer<csi::NodePublishVolumeResponse> {
+        let allowed = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
+        let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
+        let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
+        let request = request::Request::parse(call.into_inner(), &self.kubelet)
+            .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
+        let trace = TraceId::random();
+        trace.scope(self.publisher.publish(request, deadline)).instrument(tracing::info_span!("publish", %trace)).await?;
+        Ok(Response::new(csi::NodePublishVolumeResponse {}))
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        call: Request<csi::NodeUnpublishVolumeRequest>,
+    ) -> Answer<csi::NodeUnpublishVolumeResponse> {
+        let call = call.into_inner();
+        if call.volume_id.is_empty() || call.target_path.is_empty() {
+            return Err(Status::invalid_argument("the call needs a volume id and a target path"));
+        }
+        match self.kubelet.target(&call.target_path) {
+            Ok(target) => {
+                let removed = self.publisher.store.slot(&target).unpublish().await;
+                removed.map_err(|error| Status::internal(error.to_string()))?;
+                tracing::info!(%target, "unpublished");
+            }
+            // We have put nothing there, and an error would keep the Pod from being deleted.
+            Err(error) => tracing::warn!(%error, "nothing to unpublish"),
+        }
+        Ok(Response::new(csi::NodeUnpublishVolumeResponse {}))
+    }
+
+    async fn node_get_capabilities(&self, _: Request<csi::NodeGetCapabilitiesRequest>) -> Answer<csi::NodeGetCapabilitiesResponse> {
+        let r#type = node_service_capability::rpc::Type::VolumeMountGroup.into();
+        let mount_group = csi::NodeServiceCapability { rpc: Some(node_service_capability::Rpc { r#type }) };
+        Ok(Response::new(csi::NodeGetCapabilitiesResponse { capabilities: vec![mount_group] }))
+    }
+
+    async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Answer<csi::NodeGetInfoResponse> {
+        // The kubelet makes the segment a label of the Node, and fails to register us if it cannot be one.
+        let fits_a_label = self.node.as_str().len() <= 63;
+        let segments = [(format!("{DRIVER}/node"), self.node.to_string())].into();
+        let accessible_topology = fits_a_label.then_some(csi::Topology { segments });
+        Ok(Response::new(csi::NodeGetInfoResponse { node_id: self.node.to_string(), accessible_topology }))
+    }
+}
+
+/// tonic enforces the `grpc-timeout` header, but does not tell a handler what it was.
+fn parse_timeout(header: &str) -> Option<Duration> {
+    let (count, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_are_read_in_every_unit() {
+        for (header, millis) in [("119999m", 119_999), ("2M", 120_000), ("3S", 3000), ("5000u", 5), ("1H", 3_600_000)] {
+            assert_eq!(parse_timeout(header), Some(Duration::from_millis(millis)));
+        }
+        assert_eq!(["", "S", "5", "5s", "-1S", "1é"].map(parse_timeout), [None; 6]);
+    }
+}

@@ -1,0 +1,38 @@
+use keyrail_runtime::{Metrics, seconds_histogram};
+use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
+use tokio::time::Instant;
+
+type Outcome = [(&'static str, &'static str); 1];
+
+pub struct MountMetrics {
+    seconds: Family<Outcome, Histogram, fn() -> Histogram>,
+    waiting: Gauge,
+}
+
+impl MountMetrics {
+    pub fn new(metrics: &Metrics) -> Self {
+        let seconds = Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
+        Self {
+            seconds: metrics.add("mount_seconds", "NodePublishVolume calls, by outcome", seconds),
+            waiting: metrics.add("mounts_waiting", "Calls that are held for something missing", Gauge::default()),
+        }
+    }
+
+    pub fn finished(&self, outcome: &'static str, started: Instant) {
+        self.seconds.get_or_create(&[("outcome", outcome)]).observe(started.elapsed().as_secs_f64());
+    }
+
+    /// Counts a waiting call until the result is dropped, which also covers a call that is cancelled.
+    pub fn waiting(&self) -> Waiting {
+        self.waiting.inc();
+        Waiting(self.waiting.clone())
+    }
+}
+
+pub struct Waiting(Gauge);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}

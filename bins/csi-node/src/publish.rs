@@ -1,0 +1,208 @@
+//! NodePublishVolume: a live Pod waits for all that it asked for, and a deleting one waits for nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use keyrail_api::pod::{PodFacts, PodVolume};
+use keyrail_bus::{Notifications, issue::UNSUPPORTED};
+use keyrail_runtime::CancellationToken;
+use keyrail_volume::{
+    Notice, ObjectName,
+    options::{Options, Renewal},
+};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::{
+    content::Material,
+    events::Events,
+    failure::Failure,
+    metrics::{MountMetrics, Waiting},
+    pods::{Found, Pods},
+    request::{NOT_IN_SPEC, Request},
+    source::{NotServed, Order, Source},
+    store::{Condition, Record, Slot, Store},
+};
+
+const ASK_EVERY: Duration = Duration::from_secs(1);
+/// The kubelet may see a deletion later than we do. Answered at once, it could start the containers.
+const KUBELET_LAG: Duration = Duration::from_millis(200);
+const THROWAWAY_PATIENCE: Duration = Duration::from_millis(600);
+
+pub struct Publisher {
+    pub pods: Pods,
+    pub source: Source,
+    pub store: Arc<Store>,
+    pub events: Events,
+    pub metrics: MountMetrics,
+    pub stop: CancellationToken,
+}
+
+impl Publisher {
+    /// Ends by `deadline`, so that the kubelet's own Event gives the cause rather than a timeout.
+    pub async fn publish(&self, request: Request, deadline: Instant) -> Result<(), Failure> {
+        let started = Instant::now();
+        let slot = self.store.slot(&request.target);
+        let mut call = Call { publisher: self, slot, request, deadline, volume: None, cause: None, waiting: None };
+        let outcome = call.run().await;
+        let (pod, volume) = (&call.request.pod, call.volume_name());
+        match &outcome {
+            Ok(how) => tracing::info!(%pod, %volume, how, elapsed = ?started.elapsed(), "published"),
+            Err(failure) => match failure.notice() {
+                Some(notice) => call.tell(&notice),
+                None => tracing::warn!(%pod, %volume, %failure, "not published"),
+            },
+        }
+        self.metrics.finished(outcome.as_ref().map_or_else(Failure::metric_label, |how| how), started);
+        outcome.map(drop)
+    }
+}
+
+struct Call<'a> {
+    publisher: &'a Publisher,
+    request: Request,
+    slot: Slot,
+    deadline: Instant,
+    volume: Option<ObjectName>,
+    /// What the call last waited for.
+    cause: Option<Notice>,
+    waiting: Option<Waiting>,
+}
+
+enum Obtained {
+    Real(Box<Material>),
+    PodIsDeleting,
+}
+
+impl Call<'_> {
+    /// Success says how the volume came to be, for the log and the metrics.
+    async fn run(&mut self) -> Result<&'static str, Failure> {
+        let condition = self.slot.condition().await?;
+        if condition == Condition::Complete {
+            return Ok("kept");
+        }
+        let pod = self.held(async |call| call.find_pod().await).await?;
+        let volume = self.request.volume_in(&pod)?;
+        self.volume = Some(volume.name.clone());
+        volume.options.misspellings().chain(lockout(volume)).for_each(|warning| self.tell(&warning));
+        let options = pod.options(volume).map_err(|faults| Failure::BadOptions(faults.into()))?;
+        let mut record = Record::new(&self.request, &volume.name);
+        if condition == Condition::Unrecorded && self.slot.adopt(record.clone(), options.file_names()).await? {
+            return Ok("adopted");
+        }
+
+        let (material, how) = match self.held(async |call| call.obtain(&pod, volume, &options).await).await? {
+            Obtained::Real(material) => (*material, "issued"),
+            // Its containers may be running, and what is left of their files is better than a throwaway.
+            Obtained::PodIsDeleting if condition == Condition::Damaged => return Ok("kept"),
+            Obtained::PodIsDeleting => self.throwaway(&volume.name, &options).await?,
+        };
+        let files = material.render(&options).map_err(Failure::Refused)?;
+        let by_kind = if volume.is_inline { Renewal::InPlace } else { Renewal::Restart };
+        record.renewal = options.renewal.or(material.content.renewal).unwrap_or(by_kind);
+        record.restart_at = material.content.restart_at;
+        material.content.warnings.iter().for_each(|warning| self.tell(warning));
+        if self.slot.publish(record, files).await? { Ok(how) } else { Err(Failure::Unpublished) }
+    }
+
+    /// Runs a step that may wait, for as long as the call may be held.
+    async fn held<T>(&mut self, step: impl AsyncFnOnce(&mut Self) -> Result<T, Failure>) -> Result<T, Failure> {
+        let (deadline, stop, unpublished) = (self.deadline, &self.publisher.stop, self.slot.unpublished().clone());
+        tokio::select! {
+            biased;
+            outcome = step(self) => return outcome,
+            () = unpublished.cancelled() => return Err(Failure::Unpublished),
+            () = sleep_until(deadline) => {}
+            () = stop.cancelled() => {}
+        }
+        let unfinished = || Notice::new("KeyrailUnavailable", "csi-node had to end the call early: the kubelet calls again");
+        Err(Failure::StillWaiting(self.cause.take().unwrap_or_else(unfinished)))
+    }
+
+    async fn find_pod(&mut self) -> Result<Arc<PodFacts>, Failure> {
+        loop {
+            match self.publisher.pods.find(&self.request.pod).await {
+                Ok(Found::Pod(pod)) => return Ok(pod),
+                Ok(Found::NotOurs) => return Err(NOT_IN_SPEC),
+                Ok(Found::Gone) => return Err(Failure::PodIsGone),
+                Err(error) => {
+                    self.wait_for(Notice::new("KeyrailUnavailable", format_args!("csi-node cannot read the Pod: {error}")));
+                }
+            }
+            sleep(ASK_EVERY).await;
+        }
+    }
+
+    /// Waits for the real material, in a race with the Pod's deletion.
+    async fn obtain(&mut self, pod: &PodFacts, volume: &PodVolume, options: &Options) -> Result<Obtained, Failure> {
+        let pods = &self.publisher.pods;
+        let mut order = Order { pod: &pod.id, volume: &volume.name, options, key: None };
+        loop {
+            let changes = pods.changes();
+            if pod.is_deleting || self.find_pod().await?.is_deleting {
+                return Ok(Obtained::PodIsDeleting);
+            }
+            tokio::select! {
+                obtained = self.ask_until_served(&mut order) => return obtained,
+                () = pods.until_departure(&pod.id, changes) => {}
+            }
+        }
+    }
+
+    async fn ask_until_served(&mut self, order: &mut Order<'_>) -> Result<Obtained, Failure> {
+        let source = &self.publisher.source;
+        let mut news = None;
+        loop {
+            // Before the question, so that no news falls between the answer and the wait.
+            if news.is_none() {
+                news = source.news(order).await;
+            }
+            match source.for_live_pod(order).await {
+                Ok(material) => return Ok(Obtained::Real(Box::new(material))),
+                Err(NotServed::PodIsDeleting) => return Ok(Obtained::PodIsDeleting),
+                Err(NotServed::Refused(cause)) => return Err(Failure::Refused(cause)),
+                Err(NotServed::Waiting(cause)) => self.wait_for(cause),
+            }
+            let _ = timeout(ASK_EVERY, next(&mut news)).await;
+        }
+    }
+
+    async fn throwaway(&self, volume: &ObjectName, options: &Options) -> Result<(Material, &'static str), Failure> {
+        let mut order = Order { pod: &self.request.pod, volume, options, key: None };
+        let asking = timeout(THROWAWAY_PATIENCE, self.publisher.source.for_deleting_pod(&mut order));
+        match tokio::join!(asking, sleep(KUBELET_LAG)).0 {
+            Ok(Ok(material)) => Ok((material, "throwaway")),
+            Ok(Err(NotServed::Refused(cause))) if cause.reason == UNSUPPORTED => Err(Failure::Refused(cause)),
+            _ => match Material::self_signed(Timestamp::now()) {
+                Ok(material) => Ok((material, "self_signed")),
+                Err(error) => Err(Failure::Refused(Notice::new("KeyFailed", error))),
+            },
+        }
+    }
+
+    fn wait_for(&mut self, cause: Notice) {
+        self.tell(&cause);
+        self.cause = Some(cause);
+        self.waiting.get_or_insert_with(|| self.publisher.metrics.waiting());
+    }
+
+    fn tell(&self, notice: &Notice) {
+        self.publisher.events.tell(&self.request.pod, self.volume_name(), notice);
+    }
+
+    fn volume_name(&self) -> &ObjectName {
+        self.volume.as_ref().unwrap_or(&self.request.target.directory)
+    }
+}
+
+async fn next(news: &mut Option<Notifications>) {
+    match news {
+        Some(news) => news.next().await,
+        None => std::future::pending().await,
+    }
+}
+
+fn lockout(volume: &PodVolume) -> Option<Notice> {
+    let container = volume.locked_out_container.as_ref()?;
+    let fix = "set securityContext.fsGroup on the Pod";
+    Some(Notice::new("UnreadableFiles", format_args!("container {container} is not root, and cannot read the files: {fix}")))
+}

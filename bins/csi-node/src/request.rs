@@ -1,0 +1,72 @@
+//! A NodePublishVolume call, parsed.
+
+use keyrail_api::pod::{PodFacts, PodVolume};
+use keyrail_csi::{NodePublishVolumeRequest, volume_capability::AccessType};
+use keyrail_volume::{PodId, keys, options::RawOptions};
+
+use crate::{
+    failure::Failure,
+    target::{KubeletDir, Target},
+};
+
+pub struct Request {
+    pub volume_id: String,
+    pub target: Target,
+    pub pod: PodId,
+    /// The Pod's `fsGroup`.
+    pub group: Option<u32>,
+    origin: Origin,
+}
+
+/// What ties the call to one of its Pod's volumes. The kubelet does not pass the volume's name.
+enum Origin {
+    Inline,
+    Claim(String),
+    /// A PersistentVolume from an early secret-operator, which does not name its claim.
+    Options(RawOptions),
+}
+
+impl Request {
+    pub fn parse(call: NodePublishVolumeRequest, kubelet: &KubeletDir) -> Result<Self, Failure> {
+        if call.volume_id.is_empty() || call.target_path.is_empty() {
+            return Err(Failure::BadRequest("the call needs a volume id and a target path"));
+        }
+        let Some(AccessType::Mount(mount)) = call.volume_capability.and_then(|capability| capability.access_type) else {
+            return Err(Failure::BadRequest("a Keyrail volume holds files: ask for it with volumeMode Filesystem"));
+        };
+        let group = Some(mount.volume_mount_group).filter(|group| !group.is_empty()).map(|group| group.parse());
+        let group = group.transpose().map_err(|_| Failure::BadRequest("the mount group is not a group id"))?;
+        let target = kubelet.target(&call.target_path)?;
+
+        let context = &call.volume_context;
+        let given = |key: &str| context.get(&format!("csi.storage.k8s.io/{key}")).map(String::as_str);
+        let pod = || {
+            let (namespace, name) = (given("pod.namespace")?.parse().ok()?, given("pod.name")?.parse().ok()?);
+            Some(PodId { namespace, name, uid: given("pod.uid")?.parse().ok()? })
+        };
+        let pod = pod().ok_or(Failure::BadRequest("the call names no Pod: set podInfoOnMount in the CSIDriver"))?;
+        if pod.uid != target.pod {
+            return Err(Failure::BadRequest("the target is in the directory of another Pod than the call names"));
+        }
+        let origin = match context.get(keys::CLAIM_NAME) {
+            _ if given("ephemeral") == Some("true") => Origin::Inline,
+            Some(claim) => Origin::Claim(claim.clone()),
+            None => Origin::Options(context.iter().collect()),
+        };
+        Ok(Self { volume_id: call.volume_id, target, pod, group, origin })
+    }
+
+    pub fn volume_in<'a>(&self, pod: &'a PodFacts) -> Result<&'a PodVolume, Failure> {
+        let is_meant = |volume: &&PodVolume| match &self.origin {
+            Origin::Inline => volume.is_inline && volume.name == self.target.directory,
+            Origin::Claim(claim) => !volume.is_inline && *claim == format!("{}-{}", pod.id.name, volume.name),
+            Origin::Options(options) => !volume.is_inline && volume.options == *options,
+        };
+        pod.volumes.iter().find(is_meant).ok_or(NOT_IN_SPEC)
+    }
+}
+
+pub const NOT_IN_SPEC: Failure = Failure::BadRequest(
+    "the volume is not in the Pod's own spec: ask for it under volumes[].ephemeral or volumes[].csi, \
+     with the option secrets.stackable.tech/class",
+);

@@ -1,0 +1,119 @@
+//! Gets a volume's material over the bus.
+
+use std::{collections::HashMap, path::PathBuf, time::Duration};
+
+use keyrail_bus::{
+    Bus, Notifications,
+    issue::{Issue, Verdict},
+    listeners::{AreListenersReady, ListenerVolumes},
+    subjects::Topic,
+};
+use keyrail_pki::{KeyType, PrivateKey};
+use keyrail_volume::{Notice, ObjectName, PodId, options::Options};
+use parking_lot::Mutex;
+use secrecy::SecretString;
+
+use crate::{content::Material, keys::Keys};
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Source {
+    bus: Bus,
+    token_file: PathBuf,
+    keys: Keys,
+    /// What each class last asked for, which saves a round trip.
+    key_types: Mutex<HashMap<ObjectName, KeyType>>,
+}
+
+/// One volume's wish, kept between attempts so that its key is made only once.
+pub struct Order<'a> {
+    pub pod: &'a PodId,
+    pub volume: &'a ObjectName,
+    pub options: &'a Options,
+    pub key: Option<PrivateKey>,
+}
+
+pub enum NotServed {
+    Waiting(Notice),
+    Refused(Notice),
+    PodIsDeleting,
+}
+
+impl Source {
+    pub fn new(bus: Bus, token_file: PathBuf, keys: Keys) -> Self {
+        Self { bus, token_file, keys, key_types: Mutex::default() }
+    }
+
+    /// One attempt for a live Pod. No key is made while it waits for its listeners.
+    pub async fn for_live_pod(&self, order: &mut Order<'_>) -> Result<Material, NotServed> {
+        self.check_listeners(order).await.map_err(NotServed::Waiting)?;
+        let expected = self.key_types.lock().get(&order.options.class).copied();
+        self.ask_issuer(order, expected, false).await
+    }
+
+    pub async fn for_deleting_pod(&self, order: &mut Order<'_>) -> Result<Material, NotServed> {
+        self.ask_issuer(order, Some(KeyType::P256), true).await
+    }
+
+    /// News of the Pod's listeners, if the volume has any and the bus is up.
+    pub async fn news(&self, order: &Order<'_>) -> Option<Notifications> {
+        order.options.listener_volumes().next()?;
+        self.bus.listen(Topic::ListenersChanged, &order.pod.uid).await
+    }
+
+    async fn check_listeners(&self, order: &Order<'_>) -> Result<(), Notice> {
+        let volumes: Vec<_> = order.options.listener_volumes().cloned().collect();
+        if volumes.is_empty() {
+            return Ok(());
+        }
+        let question = AreListenersReady(ListenerVolumes { pod: order.pod.clone(), volumes });
+        self.bus.ask(&question, PATIENCE).await?.into_result().map(drop)
+    }
+
+    async fn ask_issuer(
+        &self,
+        order: &mut Order<'_>,
+        mut key_type: Option<KeyType>,
+        pod_is_deleting: bool,
+    ) -> Result<Material, NotServed> {
+        for _with_the_key_it_asked_for in [false, true] {
+            if let Some(key_type) = key_type.filter(|_| order.options.private_parts) {
+                self.provide_key(order, key_type).await.map_err(NotServed::Refused)?;
+            }
+            let question = Issue {
+                token: self.token().map_err(NotServed::Waiting)?,
+                pod: order.pod.clone(),
+                volume: order.volume.clone(),
+                public_key: order.key.as_ref().map(PrivateKey::public_key),
+                pod_is_deleting,
+            };
+            match self.bus.ask_sealed(&question, PATIENCE).await.map_err(|error| NotServed::Waiting(error.into()))? {
+                Verdict::Issued(content) => return Ok(Material { content, key: order.key.take() }),
+                Verdict::NeedsKey(needed) => {
+                    self.key_types.lock().insert(order.options.class.clone(), needed);
+                    key_type = Some(needed);
+                }
+                Verdict::PodIsDeleting => return Err(NotServed::PodIsDeleting),
+                Verdict::Waiting(cause) => return Err(NotServed::Waiting(cause)),
+                Verdict::Refused(cause) => return Err(NotServed::Refused(cause)),
+            }
+        }
+        let cause = format_args!("waiting for the issuers to agree on the key type of SecretClass {}", order.options.class);
+        Err(NotServed::Waiting(Notice::new("WaitingForClass", cause)))
+    }
+
+    async fn provide_key(&self, order: &mut Order<'_>, key_type: KeyType) -> Result<(), Notice> {
+        if order.key.as_ref().is_none_or(|key| key.public_key().key_type() != Some(key_type)) {
+            order.key = Some(self.keys.take(key_type).await.map_err(|error| Notice::new("KeyFailed", error))?);
+        }
+        Ok(())
+    }
+
+    /// Read for each question, because the kubelet replaces it. It is a small file in memory.
+    fn token(&self) -> Result<SecretString, Notice> {
+        std::fs::read_to_string(&self.token_file).map(|token| token.trim().into()).map_err(|error| {
+            let file = self.token_file.display();
+            Notice::new("NodeNotAuthenticated", format_args!("csi-node cannot read {file} ({error}): check --token-file"))
+        })
+    }
+}

@@ -1,0 +1,77 @@
+//! The directory or tmpfs that holds a volume's files.
+
+use std::{
+    ffi::CString,
+    fs::{self, DirBuilder, Permissions},
+    io::{self, ErrorKind},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown},
+    path::Path,
+};
+
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+use super::StoreError;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Backing {
+    Tmpfs { size_limit: u64 },
+    Disk,
+}
+
+impl Backing {
+    pub(super) fn is_present(self, path: &Path) -> bool {
+        match self {
+            Self::Tmpfs { .. } if is_mount_point(path) => true,
+            // Files with no mount are an unprivileged driver's. An empty directory is what a reboot leaves.
+            _ => fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()),
+        }
+    }
+
+    /// Makes an empty volume, in place of whatever an unfinished attempt left.
+    pub(super) fn create(self, path: &Path, group: Option<u32>) -> Result<(), StoreError> {
+        // A container may still hold an emptied directory, and would never see a new one.
+        if is_mount_point(path) || self.is_present(path) {
+            remove(path)?;
+        }
+        // Only the last part: if the kubelet has removed the Pod's directory, it must stay removed.
+        match DirBuilder::new().mode(0o700).create(path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(StoreError::of("create", path)(error)),
+            _ => {}
+        }
+        if let Self::Tmpfs { size_limit } = self {
+            mount_tmpfs(path, size_limit).map_err(StoreError::of("mount", path))?;
+        }
+        open_to(path, group)
+    }
+}
+
+/// secret-operator's 0750, or what the kubelet makes of that for an `fsGroup`.
+pub(super) fn open_to(path: &Path, group: Option<u32>) -> Result<(), StoreError> {
+    let mode = if group.is_some() { 0o2770 } else { 0o750 };
+    let opened = chown(path, None, group).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)));
+    opened.map_err(StoreError::of("set the group of", path))
+}
+
+fn mount_tmpfs(path: &Path, size_limit: u64) -> io::Result<()> {
+    let options = CString::new(format!("size={size_limit},mode=0700"))?;
+    Ok(mount("keyrail", path, "tmpfs", MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID, &*options)?)
+}
+
+/// Removes the volume at `path`, whoever made it. It is fine if there is none.
+pub(super) fn remove(path: &Path) -> Result<(), StoreError> {
+    // secret-operator stacks a mount for each repeated publish.
+    while is_mount_point(path) {
+        // Detached, so that a stray open file cannot keep a Pod from being deleted.
+        let unmounted = unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+        unmounted.map_err(|error| StoreError::of("unmount", path)(error.into()))?;
+    }
+    match fs::remove_dir_all(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(StoreError::of("remove", path)(error)),
+        _ => Ok(()),
+    }
+}
+
+fn is_mount_point(path: &Path) -> bool {
+    let device = |path: &Path| fs::symlink_metadata(path).ok().map(|metadata| metadata.dev());
+    device(path).zip(path.parent().and_then(device)).is_some_and(|(own, parents)| own != parents)
+}

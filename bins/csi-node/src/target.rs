@@ -1,0 +1,100 @@
+//! The paths that csi-node shares with the kubelet.
+
+use std::{
+    fmt,
+    path::{Component, Path, PathBuf},
+    str::FromStr,
+};
+
+use keyrail_volume::{ObjectName, Uid};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug)]
+pub struct KubeletDir(PathBuf);
+
+impl FromStr for KubeletDir {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let path: PathBuf = Path::new(text.trim()).components().collect();
+        let is_plain = path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
+        is_plain.then_some(Self(path)).ok_or("write an absolute path without `..`, such as `/var/lib/kubelet`")
+    }
+}
+
+/// One volume of one Pod. Only such a place is ever written to or removed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Target {
+    pub pod: Uid,
+    /// The name of an inline volume, or of a claim's PersistentVolume.
+    pub directory: ObjectName,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the target {given:?} is not a volume's directory under {}/pods: set csi-node's --kubelet-dir, \
+     and its host paths, to the kubelet's root directory",
+    kubelet.display()
+)]
+pub struct ForeignTarget {
+    given: String,
+    kubelet: PathBuf,
+}
+
+impl KubeletDir {
+    pub fn target(&self, given: &str) -> Result<Target, ForeignTarget> {
+        let parse = || {
+            let inside = Path::new(given).strip_prefix(&self.0).ok()?;
+            match inside.iter().map(|part| part.to_str()).collect::<Option<Vec<_>>>()?.as_slice() {
+                ["pods", pod, "volumes", "kubernetes.io~csi", directory, "mount"] => {
+                    Some(Target { pod: pod.parse().ok()?, directory: directory.parse().ok()? })
+                }
+                _ => None,
+            }
+        };
+        parse().ok_or_else(|| ForeignTarget { given: given.to_owned(), kubelet: self.0.clone() })
+    }
+
+    pub fn path_of(&self, Target { pod, directory }: &Target) -> PathBuf {
+        self.0.join(format!("pods/{pod}/volumes/kubernetes.io~csi/{directory}/mount"))
+    }
+
+    pub fn plugin_dir(&self, driver: &str) -> PathBuf {
+        self.0.join("plugins").join(driver)
+    }
+
+    pub fn registration_socket(&self, driver: &str) -> PathBuf {
+        self.0.join(format!("plugins_registry/{driver}-reg.sock"))
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}", self.pod, self.directory)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TARGET: &str = "/var/lib/kubelet/pods/1-a/volumes/kubernetes.io~csi/tls/mount";
+
+    #[test]
+    fn a_target_keeps_its_path_however_the_directory_was_typed() {
+        for typed in ["/var/lib/kubelet", " /var/lib/kubelet/\r\n", "/var//lib/./kubelet"] {
+            let kubelet: KubeletDir = typed.parse().unwrap();
+            assert_eq!(kubelet.path_of(&kubelet.target(TARGET).unwrap()), Path::new(TARGET));
+        }
+    }
+
+    #[test]
+    fn any_other_path_is_refused_with_the_setting_to_change() {
+        let kubelet: KubeletDir = "/var/lib/kubelet".parse().unwrap();
+        let swaps = [("kubelet", "kubelet2"), ("1-a", ".."), ("tls", ".."), ("/mount", ""), ("mount", "mount/x"), ("/var", "var")];
+        for (part, other) in swaps {
+            let refusal = kubelet.target(&TARGET.replace(part, other)).unwrap_err();
+            assert!(refusal.to_string().contains("--kubelet-dir"), "{refusal}");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: keyrail-system
+labels:
+  - pairs:
+      app.kubernetes.io/part-of: keyrail
+    includeTemplates: true
+resources:
+  - namespace.yaml
+  - crds.yaml
+  - driver.yaml
+  - csi-node.yaml
+  - csi-node-admission.yaml
+  - issuer.yaml
+  - listener-resolver.yaml
+  - provisioner.yaml
+  - nats.yaml
+  - network-policies.yaml

@@ -1,0 +1,106 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: listener-resolver
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keyrail-listener-resolver
+rules:
+  - apiGroups: [listeners.stackable.tech]
+    resources: [podlisteners]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: keyrail-listener-resolver
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: keyrail-listener-resolver
+subjects:
+  - kind: ServiceAccount
+    name: listener-resolver
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: listener-resolver
+  labels:
+    app.kubernetes.io/name: listener-resolver
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: listener-resolver
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: listener-resolver
+        keyrail.dev/bus-identity: listener-resolver
+    spec:
+      serviceAccountName: listener-resolver
+      priorityClassName: keyrail
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: listener-resolver
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: listener-resolver
+          image: keyrail/listener-resolver
+          env:
+            - name: KEYRAIL_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
+          ports:
+            - {name: admin, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 256Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: bus, mountPath: /var/run/keyrail/bus, readOnly: true}
+      volumes:
+        - name: bus
+          secret:
+            secretName: bus-listener-resolver
+            # The issuer writes it, so it is not there at first.
+            optional: true
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: listener-resolver
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: listener-resolver

@@ -1,0 +1,14 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: keyrail-system
+  labels:
+    # For csi-node, which mounts. Every other Pod here meets `restricted`.
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: keyrail
+value: 1000000000
+description: Keyrail's servers, without which no Pod with a Keyrail volume can start.

@@ -1,0 +1,126 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: nats
+automountServiceAccountToken: false
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: nats
+spec:
+  selector:
+    app.kubernetes.io/name: nats
+  ports:
+    - {name: clients, port: 4222}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: nats-routes
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: nats
+  ports:
+    - {name: routes, port: 6222}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: nats
+  labels:
+    app.kubernetes.io/name: nats
+spec:
+  replicas: 2
+  serviceName: nats-routes
+  podManagementPolicy: Parallel
+  # Time for a new server's routes to come up before the next one stops.
+  minReadySeconds: 3
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nats
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: nats
+    spec:
+      serviceAccountName: nats
+      priorityClassName: keyrail
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: nats
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: nats
+          image: nats:2.9
+          command: [nats-server]
+          args:
+            - --config=nats.conf
+            - --name=$(POD)
+            - --http_port=8222
+            - --cluster=nats://0.0.0.0:6222
+            # Any further replica dials these two.
+            - --routes=nats://nats-0.nats-routes.$(NAMESPACE).svc:6222,nats://nats-1.nats-routes.$(NAMESPACE).svc:6222
+          # The configuration names its certificates by relative paths.
+          workingDir: /etc/nats
+          env:
+            - name: POD
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
+          ports:
+            - {name: clients, containerPort: 4222}
+            - {name: routes, containerPort: 6222}
+            - {name: monitor, containerPort: 8222}
+          readinessProbe:
+            httpGet: {path: /healthz, port: monitor}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: monitor}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 50m, memory: 64Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: bus, mountPath: /etc/nats, readOnly: true}
+      volumes:
+        # The issuer writes it, configuration included, and rolls these Pods when it changes.
+        - name: bus
+          secret:
+            secretName: bus-nats
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: nats
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nats

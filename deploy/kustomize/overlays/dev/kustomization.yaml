@@ -1,0 +1,20 @@
+# What `cargo xtask up` installs.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+components:
+  - ../../components/listener-crds
+images:
+  - {name: keyrail/csi-node, newName: localhost/keyrail/csi-node, newTag: dev}
+  - {name: keyrail/issuer, newName: localhost/keyrail/issuer, newTag: dev}
+  - {name: keyrail/listener-resolver, newName: localhost/keyrail/listener-resolver, newTag: dev}
+  - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
+  - {name: nats, newName: localhost/nats, newTag: dev}
+patches:
+  # The tests search these logs for secrets, so they should say all that they can.
+  - target: {labelSelector: "app.kubernetes.io/name in (csi-node, issuer, listener-resolver, provisioner)", group: apps}
+    patch: |
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: KEYRAIL_LOG_LEVEL, value: debug}
