@@ -1,1 +1,29 @@
+//! What the end-to-end tests share. They run under `cargo xtask test`, which provides the cluster.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a harness fails its test by panicking")]
 
+pub mod audit;
+mod cluster;
+mod fake_node;
+pub mod kinds;
+mod objects;
+pub mod openssl;
+mod pod;
+mod process;
+mod relay;
+mod sandbox;
+mod starts;
+mod volume;
+mod wait;
+mod workload;
+
+pub use cluster::{Cluster, SYSTEM, has_kubelet, state_file, unique};
+pub use fake_node::{FakeNode, Mount};
+pub use objects::{Objects, name, text, uid};
+pub use pod::{Options, PodSpec, is_ready};
+pub use process::{Process, http_get};
+pub use relay::Relay;
+pub use sandbox::Sandbox;
+pub use starts::Starts;
+pub use volume::Volume;
+pub use wait::{eventually, eventually_within, until};
+pub use workload::{Frozen, Workload};

@@ -35,7 +35,11 @@ pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
             let pod = pods.cached(&record.pod).filter(|pod| !pod.is_deleting)?;
             // A time that someone has changed stays as they want it, unless it is too late.
             let is_in_time = |set: &String| set.parse().is_ok_and(|set: Timestamp| Some(set) <= record.restart_at);
-            (!pod.restart_annotations.get(&key).is_some_and(is_in_time)).then(|| Patch { pod: pod.id.clone(), key, value })
+            (!pod.restart_annotations.get(&key).is_some_and(is_in_time)).then(|| Patch {
+                pod: pod.id.clone(),
+                key,
+                value,
+            })
         });
         wanted.collect()
     };

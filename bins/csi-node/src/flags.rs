@@ -47,8 +47,15 @@ impl Flags {
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
-    const UNITS: [(&str, u64); 7] =
-        [("", 1), ("k", 1000), ("m", 1_000_000), ("g", 1_000_000_000), ("ki", 1 << 10), ("mi", 1 << 20), ("gi", 1 << 30)];
+    const UNITS: [(&str, u64); 7] = [
+        ("", 1),
+        ("k", 1000),
+        ("m", 1_000_000),
+        ("g", 1_000_000_000),
+        ("ki", 1 << 10),
+        ("mi", 1 << 20),
+        ("gi", 1 << 30),
+    ];
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = UNITS.iter().find(|(name, _)| *name == unit.trim_start().trim_end_matches('b'));

@@ -1,5 +1,6 @@
 //! The two sockets that the kubelet calls.
 
+mod authority;
 mod csi;
 mod registration;
 
@@ -12,6 +13,7 @@ use std::{
 };
 
 use anyhow::Context;
+use futures::TryStreamExt;
 use keyrail_csi::{
     identity_server::IdentityServer, node_server::NodeServer, registration::registration_server::RegistrationServer,
 };
@@ -26,7 +28,12 @@ use crate::{publish::Publisher, target::KubeletDir};
 /// Held calls end at once on a stop. This bounds the wait for a client that keeps its connection open.
 const DRAIN: Duration = Duration::from_secs(2);
 
-pub async fn serve(server: &Server, kubelet: &KubeletDir, node: ObjectName, publisher: Arc<Publisher>) -> anyhow::Result<()> {
+pub async fn serve(
+    server: &Server,
+    kubelet: &KubeletDir,
+    node: ObjectName,
+    publisher: Arc<Publisher>,
+) -> anyhow::Result<()> {
     let endpoint = kubelet.plugin_dir(DRIVER).join("csi.sock");
     let driver = Arc::new(csi::Driver { node, kubelet: kubelet.clone(), publisher });
     // In this order: the kubelet calls the driver as soon as it sees the registration socket.
@@ -39,7 +46,7 @@ pub async fn serve(server: &Server, kubelet: &KubeletDir, node: ObjectName, publ
         .serve_with_incoming_shutdown(csi_calls, server.stop.cancelled());
     let registration = transport::Server::builder()
         .add_service(RegistrationServer::new(registration::Registrar::new(server, DRIVER, &endpoint)))
-        .serve_with_incoming_shutdown(registration_calls, server.stop.cancelled());
+        .serve_with_incoming_shutdown(registration_calls.map_ok(authority::mended), server.stop.cancelled());
     let drained = async {
         server.stop.cancelled().await;
         tokio::time::sleep(DRAIN).await;

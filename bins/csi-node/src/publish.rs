@@ -10,6 +10,7 @@ use keyrail_volume::{
     Notice, ObjectName,
     options::{Options, Renewal},
 };
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{
@@ -42,15 +43,15 @@ impl Publisher {
     pub async fn publish(&self, request: Request, deadline: Instant) -> Result<(), Failure> {
         let started = Instant::now();
         let slot = self.store.slot(&request.target);
-        let mut call = Call { publisher: self, slot, request, deadline, volume: None, cause: None, waiting: None };
+        let mut call = Call { publisher: self, slot, request, deadline, volume: None, waiting: Mutex::default() };
         let outcome = call.run().await;
         let (pod, volume) = (&call.request.pod, call.volume_name());
         match &outcome {
             Ok(how) => tracing::info!(%pod, %volume, how, elapsed = ?started.elapsed(), "published"),
-            Err(failure) => match failure.notice() {
-                Some(notice) => call.tell(&notice),
-                None => tracing::warn!(%pod, %volume, %failure, "not published"),
-            },
+            Err(failure) => {
+                tracing::warn!(%pod, %volume, %failure, elapsed = ?started.elapsed(), "not published");
+                failure.notice().inspect(|notice| call.tell(notice));
+            }
         }
         self.metrics.finished(outcome.as_ref().map_or_else(Failure::metric_label, |how| how), started);
         outcome.map(drop)
@@ -64,8 +65,7 @@ struct Call<'a> {
     deadline: Instant,
     volume: Option<ObjectName>,
     /// What the call last waited for.
-    cause: Option<Notice>,
-    waiting: Option<Waiting>,
+    waiting: Mutex<Option<(Notice, Waiting)>>,
 }
 
 enum Obtained {
@@ -80,7 +80,7 @@ impl Call<'_> {
         if condition == Condition::Complete {
             return Ok("kept");
         }
-        let pod = self.held(async |call| call.find_pod().await).await?;
+        let pod = self.held(self.find_pod()).await?;
         let volume = self.request.volume_in(&pod)?;
         self.volume = Some(volume.name.clone());
         volume.options.misspellings().chain(lockout(volume)).for_each(|warning| self.tell(&warning));
@@ -90,7 +90,7 @@ impl Call<'_> {
             return Ok("adopted");
         }
 
-        let (material, how) = match self.held(async |call| call.obtain(&pod, volume, &options).await).await? {
+        let (material, how) = match self.held(self.obtain(&pod, volume, &options)).await? {
             Obtained::Real(material) => (*material, "issued"),
             // Its containers may be running, and what is left of their files is better than a throwaway.
             Obtained::PodIsDeleting if condition == Condition::Damaged => return Ok("kept"),
@@ -105,27 +105,30 @@ impl Call<'_> {
     }
 
     /// Runs a step that may wait, for as long as the call may be held.
-    async fn held<T>(&mut self, step: impl AsyncFnOnce(&mut Self) -> Result<T, Failure>) -> Result<T, Failure> {
-        let (deadline, stop, unpublished) = (self.deadline, &self.publisher.stop, self.slot.unpublished().clone());
+    async fn held<T>(&self, step: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         tokio::select! {
             biased;
-            outcome = step(self) => return outcome,
-            () = unpublished.cancelled() => return Err(Failure::Unpublished),
-            () = sleep_until(deadline) => {}
-            () = stop.cancelled() => {}
+            outcome = step => return outcome,
+            () = self.slot.unpublished().cancelled() => return Err(Failure::Unpublished),
+            () = sleep_until(self.deadline) => {}
+            () = self.publisher.stop.cancelled() => {}
         }
-        let unfinished = || Notice::new("KeyrailUnavailable", "csi-node had to end the call early: the kubelet calls again");
-        Err(Failure::StillWaiting(self.cause.take().unwrap_or_else(unfinished)))
+        let unfinished =
+            || Notice::new("KeyrailUnavailable", "csi-node had to end the call early: the kubelet calls again");
+        Err(Failure::StillWaiting(self.waiting.lock().take().map_or_else(unfinished, |(cause, _)| cause)))
     }
 
-    async fn find_pod(&mut self) -> Result<Arc<PodFacts>, Failure> {
+    async fn find_pod(&self) -> Result<Arc<PodFacts>, Failure> {
         loop {
             match self.publisher.pods.find(&self.request.pod).await {
                 Ok(Found::Pod(pod)) => return Ok(pod),
                 Ok(Found::NotOurs) => return Err(NOT_IN_SPEC),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
                 Err(error) => {
-                    self.wait_for(Notice::new("KeyrailUnavailable", format_args!("csi-node cannot read the Pod: {error}")));
+                    self.wait_for(Notice::new(
+                        "KeyrailUnavailable",
+                        format_args!("csi-node cannot read the Pod: {error}"),
+                    ));
                 }
             }
             sleep(ASK_EVERY).await;
@@ -133,7 +136,7 @@ impl Call<'_> {
     }
 
     /// Waits for the real material, in a race with the Pod's deletion.
-    async fn obtain(&mut self, pod: &PodFacts, volume: &PodVolume, options: &Options) -> Result<Obtained, Failure> {
+    async fn obtain(&self, pod: &PodFacts, volume: &PodVolume, options: &Options) -> Result<Obtained, Failure> {
         let pods = &self.publisher.pods;
         let mut order = Order { pod: &pod.id, volume: &volume.name, options, key: None };
         loop {
@@ -148,7 +151,7 @@ impl Call<'_> {
         }
     }
 
-    async fn ask_until_served(&mut self, order: &mut Order<'_>) -> Result<Obtained, Failure> {
+    async fn ask_until_served(&self, order: &mut Order<'_>) -> Result<Obtained, Failure> {
         let source = &self.publisher.source;
         let mut news = None;
         loop {
@@ -179,10 +182,11 @@ impl Call<'_> {
         }
     }
 
-    fn wait_for(&mut self, cause: Notice) {
+    fn wait_for(&self, cause: Notice) {
         self.tell(&cause);
-        self.cause = Some(cause);
-        self.waiting.get_or_insert_with(|| self.publisher.metrics.waiting());
+        let mut waiting = self.waiting.lock();
+        let counted = waiting.take().map_or_else(|| self.publisher.metrics.waiting(), |(_, counted)| counted);
+        *waiting = Some((cause, counted));
     }
 
     fn tell(&self, notice: &Notice) {
@@ -204,5 +208,8 @@ async fn next(news: &mut Option<Notifications>) {
 fn lockout(volume: &PodVolume) -> Option<Notice> {
     let container = volume.locked_out_container.as_ref()?;
     let fix = "set securityContext.fsGroup on the Pod";
-    Some(Notice::new("UnreadableFiles", format_args!("container {container} is not root, and cannot read the files: {fix}")))
+    Some(Notice::new(
+        "UnreadableFiles",
+        format_args!("container {container} is not root, and cannot read the files: {fix}"),
+    ))
 }

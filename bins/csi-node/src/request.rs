@@ -31,7 +31,8 @@ impl Request {
         if call.volume_id.is_empty() || call.target_path.is_empty() {
             return Err(Failure::BadRequest("the call needs a volume id and a target path"));
         }
-        let Some(AccessType::Mount(mount)) = call.volume_capability.and_then(|capability| capability.access_type) else {
+        let Some(AccessType::Mount(mount)) = call.volume_capability.and_then(|capability| capability.access_type)
+        else {
             return Err(Failure::BadRequest("a Keyrail volume holds files: ask for it with volumeMode Filesystem"));
         };
         let group = Some(mount.volume_mount_group).filter(|group| !group.is_empty()).map(|group| group.parse());

@@ -98,7 +98,8 @@ impl Source {
                 Verdict::Refused(cause) => return Err(NotServed::Refused(cause)),
             }
         }
-        let cause = format_args!("waiting for the issuers to agree on the key type of SecretClass {}", order.options.class);
+        let cause =
+            format_args!("waiting for the issuers to agree on the key type of SecretClass {}", order.options.class);
         Err(NotServed::Waiting(Notice::new("WaitingForClass", cause)))
     }
 
@@ -113,7 +114,10 @@ impl Source {
     fn token(&self) -> Result<SecretString, Notice> {
         std::fs::read_to_string(&self.token_file).map(|token| token.trim().into()).map_err(|error| {
             let file = self.token_file.display();
-            Notice::new("NodeNotAuthenticated", format_args!("csi-node cannot read {file} ({error}): check --token-file"))
+            Notice::new(
+                "NodeNotAuthenticated",
+                format_args!("csi-node cannot read {file} ({error}): check --token-file"),
+            )
         })
     }
 }

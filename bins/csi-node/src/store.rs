@@ -42,7 +42,9 @@ impl StoreError {
 
     fn fix(&self) -> &'static str {
         match self.cause.kind() {
-            io::ErrorKind::PermissionDenied if self.action == "mount" => ". Run csi-node privileged, or set --unprivileged",
+            io::ErrorKind::PermissionDenied if self.action == "mount" => {
+                ". Run csi-node privileged, or set --unprivileged"
+            }
             io::ErrorKind::StorageFull => ". Free some space, or raise csi-node's --volume-size-limit",
             io::ErrorKind::NotFound => ". Check that csi-node's --kubelet-dir is mounted from the host",
             _ => "",

@@ -91,7 +91,14 @@ mod tests {
     #[test]
     fn any_other_path_is_refused_with_the_setting_to_change() {
         let kubelet: KubeletDir = "/var/lib/kubelet".parse().unwrap();
-        let swaps = [("kubelet", "kubelet2"), ("1-a", ".."), ("tls", ".."), ("/mount", ""), ("mount", "mount/x"), ("/var", "var")];
+        let swaps = [
+            ("kubelet", "kubelet2"),
+            ("1-a", ".."),
+            ("tls", ".."),
+            ("/mount", ""),
+            ("mount", "mount/x"),
+            ("/var", "var"),
+        ];
         for (part, other) in swaps {
             let refusal = kubelet.target(&TARGET.replace(part, other)).unwrap_err();
             assert!(refusal.to_string().contains("--kubelet-dir"), "{refusal}");

@@ -16,8 +16,9 @@ use keyrail_volume::{
     Notice,
     address::{ClusterDomain, ListenerAddresses, Whereabouts},
     duration::MINUTE,
+    keys,
     lifetime::Wishes,
-    options::Options,
+    options::{Format, Options},
     scope::Scope,
 };
 use kube::{Api, Client, runtime::watcher};
@@ -93,6 +94,11 @@ impl Desk {
         let class = self.classes.get(&options.class).map_err(|cause| {
             if cause.reason == UNSUPPORTED { Verdict::Refused(cause) } else { Verdict::Waiting(cause) }
         })?;
+        if options.format.is_some_and(|format| format != Format::TlsPem) {
+            let cause =
+                format_args!("option {} asks for a format that this release does not write: use tls-pem", keys::FORMAT);
+            return Err(Verdict::Refused(Notice::new(UNSUPPORTED, cause)));
+        }
         if pod.is_deleting {
             options.scopes.retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             options.lifetime = Wishes { lifetime: Some(THROWAWAY_LIFETIME), ..Wishes::default() };

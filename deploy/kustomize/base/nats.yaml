@@ -67,7 +67,6 @@ spec:
       containers:
         - name: nats
           image: nats:2.9
-          command: [nats-server]
           args:
             - --config=nats.conf
             - --name=$(POD)

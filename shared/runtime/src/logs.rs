@@ -21,8 +21,8 @@ enum Format {
 }
 
 /// Libraries that see requests and responses, and may print them when they are chatty.
-const TRANSPORTS: [&str; 9] =
-    ["async_nats", "axum", "h2", "hyper", "kube_runtime", "rustls", "tokio_rustls", "tonic", "tower"];
+const TRANSPORTS: [&str; 10] =
+    ["async_nats", "axum", "h2", "hyper", "kube_runtime", "loona_hpack", "rustls", "tokio_rustls", "tonic", "tower"];
 
 impl LogFlags {
     pub(crate) fn install(&self) {

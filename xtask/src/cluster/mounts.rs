@@ -32,7 +32,7 @@ pub fn prepare_cluster(state: &State) -> Result<()> {
     }
     let nodes = Node::ALL.map(|node| format!("{} {}\n", node.address(), node.name()));
     cover(state, "/etc/hosts", &format!("127.0.0.1 localhost\n{}", nodes.concat()))?;
-    cover(state, "/etc/resolv.conf", &format!("nameserver {}\n", network::HUB))
+    cover(state, "/etc/resolv.conf", &format!("nameserver {}\nsearch cluster.local\n", network::HUB))
 }
 
 pub fn prepare_node() -> Result<()> {

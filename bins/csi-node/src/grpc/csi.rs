@@ -3,7 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::TraceId;
-use keyrail_csi::{self as csi, identity_server::Identity, node_server::Node, node_service_capability, plugin_capability};
+use keyrail_csi::{
+    self as csi, identity_server::Identity, node_server::Node, node_service_capability, plugin_capability,
+};
 use keyrail_volume::{DRIVER, ObjectName};
 use tokio::time::Instant;
 use tonic::{Request, Response, Status};
@@ -46,14 +48,20 @@ impl Identity for Driver {
 
 #[tonic::async_trait]
 impl Node for Driver {
-    async fn node_publish_volume(&self, call: Request<csi::NodePublishVolumeRequest>) -> Answer<csi::NodePublishVolumeResponse> {
+    async fn node_publish_volume(
+        &self,
+        call: Request<csi::NodePublishVolumeRequest>,
+    ) -> Answer<csi::NodePublishVolumeResponse> {
         let allowed = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
         let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
         let request = request::Request::parse(call.into_inner(), &self.kubelet)
             .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
         let trace = TraceId::random();
-        trace.scope(self.publisher.publish(request, deadline)).instrument(tracing::info_span!("publish", %trace)).await?;
+        trace
+            .scope(self.publisher.publish(request, deadline))
+            .instrument(tracing::info_span!("publish", %trace))
+            .await?;
         Ok(Response::new(csi::NodePublishVolumeResponse {}))
     }
 
@@ -77,7 +85,10 @@ impl Node for Driver {
         Ok(Response::new(csi::NodeUnpublishVolumeResponse {}))
     }
 
-    async fn node_get_capabilities(&self, _: Request<csi::NodeGetCapabilitiesRequest>) -> Answer<csi::NodeGetCapabilitiesResponse> {
+    async fn node_get_capabilities(
+        &self,
+        _: Request<csi::NodeGetCapabilitiesRequest>,
+    ) -> Answer<csi::NodeGetCapabilitiesResponse> {
         let r#type = node_service_capability::rpc::Type::VolumeMountGroup.into();
         let mount_group = csi::NodeServiceCapability { rpc: Some(node_service_capability::Rpc { r#type }) };
         Ok(Response::new(csi::NodeGetCapabilitiesResponse { capabilities: vec![mount_group] }))

@@ -16,7 +16,8 @@ pub struct Registrar {
 impl Registrar {
     pub fn new(server: &Server, driver: &str, endpoint: &Path) -> Self {
         let registered = server.readiness.check(format!("registration of {driver}"));
-        registered.pend("the kubelet has not called yet: if this lasts, check that --kubelet-dir is its root directory");
+        registered
+            .pend("the kubelet has not called yet: if this lasts, check that --kubelet-dir is its root directory");
         let info = PluginInfo {
             r#type: "CSIPlugin".to_owned(),
             name: driver.to_owned(),

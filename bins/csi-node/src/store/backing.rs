@@ -35,7 +35,9 @@ impl Backing {
         }
         // Only the last part: if the kubelet has removed the Pod's directory, it must stay removed.
         match DirBuilder::new().mode(0o700).create(path) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(StoreError::of("create", path)(error)),
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                return Err(StoreError::of("create", path)(error));
+            }
             _ => {}
         }
         if let Self::Tmpfs { size_limit } = self {

@@ -50,7 +50,8 @@ impl Writer {
     fn stage(&self, set: &Path, file: &File) -> io::Result<()> {
         let path = set.join(file.name.as_path());
         self.make_folders_for(&path)?;
-        let mut staged = self.volume.open_with(path, OpenOptions::new().write(true).create_new(true).mode(0o600))?.into_std();
+        let mut staged =
+            self.volume.open_with(path, OpenOptions::new().write(true).create_new(true).mode(0o600))?.into_std();
         staged.write_all(&file.bytes)?;
         self.grant(&staged, 0o640, 0o660)
     }

@@ -72,7 +72,8 @@ pub(super) struct Records {
 
 impl Records {
     pub fn load(directory: PathBuf) -> Result<Self, StoreError> {
-        let listed = DirBuilder::new().recursive(true).mode(0o700).create(&directory).and_then(|()| fs::read_dir(&directory));
+        let listed =
+            DirBuilder::new().recursive(true).mode(0o700).create(&directory).and_then(|()| fs::read_dir(&directory));
         let mut known = HashMap::new();
         for path in listed.map_err(StoreError::of("open", &directory))?.flatten().map(|entry| entry.path()) {
             match read(&path) {

@@ -75,9 +75,8 @@ impl Slot {
                 Condition::Absent | Condition::Unfinished => slot.create(record, &files),
                 // A container may be using it, so it stays mounted whatever happens.
                 Condition::Damaged => slot.fill(record, Stage::Refilling, &files),
-                Condition::Unrecorded => {
-                    backing::open_to(&slot.path, record.group).and_then(|()| slot.fill(record, Stage::Refilling, &files))
-                }
+                Condition::Unrecorded => backing::open_to(&slot.path, record.group)
+                    .and_then(|()| slot.fill(record, Stage::Refilling, &files)),
             }
             .map(|()| true)
         })
@@ -117,7 +116,8 @@ impl Slot {
         if stage == Stage::Creating {
             self.store.backing.create(&self.path, record.group)?;
         }
-        files::write(&self.path, record.renewal, record.group, files).map_err(StoreError::of("write to", &self.path))?;
+        files::write(&self.path, record.renewal, record.group, files)
+            .map_err(StoreError::of("write to", &self.path))?;
         self.store.records.save(Record { stage: Stage::Complete, ..record })
     }
 

@@ -1,0 +1,28 @@
+//! The kinds of object that tests touch: API version, kind and plural.
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kind(pub &'static str, pub &'static str, pub &'static str);
+
+pub const CLAIM: Kind = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
+pub const CONFIG_MAP: Kind = Kind("v1", "ConfigMap", "configmaps");
+pub const EVENT: Kind = Kind("v1", "Event", "events");
+pub const NAMESPACE: Kind = Kind("v1", "Namespace", "namespaces");
+pub const NODE: Kind = Kind("v1", "Node", "nodes");
+pub const PERSISTENT_VOLUME: Kind = Kind("v1", "PersistentVolume", "persistentvolumes");
+pub const POD: Kind = Kind("v1", "Pod", "pods");
+pub const SECRET: Kind = Kind("v1", "Secret", "secrets");
+pub const SERVICE_ACCOUNT: Kind = Kind("v1", "ServiceAccount", "serviceaccounts");
+
+pub const DAEMON_SET: Kind = Kind("apps/v1", "DaemonSet", "daemonsets");
+pub const DEPLOYMENT: Kind = Kind("apps/v1", "Deployment", "deployments");
+pub const STATEFUL_SET: Kind = Kind("apps/v1", "StatefulSet", "statefulsets");
+
+pub const CRD: Kind = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
+pub const LEASE: Kind = Kind("coordination.k8s.io/v1", "Lease", "leases");
+pub const POLICY: Kind =
+    Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
+pub const POLICY_BINDING: Kind =
+    Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
+
+pub const CLASS: Kind = Kind("secrets.stackable.tech/v1alpha2", "SecretClass", "secretclasses");
+pub const POD_LISTENERS: Kind = Kind("listeners.stackable.tech/v1alpha1", "PodListeners", "podlisteners");

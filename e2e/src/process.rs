@@ -1,0 +1,93 @@
+//! Programs that a test runs.
+
+use std::{
+    fs::{self, File},
+    net::TcpListener,
+    path::{Path, PathBuf},
+    process::{Child, Command},
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::{eventually, until};
+
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let said = String::from_utf8_lossy(&output.stdout).into_owned();
+    ensure!(output.status.success(), "{command:?} failed: {said}{}", String::from_utf8_lossy(&output.stderr));
+    Ok(said)
+}
+
+/// The body of an HTTP answer, whatever its status.
+pub async fn http_get(address: &str, path: &str) -> Result<String> {
+    let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    stream.read_to_string(&mut answer).await?;
+    Ok(answer.split_once("\r\n\r\n").context("the answer has no body")?.1.to_owned())
+}
+
+/// One of Keyrail's servers, logging all that it can. It is killed when dropped.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+    admin: String,
+}
+
+impl Process {
+    pub fn start(mut command: Command, log: &Path) -> Self {
+        let admin = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let lines = File::options().create(true).append(true).open(log).unwrap();
+        command.args(["--admin-address", &admin, "--log-level", "trace"]).stderr(lines);
+        Self { child: command.spawn().unwrap(), log: log.to_owned(), admin }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub async fn get(&self, path: &str) -> String {
+        eventually(path, async || http_get(&self.admin, path).await.with_context(|| self.log())).await
+    }
+
+    /// Waits until the answer at `path` has `words`.
+    pub async fn until_it_says(&self, path: &str, words: &str) {
+        eventually(&format!("{path} to say {words:?}"), async || {
+            let answer = self.get(path).await;
+            ensure!(answer.contains(words), "it says {answer}");
+            Ok(())
+        })
+        .await;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Sends SIGTERM, and says whether the process then ended well.
+    pub async fn stop(&mut self) -> bool {
+        self.signal(Signal::TERM);
+        until("the process to end", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap().success()
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            let log = fs::read_to_string(&self.log).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("The end of {}:\n{}", self.log.display(), lines[lines.len().saturating_sub(25)..].join("\n"));
+        }
+    }
+}

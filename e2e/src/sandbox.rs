@@ -1,0 +1,150 @@
+use std::{process::Command, sync::Mutex};
+
+use anyhow::Context;
+use kube::api::ListParams;
+use serde_json::{Value, json};
+
+use crate::{
+    Cluster, Objects, PodSpec,
+    cluster::tidy_up,
+    eventually, is_ready,
+    kinds::{CLAIM, CLASS, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS, SERVICE_ACCOUNT},
+    name, process, text, uid, unique,
+};
+
+/// One test's namespace, and the cluster-wide objects that it made. All go when this is dropped.
+pub struct Sandbox {
+    pub cluster: Cluster,
+    pub namespace: String,
+    cluster_wide: Mutex<Vec<(Kind, String)>>,
+}
+
+impl Sandbox {
+    pub async fn new() -> Self {
+        let sandbox =
+            Self { cluster: Cluster::as_admin().await, namespace: unique("test"), cluster_wide: Mutex::default() };
+        sandbox.create_cluster_wide(NAMESPACE, &sandbox.namespace, json!({})).await;
+        sandbox.objects(SERVICE_ACCOUNT).until("default", "to be made", |_| true).await;
+        sandbox
+    }
+
+    pub fn objects(&self, kind: Kind) -> Objects {
+        self.cluster.within(&self.namespace, kind)
+    }
+
+    pub fn pods(&self) -> Objects {
+        self.objects(POD)
+    }
+
+    pub async fn create_cluster_wide(&self, kind: Kind, name: &str, object: Value) -> Value {
+        self.cluster_wide.lock().unwrap().push((kind, name.to_owned()));
+        self.cluster.all(kind).create(name, object).await
+    }
+
+    /// Creates a SecretClass, and returns its name.
+    pub async fn class(&self, spec: Value) -> String {
+        name(&self.create_cluster_wide(CLASS, &unique("class"), json!({"spec": spec})).await).to_owned()
+    }
+
+    /// The `spec` of an autoTls class whose CA is the Secret `ca` here.
+    pub fn auto_tls(&self, generate: bool) -> Value {
+        let secret = json!({"name": "ca", "namespace": self.namespace});
+        json!({"backend": {"autoTls": {"ca": {"secret": secret, "autoGenerate": generate}}}})
+    }
+
+    pub async fn create(&self, pod: PodSpec) -> Value {
+        self.pods().create(&pod.name, pod.manifest).await
+    }
+
+    pub async fn until_ready(&self, pod: &Value) -> Value {
+        eventually(&format!("Pod {} to be ready", name(pod)), async || {
+            let current = self.pods().try_get(name(pod)).await?;
+            anyhow::ensure!(is_ready(&current), "its Events are {:#?}", self.events(pod).await);
+            Ok(current)
+        })
+        .await
+    }
+
+    /// Runs a script in the Pod, as its user, and returns the output.
+    pub fn exec(&self, pod: &Value, script: &str) -> anyhow::Result<String> {
+        process::output(Command::new("kubectl").args([
+            "exec",
+            "-n",
+            &self.namespace,
+            name(pod),
+            "--",
+            "sh",
+            "-ec",
+            script,
+        ]))
+    }
+
+    /// The reason and message of each Event about `object`.
+    pub async fn events(&self, object: &Value) -> Vec<(String, String)> {
+        let about = ListParams::default().fields(&format!("involvedObject.uid={}", uid(object)));
+        let events = self.objects(EVENT).try_list(&about).await.unwrap();
+        events.iter().map(|event| (text(&event["reason"]).to_owned(), text(&event["message"]).to_owned())).collect()
+    }
+
+    /// Waits for an Event with this reason whose message has all of `words`, and returns the message.
+    pub async fn event(&self, object: &Value, reason: &str, words: &[&str]) -> String {
+        eventually(&format!("an Event {reason} with {words:?} on {}", name(object)), async || {
+            let events = self.events(object).await;
+            let fits = |event: &&(String, String)| event.0 == reason && words.iter().all(|word| event.1.contains(word));
+            events.iter().find(fits).map(|event| event.1.clone()).with_context(|| format!("there are only {events:#?}"))
+        })
+        .await
+    }
+
+    /// Stands in for listener-operator's volumes: a bound claim `listener` that the kubelet can mount.
+    pub async fn provide_listener_claim(&self) {
+        let volume = json!({
+            "capacity": {"storage": "1"},
+            "accessModes": ["ReadWriteMany"],
+            "hostPath": {"path": "/run/keyrail-listener", "type": "DirectoryOrCreate"},
+            "claimRef": {"namespace": self.namespace, "name": "listener"},
+        });
+        self.create_cluster_wide(PERSISTENT_VOLUME, &self.namespace, json!({"spec": volume})).await;
+        self.cluster
+            .all(PERSISTENT_VOLUME)
+            .until(&self.namespace, "to be seen", |it| it["status"]["phase"] == "Available")
+            .await;
+        let claim = json!({
+            "storageClassName": "",
+            "accessModes": ["ReadWriteMany"],
+            "resources": {"requests": {"storage": "1"}},
+        });
+        self.objects(CLAIM).create("listener", json!({"spec": claim})).await;
+        self.objects(CLAIM).until("listener", "to be bound", |claim| claim["status"]["phase"] == "Bound").await;
+    }
+
+    /// Writes or changes the Pod's PodListeners, as listener-operator does for the volume `listener`.
+    pub async fn give_addresses(&self, pod: &Value, addresses: &[&str]) {
+        let ingress = |address: &&str| {
+            let kind = if address.parse::<std::net::IpAddr>().is_ok() { "IP" } else { "Hostname" };
+            json!({"address": address, "addressType": kind, "ports": {"https": 443}})
+        };
+        let listener =
+            json!({"scope": "Cluster", "ingressAddresses": addresses.iter().map(ingress).collect::<Vec<_>>()});
+        let (name, object) = (format!("pod-{}", uid(pod)), json!({"spec": {"listeners": {"listener": listener}}}));
+        if self.objects(POD_LISTENERS).try_create(&name, object.clone()).await.is_err() {
+            self.objects(POD_LISTENERS).patch(&name, object).await;
+        }
+    }
+
+    /// `<name>.<namespace>.svc.cluster.local`, as OpenSSL lists it among a certificate's names.
+    pub fn service_name(&self, name: &str) -> String {
+        format!("DNS:{name}.{}.svc.cluster.local", self.namespace)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        let made = std::mem::take(self.cluster_wide.get_mut().unwrap());
+        tidy_up(async move |cluster| {
+            for (kind, name) in made.iter().rev() {
+                cluster.all(*kind).delete(name).await;
+            }
+        });
+    }
+}

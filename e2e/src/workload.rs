@@ -1,0 +1,125 @@
+//! Keyrail's own Pods in the dev cluster, and ways to disturb them.
+
+use std::fs;
+
+use kube::api::ListParams;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::{
+    Cluster, Objects, SYSTEM, is_ready,
+    kinds::{DAEMON_SET, DEPLOYMENT, POD, STATEFUL_SET},
+    name, text, uid, unique, until,
+};
+
+pub struct Workload {
+    cluster: Cluster,
+    name: &'static str,
+}
+
+impl Workload {
+    pub fn new(cluster: &Cluster, name: &'static str) -> Self {
+        Self { cluster: cluster.clone(), name }
+    }
+
+    pub fn controllers(&self) -> Objects {
+        let kind = match self.name {
+            "csi-node" => DAEMON_SET,
+            "nats" => STATEFUL_SET,
+            _ => DEPLOYMENT,
+        };
+        self.cluster.within(SYSTEM, kind)
+    }
+
+    pub async fn pods(&self) -> Vec<Value> {
+        let labelled = ListParams::default().labels(&format!("app.kubernetes.io/name={}", self.name));
+        self.cluster.within(SYSTEM, POD).try_list(&labelled).await.unwrap()
+    }
+
+    /// The logs of the Pods that run now.
+    pub async fn logs(&self) -> String {
+        let mut logs = String::new();
+        for pod in self.pods().await {
+            logs += &self.cluster.within(SYSTEM, POD).logs(name(&pod)).await.unwrap_or_default();
+        }
+        logs
+    }
+
+    /// Waits for a log line that has all of `words`, and returns it.
+    pub async fn log_line(&self, words: &[&str]) -> String {
+        crate::eventually(&format!("{} to log {words:?}", self.name), async || {
+            let logs = self.logs().await;
+            let line = logs.lines().find(|line| words.iter().all(|word| line.contains(word)));
+            line.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("it has not"))
+        })
+        .await
+    }
+
+    pub async fn scale(&self, replicas: usize) {
+        self.controllers().patch(self.name, json!({"spec": {"replicas": replicas}})).await;
+        self.until_settled().await;
+    }
+
+    /// As `kubectl rollout restart`, to the end.
+    pub async fn roll(&self) {
+        let metadata = json!({"annotations": {"kubectl.kubernetes.io/restartedAt": unique("test")}});
+        self.controllers().patch(self.name, json!({"spec": {"template": {"metadata": metadata}}})).await;
+        self.until_settled().await;
+    }
+
+    /// Sets or removes a variable, which rolls the Pods. It does not wait for them.
+    pub async fn set_variable(&self, variable: &str, value: Option<&str>) {
+        let mut containers = self.controllers().get(self.name).await["spec"]["template"]["spec"]["containers"].take();
+        let variables = containers[0]["env"].as_array_mut().unwrap();
+        variables.retain(|entry| entry["name"] != variable);
+        variables.extend(value.map(|value| json!({"name": variable, "value": value})));
+        self.controllers().patch(self.name, json!({"spec": {"template": {"spec": {"containers": containers}}}})).await;
+    }
+
+    /// Waits until exactly the wanted Pods exist, and all are current and ready.
+    pub async fn until_settled(&self) {
+        until(&format!("{} to settle", self.name), async || {
+            let (controller, pods) = (self.controllers().get(self.name).await, self.pods().await);
+            let status = &controller["status"];
+            let count = |one: &Value, other: &Value| one.as_u64().or(other.as_u64()).unwrap_or(0);
+            let wanted = count(&controller["spec"]["replicas"], &status["desiredNumberScheduled"]);
+            status["observedGeneration"] == controller["metadata"]["generation"]
+                && count(&status["updatedReplicas"], &status["updatedNumberScheduled"]) == wanted
+                && pods.len() as u64 == wanted
+                && pods.iter().all(|pod| is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null())
+        })
+        .await;
+    }
+
+    pub async fn freeze(&self) -> Frozen {
+        Frozen::new(self.pods().await.iter().map(Self::process_of).collect())
+    }
+
+    /// The main process of one of the dev cluster's Pods. The cluster has a PID namespace of its own.
+    pub fn process_of(pod: &Value) -> Pid {
+        let container = text(&pod["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
+        assert!(!container.is_empty(), "Pod {} has no container", uid(pod));
+        let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let is_inside =
+            |pid: &i32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container));
+        Pid::from_raw(pids.filter(is_inside).min().unwrap()).unwrap()
+    }
+}
+
+/// Stopped processes, which go on when this is dropped.
+pub struct Frozen(Vec<Pid>);
+
+impl Frozen {
+    pub fn new(processes: Vec<Pid>) -> Self {
+        processes.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
+        Self(processes)
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        for pid in &self.0 {
+            let _ = kill_process(*pid, Signal::CONT);
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Real Pods on the dev cluster's kubelets.
+#![cfg(test)]
+
+mod listeners;
+mod mounts;

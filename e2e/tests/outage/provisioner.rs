@@ -1,0 +1,56 @@
+use futures::future::join_all;
+use keyrail_e2e::{
+    PodSpec, Sandbox, audit,
+    kinds::{CLAIM, PERSISTENT_VOLUME, POLICY, POLICY_BINDING},
+    uid, unique, until,
+};
+use serde_json::json;
+
+/// Makes the API server refuse PersistentVolumes for the sandbox's claims, so that they stay unbound.
+async fn refuse_volumes(sandbox: &Sandbox) {
+    let rule =
+        json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["persistentvolumes"], "operations": ["CREATE"]});
+    let check = format!("object.spec.?claimRef.?namespace.orValue('') != '{}'", sandbox.namespace);
+    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": check}]});
+    let binding = json!({"policyName": sandbox.namespace, "validationActions": ["Deny"]});
+    sandbox.create_cluster_wide(POLICY, &sandbox.namespace, json!({"spec": policy})).await;
+    sandbox.create_cluster_wide(POLICY_BINDING, &sandbox.namespace, json!({"spec": binding})).await;
+    let probe = json!({"spec": {
+        "capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/none"},
+        "claimRef": {"namespace": sandbox.namespace, "name": "probe"},
+    }});
+    until("the policy to apply", async || {
+        let (volumes, name) = (sandbox.cluster.all(PERSISTENT_VOLUME), unique("probe"));
+        let is_refused = volumes.try_create(&name, probe.clone()).await.is_err();
+        volumes.delete(&name).await;
+        is_refused
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn claims_deleted_before_they_are_bound_cause_no_more_calls() {
+    let sandbox = Sandbox::new().await;
+    refuse_volumes(&sandbox).await;
+    let pods =
+        join_all((0..200).map(|number| sandbox.create(PodSpec::new(format!("p{number}")).claim("tls", &[])))).await;
+    until("the claims", async || sandbox.objects(CLAIM).list().await.len() == pods.len()).await;
+    sandbox.event(&sandbox.objects(CLAIM).get("p0-tls").await, "ProvisioningFailed", &[]).await;
+    sandbox.pods().delete_all().await;
+    until("the claims to go", async || sandbox.objects(CLAIM).list().await.is_empty()).await;
+
+    // A later claim is the clock: its first try shows that the provisioner has seen the others go,
+    // and its next four take as long as theirs would.
+    sandbox.create(PodSpec::new("clock").claim("tls", &[])).await;
+    let clock = sandbox.objects(CLAIM).until("clock-tls", "to be made", |_| true).await;
+    sandbox.event(&clock, "ProvisioningFailed", &[]).await;
+    let mark = audit::Mark::now();
+    let tries = || {
+        let calls = mark.calls_by("provisioner").into_iter().filter(|call| call["verb"] == "create");
+        let volumes = calls.filter(|call| call["objectRef"]["resource"] == "persistentvolumes");
+        volumes.map(|call| call["objectRef"]["name"] == format!("pvc-{}", uid(&clock))).collect::<Vec<_>>()
+    };
+    until("the clock's tries", async || tries().len() >= 4).await;
+    assert!(tries().iter().all(|is_the_clocks| *is_the_clocks));
+}

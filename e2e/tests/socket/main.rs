@@ -1,0 +1,47 @@
+//! csi-node processes of the tests' own, called on their sockets, against the real API server, bus and issuer.
+#![cfg(test)]
+
+mod authorities;
+mod deletion;
+mod election;
+mod isolation;
+mod lifecycle;
+mod node_name;
+mod options;
+
+use keyrail_e2e::{FakeNode, Mount, Options, PodSpec, Sandbox};
+use serde_json::Value;
+
+/// A node, and a namespace for its Pods.
+struct Scene {
+    node: FakeNode,
+    sandbox: Sandbox,
+}
+
+impl Scene {
+    async fn new() -> Self {
+        let sandbox = Sandbox::new().await;
+        Self { node: FakeNode::start(&sandbox.cluster).await, sandbox }
+    }
+
+    /// Puts the Pod on the node, and returns it with its volume `tls`.
+    async fn place(&self, pod: PodSpec) -> (Value, Mount) {
+        let pod = self.sandbox.create(pod.on(&self.node.name)).await;
+        let mount = self.node.mount(&pod, "tls");
+        (pod, mount)
+    }
+
+    async fn inline(&self, options: Options<'_>) -> (Value, Mount) {
+        self.place(PodSpec::new(keyrail_e2e::unique("pod")).inline("tls", options)).await
+    }
+
+    async fn claim(&self, options: Options<'_>) -> (Value, Mount) {
+        self.place(PodSpec::new(keyrail_e2e::unique("pod")).claim("tls", options)).await
+    }
+
+    /// A Pod whose volume needs the addresses of a listener.
+    async fn listening(&self, name: &str, class: &str) -> (Value, Mount) {
+        let options = [("class", class), ("scope", "service=web,listener-volume=listener")];
+        self.place(PodSpec::new(name).with_listener().claim("tls", &options)).await
+    }
+}
