@@ -1,0 +1,10 @@
+# Copy this directory, and put in the registry that you pushed the images to. Each binary can have a tag of its own.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+images:
+  - {name: keyrail/csi-node, newName: REGISTRY/keyrail/csi-node, newTag: 0.1.0}
+  - {name: keyrail/issuer, newName: REGISTRY/keyrail/issuer, newTag: 0.1.0}
+  - {name: keyrail/listener-resolver, newName: REGISTRY/keyrail/listener-resolver, newTag: 0.1.0}
+  - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}
