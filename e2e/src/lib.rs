@@ -25,5 +25,5 @@ pub use relay::Relay;
 pub use sandbox::Sandbox;
 pub use starts::Starts;
 pub use volume::Volume;
-pub use wait::{eventually, eventually_within, until};
+pub use wait::{eventually, eventually_within, promptly, until};
 pub use workload::{Frozen, Workload};

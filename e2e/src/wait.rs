@@ -32,3 +32,8 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     })
     .await;
 }
+
+/// Far longer than a deleting Pod should take, and far shorter than a call that is held to its end.
+pub async fn promptly<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(30), work).await.unwrap_or_else(|_| panic!("{what} was kept waiting"))
+}

@@ -40,6 +40,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     // Readiness leaves the bus out: a node still unmounts, and answers deleting Pods, without it.
     let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server.namespace).await?;
     let store = Arc::new(Store::open(&flags.kubelet_dir, flags.backing())?);
+    server.readiness.check("volumes").report(store.check_removable());
     let publisher = Arc::new(Publisher {
         pods: Pods::start(&server, client.clone(), &node),
         source: Source::new(bus, flags.token_file.clone(), Keys::new()),

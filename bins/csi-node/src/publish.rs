@@ -93,7 +93,7 @@ impl Call<'_> {
         let (material, how) = match self.held(self.obtain(&pod, volume, &options)).await? {
             Obtained::Real(material) => (*material, "issued"),
             // Its containers may be running, and what is left of their files is better than a throwaway.
-            Obtained::PodIsDeleting if condition == Condition::Damaged => return Ok("kept"),
+            Obtained::PodIsDeleting if self.slot.has_content().await? => return Ok("kept"),
             Obtained::PodIsDeleting => self.throwaway(&volume.name, &options).await?,
         };
         let files = material.render(&options).map_err(Failure::Refused)?;
@@ -101,7 +101,13 @@ impl Call<'_> {
         record.renewal = options.renewal.or(material.content.renewal).unwrap_or(by_kind);
         record.restart_at = material.content.restart_at;
         material.content.warnings.iter().for_each(|warning| self.tell(warning));
-        if self.slot.publish(record, files).await? { Ok(how) } else { Err(Failure::Unpublished) }
+        match self.slot.publish(record, files).await {
+            Ok(true) => Ok(how),
+            Ok(false) => Err(Failure::Unpublished),
+            // The kubelet does not wait for a first call before it removes a deleted Pod's directory.
+            Err(error) if error.is_not_found() && how != "issued" => Err(Failure::PodIsGone),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// Runs a step that may wait, for as long as the call may be held.
@@ -183,7 +189,7 @@ impl Call<'_> {
     }
 
     fn wait_for(&self, cause: Notice) {
-        self.tell(&cause);
+        self.publisher.events.tell_wait(&self.request.pod, self.volume_name(), &cause);
         let mut waiting = self.waiting.lock();
         let counted = waiting.take().map_or_else(|| self.publisher.metrics.waiting(), |(_, counted)| counted);
         *waiting = Some((cause, counted));

@@ -27,6 +27,8 @@ use tokio::sync::watch;
 
 use crate::target::{KubeletDir, Target};
 
+const DRAIN_FIRST: &str = ". Run csi-node privileged until the node has been drained";
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {}: {cause}{}", path.display(), self.fix())]
 pub struct StoreError {
@@ -40,11 +42,16 @@ impl StoreError {
         move |cause| Self { action, path: path.to_owned(), cause }
     }
 
+    pub fn is_not_found(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::NotFound
+    }
+
     fn fix(&self) -> &'static str {
         match self.cause.kind() {
             io::ErrorKind::PermissionDenied if self.action == "mount" => {
                 ". Run csi-node privileged, or set --unprivileged"
             }
+            io::ErrorKind::PermissionDenied if self.action == "unmount" => DRAIN_FIRST,
             io::ErrorKind::StorageFull => ". Free some space, or raise csi-node's --volume-size-limit",
             io::ErrorKind::NotFound => ". Check that csi-node's --kubelet-dir is mounted from the host",
             _ => "",
@@ -68,13 +75,21 @@ impl Store {
         for record in store.records.all() {
             let path = kubelet.path_of(&record.target);
             // No container has seen a volume whose first publish never ended, and no unpublish may come for it.
-            if (record.stage == Stage::Creating || !backing.is_present(&path))
+            // One on disk outlives a boot, and may have expired or been torn since. The kubelet asks for it again.
+            if (record.stage == Stage::Creating || record.boot != *record::BOOT || !backing.is_present(&path))
                 && let Err(error) = store.remove(&record.target)
             {
                 tracing::warn!(%error, "a leftover volume stays");
             }
         }
         Ok(store)
+    }
+
+    /// Fails if this process could not remove the volumes that an earlier one made.
+    pub fn check_removable(&self) -> Result<(), String> {
+        let is_mounted = |record: &Arc<Record>| backing::is_mount_point(&self.kubelet.path_of(&record.target));
+        let is_stuck = matches!(self.backing, Backing::Disk) && self.records.all().iter().any(is_mounted);
+        if is_stuck { Err(format!("--unprivileged cannot unmount those that are there{DRAIN_FIRST}")) } else { Ok(()) }
     }
 
     pub fn slot(self: &Arc<Self>, target: &Target) -> Slot {

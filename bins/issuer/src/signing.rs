@@ -71,7 +71,7 @@ mod tests {
     use super::*;
 
     fn day(day: f64) -> Timestamp {
-        Timestamp::UNIX_EPOCH + DAY.mul_f64(day)
+        Timestamp::UNIX_EPOCH + jiff::SignedDuration::from_hours(24).mul_f64(day)
     }
 
     fn class() -> Class {

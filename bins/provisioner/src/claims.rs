@@ -8,7 +8,11 @@ use k8s_openapi::{
     },
     apimachinery::pkg::api::resource::Quantity,
 };
-use keyrail_kube::{CallError, Mirror, call, event::Reporter, work_off};
+use keyrail_kube::{
+    CallError, Mirror, call,
+    event::{Reporter, Told},
+    work_off,
+};
 use keyrail_runtime::Server;
 use keyrail_volume::{DRIVER, keys, options::RawOptions};
 use kube::{
@@ -44,7 +48,7 @@ impl Binder {
     pub async fn run(&self) {
         let mut changes = self.unbound.changes();
         work_off(
-            || self.unbound.values(),
+            || self.unbound.values().into_iter().filter(|claim| !claim.told.is_recent()).collect(),
             async || changes.any().await,
             async |claim: &Arc<Claim>| self.bind(claim).await,
         )
@@ -53,7 +57,7 @@ impl Binder {
 
     async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
         if let Some(fault) = claim.fault {
-            return self.reporter.warn(&claim.reference(), "InvalidClaim", fault).await;
+            return self.reporter.warn(&claim.reference(), "InvalidClaim", fault).await.map(|()| claim.told.note());
         }
         match call(self.volumes.create(&PostParams::default(), &claim.volume())).await {
             Ok(volume) => {
@@ -82,6 +86,7 @@ struct Claim {
     options: BTreeMap<String, String>,
     /// Why no Pod could ever mount it.
     fault: Option<&'static str>,
+    told: Told,
 }
 
 impl Claim {
@@ -113,6 +118,7 @@ impl Claim {
             size: spec.resources.and_then(|resources| resources.requests?.remove("storage")).map(|size| size.0),
             options: metadata.annotations.into_iter().flatten().collect::<RawOptions>().into_map(),
             fault,
+            told: Told::default(),
         })
     }
 

@@ -1,4 +1,5 @@
 # Ties what a csi-node writes to its own node's Pods. Its token names the node.
+# It is known by a permission that its ClusterRole grants, so that the policies hold in any namespace.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -9,7 +10,9 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
   matchConditions:
     - name: from-csi-node
-      expression: request.userInfo.username == 'system:serviceaccount:keyrail-system:csi-node'
+      expression: >-
+        request.userInfo.username.endsWith('csi-node')
+        && authorizer.group('keyrail.dev').resource('nodes').check('speak-for').allowed()
   variables:
     - name: before
       expression: oldObject.metadata.?annotations.orValue({})
@@ -52,11 +55,15 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], resources: [events], operations: [CREATE]}
   matchConditions:
     - name: from-csi-node
-      expression: request.userInfo.username == 'system:serviceaccount:keyrail-system:csi-node'
+      expression: >-
+        request.userInfo.username.endsWith('csi-node')
+        && authorizer.group('keyrail.dev').resource('nodes').check('speak-for').allowed()
   validations:
     - message: a csi-node's Event must be about a Pod, and must name the node that it comes from
       expression: >-
         object.involvedObject.?kind.orValue('') == 'Pod'
+        && object.involvedObject.?namespace.orValue('') == request.namespace
+        && object.involvedObject.?uid.orValue('') != ''
         && object.metadata.?labels[?'keyrail.dev/from-node'].orValue('') == 'true'
         && object.?source.?component.orValue('') == 'keyrail-csi-node'
         && request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])

@@ -15,6 +15,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # Allows nothing. It is how those policies know a csi-node.
+  - apiGroups: [keyrail.dev]
+    resources: [nodes]
+    verbs: [speak-for]
   # To find its Node by host name when it is given no name.
   - apiGroups: [""]
     resources: [nodes]

@@ -54,6 +54,7 @@ async fn a_namespace_of_waiting_pods_is_deleted_and_no_container_starts() {
     sandbox.objects(CLAIM).patch("listener", json!({"metadata": {"finalizers": null}})).await;
 
     sandbox.cluster.all(NAMESPACE).delete(&sandbox.namespace).await;
+    keyrail_e2e::promptly("the Pods", until("the Pods to go", async || sandbox.pods().list().await.is_empty())).await;
     sandbox.cluster.all(NAMESPACE).until_gone(&sandbox.namespace).await;
     assert_eq!(starts.so_far(), [""; 0]);
     let csi_node = Workload::new(&sandbox.cluster, "csi-node");
@@ -61,7 +62,8 @@ async fn a_namespace_of_waiting_pods_is_deleted_and_no_container_starts() {
         // The kubelet may have removed the Pod's directory before the answer was ready.
         let line =
             csi_node.log_line(&["elapsed", &format!("{}/{} ", sandbox.namespace, name(pod)), "volume=tls"]).await;
-        assert!(!line.contains("issued"), "{line}");
+        let endings = ["how=\"throwaway\"", "how=\"self_signed\"", "the Pod no longer exists"];
+        assert!(endings.iter().any(|ending| line.contains(ending)), "{line}");
         until("its mounts to go", async || {
             !fs::read_to_string("/proc/self/mounts").unwrap().contains(keyrail_e2e::uid(pod))
         })

@@ -3,7 +3,7 @@ use std::{fs, process::Command};
 use keyrail_e2e::{
     FakeNode, PodSpec, Sandbox, Starts, Volume, Workload,
     kinds::{CLAIM, CRD, POD_LISTENERS},
-    state_file, until,
+    promptly, state_file, until,
 };
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -33,12 +33,12 @@ async fn deletion_never_waits(component: &'static str, is_frozen: bool) {
     for name in ["real", "watched"] {
         sandbox.pods().delete(name).await;
     }
-    call.await.unwrap().unwrap();
+    promptly("the call", call).await.unwrap().unwrap();
     mount.volume.assert_throwaway();
     mount.unpublish().await;
     mount.publish().await.assert_throwaway();
     assert!(mount.volume.names().is_empty());
-    sandbox.objects(CLAIM).until_gone("real-tls").await;
+    promptly("the claim", sandbox.objects(CLAIM).until_gone("real-tls")).await;
     assert!(starts.so_far().is_empty());
 
     drop(frozen);
@@ -86,8 +86,8 @@ async fn deletion_ends_the_kubelets_second_call_after_the_driver_died_in_the_fir
     csi_node.log_line(&[&said, "WaitingForListener"]).await;
 
     sandbox.pods().delete("web").await;
-    csi_node.log_line(&[&said, "published", "elapsed"]).await;
-    sandbox.objects(CLAIM).until_gone("web-tls").await;
+    promptly("the call", csi_node.log_line(&[&said, "how=\"throwaway\""])).await;
+    promptly("the claim", sandbox.objects(CLAIM).until_gone("web-tls")).await;
     assert!(starts.so_far().is_empty());
     csi_node.until_settled().await;
 }

@@ -1,6 +1,9 @@
 //! A live Pod waits for its listeners, and a deleting one waits for nothing.
 
-use keyrail_e2e::kinds::{CLASS, POD_LISTENERS, SECRET};
+use keyrail_e2e::{
+    kinds::{CLASS, POD_LISTENERS, SECRET},
+    promptly,
+};
 use tonic::Code;
 
 use crate::Scene;
@@ -28,7 +31,7 @@ async fn deletion_completes_the_open_call_and_any_later_one_without_listener_nam
     let call = mount.begin();
     scene.node.until_calls_wait(1).await;
     scene.sandbox.pods().delete("web").await;
-    call.await.unwrap().unwrap();
+    promptly("the call", call).await.unwrap().unwrap();
     mount.volume.assert_throwaway();
 
     mount.unpublish().await;
@@ -49,7 +52,7 @@ async fn deletion_ends_a_second_call_after_a_failed_one() {
     let call = mount.begin();
     scene.node.until_calls_wait(1).await;
     scene.sandbox.pods().delete("web").await;
-    call.await.unwrap().unwrap();
+    promptly("the call", call).await.unwrap().unwrap();
     mount.volume.assert_throwaway();
 }
 
@@ -66,7 +69,7 @@ async fn a_deleting_pod_needs_neither_its_class_nor_its_ca() {
         let call = mount.begin();
         scene.node.until_calls_wait(1).await;
         scene.sandbox.pods().delete(&class).await;
-        call.await.unwrap().unwrap();
+        promptly("the call", call).await.unwrap().unwrap();
         mount.volume.assert_throwaway();
         assert!(mount.volume.openssl("x509 -in tls.crt -noout -issuer").unwrap().contains("Keyrail throwaway"));
     }
@@ -77,19 +80,22 @@ async fn a_deleting_pod_needs_neither_its_class_nor_its_ca() {
 async fn a_call_for_a_pod_that_has_vanished_ends() {
     let scene = Scene::new().await;
     let (_, mount) = scene.listening("web", "tls").await;
+    let call = mount.begin();
+    scene.node.until_calls_wait(1).await;
+    // By the time that the driver hears of it, the Pod and its directory have gone.
+    scene.node.api.cut();
     scene.sandbox.pods().delete_now("web").await;
-    keyrail_e2e::until("the driver to see it", async || {
-        mount.unpublish().await;
-        mount.try_publish().await.is_err_and(|status| status.code() == Code::NotFound)
-    })
-    .await;
+    std::fs::remove_dir(mount.volume.0.parent().unwrap()).unwrap();
+    scene.node.api.mend();
+    assert_eq!(promptly("the call", call).await.unwrap().unwrap_err().code(), Code::NotFound);
+    assert_eq!(promptly("a later call", mount.try_publish()).await.unwrap_err().code(), Code::NotFound);
     assert!(!mount.volume.0.exists());
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_deleting_pod_keeps_the_files_that_it_has() {
-    let scene = Scene::new().await;
+    let mut scene = Scene::new().await;
     let (pod, mount) = scene.listening("web", "tls").await;
     scene.sandbox.give_addresses(&pod, &["web.example"]).await;
     let certificate = mount.publish().await.read("tls.crt");
@@ -97,5 +103,9 @@ async fn a_deleting_pod_keeps_the_files_that_it_has() {
     scene.sandbox.pods().delete("web").await;
     assert_eq!(mount.publish().await.read("tls.crt"), certificate);
     std::fs::remove_file(mount.volume.0.join("ca.crt")).unwrap();
+    assert_eq!(mount.publish().await.read("tls.crt"), certificate);
+    // The same for a volume that another driver made.
+    std::fs::remove_file(scene.node.records().remove(0)).unwrap();
+    scene.node.start_driver().await;
     assert_eq!(mount.publish().await.read("tls.crt"), certificate);
 }

@@ -34,12 +34,15 @@ pub async fn work_off<Job, Failure>(
     loop {
         let mut still_due = HashMap::new();
         for job in due() {
+            if still_due.contains_key(&job) {
+                continue;
+            }
             let rest = rests.remove(&job).unwrap_or(Rest { until: Instant::now(), next_retry: FIRST_RETRY });
             if rest.until <= Instant::now() && running.len() < AT_ONCE && running.insert(job.clone()) {
                 let job = job.clone();
                 outcomes.push(async move { (perform(&job).await, job) });
             }
-            still_due.entry(job).or_insert(rest);
+            still_due.insert(job, rest);
         }
         rests = still_due;
         tokio::select! {

@@ -2,7 +2,12 @@
 //!
 //! kube's recorder folds Events that differ only in their message, which would hide a changed cause.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -30,8 +35,19 @@ pub struct Reporter {
 impl Reporter {
     /// Records a warning. Its name follows from its content, so a repeat adds nothing.
     pub async fn warn(&self, about: &ObjectReference, reason: &str, message: &str) -> Result<(), CallError> {
+        self.warn_on(0, about, reason, message).await
+    }
+
+    /// The same, but a repeat on another `occasion` is a new Event.
+    pub async fn warn_on(
+        &self,
+        occasion: u64,
+        about: &ObjectReference,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), CallError> {
         let mut content = DefaultHasher::new();
-        (&about.uid, reason, message).hash(&mut content);
+        (occasion, &about.uid, reason, message).hash(&mut content);
         let name = about.name.as_deref().unwrap_or_default();
         let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
         let now = Some(Time(jiff::Timestamp::now()));
@@ -57,4 +73,33 @@ impl Reporter {
             _ => Ok(()),
         }
     }
+}
+
+/// When a lasting fault was last made an Event. It plays no part in comparing the job that holds it.
+#[derive(Default)]
+pub struct Told(Mutex<Option<Instant>>);
+
+impl Told {
+    /// Events are kept for an hour by default.
+    const LASTS: Duration = Duration::from_secs(20 * 60);
+
+    pub fn note(&self) {
+        *self.0.lock() = Some(Instant::now());
+    }
+
+    pub fn is_recent(&self) -> bool {
+        self.0.lock().is_some_and(|told| told.elapsed() < Self::LASTS)
+    }
+}
+
+impl PartialEq for Told {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Told {}
+
+impl Hash for Told {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }

@@ -23,7 +23,7 @@ impl Backing {
         match self {
             Self::Tmpfs { .. } if is_mount_point(path) => true,
             // Files with no mount are an unprivileged driver's. An empty directory is what a reboot leaves.
-            _ => fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_some()),
+            _ => super::files::has_any(path),
         }
     }
 
@@ -73,7 +73,7 @@ pub(super) fn remove(path: &Path) -> Result<(), StoreError> {
     }
 }
 
-fn is_mount_point(path: &Path) -> bool {
+pub(super) fn is_mount_point(path: &Path) -> bool {
     let device = |path: &Path| fs::symlink_metadata(path).ok().map(|metadata| metadata.dev());
     device(path).zip(path.parent().and_then(device)).is_some_and(|(own, parents)| own != parents)
 }

@@ -23,6 +23,17 @@ pub fn count_present(volume: &Path, names: &[FileName]) -> usize {
     names.iter().filter(|name| volume.is_file(name.as_path())).count()
 }
 
+pub fn are_filled(volume: &Path, names: &[FileName]) -> bool {
+    let is_filled = |volume: &Dir, name: &FileName| {
+        volume.metadata(name.as_path()).is_ok_and(|file| file.is_file() && file.len() > 0)
+    };
+    open(volume).is_ok_and(|volume| names.iter().all(|name| is_filled(&volume, name)))
+}
+
+pub fn has_any(volume: &Path) -> bool {
+    std::fs::read_dir(volume).is_ok_and(|mut entries| entries.next().is_some())
+}
+
 pub fn write(volume: &Path, layout: Renewal, group: Option<u32>, files: &[File]) -> io::Result<()> {
     let writer = Writer { volume: open(volume)?, group };
     let set = PathBuf::from(format!("{SET_PREFIX}{:016x}", fastrand::u64(..)));

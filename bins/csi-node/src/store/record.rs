@@ -8,7 +8,7 @@ use std::{
     io::{self, ErrorKind},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use jiff::Timestamp;
@@ -21,6 +21,9 @@ use super::StoreError;
 use crate::{request::Request, target::Target};
 
 const VERSION: u32 = 1;
+
+pub(super) static BOOT: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,6 +40,8 @@ pub(super) enum Stage {
 pub struct Record {
     pub(super) version: u32,
     pub(super) stage: Stage,
+    /// The boot of the machine in which it was written.
+    pub(super) boot: String,
     pub target: Target,
     pub volume_id: String,
     pub pod: PodId,
@@ -52,6 +57,7 @@ impl Record {
         Self {
             version: VERSION,
             stage: Stage::Creating,
+            boot: BOOT.clone(),
             target: request.target.clone(),
             volume_id: request.volume_id.clone(),
             pod: request.pod.clone(),
@@ -100,7 +106,7 @@ impl Records {
         self.changes.subscribe()
     }
 
-    /// Not synced: the tmpfs that a record describes does not outlive a power cut either.
+    /// Not synced: no volume is kept across a boot.
     pub fn save(&self, record: Record) -> Result<(), StoreError> {
         let path = self.path_of(&record.target);
         let partial = path.with_extension("partial");

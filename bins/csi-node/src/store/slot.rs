@@ -52,10 +52,15 @@ impl Slot {
         self.in_turn(|slot| Ok(slot.inspect())).await
     }
 
+    /// Whether a container may have been given anything from it.
+    pub async fn has_content(&self) -> Result<bool, StoreError> {
+        self.in_turn(|slot| Ok(slot.inspect() != Condition::Unfinished && files::has_any(&slot.path))).await
+    }
+
     /// Takes an unrecorded volume as it is, if it has all of `names`.
     pub async fn adopt(&self, mut record: Record, names: Vec<FileName>) -> Result<bool, StoreError> {
         self.in_turn(move |slot| {
-            if slot.inspect() != Condition::Unrecorded || files::count_present(&slot.path, &names) < names.len() {
+            if slot.inspect() != Condition::Unrecorded || !files::are_filled(&slot.path, &names) {
                 return Ok(false);
             }
             (record.stage, record.files) = (Stage::Complete, names);

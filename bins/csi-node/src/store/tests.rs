@@ -27,6 +27,7 @@ impl Node {
         let pod = PodId { namespace: "ns".parse().unwrap(), name: "web".parse().unwrap(), uid: "u1".parse().unwrap() };
         let record = Record {
             version: 1,
+            boot: record::BOOT.clone(),
             stage: Stage::Creating,
             target: Target { pod: pod.uid.clone(), directory: "tls".parse().unwrap() },
             volume_id: "id".to_owned(),
@@ -133,4 +134,13 @@ async fn an_unpublish_ends_the_publishes_before_it_but_not_those_after() {
     assert!(!earlier.publish(node.record.clone(), files("late")).await.unwrap());
     assert!(!node.path.exists());
     assert!(node.publish("new").await.unwrap());
+}
+
+#[tokio::test]
+async fn a_volume_on_disk_is_not_kept_across_a_boot() {
+    let mut node = Node::new(Renewal::Restart);
+    node.record.boot = "an earlier one".to_owned();
+    node.publish("stale").await.unwrap();
+    node.restart();
+    assert_eq!(node.slot().condition().await.unwrap(), Condition::Absent);
 }
