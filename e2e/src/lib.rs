@@ -20,7 +20,7 @@ pub use cluster::{Cluster, SYSTEM, has_kubelet, state_file, unique};
 pub use fake_node::{FakeNode, Mount};
 pub use objects::{Objects, name, text, uid};
 pub use pod::{Options, PodSpec, is_ready};
-pub use process::{Process, http_get};
+pub use process::{Process, http_get, kubectl, output};
 pub use relay::Relay;
 pub use sandbox::Sandbox;
 pub use starts::Starts;

@@ -16,7 +16,12 @@ use tokio::{
 
 use crate::{eventually, until};
 
-pub(crate) fn output(command: &mut Command) -> Result<String> {
+/// Runs `kubectl`, with `arguments` split at spaces.
+pub fn kubectl(arguments: &str) -> Result<String> {
+    output(Command::new("kubectl").args(arguments.split_whitespace()))
+}
+
+pub fn output(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
     let said = String::from_utf8_lossy(&output.stdout).into_owned();
     ensure!(output.status.success(), "{command:?} failed: {said}{}", String::from_utf8_lossy(&output.stderr));

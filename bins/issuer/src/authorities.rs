@@ -11,7 +11,12 @@ use keyrail_pki::{
 use kube::{Api, Client, runtime::watcher};
 use parking_lot::Mutex;
 
-use crate::class::Classes;
+use keyrail_volume::Notice;
+
+use crate::{class::Class, classes::Classes};
+
+pub const NO_SIGNER: &str =
+    "it holds no CA that is valid and not yet retired: add a pair 0.ca.crt and 0.ca.key, or set ca.autoGenerate";
 
 /// How long a question waits for a watch that has only just started.
 const FIRST_LIST: Duration = Duration::from_millis(500);
@@ -48,9 +53,22 @@ impl Authorities {
         watch.loaded().cause().map_or_else(|| Ok(watch.get(secret)), Err)
     }
 
-    pub async fn get(&self, secret: &Key) -> Result<Option<Arc<Store>>, String> {
-        let _ = tokio::time::timeout(FIRST_LIST, self.watch(secret).until_loaded()).await;
-        self.peek(secret)
+    /// The class's CA Secret, or the cause to wait for.
+    pub fn known_of(&self, class: &Class) -> Result<Arc<Store>, Notice> {
+        let absent = if class.ca.is_generated {
+            "it does not exist yet. The issuer creates it; if this lasts, check that its namespace exists"
+        } else {
+            "it does not exist: create it, or set ca.autoGenerate"
+        };
+        let store = self
+            .peek(&class.ca.secret)
+            .map_err(|cause| ca_notice(class, format_args!("it cannot be read ({cause})")))?;
+        store.ok_or_else(|| ca_notice(class, absent))
+    }
+
+    pub async fn of(&self, class: &Class) -> Result<Arc<Store>, Notice> {
+        let _ = tokio::time::timeout(FIRST_LIST, self.watch(&class.ca.secret).until_loaded()).await;
+        self.known_of(class)
     }
 
     /// Keeps exactly the watches that classes need, so that a first mount finds its CA in memory.
@@ -75,4 +93,9 @@ impl Authorities {
         };
         self.watches.lock().entry(secret.clone()).or_insert_with(start).clone()
     }
+}
+
+pub fn ca_notice(class: &Class, cause: impl std::fmt::Display) -> Notice {
+    let (secret, name) = (&class.ca.secret, &class.name);
+    Notice::new("WaitingForCa", format_args!("waiting for Secret {secret}, the CA of SecretClass {name}: {cause}"))
 }

@@ -1,14 +1,11 @@
 //! SecretClasses, parsed into what the issuer acts on.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use keyrail_api::secret_class::{self, Backend, DurationText, KeyGeneration, Reference, RsaLength, SecretClass};
-use keyrail_bus::issue::UNSUPPORTED;
-use keyrail_kube::{Changes, Key, Mirror};
+use keyrail_kube::Key;
 use keyrail_pki::KeyType;
-use keyrail_runtime::Server;
-use keyrail_volume::{Notice, ObjectName, duration::Spelled, keys, options::Renewal};
-use kube::{Api, Client, core::DeserializeGuard, runtime::watcher};
+use keyrail_volume::{ObjectName, duration::Spelled, options::Renewal};
 
 /// A quarter of it is the longest certificate, and X.509 counts in whole seconds.
 const SHORTEST_ACTIVE_LIFE: Duration = Duration::from_secs(4);
@@ -103,49 +100,6 @@ fn duration(field: &'static str, text: &DurationText) -> Result<Duration, BadCla
 fn key(field: &'static str, reference: &Reference) -> Result<Key, BadClass> {
     let name = |text: &String| ObjectName::typed(text).map_err(|fix| BadClass::field(field, text, fix));
     Ok(Key::new(name(&reference.namespace)?, name(&reference.name)?))
-}
-
-/// A watch of all classes.
-pub struct Classes(Mirror<Result<Arc<Class>, BadClass>>);
-
-impl Classes {
-    pub fn start(server: &Server, client: Client) -> Self {
-        let api = Api::<DeserializeGuard<SecretClass>>::all(client);
-        let mirror = Mirror::start("SecretClasses", api, watcher::Config::default(), |class| {
-            Some(class.0.map_err(|_| BadClass::Unreadable).and_then(Class::parse).map(Arc::new))
-        });
-        server.readiness.require(mirror.loaded());
-        Self(mirror)
-    }
-
-    pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
-        match self.0.get(&Key::global(name)).as_deref() {
-            Some(Ok(class)) => Ok(class.clone()),
-            Some(Err(fault)) => {
-                let reason = if matches!(fault, BadClass::Unsupported(_)) { UNSUPPORTED } else { "InvalidClass" };
-                Err(Notice::new(reason, format_args!("SecretClass {name} cannot be used: {fault}")))
-            }
-            None => Err(Notice::new("WaitingForClass", self.why_absent(name))),
-        }
-    }
-
-    fn why_absent(&self, name: &ObjectName) -> String {
-        match self.0.loaded().cause() {
-            Some(cause) => format!("the issuer has not listed SecretClasses yet ({cause})"),
-            None => format!(
-                "option {} is \"{name}\", and no such SecretClass exists: create it, or name one from `kubectl get secretclasses`",
-                keys::CLASS
-            ),
-        }
-    }
-
-    pub fn usable(&self) -> Vec<Arc<Class>> {
-        self.0.values().iter().filter_map(|class| class.as_ref().clone().ok()).collect()
-    }
-
-    pub fn changes(&self) -> Changes {
-        self.0.changes()
-    }
 }
 
 #[cfg(test)]

@@ -25,9 +25,10 @@ use kube::{Api, Client, runtime::watcher};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
 use crate::{
-    authorities::{Authorities, Store},
+    authorities::{Authorities, NO_SIGNER, ca_notice},
     caller::Callers,
-    class::{Class, Classes},
+    class::Class,
+    classes::Classes,
     pods::Pods,
     signing,
 };
@@ -103,7 +104,7 @@ impl Desk {
             options.scopes.retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             options.lifetime = Wishes { lifetime: Some(THROWAWAY_LIFETIME), ..Wishes::default() };
         }
-        let store = self.store(&class).await.map_err(Verdict::Waiting)?;
+        let store = self.authorities.of(&class).await.map_err(Verdict::Waiting)?;
         let authorities = store.authorities.as_deref().map_err(|fault| Verdict::Waiting(ca_notice(&class, fault)))?;
         let listeners = self.listener_addresses(&pod, &options).await.map_err(Verdict::Waiting)?;
         let node_ips = self.node_ips(&pod, &options).map_err(Verdict::Waiting)?;
@@ -140,18 +141,6 @@ impl Desk {
         }
     }
 
-    async fn store(&self, class: &Class) -> Result<Arc<Store>, Notice> {
-        let absent = if class.ca.is_generated {
-            "it does not exist yet. The issuer creates it; if this lasts, check that its namespace exists"
-        } else {
-            "it does not exist: create it, or set ca.autoGenerate"
-        };
-        let store = self.authorities.get(&class.ca.secret).await;
-        store
-            .map_err(|cause| ca_notice(class, format_args!("it cannot be read ({cause})")))?
-            .ok_or_else(|| ca_notice(class, absent))
-    }
-
     async fn listener_addresses(&self, pod: &PodFacts, options: &Options) -> Result<ListenerAddresses, Notice> {
         let volumes: Vec<_> = options.listener_volumes().cloned().collect();
         if volumes.is_empty() {
@@ -182,10 +171,8 @@ fn issue(
     whereabouts: &Whereabouts<'_>,
 ) -> Result<Content, Verdict> {
     let now = Timestamp::now();
-    let signer = signing::signer(authorities, class, options.lifetime.wanted(), now).ok_or_else(|| {
-        let fix = "it holds no CA that is valid and not yet retired: add a pair 0.ca.crt and 0.ca.key, or set ca.autoGenerate";
-        Verdict::Waiting(ca_notice(class, fix))
-    })?;
+    let signer = signing::signer(authorities, class, options.lifetime.wanted(), now)
+        .ok_or_else(|| Verdict::Waiting(ca_notice(class, NO_SIGNER)))?;
     let lifetime =
         options.lifetime.grant(&signer.cap, fastrand::f64()).map_err(|fault| Verdict::Refused(fault.into()))?;
     let mut chain = Vec::new();
@@ -221,9 +208,4 @@ fn issue(
 
 fn forbidden(cause: &str) -> Verdict {
     Verdict::Refused(Notice::new("Forbidden", cause))
-}
-
-fn ca_notice(class: &Class, cause: impl std::fmt::Display) -> Notice {
-    let (secret, name) = (&class.ca.secret, &class.name);
-    Notice::new("WaitingForCa", format_args!("waiting for Secret {secret}, the CA of SecretClass {name}: {cause}"))
 }

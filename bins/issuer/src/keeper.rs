@@ -2,6 +2,7 @@
 
 mod bus;
 mod ca;
+mod class_status;
 mod default_class;
 
 use std::{sync::Arc, time::Duration};
@@ -10,7 +11,7 @@ use keyrail_runtime::Server;
 use keyrail_volume::{ObjectName, duration};
 use kube::Client;
 
-use crate::{authorities::Authorities, class::Classes};
+use crate::{authorities::Authorities, classes::Classes};
 
 #[derive(Clone, clap::Args)]
 pub struct KeeperFlags {
@@ -59,6 +60,7 @@ impl Keeper {
             default_class,
             bus::keep(&self.client, &self.namespace, self.flags.internal_lifetime),
             ca::keep(&self.client, &self.classes, &self.authorities),
+            class_status::keep(&self.client, &self.classes, &self.authorities),
         );
     }
 }

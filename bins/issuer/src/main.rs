@@ -3,6 +3,7 @@
 mod authorities;
 mod caller;
 mod class;
+mod classes;
 mod desk;
 mod domain;
 mod keeper;
@@ -12,12 +13,13 @@ mod signing;
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
+use futures::future::join;
 use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use crate::{authorities::Authorities, caller::Callers, class::Classes, desk::Desk, keeper::Keeper};
+use crate::{authorities::Authorities, caller::Callers, classes::Classes, desk::Desk, keeper::Keeper};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -67,7 +69,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let (served, (), _) = tokio::join!(
         bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question)),
         election.lead(|| keeper.run()),
-        server.stop.run_until_cancelled(authorities.follow(&classes)),
+        server.stop.run_until_cancelled(join(authorities.follow(&classes), classes.hear_from_webhook(&bus))),
     );
     Ok(served?)
 }

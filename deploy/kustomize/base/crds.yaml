@@ -4,6 +4,17 @@ kind: CustomResourceDefinition
 metadata:
   name: secretclasses.secrets.stackable.tech
 spec:
+  conversion:
+    strategy: Webhook
+    webhook:
+      clientConfig:
+        service:
+          name: conversion-webhook
+          namespace: keyrail-system
+          path: /convert
+          port: 443
+      conversionReviewVersions:
+      - v1
   group: secrets.stackable.tech
   names:
     kind: SecretClass
@@ -11,7 +22,27 @@ spec:
     singular: secretclass
   scope: Cluster
   versions:
-  - name: v1alpha2
+  - additionalPrinterColumns:
+    - jsonPath: .status.backend
+      name: Backend
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.caExpiresAt
+      name: CA expires
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha2
     schema:
       openAPIV3Schema:
         description: A source of certificates, keytabs or secrets that volumes ask for by name.
@@ -78,11 +109,25 @@ spec:
                           caCertificateLifetime:
                             default: 365d
                             description: How long a generated CA lasts.
+                            maxLength: 128
                             type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                           caCertificateRetirementDuration:
                             default: 1h
                             description: How long before its expiry a CA leaves the trust bundle.
+                            maxLength: 128
                             type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                           keyGeneration:
                             default:
                               rsa:
@@ -119,20 +164,42 @@ spec:
                         required:
                         - secret
                         type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .caCertificateRetirementDuration
+                          message: the retirement must be shorter than caCertificateLifetime, by at least 4s
+                          rule: "!(self.caCertificateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.caCertificateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || !(self.caCertificateRetirementDuration.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.caCertificateRetirementDuration.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 + 4.0"
                       maxCertificateLifetime:
                         default: 15d
                         description: No certificate lasts longer, whatever its volume asks for.
+                        maxLength: 128
                         type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                     required:
                     - ca
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .maxCertificateLifetime
+                      message: allow at least 1s
+                      rule: "!(self.maxCertificateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.maxCertificateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 1.0"
                   certManager:
                     description: Asks cert-manager for a certificate for each volume.
                     properties:
                       defaultCertificateLifetime:
                         default: 1d
                         description: For volumes that ask for no lifetime.
+                        maxLength: 128
                         type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                       issuer:
                         description: The cert-manager issuer that signs.
                         properties:
@@ -310,9 +377,452 @@ spec:
             required:
             - backend
             type: object
+          status:
+            nullable: true
+            properties:
+              backend:
+                nullable: true
+                type: string
+              caExpiresAt:
+                description: When the CA that lasts longest expires.
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      description: "`True` or `False`."
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+            type: object
         required:
         - spec
         title: SecretClass
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .status.backend
+      name: Backend
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.caExpiresAt
+      name: CA expires
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A source of certificates, keytabs or secrets that volumes ask for by name.
+        properties:
+          spec:
+            description: A source of certificates, keytabs or secrets that volumes ask for by name.
+            properties:
+              backend:
+                description: Exactly one backend.
+                oneOf:
+                - required:
+                  - k8sSearch
+                - required:
+                  - autoTls
+                - required:
+                  - experimentalCertManager
+                - required:
+                  - kerberosKeytab
+                properties:
+                  autoTls:
+                    description: Signs a certificate for each volume with a CA that is kept in a Secret.
+                    properties:
+                      additionalTrustRoots:
+                        default: []
+                        description: More certificates for the trust bundle.
+                        items:
+                          oneOf:
+                          - required:
+                            - configMap
+                          - required:
+                            - secret
+                          properties:
+                            configMap:
+                              description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                              properties:
+                                name:
+                                  type: string
+                                namespace:
+                                  type: string
+                              required:
+                              - name
+                              - namespace
+                              type: object
+                            secret:
+                              description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                              properties:
+                                name:
+                                  type: string
+                                namespace:
+                                  type: string
+                              required:
+                              - name
+                              - namespace
+                              type: object
+                          type: object
+                        type: array
+                      ca:
+                        description: The CA that signs.
+                        properties:
+                          autoGenerate:
+                            default: false
+                            description: Whether Keyrail creates the CA and its successors.
+                            type: boolean
+                          caCertificateLifetime:
+                            default: 365d
+                            description: How long a generated CA lasts.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          caCertificateRetirementDuration:
+                            default: 1h
+                            description: How long before its expiry a CA leaves the trust bundle.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          keyGeneration:
+                            default:
+                              rsa:
+                                length: 2048
+                            description: The kind of key, for generated CAs and for volumes.
+                            oneOf:
+                            - required:
+                              - rsa
+                            properties:
+                              rsa:
+                                properties:
+                                  length:
+                                    description: In bits.
+                                    enum:
+                                    - 2048
+                                    - 3072
+                                    - 4096
+                                    type: integer
+                                required:
+                                - length
+                                type: object
+                            type: object
+                          secret:
+                            description: The Secret that holds the CA's certificates and keys.
+                            properties:
+                              name:
+                                type: string
+                              namespace:
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                        required:
+                        - secret
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .caCertificateRetirementDuration
+                          message: the retirement must be shorter than caCertificateLifetime, by at least 4s
+                          rule: "!(self.caCertificateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.caCertificateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || !(self.caCertificateRetirementDuration.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.caCertificateRetirementDuration.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.caCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.caCertificateRetirementDuration.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 + 4.0"
+                      maxCertificateLifetime:
+                        default: 15d
+                        description: No certificate lasts longer, whatever its volume asks for.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                    required:
+                    - ca
+                    type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .maxCertificateLifetime
+                      message: allow at least 1s
+                      rule: "!(self.maxCertificateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.maxCertificateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.maxCertificateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 1.0"
+                  experimentalCertManager:
+                    description: Asks cert-manager for a certificate for each volume.
+                    properties:
+                      defaultCertificateLifetime:
+                        default: 1d
+                        description: For volumes that ask for no lifetime.
+                        maxLength: 128
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                      issuer:
+                        description: The cert-manager issuer that signs.
+                        properties:
+                          kind:
+                            enum:
+                            - Issuer
+                            - ClusterIssuer
+                            type: string
+                          name:
+                            type: string
+                        required:
+                        - kind
+                        - name
+                        type: object
+                      keyGeneration:
+                        default:
+                          rsa:
+                            length: 2048
+                        description: The kind of key.
+                        oneOf:
+                        - required:
+                          - rsa
+                        properties:
+                          rsa:
+                            properties:
+                              length:
+                                description: In bits.
+                                enum:
+                                - 2048
+                                - 3072
+                                - 4096
+                                type: integer
+                            required:
+                            - length
+                            type: object
+                        type: object
+                    required:
+                    - issuer
+                    type: object
+                  k8sSearch:
+                    description: Copies an existing Secret, found by its labels.
+                    properties:
+                      searchNamespace:
+                        description: Where to look for the Secret.
+                        oneOf:
+                        - required:
+                          - pod
+                        - required:
+                          - name
+                        properties:
+                          name:
+                            description: One namespace for all Pods.
+                            type: string
+                          pod:
+                            description: The namespace of the Pod that asks.
+                            type: object
+                        type: object
+                      trustStoreConfigMapName:
+                        description: The ConfigMap that TrustStores of this class copy.
+                        nullable: true
+                        type: string
+                    required:
+                    - searchNamespace
+                    type: object
+                  kerberosKeytab:
+                    description: Makes a keytab for each volume.
+                    properties:
+                      admin:
+                        description: How principals are created.
+                        oneOf:
+                        - required:
+                          - mit
+                        - required:
+                          - activeDirectory
+                        properties:
+                          activeDirectory:
+                            description: As users in Active Directory.
+                            properties:
+                              experimentalGenerateSamAccountName:
+                                description: Unset, the directory chooses each `samAccountName`.
+                                nullable: true
+                                properties:
+                                  prefix:
+                                    default: ""
+                                    type: string
+                                  totalLength:
+                                    default: 20
+                                    description: Random characters follow the prefix up to this length.
+                                    format: uint8
+                                    maximum: 255.0
+                                    minimum: 0.0
+                                    type: integer
+                                type: object
+                              ldapServer:
+                                description: The fully qualified name of a domain controller.
+                                type: string
+                              ldapTlsCaSecret:
+                                description: The Secret whose key `ca.crt` verifies the domain controller.
+                                properties:
+                                  name:
+                                    type: string
+                                  namespace:
+                                    type: string
+                                required:
+                                - name
+                                - namespace
+                                type: object
+                              passwordCacheSecret:
+                                description: The Secret that keeps the passwords of the users that were created.
+                                properties:
+                                  name:
+                                    type: string
+                                  namespace:
+                                    type: string
+                                required:
+                                - name
+                                - namespace
+                                type: object
+                              schemaDistinguishedName:
+                                type: string
+                              userDistinguishedName:
+                                description: Where users are created.
+                                type: string
+                            required:
+                            - ldapServer
+                            - ldapTlsCaSecret
+                            - passwordCacheSecret
+                            - schemaDistinguishedName
+                            - userDistinguishedName
+                            type: object
+                          mit:
+                            description: Through MIT's kadmin.
+                            properties:
+                              kadminServer:
+                                type: string
+                            required:
+                            - kadminServer
+                            type: object
+                        type: object
+                      adminKeytabSecret:
+                        description: The Secret whose key `keytab` logs in as `adminPrincipal`.
+                        properties:
+                          name:
+                            type: string
+                          namespace:
+                            type: string
+                        required:
+                        - name
+                        - namespace
+                        type: object
+                      adminPrincipal:
+                        type: string
+                      kdc:
+                        description: The host name or address of the KDC.
+                        type: string
+                      realmName:
+                        type: string
+                    required:
+                    - admin
+                    - adminKeytabSecret
+                    - adminPrincipal
+                    - kdc
+                    - realmName
+                    type: object
+                type: object
+              renewal:
+                description: >-
+                  How a volume's content is kept current, which decides how its files are laid
+                  out.
+                enum:
+                - restart
+                - in-place
+                nullable: true
+                type: string
+            required:
+            - backend
+            type: object
+          status:
+            nullable: true
+            properties:
+              backend:
+                nullable: true
+                type: string
+              caExpiresAt:
+                description: When the CA that lasts longest expires.
+                nullable: true
+                type: string
+              conditions:
+                default: []
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      description: "`True` or `False`."
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: SecretClass
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}

@@ -9,6 +9,7 @@ resources:
   - namespace.yaml
   - crds.yaml
   - driver.yaml
+  - conversion-webhook.yaml
   - csi-node.yaml
   - csi-node-admission.yaml
   - issuer.yaml

@@ -2,7 +2,7 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  name: only-probes-and-metrics
+  name: probes-metrics-and-webhooks
 spec:
   podSelector:
     matchLabels:
@@ -11,6 +11,8 @@ spec:
   ingress:
     - ports:
         - port: admin
+        # Webhooks. The API server's address differs from cluster to cluster too.
+        - port: https
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -2,5 +2,7 @@
 #![cfg(test)]
 
 mod components;
+mod conversion;
 mod discretion;
 mod provisioner;
+mod rotation;

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod authorities;
+mod classes;
 mod deletion;
 mod election;
 mod isolation;

@@ -1,5 +1,6 @@
 //! The Kubernetes objects that Keyrail defines or reads.
 
+pub mod condition;
 pub mod listeners;
 pub mod node;
 pub mod pod;

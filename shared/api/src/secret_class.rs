@@ -2,25 +2,30 @@
 
 mod auto_tls;
 mod cert_manager;
+mod definition;
+mod duration_text;
 mod kerberos;
+mod version;
 
-use std::{fmt, time::Duration};
-
+use crate::condition::Condition;
 pub use auto_tls::{AutoTls, Ca, KeyGeneration, RsaLength, TrustRoot};
 pub use cert_manager::{CertManager, CertManagerIssuer, IssuerKind};
+pub use definition::definition;
+pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
-use keyrail_volume::{
-    duration::{self, BadDuration},
-    options::Renewal,
-};
+use keyrail_volume::options::Renewal;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use version::Version;
 
 /// A source of certificates, keytabs or secrets that volumes ask for by name.
 #[derive(Clone, Debug, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "secrets.stackable.tech", version = "v1alpha2", kind = "SecretClass", plural = "secretclasses")]
-#[kube(doc = "A source of certificates, keytabs or secrets that volumes ask for by name.")]
+#[kube(
+    status = "SecretClassStatus",
+    doc = "A source of certificates, keytabs or secrets that volumes ask for by name."
+)]
 pub struct SecretClassSpec {
     /// Exactly one backend.
     pub backend: Backend,
@@ -78,25 +83,12 @@ pub struct Reference {
     pub namespace: String,
 }
 
-/// A duration such as `1d12h`, with the units d, h, m, s and ms.
-// It stays text until it is used, so that one bad class cannot break the list of all.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct DurationText(pub String);
-
-impl DurationText {
-    pub fn parse(&self) -> Result<Duration, BadDuration> {
-        duration::parse(&self.0)
-    }
-}
-
-impl From<&str> for DurationText {
-    fn from(text: &str) -> Self {
-        Self(text.to_owned())
-    }
-}
-
-impl fmt::Display for DurationText {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SecretClassStatus {
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+    pub backend: Option<String>,
+    /// When the CA that lasts longest expires.
+    pub ca_expires_at: Option<String>,
 }

@@ -6,7 +6,7 @@ use std::{env, fs, path::Path};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use keyrail_api::{
     listeners::{Listener, ListenerClass, PodListeners},
-    secret_class::SecretClass,
+    secret_class,
 };
 use kube::CustomResourceExt;
 
@@ -22,7 +22,7 @@ fn assert_current(file: &str, crds: &[CustomResourceDefinition]) {
 
 #[test]
 fn our_crds_match_the_types() {
-    assert_current("base/crds.yaml", &[SecretClass::crd()]);
+    assert_current("base/crds.yaml", &[secret_class::definition().unwrap()]);
 }
 
 #[test]

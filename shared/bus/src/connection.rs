@@ -60,7 +60,10 @@ impl Bus {
             .connection_timeout(CONNECT_TIME)
             .ping_interval(PING_EVERY)
             .reconnect_delay_callback(reconnect_delay)
-            .event_callback(move |event| std::future::ready(observer.note(&event)))
+            .event_callback(move |event| {
+                observer.note(&event);
+                async {}
+            })
             .connect(server)
             .await?;
         Ok(Self { client, identity, credentials: directory, connected })

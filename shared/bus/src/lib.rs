@@ -7,6 +7,7 @@ mod connection;
 pub mod credentials;
 pub mod issue;
 pub mod listeners;
+pub mod reports;
 mod respond;
 pub mod seal;
 pub mod subjects;

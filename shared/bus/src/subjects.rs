@@ -7,6 +7,7 @@ use keyrail_volume::Uid;
 /// A binary, as NATS knows it. All nodes share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Identity {
+    ConversionWebhook,
     CsiNode,
     Issuer,
     ListenerResolver,
@@ -22,14 +23,16 @@ pub enum Service {
 /// News that needs no answer. Its last token says what it is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
+    ConversionState,
     ListenersChanged,
 }
 
 impl Identity {
-    pub const ALL: [Self; 3] = [Self::CsiNode, Self::Issuer, Self::ListenerResolver];
+    pub const ALL: [Self; 4] = [Self::ConversionWebhook, Self::CsiNode, Self::Issuer, Self::ListenerResolver];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::ConversionWebhook => "conversion-webhook",
             Self::CsiNode => "csi-node",
             Self::Issuer => "issuer",
             Self::ListenerResolver => "listener-resolver",
@@ -116,10 +119,11 @@ impl Service {
 }
 
 impl Topic {
-    const ALL: [Self; 1] = [Self::ListenersChanged];
+    const ALL: [Self; 2] = [Self::ConversionState, Self::ListenersChanged];
 
     fn route(self) -> (&'static str, Identity, &'static [Identity]) {
         match self {
+            Self::ConversionState => ("conversion-state", Identity::ConversionWebhook, &[Identity::Issuer]),
             Self::ListenersChanged => ("listeners-changed", Identity::ListenerResolver, &[Identity::CsiNode]),
         }
     }
@@ -134,6 +138,11 @@ impl Topic {
 
     pub fn subject(self, about: &Uid) -> String {
         format!("keyrail.v1.{}.{about}", self.route().0)
+    }
+
+    /// For a report, which says in its payload what it is about.
+    pub(crate) fn report_subject(self) -> String {
+        format!("keyrail.v1.{}.report", self.route().0)
     }
 
     fn wildcard(self) -> String {

@@ -50,6 +50,11 @@ impl Election {
         }
     }
 
+    /// This process's name in the Lease.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
     /// Pending while the Lease cannot be read or written. It does not matter who holds it.
     pub fn reachable(&self) -> &Check {
         &self.reachable

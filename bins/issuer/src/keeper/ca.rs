@@ -11,7 +11,8 @@ use kube::{Api, Client};
 
 use crate::{
     authorities::{Authorities, Store, data_of},
-    class::{CaSettings, Classes},
+    class::CaSettings,
+    classes::Classes,
     signing::needs_successor,
 };
 

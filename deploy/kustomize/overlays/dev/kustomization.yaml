@@ -6,6 +6,7 @@ resources:
 components:
   - ../../components/listener-crds
 images:
+  - {name: keyrail/conversion-webhook, newName: localhost/keyrail/conversion-webhook, newTag: dev}
   - {name: keyrail/csi-node, newName: localhost/keyrail/csi-node, newTag: dev}
   - {name: keyrail/issuer, newName: localhost/keyrail/issuer, newTag: dev}
   - {name: keyrail/listener-resolver, newName: localhost/keyrail/listener-resolver, newTag: dev}
@@ -13,7 +14,7 @@ images:
   - {name: nats, newName: localhost/nats, newTag: dev}
 patches:
   # The tests search these logs for secrets, so they should say all that they can.
-  - target: {labelSelector: "app.kubernetes.io/name in (csi-node, issuer, listener-resolver, provisioner)", group: apps}
+  - target: {labelSelector: "app.kubernetes.io/name notin (nats)", group: apps}
     patch: |
       - op: add
         path: /spec/template/spec/containers/0/env/-

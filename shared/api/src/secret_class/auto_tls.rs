@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -5,6 +7,9 @@ use super::{DurationText, Reference};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [
+    DurationText::rule("maxCertificateLifetime", None, Duration::from_secs(1), "allow at least 1s"),
+]))]
 pub struct AutoTls {
     /// The CA that signs.
     pub ca: Ca,
@@ -18,6 +23,12 @@ pub struct AutoTls {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [DurationText::rule(
+    "caCertificateLifetime",
+    Some("caCertificateRetirementDuration"),
+    Duration::from_secs(4),
+    "the retirement must be shorter than caCertificateLifetime, by at least 4s",
+)]))]
 pub struct Ca {
     /// The Secret that holds the CA's certificates and keys.
     pub secret: Reference,

@@ -1,0 +1,95 @@
+//! A watch of all classes.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::StreamExt;
+use keyrail_api::secret_class::{SecretClass, SecretClassStatus};
+use keyrail_bus::{Bus, issue::UNSUPPORTED, reports::ConversionState};
+use keyrail_kube::{Changes, Key, Mirror};
+use keyrail_runtime::Server;
+use keyrail_volume::{Notice, ObjectName, keys};
+use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard, runtime::watcher};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use crate::class::{BadClass, Class};
+
+const REPORTS_LAST: Duration = Duration::from_secs(20);
+
+pub struct Entry {
+    pub name: String,
+    pub generation: Option<i64>,
+    pub backend: Option<&'static str>,
+    pub status: SecretClassStatus,
+    pub class: Result<Arc<Class>, Notice>,
+}
+
+impl Entry {
+    fn new(object: DeserializeGuard<SecretClass>) -> Self {
+        let (name, generation, readable) = (object.name_any(), object.meta().generation, object.0.ok());
+        let backend = readable.as_ref().map(|class| class.spec.backend.name());
+        let status = readable.as_ref().and_then(|class| class.status.clone()).unwrap_or_default();
+        let class = readable.ok_or(BadClass::Unreadable).and_then(Class::parse).map(Arc::new).map_err(|fault| {
+            let reason = if matches!(fault, BadClass::Unsupported(_)) { UNSUPPORTED } else { "InvalidClass" };
+            Notice::new(reason, format_args!("SecretClass {name} cannot be used: {fault}"))
+        });
+        Self { name, generation, backend, status, class }
+    }
+}
+
+pub struct Classes {
+    mirror: Mirror<Entry>,
+    /// Classes that are stored in an old version can be listed only through the webhook.
+    conversion: Mutex<Option<ConversionState>>,
+}
+
+impl Classes {
+    pub fn start(server: &Server, client: Client) -> Self {
+        let mirror = Mirror::start("SecretClasses", Api::all(client), watcher::Config::default(), |class| {
+            Some(Entry::new(class))
+        });
+        server.readiness.require(mirror.loaded());
+        Self { mirror, conversion: Mutex::default() }
+    }
+
+    pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
+        let entry = self.mirror.get(&Key::global(name));
+        entry.ok_or_else(|| Notice::new("WaitingForClass", self.why_absent(name)))?.class.clone()
+    }
+
+    fn why_absent(&self, name: &ObjectName) -> String {
+        let Some(cause) = self.mirror.loaded().cause() else {
+            let fix = "create it, or name one from `kubectl get secretclasses`";
+            return format!("option {} is \"{name}\", and no such SecretClass exists: {fix}", keys::CLASS);
+        };
+        let advice = match &*self.conversion.lock() {
+            None => ". No conversion-webhook reports on the bus: check its Pod".to_owned(),
+            Some(ConversionState { trouble: Some(trouble), .. }) => format!(". conversion-webhook says that {trouble}"),
+            Some(_) => String::new(),
+        };
+        format!("the issuer has not listed SecretClasses yet ({cause}){advice}")
+    }
+
+    pub async fn hear_from_webhook(&self, bus: &Bus) {
+        let Ok(mut reports) = bus.reports().await else { return };
+        while let Some(report) =
+            timeout(REPORTS_LAST, reports.next()).await.map_or(Some(None), |report| report.map(Some))
+        {
+            if std::mem::replace(&mut *self.conversion.lock(), report.clone()) != report {
+                tracing::info!(?report, "conversion-webhook's state changed");
+            }
+        }
+    }
+
+    pub fn entries(&self) -> Vec<Arc<Entry>> {
+        self.mirror.values()
+    }
+
+    pub fn usable(&self) -> Vec<Arc<Class>> {
+        self.entries().iter().filter_map(|entry| entry.class.clone().ok()).collect()
+    }
+
+    pub fn changes(&self) -> Changes {
+        self.mirror.changes()
+    }
+}
