@@ -3,6 +3,7 @@
 //! Every exchange is one question and one prompt answer, which may be "not yet, because…".
 
 mod ask;
+pub mod classes;
 mod connection;
 pub mod credentials;
 pub mod issue;

@@ -1,4 +1,4 @@
-//! What binaries say of their own state, every few seconds. A report is advice, never authority.
+//! What binaries say of their own state. A report is advice, never authority.
 
 use async_nats::SubscribeError;
 use futures::{Stream, StreamExt};
@@ -24,7 +24,7 @@ impl Report for ConversionState {
 }
 
 impl Bus {
-    /// Sends a report, if it can. The next one makes up for it.
+    /// Sends a report, if it can. Nothing may depend on its arrival.
     pub async fn report<R: Report>(&self, report: &R) {
         if let (Ok(()), Ok(payload)) = (self.ensure_connected(), serde_json::to_vec(report)) {
             let _ = self.client.publish(R::TOPIC.report_subject(), payload.into()).await;

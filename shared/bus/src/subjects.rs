@@ -7,14 +7,18 @@ use keyrail_volume::Uid;
 /// A binary, as NATS knows it. All nodes share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Identity {
+    ClusterGate,
     ConversionWebhook,
     CsiNode,
     Issuer,
     ListenerResolver,
+    Provisioner,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
+    CanServe,
+    Placement,
     Issue,
     ListenersReady,
     ListenerAddresses,
@@ -23,17 +27,27 @@ pub enum Service {
 /// News that needs no answer. Its last token says what it is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
+    ClassChanged,
     ConversionState,
     ListenersChanged,
 }
 
 impl Identity {
-    pub const ALL: [Self; 4] = [Self::ConversionWebhook, Self::CsiNode, Self::Issuer, Self::ListenerResolver];
+    pub const ALL: [Self; 6] = [
+        Self::ClusterGate,
+        Self::ConversionWebhook,
+        Self::CsiNode,
+        Self::Issuer,
+        Self::ListenerResolver,
+        Self::Provisioner,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::ConversionWebhook => "conversion-webhook",
+            Self::ClusterGate => "cluster-gate",
             Self::CsiNode => "csi-node",
+            Self::Provisioner => "provisioner",
             Self::Issuer => "issuer",
             Self::ListenerResolver => "listener-resolver",
         }
@@ -77,11 +91,14 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 3] = [Self::Issue, Self::ListenersReady, Self::ListenerAddresses];
+    const ALL: [Self; 5] =
+        [Self::CanServe, Self::Placement, Self::Issue, Self::ListenersReady, Self::ListenerAddresses];
 
     fn route(self) -> (&'static str, &'static [Identity], Identity) {
-        use Identity::{CsiNode, Issuer, ListenerResolver};
+        use Identity::{ClusterGate, CsiNode, Issuer, ListenerResolver, Provisioner};
         match self {
+            Self::CanServe => ("can-serve", &[ClusterGate], Issuer),
+            Self::Placement => ("placement", &[Provisioner], Issuer),
             Self::Issue => ("issue", &[CsiNode], Issuer),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver),
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver),
@@ -119,11 +136,12 @@ impl Service {
 }
 
 impl Topic {
-    const ALL: [Self; 2] = [Self::ConversionState, Self::ListenersChanged];
+    const ALL: [Self; 3] = [Self::ClassChanged, Self::ConversionState, Self::ListenersChanged];
 
     fn route(self) -> (&'static str, Identity, &'static [Identity]) {
         match self {
             Self::ConversionState => ("conversion-state", Identity::ConversionWebhook, &[Identity::Issuer]),
+            Self::ClassChanged => ("class-changed", Identity::Issuer, &[Identity::ClusterGate, Identity::CsiNode]),
             Self::ListenersChanged => ("listeners-changed", Identity::ListenerResolver, &[Identity::CsiNode]),
         }
     }

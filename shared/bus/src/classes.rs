@@ -1,0 +1,53 @@
+//! What the issuer tells others about classes.
+
+use keyrail_volume::{ObjectName, PodId};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Question, Service,
+    listeners::{Present, Resolution},
+    reports::Report,
+    subjects::Topic,
+};
+
+/// Could this class serve a Pod in this namespace now? The answer says nothing of other namespaces' Secrets.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CanServe {
+    pub class: ObjectName,
+    pub namespace: ObjectName,
+}
+
+impl Question for CanServe {
+    const SERVICE: Service = Service::CanServe;
+    type Answer = Resolution<Present>;
+}
+
+/// On which nodes could this volume be mounted?
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WhichNodes {
+    pub pod: PodId,
+    pub volume: ObjectName,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    /// `None` for any node.
+    pub nodes: Option<Vec<String>>,
+}
+
+impl Question for WhichNodes {
+    const SERVICE: Service = Service::Placement;
+    type Answer = Resolution<Placement>;
+}
+
+/// What the class gives to volumes may have changed. Each issuer says so when it has seen the change itself.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ClassChanged {
+    pub class: ObjectName,
+    /// Set when only this namespace's volumes are affected.
+    pub namespace: Option<ObjectName>,
+}
+
+impl Report for ClassChanged {
+    const TOPIC: Topic = Topic::ClassChanged;
+}
