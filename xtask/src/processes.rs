@@ -33,7 +33,7 @@ struct Server {
 const SERVERS: [Server; 3] = [
     Server { name: "issuer", is_on_bus: true },
     Server { name: "listener-resolver", is_on_bus: true },
-    Server { name: "provisioner", is_on_bus: false },
+    Server { name: "provisioner", is_on_bus: true },
 ];
 
 /// The running processes. Dropping this ends them.

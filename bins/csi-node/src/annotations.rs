@@ -3,52 +3,67 @@
 //! The time is in the volume's record before the mount succeeds, so no crash can lose it, and no mount
 //! waits for the API server. The write also wakes a kubelet that has paused the Pod's sync.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use keyrail_api::pod::RESTART_ANNOTATION;
+use keyrail_api::pod::{MOUNTED_ANNOTATION, PodFacts, RESTART_ANNOTATION};
 use keyrail_kube::{annotate, work_off};
 use keyrail_volume::PodId;
 use kube::{Api, Client};
 
-use crate::{pods::Pods, store::Store};
+use crate::{
+    pods::Pods,
+    store::{Record, Store},
+};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Patch {
     pod: PodId,
-    key: String,
-    value: String,
+    annotations: BTreeMap<String, String>,
 }
 
 impl fmt::Display for Patch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "annotate Pod {} with {}", self.pod, self.key)
+        write!(f, "annotate Pod {}", self.pod)
     }
 }
 
 pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
     let due = || {
-        let wanted = store.records().into_iter().filter_map(|record| {
-            let (key, value) = (restart_key(&record.volume_id), restart_value(record.restart_at?));
-            let pod = pods.cached(&record.pod).filter(|pod| !pod.is_deleting)?;
-            // A time that someone has changed stays as they want it, unless it is too late.
-            let is_in_time = |set: &String| set.parse().is_ok_and(|set: Timestamp| Some(set) <= record.restart_at);
-            (!pod.restart_annotations.get(&key).is_some_and(is_in_time)).then(|| Patch {
-                pod: pod.id.clone(),
-                key,
-                value,
-            })
-        });
-        wanted.collect()
+        let mut patches: HashMap<PodId, BTreeMap<_, _>> = HashMap::new();
+        for record in store.records() {
+            if let Some(annotation) =
+                pods.cached(&record.pod).filter(|pod| !pod.is_deleting).and_then(|pod| missing(&record, &pod))
+            {
+                patches.entry(record.pod.clone()).or_default().extend([annotation]);
+            }
+        }
+        patches.into_iter().map(|(pod, annotations)| Patch { pod, annotations }).collect()
     };
-    let write = async |Patch { pod, key, value }: &Patch| {
+    let write = async |Patch { pod, annotations }: &Patch| {
         let api = Api::<Pod>::namespaced(client.clone(), pod.namespace.as_str());
-        annotate(&api, pod.name.as_str(), pod.uid.as_str(), &BTreeMap::from([(key.clone(), value.clone())])).await
+        annotate(&api, pod.name.as_str(), pod.uid.as_str(), annotations).await
     };
     let mut changes = store.changes();
     work_off(due, async || changes.changed().await.unwrap_or_default(), write).await;
+}
+
+fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {
+    let set = |key: &str| pod.annotations.get(key).and_then(|time| time.parse::<Timestamp>().ok());
+    match (record.times.restart_at, record.waited_until) {
+        // A time that someone has changed stays as they want it, unless it is too late.
+        (Some(restart), _) => Some((restart_key(&record.volume_id), restart_value(restart)))
+            .filter(|(key, _)| set(key).is_none_or(|set| set > restart)),
+        (None, Some(mounted)) => set(MOUNTED_ANNOTATION)
+            .is_none_or(|set| set < mounted)
+            .then(|| (MOUNTED_ANNOTATION.to_owned(), mounted.to_string())),
+        (None, None) => None,
+    }
 }
 
 fn restart_key(volume_id: &str) -> String {

@@ -3,24 +3,16 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keyrail_bus::issue::Content;
-use keyrail_pki::{Authority, KeyType, Leaf, PrivateKey, Usage, bundle};
-use keyrail_volume::{Notice, file_name::FileName, options::Options};
-use secrecy::ExposeSecret;
-use zeroize::Zeroizing;
+use keyrail_bus::issue::{Body, Content, Revision, Times};
+use keyrail_pki::{Authority, Certificate, KeyType, Leaf, PrivateKey, Usage, files::Tls};
+use keyrail_volume::{
+    Notice,
+    options::{Options, Password, PasswordSource, Renewal},
+};
+
+use crate::store::{Filling, Record};
 
 const THROWAWAY_LIFETIME: Duration = Duration::from_secs(300);
-
-pub struct File {
-    pub name: FileName,
-    pub bytes: Zeroizing<Vec<u8>>,
-}
-
-impl File {
-    pub fn new(name: &FileName, bytes: impl Into<Vec<u8>>) -> Self {
-        Self { name: name.clone(), bytes: Zeroizing::new(bytes.into()) }
-    }
-}
 
 /// What a volume is made from.
 pub struct Material {
@@ -30,7 +22,7 @@ pub struct Material {
 
 impl Material {
     /// For a deleting Pod that the issuer cannot serve. The CA's key is dropped here, so nobody trusts it.
-    pub fn self_signed(now: Timestamp) -> Result<Self, keyrail_pki::Error> {
+    pub fn self_signed(options: &Options, renewal: Renewal, now: Timestamp) -> Result<Self, keyrail_pki::Error> {
         let not_after = now + THROWAWAY_LIFETIME;
         let authority = Authority::generate("Keyrail throwaway", KeyType::P256, now, not_after)?;
         let key = PrivateKey::generate(KeyType::P256)?;
@@ -43,24 +35,37 @@ impl Material {
             now,
             not_after,
         })?;
-        let trust = vec![authority.certificate().clone()];
-        let content = Content { chain: vec![leaf], trust, renewal: None, restart_at: None, warnings: Vec::new() };
+        let password = if let PasswordSource::Typed(typed) = &options.output.password {
+            typed.clone()
+        } else {
+            Password::default()
+        };
+        let body = Body::Certificate { chain: vec![leaf], trust: vec![authority.certificate().clone()], password };
+        let content =
+            Content { body, renewal, revision: Revision::default(), times: Times::default(), warnings: Vec::new() };
         Ok(Self { content, key: Some(key) })
     }
 
-    pub fn render(&self, options: &Options) -> Result<Vec<File>, Notice> {
-        let (Content { chain, trust, .. }, names) = (&self.content, &options.pem_names);
-        let unusable = |cause| Notice::new("BadAnswer", format_args!("the issuer's answer is unusable: {cause}"));
-        if trust.is_empty() {
-            return Err(unusable("it trusts no CA"));
-        }
-        let mut files = vec![File::new(&names.trust, bundle(trust))];
-        if options.private_parts {
-            let fits = |key: &&PrivateKey| chain.first().is_some_and(|leaf| *leaf.public_key() == key.public_key());
-            let key = self.key.as_ref().filter(fits).ok_or_else(|| unusable("its certificate is for another key"))?;
-            files.push(File::new(&names.certificate, bundle(chain)));
-            files.push(File::new(&names.key, key.to_pem().expose_secret()));
-        }
-        Ok(files)
+    /// The files, and in `record` what there is to know about them.
+    pub fn render(&self, options: &Options, record: &mut Record) -> Result<Filling, Notice> {
+        let unusable = |cause: &dyn std::fmt::Display| {
+            Notice::new("BadAnswer", format_args!("the issuer's answer is unusable: {cause}"))
+        };
+        let (files, trust) = match &self.content.body {
+            Body::Certificate { trust, .. } if trust.is_empty() => return Err(unusable(&"it trusts no CA")),
+            Body::Files(files) if files.is_empty() => return Err(unusable(&"it has no files")),
+            Body::Files(files) => (files.clone(), None),
+            Body::Certificate { chain, trust, password } => {
+                let files = Tls { trust, chain, key: self.key.as_ref() }.files(&options.output, password);
+                // With a password that can change, the same trust need not make the same file.
+                let is_fixed = matches!(options.output.password, PasswordSource::Typed(_));
+                (
+                    files.map_err(|error| unusable(&error))?,
+                    is_fixed.then(|| trust.iter().map(Certificate::fingerprint).collect()),
+                )
+            }
+        };
+        (record.times, record.revision, record.trust) = (self.content.times, self.content.revision.clone(), trust);
+        Ok(Filling { files, key_access: options.output.key_access })
     }
 }

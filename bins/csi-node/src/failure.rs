@@ -20,6 +20,8 @@ pub enum Failure {
     StillWaiting(Notice),
     #[error("the Pod no longer exists")]
     PodIsGone,
+    #[error("the Pod is being deleted, and the volume's content cannot be had at once")]
+    PodIsDeleting,
     #[error("the volume was unpublished meanwhile")]
     Unpublished,
     #[error(transparent)]
@@ -41,7 +43,7 @@ impl Failure {
             Self::BadRequest(_) | Self::ForeignTarget(_) | Self::BadOptions(_) => "invalid",
             Self::Refused(_) => "refused",
             Self::StillWaiting(_) => "still_waiting",
-            Self::PodIsGone | Self::Unpublished => "gone",
+            Self::PodIsGone | Self::PodIsDeleting | Self::Unpublished => "gone",
             Self::Store(_) => "write_failed",
         }
     }
@@ -53,7 +55,7 @@ impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let code = match failure {
             Failure::BadRequest(_) | Failure::ForeignTarget(_) | Failure::BadOptions(_) => Code::InvalidArgument,
-            Failure::Refused(_) | Failure::StillWaiting(_) => Code::FailedPrecondition,
+            Failure::Refused(_) | Failure::StillWaiting(_) | Failure::PodIsDeleting => Code::FailedPrecondition,
             Failure::PodIsGone | Failure::Unpublished => Code::NotFound,
             Failure::Store(_) => Code::Internal,
         };

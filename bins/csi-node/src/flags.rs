@@ -1,9 +1,9 @@
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use clap::builder::BoolishValueParser;
 use keyrail_bus::BusFlags;
 use keyrail_runtime::ServerFlags;
-use keyrail_volume::ObjectName;
+use keyrail_volume::{ObjectName, duration};
 
 use crate::{store::Backing, target::KubeletDir};
 
@@ -34,6 +34,10 @@ pub struct Flags {
     #[arg(long, env = "KEYRAIL_TOKEN_FILE", default_value = "/var/run/keyrail/token/token")]
     pub token_file: PathBuf,
 
+    /// How often each volume is compared with its source, in case news of a change was lost
+    #[arg(long, env = "KEYRAIL_CHECK_EVERY", default_value = "5m", value_parser = parse_interval)]
+    pub check_every: Duration,
+
     #[command(flatten)]
     pub bus: BusFlags,
     #[command(flatten)]
@@ -44,6 +48,14 @@ impl Flags {
     pub fn backing(&self) -> Backing {
         if self.unprivileged { Backing::Disk } else { Backing::Tmpfs { size_limit: self.volume_size_limit } }
     }
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    let interval = duration::parse(text).map_err(|fix| fix.to_string())?;
+    (Duration::from_secs(1)..=duration::DAY)
+        .contains(&interval)
+        .then_some(interval)
+        .ok_or("write a time from `1s` to `1d`".to_owned())
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {

@@ -17,7 +17,7 @@ impl Keys {
 
     pub async fn take(&self, key_type: KeyType) -> Result<PrivateKey, Error> {
         // This takes microseconds, and a deleting Pod must not queue for it.
-        if key_type == KeyType::P256 {
+        if matches!(key_type, KeyType::P256 | KeyType::P384) {
             return PrivateKey::generate(key_type);
         }
         let core = self.cores.clone().acquire_owned().await;

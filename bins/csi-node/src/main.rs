@@ -11,6 +11,7 @@ mod metrics;
 mod node_name;
 mod pods;
 mod publish;
+mod renewal;
 mod request;
 mod source;
 mod store;
@@ -50,7 +51,8 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         stop: server.stop.clone(),
     });
     tokio::select! {
-        served = grpc::serve(&server, &flags.kubelet_dir, node, publisher.clone()) => served,
-        () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
-    }
+            served = grpc::serve(&server, &flags.kubelet_dir, node, publisher.clone()) => served,
+            () = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics).run() => Ok(()),
+    () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
+        }
 }

@@ -61,6 +61,6 @@ impl Pods {
     }
 }
 
-fn key(id: &PodId) -> Key {
+pub fn key(id: &PodId) -> Key {
     Key::new(&id.namespace, &id.name)
 }

@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_api::pod::{PodFacts, PodVolume};
-use keyrail_bus::{Notifications, issue::UNSUPPORTED};
+use keyrail_bus::{Notifications, UNAVAILABLE};
 use keyrail_runtime::CancellationToken;
 use keyrail_volume::{
     Notice, ObjectName,
-    options::{Options, Renewal},
+    options::{Format, Options, Renewal},
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -21,7 +21,7 @@ use crate::{
     pods::{Found, Pods},
     request::{NOT_IN_SPEC, Request},
     source::{NotServed, Order, Source},
-    store::{Condition, Record, Slot, Store},
+    store::{Condition, Filled, Record, Slot, Store},
 };
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -86,7 +86,8 @@ impl Call<'_> {
         volume.options.misspellings().chain(lockout(volume)).for_each(|warning| self.tell(&warning));
         let options = pod.options(volume).map_err(|faults| Failure::BadOptions(faults.into()))?;
         let mut record = Record::new(&self.request, &volume.name);
-        if condition == Condition::Unrecorded && self.slot.adopt(record.clone(), options.file_names()).await? {
+        let usual_names = options.output.file_names(options.output.format.unwrap_or(Format::TlsPem));
+        if condition == Condition::Unrecorded && self.slot.adopt(record.clone(), usual_names).await? {
             return Ok("adopted");
         }
 
@@ -94,16 +95,27 @@ impl Call<'_> {
             Obtained::Real(material) => (*material, "issued"),
             // Its containers may be running, and what is left of their files is better than a throwaway.
             Obtained::PodIsDeleting if self.slot.has_content().await? => return Ok("kept"),
-            Obtained::PodIsDeleting => self.throwaway(&volume.name, &options).await?,
+            Obtained::PodIsDeleting => self.throwaway(volume, &options).await?,
         };
-        let files = material.render(&options).map_err(Failure::Refused)?;
-        let by_kind = if volume.is_inline { Renewal::InPlace } else { Renewal::Restart };
-        record.renewal = options.renewal.or(material.content.renewal).unwrap_or(by_kind);
-        record.restart_at = material.content.restart_at;
+        let filling = material.render(&options, &mut record).map_err(Failure::Refused)?;
+        // Some backends' file names are known only now.
+        let names = filling.files.iter().map(|file| file.name.clone()).collect();
+        if condition == Condition::Unrecorded
+            && self.slot.adopt(Record::new(&self.request, &volume.name), names).await?
+        {
+            return Ok("adopted");
+        }
+        // The layout of a volume in use cannot change under its readers.
+        let in_use = self.publisher.store.record(&self.request.target).filter(|_| condition == Condition::Damaged);
+        record.renewal = in_use.map_or(material.content.renewal, |in_use| in_use.renewal);
+        record.waited_until = self.waiting.lock().is_some().then(Timestamp::now);
         material.content.warnings.iter().for_each(|warning| self.tell(warning));
-        match self.slot.publish(record, files).await {
-            Ok(true) => Ok(how),
-            Ok(false) => Err(Failure::Unpublished),
+        match self.slot.publish(record, filling).await {
+            Ok(Filled::Done { overwritten }) => {
+                overwritten.iter().for_each(|name| self.tell(&crate::renewal::overwritten(name)));
+                Ok(how)
+            }
+            Ok(Filled::Unpublished) => Err(Failure::Unpublished),
             // The kubelet does not wait for a first call before it removes a deleted Pod's directory.
             Err(error) if error.is_not_found() && how != "issued" => Err(Failure::PodIsGone),
             Err(error) => Err(error.into()),
@@ -119,8 +131,7 @@ impl Call<'_> {
             () = sleep_until(self.deadline) => {}
             () = self.publisher.stop.cancelled() => {}
         }
-        let unfinished =
-            || Notice::new("KeyrailUnavailable", "csi-node had to end the call early: the kubelet calls again");
+        let unfinished = || Notice::new(UNAVAILABLE, "csi-node had to end the call early: the kubelet calls again");
         Err(Failure::StillWaiting(self.waiting.lock().take().map_or_else(unfinished, |(cause, _)| cause)))
     }
 
@@ -131,10 +142,7 @@ impl Call<'_> {
                 Ok(Found::NotOurs) => return Err(NOT_IN_SPEC),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
                 Err(error) => {
-                    self.wait_for(Notice::new(
-                        "KeyrailUnavailable",
-                        format_args!("csi-node cannot read the Pod: {error}"),
-                    ));
+                    self.wait_for(Notice::new(UNAVAILABLE, format_args!("csi-node cannot read the Pod: {error}")));
                 }
             }
             sleep(ASK_EVERY).await;
@@ -175,17 +183,23 @@ impl Call<'_> {
         }
     }
 
-    async fn throwaway(&self, volume: &ObjectName, options: &Options) -> Result<(Material, &'static str), Failure> {
-        let mut order = Order { pod: &self.request.pod, volume, options, key: None };
-        let asking = timeout(THROWAWAY_PATIENCE, self.publisher.source.for_deleting_pod(&mut order));
-        match tokio::join!(asking, sleep(KUBELET_LAG)).0 {
-            Ok(Ok(material)) => Ok((material, "throwaway")),
-            Ok(Err(NotServed::Refused(cause))) if cause.reason == UNSUPPORTED => Err(Failure::Refused(cause)),
-            _ => match Material::self_signed(Timestamp::now()) {
-                Ok(material) => Ok((material, "self_signed")),
-                Err(error) => Err(Failure::Refused(Notice::new("KeyFailed", error))),
-            },
+    async fn throwaway(&self, volume: &PodVolume, options: &Options) -> Result<(Material, &'static str), Failure> {
+        let (source, mut order) =
+            (&self.publisher.source, Order { pod: &self.request.pod, volume: &volume.name, options, key: None });
+        if let (Ok(Ok(material)), ()) =
+            tokio::join!(timeout(THROWAWAY_PATIENCE, source.for_deleting_pod(&mut order)), sleep(KUBELET_LAG))
+        {
+            return Ok((material, "throwaway"));
         }
+        if options.output.format == Some(Format::Kerberos) || source.gives_files(&options.class) {
+            return Err(Failure::PodIsDeleting);
+        }
+        let signed = Material::self_signed(
+            options,
+            options.renewal.unwrap_or(Renewal::by_default(volume.is_inline)),
+            Timestamp::now(),
+        );
+        Ok((signed.map_err(|error| Failure::Refused(Notice::new("KeyFailed", error)))?, "self_signed"))
     }
 
     fn wait_for(&self, cause: Notice) {
@@ -204,7 +218,7 @@ impl Call<'_> {
     }
 }
 
-async fn next(news: &mut Option<Notifications>) {
+pub async fn next(news: &mut Option<Notifications>) {
     match news {
         Some(news) => news.next().await,
         None => std::future::pending().await,

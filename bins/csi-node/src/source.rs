@@ -2,9 +2,10 @@
 
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
+use jiff::Timestamp;
 use keyrail_bus::{
     Bus, Notifications,
-    issue::{Issue, Verdict},
+    issue::{Body, Issue, Revision, Verdict},
     listeners::{AreListenersReady, ListenerVolumes},
     subjects::Topic,
 };
@@ -18,11 +19,11 @@ use crate::{content::Material, keys::Keys};
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Source {
-    bus: Bus,
+    pub bus: Bus,
     token_file: PathBuf,
     keys: Keys,
-    /// What each class last asked for, which saves a round trip.
-    key_types: Mutex<HashMap<ObjectName, KeyType>>,
+    /// The key that each class last asked for, which saves a round trip. `None` for a class that gives files.
+    key_types: Mutex<HashMap<ObjectName, Option<KeyType>>>,
 }
 
 /// One volume's wish, kept between attempts so that its key is made only once.
@@ -39,6 +40,14 @@ pub enum NotServed {
     PodIsDeleting,
 }
 
+pub enum Freshness {
+    Current,
+    /// From `by` on, peers may have certificates that the volume does not trust.
+    Stale {
+        by: Option<Timestamp>,
+    },
+}
+
 impl Source {
     pub fn new(bus: Bus, token_file: PathBuf, keys: Keys) -> Self {
         Self { bus, token_file, keys, key_types: Mutex::default() }
@@ -47,12 +56,25 @@ impl Source {
     /// One attempt for a live Pod. No key is made while it waits for its listeners.
     pub async fn for_live_pod(&self, order: &mut Order<'_>) -> Result<Material, NotServed> {
         self.check_listeners(order).await.map_err(NotServed::Waiting)?;
-        let expected = self.key_types.lock().get(&order.options.class).copied();
+        let expected = self.key_types.lock().get(&order.options.class).copied().flatten();
         self.ask_issuer(order, expected, false).await
     }
 
     pub async fn for_deleting_pod(&self, order: &mut Order<'_>) -> Result<Material, NotServed> {
         self.ask_issuer(order, Some(KeyType::P256), true).await
+    }
+
+    /// Whether the class has been seen to give something other than a certificate for our own key.
+    pub fn gives_files(&self, class: &ObjectName) -> bool {
+        self.key_types.lock().get(class) == Some(&None)
+    }
+
+    pub async fn check(&self, order: &Order<'_>, held: &Revision) -> Result<Freshness, NotServed> {
+        let question = Issue { check: Some(held.clone()), ..self.question(order, false)? };
+        match self.ask(order, &question).await? {
+            Verdict::Changed { by } => Ok(Freshness::Stale { by }),
+            _ => Ok(Freshness::Current),
+        }
     }
 
     /// News of the Pod's listeners, if the volume has any and the bus is up.
@@ -77,30 +99,48 @@ impl Source {
         pod_is_deleting: bool,
     ) -> Result<Material, NotServed> {
         for _with_the_key_it_asked_for in [false, true] {
-            if let Some(key_type) = key_type.filter(|_| order.options.private_parts) {
+            if let Some(key_type) = key_type.filter(|_| order.options.output.private_parts) {
                 self.provide_key(order, key_type).await.map_err(NotServed::Refused)?;
             }
-            let question = Issue {
-                token: self.token().map_err(NotServed::Waiting)?,
-                pod: order.pod.clone(),
-                volume: order.volume.clone(),
-                public_key: order.key.as_ref().map(PrivateKey::public_key),
-                pod_is_deleting,
-            };
-            match self.bus.ask_sealed(&question, PATIENCE).await.map_err(|error| NotServed::Waiting(error.into()))? {
+            match self.ask(order, &self.question(order, pod_is_deleting)?).await? {
                 Verdict::Issued(content) => return Ok(Material { content, key: order.key.take() }),
-                Verdict::NeedsKey(needed) => {
-                    self.key_types.lock().insert(order.options.class.clone(), needed);
-                    key_type = Some(needed);
-                }
-                Verdict::PodIsDeleting => return Err(NotServed::PodIsDeleting),
-                Verdict::Waiting(cause) => return Err(NotServed::Waiting(cause)),
-                Verdict::Refused(cause) => return Err(NotServed::Refused(cause)),
+                Verdict::NeedsKey(needed) => key_type = Some(needed),
+                _ => break,
             }
         }
         let cause =
             format_args!("waiting for the issuers to agree on the key type of SecretClass {}", order.options.class);
         Err(NotServed::Waiting(Notice::new("WaitingForClass", cause)))
+    }
+
+    fn question(&self, order: &Order<'_>, pod_is_deleting: bool) -> Result<Issue, NotServed> {
+        Ok(Issue {
+            token: self.token().map_err(NotServed::Waiting)?,
+            pod: order.pod.clone(),
+            volume: order.volume.clone(),
+            public_key: order.key.as_ref().map(PrivateKey::public_key),
+            pod_is_deleting,
+            check: None,
+        })
+    }
+
+    /// The verdict, unless it is one that ends the attempt.
+    async fn ask(&self, order: &Order<'_>, question: &Issue) -> Result<Verdict, NotServed> {
+        let verdict =
+            self.bus.ask_sealed(question, PATIENCE).await.map_err(|error| NotServed::Waiting(error.into()))?;
+        let learnt = match &verdict {
+            Verdict::NeedsKey(needed) => Some(Some(*needed)),
+            Verdict::Issued(content) if matches!(content.body, Body::Files(_)) => Some(None),
+            Verdict::WaitingForFiles(_) => Some(None),
+            _ => None,
+        };
+        self.key_types.lock().extend(learnt.map(|key_type| (order.options.class.clone(), key_type)));
+        match verdict {
+            Verdict::PodIsDeleting => Err(NotServed::PodIsDeleting),
+            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) => Err(NotServed::Waiting(cause)),
+            Verdict::Refused(cause) => Err(NotServed::Refused(cause)),
+            other => Ok(other),
+        }
     }
 
     async fn provide_key(&self, order: &mut Order<'_>, key_type: KeyType) -> Result<(), Notice> {

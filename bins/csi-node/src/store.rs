@@ -18,11 +18,12 @@ use std::{
 };
 
 pub use backing::Backing;
+pub use files::Filling;
 use keyrail_volume::DRIVER;
 use parking_lot::Mutex;
 pub use record::Record;
 use record::{Records, Stage};
-pub use slot::{Condition, Slot};
+pub use slot::{Condition, Filled, Slot};
 use tokio::sync::watch;
 
 use crate::target::{KubeletDir, Target};
@@ -103,6 +104,10 @@ impl Store {
     /// The records of the volumes that have been published.
     pub fn records(&self) -> Vec<Arc<Record>> {
         self.records.all().into_iter().filter(|record| record.stage != Stage::Creating).collect()
+    }
+
+    pub fn record(&self, target: &Target) -> Option<Arc<Record>> {
+        self.records.get(target).filter(|record| record.stage != Stage::Creating)
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {

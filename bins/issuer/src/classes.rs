@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use keyrail_api::secret_class::{SecretClass, SecretClassStatus};
-use keyrail_bus::{Bus, issue::UNSUPPORTED, reports::ConversionState};
+use keyrail_bus::{Bus, reports::ConversionState};
 use keyrail_kube::{Changes, Key, Mirror};
 use keyrail_runtime::Server;
 use keyrail_volume::{Notice, ObjectName, keys};
@@ -29,10 +29,10 @@ impl Entry {
         let (name, generation, readable) = (object.name_any(), object.meta().generation, object.0.ok());
         let backend = readable.as_ref().map(|class| class.spec.backend.name());
         let status = readable.as_ref().and_then(|class| class.status.clone()).unwrap_or_default();
-        let class = readable.ok_or(BadClass::Unreadable).and_then(Class::parse).map(Arc::new).map_err(|fault| {
-            let reason = if matches!(fault, BadClass::Unsupported(_)) { UNSUPPORTED } else { "InvalidClass" };
-            Notice::new(reason, format_args!("SecretClass {name} cannot be used: {fault}"))
-        });
+        let class =
+            readable.ok_or(BadClass::Unreadable).and_then(Class::parse).map(Arc::new).map_err(|fault| {
+                Notice::new("InvalidClass", format_args!("SecretClass {name} cannot be used: {fault}"))
+            });
         Self { name, generation, backend, status, class }
     }
 }
@@ -55,6 +55,15 @@ impl Classes {
     pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
         let entry = self.mirror.get(&Key::global(name));
         entry.ok_or_else(|| Notice::new("WaitingForClass", self.why_absent(name)))?.class.clone()
+    }
+
+    /// The class, if `namespace` may use it.
+    pub fn get_for(&self, name: &ObjectName, namespace: &ObjectName) -> Result<Arc<Class>, Notice> {
+        self.get(name).and_then(|class| class.policy.admit(name, namespace).map(|()| class))
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.mirror.loaded().cause().is_none()
     }
 
     fn why_absent(&self, name: &ObjectName) -> String {

@@ -4,14 +4,14 @@ mod bus;
 mod ca;
 mod class_status;
 mod default_class;
+mod trust_stores;
 
 use std::{sync::Arc, time::Duration};
 
 use keyrail_runtime::Server;
 use keyrail_volume::{ObjectName, duration};
-use kube::Client;
 
-use crate::{authorities::Authorities, classes::Classes};
+use crate::Knowledge;
 
 #[derive(Clone, clap::Args)]
 pub struct KeeperFlags {
@@ -30,22 +30,14 @@ pub struct KeeperFlags {
 }
 
 pub struct Keeper {
-    client: Client,
     namespace: String,
     flags: KeeperFlags,
-    classes: Arc<Classes>,
-    authorities: Arc<Authorities>,
+    known: Arc<Knowledge>,
 }
 
 impl Keeper {
-    pub fn new(
-        server: &Server,
-        client: Client,
-        flags: KeeperFlags,
-        classes: Arc<Classes>,
-        authorities: Arc<Authorities>,
-    ) -> Self {
-        Self { client, namespace: server.namespace.clone(), flags, classes, authorities }
+    pub fn new(server: &Server, flags: KeeperFlags, known: Arc<Knowledge>) -> Self {
+        Self { namespace: server.namespace.clone(), flags, known }
     }
 
     pub async fn run(&self) {
@@ -53,14 +45,15 @@ impl Keeper {
             if self.flags.default_class {
                 let ca_namespace =
                     self.flags.default_ca_namespace.as_ref().map_or(&*self.namespace, ObjectName::as_str);
-                default_class::ensure(&self.client, ca_namespace).await;
+                default_class::ensure(&self.known.client, ca_namespace).await;
             }
         };
         tokio::join!(
             default_class,
-            bus::keep(&self.client, &self.namespace, self.flags.internal_lifetime),
-            ca::keep(&self.client, &self.classes, &self.authorities),
-            class_status::keep(&self.client, &self.classes, &self.authorities),
+            bus::keep(&self.known.client, &self.namespace, self.flags.internal_lifetime),
+            ca::keep(&self.known),
+            class_status::keep(&self.known),
+            trust_stores::keep(&self.known),
         );
     }
 }

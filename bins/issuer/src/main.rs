@@ -1,14 +1,17 @@
 //! Decides what a volume may contain, and signs. The Lease holder also keeps CAs and bus identities.
 
-mod authorities;
+mod advice;
+mod backend;
 mod caller;
 mod class;
 mod classes;
 mod desk;
 mod domain;
 mod keeper;
+mod order;
 mod pods;
-mod signing;
+mod policy;
+mod watches;
 
 use std::{process::ExitCode, sync::Arc};
 
@@ -19,7 +22,7 @@ use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use crate::{authorities::Authorities, caller::Callers, classes::Classes, desk::Desk, keeper::Keeper};
+use crate::{backend::Backends, caller::Callers, classes::Classes, desk::Desk, keeper::Keeper, pods::Pods};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -40,6 +43,14 @@ struct Flags {
     server: ServerFlags,
 }
 
+/// What every replica keeps in memory, and every part of it reads.
+pub struct Knowledge {
+    client: kube::Client,
+    classes: Classes,
+    pods: Arc<Pods>,
+    backends: Backends,
+}
+
 fn main() -> ExitCode {
     let flags = Flags::parse();
     keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
@@ -49,27 +60,27 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     let bus = Bus::connect(Identity::Issuer, flags.bus, &server.namespace).await?;
     server.readiness.require(bus.connected());
-    let classes = Arc::new(Classes::start(&server, client.clone()));
-    let authorities = Arc::new(Authorities::new(client.clone()));
+    let pods = Arc::new(Pods::start(&server, client.clone()));
+    let (classes, backends) =
+        (Classes::start(&server, client.clone()), Backends::start(&server, &client, pods.clone()));
+    let known = Arc::new(Knowledge { client: client.clone(), classes, pods, backends });
     let callers = Callers::new(client.clone(), &server.namespace, &flags.node_service_account);
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
-    let desk = Arc::new(Desk::start(
-        &server,
-        client.clone(),
-        bus.clone(),
-        callers,
-        classes.clone(),
-        authorities.clone(),
-        domain,
-    ));
+    let desk = Arc::new(Desk::start(&server, known.clone(), bus.clone(), callers, domain));
+    let (keeper, election) =
+        (Keeper::new(&server, flags.keeper, known.clone()), Election::new(&server, client, "issuer"));
 
-    let keeper = Keeper::new(&server, client.clone(), flags.keeper, classes.clone(), authorities.clone());
-    let election = Election::new(&server, client, "issuer");
-    let (served, (), _) = tokio::join!(
-        bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question)),
-        election.lead(|| keeper.run()),
-        server.stop.run_until_cancelled(join(authorities.follow(&classes), classes.hear_from_webhook(&bus))),
-    );
-    Ok(served?)
+    let (for_gate, for_provisioner) = (known.clone(), known.clone());
+    let answering = async {
+        tokio::try_join!(
+            bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question)),
+            bus.serve(&server.stop, move |question| advice::can_serve(for_gate.clone(), question)),
+            bus.serve(&server.stop, move |question| advice::which_nodes(for_provisioner.clone(), question)),
+        )
+    };
+    let listening = join(advice::announce_changes(&known, &bus), known.classes.hear_from_webhook(&bus));
+    let (answered, (), _) =
+        tokio::join!(answering, election.lead(|| keeper.run()), server.stop.run_until_cancelled(listening));
+    Ok(answered.map(drop)?)
 }

@@ -1,11 +1,11 @@
 //! The Pods that have Keyrail volumes.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_kube::{CallError, Key, Mirror, call};
 use keyrail_runtime::Server;
-use keyrail_volume::PodId;
+use keyrail_volume::{ObjectName, PodId, options::Options};
 use kube::{Api, Client, runtime::watcher};
 
 pub struct Pods {
@@ -19,6 +19,20 @@ impl Pods {
         let mirror = Mirror::start("Pods", Api::<PodView>::all(client.clone()), scheduled, |pod| pod.facts());
         server.readiness.require(mirror.loaded());
         Self { client, mirror }
+    }
+
+    /// The longest lifetime that any Pod asks of `class`, or `None` while that is not known.
+    pub fn longest_lifetime(&self, class: &ObjectName) -> Option<Duration> {
+        let pods = self.mirror.loaded().cause().is_none().then(|| self.mirror.values())?;
+        let options =
+            pods.iter().flat_map(|pod| &pod.volumes).filter_map(|volume| Options::parse(&volume.options).ok());
+        Some(
+            options
+                .filter(|options| options.class == *class)
+                .map(|options| options.lifetime.wanted())
+                .max()
+                .unwrap_or_default(),
+        )
     }
 
     /// The Pod, from memory unless the node has seen something that our watch has not shown yet.

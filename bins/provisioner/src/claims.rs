@@ -5,22 +5,29 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use k8s_openapi::{
     api::core::v1::{
         CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
+        VolumeNodeAffinity,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
+use keyrail_bus::classes::WhichNodes;
 use keyrail_kube::{
     CallError, Mirror, call,
     event::{Reporter, Told},
     work_off,
 };
 use keyrail_runtime::Server;
-use keyrail_volume::{DRIVER, keys, options::RawOptions};
+use keyrail_volume::{
+    DRIVER, Notice, ObjectName, PodId, keys,
+    options::{Options, RawOptions},
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{ObjectMeta, PostParams},
     runtime::watcher,
 };
 use prometheus_client::metrics::counter::Counter;
+
+use crate::placement::Placer;
 
 /// Kubernetes sets this on a claim when it is the named provisioner's turn.
 const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
@@ -30,15 +37,17 @@ pub struct Binder {
     unbound: Mirror<Claim>,
     volumes: Api<PersistentVolume>,
     reporter: Reporter,
+    placer: Placer,
     created: Counter,
 }
 
 impl Binder {
-    pub fn start(server: &Server, client: Client) -> Self {
+    pub fn start(server: &Server, client: Client, placer: Placer) -> Self {
         let unbound = Mirror::start("claims", Api::all(client.clone()), watcher::Config::default(), Claim::if_unbound);
         server.readiness.require(unbound.loaded());
         Self {
             unbound,
+            placer,
             volumes: Api::all(client.clone()),
             reporter: Reporter { client, component: "keyrail-provisioner", node: None },
             created: server.metrics.add("provisioner_volumes_created", "PersistentVolumes created", Counter::default()),
@@ -55,11 +64,30 @@ impl Binder {
         .await;
     }
 
+    async fn affinity(&self, claim: &Claim) -> Result<Option<VolumeNodeAffinity>, (WhichNodes, Notice)> {
+        let (Some((pod, volume)), Ok(options)) = (claim.user.clone(), Options::parse(&claim.options.iter().collect()))
+        else {
+            return Ok(None);
+        };
+        let question = WhichNodes { pod, volume };
+        self.placer.affinity(&options, &question).await.map_err(|cause| (question, cause))
+    }
+
     async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
         if let Some(fault) = claim.fault {
             return self.reporter.warn(&claim.reference(), "InvalidClaim", fault).await.map(|()| claim.told.note());
         }
-        match call(self.volumes.create(&PostParams::default(), &claim.volume())).await {
+        let affinity = match self.affinity(claim).await {
+            Ok(affinity) => affinity,
+            // Tried again after the usual rest.
+            Err((WhichNodes { pod, volume }, cause)) => {
+                return self
+                    .reporter
+                    .warn(&keyrail_api::pod::reference(&pod), &cause.reason, &format!("volume {volume}: {cause}"))
+                    .await;
+            }
+        };
+        match call(self.volumes.create(&PostParams::default(), &claim.volume(affinity))).await {
             Ok(volume) => {
                 tracing::info!(claim.namespace, claim.name, volume = volume.name_any(), "created a volume");
                 self.created.inc();
@@ -84,6 +112,8 @@ struct Claim {
     access_modes: Option<Vec<String>>,
     size: Option<String>,
     options: BTreeMap<String, String>,
+    /// The Pod that owns it, and that Pod's name for the volume.
+    user: Option<(PodId, ObjectName)>,
     /// Why no Pod could ever mount it.
     fault: Option<&'static str>,
     told: Told,
@@ -92,10 +122,21 @@ struct Claim {
 impl Claim {
     fn if_unbound(claim: PersistentVolumeClaim) -> Option<Self> {
         let is_ours = claim.annotations().get(PROVISIONER).is_some_and(|provisioner| provisioner == DRIVER);
-        let has_pod = claim
+        let owner = claim
             .owner_references()
             .iter()
-            .any(|owner| owner.controller == Some(true) && owner.api_version == "v1" && owner.kind == "Pod");
+            .find(|it| it.controller == Some(true) && it.api_version == "v1" && it.kind == "Pod");
+        let (has_pod, user) = (
+            owner.is_some(),
+            owner.and_then(|owner| {
+                let pod = PodId {
+                    namespace: claim.namespace()?.parse().ok()?,
+                    name: owner.name.parse().ok()?,
+                    uid: owner.uid.parse().ok()?,
+                };
+                Some((pod, claim.name_any().strip_prefix(&format!("{}-", owner.name))?.parse().ok()?))
+            }),
+        );
         let (metadata, spec) = (claim.metadata, claim.spec?);
         if !is_ours || metadata.deletion_timestamp.is_some() || spec.volume_name.is_some_and(|name| !name.is_empty()) {
             return None;
@@ -117,6 +158,7 @@ impl Claim {
             access_modes: spec.access_modes,
             size: spec.resources.and_then(|resources| resources.requests?.remove("storage")).map(|size| size.0),
             options: metadata.annotations.into_iter().flatten().collect::<RawOptions>().into_map(),
+            user,
             fault,
             told: Told::default(),
         })
@@ -133,7 +175,7 @@ impl Claim {
         }
     }
 
-    fn volume(&self) -> PersistentVolume {
+    fn volume(&self, node_affinity: Option<VolumeNodeAffinity>) -> PersistentVolume {
         // Keyrail reads options from the Pod. They are copied so that secret-operator could mount the volume too.
         let mut attributes = self.options.clone();
         attributes.insert(keys::CLAIM_NAME.to_owned(), self.name.clone());
@@ -145,6 +187,7 @@ impl Claim {
             },
             spec: Some(PersistentVolumeSpec {
                 claim_ref: Some(self.reference()),
+                node_affinity,
                 storage_class_name: self.storage_class.clone(),
                 access_modes: self.access_modes.clone(),
                 capacity: self.size.clone().map(|size| [("storage".to_owned(), Quantity(size))].into()),
@@ -189,7 +232,7 @@ mod tests {
 
     #[test]
     fn a_volume_names_its_real_claim_whatever_the_annotations_say() {
-        let attributes = claim(|_| {}).unwrap().volume().spec.unwrap().csi.unwrap().volume_attributes;
+        let attributes = claim(|_| {}).unwrap().volume(None).spec.unwrap().csi.unwrap().volume_attributes;
         assert_eq!(json!(attributes), json!({keys::CLASS: "tls", keys::CLAIM_NAME: "web-tls"}));
     }
 

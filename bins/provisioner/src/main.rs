@@ -3,11 +3,13 @@
 //! It does not judge a claim's options. The mount does, where a fault can be shown on the Pod.
 
 mod claims;
+mod placement;
 mod volumes;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 
@@ -15,16 +17,20 @@ use keyrail_runtime::{Server, ServerFlags};
 #[command(version, about)]
 struct Flags {
     #[command(flatten)]
+    bus: BusFlags,
+    #[command(flatten)]
     server: ServerFlags,
 }
 
 fn main() -> ExitCode {
-    keyrail_runtime::run(Flags::parse().server, serve)
+    let flags = Flags::parse();
+    keyrail_runtime::run(flags.server, async |server| serve(server, flags.bus).await)
 }
 
-async fn serve(server: Server) -> anyhow::Result<()> {
+async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    let binder = claims::Binder::start(&server, client.clone());
+    let bus = Bus::connect(Identity::Provisioner, bus, &server.namespace).await?;
+    let binder = claims::Binder::start(&server, client.clone(), placement::Placer::start(&server, client.clone(), bus));
     let reclaimer = volumes::Reclaimer::start(&server, client.clone());
     let election = Election::new(&server, client, "provisioner");
     server.readiness.require(election.reachable());

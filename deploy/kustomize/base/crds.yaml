@@ -136,7 +136,19 @@ spec:
                             oneOf:
                             - required:
                               - rsa
+                            - required:
+                              - ecdsa
                             properties:
+                              ecdsa:
+                                properties:
+                                  curve:
+                                    enum:
+                                    - P-256
+                                    - P-384
+                                    type: string
+                                required:
+                                - curve
+                                type: object
                               rsa:
                                 properties:
                                   length:
@@ -222,7 +234,19 @@ spec:
                         oneOf:
                         - required:
                           - rsa
+                        - required:
+                          - ecdsa
                         properties:
+                          ecdsa:
+                            properties:
+                              curve:
+                                enum:
+                                - P-256
+                                - P-384
+                                type: string
+                            required:
+                            - curve
+                            type: object
                           rsa:
                             properties:
                               length:
@@ -365,6 +389,43 @@ spec:
                     - realmName
                     type: object
                 type: object
+              policy:
+                description: >-
+                  Who may use the class, and for which names. Unset, anyone may, for the names of
+                  their scopes.
+                nullable: true
+                properties:
+                  dnsNames:
+                    description: |-
+                      What volumes may ask for with `keyrail.dev/dns-names`. `*` stands for text within one label, and
+                      `{namespace}` for the Pod's.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  ipRanges:
+                    description: >-
+                      The ranges, in CIDR form, that an IP address must be in to be named. Unset, any
+                      may be.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  namespaces:
+                    description: >-
+                      The namespaces that may use the class. `*` in a name stands for any text.
+                      Unset, all may.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  spiffeTrustDomain:
+                    description: >-
+                      Lets volumes ask, with `keyrail.dev/spiffe`, for
+                      `spiffe://<this>/ns/<namespace>/sa/<ServiceAccount>`.
+                    nullable: true
+                    type: string
+                type: object
               renewal:
                 description: >-
                   How a volume's content is kept current, which decides how its files are laid
@@ -415,6 +476,28 @@ spec:
                   - type
                   type: object
                 type: array
+              rotation:
+                description: The last rotation that was asked for.
+                nullable: true
+                properties:
+                  message:
+                    type: string
+                  phase:
+                    enum:
+                    - Refused
+                    - Requested
+                    - Publishing
+                    - Replacing
+                    - Complete
+                    type: string
+                  request:
+                    description: The value of the annotation `keyrail.dev/rotate-ca`.
+                    type: string
+                required:
+                - message
+                - phase
+                - request
+                type: object
             type: object
         required:
         - spec
@@ -538,7 +621,19 @@ spec:
                             oneOf:
                             - required:
                               - rsa
+                            - required:
+                              - ecdsa
                             properties:
+                              ecdsa:
+                                properties:
+                                  curve:
+                                    enum:
+                                    - P-256
+                                    - P-384
+                                    type: string
+                                required:
+                                - curve
+                                type: object
                               rsa:
                                 properties:
                                   length:
@@ -624,7 +719,19 @@ spec:
                         oneOf:
                         - required:
                           - rsa
+                        - required:
+                          - ecdsa
                         properties:
+                          ecdsa:
+                            properties:
+                              curve:
+                                enum:
+                                - P-256
+                                - P-384
+                                type: string
+                            required:
+                            - curve
+                            type: object
                           rsa:
                             properties:
                               length:
@@ -767,6 +874,43 @@ spec:
                     - realmName
                     type: object
                 type: object
+              policy:
+                description: >-
+                  Who may use the class, and for which names. Unset, anyone may, for the names of
+                  their scopes.
+                nullable: true
+                properties:
+                  dnsNames:
+                    description: |-
+                      What volumes may ask for with `keyrail.dev/dns-names`. `*` stands for text within one label, and
+                      `{namespace}` for the Pod's.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  ipRanges:
+                    description: >-
+                      The ranges, in CIDR form, that an IP address must be in to be named. Unset, any
+                      may be.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  namespaces:
+                    description: >-
+                      The namespaces that may use the class. `*` in a name stands for any text.
+                      Unset, all may.
+                    items:
+                      type: string
+                    nullable: true
+                    type: array
+                  spiffeTrustDomain:
+                    description: >-
+                      Lets volumes ask, with `keyrail.dev/spiffe`, for
+                      `spiffe://<this>/ns/<namespace>/sa/<ServiceAccount>`.
+                    nullable: true
+                    type: string
+                type: object
               renewal:
                 description: >-
                   How a volume's content is kept current, which decides how its files are laid
@@ -817,6 +961,28 @@ spec:
                   - type
                   type: object
                 type: array
+              rotation:
+                description: The last rotation that was asked for.
+                nullable: true
+                properties:
+                  message:
+                    type: string
+                  phase:
+                    enum:
+                    - Refused
+                    - Requested
+                    - Publishing
+                    - Replacing
+                    - Complete
+                    type: string
+                  request:
+                    description: The value of the annotation `keyrail.dev/rotate-ca`.
+                    type: string
+                required:
+                - message
+                - phase
+                - request
+                type: object
             type: object
         required:
         - spec
@@ -824,5 +990,102 @@ spec:
         type: object
     served: true
     storage: false
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: truststores.secrets.stackable.tech
+spec:
+  group: secrets.stackable.tech
+  names:
+    kind: TrustStore
+    plural: truststores
+    singular: truststore
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.secretClassName
+      name: Class
+      type: string
+    - jsonPath: .status.conditions[0].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[0].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Keeps what a SecretClass trusts in a ConfigMap or Secret of the same name.
+        properties:
+          spec:
+            properties:
+              format:
+                description: Unset, it is the backend's own.
+                enum:
+                - tls-pem
+                - tls-pkcs12
+                - kerberos
+                - null
+                nullable: true
+                type: string
+              secretClassName:
+                type: string
+              targetKind:
+                default: ConfigMap
+                enum:
+                - Secret
+                - ConfigMap
+                type: string
+              tlsPemCaName:
+                default: ca.crt
+                description: The key of the bundle in format `tls-pem`.
+                type: string
+            required:
+            - secretClassName
+            type: object
+          status:
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      description: "`True` or `False`."
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        title: TrustStore
+        type: object
+    served: true
+    storage: true
     subresources:
       status: {}

@@ -17,6 +17,9 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  - apiGroups: [secrets.stackable.tech]
+    resources: [secretclasses]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -70,6 +73,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: provisioner
+        keyrail.dev/bus-identity: provisioner
     spec:
       serviceAccountName: provisioner
       priorityClassName: keyrail
@@ -115,6 +119,14 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+          volumeMounts:
+            - {name: bus, mountPath: /var/run/keyrail/bus, readOnly: true}
+      volumes:
+        - name: bus
+          secret:
+            secretName: bus-provisioner
+            # The issuer writes it, so it is not there at first.
+            optional: true
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -5,3 +5,4 @@ pub mod listeners;
 pub mod node;
 pub mod pod;
 pub mod secret_class;
+pub mod trust_store;

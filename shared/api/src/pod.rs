@@ -14,11 +14,15 @@ pub use view::PodView;
 /// Stackable's commons-operator evicts a Pod at the earliest time under a key that starts with this.
 pub const RESTART_ANNOTATION: &str = "restarter.stackable.tech/expires-at.";
 
-/// A Pod that is on a node and has Keyrail volumes.
+/// Written after a mount that had to wait, because any change wakes a kubelet that has paused the Pod's sync.
+pub const MOUNTED_ANNOTATION: &str = "keyrail.dev/mounted-at";
+
+/// A Pod that has Keyrail volumes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodFacts {
     pub id: PodId,
-    pub node: ObjectName,
+    pub node: Option<ObjectName>,
+    pub service_account: String,
     pub subdomain: Option<String>,
     pub ips: Vec<IpAddr>,
     pub is_deleting: bool,
@@ -27,9 +31,10 @@ pub struct PodFacts {
     /// A node made it up from a static Pod.
     pub is_mirror: bool,
     pub volumes: Vec<PodVolume>,
-    /// The volumes that are backed by a claim, which is what a listener volume is.
-    pub claim_volumes: Vec<ObjectName>,
-    pub restart_annotations: BTreeMap<String, String>,
+    /// The claim of each volume that has one, as a listener volume does.
+    pub claims: BTreeMap<ObjectName, String>,
+    /// Only those that csi-node writes.
+    pub annotations: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +54,7 @@ impl PodFacts {
     /// The options of `volume`, checked against the rest of the Pod.
     pub fn options(&self, volume: &PodVolume) -> Result<Options, BadOptions> {
         let options = Options::parse(&volume.options)?;
-        let Some(unknown) = options.listener_volumes().find(|name| !self.claim_volumes.contains(name)) else {
+        let Some(unknown) = options.listener_volumes().find(|name| !self.claims.contains_key(name)) else {
             return Ok(options);
         };
         let fix =

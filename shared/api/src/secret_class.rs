@@ -8,7 +8,7 @@ mod kerberos;
 mod version;
 
 use crate::condition::Condition;
-pub use auto_tls::{AutoTls, Ca, KeyGeneration, RsaLength, TrustRoot};
+pub use auto_tls::{AutoTls, Ca, Curve, KeyGeneration, RsaLength, TrustRoot};
 pub use cert_manager::{CertManager, CertManagerIssuer, IssuerKind};
 pub use definition::definition;
 pub use duration_text::DurationText;
@@ -32,6 +32,28 @@ pub struct SecretClassSpec {
     /// The default of the volume option `keyrail.dev/renewal`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renewal: Option<Renewal>,
+    /// Who may use the class, and for which names. Unset, anyone may, for the names of their scopes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<Policy>,
+}
+
+/// On a class. Each new value replaces its generated CA.
+pub const ROTATE_CA: &str = "keyrail.dev/rotate-ca";
+/// Beside that, how soon the old CA is to be gone. Pods are restarted early to make it so.
+pub const ROTATE_CA_WITHIN: &str = "keyrail.dev/rotate-ca-within";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Policy {
+    /// The namespaces that may use the class. `*` in a name stands for any text. Unset, all may.
+    pub namespaces: Option<Vec<String>>,
+    /// The ranges, in CIDR form, that an IP address must be in to be named. Unset, any may be.
+    pub ip_ranges: Option<Vec<String>>,
+    /// What volumes may ask for with `keyrail.dev/dns-names`. `*` stands for text within one label, and
+    /// `{namespace}` for the Pod's.
+    pub dns_names: Option<Vec<String>>,
+    /// Lets volumes ask, with `keyrail.dev/spiffe`, for `spiffe://<this>/ns/<namespace>/sa/<ServiceAccount>`.
+    pub spiffe_trust_domain: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -91,4 +113,24 @@ pub struct SecretClassStatus {
     pub backend: Option<String>,
     /// When the CA that lasts longest expires.
     pub ca_expires_at: Option<String>,
+    /// The last rotation that was asked for.
+    pub rotation: Option<RotationStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RotationStatus {
+    /// The value of the annotation `keyrail.dev/rotate-ca`.
+    pub request: String,
+    pub phase: RotationPhase,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum RotationPhase {
+    Refused,
+    Requested,
+    Publishing,
+    Replacing,
+    Complete,
 }

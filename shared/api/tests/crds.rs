@@ -7,6 +7,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use keyrail_api::{
     listeners::{Listener, ListenerClass, PodListeners},
     secret_class,
+    trust_store::TrustStore,
 };
 use kube::CustomResourceExt;
 
@@ -22,7 +23,7 @@ fn assert_current(file: &str, crds: &[CustomResourceDefinition]) {
 
 #[test]
 fn our_crds_match_the_types() {
-    assert_current("base/crds.yaml", &[secret_class::definition().unwrap()]);
+    assert_current("base/crds.yaml", &[secret_class::definition().unwrap(), TrustStore::crd()]);
 }
 
 #[test]

@@ -11,6 +11,9 @@ use zeroize::Zeroizing;
 
 use crate::{Bus, Identity, Question, Service, TraceId, credentials, header, seal};
 
+/// The reason of a notice that blames Keyrail or the API server, and not the volume.
+pub const UNAVAILABLE: &str = "KeyrailUnavailable";
+
 /// A frozen member of a queue group swallows its share of requests, so they are sent again this soon.
 const FIRST_RESEND: Duration = Duration::from_millis(200);
 
@@ -30,7 +33,7 @@ pub enum AskError {
 
 impl From<AskError> for Notice {
     fn from(error: AskError) -> Self {
-        Self::new("KeyrailUnavailable", error)
+        Self::new(UNAVAILABLE, error)
     }
 }
 

@@ -4,6 +4,7 @@ use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
 use futures::StreamExt;
 use keyrail_runtime::Check;
 use keyrail_volume::Uid;
+use tokio::sync::watch;
 
 use crate::{AskError, Identity, credentials, subjects::Topic};
 
@@ -38,6 +39,7 @@ pub struct Bus {
     pub(crate) identity: Identity,
     pub(crate) credentials: PathBuf,
     connected: Check,
+    connections: watch::Sender<()>,
 }
 
 impl Bus {
@@ -45,7 +47,9 @@ impl Bus {
     pub async fn connect(identity: Identity, flags: BusFlags, namespace: &str) -> Result<Self, ConnectError> {
         let server = flags.bus_url.map_or_else(|| format!("tls://nats.{namespace}.svc:4222").parse(), Ok)?;
         let (directory, connected) = (flags.bus_credentials, Check::detached("bus"));
+        let connections = watch::Sender::new(());
         let observer = Observer {
+            connections: connections.clone(),
             connected: connected.clone(),
             server: format!("{}:{}", server.host(), server.port()),
             credentials: directory.clone(),
@@ -66,11 +70,16 @@ impl Bus {
             })
             .connect(server)
             .await?;
-        Ok(Self { client, identity, credentials: directory, connected })
+        Ok(Self { client, identity, credentials: directory, connected, connections })
     }
 
     pub fn connected(&self) -> &Check {
         &self.connected
+    }
+
+    /// Changes with each new connection, before which news may have been missed.
+    pub fn connections(&self) -> watch::Receiver<()> {
+        self.connections.subscribe()
     }
 
     /// Fails at once while there is no connection. The client would queue for as long as that lasts.
@@ -114,6 +123,7 @@ impl Notifications {
 
 /// Turns the client's events into the reason why there is no connection.
 struct Observer {
+    connections: watch::Sender<()>,
     connected: Check,
     server: String,
     credentials: PathBuf,
@@ -123,7 +133,10 @@ impl Observer {
     fn note(&self, event: &Event) {
         let server = &self.server;
         match event {
-            Event::Connected => self.connected.pass(),
+            Event::Connected => {
+                self.connected.pass();
+                self.connections.send_replace(());
+            }
             Event::Disconnected => self.connected.pend(format_args!("the connection to NATS at {server} was lost")),
             Event::ClientError(error) => match credentials::read(&self.credentials, credentials::IDENTITY) {
                 Ok(_) => self.connected.pend(format_args!("cannot connect to NATS at {server}: {error}")),

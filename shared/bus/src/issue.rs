@@ -2,7 +2,10 @@
 
 use jiff::Timestamp;
 use keyrail_pki::{Certificate, KeyType, PublicKey};
-use keyrail_volume::{Notice, ObjectName, PodId, options::Renewal};
+use keyrail_volume::{
+    File, Notice, ObjectName, PodId,
+    options::{Password, Renewal},
+};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -24,6 +27,17 @@ pub struct Issue {
     pub public_key: Option<PublicKey>,
     /// Asks for a throwaway certificate, which only a Pod that really is being deleted gets.
     pub pod_is_deleting: bool,
+    /// Asks only whether content of this revision is still current.
+    pub check: Option<Revision>,
+}
+
+/// What some content was made from. It is kept in a volume's record, so nothing secret goes into it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Revision {
+    pub digest: String,
+    /// The fingerprints of the class's CAs that the content trusts.
+    pub authorities: Vec<String>,
 }
 
 fn expose<S: Serializer>(secret: &SecretString, serializer: S) -> Result<S::Ok, S::Error> {
@@ -45,21 +59,46 @@ pub enum Verdict {
     PodIsDeleting,
     /// Something is missing that may yet come.
     Waiting(Notice),
+    /// The same, from a backend whose files no throwaway certificate can stand in for.
+    WaitingForFiles(Notice),
     /// Asking again will not help until someone changes something.
     Refused(Notice),
+    /// To a check.
+    Unchanged,
+    /// To a check. From `by` on, peers may have certificates that the content does not trust.
+    Changed {
+        by: Option<Timestamp>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Content {
-    /// The leaf first. Empty for a volume with public parts only.
-    pub chain: Vec<Certificate>,
-    pub trust: Vec<Certificate>,
-    /// The class's setting, if it has one.
-    pub renewal: Option<Renewal>,
-    pub restart_at: Option<Timestamp>,
+    pub body: Body,
+    pub renewal: Renewal,
+    pub revision: Revision,
+    #[serde(flatten)]
+    pub times: Times,
     pub warnings: Vec<Notice>,
 }
 
-/// The reason of a refusal that no certificate can stand in for, not even a throwaway one.
-pub const UNSUPPORTED: &str = "Unsupported";
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Body {
+    /// For the node's own key. The chain starts with the leaf, and is empty for public parts only.
+    Certificate {
+        chain: Vec<Certificate>,
+        trust: Vec<Certificate>,
+        password: Password,
+    },
+    Files(Vec<File>),
+}
+
+/// All are unset for content that does not expire.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Times {
+    pub restart_at: Option<Timestamp>,
+    pub renew_at: Option<Timestamp>,
+    pub expires_at: Option<Timestamp>,
+}

@@ -14,7 +14,7 @@ pub mod seal;
 pub mod subjects;
 mod trace;
 
-pub use ask::AskError;
+pub use ask::{AskError, UNAVAILABLE};
 pub use connection::{Bus, BusFlags, ConnectError, Notifications};
 use serde::{Serialize, de::DeserializeOwned};
 pub use subjects::{Identity, Service};

@@ -92,7 +92,17 @@ impl<V: Send + Sync + 'static> Mirror<V> {
     }
 
     pub fn entries(&self) -> Vec<(Key, Arc<V>)> {
-        self.shared.contents.read().values.iter().map(|(key, value)| (key.clone(), value.clone())).collect()
+        self.select(|_, _| true)
+    }
+
+    pub fn select(&self, is_wanted: impl Fn(&Key, &V) -> bool) -> Vec<(Key, Arc<V>)> {
+        let contents = self.shared.contents.read();
+        contents
+            .values
+            .iter()
+            .filter(|(key, value)| is_wanted(key, value))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
     }
 
     /// Pending until the first list is complete. Before that, "not here" does not mean "absent".

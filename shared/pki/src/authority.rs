@@ -4,7 +4,8 @@ use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa
 use secrecy::ExposeSecret;
 
 use crate::{
-    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, random_serial, rollover::Window, x509_time,
+    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, constraints, random_serial, rollover::Window,
+    x509_time,
 };
 
 /// A CA certificate with the key that belongs to it.
@@ -12,6 +13,8 @@ use crate::{
 pub struct Authority {
     certificate: Certificate,
     key: PrivateKey,
+    /// The CAs above it, as far as they were supplied, nearest first.
+    parents: Vec<Certificate>,
 }
 
 impl Authority {
@@ -22,11 +25,48 @@ impl Authority {
         if *certificate.public_key() != key.public_key() {
             return Err(Error::KeyMismatch);
         }
-        Ok(Self { certificate, key })
+        Ok(Self { certificate, key, parents: Vec::new() })
     }
 
-    pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, Error> {
-        Self::new(Certificate::from_pem(certificate)?, PrivateKey::from_pem(key)?)
+    pub fn from_pem(certificates: &[u8], key: &[u8]) -> Result<Self, Error> {
+        Self::among(Certificate::all_from_pem(certificates)?, PrivateKey::from_pem(key)?)
+    }
+
+    /// The one of `certificates` that has this key, with those above it. Their order does not matter.
+    pub fn among(mut certificates: Vec<Certificate>, key: PrivateKey) -> Result<Self, Error> {
+        let own = certificates.iter().position(|certificate| *certificate.public_key() == key.public_key());
+        let own = own.ok_or(if certificates.is_empty() { Error::Certificate } else { Error::KeyMismatch })?;
+        let mut authority = Self::new(certificates.remove(own), key)?;
+        loop {
+            let top = authority.parents.last().unwrap_or(&authority.certificate);
+            let parent = certificates.iter().position(|parent| !top.is_issued_by(top) && top.is_issued_by(parent));
+            let Some(parent) = parent else { return Ok(authority) };
+            authority.parents.push(certificates.remove(parent));
+        }
+    }
+
+    /// What a leaf is sent with, so that it verifies against the root. The root is no part of that.
+    pub fn chain(&self) -> impl Iterator<Item = &Certificate> {
+        self.and_parents().filter(|certificate| !certificate.is_issued_by(certificate))
+    }
+
+    /// When it, or a CA above it, expires.
+    pub fn expiry(&self) -> Timestamp {
+        self.parents.iter().map(Certificate::not_after).fold(self.certificate.not_after(), Timestamp::min)
+    }
+
+    /// Whether the name constraints of this CA, and of those above it, let a leaf have `name`.
+    pub fn permits(&self, name: &Address) -> bool {
+        self.and_parents().all(|certificate| constraints::permit_name(certificate, name))
+    }
+
+    /// Whether they leave a leaf's subject free.
+    pub fn permits_any_subject(&self) -> bool {
+        self.and_parents().all(constraints::permit_any_subject)
+    }
+
+    fn and_parents(&self) -> impl Iterator<Item = &Certificate> {
+        [&self.certificate].into_iter().chain(&self.parents)
     }
 
     /// Makes a self-signed CA. Blocks for as long as [`PrivateKey::generate`].

@@ -20,7 +20,17 @@ impl Certificate {
         Self::from_der(crate::first_pem_block(text, "CERTIFICATE").ok_or(Error::Certificate)?)
     }
 
-    pub(crate) fn from_der(der: Vec<u8>) -> Result<Self, Error> {
+    /// Reads every certificate in `text`. Only text that is blank may have none.
+    pub fn all_from_pem(text: &[u8]) -> Result<Vec<Self>, Error> {
+        let blocks =
+            crate::pem_blocks(text, "CERTIFICATE").filter(|blocks| !blocks.is_empty() || text.trim_ascii().is_empty());
+        blocks.ok_or(Error::Certificate)?.into_iter().map(|block| Self::from_der(block.into_contents())).collect()
+    }
+
+    pub fn from_der(mut der: Vec<u8>) -> Result<Self, Error> {
+        // OpenSSL's "trusted certificate" has settings after the certificate itself.
+        let (rest, _) = X509Certificate::from_der(&der).map_err(|_| Error::Certificate)?;
+        der.truncate(der.len() - rest.len());
         let parsed = parse(&der)?;
         // "No expiry" is written as the last second of 9999, which is past the end of `Timestamp`.
         let time = |seconds| Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
@@ -32,6 +42,19 @@ impl Certificate {
     pub fn to_pem(&self) -> String {
         let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         pem::encode_config(&pem::Pem::new("CERTIFICATE", self.der.clone()), config)
+    }
+
+    pub fn der(&self) -> &[u8] {
+        &self.der
+    }
+
+    /// The start of its SHA-256 fingerprint.
+    pub fn fingerprint(&self) -> String {
+        hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.der).as_ref()[..16])
+    }
+
+    pub(crate) fn is_issued_by(&self, issuer: &Self) -> bool {
+        matches!((self.parsed(), issuer.parsed()), (Ok(own), Ok(issuer)) if own.issuer().as_raw() == issuer.subject().as_raw())
     }
 
     pub fn public_key(&self) -> &PublicKey {

@@ -3,7 +3,12 @@ use std::fmt;
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize, SigningKey};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
-use x509_parser::{oid_registry::OID_EC_P256, prelude::FromDer, public_key, x509::SubjectPublicKeyInfo};
+use x509_parser::{
+    oid_registry::{OID_EC_P256, OID_NIST_EC_P384},
+    prelude::FromDer,
+    public_key,
+    x509::SubjectPublicKeyInfo,
+};
 use zeroize::Zeroizing;
 
 use crate::Error;
@@ -15,6 +20,7 @@ pub enum KeyType {
     Rsa3072,
     Rsa4096,
     P256,
+    P384,
 }
 
 /// A private key. It is wiped when dropped, and prints as nothing.
@@ -28,6 +34,7 @@ impl PrivateKey {
             KeyType::Rsa2048 => rsa(RsaKeySize::_2048),
             KeyType::Rsa3072 => rsa(RsaKeySize::_3072),
             KeyType::Rsa4096 => rsa(RsaKeySize::_4096),
+            KeyType::P384 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384),
             KeyType::P256 => KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256),
         };
         Ok(Self(Zeroizing::new(pair?)))
@@ -35,11 +42,34 @@ impl PrivateKey {
 
     /// Reads PKCS#8, PKCS#1 or SEC1.
     pub fn from_pem(text: &[u8]) -> Result<Self, Error> {
-        let der = Zeroizing::new(crate::first_pem_block(text, "PRIVATE KEY").ok_or(Error::PrivateKey)?);
-        KeyPair::try_from(der.as_slice()).map(|pair| Self(Zeroizing::new(pair))).map_err(|_| Error::PrivateKey)
+        let block = crate::pem_blocks(text, "PRIVATE KEY")
+            .and_then(|blocks| blocks.into_iter().next())
+            .ok_or(Error::PrivateKey)?;
+        let (is_pkcs8, der) = (block.tag() == "PRIVATE KEY", Zeroizing::new(block.into_contents()));
+        let key = Self::from_der(&der)?;
+        // rcgen keeps a key in the form that it came in, and a keystore needs PKCS#8.
+        if is_pkcs8 { Ok(key) } else { Self::from_der(&key.wrap_in_pkcs8(&der)?) }
     }
 
-    /// PKCS#8, for a key that was generated here.
+    fn from_der(der: &[u8]) -> Result<Self, Error> {
+        KeyPair::try_from(der).map(|pair| Self(Zeroizing::new(pair))).map_err(|_| Error::PrivateKey)
+    }
+
+    fn wrap_in_pkcs8(&self, bare: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
+        let parts = yasna::parse_der(&self.public_key().0, |der| {
+            der.read_sequence(|der| Ok((der.next().read_der()?, der.next().read_der()?)))
+        });
+        let (algorithm, _) = parts.map_err(|_| Error::PrivateKey)?;
+        Ok(Zeroizing::new(yasna::construct_der(|der| {
+            der.write_sequence(|der| {
+                der.next().write_u8(0);
+                der.next().write_der(&algorithm);
+                der.next().write_bytes(bare);
+            });
+        })))
+    }
+
+    /// PKCS#8.
     pub fn to_pem(&self) -> SecretString {
         self.0.serialize_pem().into()
     }
@@ -79,9 +109,10 @@ impl PublicKey {
                 4096 => Some(KeyType::Rsa4096),
                 _ => None,
             },
-            public_key::PublicKey::EC(_) => {
-                (info.algorithm.parameters?.as_oid().ok()? == OID_EC_P256).then_some(KeyType::P256)
-            }
+            public_key::PublicKey::EC(_) => match info.algorithm.parameters?.as_oid().ok()? {
+                curve if curve == OID_EC_P256 => Some(KeyType::P256),
+                curve => (curve == OID_NIST_EC_P384).then_some(KeyType::P384),
+            },
             _ => None,
         }
     }

@@ -86,7 +86,7 @@ impl Leaf<'_> {
     /// The DER writer panics on an IA5String that is not ASCII.
     fn check_names(&self) -> Result<(), Error> {
         let dns_names = self.addresses.iter().filter_map(|address| match address {
-            Address::Dns(name) => Some(name),
+            Address::Dns(name) | Address::Uri(name) => Some(name),
             Address::Ip(_) => None,
         });
         match dns_names.chain(self.domain_components).find(|name| !name.is_ascii()) {
@@ -106,7 +106,7 @@ impl Leaf<'_> {
         write_extension(der, oid::BASIC_CONSTRAINTS, true, |not_a_ca| not_a_ca.write_sequence(|_| {}));
         write_extension(der, oid::KEY_USAGE, false, |der| match self.public_key.key_type() {
             // digitalSignature, and for RSA also keyEncipherment, which RFC 8813 forbids for EC keys.
-            Some(KeyType::P256) | None => der.write_bitvec_bytes(&[0b1000_0000], 1),
+            Some(KeyType::P256 | KeyType::P384) | None => der.write_bitvec_bytes(&[0b1000_0000], 1),
             Some(_) => der.write_bitvec_bytes(&[0b1010_0000], 3),
         });
         let purposes: &[_] = match self.usage {
@@ -146,7 +146,7 @@ fn signature_algorithm(key: &PrivateKey) -> Result<Vec<u8>, Error> {
     }))
 }
 
-fn write_oid(der: DERWriter<'_>, oid: &[u64]) {
+pub(crate) fn write_oid(der: DERWriter<'_>, oid: &[u64]) {
     der.write_oid(&ObjectIdentifier::from_slice(oid));
 }
 
@@ -200,6 +200,7 @@ fn write_authority_identifier(der: DERWriter<'_>, issuer: &X509Certificate<'_>) 
 fn write_address(der: DERWriter<'_>, address: &Address) {
     match address {
         Address::Dns(name) => der.write_tagged_implicit(Tag::context(2), |der| der.write_ia5_string(name)),
+        Address::Uri(uri) => der.write_tagged_implicit(Tag::context(6), |der| der.write_ia5_string(uri)),
         Address::Ip(IpAddr::V4(ip)) => der.write_tagged_implicit(Tag::context(7), |der| der.write_bytes(&ip.octets())),
         Address::Ip(IpAddr::V6(ip)) => der.write_tagged_implicit(Tag::context(7), |der| der.write_bytes(&ip.octets())),
     }

@@ -2,8 +2,11 @@
 
 mod authority;
 mod certificate;
+mod constraints;
+pub mod files;
 mod key;
 mod leaf;
+mod pkcs12;
 pub mod rollover;
 pub mod stored;
 
@@ -13,7 +16,7 @@ pub use key::{KeyType, PrivateKey, PublicKey};
 pub use leaf::{Leaf, Usage};
 
 /// Certificates start this much in the past, for peers whose clocks are behind.
-const CLOCK_SKEW: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);
+pub const CLOCK_SKEW: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);
 
 /// No message repeats its input, which may be a private key.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,7 +25,7 @@ pub enum Error {
     Certificate,
     #[error("it holds no unencrypted RSA, ECDSA or Ed25519 private key in PEM form")]
     PrivateKey,
-    #[error("the public key is not RSA of 2048, 3072 or 4096 bits, or ECDSA P-256")]
+    #[error("the public key is not RSA of 2048, 3072 or 4096 bits, or ECDSA P-256 or P-384")]
     PublicKey,
     #[error("the private key does not belong to the certificate")]
     KeyMismatch,
@@ -42,10 +45,13 @@ impl From<rcgen::Error> for Error {
     }
 }
 
-/// The contents of the first PEM block whose label ends in `label`, whatever text surrounds it.
+/// The PEM blocks whose label ends in `label`, whatever text surrounds them. A damaged block hides all.
+fn pem_blocks(text: &[u8], label: &str) -> Option<Vec<pem::Pem>> {
+    Some(pem::parse_many(text).ok()?.into_iter().filter(|block| block.tag().ends_with(label)).collect())
+}
+
 fn first_pem_block(text: &[u8], label: &str) -> Option<Vec<u8>> {
-    let blocks = pem::parse_many(text).ok()?;
-    blocks.into_iter().find(|block| block.tag().ends_with(label)).map(pem::Pem::into_contents)
+    pem_blocks(text, label)?.into_iter().next().map(pem::Pem::into_contents)
 }
 
 fn x509_time(time: jiff::Timestamp) -> Result<time::OffsetDateTime, Error> {

@@ -1,7 +1,8 @@
 //! CAs as they are kept in a Secret.
 //!
 //! The current layout is any number of pairs `<prefix>.ca.crt` and `<prefix>.ca.key`. The legacy
-//! layout is one pair `ca.crt` and `ca.key`, which hides all others.
+//! layout is one pair `ca.crt` and `ca.key`, which hides all others. The pair `tls.crt` and `tls.key`
+//! of a `kubernetes.io/tls` Secret is read too, and never rewritten. Its `ca.crt` is the CA above it.
 
 use std::collections::BTreeMap;
 
@@ -11,37 +12,50 @@ use crate::{Authority, Certificate, Error, PrivateKey};
 
 const CERTIFICATE: &str = "ca.crt";
 const KEY: &str = "ca.key";
+const TLS_CERTIFICATE: &str = "tls.crt";
+const TLS_KEY: &str = "tls.key";
 
 /// The `data` of a Secret.
 pub type Data = BTreeMap<String, Vec<u8>>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadStore {
-    #[error("it has {certificate} but not {key}")]
-    NoKey { certificate: String, key: String },
+    #[error("it has {has} but not {lacks}")]
+    HalfAPair { has: String, lacks: String },
     #[error("its key {entry} is unusable: {cause}")]
     Unusable { entry: String, cause: Error },
 }
 
 /// Reads the CAs, in the order of their keys.
 pub fn read(data: &Data) -> Result<Vec<Authority>, BadStore> {
-    prefixes(data).into_iter().map(|prefix| read_pair(data, prefix)).collect()
+    let is_tls = data.contains_key(TLS_KEY) && !is_legacy(data);
+    let tls = is_tls.then(|| read_entries(data, TLS_CERTIFICATE, TLS_KEY, data.get(CERTIFICATE)));
+    tls.into_iter().chain(prefixes(data).into_iter().map(|prefix| read_pair(data, prefix))).collect()
 }
 
 pub fn is_legacy(data: &Data) -> bool {
-    data.contains_key(CERTIFICATE)
+    data.contains_key(CERTIFICATE) && (data.contains_key(KEY) || !data.contains_key(TLS_KEY))
 }
 
-/// Rewrites `data` in the current layout, with `added` as one more CA.
+/// Whether a rewrite could drop `authority`.
+pub fn can_drop(data: &Data, authority: &Authority) -> bool {
+    prefixes(data)
+        .into_iter()
+        .flat_map(|prefix| read_pair(data, prefix))
+        .any(|it| it.certificate() == authority.certificate())
+}
+
+/// Rewrites `data` in the current layout, with `added` as one more CA, and without those that are dead.
 ///
 /// Pairs are numbered by expiry and keep their bytes. Keys that are no CA stay as they are.
-pub fn rewrite(data: &Data, added: Option<&Authority>) -> Result<Data, BadStore> {
+pub fn rewrite(data: &Data, added: Option<&Authority>, is_dead: impl Fn(&Authority) -> bool) -> Result<Data, BadStore> {
     let mut rewritten = data.clone();
     let mut pairs = Vec::new();
     for prefix in prefixes(data) {
-        let expiry = read_pair(data, prefix)?.certificate().not_after();
+        let authority = read_pair(data, prefix)?;
         let mut take = |entry| rewritten.remove(&format!("{prefix}{entry}")).unwrap_or_default();
-        pairs.push((expiry, take(CERTIFICATE), take(KEY)));
+        let pair = (authority.certificate().not_after(), take(CERTIFICATE), take(KEY));
+        pairs.extend((!is_dead(&authority)).then_some(pair));
     }
     if let Some(added) = added {
         let (certificate, key) = (added.certificate(), added.key().to_pem());
@@ -67,17 +81,20 @@ fn prefixes(data: &Data) -> Vec<&str> {
 }
 
 fn read_pair(data: &Data, prefix: &str) -> Result<Authority, BadStore> {
-    let (certificate, key) = (format!("{prefix}{CERTIFICATE}"), format!("{prefix}{KEY}"));
-    let (Some(certificate_pem), Some(key_pem)) = (data.get(&certificate), data.get(&key)) else {
-        return Err(BadStore::NoKey { certificate, key });
-    };
-    let unusable = |entry: &String| {
-        let entry = entry.clone();
+    read_entries(data, &format!("{prefix}{CERTIFICATE}"), &format!("{prefix}{KEY}"), None)
+}
+
+fn read_entries(data: &Data, certificate: &str, key: &str, parents: Option<&Vec<u8>>) -> Result<Authority, BadStore> {
+    let missing = |has: &str, lacks: &str| BadStore::HalfAPair { has: has.to_owned(), lacks: lacks.to_owned() };
+    let certificate_pem = data.get(certificate).ok_or_else(|| missing(key, certificate))?;
+    let key_pem = data.get(key).ok_or_else(|| missing(certificate, key))?;
+    let unusable = |entry: &str| {
+        let entry = entry.to_owned();
         move |cause| BadStore::Unusable { entry, cause }
     };
-    let parsed_certificate = Certificate::from_pem(certificate_pem).map_err(unusable(&certificate))?;
-    let parsed_key = PrivateKey::from_pem(key_pem).map_err(unusable(&key))?;
-    Authority::new(parsed_certificate, parsed_key).map_err(unusable(&certificate))
+    let mut certificates = Certificate::all_from_pem(certificate_pem).map_err(unusable(certificate))?;
+    certificates.extend(parents.and_then(|pem| Certificate::all_from_pem(pem).ok()).unwrap_or_default());
+    Authority::among(certificates, PrivateKey::from_pem(key_pem).map_err(unusable(key))?).map_err(unusable(certificate))
 }
 
 #[cfg(test)]
@@ -93,7 +110,7 @@ mod tests {
     }
 
     fn pair(prefix: &str, hours: i64) -> Data {
-        let stored = rewrite(&Data::new(), Some(&authority(hours))).unwrap();
+        let stored = rewrite(&Data::new(), Some(&authority(hours)), |_| false).unwrap();
         stored.into_iter().map(|(entry, value)| (entry.replace("0.", prefix), value)).collect()
     }
 
@@ -115,7 +132,7 @@ mod tests {
     #[test]
     fn a_rewrite_numbers_by_expiry_and_loses_nothing() {
         let before: Data = pair("", 5).into_iter().chain([("notes".into(), vec![1])]).collect();
-        let after = rewrite(&before, Some(&authority(3))).unwrap();
+        let after = rewrite(&before, Some(&authority(3)), |_| false).unwrap();
         assert_eq!(after.keys().collect::<Vec<_>>(), ["0.ca.crt", "0.ca.key", "1.ca.crt", "1.ca.key", "notes"]);
         assert_eq!(hours(&after), [3, 5]);
         assert_eq!(after["1.ca.key"], before["ca.key"]);
@@ -124,7 +141,15 @@ mod tests {
     #[test]
     fn a_rewrite_does_not_overwrite_a_hidden_pair() {
         let before = [pair("", 1), pair("0.", 2)].into_iter().flatten().collect();
-        assert_eq!(hours(&rewrite(&before, None).unwrap()), [2, 1]);
+        assert_eq!(hours(&rewrite(&before, None, |_| false).unwrap()), [2, 1]);
+    }
+
+    #[test]
+    fn dead_pairs_are_dropped_but_a_tls_pair_never_is() {
+        let tls = pair("", 1).into_iter().map(|(entry, value)| (entry.replace("ca.", "tls."), value));
+        let before: Data = [pair("0.", 2), pair("1.", 3)].into_iter().flatten().chain(tls).collect();
+        assert_eq!(hours(&before), [1, 2, 3]);
+        assert_eq!(hours(&rewrite(&before, None, |ca| ca.expiry().as_second() <= 2 * 3600).unwrap()), [1, 3]);
     }
 
     #[test]

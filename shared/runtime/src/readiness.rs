@@ -59,6 +59,11 @@ impl Check {
         outcome.map_or_else(|cause| self.pend(cause), |()| self.pass());
     }
 
+    /// Whether it has not had its first outcome yet.
+    pub fn is_starting(&self) -> bool {
+        self.0.cause.lock().as_deref() == Some(STARTING)
+    }
+
     pub fn cause(&self) -> Option<String> {
         self.0.cause.lock().clone()
     }

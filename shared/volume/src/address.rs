@@ -12,6 +12,16 @@ use crate::{BadName, ObjectName, PodId, options::trim, scope::Scope};
 pub enum Address {
     Dns(String),
     Ip(IpAddr),
+    Uri(String),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dns(text) | Self::Uri(text) => f.write_str(text),
+            Self::Ip(ip) => ip.fmt(f),
+        }
+    }
 }
 
 impl Address {
@@ -125,7 +135,7 @@ mod tests {
         ] {
             let addresses = with_web_0(subdomain, |pod| pod.addresses(&scope::parse(scopes).unwrap()));
             let text = addresses.into_iter().map(|address| match address {
-                Address::Dns(name) => name,
+                Address::Dns(name) | Address::Uri(name) => name,
                 Address::Ip(ip) => ip.to_string(),
             });
             assert_eq!(text.collect::<Vec<_>>().join(" "), expected, "{scopes}");

@@ -8,7 +8,7 @@ const MAX_PART: usize = 255;
 const MAX_PATH: usize = 1024;
 
 /// A relative path that cannot leave its volume or touch the `..data` layout.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct FileName(String);
 
@@ -27,7 +27,8 @@ pub enum BadFileName {
 }
 
 impl FileName {
-    pub(crate) fn known(name: &'static str) -> Self {
+    /// For a name that is written in our own code.
+    pub fn known(name: &'static str) -> Self {
         Self(name.to_owned())
     }
 

@@ -13,11 +13,21 @@ pub const LIFETIME: &str = "secrets.stackable.tech/backend.autotls.cert.lifetime
 pub const RESTART_BUFFER: &str = "secrets.stackable.tech/backend.autotls.cert.restart-buffer";
 pub const JITTER: &str = "secrets.stackable.tech/backend.autotls.cert.jitter-factor";
 pub const DOMAIN_COMPONENTS: &str = "secrets.stackable.tech/backend.autotls.cert.domain-components-in-subject-dn";
+pub const KEYSTORE_NAME: &str = "secrets.stackable.tech/format.tls-pkcs12.keystore-name";
+pub const TRUSTSTORE_NAME: &str = "secrets.stackable.tech/format.tls-pkcs12.truststore-name";
+pub const PASSWORD: &str = "secrets.stackable.tech/format.compatibility.tls-pkcs12.password";
+pub const CERT_MANAGER_LIFETIME: &str = "secrets.stackable.tech/backend.cert-manager.cert.lifetime";
+pub const KERBEROS_SERVICES: &str = "secrets.stackable.tech/kerberos.service.names";
+pub const PASSWORD_SECRET: &str = "keyrail.dev/pkcs12-password-secret";
+pub const KEY_MODE: &str = "keyrail.dev/key-mode";
+pub const KEY_OWNER: &str = "keyrail.dev/key-owner";
+pub const DNS_NAMES: &str = "keyrail.dev/dns-names";
+pub const SPIFFE: &str = "keyrail.dev/spiffe";
 pub const RENEWAL: &str = "keyrail.dev/renewal";
 /// Set on a PersistentVolume by the provisioner, never by users.
 pub const CLAIM_NAME: &str = "secrets.stackable.tech/internal.pvc.name";
 
-const KNOWN: [&str; 18] = [
+const KNOWN: [&str; 23] = [
     CLASS,
     SCOPE,
     FORMAT,
@@ -31,12 +41,16 @@ const KNOWN: [&str; 18] = [
     DOMAIN_COMPONENTS,
     RENEWAL,
     CLAIM_NAME,
-    // Correctly spelt, but without effect on a PEM volume of an autoTls class.
-    "secrets.stackable.tech/format.compatibility.tls-pkcs12.password",
-    "secrets.stackable.tech/format.tls-pkcs12.keystore-name",
-    "secrets.stackable.tech/format.tls-pkcs12.truststore-name",
-    "secrets.stackable.tech/backend.cert-manager.cert.lifetime",
-    "secrets.stackable.tech/kerberos.service.names",
+    KEYSTORE_NAME,
+    TRUSTSTORE_NAME,
+    PASSWORD,
+    CERT_MANAGER_LIFETIME,
+    KERBEROS_SERVICES,
+    PASSWORD_SECRET,
+    KEY_MODE,
+    KEY_OWNER,
+    DNS_NAMES,
+    SPIFFE,
 ];
 
 const PREFIXES: [&str; 2] = ["secrets.stackable.tech/", "keyrail.dev/"];

@@ -4,6 +4,7 @@
 
 pub mod address;
 pub mod duration;
+mod file;
 pub mod file_name;
 pub mod keys;
 pub mod lifetime;
@@ -12,6 +13,7 @@ mod object_name;
 pub mod options;
 pub mod scope;
 
+pub use file::File;
 pub use notice::Notice;
 pub use object_name::{BadName, ObjectName, PodId, Uid};
 

@@ -6,7 +6,7 @@ use crate::{
     Notice,
     duration::{DAY, HOUR, Spelled},
     keys,
-    options::{BadOption, trim},
+    options::{BadOption, Renewal, trim},
 };
 
 const DEFAULT_LIFETIME: Duration = DAY;
@@ -59,6 +59,16 @@ pub struct Lifetime {
     pub restart_after: Duration,
     /// Set when a lifetime that the volume spelt out was not granted.
     pub cut: Option<Notice>,
+}
+
+impl Lifetime {
+    /// When csi-node replaces the certificate. For a Pod that should have been restarted, that is a last resort.
+    pub fn renew_after(&self, renewal: Renewal) -> Duration {
+        match renewal {
+            Renewal::InPlace => self.valid_for * 2 / 3,
+            Renewal::Restart => self.valid_for - ((self.valid_for - self.restart_after) / 3).max(self.valid_for / 50),
+        }
+    }
 }
 
 impl Wishes {

@@ -1,14 +1,18 @@
 //! A volume's options, from the text in a Pod's spec to typed values.
 
-use std::{collections::BTreeMap, fmt};
+mod output;
+mod reader;
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+pub use output::{Format, KeyAccess, Output, Password, PasswordSource};
+use reader::Reader;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Notice, ObjectName, duration,
-    file_name::FileName,
-    keys,
+    Notice, ObjectName, duration, keys,
     lifetime::{Jitter, Wishes},
     scope::{self, Scope},
 };
@@ -50,13 +54,6 @@ impl RawOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
-    TlsPem,
-    TlsPkcs12,
-    Kerberos,
-}
-
 /// How a volume's content is kept current, which decides how its files are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -67,24 +64,19 @@ pub enum Renewal {
     InPlace,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PemNames {
-    pub certificate: FileName,
-    pub key: FileName,
-    pub trust: FileName,
-}
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     pub class: ObjectName,
     pub scopes: Vec<Scope>,
-    pub format: Option<Format>,
-    /// False for `provision-parts: public`.
-    pub private_parts: bool,
-    pub pem_names: PemNames,
+    /// Names beyond those of the scopes, which the class's policy must allow.
+    pub dns_names: Vec<String>,
+    pub spiffe: bool,
+    pub output: Output,
     pub lifetime: Wishes,
     pub domain_components: bool,
     pub renewal: Option<Renewal>,
+    pub cert_manager_lifetime: Option<Duration>,
+    pub kerberos_services: Vec<String>,
 }
 
 /// One option that cannot be used, with its value and the fix.
@@ -128,33 +120,32 @@ impl Options {
         }
         let class = reader.read(keys::CLASS, ObjectName::typed);
         let scopes = reader.read(keys::SCOPE, scope::parse).unwrap_or_default();
-        let format = reader.choose(
-            keys::FORMAT,
-            &[("tls-pem", Format::TlsPem), ("tls-pkcs12", Format::TlsPkcs12), ("kerberos", Format::Kerberos)],
-        );
-        let private_parts = reader.choose(keys::PARTS, &[("public-private", true), ("public", false)]).unwrap_or(true);
-        let pem_names = PemNames {
-            certificate: reader.read(keys::CERT_NAME, str::parse).unwrap_or(FileName::known("tls.crt")),
-            key: reader.read(keys::KEY_NAME, str::parse).unwrap_or(FileName::known("tls.key")),
-            trust: reader.read(keys::CA_NAME, str::parse).unwrap_or(FileName::known("ca.crt")),
-        };
-        if private_parts {
-            reader.faults.extend(pem_names.collision());
-        }
+        let output = Output::read(&mut reader);
         let lifetime = Wishes {
             lifetime: reader.read(keys::LIFETIME, duration::parse),
             restart_buffer: reader.read(keys::RESTART_BUFFER, duration::parse),
             jitter: reader.read(keys::JITTER, str::parse::<Jitter>).unwrap_or_default(),
         };
-        let domain_components =
-            reader.choose(keys::DOMAIN_COMPONENTS, &[("true", true), ("false", false)]).unwrap_or(false);
+        let (domain_components, spiffe) = (reader.flag(keys::DOMAIN_COMPONENTS), reader.flag(keys::SPIFFE));
         let renewal = reader.choose(keys::RENEWAL, &[("restart", Renewal::Restart), ("in-place", Renewal::InPlace)]);
-        match class {
-            Some(class) if reader.faults.is_empty() => {
-                Ok(Self { class, scopes, format, private_parts, pem_names, lifetime, domain_components, renewal })
-            }
-            _ => Err(BadOptions(reader.faults)),
-        }
+        let dns_names = reader.list(keys::DNS_NAMES, dns_name).unwrap_or_default();
+        let cert_manager_lifetime = reader.read(keys::CERT_MANAGER_LIFETIME, duration::parse);
+        let kerberos_services =
+            reader.list(keys::KERBEROS_SERVICES, kerberos_service).filter(|names| !names.is_empty());
+        let kerberos_services = kerberos_services.unwrap_or_else(|| vec!["HTTP".to_owned()]);
+        let Some(class) = class.filter(|_| reader.faults.is_empty()) else { return Err(BadOptions(reader.faults)) };
+        Ok(Self {
+            class,
+            scopes,
+            dns_names,
+            spiffe,
+            output,
+            lifetime,
+            domain_components,
+            renewal,
+            cert_manager_lifetime,
+            kerberos_services,
+        })
     }
 
     /// The volumes that the `listener-volume` scopes name.
@@ -164,45 +155,31 @@ impl Options {
             _ => None,
         })
     }
+}
 
-    /// The files of a complete volume.
-    pub fn file_names(&self) -> Vec<FileName> {
-        let PemNames { certificate, key, trust } = self.pem_names.clone();
-        if self.private_parts { vec![trust, certificate, key] } else { vec![trust] }
+impl Renewal {
+    /// For a volume that does not choose, of a class that does not either.
+    pub fn by_default(is_inline: bool) -> Self {
+        if is_inline { Self::InPlace } else { Self::Restart }
     }
 }
 
-impl PemNames {
-    fn collision(&self) -> Option<BadOption> {
-        let (certificate, key, trust) =
-            ((keys::CERT_NAME, &self.certificate), (keys::KEY_NAME, &self.key), (keys::CA_NAME, &self.trust));
-        let pairs = [(certificate, key), (certificate, trust), (key, trust)];
-        let ((key, name), (other_key, other)) = pairs.into_iter().find(|((_, a), (_, b))| a.collides_with(b))?;
-        let fix = format!("it collides with {other_key}, which is \"{other}\": give each file a name of its own");
-        Some(BadOption::value(key, name, fix))
-    }
+fn dns_name(text: &str) -> Result<String, String> {
+    let name = text.trim_end_matches('.').to_ascii_lowercase();
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    let is_name = name.len() <= 253 && name.strip_prefix("*.").unwrap_or(&name).split('.').all(is_label);
+    is_name.then_some(name).ok_or_else(|| format!("{text:?} is not a DNS name: list ASCII names with commas between"))
 }
 
-/// Reads options one by one, and collects the faults.
-struct Reader<'a> {
-    raw: &'a RawOptions,
-    faults: Vec<BadOption>,
-}
-
-impl Reader<'_> {
-    fn read<T, E: fmt::Display>(&mut self, key: &'static str, parse: impl Fn(&str) -> Result<T, E>) -> Option<T> {
-        let value = self.raw.0.get(key)?;
-        parse(value).map_err(|fix| self.faults.push(BadOption::value(key, value, fix))).ok()
-    }
-
-    fn choose<T: Copy>(&mut self, key: &'static str, choices: &[(&str, T)]) -> Option<T> {
-        self.read(key, |value| {
-            let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(trim(value)));
-            chosen.map(|(_, choice)| *choice).ok_or_else(|| {
-                format!("write one of {}", choices.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", "))
-            })
-        })
-    }
+fn kerberos_service(text: &str) -> Result<String, String> {
+    let is_name = text.len() <= 64
+        && !text.starts_with('-')
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let fix =
+        || format!("{text:?} is not a service name: use up to 64 letters, digits, `-`, `_` and `.`, such as `HTTP`");
+    is_name.then(|| text.to_owned()).ok_or_else(fix)
 }
 
 #[cfg(test)]

@@ -12,12 +12,13 @@ use std::{
 };
 
 use jiff::Timestamp;
-use keyrail_volume::{ObjectName, PodId, file_name::FileName, options::Renewal};
+use keyrail_bus::issue::{Revision, Times};
+use keyrail_volume::{ObjectName, PodId, options::Renewal};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::StoreError;
+use super::{StoreError, files::Written};
 use crate::{request::Request, target::Target};
 
 const VERSION: u32 = 1;
@@ -48,11 +49,22 @@ pub struct Record {
     pub volume: ObjectName,
     pub group: Option<u32>,
     pub renewal: Renewal,
-    pub restart_at: Option<Timestamp>,
-    pub(super) files: Vec<FileName>,
+    #[serde(flatten)]
+    pub times: Times,
+    pub revision: Revision,
+    /// Stands for what the first file trusts.
+    pub trust: Option<String>,
+    /// When its mount ended, if that had to wait.
+    pub waited_until: Option<Timestamp>,
+    pub(super) files: Vec<Written>,
 }
 
 impl Record {
+    /// False when a write was cut off, and the files may not match each other.
+    pub fn is_whole(&self) -> bool {
+        self.stage == Stage::Complete
+    }
+
     pub fn new(request: &Request, volume: &ObjectName) -> Self {
         Self {
             version: VERSION,
@@ -64,7 +76,10 @@ impl Record {
             volume: volume.clone(),
             group: request.group,
             renewal: Renewal::Restart,
-            restart_at: None,
+            times: Times::default(),
+            revision: Revision::default(),
+            trust: None,
+            waited_until: None,
             files: Vec::new(),
         }
     }
@@ -120,6 +135,7 @@ impl Records {
 
     pub fn forget(&self, target: &Target) -> Result<(), StoreError> {
         self.known.write().remove(target);
+        self.changes.send_replace(());
         let path = self.path_of(target);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(StoreError::of("remove", &path)(error)),

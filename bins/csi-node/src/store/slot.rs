@@ -6,8 +6,8 @@ use keyrail_runtime::CancellationToken;
 use keyrail_volume::file_name::FileName;
 use parking_lot::Mutex;
 
-use super::{Record, Stage, Store, StoreError, backing, files};
-use crate::{content::File, target::Target};
+use super::{Filling, Record, Stage, Store, StoreError, backing, files};
+use crate::target::Target;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -19,6 +19,15 @@ pub enum Condition {
     /// It was published, and some of its files have gone since.
     Damaged,
     Complete,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Filled {
+    /// With the files whose changes by the Pod are lost.
+    Done {
+        overwritten: Vec<FileName>,
+    },
+    Unpublished,
 }
 
 /// What the calls for one target share.
@@ -63,34 +72,60 @@ impl Slot {
             if slot.inspect() != Condition::Unrecorded || !files::are_filled(&slot.path, &names) {
                 return Ok(false);
             }
-            (record.stage, record.files) = (Stage::Complete, names);
-            slot.store.records.save(record).map(|()| true)
+            files::survey(&slot.path, &names, &mut record).map_err(StoreError::of("read", &slot.path))?;
+            slot.store.records.save(Record { stage: Stage::Complete, ..record }).map(|()| true)
         })
         .await
     }
 
-    /// Makes the volume complete, unless another call has. False if it was unpublished meanwhile.
-    pub async fn publish(&self, record: Record, files: Vec<File>) -> Result<bool, StoreError> {
-        self.in_turn(move |slot| {
-            if slot.unpublished.is_cancelled() {
-                return Ok(false);
+    /// Makes the volume complete, unless another call has.
+    pub async fn publish(&self, record: Record, filling: Filling) -> Result<Filled, StoreError> {
+        self.in_turn(move |slot| match slot.inspect() {
+            _ if slot.unpublished.is_cancelled() => Ok(Filled::Unpublished),
+            Condition::Complete => Ok(Filled::Done { overwritten: Vec::new() }),
+            Condition::Absent | Condition::Unfinished => slot.create(record, &filling),
+            // A container may be using it, so it stays mounted whatever happens.
+            Condition::Damaged => slot.refill(record, &filling),
+            Condition::Unrecorded => {
+                backing::open_to(&slot.path, record.group).and_then(|()| slot.refill(record, &filling))
             }
-            match slot.inspect() {
-                Condition::Complete => Ok(()),
-                Condition::Absent | Condition::Unfinished => slot.create(record, &files),
-                // A container may be using it, so it stays mounted whatever happens.
-                Condition::Damaged => slot.fill(record, Stage::Refilling, &files),
-                Condition::Unrecorded => backing::open_to(&slot.path, record.group)
-                    .and_then(|()| slot.fill(record, Stage::Refilling, &files)),
-            }
-            .map(|()| true)
         })
+        .await
+    }
+
+    /// Replaces the files of a volume that is in use.
+    pub async fn renew(&self, record: Record, filling: Filling) -> Result<Filled, StoreError> {
+        self.in_turn(move |slot| if slot.is_in_use() { slot.refill(record, &filling) } else { Ok(Filled::Unpublished) })
+            .await
+    }
+
+    /// Changes the record alone.
+    pub async fn amend(&self, change: impl FnOnce(&mut Record) + Send + 'static) -> Result<(), StoreError> {
+        self.in_turn(move |slot| {
+            let Some(mut record) = slot.store.records.get(&slot.target).map(Arc::unwrap_or_clone) else {
+                return Ok(());
+            };
+            change(&mut record);
+            slot.store.records.save(record)
+        })
+        .await
+    }
+
+    /// Drops the record of a volume that someone else has removed, and says whether it is gone.
+    pub async fn forget_if_gone(&self) -> Result<bool, StoreError> {
+        self.in_turn(
+            |slot| if slot.is_in_use() { Ok(false) } else { slot.store.records.forget(&slot.target).map(|()| true) },
+        )
         .await
     }
 
     pub async fn unpublish(&self) -> Result<(), StoreError> {
         std::mem::take(&mut *self.turn.unpublished.lock()).cancel();
         self.in_turn(|slot| slot.store.remove(&slot.target)).await
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.store.records.get(&self.target).is_some() && self.store.backing.is_present(&self.path)
     }
 
     fn inspect(&self) -> Condition {
@@ -107,23 +142,26 @@ impl Slot {
     }
 
     /// The kubelet sends no unpublish after a failed first publish, so a failure leaves nothing.
-    fn create(&self, record: Record, files: &[File]) -> Result<(), StoreError> {
-        self.fill(record, Stage::Creating, files).inspect_err(|_| {
+    fn create(&self, record: Record, filling: &Filling) -> Result<Filled, StoreError> {
+        let created = self.store.records.save(Record { stage: Stage::Creating, ..record.clone() });
+        let created = created.and_then(|()| self.store.backing.create(&self.path, record.group));
+        created.and_then(|()| self.fill(None, record, filling)).inspect_err(|_| {
             if let Err(error) = self.store.remove(&self.target) {
                 tracing::warn!(%error, "a half-made volume stays until csi-node next starts");
             }
         })
     }
 
-    fn fill(&self, mut record: Record, stage: Stage, files: &[File]) -> Result<(), StoreError> {
-        record.files = files.iter().map(|file| file.name.clone()).collect();
-        self.store.records.save(Record { stage, ..record.clone() })?;
-        if stage == Stage::Creating {
-            self.store.backing.create(&self.path, record.group)?;
-        }
-        files::write(&self.path, record.renewal, record.group, files)
-            .map_err(StoreError::of("write to", &self.path))?;
-        self.store.records.save(Record { stage: Stage::Complete, ..record })
+    fn refill(&self, record: Record, filling: &Filling) -> Result<Filled, StoreError> {
+        let before = self.store.records.get(&self.target);
+        self.store.records.save(Record { stage: Stage::Refilling, ..before.as_deref().unwrap_or(&record).clone() })?;
+        self.fill(before.as_deref(), record, filling)
+    }
+
+    fn fill(&self, before: Option<&Record>, mut record: Record, filling: &Filling) -> Result<Filled, StoreError> {
+        let overwritten =
+            files::write(&self.path, filling, before, &mut record).map_err(StoreError::of("write to", &self.path))?;
+        self.store.records.save(Record { stage: Stage::Complete, ..record }).map(|()| Filled::Done { overwritten })
     }
 
     /// Off the async threads, where a step also runs to its end if its call is cancelled.

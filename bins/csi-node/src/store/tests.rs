@@ -5,11 +5,10 @@ use std::{
     os::unix::fs::{MetadataExt, symlink},
 };
 
-use keyrail_volume::{PodId, options::Renewal};
+use keyrail_volume::{File, PodId, options::Renewal};
 use tempfile::TempDir;
 
 use super::*;
-use crate::content::File;
 
 const LAYOUTS: [Renewal; 2] = [Renewal::Restart, Renewal::InPlace];
 
@@ -35,7 +34,10 @@ impl Node {
             volume: "tls".parse().unwrap(),
             group: Some(rustix::process::getegid().as_raw()),
             renewal,
-            restart_at: None,
+            times: Default::default(),
+            revision: Default::default(),
+            trust: Some("same".to_owned()),
+            waited_until: None,
             files: Vec::new(),
         };
         let path = kubelet.path_of(&record.target);
@@ -47,7 +49,7 @@ impl Node {
         self.store.slot(&self.record.target)
     }
 
-    async fn publish(&self, text: &str) -> Result<bool, StoreError> {
+    async fn publish(&self, text: &str) -> Result<Filled, StoreError> {
         self.slot().publish(self.record.clone(), files(text)).await
     }
 
@@ -60,8 +62,15 @@ impl Node {
     }
 }
 
-fn files(text: &str) -> Vec<File> {
-    ["tls.key", "certs/tls.crt"].map(|name| File::new(&name.parse().unwrap(), text)).into()
+fn files(text: &str) -> Filling {
+    named(&["tls.key", "certs/tls.crt"], text)
+}
+
+fn named(names: &[&str], text: &str) -> Filling {
+    Filling {
+        files: names.iter().map(|name| File::new(&name.parse().unwrap(), text)).collect(),
+        key_access: Default::default(),
+    }
 }
 
 #[tokio::test]
@@ -106,7 +115,7 @@ async fn a_first_publish_that_was_cut_off_is_removed_at_the_next_start() {
 #[tokio::test]
 async fn a_failed_first_publish_leaves_nothing() {
     let node = Node::new(Renewal::Restart);
-    let twice = files("a").into_iter().chain(files("b")).collect();
+    let twice = named(&["a", "a"], "text");
     node.slot().publish(node.record.clone(), twice).await.unwrap_err();
     assert!(!node.path.exists() && node.store.records.all().is_empty());
 }
@@ -131,9 +140,9 @@ async fn an_unpublish_ends_the_publishes_before_it_but_not_those_after() {
     let node = Node::new(Renewal::Restart);
     let earlier = node.slot();
     node.slot().unpublish().await.unwrap();
-    assert!(!earlier.publish(node.record.clone(), files("late")).await.unwrap());
+    assert_eq!(earlier.publish(node.record.clone(), files("late")).await.unwrap(), Filled::Unpublished);
     assert!(!node.path.exists());
-    assert!(node.publish("new").await.unwrap());
+    assert_ne!(node.publish("new").await.unwrap(), Filled::Unpublished);
 }
 
 #[tokio::test]
@@ -143,4 +152,39 @@ async fn a_volume_on_disk_is_not_kept_across_a_boot() {
     node.publish("stale").await.unwrap();
     node.restart();
     assert_eq!(node.slot().condition().await.unwrap(), Condition::Absent);
+}
+
+#[tokio::test]
+async fn a_renewal_carries_modes_forward_drops_old_files_and_names_what_it_overwrites() {
+    for layout in LAYOUTS {
+        let node = Node::new(layout);
+        node.slot()
+            .publish(node.record.clone(), named(&["ca.crt", "tls.key", "certs/tls.crt", "old"], "first"))
+            .await
+            .unwrap();
+        fs::set_permissions(node.path.join("tls.key"), std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        fs::write(node.path.join("certs/tls.crt"), "the Pod's").unwrap();
+        let renewed =
+            node.slot().renew(node.record.clone(), named(&["ca.crt", "tls.key", "certs/tls.crt"], "second")).await;
+        assert_eq!(renewed.unwrap(), Filled::Done { overwritten: vec!["certs/tls.crt".parse().unwrap()] });
+        assert_eq!(node.read(), ["second", "second"]);
+        assert_eq!(fs::metadata(node.path.join("tls.key")).unwrap().mode() & 0o777, 0o600);
+        assert!(fs::symlink_metadata(node.path.join("old")).is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_truststore_that_the_pod_added_to_is_kept_until_the_trust_changes() {
+    let mut node = Node::new(Renewal::Restart);
+    let (names, path) = (["truststore", "keystore"], node.path.join("truststore"));
+    node.slot().publish(node.record.clone(), named(&names, "ours")).await.unwrap();
+    fs::write(&path, "ours and the Pod's").unwrap();
+    for (trust, left, lost) in
+        [("same", "ours and the Pod's", 0), ("same", "ours and the Pod's", 0), ("other", "ours", 1)]
+    {
+        node.record.trust = Some(trust.to_owned());
+        let renewed = node.slot().renew(node.record.clone(), named(&names, "ours")).await.unwrap();
+        assert!(matches!(renewed, Filled::Done { overwritten } if overwritten.len() == lost));
+        assert_eq!(fs::read_to_string(&path).unwrap(), left);
+    }
 }

@@ -1,76 +1,122 @@
-//! Creates the CAs of classes with `autoGenerate`, and their successors.
+//! Creates the CAs of classes with `autoGenerate`, adds their successors, and prunes the dead.
 
 use std::fmt;
 
-use anyhow::Context;
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use keyrail_kube::{call, save, work_off};
 use keyrail_pki::{Authority, stored};
-use kube::{Api, Client};
+use keyrail_volume::ObjectName;
+use kube::{Api, ResourceExt};
 
 use crate::{
-    authorities::{Authorities, Store, data_of},
-    class::CaSettings,
-    classes::Classes,
-    signing::needs_successor,
+    Knowledge,
+    backend::auto_tls::{
+        AutoTls, Rotation,
+        schedule::{Hastened, Term},
+        store::{self, Cas, LEDGER},
+    },
+    class::Class,
+    watches::Contents,
 };
 
 /// secret-operator's, because people and their scripts recognise the CA by it.
 const COMMON_NAME: &str = "secret-operator self-signed";
 
+/// The class, and how many CAs it had, so that the next step need not wait for the last one's rest.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Upkeep(CaSettings);
+struct Upkeep(ObjectName, usize);
 
 impl fmt::Display for Upkeep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "write the CA in Secret {}", self.0.secret)
+        write!(f, "write the CA of SecretClass {}", self.0)
     }
 }
 
-pub async fn keep(client: &Client, classes: &Classes, authorities: &Authorities) {
-    let is_due = |ca: &CaSettings| match authorities.peek(&ca.secret) {
-        Ok(Some(store)) => needs_upkeep(&store, ca),
-        Ok(None) => true,
-        Err(_) => false,
+pub async fn keep(known: &Knowledge) {
+    let upkeep = |class: &Class| {
+        let settings = class.auto_tls().filter(|settings| settings.is_generated)?;
+        let Some(store) = known.backends.signer.stores.peek(&settings.place()).ok()? else {
+            return Some(Upkeep(class.name.clone(), 0));
+        };
+        // A Secret that cannot be read is someone's mistake to mend, and is never written over.
+        let cas = store.as_ref().as_ref().ok()?;
+        is_due(class, settings, cas, Timestamp::now()).then(|| Upkeep(class.name.clone(), cas.terms.len()))
     };
-    let due = || {
-        let generated = classes.usable().into_iter().filter(|class| class.ca.is_generated);
-        generated.filter(|class| is_due(&class.ca)).map(|class| Upkeep(class.ca.clone())).collect()
-    };
-    let mut changes = classes.changes();
-    let write = async |Upkeep(ca): &Upkeep| write(client, ca).await.map_err(|error| format!("{error:#}"));
-    work_off(due, async || changes.any().await, write).await;
+    let mut changes = known.classes.changes();
+    let write = async |Upkeep(name, _): &Upkeep| write(known, name).await.map_err(|error| format!("{error:#}"));
+    work_off(
+        || known.classes.usable().iter().filter_map(|class| upkeep(class)).collect(),
+        async || changes.any().await,
+        write,
+    )
+    .await;
 }
 
-/// A Secret that cannot be read is someone's mistake to mend, and is never written over.
-fn needs_upkeep(store: &Store, ca: &CaSettings) -> bool {
-    store
-        .authorities
-        .as_ref()
-        .is_ok_and(|authorities| store.is_legacy || needs_successor(authorities, ca, Timestamp::now()))
+fn is_due(class: &Class, settings: &AutoTls, cas: &Cas, now: Timestamp) -> bool {
+    cas.is_legacy
+        || settings.timing.needs_successor(&cas.terms, now)
+        || new_rotation(class, settings, cas).is_some()
+        || cas.terms.iter().zip(&cas.can_drop).any(|(term, can_drop)| *can_drop && is_dead(term, now))
 }
 
-async fn write(client: &Client, ca: &CaSettings) -> anyhow::Result<()> {
-    let secrets = Api::<Secret>::namespaced(client.clone(), &ca.secret.namespace);
-    let mut secret = call(secrets.get_opt(&ca.secret.name)).await?.unwrap_or_default();
-    let data = data_of(&secret);
-    let store = Store::read(&data);
-    if !needs_upkeep(&store, ca) {
+/// For every class, however long it keeps a CA in its bundle.
+fn is_dead(term: &Term, now: Timestamp) -> bool {
+    term.expires <= now || term.hastened.retires.is_some_and(|retires| retires <= now)
+}
+
+fn new_rotation<'a>(class: &Class, settings: &'a AutoTls, cas: &Cas) -> Option<&'a Rotation> {
+    let last = cas.ledger.requests.get(class.name.as_str());
+    settings.rotation.as_ref().filter(|rotation| rotation.within.is_ok() && last != Some(&rotation.request))
+}
+
+async fn write(known: &Knowledge, name: &ObjectName) -> anyhow::Result<()> {
+    let class = known.classes.get(name).map_err(anyhow::Error::msg)?;
+    let Some(settings) = class.auto_tls().filter(|settings| settings.is_generated) else { return Ok(()) };
+    let secrets = Api::<Secret>::namespaced(known.client.clone(), &settings.secret.namespace);
+    let mut secret = call(secrets.get_opt(&settings.secret.name)).await?.unwrap_or_default();
+    let (contents, now) = (Contents::from(secret.clone()), Timestamp::now());
+    let cas = store::read(&contents)?;
+    if !is_due(&class, settings, &cas, now) {
         return Ok(());
     }
-    let now = Timestamp::now();
-    let mut successor = None;
-    if needs_successor(&store.authorities?, ca, now) {
-        let (key_type, expiry) =
-            (ca.key_type, now.checked_add(ca.lifetime).context("caCertificateLifetime is too long")?);
+    let (rotation, mut ledger, mut successor) = (new_rotation(&class, settings, &cas), cas.ledger.clone(), None);
+    if rotation.is_some() || settings.timing.needs_successor(&cas.terms, now) {
+        let (key_type, expiry) = (settings.key_type, now + settings.timing.lifetime);
         successor =
             Some(tokio::task::spawn_blocking(move || Authority::generate(COMMON_NAME, key_type, now, expiry)).await??);
     }
-    let data = stored::rewrite(&data, successor.as_ref())?;
-    secret.metadata.name = Some(ca.secret.name.clone());
+    if let Some((rotation, successor)) = rotation.zip(successor.as_ref()) {
+        // Classes may share a Secret, and the volumes of all of them must be waited for.
+        let in_use = |class: &Class| {
+            Some(
+                known
+                    .backends
+                    .signer
+                    .longest_in_use(class, class.auto_tls().filter(|it| it.secret == settings.secret)?),
+            )
+        };
+        let in_use = known.classes.usable().iter().filter_map(|class| in_use(class)).max().unwrap_or_default();
+        let (signs_from, retires) =
+            settings.timing.hasten(in_use, rotation.within.clone().unwrap_or_default(), Timestamp::now());
+        for old in &cas.authorities {
+            let hastened = ledger.cas.entry(old.certificate().fingerprint()).or_default();
+            hastened.retires = Some(hastened.retires.map_or(retires, |earlier| earlier.min(retires)));
+        }
+        ledger
+            .cas
+            .insert(successor.certificate().fingerprint(), Hastened { signs_from: Some(signs_from), retires: None });
+        ledger.requests.insert(name.to_string(), rotation.request.clone());
+    }
+    let data = stored::rewrite(&contents.data, successor.as_ref(), |ca| is_dead(&store::term(ca, &ledger), now))?;
+    let kept: Vec<_> = stored::read(&data)?.iter().map(|ca| ca.certificate().fingerprint()).collect();
+    ledger.cas.retain(|fingerprint, _| kept.contains(fingerprint));
+    if ledger != cas.ledger {
+        secret.annotations_mut().insert(LEDGER.to_owned(), serde_json::to_string(&ledger)?);
+    }
+    secret.metadata.name = Some(settings.secret.name.clone());
     secret.data = Some(data.into_iter().map(|(entry, value)| (entry, ByteString(value))).collect());
     save(&secrets, &secret).await?;
-    tracing::info!(secret = %ca.secret, new_ca = successor.is_some(), "wrote a CA Secret");
+    tracing::info!(secret = %settings.secret, new_ca = successor.is_some(), cas = kept.len(), "wrote a CA Secret");
     Ok(())
 }

@@ -5,21 +5,21 @@ use std::fmt;
 use jiff::Timestamp;
 use keyrail_api::{
     condition::Condition,
-    secret_class::{SecretClass, SecretClassStatus},
+    secret_class::{RotationPhase, RotationStatus, SecretClass, SecretClassStatus},
 };
 use keyrail_kube::{call, work_off};
-use keyrail_volume::Notice;
 use kube::{
-    Api, Client,
+    Api,
     api::{Patch, PatchParams},
 };
 use serde_json::json;
 
 use crate::{
-    authorities::{Authorities, NO_SIGNER, ca_notice},
+    Knowledge,
+    backend::auto_tls::{Rotation, store::Cas},
     class::Class,
-    classes::{Classes, Entry},
-    signing,
+    classes::Entry,
+    watches::STARTING,
 };
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -31,51 +31,59 @@ impl fmt::Display for Update {
     }
 }
 
-pub async fn keep(client: &Client, classes: &Classes, authorities: &Authorities) {
+pub async fn keep(known: &Knowledge) {
     let update = |entry: &Entry| {
-        // A watch that has only just started says nothing about the class.
-        if entry.class.as_ref().is_ok_and(|class| authorities.peek(&class.ca.secret).is_err()) {
-            return None;
-        }
-        let health = entry.class.clone().and_then(|class| health(&class, authorities));
-        let status = SecretClassStatus {
-            backend: entry.backend.map(str::to_owned),
-            ca_expires_at: health.as_ref().ok().map(|(_, expiry)| expiry.to_string()),
-            conditions: vec![Condition::ready(
-                health.map(|(notice, _)| notice),
-                entry.generation,
-                &entry.status.conditions,
-            )],
-        };
-        // The status of an unreadable class is unreadable too, and would be written for ever.
-        (status != entry.status && entry.backend.is_some()).then(|| Update(entry.name.clone(), status))
+        status(known, entry).filter(|status| *status != entry.status).map(|status| Update(entry.name.clone(), status))
     };
     let write = async |Update(name, status): &Update| {
-        let (api, mut status) = (Api::<SecretClass>::all(client.clone()), status.clone());
+        let (api, mut status) = (Api::<SecretClass>::all(known.client.clone()), status.clone());
         status.conditions.iter_mut().for_each(|condition| condition.stamp(Timestamp::now()));
         call(api.patch_status(name, &PatchParams::default(), &Patch::Merge(json!({"status": status})))).await.map(drop)
     };
-    let mut changes = classes.changes();
+    let mut changes = known.classes.changes();
     work_off(
-        || classes.entries().iter().filter_map(|entry| update(entry)).collect(),
+        || known.classes.entries().iter().filter_map(|entry| update(entry)).collect(),
         async || changes.any().await,
         write,
     )
     .await;
 }
 
-fn health(class: &Class, authorities: &Authorities) -> Result<(Notice, Timestamp), Notice> {
-    let store = authorities.known_of(class)?;
-    let authorities = store.authorities.as_deref().map_err(|fault| ca_notice(class, fault))?;
-    let signer = signing::signer(authorities, class, class.longest_certificate, Timestamp::now());
-    let signer = signer.ok_or_else(|| ca_notice(class, NO_SIGNER))?;
-    let expiry = authorities.iter().map(|ca| ca.certificate().not_after()).max().unwrap_or_default();
-    let notice = match signer.is_running_out {
-        true => Notice::new(
-            "CaRunningOut",
-            format_args!("certificates are cut short: add a successor to Secret {}", class.ca.secret),
+fn status(known: &Knowledge, entry: &Entry) -> Option<SecretClassStatus> {
+    let health = entry.class.clone().and_then(|class| known.backends.health(&class));
+    if health.as_ref().is_err_and(|cause| cause.reason == STARTING) {
+        return None;
+    }
+    let auto_tls = entry.class.as_deref().ok().and_then(|class| Some((class, class.auto_tls()?)));
+    let cas = auto_tls.and_then(|(class, settings)| known.backends.signer.cas(class, settings).ok());
+    Some(SecretClassStatus {
+        // The status of an unreadable class is unreadable too, and would be written for ever.
+        backend: Some(entry.backend?.to_owned()),
+        conditions: vec![Condition::ready(health, entry.generation, &entry.status.conditions)],
+        ca_expires_at: cas
+            .as_ref()
+            .and_then(|cas| cas.terms.iter().map(|term| term.expires).max())
+            .map(|it| it.to_string()),
+        rotation: auto_tls
+            .and_then(|(class, settings)| Some(progress(class, settings.rotation.as_ref()?, cas.as_deref()))),
+    })
+}
+
+fn progress(class: &Class, Rotation { request, within }: &Rotation, cas: Option<&Cas>) -> RotationStatus {
+    let ledger = cas.map(|cas| &cas.ledger).filter(|ledger| ledger.requests.get(class.name.as_str()) == Some(request));
+    let (times, now) = (ledger.iter().flat_map(|ledger| ledger.cas.values()), Timestamp::now());
+    let signs_from = times.clone().filter_map(|times| times.signs_from).max();
+    let (phase, message) = match (ledger, within, signs_from.zip(times.filter_map(|times| times.retires).max())) {
+        (None, Err(cause), _) => (RotationPhase::Refused, cause.clone()),
+        (None, ..) => (RotationPhase::Requested, "a successor is being made".to_owned()),
+        (.., Some((signs, retires))) if now < signs => (
+            RotationPhase::Publishing,
+            format!("the successor is trusted, and signs from {signs:.0}. The old CA goes at {retires:.0}"),
         ),
-        false => Notice::new("Serving", "the class can serve volumes"),
+        (.., Some((_, retires))) if now < retires => {
+            (RotationPhase::Replacing, format!("the successor signs. The old CA goes at {retires:.0}"))
+        }
+        _ => (RotationPhase::Complete, "the old CA is no longer trusted".to_owned()),
     };
-    Ok((notice, expiry))
+    RotationStatus { request: request.clone(), phase, message }
 }

@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use k8s_openapi::api::core::v1::{Pod, PodIP};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodIP};
 use keyrail_volume::{DRIVER, PodId, options::RawOptions};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 
-use super::{PodFacts, PodVolume, RESTART_ANNOTATION};
+use super::{MOUNTED_ANNOTATION, PodFacts, PodVolume, RESTART_ANNOTATION};
 
 #[derive(Clone, Deserialize, Resource)]
 #[resource(inherit = Pod)]
@@ -22,6 +22,7 @@ pub struct PodView {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     node_name: String,
+    service_account_name: String,
     subdomain: Option<String>,
     security_context: SecurityContext,
     init_containers: Vec<Container>,
@@ -66,7 +67,7 @@ struct Volume {
     name: String,
     csi: Option<Csi>,
     ephemeral: Option<Ephemeral>,
-    persistent_volume_claim: Option<IgnoredAny>,
+    persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -103,29 +104,37 @@ impl fmt::Debug for PodView {
 }
 
 impl PodView {
-    /// `None` for a Pod that has no node, or no Keyrail volume.
+    /// `None` for a Pod that has no Keyrail volume.
     pub fn facts(&self) -> Option<PodFacts> {
         let volumes: Vec<_> = self.spec.volumes.iter().filter_map(|volume| self.keyrail_volume(volume)).collect();
         if volumes.is_empty() {
             return None;
         }
-        let has_claim = |volume: &&Volume| volume.ephemeral.is_some() || volume.persistent_volume_claim.is_some();
-        let restart_annotations = self.annotations().iter().filter(|(key, _)| key.starts_with(RESTART_ANNOTATION));
+        let claim = |volume: &Volume| {
+            let ephemeral = volume.ephemeral.as_ref().map(|_| format!("{}-{}", self.name_any(), volume.name));
+            let claim = ephemeral.or(volume.persistent_volume_claim.as_ref().map(|claim| claim.claim_name.clone()));
+            volume.name.parse().ok().zip(claim)
+        };
+        let annotations = self
+            .annotations()
+            .iter()
+            .filter(|(key, _)| key.starts_with(RESTART_ANNOTATION) || *key == MOUNTED_ANNOTATION);
         Some(PodFacts {
             id: PodId {
                 namespace: self.namespace()?.try_into().ok()?,
                 name: self.name_any().try_into().ok()?,
                 uid: self.uid()?.try_into().ok()?,
             },
-            node: self.spec.node_name.parse().ok()?,
+            node: self.spec.node_name.parse().ok(),
+            service_account: self.spec.service_account_name.clone(),
             subdomain: self.spec.subdomain.clone(),
             ips: self.status.pod_ips.iter().filter_map(|ip| ip.ip.parse().ok()).collect(),
             is_deleting: self.metadata.deletion_timestamp.is_some(),
             is_finished: matches!(self.status.phase.as_str(), "Succeeded" | "Failed"),
             is_mirror: self.annotations().contains_key("kubernetes.io/config.mirror"),
             volumes,
-            claim_volumes: self.spec.volumes.iter().filter(has_claim).filter_map(|v| v.name.parse().ok()).collect(),
-            restart_annotations: restart_annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
+            claims: self.spec.volumes.iter().filter_map(claim).collect(),
+            annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
         })
     }
 

@@ -77,6 +77,17 @@ pub enum KeyGeneration {
         #[schemars(schema_with = "RsaLength::schema")]
         length: RsaLength,
     },
+    Ecdsa {
+        curve: Curve,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Curve {
+    #[serde(rename = "P-256")]
+    P256,
+    #[serde(rename = "P-384")]
+    P384,
 }
 
 impl Default for KeyGeneration {

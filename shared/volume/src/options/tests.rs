@@ -6,14 +6,14 @@ fn parse(entries: &[(&str, &str)]) -> Result<Options, BadOptions> {
 }
 
 fn names(options: &Options) -> Vec<String> {
-    options.file_names().iter().map(FileName::to_string).collect()
+    options.output.file_names(Format::TlsPem).iter().map(ToString::to_string).collect()
 }
 
 #[test]
 fn a_class_is_all_that_is_needed() {
     let options = parse(&[]).unwrap();
     assert_eq!(names(&options), ["ca.crt", "tls.crt", "tls.key"]);
-    assert_eq!((options.scopes.len(), options.format, options.renewal), (0, None, None));
+    assert_eq!((options.scopes.len(), options.output.format, options.renewal), (0, None, None));
     assert!(!options.domain_components);
 }
 
@@ -28,7 +28,7 @@ fn values_are_read_as_meant() {
     ])
     .unwrap();
     assert_eq!(options.class.as_str(), "tls");
-    assert_eq!(options.format, Some(Format::TlsPem));
+    assert_eq!(options.output.format, Some(Format::TlsPem));
     assert_eq!(options.lifetime.lifetime, Some(DAY));
     assert!(options.domain_components);
     assert_eq!(options.renewal, Some(Renewal::InPlace));
@@ -76,4 +76,43 @@ fn a_password_is_never_printed_even_under_a_misspelt_key() {
     let warnings: Vec<_> = raw.misspellings().collect();
     assert_eq!(warnings.len(), 1);
     assert!(!format!("{raw:?} {warnings:?} {:?}", Options::parse(&raw)).contains("hunter2"));
+}
+
+fn with(key: &str, value: &str) -> Result<Options, BadOptions> {
+    Options::parse(&[(keys::CLASS, "tls"), (key, value)].into_iter().collect())
+}
+
+#[test]
+fn our_own_options_are_read_as_meant() {
+    let access = |key, value| with(key, value).unwrap().output.key_access;
+    for typed in ["0640", "640", " 0o640\r\n"] {
+        assert_eq!(access(keys::KEY_MODE, typed).mode, Some(0o640));
+    }
+    assert_eq!(access(keys::KEY_OWNER, "26 : 27"), KeyAccess { mode: None, user: Some(26), group: Some(27) });
+    assert_eq!(with(keys::DNS_NAMES, "A.Example., *.b.example,").unwrap().dns_names, ["a.example", "*.b.example"]);
+    assert_eq!(with(keys::KERBEROS_SERVICES, "HTTP, kafka").unwrap().kerberos_services, ["HTTP", "kafka"]);
+    let from_secret = PasswordSource::Secret { name: "stores".parse().unwrap(), key: "password".into() };
+    assert_eq!(with(keys::PASSWORD_SECRET, " Stores").unwrap().output.password, from_secret);
+    assert_eq!(
+        with(keys::PASSWORD, " as typed ").unwrap().output.password,
+        PasswordSource::Typed(Password(" as typed ".into()))
+    );
+}
+
+#[test]
+fn our_own_options_refuse_what_is_ambiguous_or_unsafe() {
+    for (key, value) in [
+        (keys::KEY_MODE, "384"),
+        (keys::KEY_MODE, "4755"),
+        (keys::KEY_MODE, "rw"),
+        (keys::KEY_OWNER, "postgres"),
+        (keys::KEY_OWNER, "-1"),
+        (keys::DNS_NAMES, "a b"),
+        (keys::DNS_NAMES, "a.*.example"),
+        (keys::KERBEROS_SERVICES, "kadmin/admin"),
+        (keys::KERBEROS_SERVICES, "-x"),
+        (keys::PASSWORD_SECRET, "other/stores/password"),
+    ] {
+        assert!(with(key, value).unwrap_err().to_string().starts_with(&format!("option {key} is {value:?}")));
+    }
 }

@@ -20,13 +20,15 @@ pub fn render() -> String {
     });
     let tls = |identity, trust, check: &str| json!({"cert_file": identity, "key_file": identity, "ca_file": trust, "timeout": 5, check: true});
     let config = json!({
-        // A frozen client is dropped soon, and so stops swallowing its queue group's questions.
-        "ping_interval": "5s",
-        "ping_max": 2,
-        "write_deadline": "2s",
-        "tls": tls(SERVER_IDENTITY, CLIENT_TRUST, "verify_and_map"),
-        "authorization": {"users": users, "timeout": 6},
-        "cluster": {"name": "keyrail", "no_advertise": true, "tls": tls(ROUTE_IDENTITY, ROUTE_TRUST, "verify")},
-    });
+            // A frozen client is dropped soon, and so stops swallowing its queue group's questions.
+            "ping_interval": "5s",
+            "ping_max": 2,
+    // A whole Secret, in base64.
+    "max_payload": 2 << 20,
+            "write_deadline": "2s",
+            "tls": tls(SERVER_IDENTITY, CLIENT_TRUST, "verify_and_map"),
+            "authorization": {"users": users, "timeout": 6},
+            "cluster": {"name": "keyrail", "no_advertise": true, "tls": tls(ROUTE_IDENTITY, ROUTE_TRUST, "verify")},
+        });
     format!("{config:#}\n")
 }

@@ -1,0 +1,119 @@
+use keyrail_volume::duration::DAY;
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+const TIMING: Timing = Timing {
+    lifetime: DAY.saturating_mul(22),
+    retirement: DAY.saturating_mul(2),
+    longest_allowed: DAY.saturating_mul(15),
+};
+
+fn day(day: f64) -> Timestamp {
+    Timestamp::UNIX_EPOCH + jiff::SignedDuration::from_hours(24).mul_f64(day)
+}
+
+fn born(timing: &Timing, at: Timestamp) -> Term {
+    Term { starts: at, published: at, expires: at + timing.lifetime, hastened: Hastened::default() }
+}
+
+fn choose(born_on: &[f64], wanted: u32, today: f64) -> Option<(usize, Duration)> {
+    let terms: Vec<_> = born_on.iter().map(|on| born(&TIMING, day(*on))).collect();
+    TIMING.choose(&terms, DAY * wanted, day(today), || DAY * 5).map(|choice| (choice.position, choice.longest))
+}
+
+#[test]
+fn a_successor_is_due_halfway_to_retirement() {
+    for (born_on, today, is_due) in
+        [(&[][..], 0.0, true), (&[0.0], 9.9, false), (&[0.0], 10.0, true), (&[0.0, 10.0], 19.0, false)]
+    {
+        let terms: Vec<_> = born_on.iter().map(|on| born(&TIMING, day(*on))).collect();
+        assert_eq!(TIMING.needs_successor(&terms, day(today)), is_due, "{born_on:?} on {today}");
+    }
+}
+
+#[test]
+fn pods_of_days_eleven_point_nine_and_fifteen_get_the_same_signer() {
+    for (today, signer) in [(11.9, 0), (15.0, 0), (15.1, 1)] {
+        assert_eq!(choose(&[0.0, 10.0], 90, today), Some((signer, DAY * 5)), "on {today}");
+    }
+}
+
+#[test]
+fn a_certificate_is_cut_to_fit_the_last_ca() {
+    assert_eq!(choose(&[0.0], 3, 19.0), Some((0, DAY)));
+    assert_eq!([choose(&[0.0], 1, 20.0), choose(&[0.0], 1, -1.0)], [None, None]);
+}
+
+#[test]
+fn a_late_successor_waits_while_the_old_ca_signs_what_it_can() {
+    assert_eq!(choose(&[0.0, 17.0], 5, 18.0), Some((0, DAY * 2)));
+    assert_eq!(choose(&[0.0, 17.0], 5, 20.0), Some((1, DAY * 5)));
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// Time passes, as a share of the active life, with the Lease holder at work or away.
+    Pass(f64, bool),
+    /// A Pod starts that asks for this share.
+    Issue(f64),
+    Rotate,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        6 => (0.0..0.15, prop::bool::weighted(0.7)).prop_map(|(share, is_kept)| Step::Pass(share, is_kept)),
+        1 => (0.3..1.2).prop_map(|outage| Step::Pass(outage, false)),
+        8 => (0.001..0.4).prop_map(Step::Issue),
+        1 => Just(Step::Rotate),
+    ]
+}
+
+struct Issued {
+    signer: usize,
+    bundle: Vec<usize>,
+    lifetime: Duration,
+    expires: Timestamp,
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::with_cases(1500) })]
+
+    #[test]
+    fn any_two_valid_leaves_trust_each_other(active in 60..40_000_000_u64, retirement in 0..200_000_u64, allowed in 0.01..0.5, steps in vec(step(), 1..90)) {
+        let (active, retirement) = (Duration::from_secs(active), Duration::from_secs(retirement));
+        let timing = Timing { lifetime: active + retirement, retirement, longest_allowed: active.mul_f64(allowed) };
+        let (mut now, mut terms, mut leaves) = (day(0.0), vec![born(&timing, day(0.0))], Vec::<Issued>::new());
+        for step in steps {
+            now += Duration::from_millis(1);
+            leaves.retain(|leaf| now < leaf.expires);
+            let in_use = leaves.iter().map(|leaf| leaf.lifetime).max().unwrap_or_default();
+            match step {
+                Step::Pass(share, is_kept) => {
+                    now += active.mul_f64(share);
+                    if is_kept && timing.needs_successor(&terms, now) {
+                        terms.push(born(&timing, now));
+                    }
+                }
+                Step::Rotate => {
+                    let (signs_from, retires) = timing.hasten(in_use, None, now);
+                    terms.iter_mut().for_each(|term| term.hastened.retires = Some(timing.retires(term).min(retires)));
+                    terms.push(Term { hastened: Hastened { signs_from: Some(signs_from), retires: None }, ..born(&timing, now) });
+                }
+                Step::Issue(share) => {
+                    let Some(choice) = timing.choose(&terms, active.mul_f64(share), now, || in_use) else {
+                        prop_assert!(terms.iter().any(|term| timing.time_left(term, now).as_secs() == 0));
+                        continue;
+                    };
+                    let lifetime = active.mul_f64(share).min(choice.longest);
+                    let bundle = (0..terms.len()).filter(|position| timing.is_trusted(&terms[*position], now)).collect();
+                    let leaf = Issued { signer: choice.position, bundle, lifetime, expires: now + lifetime };
+                    for other in &leaves {
+                        prop_assert!(other.bundle.contains(&leaf.signer) && leaf.bundle.contains(&other.signer));
+                    }
+                    leaves.push(leaf);
+                }
+            }
+        }
+    }
+}

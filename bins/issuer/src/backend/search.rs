@@ -1,0 +1,149 @@
+//! The k8sSearch backend: copies a Secret that is found by its labels.
+
+mod listeners;
+mod query;
+
+use std::{collections::HashMap, sync::Arc};
+
+use k8s_openapi::api::core::v1::Secret;
+use keyrail_api::{
+    pod::PodFacts,
+    secret_class::{K8sSearch, SearchNamespace},
+};
+use keyrail_bus::issue::{Body, Content, Times, Verdict};
+use keyrail_kube::{Key, Mirror};
+use keyrail_runtime::Server;
+use keyrail_volume::{
+    File, Notice, ObjectName,
+    options::{Options, Output, Password},
+};
+use kube::{Api, Client, runtime::watcher};
+
+use self::query::{CLASS, NODE, Query, label};
+use super::stored_files;
+use crate::{
+    class::{self, BadClass, Class},
+    order::Order,
+    watches::{Contents, Place, Watches},
+};
+
+#[derive(Debug)]
+pub struct Search {
+    /// `None` for the Pod's own.
+    pub namespace: Option<ObjectName>,
+    trust_config_map: Option<ObjectName>,
+}
+
+impl Search {
+    pub fn parse(spec: &K8sSearch) -> Result<Self, BadClass> {
+        let namespace = match &spec.search_namespace {
+            SearchNamespace::Pod {} => None,
+            SearchNamespace::Name(name) => Some(class::name("searchNamespace.name", name)?),
+        };
+        let trust_config_map =
+            spec.trust_store_config_map_name.as_ref().map(|it| class::name("trustStoreConfigMapName", it));
+        Ok(Self { namespace, trust_config_map: trust_config_map.transpose()? })
+    }
+}
+
+pub struct Searcher {
+    client: Client,
+    /// Only the Secrets that are labelled for a class.
+    pub secrets: Mirror<Contents>,
+    pub trust: Watches<Contents>,
+}
+
+impl Searcher {
+    pub fn start(server: &Server, client: &Client) -> Self {
+        let labelled = watcher::Config::default().labels(CLASS);
+        let secrets =
+            Mirror::start("labelled Secrets", Api::all(client.clone()), labelled, |it: Secret| Some(it.into()));
+        server.readiness.require(secrets.loaded());
+        Self { client: client.clone(), secrets, trust: Watches::new(client, |contents| contents) }
+    }
+
+    pub async fn deliver(&self, settings: &Search, mut order: Order<'_>) -> Result<Content, Verdict> {
+        let mut query = self.query(settings, order.pod, &order.options).await.map_err(Verdict::Waiting)?;
+        query.pin_to(order.node);
+        let candidates = self.candidates(&query).map_err(Verdict::Waiting)?;
+        let (key, secret, warnings) = query.choose(&candidates).ok_or_else(|| Verdict::Waiting(query.no_match()))?;
+        let revision = order.revision(&secret.version());
+        order.answer_check(&revision, |_| None)?;
+        order.warnings.extend(warnings);
+        let files = stored_files::files(&secret.data, &order.options.output, &order.password);
+        let files = files
+            .map_err(|fault| Verdict::Waiting(Notice::new("WaitingForSecret", format_args!("Secret {key} {fault}"))))?;
+        Ok(order.content(Body::Files(files), revision, Times::default()))
+    }
+
+    pub async fn nodes(
+        &self,
+        settings: &Search,
+        pod: &PodFacts,
+        options: &Options,
+    ) -> Result<Option<Vec<String>>, Notice> {
+        let query = self.query(settings, pod, options).await?;
+        if !query.is_node_scoped {
+            return Ok(None);
+        }
+        let mut nodes: Vec<_> =
+            self.candidates(&query)?.iter().filter_map(|(_, it)| label(it, NODE).map(str::to_owned)).collect();
+        nodes.sort();
+        nodes.dedup();
+        if nodes.is_empty() { Err(query.no_match()) } else { Ok(Some(nodes)) }
+    }
+
+    pub fn trust_files(
+        &self,
+        class: &Class,
+        settings: &Search,
+        namespace: &ObjectName,
+        output: &Output,
+    ) -> Result<Vec<File>, Notice> {
+        let unset = || {
+            Notice::new(
+                "InvalidClass",
+                format_args!("SecretClass {} has no trust to give: set its trustStoreConfigMapName", class.name),
+            )
+        };
+        let name = settings.trust_config_map.as_ref().ok_or_else(unset)?;
+        let place = Place::ConfigMap(Key::new(settings.namespace.as_ref().unwrap_or(namespace), name));
+        let waiting =
+            |cause: &dyn std::fmt::Display| Notice::new("WaitingForTrustRoot", format_args!("{place} {cause}"));
+        let source = self.trust.peek(&place)?.ok_or_else(|| waiting(&"does not exist: create it"))?;
+        // All of a ConfigMap is public.
+        let files = match output.format {
+            None => stored_files::as_they_are(&source.data, true),
+            Some(_) => stored_files::files(&source.data, output, &Password::default()),
+        };
+        files.map_err(|fault| waiting(&fault))
+    }
+
+    /// The versions of the Secrets that each class has in each namespace.
+    pub fn versions(&self) -> HashMap<(String, String), Vec<String>> {
+        let mut versions: HashMap<_, Vec<_>> = HashMap::new();
+        for (key, secret) in self.secrets.entries() {
+            versions
+                .entry((label(&secret, CLASS).unwrap_or_default().to_owned(), key.namespace))
+                .or_default()
+                .push(secret.version());
+        }
+        versions.values_mut().for_each(|versions| versions.sort());
+        versions
+    }
+
+    async fn query(&self, settings: &Search, pod: &PodFacts, options: &Options) -> Result<Query, Notice> {
+        let listeners = listeners::describe(&self.client, pod, options).await?;
+        Ok(Query::new(settings.namespace.as_ref().unwrap_or(&pod.id.namespace), &pod.id.name, options, &listeners))
+    }
+
+    fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Contents>)>, Notice> {
+        if let Some(cause) = self.secrets.loaded().cause() {
+            return Err(Notice::new(
+                keyrail_bus::UNAVAILABLE,
+                format_args!("the issuer has not listed Secrets yet ({cause})"),
+            ));
+        }
+        Ok(self.secrets.select(|key, secret| key.namespace == query.namespace.as_str() && query.matches(secret)))
+    }
+}

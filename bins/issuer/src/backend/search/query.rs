@@ -1,0 +1,95 @@
+//! Which Secret a volume's scopes ask for. These are pure rules.
+
+use std::sync::Arc;
+
+use keyrail_kube::Key;
+use keyrail_volume::{Notice, ObjectName, keys, options::Options, scope::Scope};
+
+use super::listeners::Listener;
+use crate::watches::Contents;
+
+pub const CLASS: &str = keys::CLASS;
+pub const NODE: &str = "secrets.stackable.tech/node";
+const POD: &str = "secrets.stackable.tech/pod";
+const SERVICE: &str = "secrets.stackable.tech/service";
+const LISTENER: &str = "secrets.stackable.tech/listener.";
+/// One label can name only one service, so each further one gets a label of its own.
+const ALSO_SERVICE: &str = "service.keyrail.dev/";
+
+pub fn label<'a>(secret: &'a Contents, key: &str) -> Option<&'a str> {
+    secret.metadata.labels.as_ref()?.get(key).map(String::as_str)
+}
+
+fn is_for_service(secret: &Contents, service: &str) -> bool {
+    label(secret, SERVICE) == Some(service) || label(secret, &format!("{ALSO_SERVICE}{service}")) == Some("true")
+}
+
+pub struct Query {
+    pub namespace: ObjectName,
+    pub is_node_scoped: bool,
+    labels: Vec<(String, String)>,
+    /// As with secret-operator, only the last must match.
+    services: Vec<String>,
+}
+
+impl Query {
+    pub fn new(namespace: &ObjectName, pod: &ObjectName, options: &Options, listeners: &[Listener]) -> Self {
+        let mut labels = vec![(CLASS.to_owned(), options.class.to_string())];
+        labels.extend(options.scopes.contains(&Scope::Pod).then(|| (POD.to_owned(), pod.to_string())));
+        labels.extend(
+            listeners.iter().enumerate().map(|(position, it)| (format!("{LISTENER}{position}"), it.name.clone())),
+        );
+        let service = |scope: &Scope| if let Scope::Service(name) = scope { Some(name.clone()) } else { None };
+        Self {
+            namespace: namespace.clone(),
+            is_node_scoped: options.scopes.contains(&Scope::Node) || listeners.iter().any(|it| it.is_node_port),
+            labels,
+            services: options.scopes.iter().filter_map(service).collect(),
+        }
+    }
+
+    pub fn pin_to(&mut self, node: &ObjectName) {
+        self.labels.extend(self.is_node_scoped.then(|| (NODE.to_owned(), node.to_string())));
+    }
+
+    pub fn matches(&self, secret: &Contents) -> bool {
+        self.labels.iter().all(|(key, value)| label(secret, key) == Some(value))
+            && self.services.last().is_none_or(|service| is_for_service(secret, service))
+    }
+
+    /// The match that is for the most services, and of those the first by name.
+    pub fn choose<'a>(&self, matches: &'a [(Key, Arc<Contents>)]) -> Option<(&'a Key, &'a Contents, Vec<Notice>)> {
+        let unmatched =
+            |secret: &Contents| self.services.iter().filter(|it| !is_for_service(secret, it)).collect::<Vec<_>>();
+        let (key, secret) = matches.iter().min_by_key(|(key, secret)| (unmatched(secret).len(), key))?;
+        let not_for = |service: &&String| {
+            let fix = format!("if it is, label it {ALSO_SERVICE}{service}=true");
+            Notice::new("ScopeNotMatched", format_args!("Secret {key} is not labelled for service {service}: {fix}"))
+        };
+        let mut warnings: Vec<_> = unmatched(secret).iter().map(not_for).collect();
+        let equals = matches.iter().filter(|(_, other)| unmatched(other).len() == unmatched(secret).len()).count();
+        if equals > 1 {
+            let message = format!(
+                "{equals} Secrets have the labels {}, and {key} is the first by name: label only one",
+                self.selector()
+            );
+            warnings.push(Notice::new("SeveralSecrets", message));
+        }
+        Some((key, secret, warnings))
+    }
+
+    pub fn no_match(&self) -> Notice {
+        let (namespace, selector) = (&self.namespace, self.selector());
+        Notice::new(
+            "WaitingForSecret",
+            format_args!("no Secret in namespace {namespace} has the labels {selector}: create one"),
+        )
+    }
+
+    fn selector(&self) -> String {
+        let mut terms: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        terms.extend(self.services.last().map(|service| format!("{SERVICE}={service}")));
+        terms.extend((self.is_node_scoped && !self.labels.iter().any(|(key, _)| key == NODE)).then(|| NODE.to_owned()));
+        terms.join(",")
+    }
+}

@@ -1,0 +1,181 @@
+//! The ConfigMaps and Secrets that TrustStores own.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use k8s_openapi::{
+    ByteString, NamespaceResourceScope,
+    api::core::v1::{ConfigMap, Secret},
+};
+use keyrail_api::trust_store::{TargetKind, TrustStore};
+use keyrail_kube::{CallError, Key, Mirror, call, save};
+use keyrail_volume::{File, Notice};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, ObjectMeta, Preconditions},
+    runtime::watcher,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{order::digest, watches::Contents};
+
+/// Lets the issuer watch its own outputs, and no other ConfigMap.
+const LABEL: &str = "keyrail.dev/trust-store";
+
+type Data = BTreeMap<String, Vec<u8>>;
+
+#[derive(Clone)]
+pub struct Wanted {
+    data: Arc<Data>,
+    pub digest: String,
+}
+
+impl Wanted {
+    pub fn new(files: Vec<File>) -> Self {
+        let data: Data = files.iter().map(|file| (file.name.to_string(), file.bytes.to_vec())).collect();
+        Self { digest: digest_of(&data), data: Arc::new(data) }
+    }
+}
+
+fn digest_of(data: &Data) -> String {
+    digest(data.iter().flat_map(|(key, value)| [key.as_bytes(), value]))
+}
+
+struct Written {
+    owner: Option<String>,
+    digest: String,
+    version: String,
+}
+
+impl Written {
+    fn of(object: impl Into<Contents>) -> Option<Self> {
+        let contents = object.into();
+        Some(Self {
+            owner: controller(&contents.metadata),
+            digest: digest_of(&contents.data),
+            version: contents.version(),
+        })
+    }
+}
+
+fn controller(metadata: &ObjectMeta) -> Option<String> {
+    metadata
+        .owner_references
+        .iter()
+        .flatten()
+        .find(|owner| owner.controller == Some(true))
+        .map(|owner| owner.uid.clone())
+}
+
+trait Target:
+    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Default + Serialize + DeserializeOwned + fmt::Debug
+{
+    fn fill(&mut self, data: &Data);
+}
+
+impl Target for Secret {
+    fn fill(&mut self, data: &Data) {
+        self.data = Some(data.iter().map(|(key, value)| (key.clone(), ByteString(value.clone()))).collect());
+    }
+}
+
+impl Target for ConfigMap {
+    fn fill(&mut self, data: &Data) {
+        (self.data, self.binary_data) = (None, None);
+        for (key, value) in data {
+            match String::from_utf8(value.clone()) {
+                Ok(text) => drop(self.data.get_or_insert_default().insert(key.clone(), text)),
+                Err(_) => drop(self.binary_data.get_or_insert_default().insert(key.clone(), ByteString(value.clone()))),
+            }
+        }
+    }
+}
+
+pub struct Targets {
+    client: Client,
+    secrets: Mirror<Written>,
+    config_maps: Mirror<Written>,
+}
+
+impl Targets {
+    pub fn watch(client: &Client) -> Self {
+        let labelled = watcher::Config::default().labels(LABEL);
+        Self {
+            client: client.clone(),
+            secrets: Mirror::start("trust Secrets", Api::<Secret>::all(client.clone()), labelled.clone(), Written::of),
+            config_maps: Mirror::start(
+                "trust ConfigMaps",
+                Api::<ConfigMap>::all(client.clone()),
+                labelled,
+                Written::of,
+            ),
+        }
+    }
+
+    pub async fn until_loaded(&self) {
+        tokio::join!(self.secrets.until_loaded(), self.config_maps.until_loaded());
+    }
+
+    /// Whether the TrustStore has exactly the target that it should.
+    pub fn hold(&self, key: &Key, store: &TrustStore, wanted: &Wanted) -> bool {
+        let owned = |mirror: &Mirror<Written>| {
+            mirror.get(key).filter(|it| it.owner == store.uid()).map(|it| it.digest == wanted.digest)
+        };
+        match store.spec.target_kind {
+            TargetKind::Secret => (owned(&self.secrets), owned(&self.config_maps)) == (Some(true), None),
+            TargetKind::ConfigMap => (owned(&self.config_maps), owned(&self.secrets)) == (Some(true), None),
+        }
+    }
+
+    pub fn versions(&self, key: &Key) -> String {
+        [&self.secrets, &self.config_maps]
+            .map(|mirror| mirror.get(key).map(|it| it.version.clone()).unwrap_or_default())
+            .join(" ")
+    }
+
+    /// The inner error is for the TrustStore's status, and the outer one is worth another try.
+    pub async fn write(&self, key: &Key, store: &TrustStore, wanted: &Wanted) -> Result<Result<(), Notice>, CallError> {
+        match store.spec.target_kind {
+            TargetKind::Secret => self.replace::<Secret, ConfigMap>(key, store, wanted).await,
+            TargetKind::ConfigMap => self.replace::<ConfigMap, Secret>(key, store, wanted).await,
+        }
+    }
+
+    async fn replace<New: Target + PartialEq, Old: Target>(
+        &self,
+        key: &Key,
+        store: &TrustStore,
+        wanted: &Wanted,
+    ) -> Result<Result<(), Notice>, CallError> {
+        let api = Api::<New>::namespaced(self.client.clone(), &key.namespace);
+        let before = call(api.get_opt(&key.name)).await?;
+        if before.as_ref().is_some_and(|it| controller(it.meta()) != store.uid()) {
+            let message = format!(
+                "{} {} exists, and is not this TrustStore's: delete it, or choose another name",
+                New::kind(&()),
+                key.name
+            );
+            return Ok(Err(Notice::new("NotOwned", message)));
+        }
+        let mut target = before.clone().unwrap_or_default();
+        target.meta_mut().name = Some(key.name.clone());
+        target.meta_mut().owner_references.get_or_insert_with(|| store.controller_owner_ref(&()).into_iter().collect());
+        target.labels_mut().insert(LABEL.to_owned(), "true".to_owned());
+        target.fill(&wanted.data);
+        if before.as_ref() != Some(&target) {
+            match save(&api, &target).await {
+                Err(error @ CallError::Status { code: 403 | 413 | 422, .. }) => {
+                    return Ok(Err(Notice::new("WriteFailed", error)));
+                }
+                saved => drop(saved?),
+            }
+        }
+        let api = Api::<Old>::namespaced(self.client.clone(), &key.namespace);
+        if let Some(old) =
+            call(api.get_metadata_opt(&key.name)).await?.filter(|old| controller(&old.metadata) == store.uid())
+        {
+            let same = Preconditions { uid: old.uid(), resource_version: None };
+            call(api.delete(&key.name, &DeleteParams::default().preconditions(same))).await?;
+        }
+        Ok(Ok(()))
+    }
+}

@@ -1,0 +1,129 @@
+//! The Secrets and ConfigMaps that classes name. Each has a watch of its own, so no other is ever read.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use keyrail_kube::{Key, Mirror};
+use keyrail_volume::Notice;
+use kube::{Api, Client, api::ObjectMeta, runtime::watcher};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+/// The reason of a notice about a watch that has only just started, which says nothing of its object.
+pub const STARTING: &str = "Starting";
+/// How long a question waits for such a watch.
+const FIRST_LIST: Duration = Duration::from_millis(500);
+const CLOSE_UNUSED_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Place {
+    Secret(Key),
+    ConfigMap(Key),
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Secret(key) => write!(f, "Secret {key}"),
+            Self::ConfigMap(key) => write!(f, "ConfigMap {key}"),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Contents {
+    pub metadata: ObjectMeta,
+    pub data: BTreeMap<String, Vec<u8>>,
+}
+
+impl Contents {
+    /// Changes whenever the object does, and tells nothing of its data.
+    pub fn version(&self) -> String {
+        [&self.metadata.uid, &self.metadata.resource_version].map(|part| part.as_deref().unwrap_or_default()).join("/")
+    }
+}
+
+impl From<Secret> for Contents {
+    fn from(Secret { metadata, data, .. }: Secret) -> Self {
+        let data = data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect();
+        Self { metadata: ObjectMeta { managed_fields: None, ..metadata }, data }
+    }
+}
+
+impl From<ConfigMap> for Contents {
+    fn from(ConfigMap { metadata, data, binary_data, .. }: ConfigMap) -> Self {
+        let text = data.into_iter().flatten().map(|(key, value)| (key, value.into_bytes()));
+        let data = text.chain(binary_data.into_iter().flatten().map(|(key, value)| (key, value.0))).collect();
+        Self { metadata: ObjectMeta { managed_fields: None, ..metadata }, data }
+    }
+}
+
+struct Watch<V> {
+    mirror: Arc<Mirror<V>>,
+    used: Instant,
+}
+
+pub struct Watches<V> {
+    client: Client,
+    read: fn(Contents) -> V,
+    open: Mutex<HashMap<Place, Watch<V>>>,
+}
+
+impl<V: Send + Sync + 'static> Watches<V> {
+    pub fn new(client: &Client, read: fn(Contents) -> V) -> Self {
+        Self { client: client.clone(), read, open: Mutex::default() }
+    }
+
+    /// What the object holds, or `None` if it does not exist. An error says why that is not known.
+    pub fn peek(&self, place: &Place) -> Result<Option<Arc<V>>, Notice> {
+        let (Place::Secret(key) | Place::ConfigMap(key), watch) = (place, self.watch(place));
+        let reason = if watch.loaded().is_starting() { STARTING } else { keyrail_bus::UNAVAILABLE };
+        match watch.loaded().cause() {
+            None => Ok(watch.get(key)),
+            Some(cause) => Err(Notice::new(reason, format_args!("the issuer has not read {place} yet ({cause})"))),
+        }
+    }
+
+    pub async fn warm_up(&self, place: &Place) {
+        let watch = self.watch(place);
+        if watch.loaded().is_starting() {
+            let _ = timeout(FIRST_LIST, watch.until_loaded()).await;
+        }
+    }
+
+    pub fn close_unused(&self) {
+        self.open.lock().retain(|_, watch| watch.used.elapsed() < CLOSE_UNUSED_AFTER);
+    }
+
+    fn watch(&self, place: &Place) -> Arc<Mirror<V>> {
+        let mut open = self.open.lock();
+        let watch = open
+            .entry(place.clone())
+            .or_insert_with(|| Watch { mirror: Arc::new(self.start(place)), used: Instant::now() });
+        watch.used = Instant::now();
+        watch.mirror.clone()
+    }
+
+    fn start(&self, place: &Place) -> Mirror<V> {
+        let (Place::Secret(key) | Place::ConfigMap(key)) = place;
+        let (name, client, read) = (place.to_string(), self.client.clone(), self.read);
+        let by_name = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
+        match place {
+            Place::Secret(_) => {
+                Mirror::start(name, Api::namespaced(client, &key.namespace), by_name, move |it: Secret| {
+                    Some(read(it.into()))
+                })
+            }
+            Place::ConfigMap(_) => {
+                Mirror::start(name, Api::namespaced(client, &key.namespace), by_name, move |it: ConfigMap| {
+                    Some(read(it.into()))
+                })
+            }
+        }
+    }
+}
