@@ -26,4 +26,6 @@ pub const POLICY_BINDING: Kind =
 
 pub const CLASS: Kind = Kind("secrets.stackable.tech/v1alpha2", "SecretClass", "secretclasses");
 pub const OLD_CLASS: Kind = Kind("secrets.stackable.tech/v1alpha1", "SecretClass", "secretclasses");
+pub const TRUST_STORE: Kind = Kind("secrets.stackable.tech/v1alpha1", "TrustStore", "truststores");
+pub const LISTENER_CLASS: Kind = Kind("listeners.stackable.tech/v1alpha1", "ListenerClass", "listenerclasses");
 pub const POD_LISTENERS: Kind = Kind("listeners.stackable.tech/v1alpha1", "PodListeners", "podlisteners");

@@ -8,7 +8,7 @@ use crate::{
     Cluster, Objects, PodSpec,
     cluster::tidy_up,
     eventually, is_ready,
-    kinds::{CLAIM, CLASS, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS, SERVICE_ACCOUNT},
+    kinds::{CLAIM, CLASS, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS, SECRET, SERVICE_ACCOUNT},
     name, process, text, uid, unique,
 };
 
@@ -50,6 +50,22 @@ impl Sandbox {
     pub fn auto_tls(&self, generate: bool) -> Value {
         let secret = json!({"name": "ca", "namespace": self.namespace});
         json!({"backend": {"autoTls": {"ca": {"secret": secret, "autoGenerate": generate}}}})
+    }
+
+    /// Creates a class with a generated P-256 CA, with `more` laid over its `autoTls`, and returns its name.
+    pub async fn quick_class(&self, more: Value) -> String {
+        let mut spec = self.auto_tls(true);
+        spec["backend"]["autoTls"]["ca"]["keyGeneration"] = json!({"ecdsa": {"curve": "P-256"}});
+        lay_over(&mut spec["backend"]["autoTls"], more);
+        self.class(spec).await
+    }
+
+    /// Creates a Secret, or replaces its keys.
+    pub async fn put_secret(&self, name: &str, labels: Value, text: Value) {
+        let secret = json!({"metadata": {"labels": labels}, "data": null, "stringData": text});
+        if self.objects(SECRET).try_create(name, secret.clone()).await.is_err() {
+            self.objects(SECRET).patch(name, secret).await;
+        }
     }
 
     pub async fn create(&self, pod: PodSpec) -> Value {
@@ -135,6 +151,13 @@ impl Sandbox {
     /// `<name>.<namespace>.svc.cluster.local`, as OpenSSL lists it among a certificate's names.
     pub fn service_name(&self, name: &str) -> String {
         format!("DNS:{name}.{}.svc.cluster.local", self.namespace)
+    }
+}
+
+fn lay_over(base: &mut Value, more: Value) {
+    match more {
+        Value::Object(fields) => fields.into_iter().for_each(|(key, value)| lay_over(&mut base[key], value)),
+        other => *base = other,
     }
 }
 

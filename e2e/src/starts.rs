@@ -15,6 +15,11 @@ impl Starts {
         Self(directory)
     }
 
+    /// For Pods to leave more in.
+    pub fn directory(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
     pub fn note(&self, pod: PodSpec) -> PodSpec {
         pod.sharing(self.0.path()).running("touch /host/$HOSTNAME; exec sleep infinity")
     }

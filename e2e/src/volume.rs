@@ -54,6 +54,20 @@ impl Volume {
         Certificate::from_pem(self.read("tls.crt").as_bytes()).unwrap()
     }
 
+    pub fn trust(&self) -> Vec<Certificate> {
+        Certificate::all_from_pem(self.read("ca.crt").as_bytes()).unwrap()
+    }
+
+    /// The identifier of the key that signed the certificate.
+    pub fn signer(&self) -> String {
+        self.openssl("x509 -in tls.crt -noout -ext authorityKeyIdentifier").unwrap()
+    }
+
+    pub async fn until_renewed(&self) {
+        let before = self.leaf();
+        crate::until("a renewal", async || self.leaf() != before).await;
+    }
+
     /// The certificate's alternative names, as OpenSSL prints them.
     pub fn names(&self) -> Vec<String> {
         let extension = self.openssl("x509 -in tls.crt -noout -ext subjectAltName").unwrap();

@@ -152,7 +152,7 @@ impl Call<'_> {
     /// Waits for the real material, in a race with the Pod's deletion.
     async fn obtain(&self, pod: &PodFacts, volume: &PodVolume, options: &Options) -> Result<Obtained, Failure> {
         let pods = &self.publisher.pods;
-        let mut order = Order { pod: &pod.id, volume: &volume.name, options, key: None };
+        let mut order = Order { pod: &pod.id, volume: &volume.name, options, key: None, in_use_by: None };
         loop {
             let changes = pods.changes();
             if pod.is_deleting || self.find_pod().await?.is_deleting {
@@ -184,8 +184,10 @@ impl Call<'_> {
     }
 
     async fn throwaway(&self, volume: &PodVolume, options: &Options) -> Result<(Material, &'static str), Failure> {
-        let (source, mut order) =
-            (&self.publisher.source, Order { pod: &self.request.pod, volume: &volume.name, options, key: None });
+        let (source, mut order) = (
+            &self.publisher.source,
+            Order { pod: &self.request.pod, volume: &volume.name, options, key: None, in_use_by: None },
+        );
         if let (Ok(Ok(material)), ()) =
             tokio::join!(timeout(THROWAWAY_PATIENCE, source.for_deleting_pod(&mut order)), sleep(KUBELET_LAG))
         {

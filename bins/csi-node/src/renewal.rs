@@ -70,9 +70,8 @@ impl Renewer {
                 tasks.insert(record.target.clone(), running.unwrap_or_else(start));
             }
             drop(before);
-            let running = records.iter().filter(|record| {
-                self.node.pods.cached(&record.pod).is_some_and(|pod| !pod.is_deleting && !pod.is_finished)
-            });
+            let running =
+                records.iter().filter(|record| self.node.pods.cached(&record.pod).is_some_and(|pod| !pod.is_finished));
             self.first_expiry
                 .set(running.filter_map(|record| record.times.expires_at).min().map_or(0, |time| time.as_second()));
             self.volumes.set(records.len().try_into().unwrap_or(i64::MAX));

@@ -32,6 +32,8 @@ pub struct Order<'a> {
     pub volume: &'a ObjectName,
     pub options: &'a Options,
     pub key: Option<PrivateKey>,
+    /// The Pod as we know it, if the volume is in use already.
+    pub in_use_by: Option<&'a keyrail_api::pod::PodFacts>,
 }
 
 pub enum NotServed {
@@ -120,6 +122,8 @@ impl Source {
             volume: order.volume.clone(),
             public_key: order.key.as_ref().map(PrivateKey::public_key),
             pod_is_deleting,
+            is_renewal: order.in_use_by.is_some(),
+            pod_has_ips: order.in_use_by.is_some_and(|pod| !pod.ips.is_empty()),
             check: None,
         })
     }

@@ -24,7 +24,7 @@ pub async fn can_serve(known: Arc<Knowledge>, CanServe { class, namespace }: Can
 
 pub async fn which_nodes(known: Arc<Knowledge>, question: WhichNodes) -> Resolution<Placement> {
     let nodes = async {
-        let pod = known.pods.find(&question.pod, false).await;
+        let pod = known.pods.find(&question.pod, |_| true).await;
         let pod =
             pod.map_err(|error| Notice::new(UNAVAILABLE, format_args!("the issuer cannot read the Pod: {error}")))?;
         // Whatever is wrong with the volume itself is for its mount to say.

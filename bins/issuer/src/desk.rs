@@ -73,7 +73,7 @@ impl Desk {
         let mut options = pod.options(volume).map_err(|faults| Verdict::Refused(faults.into()))?;
         let class = self.known.classes.get_for(&options.class, &pod.id.namespace).map_err(Verdict::Waiting)?;
         let is_certificate = class.auto_tls().is_some();
-        if pod.is_deleting && is_certificate {
+        if question.pod_is_deleting && is_certificate {
             options.scopes.retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
         }
         let fulfilled = async {
@@ -115,7 +115,7 @@ impl Desk {
             self.known.backends.fulfil(order).await
         };
         fulfilled.await.map_err(|verdict| match verdict {
-            Verdict::Waiting(cause) | Verdict::Refused(cause) if !is_certificate && pod.is_deleting => {
+            Verdict::Waiting(cause) | Verdict::Refused(cause) if !is_certificate && question.pod_is_deleting => {
                 Verdict::WaitingForFiles(cause)
             }
             Verdict::Waiting(cause) if !is_certificate => Verdict::WaitingForFiles(cause),
@@ -127,7 +127,10 @@ impl Desk {
     async fn callers_pod(&self, question: &Issue) -> Result<(Arc<PodFacts>, ObjectName), Verdict> {
         let node = self.callers.node_of(&question.token).await;
         let node = node.map_err(|cause| Verdict::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
-        let pod = self.known.pods.find(&question.pod, question.pod_is_deleting).await.map_err(|cause| {
+        let is_current = |pod: &PodFacts| {
+            (pod.is_deleting || !question.pod_is_deleting) && !(pod.ips.is_empty() && question.pod_has_ips)
+        };
+        let pod = self.known.pods.find(&question.pod, is_current).await.map_err(|cause| {
             Verdict::Waiting(Notice::new(UNAVAILABLE, format_args!("the issuer cannot read the Pod: {cause}")))
         })?;
         // One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
@@ -138,9 +141,9 @@ impl Desk {
             _ if pod.is_mirror => {
                 Err(forbidden("a static Pod cannot have Keyrail volumes, since any node can make one up"))
             }
-            (true, false) => Err(Verdict::PodIsDeleting),
+            (true, false) if !question.is_renewal => Err(Verdict::PodIsDeleting),
             (false, true) => Err(forbidden("the Pod is not being deleted")),
-            (false, false) if pod.is_finished => Err(forbidden("the Pod has finished")),
+            (_, false) if pod.is_finished => Err(forbidden("the Pod has finished")),
             _ => Ok((pod, node)),
         }
     }

@@ -36,9 +36,13 @@ impl Pods {
     }
 
     /// The Pod, from memory unless the node has seen something that our watch has not shown yet.
-    pub async fn find(&self, id: &PodId, said_to_be_deleting: bool) -> Result<Option<Arc<PodFacts>>, CallError> {
+    pub async fn find(
+        &self,
+        id: &PodId,
+        is_current: impl Fn(&PodFacts) -> bool,
+    ) -> Result<Option<Arc<PodFacts>>, CallError> {
         let cached = self.mirror.get(&Key::new(&id.namespace, &id.name));
-        if let Some(pod) = cached.filter(|pod| pod.id == *id && (pod.is_deleting || !said_to_be_deleting)) {
+        if let Some(pod) = cached.filter(|pod| pod.id == *id && is_current(pod)) {
             return Ok(Some(pod));
         }
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());

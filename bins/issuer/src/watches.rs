@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keyrail_kube::{Key, Mirror};
 use keyrail_volume::Notice;
@@ -39,9 +40,15 @@ impl fmt::Display for Place {
 pub struct Contents {
     pub metadata: ObjectMeta,
     pub data: BTreeMap<String, Vec<u8>>,
+    pub last_write: Timestamp,
 }
 
 impl Contents {
+    fn new(mut metadata: ObjectMeta, data: BTreeMap<String, Vec<u8>>) -> Self {
+        let writes = metadata.managed_fields.take().into_iter().flatten().filter_map(|entry| entry.time);
+        Self { last_write: writes.map(|time| time.0).max().unwrap_or_default(), metadata, data }
+    }
+
     /// Changes whenever the object does, and tells nothing of its data.
     pub fn version(&self) -> String {
         [&self.metadata.uid, &self.metadata.resource_version].map(|part| part.as_deref().unwrap_or_default()).join("/")
@@ -51,7 +58,7 @@ impl Contents {
 impl From<Secret> for Contents {
     fn from(Secret { metadata, data, .. }: Secret) -> Self {
         let data = data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect();
-        Self { metadata: ObjectMeta { managed_fields: None, ..metadata }, data }
+        Self::new(metadata, data)
     }
 }
 
@@ -59,7 +66,7 @@ impl From<ConfigMap> for Contents {
     fn from(ConfigMap { metadata, data, binary_data, .. }: ConfigMap) -> Self {
         let text = data.into_iter().flatten().map(|(key, value)| (key, value.into_bytes()));
         let data = text.chain(binary_data.into_iter().flatten().map(|(key, value)| (key, value.0))).collect();
-        Self { metadata: ObjectMeta { managed_fields: None, ..metadata }, data }
+        Self::new(metadata, data)
     }
 }
 

@@ -31,6 +31,8 @@ fn question(token: &str, pod: &Value) -> Issue {
         volume: "tls".parse().unwrap(),
         public_key: Some(PrivateKey::generate(KeyType::Rsa2048).unwrap().public_key()),
         pod_is_deleting: false,
+        is_renewal: false,
+        pod_has_ips: false,
         check: None,
     }
 }

@@ -17,7 +17,7 @@ fn restart_times(pod: &Value) -> Vec<Timestamp> {
     ours.map(|(_, time)| text(time).parse().unwrap()).collect()
 }
 
-async fn restart_time(scene: &Scene, pod: &Value) -> Timestamp {
+pub async fn restart_time(scene: &Scene, pod: &Value) -> Timestamp {
     restart_times(&scene.sandbox.pods().until(name(pod), "to be annotated", |pod| !restart_times(pod).is_empty()).await)
         [0]
 }

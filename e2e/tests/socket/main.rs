@@ -9,9 +9,19 @@ mod isolation;
 mod lifecycle;
 mod node_name;
 mod options;
+mod pkcs12;
+mod policy;
+mod renewal;
+mod rotation;
+mod search;
+mod supplied_cas;
+mod trust;
 
 use keyrail_e2e::{FakeNode, Mount, Options, PodSpec, Sandbox};
 use serde_json::Value;
+
+const LIFETIME: &str = "backend.autotls.cert.lifetime";
+const NO_JITTER: (&str, &str) = ("backend.autotls.cert.jitter-factor", "0");
 
 /// A node, and a namespace for its Pods.
 struct Scene {
@@ -38,6 +48,15 @@ impl Scene {
 
     async fn claim(&self, options: Options<'_>) -> (Value, Mount) {
         self.place(PodSpec::new(keyrail_e2e::unique("pod")).claim("tls", options)).await
+    }
+
+    /// A class whose CA is a Secret with these keys.
+    async fn supplied(&self, keys: Value) -> String {
+        let (secret, mut spec) = (keyrail_e2e::unique("ca"), self.sandbox.auto_tls(false));
+        self.sandbox.put_secret(&secret, Value::Null, keys).await;
+        spec["backend"]["autoTls"]["ca"]["secret"]["name"] = secret.into();
+        spec["backend"]["autoTls"]["ca"]["keyGeneration"] = serde_json::json!({"ecdsa": {"curve": "P-384"}});
+        self.sandbox.class(spec).await
     }
 
     /// A Pod whose volume needs the addresses of a listener.

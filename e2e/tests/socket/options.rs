@@ -5,10 +5,7 @@ use keyrail_e2e::{FakeNode, Options, PodSpec, Volume};
 use serde_json::json;
 use tonic::Code;
 
-use crate::Scene;
-
-const LIFETIME: &str = "backend.autotls.cert.lifetime";
-const NO_JITTER: (&str, &str) = ("backend.autotls.cert.jitter-factor", "0");
+use crate::{LIFETIME, NO_JITTER, Scene};
 
 fn minutes_granted(volume: &Volume) -> i64 {
     let leaf = volume.leaf();
@@ -35,6 +32,9 @@ async fn options_are_read_as_meant() {
     let options = [("class", " TLS\r\n"), ("scope", "service=a ,node"), (LIFETIME, "1.5h"), NO_JITTER];
     let volume = scene.inline(&options).await.1.publish().await;
     assert_eq!((volume.names(), minutes_granted(&volume)), (vec![scene.sandbox.service_name("a"), node, ip], 90));
+
+    let volume = scene.claim(&[(LIFETIME, "1h"), NO_JITTER]).await.1.publish().await;
+    assert_eq!(minutes_granted(&volume), 60);
 
     let services = ["Kafka-Broker", "*.kafka-hl", "kafka-0.kafka-hl", "my_svc"];
     let scope = services.map(|name| format!("service={name}")).join(",");

@@ -27,6 +27,12 @@ pub struct Issue {
     pub public_key: Option<PublicKey>,
     /// Asks for a throwaway certificate, which only a Pod that really is being deleted gets.
     pub pod_is_deleting: bool,
+    /// The volume is in use already, so it is served even while its Pod drains.
+    #[serde(default)]
+    pub is_renewal: bool,
+    /// The node has seen the Pod's IP addresses, which the issuer's watch may not have shown yet.
+    #[serde(default)]
+    pub pod_has_ips: bool,
     /// Asks only whether content of this revision is still current.
     pub check: Option<Revision>,
 }
@@ -36,7 +42,7 @@ pub struct Issue {
 #[serde(default)]
 pub struct Revision {
     pub digest: String,
-    /// The fingerprints of the class's CAs that the content trusts.
+    /// The fingerprints of the keys of the class's CAs that the content trusts.
     pub authorities: Vec<String>,
 }
 

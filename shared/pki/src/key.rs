@@ -117,6 +117,11 @@ impl PublicKey {
         }
     }
 
+    /// The start of its SHA-256 digest.
+    pub fn fingerprint(&self) -> String {
+        hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.0).as_ref()[..16])
+    }
+
     /// The key identifier of RFC 5280, section 4.2.1.2. It is a label: nothing rests on SHA-1's strength.
     pub(crate) fn identifier(&self) -> Result<Vec<u8>, Error> {
         use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};

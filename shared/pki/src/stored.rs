@@ -30,7 +30,12 @@ pub enum BadStore {
 pub fn read(data: &Data) -> Result<Vec<Authority>, BadStore> {
     let is_tls = data.contains_key(TLS_KEY) && !is_legacy(data);
     let tls = is_tls.then(|| read_entries(data, TLS_CERTIFICATE, TLS_KEY, data.get(CERTIFICATE)));
-    tls.into_iter().chain(prefixes(data).into_iter().map(|prefix| read_pair(data, prefix))).collect()
+    // Beside other pairs, or as the blanks that such a Secret must have, they are just foreign keys.
+    let is_foreign = !prefixes(data).is_empty() || data.get(TLS_KEY).is_some_and(|key| key.trim_ascii().is_empty());
+    tls.filter(|read| read.is_ok() || !is_foreign)
+        .into_iter()
+        .chain(prefixes(data).into_iter().map(|prefix| read_pair(data, prefix)))
+        .collect()
 }
 
 pub fn is_legacy(data: &Data) -> bool {
@@ -150,6 +155,13 @@ mod tests {
         let before: Data = [pair("0.", 2), pair("1.", 3)].into_iter().flatten().chain(tls).collect();
         assert_eq!(hours(&before), [1, 2, 3]);
         assert_eq!(hours(&rewrite(&before, None, |ca| ca.expiry().as_second() <= 2 * 3600).unwrap()), [1, 3]);
+    }
+
+    #[test]
+    fn tls_keys_that_are_no_ca_hide_nothing() {
+        let tls = |key: &[u8]| [(TLS_KEY.to_owned(), key.to_vec()), (TLS_CERTIFICATE.to_owned(), Vec::new())];
+        assert_eq!(hours(&pair("0.", 1).into_iter().chain(tls(b"other")).collect()), [1]);
+        assert!(hours(&tls(b"").into()).is_empty() && read(&tls(b"other").into()).is_err());
     }
 
     #[test]

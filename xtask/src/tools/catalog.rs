@@ -49,6 +49,13 @@ pub const NAMESPACES: &[Tool] = &[tool("unshare", Debian("util-linux"))];
 
 pub const IMAGES: &[Tool] = &[tool("strip", Debian("binutils"))];
 
+/// For judging PKCS#12 stores, also as another user.
+pub const JVM: &[Tool] = &[
+    tool("java", CondaForge("openjdk")).at_least((17, 0), &["--version"]),
+    tool("keytool", CondaForge("openjdk")),
+    tool("setpriv", Debian("util-linux")),
+];
+
 pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
 
 pub struct Tool {

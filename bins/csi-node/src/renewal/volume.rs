@@ -45,7 +45,7 @@ pub async fn tend(renewer: Arc<Renewer>, target: Target) {
     let mut news = News { pods, classes, listeners: None, connections };
     let (mut next_check, mut failures) = (Instant::now(), 0);
     while let Some(record) = store.record(&target) {
-        let pod = node.pods.cached(&record.pod).filter(|pod| !pod.is_deleting && !pod.is_finished);
+        let pod = node.pods.cached(&record.pod).filter(|pod| !pod.is_finished);
         let options = pod.as_ref().and_then(|pod| pod.options(pod.volume(&record.volume)?).ok());
         let Some((pod, options)) = pod.zip(options) else {
             // The kubelet unpublishes it, unless the Pod's directory went while we were away.
@@ -53,7 +53,8 @@ pub async fn tend(renewer: Arc<Renewer>, target: Target) {
             let _ = tokio::time::timeout(LONGEST_SLEEP, news.pods.of(&pods::key(&record.pod))).await;
             continue;
         };
-        let mut order = Order { pod: &record.pod, volume: &record.volume, options: &options, key: None };
+        let mut order =
+            Order { pod: &record.pod, volume: &record.volume, options: &options, key: None, in_use_by: Some(&pod) };
         if news.listeners.is_none() && record.renewal == Renewal::InPlace {
             news.listeners = node.source.news(&order).await;
         }
@@ -116,6 +117,10 @@ impl Renewer {
         }
         if is_due(record) {
             return self.renew(record, order).await;
+        }
+        // A Pod that drains needs only to stay valid, and its listeners may have gone already.
+        if order.in_use_by.is_some_and(|pod| pod.is_deleting) {
+            return Ok(());
         }
         match (self.node.source.check(order, &record.revision).await, record.renewal) {
             (Ok(Freshness::Stale { .. }), Renewal::InPlace) => self.renew(record, order).await,

@@ -102,7 +102,14 @@ pub fn write(
     let kept = old_files.first().filter(|trust| is_same_trust && trust.was_changed(&writer.volume));
     let is_kept = |name: &FileName| kept.is_some_and(|kept| kept.name == *name);
     let lost = old_files.iter().filter(|old| !is_kept(&old.name) && old.was_changed(&writer.volume));
-    let lost = lost.map(|old| old.name.clone()).collect();
+    let is_pods_own = |name: &&FileName| {
+        before.is_some() && old_files.iter().all(|old| old.name != **name) && writer.volume.exists(name.as_path())
+    };
+    let lost = lost
+        .map(|old| &old.name)
+        .chain(filling.files.iter().map(|file| &file.name).filter(is_pods_own))
+        .cloned()
+        .collect();
     let files: Vec<_> = filling.files.iter().filter(|file| !is_kept(&file.name)).collect();
 
     let set = PathBuf::from(format!("{SET_PREFIX}{:016x}", fastrand::u64(..)));
@@ -158,7 +165,8 @@ impl Writer {
         files.iter().map(|file| file.name.as_path()).try_for_each(|path| {
             self.make_folders_for(path)?;
             self.volume.rename(set.join(path), &self.volume, path)
-        })
+        })?;
+        self.remove_sets_but(&[])
     }
 
     fn swap_in(&self, set: &Path, files: &[&File]) -> io::Result<()> {
@@ -171,8 +179,12 @@ impl Writer {
             self.link(path, &up.join(DATA).join(path))?;
         }
         // The set before stays for one more round, for a reader that has just resolved the link.
+        self.remove_sets_but(&Vec::from_iter(previous.as_deref().into_iter().chain([set])))
+    }
+
+    fn remove_sets_but(&self, kept: &[&Path]) -> io::Result<()> {
         for name in self.volume.entries()?.flatten().map(|entry| PathBuf::from(entry.file_name())) {
-            if name.to_string_lossy().starts_with(SET_PREFIX) && name != set && Some(&name) != previous.as_ref() {
+            if name.to_string_lossy().starts_with(SET_PREFIX) && !kept.contains(&name.as_path()) {
                 let _ = self.volume.remove_dir_all(name);
             }
         }

@@ -45,7 +45,7 @@ pub struct Signer {
 struct Trust {
     cas: Arc<Cas>,
     bundle: Vec<Certificate>,
-    /// The fingerprints of the class's own CAs in it.
+    /// The fingerprints of the keys of the class's own CAs in it.
     authorities: Vec<String>,
     warnings: Vec<Notice>,
 }
@@ -56,7 +56,7 @@ impl Signer {
     }
 
     pub async fn issue(&self, settings: &AutoTls, mut order: Order<'_>) -> Result<Content, Verdict> {
-        let (class, is_throwaway) = (order.class, order.pod.is_deleting);
+        let (class, is_throwaway) = (order.class, order.question.pod_is_deleting);
         check_format(&order.options.output).map_err(Verdict::Refused)?;
         self.warm_up(settings).await;
         let now = Timestamp::now();
@@ -73,7 +73,7 @@ impl Signer {
 
         let source = digest(bundle.iter().map(Certificate::der));
         let revision = Revision { authorities, ..order.revision(&format!("{source} {:?}", settings.key_type)) };
-        order.answer_check(&revision, |held| cas.first_unknown_signer(&held.authorities, now))?;
+        order.answer_check(&revision, |held| first_unknown_signer(settings, &cas, &held.authorities, now))?;
         let lifetime = grant(&mut order, settings, wishes, &choice).map_err(|fault| Verdict::Refused(fault.into()))?;
         // X.509 counts in whole seconds, so the times that follow from the expiry do too.
         let expiry = Timestamp::from_second((now + lifetime.valid_for).as_second()).unwrap_or(now);
@@ -110,7 +110,7 @@ impl Signer {
         let longest = settings.timing.longest_certificate();
         let choice = settings
             .timing
-            .choose(&trust.cas.terms, longest, now, || longest)
+            .choose(&trust.cas.terms(settings.is_generated), longest, now, || longest)
             .ok_or_else(|| no_signer(class, settings))?;
         Ok((choice.is_cut && !choice.has_successor).then(|| running_out(class, settings)))
     }
@@ -161,7 +161,9 @@ impl Signer {
         wanted: Duration,
         now: Timestamp,
     ) -> Result<Choice, Notice> {
-        let choice = settings.timing.choose(&cas.terms, wanted, now, || self.longest_in_use(class, settings));
+        let choice = settings
+            .timing
+            .choose(&cas.terms(settings.is_generated), wanted, now, || self.longest_in_use(class, settings));
         choice.ok_or_else(|| no_signer(class, settings))
     }
 
@@ -174,7 +176,7 @@ impl Signer {
         if bundle.is_empty() {
             return Err(no_signer(class, settings));
         }
-        let (authorities, mut warnings) = (bundle.iter().map(Certificate::fingerprint).collect(), Vec::new());
+        let (authorities, mut warnings) = (bundle.iter().map(|ca| ca.public_key().fingerprint()).collect(), Vec::new());
         for (place, found) in roots {
             let found = found?.ok_or_else(|| root_notice(class, place, "it does not exist: create it"))?;
             for root in found.certificates.as_ref().map_err(|fault| root_notice(class, place, fault))? {
@@ -191,6 +193,21 @@ impl Signer {
         }
         Ok(Trust { cas, bundle, authorities, warnings })
     }
+}
+
+/// When a CA may sign that a volume with the keys `held` does not trust.
+fn first_unknown_signer(settings: &AutoTls, cas: &Cas, held: &[String], now: Timestamp) -> Option<Timestamp> {
+    let (timing, terms) = (&settings.timing, cas.terms(settings.is_generated));
+    let is_unknown = |(authority, term): &(&Authority, &schedule::Term)| match held {
+        // Of a volume that another driver wrote, it is known only that it is older than any rotation on demand.
+        [] => term.hastened.signs_from.is_some(),
+        _ => !held.contains(&authority.certificate().public_key().fingerprint()),
+    };
+    let unknown =
+        cas.authorities.iter().zip(&terms).filter(is_unknown).filter(|(_, term)| timing.is_trusted(term, now));
+    let first = unknown.map(|(_, term)| timing.signs_from(term, &terms, now, timing.longest_certificate())).min()?;
+    // A CA that was replaced outright signs already. Its Pods must still not all go in the same second.
+    Some(if first > now { first } else { now + timing.margin() * 2 })
 }
 
 fn check_format(output: &Output) -> Result<(), Notice> {
@@ -239,7 +256,7 @@ fn grant(
     };
     let mut lifetime = wishes.grant(&Cap { longest: choice.longest, set_by }, fastrand::f64())?;
     let running_out = (choice.is_cut && !choice.has_successor).then(|| running_out(order.class, settings));
-    order.warnings.extend(running_out.or(lifetime.cut.take()).filter(|_| !order.pod.is_deleting));
+    order.warnings.extend(running_out.or(lifetime.cut.take()).filter(|_| !order.question.pod_is_deleting));
     Ok(lifetime)
 }
 

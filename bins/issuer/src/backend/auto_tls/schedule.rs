@@ -1,7 +1,8 @@
 //! Which CA signs, which are trusted, and when a successor is due. These are pure rules.
 //!
 //! Any two valid leaves trust each other, because a leaf ends before its CA leaves the bundle, and
-//! a CA signs only once every leaf from before its publication has ended.
+//! a CA signs only once every leaf from before its publication has ended. Where there is no time for
+//! that, volumes are told by when they must have the new bundle.
 
 use std::{cell::LazyCell, time::Duration};
 
@@ -77,6 +78,20 @@ impl Timing {
         terms.iter().all(|term| self.time_left(term, now) < due_at || now < term.starts)
     }
 
+    /// When `term` may first sign, if no leaf lasts longer than `in_use`.
+    pub fn signs_from(&self, term: &Term, terms: &[Term], now: Timestamp, in_use: Duration) -> Timestamp {
+        let older = terms
+            .iter()
+            .filter(|other| other.published < term.published && other.starts <= now && self.is_trusted(other, now));
+        let Some(last_chance) = older.map(|other| self.retires(other)).max() else { return term.starts };
+        if let Some(chosen) = term.hastened.signs_from.filter(|chosen| *chosen < last_chance) {
+            return chosen;
+        }
+        // To wait until the older CAs end would make every leaf end with them, in the same second.
+        let halfway = term.published + last_chance.duration_since(term.published) / 2;
+        term.published.checked_add(in_use + self.margin()).map_or(halfway, |waited| waited.min(halfway))
+    }
+
     /// The CA that ends first among those that may sign and outlast the certificate. Failing that, the
     /// certificate is cut to fit the one that ends last.
     pub fn choose(
@@ -90,15 +105,9 @@ impl Timing {
         let mut trusted: Vec<_> =
             terms.iter().enumerate().filter(|(_, it)| it.starts <= now && self.is_trusted(it, now)).collect();
         trusted.sort_by_key(|(_, term)| (self.retires(term), term.published));
-        let may_sign = |term: &Term| {
-            let has_waited = |time: Duration| {
-                now.duration_since(term.published).try_into().is_ok_and(|it: Duration| it >= time + self.margin())
-            };
-            !trusted.iter().any(|(_, other)| other.published < term.published)
-                || term
-                    .hastened
-                    .signs_from
-                    .map_or_else(|| has_waited(longest) || has_waited(*longest_in_use), |from| from <= now)
+        let may_sign = |term| {
+            self.signs_from(term, terms, now, longest) <= now
+                || self.signs_from(term, terms, now, *longest_in_use) <= now
         };
         let mut best = None;
         for (rank, (position, term)) in trusted.iter().enumerate() {

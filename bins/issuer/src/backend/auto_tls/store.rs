@@ -33,17 +33,25 @@ pub struct Cas {
     pub terms: Vec<Term>,
     pub ledger: Ledger,
     pub is_legacy: bool,
+    last_write: Timestamp,
     /// For each authority, whether a rewrite could drop it.
     pub can_drop: Vec<bool>,
 }
 
-pub fn read(Contents { metadata, data }: &Contents) -> Store {
+pub fn read(Contents { metadata, data, last_write }: &Contents) -> Store {
     let ledger =
         metadata.annotations.as_ref().and_then(|annotations| serde_json::from_str(annotations.get(LEDGER)?).ok());
     let (ledger, authorities): (Ledger, _) = (ledger.unwrap_or_default(), stored::read(data)?);
     let terms = authorities.iter().map(|authority| term(authority, &ledger)).collect();
     let can_drop = authorities.iter().map(|authority| stored::can_drop(data, authority)).collect();
-    Ok(Arc::new(Cas { authorities, terms, ledger, is_legacy: stored::is_legacy(data), can_drop }))
+    Ok(Arc::new(Cas {
+        authorities,
+        terms,
+        ledger,
+        is_legacy: stored::is_legacy(data),
+        last_write: *last_write,
+        can_drop,
+    }))
 }
 
 pub fn term(authority: &Authority, ledger: &Ledger) -> Term {
@@ -58,9 +66,12 @@ pub fn term(authority: &Authority, ledger: &Ledger) -> Term {
 }
 
 impl Cas {
-    /// When a rotation on demand lets a CA sign that is not among `trusted`.
-    pub fn first_unknown_signer(&self, trusted: &[String], now: Timestamp) -> Option<Timestamp> {
-        let unknown = self.ledger.cas.iter().filter(|(fingerprint, _)| !trusted.contains(fingerprint));
-        unknown.filter_map(|(_, it)| it.signs_from.filter(|_| it.retires.is_none_or(|retires| now < retires))).min()
+    /// A CA that someone supplies may have been made long before it was put in the Secret.
+    pub fn terms(&self, is_generated: bool) -> Vec<Term> {
+        let mut terms = self.terms.clone();
+        if let Some(newest) = terms.iter_mut().max_by_key(|term| term.starts).filter(|_| !is_generated) {
+            newest.published = newest.published.max(self.last_write);
+        }
+        terms
     }
 }

@@ -46,9 +46,9 @@ fn a_certificate_is_cut_to_fit_the_last_ca() {
 }
 
 #[test]
-fn a_late_successor_waits_while_the_old_ca_signs_what_it_can() {
+fn a_late_successor_signs_halfway_to_the_old_cas_end() {
     assert_eq!(choose(&[0.0, 17.0], 5, 18.0), Some((0, DAY * 2)));
-    assert_eq!(choose(&[0.0, 17.0], 5, 20.0), Some((1, DAY * 5)));
+    assert_eq!(choose(&[0.0, 17.0], 5, 18.5), Some((1, DAY * 5)));
 }
 
 #[derive(Clone, Debug)]
@@ -84,7 +84,9 @@ proptest! {
         let (active, retirement) = (Duration::from_secs(active), Duration::from_secs(retirement));
         let timing = Timing { lifetime: active + retirement, retirement, longest_allowed: active.mul_f64(allowed) };
         let (mut now, mut terms, mut leaves) = (day(0.0), vec![born(&timing, day(0.0))], Vec::<Issued>::new());
-        for step in steps {
+        let is_late = |terms: &[Term], now| terms.iter().all(|it| timing.time_left(it, now) < timing.longest_certificate() * 2 + timing.margin());
+let mut was_late = false;
+for step in steps {
             now += Duration::from_millis(1);
             leaves.retain(|leaf| now < leaf.expires);
             let in_use = leaves.iter().map(|leaf| leaf.lifetime).max().unwrap_or_default();
@@ -92,15 +94,24 @@ proptest! {
                 Step::Pass(share, is_kept) => {
                     now += active.mul_f64(share);
                     if is_kept && timing.needs_successor(&terms, now) {
+was_late |= is_late(&terms, now);
                         terms.push(born(&timing, now));
                     }
                 }
                 Step::Rotate => {
-                    let (signs_from, retires) = timing.hasten(in_use, None, now);
+                    was_late |= is_late(&terms, now);
+let (signs_from, retires) = timing.hasten(in_use, None, now);
                     terms.iter_mut().for_each(|term| term.hastened.retires = Some(timing.retires(term).min(retires)));
                     terms.push(Term { hastened: Hastened { signs_from: Some(signs_from), retires: None }, ..born(&timing, now) });
                 }
                 Step::Issue(share) => {
+                    // A volume is renewed, or its Pod restarted, by the time that it is told. Only an outage makes that early.
+                    let is_replaced = |leaf: &Issued| {
+                        let mut unknown = (0..terms.len()).filter(|it| !leaf.bundle.contains(it) && timing.is_trusted(&terms[*it], now));
+                        unknown.any(|it| timing.signs_from(&terms[it], &terms, now, in_use) <= now)
+                    };
+                    prop_assert!(was_late || !leaves.iter().any(is_replaced));
+                    leaves.retain(|leaf| !is_replaced(leaf));
                     let Some(choice) = timing.choose(&terms, active.mul_f64(share), now, || in_use) else {
                         prop_assert!(terms.iter().any(|term| timing.time_left(term, now).as_secs() == 0));
                         continue;
