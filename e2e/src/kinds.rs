@@ -25,5 +25,6 @@ pub const POLICY_BINDING: Kind =
     Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
 
 pub const CLASS: Kind = Kind("secrets.stackable.tech/v1alpha2", "SecretClass", "secretclasses");
+pub const CREATION_GATE: Kind = Kind("keyrail.dev/v1alpha1", "CreationGate", "creationgates");
 pub const OLD_CLASS: Kind = Kind("secrets.stackable.tech/v1alpha1", "SecretClass", "secretclasses");
 pub const POD_LISTENERS: Kind = Kind("listeners.stackable.tech/v1alpha1", "PodListeners", "podlisteners");

@@ -9,6 +9,8 @@ resources:
   - namespace.yaml
   - crds.yaml
   - driver.yaml
+  - cluster-gate-crd.yaml
+  - cluster-gate.yaml
   - conversion-webhook.yaml
   - csi-node.yaml
   - csi-node-admission.yaml

@@ -1,6 +1,7 @@
 //! The Kubernetes objects that Keyrail defines or reads.
 
 pub mod condition;
+pub mod gate;
 pub mod listeners;
 pub mod node;
 pub mod pod;

@@ -29,3 +29,8 @@ fn our_crds_match_the_types() {
 fn the_listener_crds_match_the_types() {
     assert_current("components/listener-crds/crds.yaml", &[PodListeners::crd(), Listener::crd(), ListenerClass::crd()]);
 }
+
+#[test]
+fn the_gates_crd_matches_its_type() {
+    assert_current("base/cluster-gate-crd.yaml", &[keyrail_api::gate::CreationGate::crd()]);
+}

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::CallError;
+use crate::{CallError, Doubt, doubt::Currency};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 /// Also how soon a CRD that is installed late is noticed.
@@ -55,6 +55,7 @@ pub struct Mirror<V> {
 struct Shared<V> {
     contents: RwLock<Contents<V>>,
     loaded: Check,
+    currency: Currency,
     changes: broadcast::Sender<Option<Key>>,
 }
 
@@ -77,6 +78,7 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         let shared = Arc::new(Shared {
             contents: RwLock::new(Contents { values: HashMap::new(), kind_is_missing: false }),
             loaded: Check::detached(name),
+            currency: Currency::default(),
             changes: broadcast::Sender::new(256),
         });
         let task = tokio::spawn(shared.clone().follow(api, config, keep));
@@ -98,6 +100,11 @@ impl<V: Send + Sync + 'static> Mirror<V> {
     /// Pending until the first list is complete. Before that, "not here" does not mean "absent".
     pub fn loaded(&self) -> &Check {
         &self.shared.loaded
+    }
+
+    /// Why the contents may be out of date, for a reader that must not act on old news.
+    pub fn doubt(&self) -> Option<Doubt> {
+        self.shared.currency.doubt()
     }
 
     pub async fn until_loaded(&self) {
@@ -129,7 +136,13 @@ impl<V> Shared<V> {
             let mut listed = HashMap::new();
             while let Some(event) = events.next().await {
                 match event.map_err(call_error) {
-                    Ok(Event::Init) => listed.clear(),
+                    Ok(Event::Init) => {
+                        listed.clear();
+                        // Asking again for a kind that is missing casts no doubt on its absence.
+                        if !self.contents.read().kind_is_missing {
+                            self.currency.listing();
+                        }
+                    }
                     Ok(Event::InitApply(object)) => {
                         let key = Key::of(&object);
                         listed.extend(keep(object).map(|value| (key, Arc::new(value))));
@@ -158,6 +171,7 @@ impl<V> Shared<V> {
 
     fn replace(&self, contents: Contents<V>) {
         *self.contents.write() = contents;
+        self.currency.current();
         self.loaded.pass();
         let _ = self.changes.send(None);
     }
@@ -170,12 +184,14 @@ impl<V> Shared<V> {
             }
             None => self.contents.write().values.remove(&key).is_some(),
         };
+        self.currency.current();
         if changed {
             let _ = self.changes.send(Some(key));
         }
     }
 
     fn note(&self, error: &CallError, url: &str) {
+        self.currency.failed(error);
         match error {
             _ if self.loaded.cause().is_some() => self.loaded.pend(error),
             CallError::Status { code: 410, .. } => tracing::debug!(url, "the watch is too old, and is listed anew"),

@@ -5,7 +5,9 @@ resources:
   - ../../base
 components:
   - ../../components/listener-crds
+  - ../../components/postgres-operator
 images:
+  - {name: keyrail/cluster-gate, newName: localhost/keyrail/cluster-gate, newTag: dev}
   - {name: keyrail/conversion-webhook, newName: localhost/keyrail/conversion-webhook, newTag: dev}
   - {name: keyrail/csi-node, newName: localhost/keyrail/csi-node, newTag: dev}
   - {name: keyrail/issuer, newName: localhost/keyrail/issuer, newTag: dev}

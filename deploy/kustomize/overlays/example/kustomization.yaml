@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - ../../base
 images:
+  - {name: keyrail/cluster-gate, newName: REGISTRY/keyrail/cluster-gate, newTag: 0.1.0}
   - {name: keyrail/conversion-webhook, newName: REGISTRY/keyrail/conversion-webhook, newTag: 0.1.0}
   - {name: keyrail/csi-node, newName: REGISTRY/keyrail/csi-node, newTag: 0.1.0}
   - {name: keyrail/issuer, newName: REGISTRY/keyrail/issuer, newTag: 0.1.0}

@@ -1,0 +1,99 @@
+//! Holds back a cluster or workload until what it needs exists.
+//!
+//! Every instance answers admission calls from its own caches. The Lease holder also registers the
+//! webhooks, reports on what waits, and releases it.
+
+mod admission;
+mod classes;
+mod gate;
+mod inventory;
+mod jobs;
+mod kinds;
+mod metrics;
+mod outbox;
+mod pods;
+mod policy;
+mod postgres;
+mod registration;
+mod release;
+mod status;
+mod subject;
+mod survey;
+mod verdict;
+
+use std::{process::ExitCode, sync::Arc};
+
+use clap::{Parser, Subcommand};
+use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_lease::Election;
+use keyrail_runtime::{Server, ServerFlags};
+use keyrail_webhook::{Webhook, WebhookFlags};
+
+use crate::{
+    gate::{Gate, GateFlags},
+    registration::Registrar,
+};
+
+const NAME: &str = "cluster-gate";
+
+#[derive(Parser)]
+#[command(version, about, args_conflicts_with_subcommands = true)]
+struct Flags {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    gate: GateFlags,
+    #[command(flatten)]
+    webhook: WebhookFlags,
+    #[command(flatten)]
+    bus: BusFlags,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Releases every held Pod, whatever it lacks. It uses KUBECONFIG, and needs no running gate
+    Release(release::ReleaseFlags),
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    match &flags.command {
+        Some(Command::Release(release)) => release::run(release),
+        None => keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await),
+    }
+}
+
+async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
+    let client = keyrail_kube::connect().await?;
+    let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
+    let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server.namespace).await?;
+    let gate = Arc::new(Gate::start(&server, client.clone(), bus, flags.gate));
+    let election = Election::new(&server, client, NAME);
+    let lead = election.lead(async || {
+        let registrar = Registrar::start(&gate);
+        let certificate = webhook.keep_certificate(async |bundle| registrar.register(bundle).await);
+        tokio::join!(certificate, survey::keep(&gate, &registrar));
+    });
+    let serving = async {
+        tokio::select! {
+            served = webhook.serve(admission::routes(gate.clone())) => served,
+            () = gate.outbox.deliver(&gate) => Ok(()),
+        }
+    };
+    tokio::try_join!(serving, async {
+        lead.await;
+        Ok(())
+    })?;
+    Ok(())
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(2026),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

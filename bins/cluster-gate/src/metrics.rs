@@ -1,0 +1,103 @@
+use std::{collections::BTreeMap, time::Duration};
+
+use keyrail_runtime::{Metrics, seconds_histogram};
+use parking_lot::Mutex;
+use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
+
+use crate::{subject::About, verdict::Verdict};
+
+/// Users choose the names, so the number of series needs a bound.
+const MOST_SERIES: usize = 1000;
+
+type Series = [(&'static str, String); 6];
+/// How many objects wait for each thing.
+pub type Missing = BTreeMap<Series, i64>;
+
+pub struct GateMetrics {
+    admissions: Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>,
+    held: Gauge,
+    missing: Family<Series, Gauge>,
+    shown: Mutex<Missing>,
+    with_names: bool,
+}
+
+impl GateMetrics {
+    pub fn new(metrics: &Metrics, with_names: bool) -> Self {
+        let admissions = Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
+        Self {
+            admissions: metrics.add("gate_admission_seconds", "Calls from the API server", admissions),
+            held: metrics.add("gate_pods_held", "Pods that have the scheduling gate", Gauge::default()),
+            missing: metrics.add("gate_missing", "Needs that are not met", Family::default()),
+            shown: Mutex::default(),
+            with_names,
+        }
+    }
+
+    pub fn admitted(&self, outcome: &'static str, took: Duration) {
+        self.admissions.get_or_create(&[("outcome", outcome)]).observe(took.as_secs_f64());
+    }
+
+    /// Counts what `who` lacks. Pods are counted under their owner.
+    pub fn tally(&self, missing: &mut Missing, who: &About, verdict: &Verdict) {
+        // The encoder does not escape, and a need may have any text for its name.
+        let plain =
+            |text: &str| text.chars().take(253).filter(|c| c.is_ascii_alphanumeric() || "-_./".contains(*c)).collect();
+        let named = |text: &str| if self.with_names { plain(text) } else { String::new() };
+        for finding in &verdict.0 {
+            let mut keys: Vec<_> =
+                finding.needs.iter().map(|need| named(need.key.as_deref().unwrap_or_default())).collect();
+            keys.sort();
+            keys.dedup();
+            for key in keys {
+                let series = [
+                    ("namespace", plain(&finding.namespace)),
+                    ("kind", finding.kind.to_string()),
+                    ("state", if finding.lack.is_certain() { "missing" } else { "unknown" }.to_owned()),
+                    ("name", named(&finding.name)),
+                    ("key", key),
+                    ("needed_by", named(&format!("{}/{}", who.kind, who.name))),
+                ];
+                if missing.len() < MOST_SERIES || missing.contains_key(&series) {
+                    *missing.entry(series).or_default() += 1;
+                }
+            }
+        }
+    }
+
+    /// Changes the series one by one, so that no scrape finds them all gone.
+    pub fn show(&self, held: usize, missing: Missing) {
+        self.held.set(held.try_into().unwrap_or(i64::MAX));
+        let mut shown = self.shown.lock();
+        for gone in shown.keys().filter(|series| !missing.contains_key(*series)) {
+            self.missing.remove(gone);
+        }
+        for (series, count) in &missing {
+            self.missing.get_or_create(series).set(*count);
+        }
+        *shown = missing;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use keyrail_api::gate::{Kind, Need};
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        subject::Subject,
+        verdict::{Lack, judge},
+    };
+
+    #[test]
+    fn names_are_shown_only_when_asked_for() {
+        let who = Subject::new("v1", "Pod", "ns", json!({"metadata": {"name": "web"}})).about;
+        let needs = Need::new(Kind::Secret, "log\"in", "me").with_keys(&["user".to_owned()]);
+        for (with_names, values) in [(false, "ns,Secret,missing,,,"), (true, "ns,Secret,missing,login,user,Pod/web")] {
+            let mut missing = Missing::new();
+            let verdict = judge("ns", &needs, &[], |_| Err(Lack::Absent));
+            GateMetrics::new(&Metrics::default(), with_names).tally(&mut missing, &who, &verdict);
+            assert_eq!(Vec::from_iter(missing.into_keys().map(|it| it.map(|(_, value)| value).join(","))), [values]);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: cluster-gate
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keyrail-cluster-gate
+rules:
+  # To learn their keys. The API cannot send those without the values, which are dropped as they are read.
+  - apiGroups: [""]
+    resources: [configmaps, secrets]
+    verbs: [get, list, watch]
+  - apiGroups: [secrets-store.csi.x-k8s.io]
+    resources: [secretproviderclasses]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [keyrail.dev]
+    resources: [creationgates]
+    verbs: [list, watch]
+  - apiGroups: [keyrail.dev]
+    resources: [creationgates/status]
+    verbs: [get, patch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [keyrail-gate]
+    verbs: [list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: keyrail-cluster-gate
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: keyrail-cluster-gate
+subjects:
+  - kind: ServiceAccount
+    name: cluster-gate
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: cluster-gate
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [cluster-gate]
+    verbs: [get, update]
+  # It may not create Secrets: one of the right type would hold any ServiceAccount's token.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [cluster-gate-tls]
+    verbs: [update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: cluster-gate
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: cluster-gate
+subjects:
+  - kind: ServiceAccount
+    name: cluster-gate
+---
+# The Lease holder fills it. With no data here, applying this again changes nothing.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: cluster-gate-tls
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: cluster-gate
+spec:
+  selector:
+    app.kubernetes.io/name: cluster-gate
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: cluster-gate
+  labels:
+    app.kubernetes.io/name: cluster-gate
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: cluster-gate
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: cluster-gate
+        keyrail.dev/bus-identity: cluster-gate
+    spec:
+      serviceAccountName: cluster-gate
+      priorityClassName: keyrail
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: cluster-gate
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: cluster-gate
+          image: keyrail/cluster-gate
+          env:
+            - name: KEYRAIL_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
+          ports:
+            - {name: admin, containerPort: 8080}
+            - {name: https, containerPort: 8443}
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: bus, mountPath: /var/run/keyrail/bus, readOnly: true}
+      volumes:
+        - name: bus
+          secret:
+            secretName: bus-cluster-gate
+            # The issuer writes it, so it is not there at first.
+            optional: true
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: cluster-gate
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: cluster-gate
+---
+# The Lease holder writes the webhooks of these two. With none here, applying them again changes nothing.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: keyrail-gate
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: keyrail-gate

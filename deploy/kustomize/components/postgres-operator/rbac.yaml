@@ -1,0 +1,29 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keyrail-cluster-gate-postgres
+  labels:
+    app.kubernetes.io/part-of: keyrail
+rules:
+  - apiGroups: [acid.zalan.do]
+    resources: [operatorconfigurations]
+    verbs: [list, watch]
+  # The patch sets the label that says a cluster waits, and the annotation that prompts its operator.
+  - apiGroups: [acid.zalan.do]
+    resources: [postgresqls]
+    verbs: [get, list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: keyrail-cluster-gate-postgres
+  labels:
+    app.kubernetes.io/part-of: keyrail
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: keyrail-cluster-gate-postgres
+subjects:
+  - kind: ServiceAccount
+    name: cluster-gate
+    namespace: keyrail-system

@@ -1,0 +1,238 @@
+//! What a Pod cannot start without, by its own spec.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{EnvFromSource, EnvVar, KeyToPath, PodSpec, Volume};
+use keyrail_volume::{
+    DRIVER, ObjectName, keys,
+    options::{Options, RawOptions},
+};
+
+use super::{Kind, Need};
+
+const SECRETS_STORE: &str = "secrets-store.csi.k8s.io";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct References {
+    /// Optional references are left out, and so are image pull Secrets, which the kubelet does without.
+    pub needs: Vec<Need>,
+    /// The Pod's SecretProviderClasses. The Secrets that they sync come only after it is on a node.
+    pub providers: Vec<String>,
+    /// Mistakes in volume options, which nothing that arrives later can mend.
+    pub mistakes: Vec<String>,
+}
+
+impl References {
+    pub fn of(pod: &PodSpec) -> Self {
+        let mut found = Self::default();
+        for container in pod.init_containers.iter().flatten().chain(&pod.containers) {
+            found.environment(&container.name, container.env.as_deref(), container.env_from.as_deref());
+        }
+        for container in pod.ephemeral_containers.iter().flatten() {
+            found.environment(&container.name, container.env.as_deref(), container.env_from.as_deref());
+        }
+        for volume in pod.volumes.iter().flatten() {
+            let by = format!("volume {}", volume.name);
+            found.files(volume, &by);
+            found.storage_credentials(volume, &by);
+            found.secrets_store(volume, &by);
+            found.keyrail(pod, volume, &by);
+        }
+        found
+    }
+
+    fn add<'a>(
+        &mut self,
+        kind: Kind,
+        name: &str,
+        keys: impl IntoIterator<Item = &'a String>,
+        optional: Option<bool>,
+        by: &str,
+    ) {
+        if optional != Some(true) {
+            self.needs.extend(Need::new(kind, name, by).with_keys(keys));
+        }
+    }
+
+    fn environment(&mut self, container: &str, variables: Option<&[EnvVar]>, sources: Option<&[EnvFromSource]>) {
+        for variable in variables.unwrap_or_default() {
+            let Some(from) = &variable.value_from else { continue };
+            let by = format!("env {} of container {container}", variable.name);
+            if let Some(it) = &from.secret_key_ref {
+                self.add(Kind::Secret, &it.name, [&it.key], it.optional, &by);
+            }
+            if let Some(it) = &from.config_map_key_ref {
+                self.add(Kind::ConfigMap, &it.name, [&it.key], it.optional, &by);
+            }
+        }
+        for source in sources.unwrap_or_default() {
+            let by = format!("envFrom of container {container}");
+            if let Some(it) = &source.secret_ref {
+                self.add(Kind::Secret, &it.name, [], it.optional, &by);
+            }
+            if let Some(it) = &source.config_map_ref {
+                self.add(Kind::ConfigMap, &it.name, [], it.optional, &by);
+            }
+        }
+    }
+
+    fn files(&mut self, volume: &Volume, by: &str) {
+        fn keys(items: &Option<Vec<KeyToPath>>) -> impl Iterator<Item = &String> {
+            items.iter().flatten().map(|item| &item.key)
+        }
+        if let Some(it) = &volume.secret {
+            self.add(Kind::Secret, it.secret_name.as_deref().unwrap_or_default(), keys(&it.items), it.optional, by);
+        }
+        if let Some(it) = &volume.config_map {
+            self.add(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
+        }
+        for source in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+            if let Some(it) = &source.secret {
+                self.add(Kind::Secret, &it.name, keys(&it.items), it.optional, by);
+            }
+            if let Some(it) = &source.config_map {
+                self.add(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
+            }
+        }
+    }
+
+    fn storage_credentials(&mut self, volume: &Volume, by: &str) {
+        let references = [
+            volume.csi.as_ref().and_then(|it| it.node_publish_secret_ref.as_ref()),
+            volume.flex_volume.as_ref().and_then(|it| it.secret_ref.as_ref()),
+            volume.iscsi.as_ref().and_then(|it| it.secret_ref.as_ref()),
+        ];
+        let names = references.into_iter().flatten().map(|reference| &reference.name);
+        for name in names.chain(volume.azure_file.iter().map(|it| &it.secret_name)) {
+            self.add(Kind::Secret, name, [], None, by);
+        }
+    }
+
+    fn secrets_store(&mut self, volume: &Volume, by: &str) {
+        let Some(csi) = volume.csi.as_ref().filter(|csi| csi.driver == SECRETS_STORE) else { return };
+        match csi.volume_attributes.as_ref().and_then(|attributes| attributes.get("secretProviderClass")) {
+            Some(class) => {
+                self.add(Kind::SecretProviderClass, class, [], None, by);
+                self.providers.push(class.clone());
+            }
+            None => self.mistakes.push(format!("{by}: set the attribute secretProviderClass to the name of a class")),
+        }
+    }
+
+    fn keyrail(&mut self, pod: &PodSpec, volume: &Volume, by: &str) {
+        let Some(typed) = keyrail_options(volume) else { return };
+        // Also beside other mistakes, so that one look shows all that is wrong.
+        if let Some(class) = typed.get(keys::CLASS).and_then(|class| ObjectName::typed(class).ok()) {
+            self.add(Kind::SecretClass, class.as_str(), [], None, by);
+        }
+        let raw: RawOptions = typed.iter().collect();
+        let mut mistakes: Vec<_> = raw.misspellings().map(|notice| notice.message).collect();
+        let is_claim = |it: &&Volume| it.ephemeral.is_some() || it.persistent_volume_claim.is_some();
+        let has_claim = |name: &str| pod.volumes.iter().flatten().filter(is_claim).any(|claim| claim.name == name);
+        match Options::parse(&raw) {
+            Err(faults) => mistakes.extend(faults.0.iter().map(ToString::to_string)),
+            Ok(options) => mistakes.extend(options.listener_volumes().filter(|it| !has_claim(it.as_str())).map(|it| {
+                format!("its scope has listener-volume={it}, and no volume of that name has a claim: name the listener volume")
+            })),
+        }
+        self.mistakes.extend(mistakes.iter().map(|mistake| format!("{by}: {mistake}")));
+    }
+}
+
+fn keyrail_options(volume: &Volume) -> Option<BTreeMap<String, String>> {
+    if let Some(csi) = &volume.csi {
+        return (csi.driver == DRIVER).then(|| csi.volume_attributes.clone().unwrap_or_default());
+    }
+    let claim = volume.ephemeral.as_ref()?.volume_claim_template.as_ref()?;
+    let annotations = claim.metadata.as_ref().and_then(|metadata| metadata.annotations.clone()).unwrap_or_default();
+    // Users may have StorageClasses of their own for our driver.
+    let has_options = !annotations.iter().collect::<RawOptions>().is_empty();
+    (has_options || claim.spec.storage_class_name.as_deref() == Some(DRIVER)).then_some(annotations)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn read(spec: Value) -> References {
+        References::of(&serde_json::from_value(spec).unwrap())
+    }
+
+    fn needs(spec: Value) -> Vec<String> {
+        let line = |it: &Need| format!("{} {}/{}: {}", it.kind, it.name, it.key.as_deref().unwrap_or(""), it.needed_by);
+        read(spec).needs.iter().map(line).collect()
+    }
+
+    /// Every place that takes `optional`, with what it needs without that.
+    fn places(optional: Value) -> Vec<(Value, &'static str)> {
+        let (whole, key) =
+            (json!({"name": "n", "optional": optional}), json!({"name": "n", "key": "k", "optional": optional}));
+        let items = json!({"name": "n", "secretName": "n", "items": [{"key": "k", "path": "p"}], "optional": optional});
+        let env =
+            |list: &str, from: &str| json!({list: [{"name": "c", "env": [{"name": "E", "valueFrom": {from: key}}]}]});
+        let env_from = |list: &str, from: &str| json!({list: [{"name": "c", "envFrom": [{from: whole}]}]});
+        let volume = |kind: &str, source: &Value| json!({"volumes": [{"name": "v", kind: source}]});
+        vec![
+            (env("containers", "secretKeyRef"), "Secret n/k: env E of container c"),
+            (env("initContainers", "configMapKeyRef"), "ConfigMap n/k: env E of container c"),
+            (env("ephemeralContainers", "secretKeyRef"), "Secret n/k: env E of container c"),
+            (env_from("containers", "secretRef"), "Secret n/: envFrom of container c"),
+            (env_from("initContainers", "configMapRef"), "ConfigMap n/: envFrom of container c"),
+            (volume("secret", &items), "Secret n/k: volume v"),
+            (volume("configMap", &whole), "ConfigMap n/: volume v"),
+            (volume("projected", &json!({"sources": [{"secret": whole}]})), "Secret n/: volume v"),
+            (volume("projected", &json!({"sources": [{"configMap": items}]})), "ConfigMap n/k: volume v"),
+        ]
+    }
+
+    #[test]
+    fn every_reference_is_a_need_unless_it_is_optional() {
+        for (spec, need) in places(json!(null)).into_iter().chain(places(json!(false))) {
+            assert_eq!(needs(spec), [need]);
+        }
+        for (spec, need) in places(json!(true)) {
+            assert!(needs(spec).is_empty(), "{need}");
+        }
+    }
+
+    #[test]
+    fn drivers_need_their_classes_and_credentials() {
+        let claim =
+            |annotations: Value| json!({"volumeClaimTemplate": {"metadata": {"annotations": annotations}, "spec": {}}});
+        let store = json!({"driver": SECRETS_STORE, "volumeAttributes": {"secretProviderClass": "vault"}, "nodePublishSecretRef": {"name": "login"}});
+        let spec = json!({"imagePullSecrets": [{"name": "pull"}], "volumes": [
+            {"name": "a", "csi": {"driver": DRIVER, "volumeAttributes": {keys::CLASS: " TLS\r\n"}}},
+            {"name": "b", "ephemeral": claim(json!({keys::CLASS: "other"}))},
+            {"name": "c", "ephemeral": claim(json!({"team": "x"}))},
+            {"name": "d", "csi": store},
+        ]});
+        let expected = [
+            "SecretClass tls/: volume a",
+            "SecretClass other/: volume b",
+            "Secret login/: volume d",
+            "SecretProviderClass vault/: volume d",
+        ];
+        assert_eq!(needs(spec.clone()), expected);
+        let References { providers, mistakes, .. } = read(spec);
+        assert_eq!((providers, mistakes), (vec!["vault".to_owned()], vec![]));
+    }
+
+    #[test]
+    fn mistakes_in_options_are_named() {
+        for (options, words) in [
+            (json!({}), "class is missing"),
+            (json!({keys::CLASS: "tls", keys::SCOPE: "nodes"}), "\"nodes\""),
+            (json!({keys::CLASS: "tls", "secrets.stackable.tech/scopes": "node"}), "Did you mean"),
+            (json!({keys::CLASS: "tls", keys::SCOPE: "listener-volume=in"}), "listener-volume=in"),
+        ] {
+            let found =
+                read(json!({"volumes": [{"name": "v", "csi": {"driver": DRIVER, "volumeAttributes": options}}]}));
+            assert!(
+                matches!(&found.mistakes[..], [it] if it.starts_with("volume v: ") && it.contains(words)),
+                "{found:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,75 @@
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A label selector, as everywhere in Kubernetes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Selector {
+    pub match_labels: BTreeMap<String, String>,
+    pub match_expressions: Vec<Expression>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Expression {
+    pub key: String,
+    pub operator: Operator,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Operator {
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+}
+
+impl Selector {
+    pub fn into_expressions(self) -> Vec<Expression> {
+        let labels = self.match_labels.into_iter().map(|(key, value)| Expression::new(key, Operator::In, [value]));
+        labels.chain(self.match_expressions).collect()
+    }
+}
+
+impl Expression {
+    pub fn new<V: Into<String>>(
+        key: impl Into<String>,
+        operator: Operator,
+        values: impl IntoIterator<Item = V>,
+    ) -> Self {
+        Self { key: key.into(), operator, values: values.into_iter().map(Into::into).collect() }
+    }
+
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        let value = labels.get(&self.key);
+        let is_listed = value.is_some_and(|value| self.values.contains(value));
+        match self.operator {
+            Operator::In => is_listed,
+            Operator::NotIn => !is_listed,
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Operator::*, *};
+
+    #[test]
+    fn expressions_mean_what_they_do_in_kubernetes() {
+        let labels = [[("a", "1")], [("a", "2")], [("b", "1")]].map(|it| it.map(|(k, v)| (k.into(), v.into())).into());
+        for (operator, expected) in [
+            (In, [true, false, false]),
+            (NotIn, [false, true, true]),
+            (Exists, [true, true, false]),
+            (DoesNotExist, [false, false, true]),
+        ] {
+            let expression = Expression::new("a", operator, ["1"]);
+            assert_eq!(labels.each_ref().map(|labels| expression.matches(labels)), expected, "{operator:?}");
+        }
+    }
+}
