@@ -4,6 +4,7 @@
 pub mod audit;
 mod cluster;
 mod fake_node;
+pub mod gate;
 pub mod kinds;
 mod objects;
 pub mod openssl;

@@ -66,7 +66,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [cluster-gate-tls]
-    verbs: [update]
+    verbs: [list, watch, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

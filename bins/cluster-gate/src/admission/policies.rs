@@ -36,7 +36,7 @@ pub(super) async fn review(gate: &Gate, request: &Request) -> Answer {
     }
     let answer = Answer::warn(warned.lines());
     let (answer, about, fate, verdict) = match denied.is_met() {
-        true => (answer, subject.about.clone(), "was created, though", warned),
+        true => (answer, subject.about.clone(), "was admitted, though", warned),
         false => (answer.deny(&denied), subject.as_attempt(), "was denied:", denied),
     };
     if !verdict.is_met() && !request.is_dry_run {

@@ -1,0 +1,161 @@
+//! Measures the installed cluster-gate. Run it under `cargo xtask exec`, with nothing else going on.
+//!
+//! Its one argument is the number of Secrets for the memory figures: 10000 by default.
+
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use futures::{StreamExt, stream};
+use keyrail_e2e::{
+    Sandbox, Workload, eventually_within,
+    gate::{GATE, condition, crowd, gated_sandbox, holds_any, is_held, needing, rehearse, supply},
+    kinds::SECRET,
+    kubectl,
+};
+use serde_json::json;
+
+const ROUNDS: usize = 20;
+const CROWD: usize = 500;
+const ADMISSIONS: usize = 1000;
+const LARGE_VALUE: usize = 50_000;
+const LONG: Duration = Duration::from_secs(600);
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let secrets = std::env::args().nth(1).map_or(Ok(10_000), |number| number.trim().parse());
+    let secrets = secrets.context("the argument is a number of Secrets, such as 10000")?;
+    let (gated, plain) = (gated_sandbox().await, Sandbox::new().await);
+    println!("| cluster-gate | Measured | Target |\n| --- | --- | --- |");
+    admission(&gated, &plain, "").await?;
+    report_and_release(&gated, "alone", "").await?;
+
+    crowd(&gated, CROWD, "of-the-crowd").await;
+    // Reports are written in the order of names, so this one's comes last.
+    gated.create(needing("last", "of-the-crowd")).await;
+    poll(async || !condition(&gated.pods().get("last").await).is_null()).await?;
+    let among = format!(", beside {CROWD} held Pods");
+    admission(&gated, &plain, &among).await?;
+    report_and_release(&gated, "among", &among).await?;
+    let start = Instant::now();
+    supply(&gated, "of-the-crowd").await;
+    wait("the crowd's release", async || !holds_any(&gated).await).await;
+    row(&format!("Release of {CROWD} Pods by one Secret"), format!("{:.1?}", start.elapsed()), "");
+
+    memory(&gated, secrets).await
+}
+
+fn row(what: &str, measured: String, target: &str) {
+    println!("| {what} | {measured} | {target} |");
+}
+
+fn percentile(times: &mut [Duration], percent: usize) -> Duration {
+    times.sort();
+    times[(times.len() * percent).div_ceil(100).saturating_sub(1)]
+}
+
+/// Looks often, because the wait is what is measured.
+async fn poll(mut holds: impl AsyncFnMut() -> bool) -> Result<()> {
+    let start = Instant::now();
+    while !holds().await {
+        ensure!(start.elapsed() < LONG, "the gate did not act in {LONG:?}");
+        tokio::time::sleep(Duration::from_millis(3)).await;
+    }
+    Ok(())
+}
+
+async fn wait(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually_within(LONG, what, async || holds().await.then_some(()).context("it did not happen")).await;
+}
+
+async fn report_and_release(sandbox: &Sandbox, stem: &str, setting: &str) -> Result<()> {
+    let (mut reports, mut releases) = (Vec::new(), Vec::new());
+    for name in (0..ROUNDS).map(|round| format!("{stem}-{round}")) {
+        let start = Instant::now();
+        let pod = sandbox.create(needing(&name, &name)).await;
+        poll(async || !condition(&sandbox.pods().get(&name).await).is_null()).await?;
+        poll(async || !sandbox.events(&pod).await.is_empty()).await?;
+        reports.push(start.elapsed());
+        let start = Instant::now();
+        supply(sandbox, &name).await;
+        poll(async || !is_held(&sandbox.pods().get(&name).await)).await?;
+        releases.push(start.elapsed());
+    }
+    for (what, mut times) in [("Pod sent to condition and Event", reports), ("Secret sent to Pod released", releases)] {
+        let (median, worst) = (percentile(&mut times, 50), percentile(&mut times, 100));
+        row(&format!("{what}{setting}"), format!("median {median:.0?}, worst of {ROUNDS} {worst:.0?}"), "under 1 s");
+    }
+    Ok(())
+}
+
+/// Dry runs, in turns with and without the gate, so that both meet the same noise.
+async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()> {
+    for (what, secret) in [("that lacks nothing", "present"), ("that is held", "absent")] {
+        if !gated.objects(SECRET).exists("present").await {
+            supply(gated, "present").await;
+        }
+        let (mut with, mut without, before) = (Vec::new(), Vec::new(), webhook_calls()?);
+        for _ in 0..ADMISSIONS {
+            for (sandbox, times) in [(gated, &mut with), (plain, &mut without)] {
+                let start = Instant::now();
+                rehearse(sandbox, needing("probe", secret)).await;
+                times.push(start.elapsed());
+            }
+        }
+        let after = webhook_calls()?;
+        let share = 100.0 * (after.0 - before.0) / (after.1 - before.1);
+        let [median, tail] = [50, 99].map(|it| percentile(&mut with, it).saturating_sub(percentile(&mut without, it)));
+        let measured = format!("median {median:.1?}, 99th percentile {tail:.1?}; {share:.1}% of calls within 5 ms");
+        row(&format!("Added by admission of a Pod {what}{setting}"), measured, "under 5 ms at the 99th");
+    }
+    Ok(())
+}
+
+/// The API server's own count of its calls to the Pod webhook: those within 5 ms, and all.
+fn webhook_calls() -> Result<(f64, f64)> {
+    let metrics = kubectl("get --raw /metrics")?;
+    let sum = |bound: &str| {
+        let words = ["webhook_admission_duration_seconds_bucket", "name=\"pods.gate.keyrail.dev\"", bound];
+        let lines = metrics.lines().filter(|line| words.iter().all(|word| line.contains(word)));
+        lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+    };
+    Ok((sum("le=\"0.005\""), sum("le=\"+Inf\"")))
+}
+
+async fn memory(sandbox: &Sandbox, count: usize) -> Result<()> {
+    let (gate, secrets) = (Workload::new(&sandbox.cluster, GATE), sandbox.objects(SECRET));
+    for size in [50, LARGE_VALUE] {
+        let content = json!({"stringData": {"value": "x".repeat(size)}});
+        let write = async |n: usize| match size {
+            LARGE_VALUE => drop(secrets.patch(&format!("bulk-{n}"), content.clone()).await),
+            _ => drop(secrets.create(&format!("bulk-{n}"), content.clone()).await),
+        };
+        stream::iter(0..count).for_each_concurrent(4, write).await;
+        // A watch is in order, so this release shows that the Lease holder has seen them all.
+        let last = format!("after-{size}");
+        sandbox.create(needing(&last, &last)).await;
+        supply(sandbox, &last).await;
+        wait("the watch to catch up", async || !holds_any(sandbox).await).await;
+        let watched = largest(&gate, "VmRSS").await?;
+        gate.roll().await;
+        let instances = gate.pods().await.len();
+        wait("the Secrets to be listed", async || gate.logs().await.matches(" secrets: ready").count() >= instances).await;
+        let (listed, peak) = (largest(&gate, "VmRSS").await?, largest(&gate, "VmHWM").await?);
+        let measured = format!("{watched} MiB as they came; {listed} MiB after a restart, with a peak of {peak} MiB");
+        row(&format!("Resident memory with {count} Secrets of {size} bytes"), measured, "the same for both sizes");
+    }
+    Ok(())
+}
+
+/// The largest value of a field of `/proc/<pid>/status` among the instances, in MiB.
+async fn largest(gate: &Workload, field: &str) -> Result<u64> {
+    let mut largest = 0;
+    for pod in gate.pods().await {
+        let status = fs::read_to_string(format!("/proc/{}/status", Workload::process_of(&pod).as_raw_pid()))?;
+        let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
+        largest = largest.max(line.split_whitespace().nth(1).context("no value")?.parse()?);
+    }
+    Ok(largest / 1024)
+}
