@@ -141,7 +141,8 @@ async fn memory(sandbox: &Sandbox, count: usize) -> Result<()> {
         let watched = largest(&gate, "VmRSS").await?;
         gate.roll().await;
         let instances = gate.pods().await.len();
-        wait("the Secrets to be listed", async || gate.logs().await.matches(" secrets: ready").count() >= instances).await;
+        wait("the Secrets to be listed", async || gate.logs().await.matches(" secrets: ready").count() >= instances)
+            .await;
         let (listed, peak) = (largest(&gate, "VmRSS").await?, largest(&gate, "VmHWM").await?);
         let measured = format!("{watched} MiB as they came; {listed} MiB after a restart, with a peak of {peak} MiB");
         row(&format!("Resident memory with {count} Secrets of {size} bytes"), measured, "the same for both sizes");

@@ -71,7 +71,8 @@ async fn policy(sandbox: &Sandbox, mut spec: Value, reason: &str) -> String {
 async fn define(sandbox: &Sandbox, kind: Kind) {
     let (group, version) = kind.0.split_once('/').unwrap();
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let version = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let version =
+        json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
     let names = json!({"kind": kind.1, "plural": kind.2});
     let crd = json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}});
     match sandbox.cluster.all(CRD).try_create(&format!("{}.{group}", kind.2), crd).await {

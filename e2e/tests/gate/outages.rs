@@ -18,7 +18,8 @@ const ROLE: &str = "keyrail-cluster-gate";
 /// The manual's way to release every Pod with kubectl, for one namespace.
 fn documented_release(namespace: &str) -> String {
     let manual = include_str!("../../../docs/gate.md");
-    let block = manual.split("```sh\n").find(|block| block.starts_with("kubectl get pods -A -l keyrail.dev/held -o json"));
+    let block =
+        manual.split("```sh\n").find(|block| block.starts_with("kubectl get pods -A -l keyrail.dev/held -o json"));
     block.unwrap().split("```").next().unwrap().replace("-A", &format!("-n {namespace}"))
 }
 
@@ -28,7 +29,8 @@ async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
     let _turn = TURN.write().await;
     let (sandbox, by_binary, by_kubectl) = tokio::join!(gated_sandbox(), gated_sandbox(), gated_sandbox());
     let require = json!([{"kind": "Secret", "name": "login"}]);
-    let strict = json!({"kinds": [{"kind": "ConfigMap"}], "require": require, "action": "Deny", "whenUnavailable": "Deny"});
+    let strict =
+        json!({"kinds": [{"kind": "ConfigMap"}], "require": require, "action": "Deny", "whenUnavailable": "Deny"});
     policy(&sandbox, strict, "InForce").await;
     for (place, pod, secret) in
         [(&sandbox, "web", "login"), (&sandbox, "stays", "absent"), (&by_binary, "web", "a"), (&by_kubectl, "web", "a")]
@@ -42,7 +44,10 @@ async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
     gate.scale(0).await;
     supply(&sandbox, "login").await;
     assert!(!is_held(&rehearse(&sandbox, needing("unchecked", "absent")).await));
-    assert_says(&sandbox.objects(CONFIG_MAP).try_create("map", json!({})).await.unwrap_err().to_string(), &["failed calling"]);
+    assert_says(
+        &sandbox.objects(CONFIG_MAP).try_create("map", json!({})).await.unwrap_err().to_string(),
+        &["failed calling"],
+    );
 
     let said = output(Command::new(GATE).args(["release", "-n", &by_binary.namespace])).unwrap();
     assert_eq!(said, format!("released {}/web\nheld Pods released: 1\n", by_binary.namespace));

@@ -20,7 +20,8 @@ async fn a_pod_is_told_all_that_it_lacks_and_runs_when_the_last_of_it_appears() 
     let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
     let (namespace, value) = (&sandbox.namespace, unique("hunter2"));
     sandbox.objects(SECRET).create("login", json!({"stringData": {"user": value}})).await;
-    let sources = json!({"sources": [{"configMap": {"name": "settings"}}, {"secret": {"name": "extra", "optional": true}}]});
+    let sources =
+        json!({"sources": [{"configMap": {"name": "settings"}}, {"secret": {"name": "extra", "optional": true}}]});
     let mut pod = PodSpec::new("web").volume("files", "projected", sources);
     let variable = |key: &str| json!({"name": key, "valueFrom": {"secretKeyRef": {"name": "login", "key": key}}});
     pod.manifest["spec"]["containers"][0]["env"] = json!([variable("user"), variable("password")]);
@@ -82,7 +83,10 @@ async fn workloads_are_warned_and_their_replicas_make_one_event() {
     let job = json!({"spec": {"suspend": true, "template": pod().with("restartPolicy", "Never").manifest}});
     for (kind, object) in [(STATEFUL_SET, workload(pod(), 0)), (DEPLOYMENT, workload(pod(), 0)), (JOB, job)] {
         let said = create(&sandbox.namespace, kind, "web", object).unwrap();
-        assert_says(&said, &["Warning: its Pods will wait: Secret", "/login does not exist", "volume tls", "\"nodes\""]);
+        assert_says(
+            &said,
+            &["Warning: its Pods will wait: Secret", "/login does not exist", "volume tls", "\"nodes\""],
+        );
     }
     let mut three = workload(needing("db", "login"), 3);
     three["spec"]["podManagementPolicy"] = "Parallel".into();
@@ -94,7 +98,10 @@ async fn workloads_are_warned_and_their_replicas_make_one_event() {
     assert_eq!(sandbox.events(&set).await.iter().filter(|(reason, _)| reason == "NeedsMissing").count(), 1);
 
     supply(&sandbox, "login").await;
-    assert_eq!(create(&sandbox.namespace, DEPLOYMENT, "fine", workload(needing("fine", "login"), 0)), Ok(String::new()));
+    assert_eq!(
+        create(&sandbox.namespace, DEPLOYMENT, "fine", workload(needing("fine", "login"), 0)),
+        Ok(String::new())
+    );
 }
 
 #[tokio::test]
@@ -105,7 +112,9 @@ async fn a_keyrail_volume_waits_for_its_class_and_then_for_the_ca() {
     explained(&sandbox, "web", &[&format!("SecretClass {class} cannot serve"), "volume tls"]).await;
     let first = condition(&sandbox.pods().get("web").await)["message"].clone();
     sandbox.create_cluster_wide(CLASS, &class, json!({"spec": sandbox.auto_tls(false)})).await;
-    assert!(is_held(&sandbox.pods().until("web", "to have a new cause", |pod| condition(pod)["message"] != first).await));
+    assert!(is_held(
+        &sandbox.pods().until("web", "to have a new cause", |pod| condition(pod)["message"] != first).await
+    ));
     sandbox.cluster.all(CLASS).patch(&class, json!({"spec": sandbox.auto_tls(true)})).await;
     released(&sandbox, "web").await;
 }

@@ -14,7 +14,8 @@ const WIDGET: Kind = Kind("test.keyrail.dev/v1", "Widget", "widgets");
 
 async fn until_blocked(sandbox: &Sandbox, policy: &str, count: usize) -> Value {
     let lists = |gate: &Value| gate["status"]["blockedCount"] == count;
-    sandbox.cluster.all(CREATION_GATE).until(policy, &format!("to list {count}"), lists).await["status"]["blocked"].take()
+    sandbox.cluster.all(CREATION_GATE).until(policy, &format!("to list {count}"), lists).await["status"]["blocked"]
+        .take()
 }
 
 #[tokio::test]
@@ -29,12 +30,15 @@ async fn a_custom_resource_is_denied_until_what_it_names_exists() {
         {"kind": "ConfigMap", "name": "licence"},
         {"kind": "SecretClass", "name": "tls"},
     ]);
-    let spec = json!({"kinds": [{"group": "test.keyrail.dev", "kind": "Widget"}], "require": require, "action": "Deny"});
+    let spec =
+        json!({"kinds": [{"group": "test.keyrail.dev", "kind": "Widget"}], "require": require, "action": "Deny"});
     let gate = policy(&sandbox, spec, "InForce").await;
 
     let owner = json!({"apiVersion": WIDGET.0, "kind": WIDGET.1, "name": "old", "uid": uid(&old)});
-    let widget = |secret: &str| json!({"metadata": {"ownerReferences": [owner]}, "spec": {"users": [{"secret": secret}]}});
-    let (no_secret, no_map) = (format!("Secret {namespace}/login does not exist"), format!("ConfigMap {namespace}/licence"));
+    let widget =
+        |secret: &str| json!({"metadata": {"ownerReferences": [owner]}, "spec": {"users": [{"secret": secret}]}});
+    let (no_secret, no_map) =
+        (format!("Secret {namespace}/login does not exist"), format!("ConfigMap {namespace}/licence"));
     for _ in 0..3 {
         let said = widgets.try_create("new", widget("login")).await.unwrap_err().to_string();
         assert_says(&said, &[&no_secret, "key user", "spec.users[*].secret", &no_map, &gate]);
@@ -67,7 +71,10 @@ async fn a_policy_may_only_warn() {
     let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
     let spec = json!({"kinds": [{"kind": "configmap "}], "require": [{"kind": "Secret", "name": "Login\r\n"}], "action": "Warn"});
     let gate = policy(&sandbox, spec, "InForce").await;
-    assert_says(&create(&sandbox.namespace, CONFIG_MAP, "map", json!({})).unwrap(), &["Warning", "/login does not exist"]);
+    assert_says(
+        &create(&sandbox.namespace, CONFIG_MAP, "map", json!({})).unwrap(),
+        &["Warning", "/login does not exist"],
+    );
     sandbox.event(&sandbox.objects(CONFIG_MAP).get("map").await, "NeedsMissing", &["admitted", "login"]).await;
     assert_eq!(until_blocked(&sandbox, &gate, 1).await[0]["name"], "map");
 }
@@ -102,9 +109,7 @@ async fn a_policy_holds_the_pods_that_it_selects_until_it_is_met_or_gone() {
 #[ignore = "needs `cargo xtask test`"]
 async fn a_policy_that_cannot_work_says_why() {
     let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
-    let spec = |kind: &str, action: &str, requirement: Value| {
-        json!({"kinds": [{"group": "apps", "kind": kind}], "require": [requirement], "action": action})
-    };
+    let spec = |kind: &str, action: &str, requirement: Value| json!({"kinds": [{"group": "apps", "kind": kind}], "require": [requirement], "action": action});
     policy(&sandbox, spec("StatefulSets", "Deny", json!({"kind": "Secret", "name": "s"})), "UnknownKind").await;
     let bad = json!({"spec": spec("StatefulSet", "Hold", json!({"kind": "Secret"}))});
     let said = sandbox.cluster.all(CREATION_GATE).try_create(&unique("bad"), bad).await.unwrap_err().to_string();
