@@ -67,7 +67,7 @@ pub fn is_current(entry: &Blocked, policy: &Policy, now: Timestamp) -> bool {
 
 /// A listed attempt after another look at its needs. What could not be read changes nothing.
 pub fn revised(entry: &Blocked, verdict: &Verdict) -> Option<Blocked> {
-    match verdict.0.iter().all(|finding| finding.lack.is_certain()) {
+    match verdict.is_complete() {
         _ if verdict.is_met() => None,
         true if verdict.needs().count() < entry.missing.len() => {
             Some(Blocked { message: message(verdict), missing: verdict.needs().cloned().collect(), ..entry.clone() })

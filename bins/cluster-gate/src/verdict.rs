@@ -104,6 +104,11 @@ impl Verdict {
         self.0.iter().any(|finding| finding.lack.is_certain())
     }
 
+    /// Whether everything could be checked.
+    pub fn is_complete(&self) -> bool {
+        self.0.iter().all(|finding| finding.lack.is_certain())
+    }
+
     /// The reason of an Event or a condition.
     pub fn reason(&self) -> &'static str {
         if self.is_certain() { "NeedsMissing" } else { "NeedsUnknown" }

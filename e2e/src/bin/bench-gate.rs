@@ -1,6 +1,6 @@
 //! Measures the installed cluster-gate. Run it under `cargo xtask exec`, with nothing else going on.
 //!
-//! Its one argument is the number of Secrets for the memory figures: 10000 by default.
+//! Its one argument is the number of Secrets for the memory figures: 10000 by default, and 0 to leave them out.
 
 use std::{
     fs,
@@ -44,7 +44,7 @@ async fn main() -> Result<()> {
     wait("the crowd's release", async || !holds_any(&gated).await).await;
     row(&format!("Release of {CROWD} Pods by one Secret"), format!("{:.1?}", start.elapsed()), "");
 
-    memory(&gated, secrets).await
+    if secrets == 0 { Ok(()) } else { memory(&gated, secrets).await }
 }
 
 fn row(what: &str, measured: String, target: &str) {

@@ -4,7 +4,7 @@ use keyrail_api::gate::{Action, HELD_LABEL, SCHEDULING_GATE};
 use serde_json::{Value, json};
 
 use super::{Answer, Request};
-use crate::{gate::Gate, pods};
+use crate::{gate::Gate, pods, verdict::judge};
 
 pub(super) async fn review(gate: &Gate, Request { subject, called_for, .. }: &Request) -> Answer {
     let Some(mut own) = pods::references(&subject.object["spec"]) else {
@@ -13,13 +13,19 @@ pub(super) async fn review(gate: &Gate, Request { subject, called_for, .. }: &Re
     for policy in gate.covering(subject, called_for.as_deref()).iter().filter(|it| it.action == Action::Hold) {
         own.needs.extend(policy.needs(&subject.object));
     }
-    let verdict = gate.inventory.judge_now(&subject.about.namespace, &own.needs, &own.providers).await;
+    // The API server refuses a Pod with both a node and a scheduling gate.
+    let can_wait = subject.object["spec"]["nodeName"].as_str().is_none_or(str::is_empty);
+    let (inventory, namespace) = (&gate.inventory, &subject.about.namespace);
+    // A hold undoes itself when the watch catches up, so it is not worth a read. SecretProviderClasses
+    // are, because their CRD may be new, and that takes seconds to be noticed.
+    let mut verdict = judge(namespace, &own.needs, &own.providers, |thing| inventory.cached(thing));
+    if !(can_wait && own.providers.is_empty() && verdict.is_complete()) {
+        verdict = inventory.judge_now(namespace, &own.needs, &own.providers).await;
+    }
     let mut answer = Answer::warn(own.mistakes);
     if verdict.is_met() {
         return answer;
     }
-    // The API server refuses a Pod with both a node and a scheduling gate.
-    let can_wait = subject.object["spec"]["nodeName"].as_str().is_none_or(str::is_empty);
     let fate = if can_wait { "the Pod is held" } else { "the Pod names its node, and cannot be held" };
     answer.warnings.extend(verdict.lines().iter().map(|line| format!("{fate}: {line}")));
     answer.patch = can_wait.then(|| patch(&subject.object));
