@@ -31,7 +31,7 @@ async fn a_pod_is_told_all_that_it_lacks_and_runs_when_the_last_of_it_appears() 
     let no_map = format!("ConfigMap {namespace}/settings does not exist (needed by volume files)");
     let pod = explained(&sandbox, "web", &[&no_key, &no_map]).await;
     assert!(pod["spec"]["nodeName"].is_null());
-    assert_eq!(sandbox.event(&pod, "NeedsMissing", &[]).await, format!("The Pod is held: {no_key}; {no_map}"));
+    sandbox.event(&pod, "NeedsMissing", &[&format!("The Pod is held: {no_key}; {no_map}")]).await;
     let gate = Workload::new(&sandbox.cluster, GATE);
     eventually("the metric", async || {
         let mut metrics = String::new();
