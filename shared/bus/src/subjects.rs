@@ -180,7 +180,7 @@ mod tests {
         );
         assert_eq!(
             Identity::CsiNode.may_subscribe(),
-            ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.listeners-changed.*"]
+            ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.class-changed.*", "keyrail.v1.listeners-changed.*"]
         );
     }
 
