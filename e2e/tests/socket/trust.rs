@@ -108,7 +108,9 @@ async fn a_search_classs_trust_store_needs_only_the_public_file() {
     let search = json!({"searchNamespace": {"pod": {}}, "trustStoreConfigMapName": "source"});
     let class = sandbox.class(json!({"backend": {"k8sSearch": search}})).await;
     for (name, format) in [("own", Value::Null), ("pem", json!("tls-pem")), ("java", json!("tls-pkcs12"))] {
-        trust_store(&sandbox, name, json!({"secretClassName": class, "format": format}), "Written").await;
+        let mut spec = json!({"secretClassName": class, "format": format});
+        spec.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        trust_store(&sandbox, name, spec, "Written").await;
         let output = sandbox.objects(CONFIG_MAP).get(name).await;
         assert!(if name == "java" {
             output["binaryData"]["truststore.p12"].is_string()
