@@ -9,12 +9,13 @@ use crate::{subject::About, verdict::Verdict};
 /// Users choose the names, so the number of series needs a bound.
 const MOST_SERIES: usize = 1000;
 
+type Outcome = [(&'static str, &'static str); 1];
 type Series = [(&'static str, String); 6];
 /// How many objects wait for each thing.
 pub type Missing = BTreeMap<Series, i64>;
 
 pub struct GateMetrics {
-    admissions: Family<[(&'static str, &'static str); 1], Histogram, fn() -> Histogram>,
+    admissions: Family<Outcome, Histogram, fn() -> Histogram>,
     held: Gauge,
     missing: Family<Series, Gauge>,
     shown: Mutex<Missing>,
