@@ -56,20 +56,24 @@ impl FakeNode {
         node
     }
 
-    pub async fn without_driver(cluster: &Cluster) -> Self {
-        let (name, root) = (unique("fake"), TempDir::new().unwrap());
+    /// Creates a Node with nothing on it, and returns the tokens that its csi-node would show to the API server and the issuer.
+    pub async fn register(cluster: &Cluster, name: &str) -> (String, String) {
         let status = json!({
             "addresses": [{"type": "InternalIP", "address": Self::IP}],
             "conditions": [{"type": "Ready", "status": "True"}],
         });
-        cluster.all(NODE).create(&name, json!({"spec": {"unschedulable": true}, "status": status})).await;
+        cluster.all(NODE).create(name, json!({"spec": {"unschedulable": true}, "status": status})).await;
         // A token names a node only through a Pod on it.
-        let stand_in = PodSpec::new(&name).on(&name).with("serviceAccountName", "csi-node");
-        let pod = cluster.within(SYSTEM, POD).create(&name, stand_in.manifest).await;
+        let stand_in = PodSpec::new(name).on(name).with("serviceAccountName", "csi-node");
+        let pod = cluster.within(SYSTEM, POD).create(name, stand_in.manifest).await;
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid(&pod)});
-        let api_token = cluster.token("csi-node", json!({"boundObjectRef": bound})).await;
-        let issuer_token = cluster.token("csi-node", json!({"boundObjectRef": bound, "audiences": [AUDIENCE]})).await;
+        let for_api = cluster.token("csi-node", json!({"boundObjectRef": bound})).await;
+        (for_api, cluster.token("csi-node", json!({"boundObjectRef": bound, "audiences": [AUDIENCE]})).await)
+    }
 
+    pub async fn without_driver(cluster: &Cluster) -> Self {
+        let (name, root) = (unique("fake"), TempDir::new().unwrap());
+        let (api_token, issuer_token) = Self::register(cluster, &name).await;
         let api = Relay::to(cluster.address()).await;
         let kubeconfig = cluster.kubeconfig(&api.address, Some(&api_token));
         fs::write(root.path().join("kubeconfig"), serde_json::to_string(&kubeconfig).unwrap()).unwrap();
@@ -96,7 +100,11 @@ impl FakeNode {
         let _ = fs::remove_file(self.socket());
         let root = self.root.path();
         let mut command = Command::new("csi-node");
-        command.env("KUBECONFIG", root.join("kubeconfig")).args(flags).args(["--bus-url", &self.bus_url]);
+        command
+            .env("KUBECONFIG", root.join("kubeconfig"))
+            .args(flags)
+            .env("KEYRAIL_BUS_URL", &self.bus_url)
+            .env("KEYRAIL_READY_KEYS", "0");
         command.arg("--kubelet-dir").arg(root).arg("--token-file").arg(root.join("token"));
         command.arg("--bus-credentials").arg(root.join("bus"));
         command.env("KEYRAIL_UNPRIVILEGED", (!has_kubelet()).to_string());

@@ -10,6 +10,7 @@ pub const NAMESPACE: Kind = Kind("v1", "Namespace", "namespaces");
 pub const NODE: Kind = Kind("v1", "Node", "nodes");
 pub const PERSISTENT_VOLUME: Kind = Kind("v1", "PersistentVolume", "persistentvolumes");
 pub const POD: Kind = Kind("v1", "Pod", "pods");
+pub const QUOTA: Kind = Kind("v1", "ResourceQuota", "resourcequotas");
 pub const SECRET: Kind = Kind("v1", "Secret", "secrets");
 pub const SERVICE_ACCOUNT: Kind = Kind("v1", "ServiceAccount", "serviceaccounts");
 

@@ -108,9 +108,13 @@ impl Objects {
     }
 
     async fn delete_with(&self, name: &str, params: &DeleteParams) {
+        self.try_delete(name, params).await.unwrap_or_else(|error| panic!("cannot delete {name}: {error}"));
+    }
+
+    pub async fn try_delete(&self, name: &str, params: &DeleteParams) -> Result<(), CallError> {
         match self.client.request_text(self.request.delete(name, params).unwrap()).await.map_err(CallError::from) {
-            Err(error) if !error.is_not_found() => panic!("cannot delete {name}: {error}"),
-            _ => {}
+            Err(error) if !error.is_not_found() => Err(error),
+            _ => Ok(()),
         }
     }
 

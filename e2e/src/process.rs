@@ -47,7 +47,7 @@ impl Process {
     pub fn start(mut command: Command, log: &Path) -> Self {
         let admin = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let lines = File::options().create(true).append(true).open(log).unwrap();
-        command.args(["--admin-address", &admin, "--log-level", "trace"]).stderr(lines);
+        command.args(["--admin-address", &admin]).env("KEYRAIL_LOG_LEVEL", "trace").stderr(lines);
         Self { child: command.spawn().unwrap(), log: log.to_owned(), admin }
     }
 
@@ -67,6 +67,10 @@ impl Process {
             Ok(())
         })
         .await;
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -14,17 +14,26 @@ use crate::{
 
 pub struct Workload {
     cluster: Cluster,
-    name: &'static str,
+    pub name: String,
 }
 
 impl Workload {
-    pub fn new(cluster: &Cluster, name: &'static str) -> Self {
-        Self { cluster: cluster.clone(), name }
+    pub fn new(cluster: &Cluster, name: &str) -> Self {
+        Self { cluster: cluster.clone(), name: name.to_owned() }
+    }
+
+    /// All that are installed.
+    pub async fn all(cluster: &Cluster) -> Vec<Self> {
+        let mut all = Vec::new();
+        for kind in [DEPLOYMENT, STATEFUL_SET, DAEMON_SET] {
+            all.extend(cluster.within(SYSTEM, kind).list().await.iter().map(|it| Self::new(cluster, name(it))));
+        }
+        all
     }
 
     pub fn controllers(&self) -> Objects {
-        let kind = match self.name {
-            "csi-node" => DAEMON_SET,
+        let kind = match self.name.as_str() {
+            "csi-node" | "node-authorizer" => DAEMON_SET,
             "nats" => STATEFUL_SET,
             _ => DEPLOYMENT,
         };
@@ -56,30 +65,45 @@ impl Workload {
     }
 
     pub async fn scale(&self, replicas: usize) {
-        self.controllers().patch(self.name, json!({"spec": {"replicas": replicas}})).await;
+        self.controllers().patch(&self.name, json!({"spec": {"replicas": replicas}})).await;
         self.until_settled().await;
     }
 
     /// As `kubectl rollout restart`, to the end.
     pub async fn roll(&self) {
         let metadata = json!({"annotations": {"kubectl.kubernetes.io/restartedAt": unique("test")}});
-        self.controllers().patch(self.name, json!({"spec": {"template": {"metadata": metadata}}})).await;
+        self.controllers().patch(&self.name, json!({"spec": {"template": {"metadata": metadata}}})).await;
         self.until_settled().await;
     }
 
     /// Sets or removes a variable, which rolls the Pods. It does not wait for them.
     pub async fn set_variable(&self, variable: &str, value: Option<&str>) {
-        let mut containers = self.controllers().get(self.name).await["spec"]["template"]["spec"]["containers"].take();
-        let variables = containers[0]["env"].as_array_mut().unwrap();
-        variables.retain(|entry| entry["name"] != variable);
-        variables.extend(value.map(|value| json!({"name": variable, "value": value})));
-        self.controllers().patch(self.name, json!({"spec": {"template": {"spec": {"containers": containers}}}})).await;
+        self.edit_container(|container| {
+            let variables = container["env"].as_array_mut().unwrap();
+            variables.retain(|entry| entry["name"] != variable);
+            variables.extend(value.map(|value| json!({"name": variable, "value": value})));
+        })
+        .await;
+    }
+
+    /// The same for the image's tag.
+    pub async fn set_tag(&self, tag: &str) {
+        self.edit_container(|it| {
+            it["image"] = format!("{}:{tag}", text(&it["image"]).rsplit_once(':').unwrap().0).into()
+        })
+        .await;
+    }
+
+    async fn edit_container(&self, edit: impl FnOnce(&mut Value)) {
+        let mut containers = self.controllers().get(&self.name).await["spec"]["template"]["spec"]["containers"].take();
+        edit(&mut containers[0]);
+        self.controllers().patch(&self.name, json!({"spec": {"template": {"spec": {"containers": containers}}}})).await;
     }
 
     /// Waits until exactly the wanted Pods exist, and all are current and ready.
     pub async fn until_settled(&self) {
         until(&format!("{} to settle", self.name), async || {
-            let (controller, pods) = (self.controllers().get(self.name).await, self.pods().await);
+            let (controller, pods) = (self.controllers().get(&self.name).await, self.pods().await);
             let status = &controller["status"];
             let count = |one: &Value, other: &Value| one.as_u64().or(other.as_u64()).unwrap_or(0);
             let wanted = count(&controller["spec"]["replicas"], &status["desiredNumberScheduled"]);
@@ -95,14 +119,28 @@ impl Workload {
         Frozen::new(self.pods().await.iter().map(Self::process_of).collect())
     }
 
+    /// The value of one series in each Pod's metrics.
+    pub async fn metric(&self, series: &str) -> Vec<f64> {
+        let mut values = Vec::new();
+        for pod in self.pods().await {
+            let page = crate::http_get(&format!("{}:8080", text(&pod["status"]["podIP"])), "/metrics").await;
+            values.push(crate::measure::series(&page.unwrap_or_default(), series));
+        }
+        values
+    }
+
     /// The main process of one of the dev cluster's Pods. The cluster has a PID namespace of its own.
     pub fn process_of(pod: &Value) -> Pid {
-        let container = text(&pod["status"]["containerStatuses"][0]["containerID"]).trim_start_matches("containerd://");
-        assert!(!container.is_empty(), "Pod {} has no container", uid(pod));
+        Self::running_process_of(pod).unwrap_or_else(|| panic!("Pod {} has no process", uid(pod)))
+    }
+
+    pub fn running_process_of(pod: &Value) -> Option<Pid> {
+        let container =
+            pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
         let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
         let is_inside =
             |pid: &i32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container));
-        Pid::from_raw(pids.filter(is_inside).min().unwrap()).unwrap()
+        Pid::from_raw(pids.filter(is_inside).min()?)
     }
 }
 

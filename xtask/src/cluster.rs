@@ -100,6 +100,14 @@ impl<'a> Cluster<'a> {
         images::prune(self)
     }
 
+    /// Loads images of other builds of the servers, under `tag`.
+    pub fn load_servers(&self, binaries: &Path, names: &[String], tag: &str) -> Result<()> {
+        let image = |name: &String| {
+            image::server(&self.state.tools, &binaries.join(name), name, &format!("localhost/keyrail/{name}:{tag}"))
+        };
+        images::load(self, &names.iter().map(image).collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>())
+    }
+
     /// Ends the cluster. Its logs stay until the next start.
     pub fn down(&self) -> Result<()> {
         let _lock = files::lock(&self.state.dir)?;

@@ -8,6 +8,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 pub use self::credentials::Credentials;
+use crate::cluster::node::Node;
 use crate::daemon::Daemon;
 use crate::state::State;
 
@@ -70,7 +71,6 @@ impl ControlPlane<'_> {
         let reconciler = if self.api.ip().is_loopback() { "none" } else { "lease" };
         Ok(Daemon::tool(state, "kube-apiserver")
             .args([
-                "--authorization-mode=Node,RBAC",
                 "--enable-admission-plugins=NodeRestriction",
                 "--allow-privileged",
                 "--enable-aggregator-routing",
@@ -81,6 +81,7 @@ impl ControlPlane<'_> {
             ])
             .args([
                 format!("--etcd-servers=http://127.0.0.1:{}", self.etcd_client_port),
+                self.authorization()?,
                 format!("--bind-address={}", self.api.ip()),
                 format!("--advertise-address={}", self.api.ip()),
                 format!("--secure-port={}", self.api.port()),
@@ -97,6 +98,20 @@ impl ControlPlane<'_> {
                 format!("--audit-policy-file={}", state.write("audit-policy.json", audit_policy())?),
                 format!("--audit-log-path={}", state.text("audit.log")),
             ]))
+    }
+
+    /// With nodes, it is set up as the component `node-authorizer` tells users to.
+    fn authorization(&self) -> Result<String> {
+        const CONFIGURATION: &str =
+            include_str!("../../deploy/kustomize/components/node-authorizer/api-server/authorization.yaml");
+        const WEBHOOK: &str = include_str!("../../deploy/kustomize/components/node-authorizer/api-server/webhook.yaml");
+        if self.api.ip().is_loopback() {
+            return Ok("--authorization-mode=Node,RBAC".to_owned());
+        }
+        let webhook =
+            self.state.write("authorizer.yaml", WEBHOOK.replace("127.0.0.1", &Node::Node1.address().to_string()))?;
+        let configuration = CONFIGURATION.replace("/etc/kubernetes/keyrail/webhook.yaml", &webhook);
+        Ok(format!("--authorization-config={}", self.state.write("authorization.yaml", configuration)?))
     }
 
     pub fn controller_manager(&self) -> Daemon {

@@ -9,10 +9,12 @@ mod deploy;
 mod files;
 mod image;
 mod kubectl;
+mod package;
 mod processes;
 mod state;
 mod suite;
 mod tools;
+mod trials;
 mod wait;
 mod workspace;
 
@@ -64,6 +66,25 @@ enum Task {
         /// Arguments for the end-to-end test binaries, such as parts of test names
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filters: Vec<OsString>,
+    },
+    /// Write the kubectl plugin as a release archive
+    Package,
+    /// Upgrade from an earlier commit's images, one binary at a time, under churn (needs root)
+    Upgrade { commit: String },
+    /// Measure release builds on the dev cluster (needs root)
+    Bench {
+        /// What to measure
+        #[arg(long, value_enum, default_value_t = trials::Bench::Mounts)]
+        of: trials::Bench,
+        /// Arguments for the benchmark, after `--`
+        args: Vec<OsString>,
+    },
+    /// Kill, freeze and cut off every part under churn, and check the promises (needs root)
+    Chaos {
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        #[arg(long, default_value_t = 200)]
+        faults: u32,
     },
     /// Lint shell scripts, fetching shellcheck if need be
     #[command(hide = true)]
@@ -121,6 +142,10 @@ fn run(task: Task) -> Result<()> {
         Task::Images => image::export(&Workspace::locate()?),
         Task::Demo => demo::run(&Workspace::locate()?),
         Task::Test { filters } => suite::run(&Workspace::locate()?, &filters),
+        Task::Package => package::write(&Workspace::locate()?),
+        Task::Upgrade { commit } => trials::upgrade(&Workspace::locate()?, &commit),
+        Task::Bench { of, args } => trials::bench(&Workspace::locate()?, of, &args),
+        Task::Chaos { seed, faults } => trials::chaos(&Workspace::locate()?, seed, faults),
         Task::Shellcheck { scripts } => {
             let tools = Tools::of(&Workspace::locate()?);
             tools.provide(&[catalog::LINTERS])?;

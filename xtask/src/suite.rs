@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::cluster::Cluster;
 use crate::cluster::node::Node;
 use crate::processes::Processes;
+use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, TestBinary, Workspace};
 
 /// An integration test binary of the e2e crate.
@@ -25,7 +26,7 @@ const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
 
 pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
     let cluster = Cluster::of(workspace)?;
-    crate::tools::Tools::of(workspace).provide(&[crate::tools::catalog::JVM])?;
+    Tools::of(workspace).provide(&[catalog::JUDGES])?;
     let dir = workspace.root.join("e2e");
     let binaries = workspace.integration_tests(&dir)?;
     let mut suite = Suite { dir, binaries, filters, failed: Vec::new() };

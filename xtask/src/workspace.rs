@@ -55,7 +55,9 @@ impl Workspace {
             Profile::Debug => ("dev", "debug"),
             Profile::Release => ("release", "release"),
         };
-        cargo().args(["build", "--workspace", "--bins", "--profile", cargo_profile]).run()?;
+        let mut build = cargo();
+        build.current_dir(&self.root).args(["build", "--workspace", "--bins", "--profile", cargo_profile]);
+        build.arg("--target-dir").arg(&self.target).run()?;
         Ok(self.target.join(directory))
     }
 

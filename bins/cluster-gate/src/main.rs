@@ -68,7 +68,7 @@ fn main() -> ExitCode {
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
-    let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server.namespace).await?;
+    let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server).await?;
     let gate = Arc::new(Gate::start(&server, client.clone(), bus, flags.gate));
     let election = Election::new(&server, client, NAME);
     let lead = election.lead(async || {

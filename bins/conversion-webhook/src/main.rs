@@ -36,7 +36,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     // Readiness needs neither the bus nor the Lease: any instance that has the certificate converts.
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
-    let bus = Bus::connect(Identity::ConversionWebhook, flags.bus, &server.namespace).await?;
+    let bus = Bus::connect(Identity::ConversionWebhook, flags.bus, &server).await?;
     let crd = Crd::watch(&server, client.clone());
     let election = Election::new(&server, client, NAME);
     let report = async || {

@@ -21,6 +21,8 @@ use crate::{
     store::{Record, Store},
 };
 
+const QUIET: std::time::Duration = std::time::Duration::from_millis(40);
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Patch {
     pod: PodId,
@@ -50,7 +52,12 @@ pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
         annotate(&api, pod.name.as_str(), pod.uid.as_str(), annotations).await
     };
     let mut changes = store.changes();
-    work_off(due, async || changes.changed().await.unwrap_or_default(), write).await;
+    // A write costs the API server more than a mount costs us, so a burst of mounts goes first.
+    let after_the_burst = async || {
+        let _ = changes.changed().await;
+        while let Ok(Ok(())) = tokio::time::timeout(QUIET, changes.changed()).await {}
+    };
+    work_off(due, after_the_burst, write).await;
 }
 
 fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {

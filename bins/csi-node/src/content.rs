@@ -66,6 +66,7 @@ impl Material {
             }
         };
         (record.times, record.revision, record.trust) = (self.content.times, self.content.revision.clone(), trust);
+        record.certificate = crate::summary::certificate_in(&self.content.body);
         Ok(Filling { files, key_access: options.output.key_access })
     }
 }

@@ -34,6 +34,10 @@ pub struct Flags {
     #[arg(long, env = "KEYRAIL_TOKEN_FILE", default_value = "/var/run/keyrail/token/token")]
     pub token_file: PathBuf,
 
+    /// How many RSA keys of each length in use to make ahead of need, at the lowest priority
+    #[arg(long, env = "KEYRAIL_READY_KEYS", default_value_t = 128, value_parser = clap::value_parser!(u16).range(..=4096))]
+    pub ready_keys: u16,
+
     /// How often each volume is compared with its source, in case news of a change was lost
     #[arg(long, env = "KEYRAIL_CHECK_EVERY", default_value = "5m", value_parser = parse_interval)]
     pub check_every: Duration,

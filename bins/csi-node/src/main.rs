@@ -15,6 +15,7 @@ mod renewal;
 mod request;
 mod source;
 mod store;
+mod summary;
 mod target;
 
 use std::{process::ExitCode, sync::Arc};
@@ -39,12 +40,13 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else { return Ok(()) };
 
     // Readiness leaves the bus out: a node still unmounts, and answers deleting Pods, without it.
-    let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server.namespace).await?;
+    let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server).await?;
     let store = Arc::new(Store::open(&flags.kubelet_dir, flags.backing())?);
     server.readiness.check("volumes").report(store.check_removable());
+    summary::serve(&server, store.clone());
     let publisher = Arc::new(Publisher {
         pods: Pods::start(&server, client.clone(), &node),
-        source: Source::new(bus, flags.token_file.clone(), Keys::new()),
+        source: Source::new(bus, flags.token_file.clone(), Keys::start(flags.ready_keys.into(), &server.metrics)?),
         events: Events::start(client.clone(), &node),
         metrics: MountMetrics::new(&server.metrics),
         store,

@@ -6,10 +6,11 @@ use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_kube::{CallError, Changes, Key, Mirror, call};
 use keyrail_runtime::Server;
 use keyrail_volume::{ObjectName, PodId};
-use kube::{Api, Client, ResourceExt, runtime::watcher};
+use kube::{Api, Client, ResourceExt, api::ListParams, runtime::watcher};
 
 pub struct Pods {
     client: Client,
+    node: ObjectName,
     mirror: Mirror<PodFacts>,
 }
 
@@ -25,7 +26,7 @@ impl Pods {
         let on_this_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
         let mirror = Mirror::start("Pods", Api::<PodView>::all(client.clone()), on_this_node, |pod| pod.facts());
         server.readiness.require(mirror.loaded());
-        Self { client, mirror }
+        Self { client, node: node.clone(), mirror }
     }
 
     pub fn cached(&self, id: &PodId) -> Option<Arc<PodFacts>> {
@@ -38,7 +39,9 @@ impl Pods {
             return Ok(Found::Pod(pod));
         }
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
-        let pod = call(pods.get_opt(id.name.as_str())).await?;
+        // With our node in the selector, node-authorizer can let even a question about a Pod that has gone through.
+        let here = ListParams::default().fields(&format!("spec.nodeName={},metadata.name={}", self.node, id.name));
+        let pod = call(pods.list(&here)).await?.items.pop();
         Ok(match pod.filter(|pod| pod.uid().as_deref() == Some(id.uid.as_str())) {
             Some(pod) => pod.facts().map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod))),
             None => Found::Gone,

@@ -80,7 +80,7 @@ impl Call<'_> {
         if condition == Condition::Complete {
             return Ok("kept");
         }
-        let pod = self.held(self.find_pod()).await?;
+        let pod = self.publisher.metrics.phase("pod", self.held(self.find_pod())).await?;
         let volume = self.request.volume_in(&pod)?;
         self.volume = Some(volume.name.clone());
         volume.options.misspellings().chain(lockout(volume)).for_each(|warning| self.tell(&warning));
@@ -91,12 +91,13 @@ impl Call<'_> {
             return Ok("adopted");
         }
 
-        let (material, how) = match self.held(self.obtain(&pod, volume, &options)).await? {
-            Obtained::Real(material) => (*material, "issued"),
-            // Its containers may be running, and what is left of their files is better than a throwaway.
-            Obtained::PodIsDeleting if self.slot.has_content().await? => return Ok("kept"),
-            Obtained::PodIsDeleting => self.throwaway(volume, &options).await?,
-        };
+        let (material, how) =
+            match self.publisher.metrics.phase("content", self.held(self.obtain(&pod, volume, &options))).await? {
+                Obtained::Real(material) => (*material, "issued"),
+                // Its containers may be running, and what is left of their files is better than a throwaway.
+                Obtained::PodIsDeleting if self.slot.has_content().await? => return Ok("kept"),
+                Obtained::PodIsDeleting => self.throwaway(volume, &options).await?,
+            };
         let filling = material.render(&options, &mut record).map_err(Failure::Refused)?;
         // Some backends' file names are known only now.
         let names = filling.files.iter().map(|file| file.name.clone()).collect();
@@ -110,7 +111,7 @@ impl Call<'_> {
         record.renewal = in_use.map_or(material.content.renewal, |in_use| in_use.renewal);
         record.waited_until = self.waiting.lock().is_some().then(Timestamp::now);
         material.content.warnings.iter().for_each(|warning| self.tell(warning));
-        match self.slot.publish(record, filling).await {
+        match self.publisher.metrics.phase("write", self.slot.publish(record, filling)).await {
             Ok(Filled::Done { overwritten }) => {
                 overwritten.iter().for_each(|name| self.tell(&crate::renewal::overwritten(name)));
                 Ok(how)

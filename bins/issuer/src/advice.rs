@@ -7,7 +7,9 @@ use keyrail_bus::{
     classes::{CanServe, ClassChanged, Placement, WhichNodes},
     listeners::{Present, Resolution},
 };
+use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, ObjectName};
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
 use crate::{Knowledge, class::Backend};
 
@@ -39,7 +41,9 @@ pub async fn which_nodes(known: Arc<Knowledge>, question: WhichNodes) -> Resolut
 }
 
 /// Announces each class whose content or health changes. Looking at them also keeps their watches open.
-pub async fn announce_changes(known: &Knowledge, bus: &Bus) {
+pub async fn announce_changes(known: &Knowledge, bus: &Bus, metrics: &Metrics) {
+    let expiries = Family::<[(&str, String); 1], Gauge>::default();
+    let expiries = metrics.add("ca_expiry_timestamp_seconds", "When each class's last CA expires", expiries);
     let (mut classes, mut secrets) = (HashMap::new(), HashMap::new());
     let mut secret_changes = known.backends.searcher.secrets.changes();
     loop {
@@ -55,6 +59,18 @@ pub async fn announce_changes(known: &Knowledge, bus: &Bus) {
         let now = known.classes.entries().iter().filter_map(state).collect();
         let mut news: Vec<_> =
             differences(&mut classes, now).into_iter().map(|class| ClassChanged { class, namespace: None }).collect();
+        for ClassChanged { class, .. } in &news {
+            let cas = known
+                .classes
+                .get(class)
+                .ok()
+                .and_then(|class| known.backends.signer.cas(&class, class.auto_tls()?).ok());
+            match (cas.and_then(|cas| cas.terms.iter().map(|term| term.expires).max()), [("class", class.to_string())])
+            {
+                (Some(expiry), labels) => _ = expiries.get_or_create(&labels).set(expiry.as_second()),
+                (None, labels) => _ = expiries.remove(&labels),
+            }
+        }
         if have_secrets_changed {
             let changed = differences(&mut secrets, known.backends.searcher.versions());
             news.extend(changed.iter().filter_map(|(class, namespace)| secret_news(known, class, namespace)));

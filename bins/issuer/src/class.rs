@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
+use keyrail_api::policy::Policy;
 use keyrail_api::secret_class::{self as api, Curve, DurationText, KeyGeneration, Reference, RsaLength, SecretClass};
 use keyrail_kube::Key;
 use keyrail_pki::KeyType;
 use keyrail_volume::{ObjectName, options::Renewal};
 
-use crate::{
-    backend::{auto_tls::AutoTls, search::Search},
-    policy::Policy,
-};
+use crate::backend::{auto_tls::AutoTls, search::Search};
 
 #[derive(Debug)]
 pub struct Class {
@@ -52,7 +50,13 @@ impl Class {
             api::Backend::K8sSearch(spec) => Backend::Search(Search::parse(&spec)?),
             other => return Err(BadClass::Unsupported(other.name())),
         };
-        Ok(Self { name, renewal: spec.renewal, policy: Policy::parse(spec.policy.unwrap_or_default())?, backend })
+        Ok(Self {
+            name,
+            renewal: spec.renewal,
+            policy: Policy::parse(spec.policy.unwrap_or_default())
+                .map_err(|bad| BadClass::field(bad.field, bad.value, bad.fix))?,
+            backend,
+        })
     }
 
     pub fn auto_tls(&self) -> Option<&AutoTls> {

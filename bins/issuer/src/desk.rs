@@ -1,6 +1,6 @@
 //! Answers a node's question for a volume's content. Nothing that the node claims is believed.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, num::NonZero, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_api::{node::NodeView, pod::PodFacts};
@@ -21,12 +21,28 @@ use keyrail_volume::{
 use kube::{Api, runtime::watcher};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::{Knowledge, caller::Callers, order::Order, watches::Contents};
+use crate::{Knowledge, caller::Callers, fairness::Allowance, order::Order, watches::Contents};
 
 /// Shorter than the node's own patience, so that the node hears who is silent.
 const RESOLVER_PATIENCE: Duration = Duration::from_secs(1);
 
+/// Far above any real use, and within what TLS libraries accept.
+const MAX_NAMES: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct Rates {
+    /// Questions a second that each replica answers for one node, after a burst of four seconds' worth
+    #[arg(long, env = "KEYRAIL_NODE_RATE", default_value = "300")]
+    node_rate: NonZero<u32>,
+
+    /// The same for the signatures of one namespace
+    #[arg(long, env = "KEYRAIL_NAMESPACE_RATE", default_value = "300")]
+    namespace_rate: NonZero<u32>,
+}
+
 pub struct Desk {
+    per_node: Allowance,
+    per_namespace: Allowance,
     known: Arc<Knowledge>,
     callers: Callers,
     node_ips: Mirror<Vec<IpAddr>>,
@@ -36,12 +52,21 @@ pub struct Desk {
 }
 
 impl Desk {
-    pub fn start(server: &Server, known: Arc<Knowledge>, bus: Bus, callers: Callers, domain: ClusterDomain) -> Self {
+    pub fn start(
+        server: &Server,
+        known: Arc<Knowledge>,
+        bus: Bus,
+        callers: Callers,
+        domain: ClusterDomain,
+        rates: &Rates,
+    ) -> Self {
         let nodes = Api::<NodeView>::all(known.client.clone());
         let node_ips = Mirror::start("Nodes", nodes, watcher::Config::default(), |node| Some(node.ips()));
         server.readiness.require(node_ips.loaded());
         let verdicts = server.metrics.add("issuer_verdicts", "Questions from nodes, by answer", Family::default());
-        Self { known, callers, node_ips, bus, domain, verdicts }
+        let (per_node, per_namespace) =
+            (Allowance::per_second(rates.node_rate), Allowance::per_second(rates.namespace_rate));
+        Self { per_node, per_namespace, known, callers, node_ips, bus, domain, verdicts }
     }
 
     pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
@@ -112,6 +137,16 @@ impl Desk {
                     format_args!("{name} is outside {ranges}: remove the scope that asks for it"),
                 ))
             })?;
+            if order.names.len() > MAX_NAMES {
+                let cause = format_args!(
+                    "its scopes come to {} names, and the most is {MAX_NAMES}: spread them over several volumes",
+                    order.names.len()
+                );
+                return Err(Verdict::Refused(Notice::new("InvalidOption", cause)));
+            }
+            if question.public_key.is_some() {
+                take_turn(&self.per_namespace, "namespace", &pod.id.namespace)?;
+            }
             self.known.backends.fulfil(order).await
         };
         fulfilled.await.map_err(|verdict| match verdict {
@@ -127,6 +162,7 @@ impl Desk {
     async fn callers_pod(&self, question: &Issue) -> Result<(Arc<PodFacts>, ObjectName), Verdict> {
         let node = self.callers.node_of(&question.token).await;
         let node = node.map_err(|cause| Verdict::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
+        take_turn(&self.per_node, "node", &node)?;
         let is_current = |pod: &PodFacts| {
             (pod.is_deleting || !question.pod_is_deleting) && !(pod.ips.is_empty() && question.pod_has_ips)
         };
@@ -189,6 +225,15 @@ impl Desk {
         // `echo` and editors leave a line's end, which nobody means as part of a password.
         Ok((Password(text.trim_end_matches(['\r', '\n']).to_owned()), secret.version()))
     }
+}
+
+fn take_turn(allowance: &Allowance, kind: &str, user: &ObjectName) -> Result<(), Verdict> {
+    if allowance.admits(user, tokio::time::Instant::now()) {
+        return Ok(());
+    }
+    let cause =
+        format_args!("{kind} {user} asks for more than its share, and waits its turn: see the issuer's --{kind}-rate");
+    Err(Verdict::Waiting(Notice::new("Throttled", cause)))
 }
 
 fn forbidden(cause: &str) -> Verdict {

@@ -7,10 +7,10 @@ mod class;
 mod classes;
 mod desk;
 mod domain;
+mod fairness;
 mod keeper;
 mod order;
 mod pods;
-mod policy;
 mod watches;
 
 use std::{process::ExitCode, sync::Arc};
@@ -36,6 +36,8 @@ struct Flags {
     node_service_account: ObjectName,
 
     #[command(flatten)]
+    rates: desk::Rates,
+    #[command(flatten)]
     keeper: keeper::KeeperFlags,
     #[command(flatten)]
     bus: BusFlags,
@@ -58,7 +60,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    let bus = Bus::connect(Identity::Issuer, flags.bus, &server.namespace).await?;
+    let bus = Bus::connect(Identity::Issuer, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
     let pods = Arc::new(Pods::start(&server, client.clone()));
     let (classes, backends) =
@@ -67,7 +69,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let callers = Callers::new(client.clone(), &server.namespace, &flags.node_service_account);
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
-    let desk = Arc::new(Desk::start(&server, known.clone(), bus.clone(), callers, domain));
+    let desk = Arc::new(Desk::start(&server, known.clone(), bus.clone(), callers, domain, &flags.rates));
     let (keeper, election) =
         (Keeper::new(&server, flags.keeper, known.clone()), Election::new(&server, client, "issuer"));
 
@@ -79,7 +81,8 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
             bus.serve(&server.stop, move |question| advice::which_nodes(for_provisioner.clone(), question)),
         )
     };
-    let listening = join(advice::announce_changes(&known, &bus), known.classes.hear_from_webhook(&bus));
+    let listening =
+        join(advice::announce_changes(&known, &bus, &server.metrics), known.classes.hear_from_webhook(&bus));
     let (answered, (), _) =
         tokio::join!(answering, election.lead(|| keeper.run()), server.stop.run_until_cancelled(listening));
     Ok(answered.map(drop)?)

@@ -29,7 +29,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    let bus = Bus::connect(Identity::ListenerResolver, bus, &server.namespace).await?;
+    let bus = Bus::connect(Identity::ListenerResolver, bus, &server).await?;
     server.readiness.require(bus.connected());
     let resolver = Arc::new(Resolver::start(&server, client));
 

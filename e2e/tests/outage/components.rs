@@ -30,6 +30,11 @@ async fn deletion_never_waits(component: &'static str, is_frozen: bool) {
     let live = sandbox.create(pod("live")).await;
     sandbox.give_addresses(&live, &["live.example"]).await;
     sandbox.event(&live, "KeyrailUnavailable", &[if component == "nats" { "NATS" } else { component }]).await;
+    if !is_frozen {
+        let cause = format!("no {component} runs");
+        keyrail_e2e::plugin::until_it_explains(&sandbox.namespace, "live", "bus", &cause, "--replicas=2").await;
+        keyrail_e2e::plugin::until_doctor_finds(component, "0/0 ready").await;
+    }
     for name in ["real", "watched"] {
         sandbox.pods().delete(name).await;
     }

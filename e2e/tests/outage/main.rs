@@ -2,8 +2,12 @@
 #![cfg(test)]
 
 mod ca_rotation;
+mod chaos;
 mod components;
 mod conversion;
 mod discretion;
+mod migration;
+mod observation;
 mod provisioner;
+mod rollout;
 mod rotation;

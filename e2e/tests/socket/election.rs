@@ -19,8 +19,7 @@ impl Drop for Term {
 
 fn stand(name: &'static str, sandbox: &Sandbox, cluster: &Cluster, history: &History) -> Server {
     let (namespace, history) = (sandbox.namespace.clone(), history.clone());
-    let server =
-        Server { namespace, readiness: Default::default(), metrics: Default::default(), stop: Default::default() };
+    let server = Server { namespace, ..Server::default() };
     let election = Election::new(&server, cluster.client.clone(), "test");
     tokio::spawn(async move {
         let work = || async {

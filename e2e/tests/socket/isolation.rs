@@ -39,8 +39,12 @@ fn question(token: &str, pod: &Value) -> Issue {
 
 /// Asks the issuer as `node`'s csi-node would, and returns `issued` or the reason why not.
 async fn outcome(cluster: &Cluster, node: &FakeNode, question: &Issue) -> String {
-    let flags = BusFlags { bus_url: cluster.bus_url().parse().ok(), bus_credentials: node.root.path().join("bus") };
-    let bus = Bus::connect(Identity::CsiNode, flags, SYSTEM).await.unwrap();
+    let flags = BusFlags {
+        bus_url: cluster.bus_url().parse().ok(),
+        bus_credentials: node.root.path().join("bus"),
+        bus_tls: None,
+    };
+    let bus = Bus::connect(Identity::CsiNode, flags, &keyrail_runtime::Server::default()).await.unwrap();
     match eventually("an answer", async || Ok(bus.ask_sealed(question, Duration::from_secs(10)).await?)).await {
         Verdict::Issued(_) => "issued".to_owned(),
         Verdict::Waiting(notice) | Verdict::Refused(notice) => notice.reason,

@@ -5,5 +5,8 @@ pub mod gate;
 pub mod listeners;
 pub mod node;
 pub mod pod;
+pub mod policy;
+pub mod search;
 pub mod secret_class;
+pub mod summary;
 pub mod trust_store;

@@ -102,14 +102,18 @@ impl Bus {
                 }
             }
         };
-        timeout_at(deadline, attempts).await.unwrap_or(Err(failure))
+        let outcome = timeout_at(deadline, attempts).await.unwrap_or(Err(failure));
+        let labels =
+            [("service", service.name()), ("outcome", if outcome.is_ok() { "answered" } else { "unanswered" })];
+        self.questions.get_or_create(&labels).observe((Instant::now() + patience - deadline).as_secs_f64());
+        outcome
     }
 }
 
 fn headers(deadline: Instant) -> HeaderMap {
     let mut headers = HeaderMap::new();
     headers.insert(header::TIME_LEFT, deadline.duration_since(Instant::now()).as_millis().to_string());
-    headers.insert(header::TRACE, TraceId::current().to_header());
+    headers.insert(header::TRACE, TraceId::header());
     headers
 }
 

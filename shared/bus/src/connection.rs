@@ -2,8 +2,9 @@ use std::{path::PathBuf, time::Duration};
 
 use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
 use futures::StreamExt;
-use keyrail_runtime::Check;
+use keyrail_runtime::{Check, Server, seconds_histogram};
 use keyrail_volume::Uid;
+use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
 use tokio::sync::watch;
 
 use crate::{AskError, Identity, credentials, subjects::Topic};
@@ -22,6 +23,10 @@ pub struct BusFlags {
     /// Directory with this binary's bus identity
     #[arg(long, env = "KEYRAIL_BUS_CREDENTIALS", default_value = "/var/run/keyrail/bus")]
     pub bus_credentials: PathBuf,
+
+    /// Directory with ca.crt, tls.crt and tls.key for a NATS that is not Keyrail's own
+    #[arg(long, env = "KEYRAIL_BUS_TLS")]
+    pub bus_tls: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -40,15 +45,28 @@ pub struct Bus {
     pub(crate) credentials: PathBuf,
     connected: Check,
     connections: watch::Sender<()>,
+    pub(crate) questions: Family<[(&'static str, &'static str); 2], Histogram, fn() -> Histogram>,
 }
 
 impl Bus {
     /// Returns at once, and connects as soon as the server and the credentials are there.
-    pub async fn connect(identity: Identity, flags: BusFlags, namespace: &str) -> Result<Self, ConnectError> {
+    pub async fn connect(identity: Identity, flags: BusFlags, process: &Server) -> Result<Self, ConnectError> {
+        let namespace = &process.namespace;
         let server = flags.bus_url.map_or_else(|| format!("tls://nats.{namespace}.svc:4222").parse(), Ok)?;
         let (directory, connected) = (flags.bus_credentials, Check::detached("bus"));
         let connections = watch::Sender::new(());
+        let (trust, certificate, key) = match &flags.bus_tls {
+            Some(own) => (own.join("ca.crt"), own.join("tls.crt"), own.join("tls.key")),
+            None => (
+                directory.join(credentials::TRUST),
+                directory.join(credentials::IDENTITY),
+                directory.join(credentials::IDENTITY),
+            ),
+        };
+        let questions = Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
+        let questions = process.metrics.add("bus_question_seconds", "Questions asked on the bus", questions);
         let observer = Observer {
+            is_connected: process.metrics.add("bus_connected", "1 while connected to NATS", Gauge::default()),
             connections: connections.clone(),
             connected: connected.clone(),
             server: format!("{}:{}", server.host(), server.port()),
@@ -57,8 +75,8 @@ impl Bus {
         let client = ConnectOptions::new()
             .name(identity)
             .require_tls(true)
-            .add_root_certificates(directory.join(credentials::TRUST))
-            .add_client_certificate(directory.join(credentials::IDENTITY), directory.join(credentials::IDENTITY))
+            .add_root_certificates(trust)
+            .add_client_certificate(certificate, key)
             .ignore_discovered_servers()
             .retry_on_initial_connect()
             .connection_timeout(CONNECT_TIME)
@@ -70,7 +88,7 @@ impl Bus {
             })
             .connect(server)
             .await?;
-        Ok(Self { client, identity, credentials: directory, connected, connections })
+        Ok(Self { client, identity, credentials: directory, connected, connections, questions })
     }
 
     pub fn connected(&self) -> &Check {
@@ -123,6 +141,7 @@ impl Notifications {
 
 /// Turns the client's events into the reason why there is no connection.
 struct Observer {
+    is_connected: Gauge,
     connections: watch::Sender<()>,
     connected: Check,
     server: String,
@@ -145,5 +164,6 @@ impl Observer {
             Event::ServerError(_) | Event::SlowConsumer(_) => tracing::warn!(%event, "trouble on the bus"),
             _ => {}
         }
+        self.is_connected.set(self.connected.cause().is_none().into());
     }
 }

@@ -20,6 +20,9 @@ use serde::{Serialize, de::DeserializeOwned};
 pub use subjects::{Identity, Service};
 pub use trace::TraceId;
 
+/// Room for a whole Secret, in base64.
+pub const MAX_MESSAGE: usize = 2 << 20;
+
 /// A message that is answered. Both it and its answer may only ever gain optional fields.
 pub trait Question: Serialize + DeserializeOwned + Send + 'static {
     const SERVICE: Service;

@@ -7,13 +7,13 @@ use futures::StreamExt;
 use keyrail_runtime::CancellationToken;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
-use tracing::Instrument;
 use zeroize::Zeroizing;
 
-use crate::{Bus, Question, Service, TraceId, credentials, header, seal};
+use crate::{Bus, MAX_MESSAGE, Question, Service, TraceId, credentials, header, seal};
 
 /// Beyond this, questions are dropped. Their callers send them again, perhaps to another replica.
 const MAX_IN_HAND: usize = 1024;
+const HEADER_ROOM: usize = 1024;
 const LONGEST_WORK: Duration = Duration::from_secs(10);
 const FAREWELL: Duration = Duration::from_secs(2);
 
@@ -96,13 +96,19 @@ impl Bus {
             }
             let time_left = header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
             let time_left = time_left.map_or(LONGEST_WORK, Duration::from_millis).min(LONGEST_WORK);
-            let trace =
-                header::get(&message, header::TRACE).and_then(TraceId::from_header).unwrap_or_else(TraceId::random);
+            let parent = header::get(&message, header::TRACE).map(str::to_owned);
+            let span = tracing::info_span!("answer", service = service.name(), trace = tracing::field::Empty);
             let mut headers = HeaderMap::new();
             headers.insert(header::ANSWERS, header::digest(&message.payload));
             let (client, reply) = (self.client.clone(), reply_to(message));
             let work = async move {
-                let payload = match reply.await {
+                let reply = match reply.await {
+                    Reply::Answer(payload) if payload.len() > MAX_MESSAGE - HEADER_ROOM => {
+                        Reply::Fault(format!("the answer is over {} MiB", MAX_MESSAGE >> 20))
+                    }
+                    reply => reply,
+                };
+                let payload = match reply {
                     Reply::Answer(payload) => payload,
                     Reply::Fault(fault) => {
                         headers.insert(header::FAULT, fault.replace(['\r', '\n'], " "));
@@ -114,7 +120,7 @@ impl Bus {
                     tracing::warn!(%error, "cannot send an answer");
                 }
             };
-            in_hand.spawn(trace.scope(timeout(time_left, work)).instrument(tracing::info_span!("answer", %trace)));
+            in_hand.spawn(TraceId::follow_from(parent.as_deref(), span, timeout(time_left, work)));
         }
         drop(questions);
         in_hand.close();

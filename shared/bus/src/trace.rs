@@ -1,5 +1,8 @@
 use std::fmt;
 
+use keyrail_runtime::traces::{self, Position};
+use tracing::{Instrument, Span};
+
 tokio::task_local! {
     static CURRENT: TraceId;
 }
@@ -9,26 +12,37 @@ tokio::task_local! {
 pub struct TraceId(u128);
 
 impl TraceId {
-    pub fn random() -> Self {
-        Self(fastrand::u128(1..))
+    /// Runs `work` in `span`, whose field `trace` it fills, and makes that the trace of every question that it asks.
+    pub fn follow<F: Future>(span: Span, work: F) -> impl Future<Output = F::Output> {
+        Self::follow_from(None, span, work)
     }
 
-    /// Makes this the trace of every question that `work` asks.
-    pub fn scope<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
-        CURRENT.scope(self, work)
+    pub(crate) fn follow_from<F: Future>(
+        header: Option<&str>,
+        span: Span,
+        work: F,
+    ) -> impl Future<Output = F::Output> + use<F> {
+        let parent = header.and_then(parse).inspect(|parent| traces::continue_from(&span, *parent));
+        let trace =
+            Self(parent.or_else(|| traces::position_of(&span)).map_or_else(|| fastrand::u128(1..), |it| it.trace));
+        span.record("trace", tracing::field::display(trace));
+        CURRENT.scope(trace, work).instrument(span)
     }
 
-    pub(crate) fn current() -> Self {
-        CURRENT.try_with(|trace| *trace).unwrap_or_else(|_| Self::random())
+    pub(crate) fn header() -> String {
+        let unrecorded = || Position {
+            trace: CURRENT.try_with(|trace| trace.0).unwrap_or_else(|_| fastrand::u128(1..)),
+            span: fastrand::u64(1..),
+            is_sampled: false,
+        };
+        let Position { trace, span, is_sampled } = traces::position_of(&Span::current()).unwrap_or_else(unrecorded);
+        format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled))
     }
+}
 
-    pub(crate) fn to_header(self) -> String {
-        format!("00-{self}-{:016x}-01", fastrand::u64(1..))
-    }
-
-    pub(crate) fn from_header(header: &str) -> Option<Self> {
-        u128::from_str_radix(header.split('-').nth(1)?, 16).ok().map(Self)
-    }
+fn parse(header: &str) -> Option<Position> {
+    let mut parts = header.split('-').skip(1).map(|part| u128::from_str_radix(part, 16).ok());
+    Some(Position { trace: parts.next()??, span: parts.next()??.try_into().ok()?, is_sampled: parts.next()?? & 1 == 1 })
 }
 
 impl fmt::Display for TraceId {
@@ -42,8 +56,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn the_trace_in_scope_survives_a_header() {
-        let trace = TraceId::random();
-        assert_eq!(TraceId::from_header(&trace.scope(async { TraceId::current().to_header() }).await), Some(trace));
+    async fn a_question_carries_the_trace_of_the_one_that_led_to_it() {
+        let asked = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+        let passed_on = TraceId::follow_from(Some(asked), Span::none(), async { TraceId::header() }).await;
+        assert_eq!(parse(&passed_on).unwrap().trace, 0x0af7651916cd43dd8448eb211c80319c);
+        assert_eq!(["", "00-x-y-z", "00-1"].map(parse), [None; 3]);
     }
 }

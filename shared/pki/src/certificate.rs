@@ -1,6 +1,8 @@
+use std::net::IpAddr;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 use crate::{Error, PublicKey};
 
@@ -42,6 +44,25 @@ impl Certificate {
     pub fn to_pem(&self) -> String {
         let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         pem::encode_config(&pem::Pem::new("CERTIFICATE", self.der.clone()), config)
+    }
+
+    pub fn issuer(&self) -> String {
+        self.parsed().map(|parsed| parsed.issuer().to_string()).unwrap_or_default()
+    }
+
+    /// Its alternative names: DNS names, IP addresses and URIs.
+    pub fn names(&self) -> Vec<String> {
+        let Ok(parsed) = self.parsed() else { return Vec::new() };
+        let names = parsed.subject_alternative_name().ok().flatten().into_iter().flat_map(|it| &it.value.general_names);
+        let text = |name: &GeneralName<'_>| match *name {
+            GeneralName::DNSName(text) | GeneralName::URI(text) => Some(text.to_owned()),
+            GeneralName::IPAddress(ip) => {
+                let (v4, v6) = (<[u8; 4]>::try_from(ip).map(IpAddr::from), <[u8; 16]>::try_from(ip).map(IpAddr::from));
+                v4.or(v6).ok().map(|ip| ip.to_string())
+            }
+            _ => None,
+        };
+        names.filter_map(text).collect()
     }
 
     pub fn der(&self) -> &[u8] {

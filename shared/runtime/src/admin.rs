@@ -3,18 +3,43 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
 };
 
 use axum::{
     Router,
-    extract::State,
+    extract::{Path, State},
     http::{StatusCode, header},
     response::IntoResponse,
     routing::get,
 };
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::TcpListener;
 
 use crate::Server;
+
+type Page = Box<dyn Fn(&str) -> String + Send + Sync>;
+
+/// A server's own pages, at `/<kind>/<name>`. Anyone who reaches the port can read them.
+#[derive(Clone, Default)]
+pub struct Pages(Arc<parking_lot::RwLock<Vec<(&'static str, Page)>>>);
+
+impl Pages {
+    pub fn add(&self, kind: &'static str, page: impl Fn(&str) -> String + Send + Sync + 'static) {
+        self.0.write().push((kind, Box::new(page)));
+    }
+}
+
+async fn page(State(server): State<Server>, Path((kind, name)): Path<(String, String)>) -> Result<String, StatusCode> {
+    server
+        .pages
+        .0
+        .read()
+        .iter()
+        .find(|(known, _)| *known == kind)
+        .map(|(_, page)| page(&name))
+        .ok_or(StatusCode::NOT_FOUND)
+}
 
 /// Binds `address`. `[::]` means every address, also on a host that has no IPv6.
 pub async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -27,10 +52,16 @@ pub async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub(crate) async fn serve(listener: TcpListener, server: Server) {
+    let tasks: Gauge = server.metrics.add("tasks", "Async tasks that are alive", Gauge::default());
+    let metrics = move |server| {
+        tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks().try_into().unwrap_or(i64::MAX));
+        metrics(server)
+    };
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics))
+        .route("/{kind}/{name}", get(page))
         .with_state(server);
     if let Err(error) = axum::serve(listener, routes).await {
         tracing::error!(%error, "probes and metrics are no longer served");

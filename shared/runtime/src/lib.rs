@@ -4,6 +4,7 @@ mod admin;
 mod logs;
 mod metrics;
 mod readiness;
+pub mod traces;
 
 use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
@@ -11,7 +12,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_util::sync::CancellationToken;
 
-pub use admin::listen;
+pub use admin::{Pages, listen};
 pub use metrics::{Metrics, seconds_histogram};
 pub use readiness::{Check, Readiness};
 
@@ -35,18 +36,18 @@ pub struct ServerFlags {
 }
 
 /// What the skeleton hands to a server.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Server {
     pub namespace: String,
     pub readiness: Readiness,
     pub metrics: Metrics,
+    pub pages: Pages,
     /// Cancelled by SIGTERM or SIGINT. The server then finishes its work and returns.
     pub stop: CancellationToken,
 }
 
 /// Runs `serve` as the whole life of the process.
 pub fn run(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Result<()>) -> ExitCode {
-    flags.logs.install();
     // A task that dies quietly would leave a stale cache behind healthy probes.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(%panic, "stopping on a bug");
@@ -55,8 +56,15 @@ pub fn run(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Result
     // An error only means that a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
-    let outcome = runtime().and_then(|runtime| {
+    let runtime = runtime();
+    let traces = {
+        let _inside = runtime.as_ref().map(tokio::runtime::Runtime::enter);
+        flags.logs.install()
+    };
+    let outcome = runtime.and_then(|runtime| {
+        let traces = traces?;
         let outcome = runtime.block_on(live(flags, serve));
+        traces.inspect(|traces| drop(traces.shutdown_with_timeout(Duration::from_secs(1))));
         runtime.shutdown_timeout(Duration::from_secs(1));
         outcome
     });
@@ -87,12 +95,7 @@ async fn live(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Res
             _ = interrupt.recv() => {}
         }
     };
-    let server = Server {
-        namespace: flags.namespace,
-        readiness: Readiness::default(),
-        metrics: Metrics::default(),
-        stop: CancellationToken::new(),
-    };
+    let server = Server { namespace: flags.namespace, ..Server::default() };
     let address = flags.admin_address;
     let listener = listen(address).await.with_context(|| format!("cannot listen on {address}: set --admin-address"))?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), admin = %listener.local_addr()?, "starting");

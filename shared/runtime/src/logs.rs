@@ -1,5 +1,7 @@
 use std::io::{self, IsTerminal};
 
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
@@ -12,6 +14,10 @@ pub(crate) struct LogFlags {
     /// One of error, warn, info, debug and trace
     #[arg(long, env = "KEYRAIL_LOG_LEVEL", default_value = "info")]
     log_level: Level,
+
+    /// An OpenTelemetry collector for traces, as http://HOST:4317
+    #[arg(long, env = "KEYRAIL_OTLP_ENDPOINT")]
+    otlp_endpoint: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -25,13 +31,19 @@ const TRANSPORTS: [&str; 10] =
     ["async_nats", "axum", "h2", "hyper", "kube_runtime", "loona_hpack", "rustls", "tokio_rustls", "tonic", "tower"];
 
 impl LogFlags {
-    pub(crate) fn install(&self) {
+    /// Logs work even if this fails.
+    pub(crate) fn install(&self) -> anyhow::Result<Option<SdkTracerProvider>> {
         let lines = fmt::layer().with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
         let lines = match self.log_format {
             Format::Text => lines.boxed(),
             Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        tracing_subscriber::registry().with(lines).with(filter(self.log_level)).init();
+        let exporter = self.otlp_endpoint.as_deref().map(crate::traces::exporter).transpose();
+        let tracer = exporter.iter().flatten().next().map(|exporter| exporter.tracer("keyrail"));
+        let spans =
+            tracer.map(|tracer| tracing_opentelemetry::layer().with_tracer(tracer).with_filter(filter(Level::INFO)));
+        tracing_subscriber::registry().with(lines.with_filter(filter(self.log_level))).with(spans).init();
+        exporter
     }
 }
 

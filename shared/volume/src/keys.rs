@@ -27,7 +27,7 @@ pub const RENEWAL: &str = "keyrail.dev/renewal";
 /// Set on a PersistentVolume by the provisioner, never by users.
 pub const CLAIM_NAME: &str = "secrets.stackable.tech/internal.pvc.name";
 
-const KNOWN: [&str; 23] = [
+pub(crate) const KNOWN: [&str; 23] = [
     CLASS,
     SCOPE,
     FORMAT,

@@ -49,8 +49,9 @@ pub const NAMESPACES: &[Tool] = &[tool("unshare", Debian("util-linux"))];
 
 pub const IMAGES: &[Tool] = &[tool("strip", Debian("binutils"))];
 
-/// For judging PKCS#12 stores, also as another user.
-pub const JVM: &[Tool] = &[
+/// For judging PKCS#12 stores, also as another user, and alert rules.
+pub const JUDGES: &[Tool] = &[
+    tool("promtool", Debian("prometheus")),
     tool("java", CondaForge("openjdk")).at_least((17, 0), &["--version"]),
     tool("keytool", CondaForge("openjdk")),
     tool("setpriv", Debian("util-linux")),

@@ -9,7 +9,6 @@ use keyrail_csi::{
 use keyrail_volume::{DRIVER, ObjectName};
 use tokio::time::Instant;
 use tonic::{Request, Response, Status};
-use tracing::Instrument;
 
 use crate::{publish::Publisher, request, target::KubeletDir};
 
@@ -57,11 +56,8 @@ impl Node for Driver {
         let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
         let request = request::Request::parse(call.into_inner(), &self.kubelet)
             .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
-        let trace = TraceId::random();
-        trace
-            .scope(self.publisher.publish(request, deadline))
-            .instrument(tracing::info_span!("publish", %trace))
-            .await?;
+        let span = tracing::info_span!("publish", trace = tracing::field::Empty);
+        TraceId::follow(span, self.publisher.publish(request, deadline)).await?;
         Ok(Response::new(csi::NodePublishVolumeResponse {}))
     }
 

@@ -66,6 +66,7 @@ pub fn survey(path: &Path, names: &[FileName], record: &mut Record) -> io::Resul
         .map(FileName::as_path)
         .filter(|name| volume.metadata(name).is_ok_and(|it| it.len() < LONGEST_CERTIFICATE));
     if let Some(leaf) = leaf.and_then(|name| Certificate::from_pem(&volume.read(name).ok()?).ok()) {
+        record.certificate = Some(crate::summary::describe(&leaf));
         record.times.expires_at = Some(leaf.not_after());
         record.times.renew_at =
             leaf.not_after().checked_sub(leaf.not_after().duration_since(leaf.not_before()) / 20).ok();

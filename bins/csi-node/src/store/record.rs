@@ -52,6 +52,7 @@ pub struct Record {
     #[serde(flatten)]
     pub times: Times,
     pub revision: Revision,
+    pub certificate: Option<keyrail_api::summary::CertificateSummary>,
     /// Stands for what the first file trusts.
     pub trust: Option<String>,
     /// When its mount ended, if that had to wait.
@@ -78,6 +79,7 @@ impl Record {
             renewal: Renewal::Restart,
             times: Times::default(),
             revision: Revision::default(),
+            certificate: None,
             trust: None,
             waited_until: None,
             files: Vec::new(),

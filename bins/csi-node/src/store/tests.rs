@@ -38,6 +38,7 @@ impl Node {
             revision: Default::default(),
             trust: Some("same".to_owned()),
             waited_until: None,
+            certificate: None,
             files: Vec::new(),
         };
         let path = kubelet.path_of(&record.target);

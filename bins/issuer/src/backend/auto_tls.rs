@@ -33,6 +33,8 @@ use crate::{
 };
 
 const COMMON_NAME: &str = "generated certificate for pod";
+/// Three times the public web's roots.
+const MAX_BUNDLE: usize = 500;
 const THROWAWAY_LIFETIME: Duration = MINUTE.saturating_mul(5);
 
 pub struct Signer {
@@ -183,6 +185,13 @@ impl Signer {
                 if root.not_after() - settings.timing.retirement > now && !bundle.contains(root) {
                     bundle.push(root.clone());
                 }
+            }
+            if bundle.len() > MAX_BUNDLE {
+                return Err(root_notice(
+                    class,
+                    place,
+                    &format!("with it the bundle has over {MAX_BUNDLE} certificates: remove some"),
+                ));
             }
             warnings.extend(found.skipped.iter().map(|key| {
                 Notice::new(

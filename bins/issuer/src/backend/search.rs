@@ -1,13 +1,13 @@
 //! The k8sSearch backend: copies a Secret that is found by its labels.
 
 mod listeners;
-mod query;
 
 use std::{collections::HashMap, sync::Arc};
 
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_api::{
     pod::PodFacts,
+    search::{CLASS, NODE, Query, label},
     secret_class::{K8sSearch, SearchNamespace},
 };
 use keyrail_bus::issue::{Body, Content, Times, Verdict};
@@ -19,7 +19,6 @@ use keyrail_volume::{
 };
 use kube::{Api, Client, runtime::watcher};
 
-use self::query::{CLASS, NODE, Query, label};
 use super::stored_files;
 use crate::{
     class::{self, BadClass, Class},
@@ -66,7 +65,9 @@ impl Searcher {
         let mut query = self.query(settings, order.pod, &order.options).await.map_err(Verdict::Waiting)?;
         query.pin_to(order.node);
         let candidates = self.candidates(&query).map_err(Verdict::Waiting)?;
-        let (key, secret, warnings) = query.choose(&candidates).ok_or_else(|| Verdict::Waiting(query.no_match()))?;
+        let chosen = query.choose(&Vec::from_iter(candidates.iter().map(|(_, secret)| &secret.metadata)));
+        let (position, warnings) = chosen.ok_or_else(|| Verdict::Waiting(query.no_match()))?;
+        let (key, secret) = &candidates[position];
         let revision = order.revision(&secret.version());
         order.answer_check(&revision, |_| None)?;
         order.warnings.extend(warnings);
@@ -86,8 +87,11 @@ impl Searcher {
         if !query.is_node_scoped {
             return Ok(None);
         }
-        let mut nodes: Vec<_> =
-            self.candidates(&query)?.iter().filter_map(|(_, it)| label(it, NODE).map(str::to_owned)).collect();
+        let mut nodes: Vec<_> = self
+            .candidates(&query)?
+            .iter()
+            .filter_map(|(_, it)| label(&it.metadata, NODE).map(str::to_owned))
+            .collect();
         nodes.sort();
         nodes.dedup();
         if nodes.is_empty() { Err(query.no_match()) } else { Ok(Some(nodes)) }
@@ -124,7 +128,7 @@ impl Searcher {
         let mut versions: HashMap<_, Vec<_>> = HashMap::new();
         for (key, secret) in self.secrets.entries() {
             versions
-                .entry((label(&secret, CLASS).unwrap_or_default().to_owned(), key.namespace))
+                .entry((label(&secret.metadata, CLASS).unwrap_or_default().to_owned(), key.namespace))
                 .or_default()
                 .push(secret.version());
         }
@@ -144,6 +148,8 @@ impl Searcher {
                 format_args!("the issuer has not listed Secrets yet ({cause})"),
             ));
         }
-        Ok(self.secrets.select(|key, secret| key.namespace == query.namespace.as_str() && query.matches(secret)))
+        Ok(self
+            .secrets
+            .select(|key, secret| key.namespace == query.namespace.as_str() && query.matches(&secret.metadata)))
     }
 }

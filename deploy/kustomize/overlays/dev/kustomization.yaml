@@ -5,6 +5,7 @@ resources:
   - ../../base
 components:
   - ../../components/listener-crds
+  - ../../components/node-authorizer
   - ../../components/postgres-operator
 images:
   - {name: keyrail/cluster-gate, newName: localhost/keyrail/cluster-gate, newTag: dev}
@@ -12,6 +13,7 @@ images:
   - {name: keyrail/csi-node, newName: localhost/keyrail/csi-node, newTag: dev}
   - {name: keyrail/issuer, newName: localhost/keyrail/issuer, newTag: dev}
   - {name: keyrail/listener-resolver, newName: localhost/keyrail/listener-resolver, newTag: dev}
+  - {name: keyrail/node-authorizer, newName: localhost/keyrail/node-authorizer, newTag: dev}
   - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
   - {name: nats, newName: localhost/nats, newTag: dev}
 patches:
@@ -21,3 +23,12 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/env/-
         value: {name: KEYRAIL_LOG_LEVEL, value: debug}
+  # The dev cluster's API server is on no node, and calls node1 instead.
+  - target: {kind: DaemonSet, name: node-authorizer}
+    patch: |
+      - op: replace
+        path: /spec/template/spec/nodeSelector
+        value: {kubernetes.io/hostname: node1}
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: KEYRAIL_AUTHORIZER_ADDRESS, value: "10.200.0.11:9446"}

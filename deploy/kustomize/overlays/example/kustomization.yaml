@@ -9,4 +9,5 @@ images:
   - {name: keyrail/csi-node, newName: REGISTRY/keyrail/csi-node, newTag: 0.1.0}
   - {name: keyrail/issuer, newName: REGISTRY/keyrail/issuer, newTag: 0.1.0}
   - {name: keyrail/listener-resolver, newName: REGISTRY/keyrail/listener-resolver, newTag: 0.1.0}
+  - {name: keyrail/node-authorizer, newName: REGISTRY/keyrail/node-authorizer, newTag: 0.1.0}
   - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}

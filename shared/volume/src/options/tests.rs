@@ -116,3 +116,21 @@ fn our_own_options_refuse_what_is_ambiguous_or_unsafe() {
         assert!(with(key, value).unwrap_err().to_string().starts_with(&format!("option {key} is {value:?}")));
     }
 }
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(9), ..proptest::test_runner::Config::with_cases(3000) })]
+
+    #[test]
+    fn any_value_of_any_option_is_read_or_refused_by_name(
+        key in proptest::sample::select(keys::KNOWN.to_vec()),
+        value in r"(\PC{0,3}|[0-9]{1,21}|node|pod|service|[=,.:/* dhmsM-]|\r\n){0,7}",
+    ) {
+        match with(key, &value) {
+            Ok(options) => {
+                let cap = crate::lifetime::Cap { longest: duration::DAY, set_by: String::new() };
+                proptest::prop_assert!(options.lifetime.grant(&cap, 0.5).ok().is_none_or(|it| it.restart_after <= it.valid_for));
+            }
+            Err(faults) => proptest::prop_assert!(faults.to_string().contains(key)),
+        }
+    }
+}

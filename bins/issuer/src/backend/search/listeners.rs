@@ -4,6 +4,7 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use keyrail_api::{
     listeners::{self as api, ListenerClass, ServiceType},
     pod::PodFacts,
+    search::Listener,
 };
 use keyrail_kube::{CallError, call};
 use keyrail_volume::{Notice, ObjectName, options::Options};
@@ -11,11 +12,6 @@ use kube::{Api, Client, ResourceExt};
 
 const NAME: &str = "listeners.stackable.tech/listener-name";
 const CLASS: &str = "listeners.stackable.tech/listener-class";
-
-pub struct Listener {
-    pub name: String,
-    pub is_node_port: bool,
-}
 
 pub async fn describe(client: &Client, pod: &PodFacts, options: &Options) -> Result<Vec<Listener>, Notice> {
     let claims = options.listener_volumes().filter_map(|volume| pod.claims.get(volume));

@@ -23,8 +23,7 @@ pub fn render() -> String {
             // A frozen client is dropped soon, and so stops swallowing its queue group's questions.
             "ping_interval": "5s",
             "ping_max": 2,
-    // A whole Secret, in base64.
-    "max_payload": 2 << 20,
+    "max_payload": keyrail_bus::MAX_MESSAGE,
             "write_deadline": "2s",
             "tls": tls(SERVER_IDENTITY, CLIENT_TRUST, "verify_and_map"),
             "authorization": {"users": users, "timeout": 6},

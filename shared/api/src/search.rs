@@ -1,12 +1,7 @@
-//! Which Secret a volume's scopes ask for. These are pure rules.
+//! Which Secret a k8sSearch volume's scopes ask for. These are pure rules.
 
-use std::sync::Arc;
-
-use keyrail_kube::Key;
 use keyrail_volume::{Notice, ObjectName, keys, options::Options, scope::Scope};
-
-use super::listeners::Listener;
-use crate::watches::Contents;
+use kube::api::ObjectMeta;
 
 pub const CLASS: &str = keys::CLASS;
 pub const NODE: &str = "secrets.stackable.tech/node";
@@ -16,12 +11,17 @@ const LISTENER: &str = "secrets.stackable.tech/listener.";
 /// One label can name only one service, so each further one gets a label of its own.
 const ALSO_SERVICE: &str = "service.keyrail.dev/";
 
-pub fn label<'a>(secret: &'a Contents, key: &str) -> Option<&'a str> {
-    secret.metadata.labels.as_ref()?.get(key).map(String::as_str)
+pub fn label<'a>(secret: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    secret.labels.as_ref()?.get(key).map(String::as_str)
 }
 
-fn is_for_service(secret: &Contents, service: &str) -> bool {
+fn is_for_service(secret: &ObjectMeta, service: &str) -> bool {
     label(secret, SERVICE) == Some(service) || label(secret, &format!("{ALSO_SERVICE}{service}")) == Some("true")
+}
+
+pub struct Listener {
+    pub name: String,
+    pub is_node_port: bool,
 }
 
 pub struct Query {
@@ -52,22 +52,24 @@ impl Query {
         self.labels.extend(self.is_node_scoped.then(|| (NODE.to_owned(), node.to_string())));
     }
 
-    pub fn matches(&self, secret: &Contents) -> bool {
+    pub fn matches(&self, secret: &ObjectMeta) -> bool {
         self.labels.iter().all(|(key, value)| label(secret, key) == Some(value))
             && self.services.last().is_none_or(|service| is_for_service(secret, service))
     }
 
-    /// The match that is for the most services, and of those the first by name.
-    pub fn choose<'a>(&self, matches: &'a [(Key, Arc<Contents>)]) -> Option<(&'a Key, &'a Contents, Vec<Notice>)> {
+    /// The position of the match that is for the most services, and of those the first by name.
+    pub fn choose(&self, matches: &[&ObjectMeta]) -> Option<(usize, Vec<Notice>)> {
         let unmatched =
-            |secret: &Contents| self.services.iter().filter(|it| !is_for_service(secret, it)).collect::<Vec<_>>();
-        let (key, secret) = matches.iter().min_by_key(|(key, secret)| (unmatched(secret).len(), key))?;
+            |secret: &ObjectMeta| self.services.iter().filter(|it| !is_for_service(secret, it)).collect::<Vec<_>>();
+        let (position, secret) =
+            matches.iter().enumerate().min_by_key(|(_, secret)| (unmatched(secret).len(), &secret.name))?;
+        let key = format!("{}/{}", self.namespace, secret.name.as_deref().unwrap_or_default());
         let not_for = |service: &&String| {
             let fix = format!("if it is, label it {ALSO_SERVICE}{service}=true");
             Notice::new("ScopeNotMatched", format_args!("Secret {key} is not labelled for service {service}: {fix}"))
         };
         let mut warnings: Vec<_> = unmatched(secret).iter().map(not_for).collect();
-        let equals = matches.iter().filter(|(_, other)| unmatched(other).len() == unmatched(secret).len()).count();
+        let equals = matches.iter().filter(|other| unmatched(other).len() == unmatched(secret).len()).count();
         if equals > 1 {
             let message = format!(
                 "{equals} Secrets have the labels {}, and {key} is the first by name: label only one",
@@ -75,7 +77,7 @@ impl Query {
             );
             warnings.push(Notice::new("SeveralSecrets", message));
         }
-        Some((key, secret, warnings))
+        Some((position, warnings))
     }
 
     pub fn no_match(&self) -> Notice {
@@ -86,7 +88,7 @@ impl Query {
         )
     }
 
-    fn selector(&self) -> String {
+    pub fn selector(&self) -> String {
         let mut terms: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         terms.extend(self.services.last().map(|service| format!("{SERVICE}={service}")));
         terms.extend((self.is_node_scoped && !self.labels.iter().any(|(key, _)| key == NODE)).then(|| NODE.to_owned()));

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use keyrail_api::{pod::PodFacts, secret_class as api};
 use keyrail_volume::{
     Notice, ObjectName,
     address::Address,
@@ -11,7 +10,15 @@ use keyrail_volume::{
     options::{BadOption, Options},
 };
 
-use crate::class::{self, BadClass};
+use crate::{pod::PodFacts, secret_class as api};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{field} is {value:?}: {fix}")]
+pub struct BadPolicy {
+    pub field: &'static str,
+    pub value: String,
+    pub fix: String,
+}
 
 #[derive(Debug, Default)]
 pub struct Policy {
@@ -22,13 +29,15 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn parse(spec: api::Policy) -> Result<Self, BadClass> {
+    pub fn parse(spec: api::Policy) -> Result<Self, BadPolicy> {
+        let bad =
+            |field, value: &String, fix: &dyn ToString| BadPolicy { field, value: value.clone(), fix: fix.to_string() };
         let tidy = |texts: Vec<String>| {
             texts.iter().map(|text| text.trim().trim_end_matches('.').to_ascii_lowercase()).collect()
         };
         let range = |text: &String| {
             let range = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
-            range.map_err(|_| BadClass::field("policy.ipRanges", text, "write a range such as `10.0.0.0/8`"))
+            range.map_err(|_| bad("policy.ipRanges", text, &"write a range such as `10.0.0.0/8`"))
         };
         Ok(Self {
             namespaces: spec.namespaces.map(tidy),
@@ -36,7 +45,7 @@ impl Policy {
             dns_names: spec.dns_names.map(tidy).unwrap_or_default(),
             trust_domain: spec
                 .spiffe_trust_domain
-                .map(|it| class::name("policy.spiffeTrustDomain", &it))
+                .map(|it| ObjectName::typed(&it).map_err(|fix| bad("policy.spiffeTrustDomain", &it, &fix)))
                 .transpose()?,
         })
     }

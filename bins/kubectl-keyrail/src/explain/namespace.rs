@@ -1,0 +1,103 @@
+//! Why a namespace, or a Pod, does not finish being deleted.
+
+use anyhow::{Context, Result};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod};
+use keyrail_volume::{DRIVER, ObjectName};
+use kube::{
+    ResourceExt,
+    api::{ListParams, ObjectMeta},
+};
+
+use super::{Path, node::driver_on};
+use crate::{
+    cluster::{Cluster, node_of},
+    output::{self, Finding, State},
+};
+
+const MAX_PODS: u32 = 50;
+
+/// The timestamp is the end of the grace period, not its start.
+pub fn deleted_at(metadata: &ObjectMeta) -> Option<Timestamp> {
+    let grace = SignedDuration::from_secs(metadata.deletion_grace_period_seconds.unwrap_or(0));
+    metadata.deletion_timestamp.as_ref()?.0.checked_sub(grace).ok()
+}
+
+pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
+    let namespace = cluster
+        .get(cluster.all::<Namespace>(), name.as_str())
+        .await?
+        .with_context(|| format!("there is no namespace {name}"))?;
+    let Some(since) = deleted_at(&namespace.metadata) else {
+        return Ok(Path::new(
+            "it".to_owned(),
+            None,
+            vec![Finding::new("deletion", State::Ok, "it is not being deleted")],
+        ));
+    };
+    let mut steps = Vec::new();
+    for left in cluster.list(cluster.within::<Pod>(name.as_str()), ListParams::default().limit(MAX_PODS)).await? {
+        steps.push(pod(cluster, &left).await);
+    }
+    let claims = cluster
+        .list(cluster.within::<PersistentVolumeClaim>(name.as_str()), ListParams::default().limit(MAX_PODS))
+        .await?;
+    let is_protection = |finalizer: &String| finalizer == "kubernetes.io/pvc-protection";
+    steps.extend(claims.iter().map(|claim| match claim.finalizers().iter().all(is_protection) {
+        true => {
+            Finding::new(format_args!("pvc/{}", claim.name_any()), State::Waiting, "it goes after the Pod that uses it")
+        }
+        false => finalized("pvc", &claim.metadata),
+    }));
+    for condition in namespace.status.and_then(|status| status.conditions).unwrap_or_default() {
+        let message = condition.message.unwrap_or_default();
+        match condition.type_.as_str() {
+            _ if condition.status != "True" => {}
+            "NamespaceDeletionDiscoveryFailure" => {
+                steps.push(Finding::stuck("discovery", message, "kubectl get apiservices | grep False"))
+            }
+            "NamespaceDeletionContentFailure" if steps.is_empty() => {
+                steps.push(Finding::stuck("content", message, "kubectl keyrail doctor"))
+            }
+            _ => steps.push(Finding::new("content", State::Waiting, message)),
+        }
+    }
+    steps.push(Finding::new("namespace", State::Waiting, "it goes once it is empty"));
+    Ok(Path::new("its deletion".to_owned(), Some(since), steps))
+}
+
+pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
+    let subject = format!("pod/{}", pod.name_any());
+    if let Some(ends) =
+        pod.metadata.deletion_timestamp.as_ref().map(|time| time.0).filter(|ends| *ends > Timestamp::now())
+    {
+        return Finding::new(subject, State::Waiting, format_args!("its grace period ends {}", output::relative(ends)));
+    }
+    if !pod.finalizers().is_empty() {
+        return finalized("pod", &pod.metadata);
+    }
+    let driver = match node_of(pod) {
+        Some(node) => driver_on(cluster, node, DRIVER).await.ok().filter(|driver| driver.state == State::Stuck),
+        None => None,
+    };
+    match driver {
+        Some(fault) => Finding {
+            subject,
+            detail: format!("nothing can stop it or unmount its volumes, because {}", fault.detail),
+            ..fault
+        },
+        None => Finding::new(subject, State::Waiting, "its kubelet is stopping it"),
+    }
+}
+
+fn finalized(kind: &str, metadata: &ObjectMeta) -> Finding {
+    let (namespace, name) =
+        (metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default());
+    let cause = format!(
+        "the controller of {} has not let go of it. If that is gone for good:",
+        metadata.finalizers.clone().unwrap_or_default().join(", ")
+    );
+    let fix =
+        format!(r#"kubectl -n {namespace} patch {kind} {name} --type=merge -p '{{"metadata":{{"finalizers":null}}}}'"#);
+    Finding::stuck(format_args!("{kind}/{name}"), cause, fix)
+}

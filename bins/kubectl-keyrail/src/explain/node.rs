@@ -1,0 +1,110 @@
+//! Whether a Pod has a node, and that node a working driver and provider.
+
+use k8s_openapi::api::{
+    core::v1::{CSIVolumeSource, Node, Pod},
+    storage::v1::CSINode,
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind},
+};
+
+use super::steps::Looked;
+use crate::{
+    cluster::{Cluster, condition, is_ready, node_of},
+    output::{Finding, State},
+};
+
+pub const STORE_DRIVER: &str = "secrets-store.csi.k8s.io";
+
+pub async fn step(cluster: &Cluster, pod: &Pod, driver: &str) -> Finding {
+    let Some(node) = node_of(pod) else {
+        let cause = condition(pod, "PodScheduled").map_or("", |(_, message)| message);
+        let is_held = pod.spec.as_ref().is_some_and(|spec| spec.scheduling_gates.iter().flatten().next().is_some());
+        // The scheduler waits for claims, whose own steps say why.
+        if is_held || cause.is_empty() || cause.to_lowercase().contains("persistentvolumeclaim") {
+            return Finding::new("node", State::Waiting, "not scheduled yet");
+        }
+        return Finding::stuck("node", format_args!("no node fits: {cause}"), "kubectl describe nodes");
+    };
+    Finding::or_unknown("node", driver_on(cluster, node, driver).await)
+}
+
+pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Looked {
+    let (system, stuck) = (&cluster.system, |cause: String, fix: String| Ok(Finding::stuck("node", cause, fix)));
+    let Some(node) = cluster.get(cluster.all::<Node>(), name).await? else {
+        return stuck(format!("Node {name} does not exist"), "kubectl get nodes".to_owned());
+    };
+    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    if !conditions.into_iter().any(|condition| condition.type_ == "Ready" && condition.status == "True") {
+        return stuck(format!("Node {name} is not ready"), format!("kubectl describe node {name}"));
+    }
+    let drivers = cluster.get(cluster.all::<CSINode>(), name).await?.map(|node| node.spec.drivers).unwrap_or_default();
+    let is_registered = drivers.iter().any(|registered| registered.name == driver);
+    let pods = cluster.pods_of("csi-node", Some(name)).await?;
+    let Some(pod) = pods.iter().find(|pod| is_ready(pod)).or(pods.first()) else {
+        let cause = format!("no csi-node runs on {name}: the DaemonSet's node selector or tolerations leave it out");
+        return stuck(cause, format!("kubectl -n {system} edit daemonset csi-node"));
+    };
+    match (is_ready(pod), is_registered) {
+        (true, true) => Ok(Finding::new("node", State::Ok, format_args!("{name} has the driver"))),
+        (true, false) => stuck(
+            format!("csi-node on {name} does not serve {driver}: add its component"),
+            "kubectl apply -k OVERLAY".to_owned(),
+        ),
+        (false, _) => {
+            let said = cluster
+                .page(pod, "readyz")
+                .await
+                .unwrap_or_else(|_| "it does not run, perhaps for want of a host path".to_owned());
+            let hint = if is_registered {
+                ""
+            } else {
+                ". If the kubelet's directory is not /var/lib/kubelet, see the component kubelet-dir"
+            };
+            stuck(
+                format!("csi-node on {name} is not ready: {}{hint}", said.trim()),
+                format!("kubectl -n {system} describe pod {}", pod.name_any()),
+            )
+        }
+    }
+}
+
+pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) -> Finding {
+    let look = async {
+        let namespace = pod.namespace().unwrap_or_default();
+        let Some(name) = volume.volume_attributes.as_ref().and_then(|attributes| attributes.get("secretProviderClass"))
+        else {
+            return Ok(Finding::stuck("class", "the volume names no secretProviderClass", super::steps::edit(pod)));
+        };
+        let kind = GroupVersionKind::gvk("secrets-store.csi.x-k8s.io", "v1", "SecretProviderClass");
+        let kind = ApiResource::from_gvk_with_plural(&kind, "secretproviderclasses");
+        let classes = Api::<DynamicObject>::namespaced_with(cluster.client.clone(), &namespace, &kind);
+        let Some(class) = cluster.call(classes.get_opt(name)).await? else {
+            let fix = format!("kubectl -n {namespace} get secretproviderclasses");
+            return Ok(Finding::stuck("class", format_args!("SecretProviderClass {name} does not exist"), fix));
+        };
+        let provider = class.data["spec"]["provider"].as_str().unwrap_or_default();
+        let Some(node) = node_of(pod) else {
+            return Ok(Finding::new("class", State::Ok, format_args!("{name} uses provider {provider}")));
+        };
+        let providers = crate::doctor::providers(cluster).await?;
+        Ok::<_, keyrail_kube::CallError>(match providers.iter().find(|it| it.name.contains(provider)) {
+            Some(it) if !it.nodes.iter().any(|served| served == node) => Finding::stuck(
+                "provider",
+                format_args!(
+                    "DaemonSet {}/{} has no ready Pod on {node}: check that it tolerates the node's taints",
+                    it.namespace, it.name
+                ),
+                format_args!("kubectl -n {} edit daemonset {}", it.namespace, it.name),
+            ),
+            Some(it) => Finding::new("provider", State::Ok, format_args!("DaemonSet {} runs on {node}", it.name)),
+            None => Finding::new(
+                "provider",
+                State::Unknown,
+                format_args!("no provider's DaemonSet has {provider} in its name"),
+            ),
+        })
+    };
+    Finding::or_unknown("class", look.await)
+}

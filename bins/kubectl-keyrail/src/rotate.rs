@@ -1,0 +1,91 @@
+//! Asks for a CA rotation, and follows it in the class's status.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use keyrail_api::secret_class::{Backend, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, RotationStatus, SecretClass};
+use keyrail_volume::{ObjectName, duration::Spelled};
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    cluster::Cluster,
+    output::{Format, Report},
+};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const TAKEN_UP_WITHIN: Duration = Duration::from_secs(60);
+
+impl Report for RotationStatus {
+    fn text(&self) -> String {
+        format!("{:?}: {}\n", self.phase, self.message)
+    }
+
+    fn is_well(&self) -> bool {
+        self.phase != RotationPhase::Refused
+    }
+}
+
+pub async fn rotate(
+    cluster: &Cluster,
+    name: &ObjectName,
+    within: Option<Duration>,
+    wait: bool,
+    output: Format,
+) -> Result<bool> {
+    let fetch = async || {
+        cluster
+            .get(cluster.all::<SecretClass>(), name.as_str())
+            .await?
+            .with_context(|| format!("there is no SecretClass {name}"))
+    };
+    let class = fetch().await?;
+    let is_generated = matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
+    ensure!(is_generated, "SecretClass {name} has no generated CA: add a successor to a supplied CA's Secret yourself");
+    let is_under_way = |it: &RotationStatus| {
+        matches!(it.phase, RotationPhase::Requested | RotationPhase::Publishing | RotationPhase::Replacing)
+    };
+    // To run this again after Ctrl-C must not start a second rotation.
+    let request =
+        match class.status.and_then(|status| status.rotation).filter(|it| is_under_way(it) && within.is_none()) {
+            Some(under_way) => under_way.request,
+            None => {
+                let request = jiff::Timestamp::now().to_string();
+                let annotations =
+                    json!({ROTATE_CA: request, ROTATE_CA_WITHIN: within.map(|time| Spelled(time).to_string())});
+                let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
+                cluster
+                    .call(cluster.all::<SecretClass>().patch_metadata(name.as_str(), &PatchParams::default(), &patch))
+                    .await?;
+                request
+            }
+        };
+    let (asked, mut shown) = (Instant::now(), None);
+    loop {
+        let class = fetch().await?;
+        ensure!(
+            class.metadata.annotations.unwrap_or_default().get(ROTATE_CA) == Some(&request),
+            "someone has asked for another rotation"
+        );
+        match class
+            .status
+            .and_then(|status| status.rotation)
+            .filter(|it| it.request == request && it.phase != RotationPhase::Requested)
+        {
+            Some(now) if shown.as_ref() != Some(&now) => {
+                let is_well = output.print(&now)?;
+                if !wait || !is_under_way(&now) {
+                    return Ok(is_well);
+                }
+                shown = Some(now);
+            }
+            Some(_) => {}
+            None => ensure!(
+                asked.elapsed() < TAKEN_UP_WITHIN,
+                "no issuer has taken it up yet, and the request stays: try `kubectl keyrail doctor`"
+            ),
+        }
+        sleep(LOOK_EVERY).await;
+    }
+}

@@ -1,0 +1,29 @@
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: issuer
+  namespace: keyrail-system
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: issuer}
+  minReplicas: 2
+  maxReplicas: 8
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: AverageValue, averageValue: 500m}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: listener-resolver
+  namespace: keyrail-system
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: listener-resolver}
+  minReplicas: 2
+  maxReplicas: 4
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: AverageValue, averageValue: 500m}

@@ -1,0 +1,72 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: keyrail
+  namespace: keyrail-system
+spec:
+  groups:
+    - name: keyrail
+      rules:
+        - alert: KeyrailNoIssuer
+          expr: >-
+            absent(keyrail_bus_connected{job="issuer"} == 1)
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "No issuer is on the bus, so no new Pod gets a volume."
+        - alert: KeyrailCertificateExpired
+          expr: >-
+            (keyrail_certificate_expiry_timestamp_seconds > 0) < time()
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "A running Pod beside {{ $labels.pod }} has an expired certificate."
+        - alert: KeyrailRenewalsFailing
+          expr: >-
+            increase(keyrail_renewals_total{outcome="failed"}[5m]) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} cannot renew a volume. See the RenewalFailed Events."
+        - alert: KeyrailRestartOverdue
+          expr: >-
+            increase(keyrail_renewals_total{outcome="last_resort"}[1h]) > 0
+          for: 0m
+          labels: {severity: warning}
+          annotations:
+            summary: "A Pod beside {{ $labels.pod }} outlived its restart time. See the RestartOverdue Events."
+        - alert: KeyrailCaExpiresSoon
+          expr: >-
+            max by (class) (keyrail_ca_expiry_timestamp_seconds) - time() < 14 * 86400
+          for: 1h
+          labels: {severity: warning}
+          annotations:
+            summary: "The last CA of SecretClass {{ $labels.class }} expires within 14 days."
+        - alert: KeyrailMountsWaiting
+          expr: >-
+            min_over_time(keyrail_mounts_waiting[1m]) > 0 or increase(keyrail_mount_seconds_count{outcome=~"still_waiting|refused|invalid|write_failed"}[5m]) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "Mounts on {{ $labels.pod }} wait or fail. Run kubectl keyrail explain on the Pending Pods."
+        - alert: KeyrailOffTheBus
+          expr: >-
+            keyrail_bus_connected == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} cannot reach NATS."
+        - alert: KeyrailNoLeaseHolder
+          expr: >-
+            max by (job) (keyrail_lease_held) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "No {{ $labels.job }} holds its Lease."
+        - alert: KeyrailPodsHeld
+          expr: >-
+            max(keyrail_gate_pods_held) > 0
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: "The gate has held Pods for 30 minutes. List them with the label keyrail.dev/held."

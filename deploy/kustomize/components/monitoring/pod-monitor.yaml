@@ -1,0 +1,14 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: keyrail
+  namespace: keyrail-system
+spec:
+  jobLabel: app.kubernetes.io/name
+  selector:
+    matchLabels:
+      app.kubernetes.io/part-of: keyrail
+  podMetricsEndpoints:
+    - port: admin
+      # The gate's `namespace` is that of what it holds.
+      honorLabels: true

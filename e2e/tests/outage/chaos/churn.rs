@@ -1,0 +1,68 @@
+//! Namespaces of Pods that come and go. Every call is tried until the API server takes it.
+
+use std::cell::Cell;
+
+use anyhow::ensure;
+use keyrail_e2e::{
+    Objects, PodSpec, Sandbox, Starts, eventually, eventually_within, is_ready,
+    kinds::{NAMESPACE, POD, POD_LISTENERS},
+    uid, unique,
+};
+use serde_json::{Value, json};
+
+const SCOPE: (&str, &str) = ("scope", "listener-volume=listener");
+/// After repeated failures the kubelet pauses for two minutes, and no driver can shorten that.
+const TO_START: std::time::Duration = std::time::Duration::from_secs(300);
+
+/// A Pod that leaves its name in `shared` if ever its files are not whole and valid, or not from the class's CA.
+pub fn checking(name: &str, shared: &Starts) -> PodSpec {
+    let check = r#"cd /tls; cd -P ..data 2>/dev/null || :; [ "$(openssl pkey -in tls.key -pubout)" = "$(openssl x509 -in tls.crt -noout -pubkey)" ] \
+        && openssl verify -CAfile ca.crt tls.crt && openssl x509 -in tls.crt -noout -text | grep -q rsaEncryption"#;
+    PodSpec::new(name)
+        .sharing(shared.directory())
+        .running(&format!("while :; do ({check}) || touch /host/$HOSTNAME; sleep 4; done"))
+}
+
+async fn create(objects: &Objects, name: &str, object: &Value) -> Value {
+    eventually(name, async || match objects.try_create(name, object.clone()).await {
+        Err(error) if error.is_conflict() => Ok(objects.try_get(name).await?),
+        created => Ok(created?),
+    })
+    .await
+}
+
+/// Returns the UIDs of its Pods, all of which have gone by then.
+pub async fn run(sandbox: &Sandbox, shared: &Starts, seed: u64, is_over: &Cell<bool>) -> Vec<String> {
+    let (cluster, mut chance, mut uids) = (&sandbox.cluster, fastrand::Rng::with_seed(seed), Vec::new());
+    while !is_over.get() {
+        let namespace = unique(&sandbox.namespace);
+        create(&cluster.all(NAMESPACE), &namespace, &json!({})).await;
+        let pods = cluster.within(&namespace, POD);
+        for gets_addresses in [true, false, true, false] {
+            // A deleted Pod can start with its throwaway certificate if its kubelet is the one that is frozen.
+            let pod = if gets_addresses { checking(&unique("live"), shared) } else { PodSpec::new(unique("doomed")) };
+            let pod = pod.on(["node1", "node2"][chance.usize(..2)]).claim("listener", &[("provision-parts", "public")]);
+            let pod = if chance.bool() { pod.claim("tls", &[SCOPE]) } else { pod.inline("tls", &[SCOPE]) };
+            let created = create(&pods, &pod.name, &pod.manifest).await;
+            uids.push(uid(&created).to_owned());
+            if gets_addresses {
+                let listener = json!({"scope": "Cluster", "ingressAddresses": [{"address": "a.example", "addressType": "Hostname", "ports": {}}]});
+                let listeners = json!({"spec": {"listeners": {"listener": listener}}});
+                create(&cluster.within(&namespace, POD_LISTENERS), &format!("pod-{}", uid(&created)), &listeners).await;
+                eventually_within(TO_START, &format!("{namespace}/{} to start", pod.name), async || {
+                    Ok(ensure!(is_ready(&pods.try_get(&pod.name).await?)))
+                })
+                .await;
+            }
+        }
+        eventually("the deletion", async || {
+            Ok(cluster.all(NAMESPACE).try_delete(&namespace, &Default::default()).await?)
+        })
+        .await;
+        let is_gone = async || {
+            Ok(ensure!(cluster.all(NAMESPACE).try_get(&namespace).await.is_err_and(|error| error.is_not_found())))
+        };
+        eventually_within(TO_START, &format!("{namespace} to go"), is_gone).await;
+    }
+    uids
+}

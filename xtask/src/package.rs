@@ -1,0 +1,28 @@
+//! `cargo xtask package`: the kubectl plugin, for those who have no Rust.
+
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::Result;
+
+use crate::command::Run;
+use crate::workspace::{Profile, Workspace};
+use crate::{files, image};
+
+pub fn write(workspace: &Workspace) -> Result<()> {
+    let (binaries, directory) = (workspace.build(Profile::Release)?, workspace.target.join("package"));
+    let name =
+        format!("kubectl-keyrail-{}-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), env::consts::OS, env::consts::ARCH);
+    let archive = directory.join(&name);
+    files::create_dir(&directory)?;
+    let mut tar = Command::new("tar");
+    tar.args(["--owner=0", "--group=0", "-czf"]).arg(&archive);
+    tar.arg("-C").arg(binaries).arg("kubectl-keyrail").arg("-C").arg(&workspace.root).arg("LICENSE").run()?;
+    let digest = image::sha256(&fs::read(&archive)?);
+    files::write(
+        &archive.with_added_extension("sha256"),
+        format!("{}  {name}\n", digest.trim_start_matches("sha256:")),
+    )?;
+    println!("{}", archive.display());
+    Ok(())
+}
