@@ -51,8 +51,23 @@ pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Res
     let added = layer.add_program(tools, &stripped, &entrypoint);
     std::fs::remove_file(&stripped)?;
     added?;
-    let config = json!({ "Entrypoint": [entrypoint], "User": UNPRIVILEGED_USER, "Env": [PATH] });
+    let mut variables = vec![PATH.to_owned()];
+    if name == "keytab-maker" {
+        variables.push(add_kerberos_clients(tools, &mut layer)?);
+    }
+    let config = json!({ "Entrypoint": [entrypoint], "User": UNPRIVILEGED_USER, "Env": variables });
     Ok(Image::new(reference, layer.to_tar()?, &config))
+}
+
+/// Returns the variable that lets OpenLDAP's tools find their Kerberos plugin.
+fn add_kerberos_clients(tools: &Tools, layer: &mut Layer) -> Result<String> {
+    const PLUGINS: &str = "/usr/lib/sasl2";
+    tools.provide(&[catalog::KERBEROS_CLIENTS])?;
+    for tool in catalog::KERBEROS_CLIENTS {
+        let dir = if tool.name == catalog::SASL_PLUGIN { PLUGINS } else { "/usr/bin" };
+        layer.add_program(tools, &tools.path(tool.name), &format!("{dir}/{}", tool.name))?;
+    }
+    Ok(format!("SASL_PATH={PLUGINS}"))
 }
 
 /// The sandbox image, and those that the demo and the tests run.

@@ -65,6 +65,7 @@ impl State {
             .env("PATH", self.tools.search_path(Some(binaries))?)
             .env("KUBECONFIG", self.kubeconfig("admin"))
             .env("KUBECACHEDIR", self.path("kubectl-cache"))
+            .env("KEYRAIL_E2E_UNPACKED", self.tools.unpacked())
             .env("KEYRAIL_E2E_MODE", mode)
             .env("KEYRAIL_E2E_STATE", &self.dir);
         Ok(())

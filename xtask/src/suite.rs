@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::cluster::Cluster;
 use crate::cluster::node::Node;
 use crate::processes::Processes;
+use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, TestBinary, Workspace};
 
 /// An integration test binary of the e2e crate.
@@ -20,6 +21,8 @@ struct Stage {
 const SOCKET: Stage = Stage { name: "socket", threads: 4 };
 const KUBELET: Stage = Stage { name: "kubelet", threads: 4 };
 const GATE: Stage = Stage { name: "gate", threads: 4 };
+/// Mostly idle: one of them waits for the kubelet to give up on a mount.
+const BACKENDS: Stage = Stage { name: "backends", threads: 4 };
 /// Last and one at a time, because these stop and freeze what the others need.
 const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
 
@@ -32,11 +35,14 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
     suite.record("unit", workspace.run_unit_tests());
 
     match cluster.check_possible() {
-        Ok(()) => suite.run_on_cluster(&cluster)?,
+        Ok(()) => {
+            Tools::of(workspace).provide(&[catalog::KERBEROS_SERVERS])?;
+            suite.run_on_cluster(&cluster)?;
+        }
         Err(reason) => {
             suite.run_on_processes(workspace)?;
             eprintln!(
-                "\nLeft out: the `kubelet`, `gate` and `outage` tests, which run real Pods and mounts.\n\
+                "\nLeft out: the `kubelet`, `backends`, `gate` and `outage` tests, which run real Pods and mounts.\n\
                  They need the dev cluster, and it cannot run here: {reason:#}."
             );
         }
@@ -57,7 +63,7 @@ impl Suite<'_> {
         let was_running = cluster.is_running();
         let up = cluster.up(Profile::Debug);
         if up.is_ok() {
-            for stage in [SOCKET, KUBELET, GATE, OUTAGE] {
+            for stage in [SOCKET, KUBELET, BACKENDS, GATE, OUTAGE] {
                 self.run_stage(&stage, |dir, binary| cluster.command(Node::Node1, dir, binary));
             }
         }

@@ -91,10 +91,14 @@ impl Tools {
         env::join_paths(ours.chain(search_dirs())).context("the target directory cannot be on PATH")
     }
 
+    /// The root of the unpacked Debian packages.
+    pub fn unpacked(&self) -> PathBuf {
+        self.dir.join("debian/root")
+    }
+
     /// Lets unpacked Debian programs find the libraries that were unpacked with them.
     pub fn library_env(&self) -> Vec<(&'static str, OsString)> {
-        let triplet = format!("{}-linux-gnu", env::consts::ARCH);
-        let dirs = ["usr/lib", "lib"].map(|lib| self.dir.join("debian/root").join(lib).join(&triplet));
+        let dirs = ["usr/lib", "lib"].map(|lib| self.unpacked().join(lib).join(triplet()));
         let xtables = dirs.iter().map(|dir| dir.join("xtables")).find(|dir| dir.exists());
         let xtables = xtables.map(|dir| ("XTABLES_LIBDIR", dir.into()));
         let libraries = env::join_paths(dirs).ok().map(|dirs| ("LD_LIBRARY_PATH", dirs));
@@ -118,11 +122,18 @@ impl Tools {
             Source::CondaForge(_) => "conda",
             Source::Debian(_) => "debian/root",
         });
+        if let Some(path) = tool.fixed_path() {
+            return Some(root.join(path.trim_start_matches('/'))).filter(|file| file.is_file());
+        }
         let dirs = if tool.is_cni_plugin { &CNI_DIRS[..] } else { &SYSTEM_DIRS[..] };
         dirs.iter()
             .map(|dir| root.join(dir.trim_start_matches('/')).join(tool.packaged_name()))
             .find(|program| program.is_file())
     }
+}
+
+fn triplet() -> String {
+    format!("{}-linux-gnu", env::consts::ARCH)
 }
 
 fn search_dirs() -> Vec<PathBuf> {
@@ -137,7 +148,9 @@ fn on_path(name: &str) -> Option<PathBuf> {
 
 /// The machine's own copy of `tool`, if its version fits.
 fn installed(tool: &Tool) -> Option<PathBuf> {
-    let program = if tool.is_cni_plugin {
+    let program = if let Some(path) = tool.fixed_path() {
+        Some(PathBuf::from(path)).filter(|file| file.is_file())?
+    } else if tool.is_cni_plugin {
         CNI_DIRS.iter().map(|dir| Path::new(dir).join(tool.name)).find(|path| path.is_file())?
     } else {
         on_path(tool.name)?

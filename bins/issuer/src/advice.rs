@@ -38,8 +38,12 @@ pub async fn which_nodes(known: Arc<Knowledge>, question: WhichNodes) -> Resolut
     nodes.await.map(|nodes| Placement { nodes }).into()
 }
 
-/// Announces each class whose content or health changes. Looking at them also keeps their watches open.
 pub async fn announce_changes(known: &Knowledge, bus: &Bus) {
+    tokio::join!(announce_classes(known, bus), known.backends.certificates.announce_changes(bus));
+}
+
+/// Announces each class whose content or health changes. Looking at them also keeps their watches open.
+async fn announce_classes(known: &Knowledge, bus: &Bus) {
     let (mut classes, mut secrets) = (HashMap::new(), HashMap::new());
     let mut secret_changes = known.backends.searcher.secrets.changes();
     loop {

@@ -1,13 +1,18 @@
 //! Where content comes from. Each question about a class goes to its backend here.
 
 pub mod auto_tls;
+pub mod cert_manager;
+pub mod kerberos;
 pub mod search;
 mod stored_files;
 
 use std::sync::Arc;
 
 use keyrail_api::pod::PodFacts;
-use keyrail_bus::issue::{Content, Verdict};
+use keyrail_bus::{
+    Bus,
+    issue::{Content, Verdict},
+};
 use keyrail_runtime::Server;
 use keyrail_volume::{
     File, Notice, ObjectName,
@@ -15,7 +20,7 @@ use keyrail_volume::{
 };
 use kube::Client;
 
-use self::{auto_tls::Signer, search::Searcher};
+use self::{auto_tls::Signer, cert_manager::Certificates, kerberos::Keytabs, search::Searcher};
 use crate::{
     class::{Backend, Class},
     order::Order,
@@ -25,17 +30,26 @@ use crate::{
 pub struct Backends {
     pub signer: Signer,
     pub searcher: Searcher,
+    pub certificates: Certificates,
+    keytabs: Keytabs,
 }
 
 impl Backends {
-    pub fn start(server: &Server, client: &Client, pods: Arc<Pods>) -> Self {
-        Self { signer: Signer::new(client, pods), searcher: Searcher::start(server, client) }
+    pub fn start(server: &Server, client: &Client, bus: &Bus, pods: Arc<Pods>) -> Self {
+        Self {
+            signer: Signer::new(client, pods),
+            searcher: Searcher::start(server, client),
+            certificates: Certificates::new(client),
+            keytabs: Keytabs::new(client, bus.clone()),
+        }
     }
 
     pub async fn fulfil(&self, order: Order<'_>) -> Result<Content, Verdict> {
         match &order.class.backend {
             Backend::AutoTls(settings) => self.signer.issue(settings, order).await,
             Backend::Search(settings) => self.searcher.deliver(settings, order).await,
+            Backend::CertManager(settings) => self.certificates.deliver(settings, order).await,
+            Backend::Kerberos(settings) => self.keytabs.deliver(settings, order).await,
         }
     }
 
@@ -44,6 +58,8 @@ impl Backends {
         let warning = match &class.backend {
             Backend::AutoTls(settings) => self.signer.health(class, settings)?,
             Backend::Search(_) => None,
+            Backend::CertManager(_) => self.certificates.health().map(|()| None)?,
+            Backend::Kerberos(settings) => self.keytabs.health(settings).map(|()| None)?,
         };
         Ok(warning.unwrap_or_else(|| Notice::new("Serving", "the class can serve volumes")))
     }
@@ -52,7 +68,7 @@ impl Backends {
     pub fn fingerprint(&self, class: &Class) -> String {
         match &class.backend {
             Backend::AutoTls(settings) => self.signer.fingerprint(class, settings),
-            Backend::Search(_) => String::new(),
+            Backend::Search(_) | Backend::CertManager(_) | Backend::Kerberos(_) => String::new(),
         }
     }
 
@@ -61,6 +77,10 @@ impl Backends {
         match &class.backend {
             Backend::AutoTls(settings) => self.signer.trust_files(class, settings, output),
             Backend::Search(settings) => self.searcher.trust_files(class, settings, namespace, output),
+            Backend::CertManager(_) | Backend::Kerberos(_) => Err(Notice::new(
+                "InvalidClass",
+                format_args!("SecretClass {} has no trust to give: name an autoTls or k8sSearch class", class.name),
+            )),
         }
     }
 
@@ -75,5 +95,6 @@ impl Backends {
     pub fn close_unused_watches(&self) {
         self.signer.close_unused_watches();
         self.searcher.trust.close_unused();
+        self.keytabs.secrets.close_unused();
     }
 }

@@ -8,7 +8,7 @@ use keyrail_pki::KeyType;
 use keyrail_volume::{ObjectName, options::Renewal};
 
 use crate::{
-    backend::{auto_tls::AutoTls, search::Search},
+    backend::{auto_tls::AutoTls, cert_manager::CertManager, kerberos::Kerberos, search::Search},
     policy::Policy,
 };
 
@@ -24,14 +24,14 @@ pub struct Class {
 pub enum Backend {
     AutoTls(AutoTls),
     Search(Search),
+    CertManager(CertManager),
+    Kerberos(Box<Kerberos>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadClass {
     #[error("{field} is {value:?}: {fix}")]
     Field { field: &'static str, value: String, fix: String },
-    #[error("this release of Keyrail does not serve {0}")]
-    Unsupported(&'static str),
     #[error("it does not fit the schema of this release: apply Keyrail's CRDs again")]
     Unreadable,
 }
@@ -50,9 +50,16 @@ impl Class {
                 Backend::AutoTls(AutoTls::parse(&spec, &metadata.annotations.unwrap_or_default())?)
             }
             api::Backend::K8sSearch(spec) => Backend::Search(Search::parse(&spec)?),
-            other => return Err(BadClass::Unsupported(other.name())),
+            api::Backend::CertManager(spec) => Backend::CertManager(CertManager::parse(&spec)?),
+            api::Backend::KerberosKeytab(spec) => Backend::Kerberos(Box::new(Kerberos::parse(&spec)?)),
         };
         Ok(Self { name, renewal: spec.renewal, policy: Policy::parse(spec.policy.unwrap_or_default())?, backend })
+    }
+
+    /// A Pod gets its IP addresses after its mounts. Naming them would cost a second signing, or leave a principal
+    /// behind, for every Pod.
+    pub fn names_pod_ips(&self) -> bool {
+        !matches!(self.backend, Backend::CertManager(_) | Backend::Kerberos(_))
     }
 
     pub fn auto_tls(&self) -> Option<&AutoTls> {

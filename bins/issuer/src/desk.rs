@@ -84,7 +84,7 @@ impl Desk {
             let whereabouts = Whereabouts {
                 pod: &pod.id,
                 subdomain: pod.subdomain.as_deref(),
-                pod_ips: &pod.ips,
+                pod_ips: if class.names_pod_ips() { &pod.ips } else { &[] },
                 node: &node,
                 node_ips: &self.node_ips(&node, &options).map_err(Verdict::Waiting)?,
                 listeners: &listeners,
@@ -99,6 +99,7 @@ impl Desk {
                 class: &class,
                 renewal: options.renewal.or(class.renewal).unwrap_or(Renewal::by_default(volume.is_inline)),
                 names,
+                domain: &self.domain,
                 domain_components: if options.domain_components { whereabouts.domain_components() } else { Vec::new() },
                 options,
                 password,

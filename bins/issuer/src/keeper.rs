@@ -2,6 +2,7 @@
 
 mod bus;
 mod ca;
+mod certificates;
 mod class_status;
 mod default_class;
 mod trust_stores;
@@ -52,6 +53,7 @@ impl Keeper {
             default_class,
             bus::keep(&self.known.client, &self.namespace, self.flags.internal_lifetime),
             ca::keep(&self.known),
+            certificates::keep(&self.known),
             class_status::keep(&self.known),
             trust_stores::keep(&self.known),
         );

@@ -62,7 +62,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     server.readiness.require(bus.connected());
     let pods = Arc::new(Pods::start(&server, client.clone()));
     let (classes, backends) =
-        (Classes::start(&server, client.clone()), Backends::start(&server, &client, pods.clone()));
+        (Classes::start(&server, client.clone()), Backends::start(&server, &client, &bus, pods.clone()));
     let known = Arc::new(Knowledge { client: client.clone(), classes, pods, backends });
     let callers = Callers::new(client.clone(), &server.namespace, &flags.node_service_account);
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;

@@ -6,7 +6,7 @@ use keyrail_api::pod::PodFacts;
 use keyrail_bus::issue::{Body, Content, Issue, Revision, Times, Verdict};
 use keyrail_volume::{
     Notice, ObjectName,
-    address::Address,
+    address::{Address, ClusterDomain},
     options::{Options, Password, Renewal},
 };
 
@@ -20,6 +20,7 @@ pub struct Order<'a> {
     pub options: Options,
     pub renewal: Renewal,
     pub names: Vec<Address>,
+    pub domain: &'a ClusterDomain,
     pub domain_components: Vec<String>,
     pub password: Password,
     /// Changes when the password does.
@@ -57,6 +58,12 @@ impl Order<'_> {
             Some(held) if held == current => Err(Verdict::Unchanged),
             Some(held) => Err(Verdict::Changed { by: by(held) }),
         }
+    }
+
+    /// For work that only needs more time. A running Pod has its files, so its node just asks again, with no Event.
+    pub fn in_progress(&self, cause: Notice) -> Verdict {
+        let is_check = self.question.check.is_some();
+        Verdict::Waiting(if is_check { Notice::new(keyrail_bus::UNAVAILABLE, cause) } else { cause })
     }
 
     /// Drops the names that are not allowed if they are the Pod's own IP addresses, and else returns the first.

@@ -35,6 +35,10 @@ impl Pods {
         )
     }
 
+    pub fn cached(&self, key: &Key) -> Option<Arc<PodFacts>> {
+        self.mirror.get(key)
+    }
+
     /// The Pod, from memory unless the node has seen something that our watch has not shown yet.
     pub async fn find(
         &self,

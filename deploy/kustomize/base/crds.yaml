@@ -215,10 +215,12 @@ spec:
                       issuer:
                         description: The cert-manager issuer that signs.
                         properties:
+                          group:
+                            description: The API group of an outside issuer. Unset, `cert-manager.io`.
+                            nullable: true
+                            type: string
                           kind:
-                            enum:
-                            - Issuer
-                            - ClusterIssuer
+                            description: "`Issuer` or `ClusterIssuer`, or with `group`, the kind of an outside issuer."
                             type: string
                           name:
                             type: string
@@ -260,6 +262,19 @@ spec:
                             - length
                             type: object
                         type: object
+                      unusedCertificateRetention:
+                        description: >-
+                          How long a Certificate and its Secret are kept for a Pod of the same name to
+                          return. Unset, `1h`.
+                        maxLength: 128
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                     required:
                     - issuer
                     type: object
@@ -291,6 +306,12 @@ spec:
                   kerberosKeytab:
                     description: Makes a keytab for each volume.
                     properties:
+                      additionalKdcs:
+                        description: More KDCs, which are tried in this order after `kdc`.
+                        items:
+                          type: string
+                        nullable: true
+                        type: array
                       admin:
                         description: How principals are created.
                         oneOf:
@@ -342,6 +363,12 @@ spec:
                                 - name
                                 - namespace
                                 type: object
+                              resetUnknownPasswords:
+                                description: >-
+                                  Whether a user whose password is not in `passwordCacheSecret` gets a new one,
+                                  which ends its older keytabs.
+                                nullable: true
+                                type: boolean
                               schemaDistinguishedName:
                                 type: string
                               userDistinguishedName:
@@ -376,8 +403,18 @@ spec:
                         type: object
                       adminPrincipal:
                         type: string
+                      allowedServiceNames:
+                        description: What volumes may list in `kerberos.service.names`. Unset, any name may be.
+                        items:
+                          type: string
+                        nullable: true
+                        type: array
+                      extraKrb5Conf:
+                        description: Sections and settings that are merged into each volume's `krb5.conf`.
+                        nullable: true
+                        type: string
                       kdc:
-                        description: The host name or address of the KDC.
+                        description: The host name or address of the KDC, with an optional port.
                         type: string
                       realmName:
                         type: string
@@ -700,10 +737,12 @@ spec:
                       issuer:
                         description: The cert-manager issuer that signs.
                         properties:
+                          group:
+                            description: The API group of an outside issuer. Unset, `cert-manager.io`.
+                            nullable: true
+                            type: string
                           kind:
-                            enum:
-                            - Issuer
-                            - ClusterIssuer
+                            description: "`Issuer` or `ClusterIssuer`, or with `group`, the kind of an outside issuer."
                             type: string
                           name:
                             type: string
@@ -745,6 +784,19 @@ spec:
                             - length
                             type: object
                         type: object
+                      unusedCertificateRetention:
+                        description: >-
+                          How long a Certificate and its Secret are kept for a Pod of the same name to
+                          return. Unset, `1h`.
+                        maxLength: 128
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                     required:
                     - issuer
                     type: object
@@ -776,6 +828,12 @@ spec:
                   kerberosKeytab:
                     description: Makes a keytab for each volume.
                     properties:
+                      additionalKdcs:
+                        description: More KDCs, which are tried in this order after `kdc`.
+                        items:
+                          type: string
+                        nullable: true
+                        type: array
                       admin:
                         description: How principals are created.
                         oneOf:
@@ -827,6 +885,12 @@ spec:
                                 - name
                                 - namespace
                                 type: object
+                              resetUnknownPasswords:
+                                description: >-
+                                  Whether a user whose password is not in `passwordCacheSecret` gets a new one,
+                                  which ends its older keytabs.
+                                nullable: true
+                                type: boolean
                               schemaDistinguishedName:
                                 type: string
                               userDistinguishedName:
@@ -861,8 +925,18 @@ spec:
                         type: object
                       adminPrincipal:
                         type: string
+                      allowedServiceNames:
+                        description: What volumes may list in `kerberos.service.names`. Unset, any name may be.
+                        items:
+                          type: string
+                        nullable: true
+                        type: array
+                      extraKrb5Conf:
+                        description: Sections and settings that are merged into each volume's `krb5.conf`.
+                        nullable: true
+                        type: string
                       kdc:
-                        description: The host name or address of the KDC.
+                        description: The host name or address of the KDC, with an optional port.
                         type: string
                       realmName:
                         type: string

@@ -34,6 +34,13 @@ rules:
   - apiGroups: [secrets.stackable.tech]
     resources: [secretclasses/status, truststores/status]
     verbs: [patch]
+  # For certManager. Only a CertificateRequest says why an issuer does not sign.
+  - apiGroups: [cert-manager.io]
+    resources: [certificates]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [cert-manager.io]
+    resources: [certificaterequests]
+    verbs: [list, watch]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]

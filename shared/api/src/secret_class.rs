@@ -9,7 +9,7 @@ mod version;
 
 use crate::condition::Condition;
 pub use auto_tls::{AutoTls, Ca, Curve, KeyGeneration, RsaLength, TrustRoot};
-pub use cert_manager::{CertManager, CertManagerIssuer, IssuerKind};
+pub use cert_manager::{CertManager, CertManagerIssuer};
 pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};

@@ -46,12 +46,16 @@ impl Bus {
         decode::<Q>(&answer.await?)
     }
 
-    /// Asks so that only the issuer can read the question, and only we can read the answer.
+    /// Asks so that only the responder can read the question, and only we can read the answer.
     pub async fn ask_sealed<Q: Question>(&self, question: &Q, patience: Duration) -> Result<Q::Answer, AskError> {
-        let issuer = credentials::read(&self.credentials, credentials::ISSUER_KEY)?;
+        let key_file = match Q::SERVICE.responder() {
+            Identity::KeytabMaker => credentials::KEYTAB_MAKER_KEY,
+            _ => credentials::ISSUER_KEY,
+        };
+        let responder = credentials::read(&self.credentials, key_file)?;
         let plain = Zeroizing::new(serde_json::to_vec(question).map_err(fault::<Q>)?);
         let inbox = self.new_inbox();
-        let (sealed, answer_key) = seal::seal(&issuer, &inbox, &plain).map_err(fault::<Q>)?;
+        let (sealed, answer_key) = seal::seal(&responder, &inbox, &plain).map_err(fault::<Q>)?;
         decode::<Q>(
             &self.exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| answer_key.open(answer).ok()).await?,
         )

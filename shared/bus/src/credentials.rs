@@ -9,7 +9,12 @@ pub const IDENTITY: &str = "identity.pem";
 pub const TRUST: &str = "ca.crt";
 /// For csi-node: the public key that it seals to.
 pub const ISSUER_KEY: &str = "issuer.pub";
-/// For the issuer: the private keys that it opens with, one to a line.
+/// For the issuer: the public key that it seals to when it asks for a keytab, and the pass that it shows.
+pub const KEYTAB_MAKER_KEY: &str = "keytab-maker.pub";
+pub const PASS: &str = "keytab-maker.pass";
+/// For the keytab-maker: the passes that it accepts, one to a line.
+pub const PASSES: &str = "issuer.passes";
+/// For the issuer and the keytab-maker: the private keys that each opens with, one to a line.
 pub const SEALING_KEYS: &str = "sealing.keys";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

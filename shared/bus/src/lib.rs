@@ -7,6 +7,7 @@ pub mod classes;
 mod connection;
 pub mod credentials;
 pub mod issue;
+pub mod keytabs;
 pub mod listeners;
 pub mod reports;
 mod respond;

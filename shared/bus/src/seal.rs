@@ -30,7 +30,7 @@ pub enum Error {
     #[error("a sealing key file is damaged")]
     BadKey,
     #[error(
-        "the node seals to a key that the issuer does not have; this passes once both have the current bus Secrets"
+        "the caller seals to a key that the responder does not have; this passes once both have the current bus Secrets"
     )]
     UnknownKey,
     #[error("the message is not sealed properly")]

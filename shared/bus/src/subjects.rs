@@ -11,6 +11,7 @@ pub enum Identity {
     ConversionWebhook,
     CsiNode,
     Issuer,
+    KeytabMaker,
     ListenerResolver,
     Provisioner,
 }
@@ -20,6 +21,7 @@ pub enum Service {
     CanServe,
     Placement,
     Issue,
+    Keytab,
     ListenersReady,
     ListenerAddresses,
 }
@@ -33,11 +35,12 @@ pub enum Topic {
 }
 
 impl Identity {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
         Self::CsiNode,
         Self::Issuer,
+        Self::KeytabMaker,
         Self::ListenerResolver,
         Self::Provisioner,
     ];
@@ -49,6 +52,7 @@ impl Identity {
             Self::CsiNode => "csi-node",
             Self::Provisioner => "provisioner",
             Self::Issuer => "issuer",
+            Self::KeytabMaker => "keytab-maker",
             Self::ListenerResolver => "listener-resolver",
         }
     }
@@ -91,8 +95,8 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 5] =
-        [Self::CanServe, Self::Placement, Self::Issue, Self::ListenersReady, Self::ListenerAddresses];
+    const ALL: [Self; 6] =
+        [Self::CanServe, Self::Placement, Self::Issue, Self::Keytab, Self::ListenersReady, Self::ListenerAddresses];
 
     fn route(self) -> (&'static str, &'static [Identity], Identity) {
         use Identity::{ClusterGate, CsiNode, Issuer, ListenerResolver, Provisioner};
@@ -100,6 +104,7 @@ impl Service {
             Self::CanServe => ("can-serve", &[ClusterGate], Issuer),
             Self::Placement => ("placement", &[Provisioner], Issuer),
             Self::Issue => ("issue", &[CsiNode], Issuer),
+            Self::Keytab => ("keytab", &[Issuer], Identity::KeytabMaker),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver),
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver),
         }

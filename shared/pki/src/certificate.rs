@@ -1,6 +1,7 @@
 use jiff::Timestamp;
+use keyrail_volume::address::Address;
 use serde::{Deserialize, Serialize};
-use x509_parser::prelude::{FromDer, X509Certificate};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 use crate::{Error, PublicKey};
 
@@ -55,6 +56,22 @@ impl Certificate {
 
     pub(crate) fn is_issued_by(&self, issuer: &Self) -> bool {
         matches!((self.parsed(), issuer.parsed()), (Ok(own), Ok(issuer)) if own.issuer().as_raw() == issuer.subject().as_raw())
+    }
+
+    /// Its alternative names, as far as they can be read.
+    pub fn names(&self) -> Vec<Address> {
+        let Ok(parsed) = self.parsed() else { return Vec::new() };
+        let address = |name: &GeneralName<'_>| match *name {
+            GeneralName::DNSName(name) => Some(Address::Dns(name.to_owned())),
+            GeneralName::URI(uri) => Some(Address::Uri(uri.to_owned())),
+            GeneralName::IPAddress(bytes) => {
+                let v4 = <[u8; 4]>::try_from(bytes).map(Into::into);
+                v4.or(<[u8; 16]>::try_from(bytes).map(Into::into)).ok().map(Address::Ip)
+            }
+            _ => None,
+        };
+        let extension = parsed.subject_alternative_name().ok().flatten();
+        extension.iter().flat_map(|it| &it.value.general_names).filter_map(address).collect()
     }
 
     pub fn public_key(&self) -> &PublicKey {

@@ -56,6 +56,28 @@ pub const JVM: &[Tool] = &[
     tool("setpriv", Debian("util-linux")),
 ];
 
+/// For the keytab-maker's image.
+pub const KERBEROS_CLIENTS: &[Tool] = &[
+    tool("kadmin", Debian("krb5-user")),
+    tool("kinit", Debian("krb5-user")),
+    tool("ldapmodify", Debian("ldap-utils")),
+    tool("ldapsearch", Debian("ldap-utils")),
+    file(SASL_PLUGIN, "/usr/lib/{triplet}/sasl2", "libsasl2-modules-gssapi-mit"),
+];
+pub const SASL_PLUGIN: &str = "libgssapiv2.so";
+
+/// For the tests' own MIT realm and Active Directory domain.
+pub const KERBEROS_SERVERS: &[Tool] = &[
+    tool("klist", Debian("krb5-user")),
+    tool("kvno", Debian("krb5-user")),
+    tool("krb5kdc", Debian("krb5-kdc")),
+    tool("kadmind", Debian("krb5-admin-server")),
+    tool("samba", Debian("samba")),
+    tool("samba-tool", Debian("samba-common-bin")),
+    file("samba_dsdb.so", "/usr/lib/{triplet}/samba/ldb", "samba-ad-dc"),
+    file("provision.ldif", "/usr/share/samba/setup", "samba-ad-provision"),
+];
+
 pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
 
 pub struct Tool {
@@ -63,6 +85,8 @@ pub struct Tool {
     pub source: Source,
     pub version: Option<Requirement>,
     pub is_cni_plugin: bool,
+    /// Where it is, if it is not a program on PATH.
+    dir: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -79,7 +103,11 @@ pub struct Requirement {
 }
 
 const fn tool(name: &'static str, source: Source) -> Tool {
-    Tool { name, source, version: None, is_cni_plugin: false }
+    Tool { name, source, version: None, is_cni_plugin: false, dir: None }
+}
+
+const fn file(name: &'static str, dir: &'static str, package: &'static str) -> Tool {
+    Tool { dir: Some(dir), ..tool(name, Debian(package)) }
 }
 
 const fn cni_plugin(name: &'static str) -> Tool {
@@ -93,6 +121,10 @@ impl Tool {
 
     const fn kubernetes(self, probe: &'static [&'static str]) -> Self {
         Self { version: Some(Requirement { probe, version: KUBERNETES, or_later: false }), ..self }
+    }
+
+    pub fn fixed_path(&self) -> Option<String> {
+        Some(format!("{}/{}", self.dir?.replace("{triplet}", &super::triplet()), self.name))
     }
 
     /// The program's name in its package. Debian makes the plain iptables names on installation.

@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - ../../base
 components:
+  - ../../components/kerberos
   - ../../components/listener-crds
   - ../../components/postgres-operator
 images:
@@ -11,6 +12,7 @@ images:
   - {name: keyrail/conversion-webhook, newName: localhost/keyrail/conversion-webhook, newTag: dev}
   - {name: keyrail/csi-node, newName: localhost/keyrail/csi-node, newTag: dev}
   - {name: keyrail/issuer, newName: localhost/keyrail/issuer, newTag: dev}
+  - {name: keyrail/keytab-maker, newName: localhost/keyrail/keytab-maker, newTag: dev}
   - {name: keyrail/listener-resolver, newName: localhost/keyrail/listener-resolver, newTag: dev}
   - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
   - {name: nats, newName: localhost/nats, newTag: dev}

@@ -8,5 +8,6 @@ images:
   - {name: keyrail/conversion-webhook, newName: REGISTRY/keyrail/conversion-webhook, newTag: 0.1.0}
   - {name: keyrail/csi-node, newName: REGISTRY/keyrail/csi-node, newTag: 0.1.0}
   - {name: keyrail/issuer, newName: REGISTRY/keyrail/issuer, newTag: 0.1.0}
+  - {name: keyrail/keytab-maker, newName: REGISTRY/keyrail/keytab-maker, newTag: 0.1.0}
   - {name: keyrail/listener-resolver, newName: REGISTRY/keyrail/listener-resolver, newTag: 0.1.0}
   - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}

@@ -14,18 +14,19 @@ pub struct CertManager {
     /// The kind of key.
     #[serde(default)]
     pub key_generation: KeyGeneration,
+    /// How long a Certificate and its Secret are kept for a Pod of the same name to return. Unset, `1h`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unused_certificate_retention: Option<DurationText>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CertManagerIssuer {
-    pub kind: IssuerKind,
+    /// `Issuer` or `ClusterIssuer`, or with `group`, the kind of an outside issuer.
+    pub kind: String,
     pub name: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub enum IssuerKind {
-    Issuer,
-    ClusterIssuer,
+    /// The API group of an outside issuer. Unset, `cert-manager.io`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
 }
 
 fn one_day() -> DurationText {

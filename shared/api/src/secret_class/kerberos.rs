@@ -7,13 +7,22 @@ use super::Reference;
 #[serde(rename_all = "camelCase")]
 pub struct KerberosKeytab {
     pub realm_name: String,
-    /// The host name or address of the KDC.
+    /// The host name or address of the KDC, with an optional port.
     pub kdc: String,
+    /// More KDCs, which are tried in this order after `kdc`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub additional_kdcs: Option<Vec<String>>,
     /// How principals are created.
     pub admin: KerberosAdmin,
     /// The Secret whose key `keytab` logs in as `adminPrincipal`.
     pub admin_keytab_secret: Reference,
     pub admin_principal: String,
+    /// What volumes may list in `kerberos.service.names`. Unset, any name may be.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allowed_service_names: Option<Vec<String>>,
+    /// Sections and settings that are merged into each volume's `krb5.conf`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra_krb5_conf: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,6 +50,9 @@ pub struct ActiveDirectory {
     /// Unset, the directory chooses each `samAccountName`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub generate_sam_account_name: Option<SamAccountName>,
+    /// Whether a user whose password is not in `passwordCacheSecret` gets a new one, which ends its older keytabs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reset_unknown_passwords: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

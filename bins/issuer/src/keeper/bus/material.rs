@@ -41,6 +41,23 @@ struct Material {
     clients: BTreeMap<String, String>,
     sealing_public: String,
     sealing_private: String,
+    keytab_maker: Option<KeytabMaker>,
+}
+
+/// The keytab-maker's own sealing key, and the pass by which it knows the issuer.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct KeytabMaker {
+    sealing_public: String,
+    sealing_private: String,
+    pass: String,
+}
+
+impl KeytabMaker {
+    fn mint() -> Self {
+        let ((sealing_public, sealing_private), (_, random)) = (seal::generate_key(), seal::generate_key());
+        Self { sealing_public, sealing_private, pass: format!("{}\n", crate::order::digest([random])) }
+    }
 }
 
 impl Keyring {
@@ -62,7 +79,27 @@ impl Keyring {
             Identity::Issuer => Some((credentials::SEALING_KEYS, self.of_all(|material| &material.sealing_private))),
             _ => None,
         });
+        files.extend(self.keytab_files(identity, now));
         files
+    }
+
+    fn keytab_files(&self, identity: Identity, now: Timestamp) -> Files {
+        type Part = fn(&KeytabMaker) -> &String;
+        let in_use = |part: Part| self.in_use(now, |material| material.keytab_maker.as_ref().map(part));
+        let of_all = |part: Part| {
+            self.0.trusted().filter_map(|it| it.material.keytab_maker.as_ref()).map(|it| part(it).as_str()).collect()
+        };
+        match identity {
+            Identity::Issuer => Files::from([
+                (credentials::KEYTAB_MAKER_KEY, in_use(|it| &it.sealing_public)),
+                (credentials::PASS, in_use(|it| &it.pass)),
+            ]),
+            Identity::KeytabMaker => Files::from([
+                (credentials::SEALING_KEYS, of_all(|it| &it.sealing_private)),
+                (credentials::PASSES, of_all(|it| &it.pass)),
+            ]),
+            _ => Files::new(),
+        }
     }
 
     pub fn server_files(&self, now: Timestamp) -> Files {
@@ -100,10 +137,12 @@ impl Material {
             clients: BTreeMap::new(),
             sealing_public,
             sealing_private,
+            keytab_maker: None,
         })
     }
 
     fn add_missing_clients(&mut self, window: &Window) -> Result<(), Error> {
+        self.keytab_maker.get_or_insert_with(KeytabMaker::mint);
         for identity in Identity::ALL {
             if !self.clients.contains_key(identity.name()) {
                 let authority = Authority::from_pem(self.client_ca.as_bytes(), self.client_ca_key.as_bytes())?;
@@ -138,6 +177,21 @@ mod tests {
         let [node, ..] = files_at(&mut Keyring::default(), 0);
         assert_eq!(node.keys().copied().collect::<Vec<_>>(), ["ca.crt", "identity.pem", "issuer.pub"]);
         assert_eq!(node.values().map(|text| text.matches("BEGIN PRIVATE KEY").count()).sum::<usize>(), 1);
+    }
+
+    #[test]
+    fn the_keytab_maker_knows_the_issuers_next_pass_and_key_and_cannot_open_what_nodes_ask() {
+        let mut keyring = Keyring::default();
+        let [_, first_issuer, _] = files_at(&mut keyring, 0);
+        files_at(&mut keyring, 30);
+        let maker = keyring.client_files(Identity::KeytabMaker, Timestamp::from_second(30).unwrap());
+        let [node, next_issuer, _] = files_at(&mut keyring, 45);
+        assert_ne!(first_issuer[credentials::PASS], next_issuer[credentials::PASS]);
+        for issuer in [first_issuer, next_issuer] {
+            assert!(maker[credentials::PASSES].contains(&issuer[credentials::PASS]));
+            assert!(maker[credentials::SEALING_KEYS].contains(&issuer[credentials::KEYTAB_MAKER_KEY]));
+        }
+        assert!(!maker[credentials::SEALING_KEYS].contains(&node[credentials::ISSUER_KEY]));
     }
 
     #[test]

@@ -1,0 +1,55 @@
+//! Creates Kerberos principals, and gets their keys for the issuer. It has no access to the API server.
+
+mod directory;
+mod jobs;
+mod kadmin;
+mod maker;
+mod tools;
+
+use std::{process::ExitCode, sync::Arc, time::Duration};
+
+use clap::Parser;
+use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_runtime::{Server, ServerFlags};
+use keyrail_volume::duration;
+
+use crate::maker::Maker;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Flags {
+    /// How long one call to a KDC, kadmin or LDAP server may take
+    #[arg(long, env = "KEYRAIL_CALL_DEADLINE", default_value = "20s", value_parser = deadline)]
+    call_deadline: Duration,
+
+    /// How many calls one realm gets at a time
+    #[arg(long, env = "KEYRAIL_CALLS_PER_REALM", default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..=32))]
+    calls_per_realm: u8,
+
+    #[command(flatten)]
+    bus: BusFlags,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+fn deadline(text: &str) -> anyhow::Result<Duration> {
+    let time = duration::parse(text)?;
+    anyhow::ensure!((Duration::from_secs(1)..=duration::HOUR).contains(&time), "write a time from `1s` to `1h`");
+    Ok(time)
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+}
+
+async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
+    let bus = Bus::connect(Identity::KeytabMaker, flags.bus, &server.namespace).await?;
+    server.readiness.require(bus.connected());
+    let maker = Arc::new(Maker::new(&server, bus.clone(), flags.call_deadline, flags.calls_per_realm.into()));
+    let answering = maker.clone();
+    tokio::try_join!(bus.serve_sealed(&server.stop, move |question| answering.clone().answer(question)), async {
+        Ok(server.stop.run_until_cancelled(maker.forget_old_work()).await)
+    })?;
+    Ok(())
+}
