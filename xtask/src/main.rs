@@ -65,6 +65,9 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filters: Vec<OsString>,
     },
+    /// Fetch the Kerberos servers, to run the `backends` tests under `exec`
+    #[command(hide = true)]
+    KerberosServers,
     /// Lint shell scripts, fetching shellcheck if need be
     #[command(hide = true)]
     Shellcheck { scripts: Vec<PathBuf> },
@@ -121,6 +124,7 @@ fn run(task: Task) -> Result<()> {
         Task::Images => image::export(&Workspace::locate()?),
         Task::Demo => demo::run(&Workspace::locate()?),
         Task::Test { filters } => suite::run(&Workspace::locate()?, &filters),
+        Task::KerberosServers => Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS]),
         Task::Shellcheck { scripts } => {
             let tools = Tools::of(&Workspace::locate()?);
             tools.provide(&[catalog::LINTERS])?;

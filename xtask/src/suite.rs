@@ -28,7 +28,7 @@ const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
 
 pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
     let cluster = Cluster::of(workspace)?;
-    crate::tools::Tools::of(workspace).provide(&[crate::tools::catalog::JVM])?;
+    Tools::of(workspace).provide(&[catalog::JVM])?;
     let dir = workspace.root.join("e2e");
     let binaries = workspace.integration_tests(&dir)?;
     let mut suite = Suite { dir, binaries, filters, failed: Vec::new() };

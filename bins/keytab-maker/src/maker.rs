@@ -13,6 +13,7 @@ use keyrail_kerberos::Keytab;
 use keyrail_runtime::Server;
 use keyrail_volume::Notice;
 use prometheus_client::metrics::{counter::Counter, family::Family};
+use serde::Serialize;
 use tokio::time::{sleep, timeout};
 use zeroize::Zeroizing;
 
@@ -61,10 +62,10 @@ impl Maker {
             return Err(Notice::new(UNAVAILABLE, cause));
         }
         let (lane, access) = (format!("{} {:?}", access.realm, access.kdcs), Arc::new(access));
+        // Keys go only to a question with the very credentials that fetched them.
+        let credentials = fingerprint(&*access)?;
         let start = |account: &Account| {
-            // Keys go only to a question with the very credentials that fetched them.
-            let request = serde_json::to_vec(&(&*access, account)).map_err(|error| Notice::new(UNAVAILABLE, error))?;
-            let id = hex::encode(digest(&SHA256, &Zeroizing::new(request)));
+            let id = credentials.clone() + &fingerprint(account)?;
             self.jobs.resume(id, &lane, self.fetch(access.clone(), account.clone())).map_err(|TooMany| {
                 Notice::new(IN_PROGRESS, "waiting for the keytab-maker, which has too many principals in hand")
             })
@@ -90,6 +91,11 @@ impl Maker {
             })
         }
     }
+}
+
+fn fingerprint(part: &impl Serialize) -> Result<String, Notice> {
+    let json = serde_json::to_vec(part).map_err(|error| Notice::new(UNAVAILABLE, error))?;
+    Ok(hex::encode(digest(&SHA256, &Zeroizing::new(json))))
 }
 
 async fn keys(access: &Access, account: &Account, deadline: Duration) -> Result<Keytab, Failure> {

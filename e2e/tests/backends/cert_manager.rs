@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::ensure;
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::RESTART_ANNOTATION;
-use keyrail_e2e::{PodSpec, Sandbox, eventually_within, kinds::SECRET, name, promptly, text, uid, until};
+use keyrail_e2e::{
+    Mount, PodSpec, Sandbox, Volume, eventually, eventually_within, kinds::SECRET, name, promptly, text, uid, until,
+};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use serde_json::{Value, json};
 
@@ -25,6 +27,12 @@ async fn scene(mood: Mood) -> (Scene, Signer) {
     let sandbox = Sandbox::new().await;
     let signer = Signer::start(&sandbox, mood).await;
     (Scene::new(sandbox, backend()).await, signer)
+}
+
+/// A call can fail while csi-node's watch still shows an earlier Pod of the same name.
+async fn publish_like_a_kubelet(mount: Mount) -> Volume {
+    eventually("the mount", async || Ok(mount.try_publish().await?)).await;
+    mount.volume
 }
 
 /// One test for both, so that nothing has to wait for the long one before the CRDs can go.
@@ -102,7 +110,7 @@ async fn an_outside_issuers_failure_is_named_and_the_restart_follows_what_it_the
 async fn a_pod_that_returns_gets_its_old_certificate_only_if_it_asks_for_the_same() {
     let (scene, signer) = scene(HOUR).await;
     let come_and_go = async || {
-        let leaf = scene.inline("web-0", &[("scope", "service=old")]).await.1.publish().await.leaf();
+        let leaf = publish_like_a_kubelet(scene.inline("web-0", &[("scope", "service=old")]).await.1).await.leaf();
         scene.sandbox.pods().delete_now("web-0").await;
         leaf
     };
@@ -110,12 +118,11 @@ async fn a_pod_that_returns_gets_its_old_certificate_only_if_it_asks_for_the_sam
 
     signer.now(Mood::Pends("later"));
     let (pod, mount) = scene.inline("web-0", &[("scope", "service=new")]).await;
-    let call = mount.begin();
-    scene.sandbox.event(&pod, "WaitingForCertificate", &["later"]).await;
-    assert!(!call.is_finished());
-    signer.now(HOUR);
-    call.await.unwrap().unwrap();
-    assert_eq!(mount.volume.names(), [scene.sandbox.service_name("new")]);
+    let (volume, ()) = tokio::join!(publish_like_a_kubelet(mount), async {
+        scene.sandbox.event(&pod, "WaitingForCertificate", &["later"]).await;
+        signer.now(HOUR);
+    });
+    assert_eq!(volume.names(), [scene.sandbox.service_name("new")]);
 }
 
 #[tokio::test]
@@ -147,7 +154,9 @@ async fn secret_operators_certificates_are_taken_over_and_no_one_elses() {
     };
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("cert-manager.io", "v1", "Certificate"));
     let (client, namespace) = (scene.sandbox.cluster.client.clone(), &scene.sandbox.namespace);
-    let old = Patch::Apply(json!({"apiVersion": CERTIFICATE.0, "kind": CERTIFICATE.1, "spec": spec("old-data")}));
+    let old = Patch::Apply(
+        json!({"apiVersion": CERTIFICATE.0, "kind": CERTIFICATE.1, "metadata": {"name": "old-data"}, "spec": spec("old-data")}),
+    );
     let manager = PatchParams::apply("secrets.stackable.tech/backend.cert-manager");
     kube::Api::<DynamicObject>::namespaced_with(client, namespace, &kind)
         .patch("old-data", &manager, &old)

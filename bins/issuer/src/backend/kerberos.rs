@@ -13,7 +13,10 @@ use keyrail_bus::{
 use keyrail_kerberos::{Keytab, Principal};
 use keyrail_kube::Key;
 use keyrail_pki::Certificate;
-use keyrail_volume::{File, Notice, options::Format};
+use keyrail_volume::{
+    File, Notice,
+    options::{Format, Renewal},
+};
 use kube::Client;
 
 use self::settings::Admin;
@@ -43,10 +46,10 @@ impl Keytabs {
         let principals = settings.principals(&order.options, &order.names).map_err(Verdict::Refused)?;
         let config = settings.config(order.domain).to_string();
         let revision = order.revision(&config);
-        if order.question.check.as_ref() == Some(&revision) {
-            return Err(Verdict::Unchanged);
+        // A check that will lead to a renewal waits for the keys, so that the renewal finds them ready.
+        if order.renewal == Renewal::Restart || order.question.check.as_ref() == Some(&revision) {
+            order.answer_check(&revision, |_| None)?;
         }
-        // Also for a check, so that the renewal after it finds the keys ready.
         let keytab = self.keytab(settings, principals).await.map_err(|cause| match cause.reason == IN_PROGRESS {
             true => order.in_progress(cause),
             false => Verdict::Waiting(cause),

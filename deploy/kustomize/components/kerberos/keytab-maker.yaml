@@ -65,7 +65,8 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            # Shared with the tools that it runs. With less, a busy node leaves it no time to answer.
+            requests: {cpu: 250m, memory: 64Mi}
             limits: {memory: 256Mi}
           securityContext:
             allowPrivilegeEscalation: false
