@@ -86,6 +86,9 @@ enum Task {
         #[arg(long, default_value_t = 200)]
         faults: u32,
     },
+    /// Fetch the Kerberos servers, to run the `backends` tests under `exec`
+    #[command(hide = true)]
+    KerberosServers,
     /// Lint shell scripts, fetching shellcheck if need be
     #[command(hide = true)]
     Shellcheck { scripts: Vec<PathBuf> },
@@ -146,6 +149,7 @@ fn run(task: Task) -> Result<()> {
         Task::Upgrade { commit } => trials::upgrade(&Workspace::locate()?, &commit),
         Task::Bench { of, args } => trials::bench(&Workspace::locate()?, of, &args),
         Task::Chaos { seed, faults } => trials::chaos(&Workspace::locate()?, seed, faults),
+        Task::KerberosServers => Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS]),
         Task::Shellcheck { scripts } => {
             let tools = Tools::of(&Workspace::locate()?);
             tools.provide(&[catalog::LINTERS])?;

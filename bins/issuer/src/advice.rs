@@ -40,8 +40,12 @@ pub async fn which_nodes(known: Arc<Knowledge>, question: WhichNodes) -> Resolut
     nodes.await.map(|nodes| Placement { nodes }).into()
 }
 
-/// Announces each class whose content or health changes. Looking at them also keeps their watches open.
 pub async fn announce_changes(known: &Knowledge, bus: &Bus, metrics: &Metrics) {
+    tokio::join!(announce_classes(known, bus, metrics), known.backends.certificates.announce_changes(bus));
+}
+
+/// Announces each class whose content or health changes. Looking at them also keeps their watches open.
+async fn announce_classes(known: &Knowledge, bus: &Bus, metrics: &Metrics) {
     let expiries = Family::<[(&str, String); 1], Gauge>::default();
     let expiries = metrics.add("ca_expiry_timestamp_seconds", "When each class's last CA expires", expiries);
     let (mut classes, mut secrets) = (HashMap::new(), HashMap::new());
