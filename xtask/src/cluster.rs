@@ -89,7 +89,9 @@ impl<'a> Cluster<'a> {
             let image = image::server(tools, &binaries.join(&name), &name, &reference)?;
             workloads.push((name, image));
         }
-        let utilities = image::utilities(tools)?;
+        let mut utilities = image::utilities(tools)?;
+        let provider = "test-provider";
+        utilities.push(image::server(tools, &binaries.join(provider), provider, "localhost/test-provider:dev")?);
         let all: Vec<_> = workloads.iter().map(|(_, image)| image).chain(&utilities).collect();
         images::load(self, &all)?;
 

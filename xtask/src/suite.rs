@@ -20,6 +20,7 @@ struct Stage {
 const SOCKET: Stage = Stage { name: "socket", threads: 4 };
 const KUBELET: Stage = Stage { name: "kubelet", threads: 4 };
 const GATE: Stage = Stage { name: "gate", threads: 4 };
+const STORE: Stage = Stage { name: "store", threads: 4 };
 /// Last and one at a time, because these stop and freeze what the others need.
 const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
 
@@ -36,7 +37,7 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
         Err(reason) => {
             suite.run_on_processes(workspace)?;
             eprintln!(
-                "\nLeft out: the `kubelet`, `gate` and `outage` tests, which run real Pods and mounts.\n\
+                "\nLeft out: the `kubelet`, `gate`, `store` and `outage` tests, which run real Pods and mounts.\n\
                  They need the dev cluster, and it cannot run here: {reason:#}."
             );
         }
@@ -57,7 +58,7 @@ impl Suite<'_> {
         let was_running = cluster.is_running();
         let up = cluster.up(Profile::Debug);
         if up.is_ok() {
-            for stage in [SOCKET, KUBELET, GATE, OUTAGE] {
+            for stage in [SOCKET, KUBELET, GATE, STORE, OUTAGE] {
                 self.run_stage(&stage, |dir, binary| cluster.command(Node::Node1, dir, binary));
             }
         }

@@ -39,6 +39,8 @@ pub struct Flags {
     pub check_every: Duration,
 
     #[command(flatten)]
+    pub outside: crate::outside::OutsideFlags,
+    #[command(flatten)]
     pub bus: BusFlags,
     #[command(flatten)]
     pub server: ServerFlags,

@@ -1,4 +1,4 @@
-//! The two sockets that the kubelet calls.
+//! The two sockets that the kubelet calls for each driver.
 
 mod authority;
 mod csi;
@@ -18,34 +18,31 @@ use keyrail_csi::{
     identity_server::IdentityServer, node_server::NodeServer, registration::registration_server::RegistrationServer,
 };
 use keyrail_runtime::Server;
-use keyrail_volume::{DRIVER, ObjectName};
+use keyrail_volume::ObjectName;
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport;
 
-use crate::{publish::Publisher, target::KubeletDir};
+pub use self::csi::Volumes;
+use crate::target::KubeletDir;
 
 /// Held calls end at once on a stop. This bounds the wait for a client that keeps its connection open.
 const DRAIN: Duration = Duration::from_secs(2);
 
-pub async fn serve(
-    server: &Server,
-    kubelet: &KubeletDir,
-    node: ObjectName,
-    publisher: Arc<Publisher>,
-) -> anyhow::Result<()> {
-    let endpoint = kubelet.plugin_dir(DRIVER).join("csi.sock");
-    let driver = Arc::new(csi::Driver { node, kubelet: kubelet.clone(), publisher });
+pub async fn serve(server: &Server, kubelet: &KubeletDir, node: ObjectName, volumes: Volumes) -> anyhow::Result<()> {
+    let name = volumes.driver();
+    let endpoint = kubelet.plugin_dir(name).join("csi.sock");
+    let driver = Arc::new(csi::Driver { node, kubelet: kubelet.clone(), volumes });
     // In this order: the kubelet calls the driver as soon as it sees the registration socket.
     let (_csi_socket, csi_calls) = Socket::bind(&endpoint)?;
-    let (_registration_socket, registration_calls) = Socket::bind(&kubelet.registration_socket(DRIVER))?;
+    let (_registration_socket, registration_calls) = Socket::bind(&kubelet.registration_socket(name))?;
 
     let csi = transport::Server::builder()
         .add_service(IdentityServer::from_arc(driver.clone()))
         .add_service(NodeServer::from_arc(driver))
         .serve_with_incoming_shutdown(csi_calls, server.stop.cancelled());
     let registration = transport::Server::builder()
-        .add_service(RegistrationServer::new(registration::Registrar::new(server, DRIVER, &endpoint)))
+        .add_service(RegistrationServer::new(registration::Registrar::new(server, name, &endpoint)))
         .serve_with_incoming_shutdown(registration_calls.map_ok(authority::mended), server.stop.cancelled());
     let drained = async {
         server.stop.cancelled().await;

@@ -9,6 +9,7 @@ mod grpc;
 mod keys;
 mod metrics;
 mod node_name;
+mod outside;
 mod pods;
 mod publish;
 mod renewal;
@@ -50,9 +51,14 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         store,
         stop: server.stop.clone(),
     });
+    let outside = outside::Outside::start(&server, &client, &node, &flags, publisher.clone())?;
+    let drivers =
+        [grpc::Volumes::Issued(publisher.clone())].into_iter().chain(outside.clone().map(grpc::Volumes::Provided));
+    let serving = drivers.map(|volumes| grpc::serve(&server, &flags.kubelet_dir, node.clone(), volumes));
     tokio::select! {
-            served = grpc::serve(&server, &flags.kubelet_dir, node, publisher.clone()) => served,
-            () = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics).run() => Ok(()),
-    () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
-        }
+        served = futures::future::try_join_all(serving) => served.map(drop),
+        () = outside::keep(outside, &client) => Ok(()),
+        () = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics).run() => Ok(()),
+        () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
+    }
 }

@@ -23,7 +23,8 @@ pub enum Found {
 impl Pods {
     pub fn start(server: &Server, client: Client, node: &ObjectName) -> Self {
         let on_this_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
-        let mirror = Mirror::start("Pods", Api::<PodView>::all(client.clone()), on_this_node, |pod| pod.facts());
+        let mirror =
+            Mirror::start("Pods", Api::<PodView>::all(client.clone()), on_this_node, |pod| pod.facts_with_outside());
         server.readiness.require(mirror.loaded());
         Self { client, mirror }
     }
@@ -40,7 +41,7 @@ impl Pods {
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
         let pod = call(pods.get_opt(id.name.as_str())).await?;
         Ok(match pod.filter(|pod| pod.uid().as_deref() == Some(id.uid.as_str())) {
-            Some(pod) => pod.facts().map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod))),
+            Some(pod) => pod.facts_with_outside().map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod))),
             None => Found::Gone,
         })
     }

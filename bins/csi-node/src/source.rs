@@ -155,7 +155,7 @@ impl Source {
     }
 
     /// Read for each question, because the kubelet replaces it. It is a small file in memory.
-    fn token(&self) -> Result<SecretString, Notice> {
+    pub fn token(&self) -> Result<SecretString, Notice> {
         std::fs::read_to_string(&self.token_file).map(|token| token.trim().into()).map_err(|error| {
             let file = self.token_file.display();
             Notice::new(

@@ -18,10 +18,13 @@ use std::{
 };
 
 pub use backing::Backing;
-pub use files::Filling;
+pub use files::{
+    Filling,
+    provided::{MAX_BYTES, Provided, ProvidedFile},
+};
 use keyrail_volume::DRIVER;
 use parking_lot::Mutex;
-pub use record::Record;
+pub use record::{Fetch, Record};
 use record::{Records, Stage};
 pub use slot::{Condition, Filled, Slot};
 use tokio::sync::watch;
@@ -71,7 +74,12 @@ pub struct Store {
 impl Store {
     /// Reads the records, and clears up after the process that left them.
     pub fn open(kubelet: &KubeletDir, backing: Backing) -> Result<Self, StoreError> {
-        let records = Records::load(kubelet.plugin_dir(DRIVER).join("volumes"))?;
+        Self::open_for(DRIVER, kubelet, backing)
+    }
+
+    /// Each driver name has records of its own.
+    pub fn open_for(driver: &str, kubelet: &KubeletDir, backing: Backing) -> Result<Self, StoreError> {
+        let records = Records::load(kubelet.plugin_dir(driver).join("volumes"))?;
         let store = Self { kubelet: kubelet.clone(), backing, records, turns: Mutex::default() };
         for record in store.records.all() {
             let path = kubelet.path_of(&record.target);

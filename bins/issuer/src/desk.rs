@@ -9,6 +9,7 @@ use keyrail_bus::{
     issue::{Content, Issue, Verdict},
     listeners::{ListenerVolumes, WhichAddresses},
 };
+use keyrail_caller::Callers;
 use keyrail_kube::{Key, Mirror, call};
 use keyrail_runtime::Server;
 use keyrail_volume::{
@@ -21,7 +22,7 @@ use keyrail_volume::{
 use kube::{Api, runtime::watcher};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::{Knowledge, caller::Callers, order::Order, watches::Contents};
+use crate::{Knowledge, order::Order, watches::Contents};
 
 /// Shorter than the node's own patience, so that the node hears who is silent.
 const RESOLVER_PATIENCE: Duration = Duration::from_secs(1);

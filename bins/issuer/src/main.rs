@@ -2,7 +2,6 @@
 
 mod advice;
 mod backend;
-mod caller;
 mod class;
 mod classes;
 mod desk;
@@ -18,11 +17,12 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use futures::future::join;
 use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_caller::Callers;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use crate::{backend::Backends, caller::Callers, classes::Classes, desk::Desk, keeper::Keeper, pods::Pods};
+use crate::{backend::Backends, classes::Classes, desk::Desk, keeper::Keeper, pods::Pods};
 
 #[derive(Parser)]
 #[command(version, about)]

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use k8s_openapi::api::core::v1::{Node, NodeAddress};
+use k8s_openapi::api::core::v1::{Node, NodeAddress, Taint};
 use kube::{Resource, api::ObjectMeta};
 use serde::Deserialize;
 
@@ -11,7 +11,15 @@ use serde::Deserialize;
 pub struct NodeView {
     pub metadata: ObjectMeta,
     #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
     status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+struct Spec {
+    #[serde(default)]
+    taints: Vec<Taint>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -21,6 +29,10 @@ struct Status {
 }
 
 impl NodeView {
+    pub fn taints(&self) -> &[Taint] {
+        &self.spec.taints
+    }
+
     pub fn ips(&self) -> Vec<IpAddr> {
         let addresses = self.status.addresses.iter();
         let ips = addresses.filter(|address| matches!(address.type_.as_str(), "InternalIP" | "ExternalIP"));

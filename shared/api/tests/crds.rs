@@ -35,3 +35,8 @@ fn the_listener_crds_match_the_types() {
 fn the_gates_crd_matches_its_type() {
     assert_current("base/cluster-gate-crd.yaml", &[keyrail_api::gate::CreationGate::crd()]);
 }
+
+#[test]
+fn the_secrets_store_crds_match_the_types() {
+    assert_current("components/secrets-store/crds.yaml", &keyrail_api::store::definitions());
+}

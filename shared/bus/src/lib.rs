@@ -11,6 +11,7 @@ pub mod listeners;
 pub mod reports;
 mod respond;
 pub mod seal;
+pub mod store;
 pub mod subjects;
 mod trace;
 

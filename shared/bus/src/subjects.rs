@@ -13,6 +13,7 @@ pub enum Identity {
     Issuer,
     ListenerResolver,
     Provisioner,
+    StoreSync,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +23,7 @@ pub enum Service {
     Issue,
     ListenersReady,
     ListenerAddresses,
+    Sync,
 }
 
 /// News that needs no answer. Its last token says what it is about.
@@ -30,16 +32,18 @@ pub enum Topic {
     ClassChanged,
     ConversionState,
     ListenersChanged,
+    NodeCoverage,
 }
 
 impl Identity {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
         Self::CsiNode,
         Self::Issuer,
         Self::ListenerResolver,
         Self::Provisioner,
+        Self::StoreSync,
     ];
 
     pub fn name(self) -> &'static str {
@@ -48,6 +52,7 @@ impl Identity {
             Self::ClusterGate => "cluster-gate",
             Self::CsiNode => "csi-node",
             Self::Provisioner => "provisioner",
+            Self::StoreSync => "store-sync",
             Self::Issuer => "issuer",
             Self::ListenerResolver => "listener-resolver",
         }
@@ -91,14 +96,15 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 5] =
-        [Self::CanServe, Self::Placement, Self::Issue, Self::ListenersReady, Self::ListenerAddresses];
+    const ALL: [Self; 6] =
+        [Self::CanServe, Self::Placement, Self::Issue, Self::ListenersReady, Self::ListenerAddresses, Self::Sync];
 
     fn route(self) -> (&'static str, &'static [Identity], Identity) {
         use Identity::{ClusterGate, CsiNode, Issuer, ListenerResolver, Provisioner};
         match self {
             Self::CanServe => ("can-serve", &[ClusterGate], Issuer),
             Self::Placement => ("placement", &[Provisioner], Issuer),
+            Self::Sync => ("sync", &[CsiNode], Identity::StoreSync),
             Self::Issue => ("issue", &[CsiNode], Issuer),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver),
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver),
@@ -136,11 +142,12 @@ impl Service {
 }
 
 impl Topic {
-    const ALL: [Self; 3] = [Self::ClassChanged, Self::ConversionState, Self::ListenersChanged];
+    const ALL: [Self; 4] = [Self::ClassChanged, Self::ConversionState, Self::ListenersChanged, Self::NodeCoverage];
 
     fn route(self) -> (&'static str, Identity, &'static [Identity]) {
         match self {
             Self::ConversionState => ("conversion-state", Identity::ConversionWebhook, &[Identity::Issuer]),
+            Self::NodeCoverage => ("node-coverage", Identity::CsiNode, &[Identity::StoreSync]),
             Self::ClassChanged => ("class-changed", Identity::Issuer, &[Identity::ClusterGate, Identity::CsiNode]),
             Self::ListenersChanged => ("listeners-changed", Identity::ListenerResolver, &[Identity::CsiNode]),
         }
@@ -176,11 +183,16 @@ mod tests {
     fn a_node_may_only_ask_and_listen() {
         assert_eq!(
             Identity::CsiNode.may_publish(),
-            ["keyrail.v1.issue.csi-node", "keyrail.v1.listeners-ready.csi-node"]
+            [
+                "keyrail.v1.issue.csi-node",
+                "keyrail.v1.listeners-ready.csi-node",
+                "keyrail.v1.node-coverage.*",
+                "keyrail.v1.sync.csi-node"
+            ]
         );
         assert_eq!(
             Identity::CsiNode.may_subscribe(),
-            ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.listeners-changed.*"]
+            ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.class-changed.*", "keyrail.v1.listeners-changed.*"]
         );
     }
 

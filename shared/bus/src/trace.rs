@@ -18,7 +18,7 @@ impl TraceId {
         CURRENT.scope(self, work)
     }
 
-    pub(crate) fn current() -> Self {
+    pub fn current() -> Self {
         CURRENT.try_with(|trace| *trace).unwrap_or_else(|_| Self::random())
     }
 

@@ -1,4 +1,4 @@
-//! gRPC bindings for CSI and for kubelet plugin registration.
+//! gRPC bindings for CSI, for kubelet plugin registration, and for the providers of outside stores.
 //!
 //! They are generated from `proto/` by `tests/bindings.rs`, which keeps the generator out of the ordinary build.
 #![allow(unused_qualifications, reason = "generated code")]
@@ -6,6 +6,11 @@
 use std::fmt;
 
 include!("generated/csi.v1.rs");
+
+/// The messages that hold secrets cannot be printed.
+pub mod provider {
+    include!("generated/v1alpha1.rs");
+}
 
 pub mod registration {
     include!("generated/pluginregistration.rs");

@@ -7,15 +7,21 @@ use std::{env, fs, path::Path};
 fn the_bindings_match_the_proto_files() {
     let crate_dir = Path::new(env!("CARGO_MANIFEST_DIR"));
     let fresh = tempfile::tempdir().unwrap();
-    let descriptors = protox::compile(["csi.proto", "registration.proto"], [crate_dir.join("proto")]).unwrap();
+    let descriptors =
+        protox::compile(["csi.proto", "provider.proto", "registration.proto"], [crate_dir.join("proto")]).unwrap();
     tonic_prost_build::configure()
         .out_dir(fresh.path())
         .build_transport(false)
         .emit_rerun_if_changed(false)
-        .skip_debug([".csi.v1.NodePublishVolumeRequest"])
+        .skip_debug([
+            ".csi.v1.NodePublishVolumeRequest",
+            ".v1alpha1.MountRequest",
+            ".v1alpha1.MountResponse",
+            ".v1alpha1.File",
+        ])
         .compile_fds(descriptors)
         .unwrap();
-    for file in ["csi.v1.rs", "pluginregistration.rs"] {
+    for file in ["csi.v1.rs", "pluginregistration.rs", "v1alpha1.rs"] {
         let generated = fs::read_to_string(fresh.path().join(file)).unwrap();
         let committed = crate_dir.join("src/generated").join(file);
         if env::var_os("KEYRAIL_REGENERATE").is_some() {

@@ -11,7 +11,12 @@ use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
-use crate::{publish::Publisher, request, target::KubeletDir};
+use crate::{
+    outside::{Handover, Outside},
+    publish::Publisher,
+    request,
+    target::KubeletDir,
+};
 
 /// The kubelet's own limit, for a caller that states none.
 const LONGEST_CALL: Duration = Duration::from_secs(120);
@@ -22,14 +27,29 @@ type Answer<T> = Result<Response<T>, Status>;
 pub struct Driver {
     pub node: ObjectName,
     pub kubelet: KubeletDir,
-    pub publisher: Arc<Publisher>,
+    pub volumes: Volumes,
+}
+
+/// Where a driver's content comes from.
+pub enum Volumes {
+    Issued(Arc<Publisher>),
+    Provided(Arc<Outside>),
+}
+
+impl Volumes {
+    pub fn driver(&self) -> &'static str {
+        match self {
+            Self::Issued(_) => DRIVER,
+            Self::Provided(_) => keyrail_api::store::DRIVER,
+        }
+    }
 }
 
 #[tonic::async_trait]
 impl Identity for Driver {
     async fn get_plugin_info(&self, _: Request<csi::GetPluginInfoRequest>) -> Answer<csi::GetPluginInfoResponse> {
         let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
-        Ok(Response::new(csi::GetPluginInfoResponse { name: DRIVER.to_owned(), vendor_version }))
+        Ok(Response::new(csi::GetPluginInfoResponse { name: self.volumes.driver().to_owned(), vendor_version }))
     }
 
     async fn get_plugin_capabilities(
@@ -55,13 +75,21 @@ impl Node for Driver {
         let allowed = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
         let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
-        let request = request::Request::parse(call.into_inner(), &self.kubelet)
+        let mut call = call.into_inner();
+        let (context, secrets) = (call.volume_context.clone(), std::mem::take(&mut call.secrets));
+        let is_read_only = call.readonly;
+        let request = request::Request::parse(call, &self.kubelet)
             .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
         let trace = TraceId::random();
-        trace
-            .scope(self.publisher.publish(request, deadline))
-            .instrument(tracing::info_span!("publish", %trace))
-            .await?;
+        let publishing = async {
+            match &self.volumes {
+                Volumes::Issued(publisher) => publisher.publish(request, deadline).await,
+                Volumes::Provided(outside) => {
+                    outside.publish(Handover { request, is_read_only, context, secrets }, deadline).await
+                }
+            }
+        };
+        trace.scope(publishing).instrument(tracing::info_span!("publish", %trace)).await?;
         Ok(Response::new(csi::NodePublishVolumeResponse {}))
     }
 
@@ -75,7 +103,10 @@ impl Node for Driver {
         }
         match self.kubelet.target(&call.target_path) {
             Ok(target) => {
-                let removed = self.publisher.store.slot(&target).unpublish().await;
+                let removed = match &self.volumes {
+                    Volumes::Issued(publisher) => publisher.store.slot(&target).unpublish().await,
+                    Volumes::Provided(outside) => outside.unpublish(&target).await,
+                };
                 removed.map_err(|error| Status::internal(error.to_string()))?;
                 tracing::info!(%target, "unpublished");
             }
@@ -98,7 +129,8 @@ impl Node for Driver {
         // The kubelet makes the segment a label of the Node, and fails to register us if it cannot be one.
         let fits_a_label = self.node.as_str().len() <= 63;
         let segments = [(format!("{DRIVER}/node"), self.node.to_string())].into();
-        let accessible_topology = fits_a_label.then_some(csi::Topology { segments });
+        let accessible_topology =
+            (fits_a_label && self.volumes.driver() == DRIVER).then_some(csi::Topology { segments });
         Ok(Response::new(csi::NodeGetInfoResponse { node_id: self.node.to_string(), accessible_topology }))
     }
 }

@@ -3,6 +3,8 @@
 //! The Pod can write here too, and could plant links. Every path is therefore resolved inside the
 //! volume, and a file is only ever created anew and then renamed into place.
 
+pub mod provided;
+
 use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::{PermissionsExt, fchown},

@@ -57,6 +57,22 @@ pub struct Record {
     /// When its mount ended, if that had to wait.
     pub waited_until: Option<Timestamp>,
     pub(super) files: Vec<Written>,
+    /// For a volume from an outside store.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fetch: Option<Fetch>,
+}
+
+/// The last time that a provider gave a volume's content.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Fetch {
+    pub at: Timestamp,
+    /// The refresh annotations of the Pod and of the class, as they were then.
+    pub asked: [Option<String>; 2],
+    /// The version of each object, by its id.
+    pub objects: std::collections::BTreeMap<String, String>,
+    /// The files have changed, and their Secrets have not followed yet.
+    pub is_unsynced: bool,
 }
 
 impl Record {
@@ -81,6 +97,7 @@ impl Record {
             trust: None,
             waited_until: None,
             files: Vec::new(),
+            fetch: None,
         }
     }
 }

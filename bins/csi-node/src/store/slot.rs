@@ -1,5 +1,7 @@
 //! One target, as one call sees it. The steps of different calls take turns, and no step waits for anything else.
 
+mod provided;
+
 use std::{path::PathBuf, sync::Arc};
 
 use keyrail_runtime::CancellationToken;
@@ -34,6 +36,8 @@ pub enum Filled {
 #[derive(Default)]
 pub(super) struct Turn {
     working: Mutex<()>,
+    /// Held while a provider is asked, since it may write into the volume.
+    fetching: tokio::sync::Mutex<()>,
     /// Replaced by each unpublish, which ends the calls that came before it.
     unpublished: Mutex<CancellationToken>,
 }

@@ -39,6 +39,7 @@ impl Node {
             trust: Some("same".to_owned()),
             waited_until: None,
             files: Vec::new(),
+            fetch: None,
         };
         let path = kubelet.path_of(&record.target);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

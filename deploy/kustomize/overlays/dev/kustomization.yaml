@@ -6,6 +6,7 @@ resources:
 components:
   - ../../components/listener-crds
   - ../../components/postgres-operator
+  - ../../components/secrets-store
 images:
   - {name: keyrail/cluster-gate, newName: localhost/keyrail/cluster-gate, newTag: dev}
   - {name: keyrail/conversion-webhook, newName: localhost/keyrail/conversion-webhook, newTag: dev}
@@ -13,8 +14,20 @@ images:
   - {name: keyrail/issuer, newName: localhost/keyrail/issuer, newTag: dev}
   - {name: keyrail/listener-resolver, newName: localhost/keyrail/listener-resolver, newTag: dev}
   - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
+  - {name: keyrail/store-sync, newName: localhost/keyrail/store-sync, newTag: dev}
   - {name: nats, newName: localhost/nats, newTag: dev}
 patches:
+  # The dev cluster's nodes share the machine's /etc.
+  - patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: csi-node, namespace: keyrail-system}
+      spec:
+        template:
+          spec:
+            volumes:
+              - name: providers-etc
+                hostPath: {path: /run/etc/secrets-store-csi-providers}
   # The tests search these logs for secrets, so they should say all that they can.
   - target: {labelSelector: "app.kubernetes.io/name notin (nats)", group: apps}
     patch: |

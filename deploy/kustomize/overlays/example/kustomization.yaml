@@ -10,3 +10,4 @@ images:
   - {name: keyrail/issuer, newName: REGISTRY/keyrail/issuer, newTag: 0.1.0}
   - {name: keyrail/listener-resolver, newName: REGISTRY/keyrail/listener-resolver, newTag: 0.1.0}
   - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}
+  - {name: keyrail/store-sync, newName: REGISTRY/keyrail/store-sync, newTag: 0.1.0}

@@ -1,8 +1,10 @@
 //! A Pod as it comes from the API server, without the fields that we never read.
 
+mod outside;
+
 use std::{collections::BTreeMap, fmt};
 
-use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodIP};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodIP, Toleration};
 use keyrail_volume::{DRIVER, PodId, options::RawOptions};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
@@ -28,6 +30,9 @@ struct Spec {
     init_containers: Vec<Container>,
     containers: Vec<Container>,
     volumes: Vec<Volume>,
+    node_selector: BTreeMap<String, String>,
+    affinity: outside::Affinity,
+    tolerations: Vec<Toleration>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -106,8 +111,14 @@ impl fmt::Debug for PodView {
 impl PodView {
     /// `None` for a Pod that has no Keyrail volume.
     pub fn facts(&self) -> Option<PodFacts> {
+        self.facts_with_outside().filter(|pod| !pod.volumes.is_empty())
+    }
+
+    /// The same, but a volume from an outside store counts too.
+    pub fn facts_with_outside(&self) -> Option<PodFacts> {
+        let outside = self.consumer().map(Box::new);
         let volumes: Vec<_> = self.spec.volumes.iter().filter_map(|volume| self.keyrail_volume(volume)).collect();
-        if volumes.is_empty() {
+        if volumes.is_empty() && outside.is_none() {
             return None;
         }
         let claim = |volume: &Volume| {
@@ -133,6 +144,7 @@ impl PodView {
             is_finished: matches!(self.status.phase.as_str(), "Succeeded" | "Failed"),
             is_mirror: self.annotations().contains_key("kubernetes.io/config.mirror"),
             volumes,
+            outside,
             claims: self.spec.volumes.iter().filter_map(claim).collect(),
             annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
         })

@@ -98,6 +98,11 @@ pub struct NodePublishVolumeRequest {
     pub volume_capability: ::core::option::Option<VolumeCapability>,
     #[prost(bool, tag = "6")]
     pub readonly: bool,
+    #[prost(map = "string, string", tag = "7")]
+    pub secrets: ::std::collections::HashMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
     #[prost(map = "string, string", tag = "8")]
     pub volume_context: ::std::collections::HashMap<
         ::prost::alloc::string::String,

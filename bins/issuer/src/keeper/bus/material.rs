@@ -59,7 +59,10 @@ impl Keyring {
             Identity::CsiNode => {
                 Some((credentials::ISSUER_KEY, self.in_use(now, |material| Some(&material.sealing_public))))
             }
-            Identity::Issuer => Some((credentials::SEALING_KEYS, self.of_all(|material| &material.sealing_private))),
+            // Both are trusted with every Secret, so a key of its own would protect neither from the other.
+            Identity::Issuer | Identity::StoreSync => {
+                Some((credentials::SEALING_KEYS, self.of_all(|material| &material.sealing_private)))
+            }
             _ => None,
         });
         files

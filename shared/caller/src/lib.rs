@@ -19,13 +19,13 @@ const MAX_REMEMBERED: usize = 20_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unknown {
-    #[error("the issuer cannot check csi-node's token: {0}")]
+    #[error("csi-node's token cannot be checked: {0}")]
     Unchecked(#[from] CallError),
     #[error(
         "csi-node's token has expired, or is not for the audience {AUDIENCE}: check the token volume of its DaemonSet"
     )]
     Invalid,
-    #[error("the token is not one of {0}: check the issuer's --node-service-account")]
+    #[error("the token is not one of {0}: check --node-service-account")]
     OtherAccount(String),
     #[error("csi-node's token names no node: it must be bound to its Pod, on Kubernetes 1.32 or later")]
     NoNode,

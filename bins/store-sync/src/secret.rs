@@ -1,0 +1,166 @@
+//! What a synced Secret should be, given what it is.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use keyrail_api::store::SyncedSecret;
+use keyrail_volume::{File, file_name::FileName};
+use kube::ResourceExt;
+
+use crate::tls::{self, BadTls};
+
+/// The Secrets Store CSI Driver's own mark, so that its Secrets are taken over.
+const MANAGED: &str = "secrets-store.csi.k8s.io/managed";
+const SYNCED_FROM: &str = "keyrail.dev/synced-from";
+
+/// What one Pod has to add to a Secret.
+pub struct Wish<'a> {
+    pub class: &'a str,
+    pub secret: &'a SyncedSecret,
+    pub files: &'a [File],
+    pub is_fresh: bool,
+    pub owners: &'a [OwnerReference],
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("something else made or controls it, so it is left alone: delete it, or choose another secretName")]
+    Foreign,
+    #[error("SecretProviderClass {0} syncs it already: choose another secretName")]
+    OtherClass(String),
+    #[error("it has the type {0}, and a type cannot change: delete it, or give the class that type")]
+    OtherType(String),
+    #[error(
+        "the volume has no file {0}: objectName is a file's path, so its alias if it has one. A Pod that is older than the entry needs a refresh"
+    )]
+    NoFile(FileName),
+    #[error("the file {0} {1}")]
+    Tls(FileName, BadTls),
+}
+
+impl Wish<'_> {
+    /// `lists_it` says whether another class still names this Secret.
+    pub fn apply(&self, stored: Option<&Secret>, lists_it: impl Fn(&str) -> bool) -> Result<Secret, Refusal> {
+        stored.map_or(Ok(()), |stored| self.may_change(stored, lists_it))?;
+        let mut secret = stored.cloned().unwrap_or_default();
+        secret.data = Some(self.data(secret.data.take().unwrap_or_default())?);
+        (secret.metadata.name, secret.type_) = (Some(self.secret.name.to_string()), Some(self.secret.type_.clone()));
+        // Added to, since other tools label and annotate Secrets too.
+        let labels = self.secret.labels.clone().into_iter();
+        secret.labels_mut().extend(labels.chain([(MANAGED.to_owned(), "true".to_owned())]));
+        let annotations = self.secret.annotations.clone().into_iter();
+        secret.annotations_mut().extend(annotations.chain([(SYNCED_FROM.to_owned(), self.class.to_owned())]));
+        for owner in self.owners {
+            if secret.owner_references().iter().all(|known| known.uid != owner.uid) {
+                secret.owner_references_mut().push(owner.clone());
+            }
+        }
+        Ok(secret)
+    }
+
+    fn may_change(&self, stored: &Secret, lists_it: impl Fn(&str) -> bool) -> Result<(), Refusal> {
+        let is_controlled = stored.owner_references().iter().any(|owner| owner.controller == Some(true));
+        if is_controlled || stored.labels().get(MANAGED).is_none_or(|managed| managed != "true") {
+            return Err(Refusal::Foreign);
+        }
+        if let Some(other) = stored.annotations().get(SYNCED_FROM).filter(|it| *it != self.class && lists_it(it)) {
+            return Err(Refusal::OtherClass(other.clone()));
+        }
+        stored
+            .type_
+            .clone()
+            .filter(|type_| *type_ != self.secret.type_)
+            .map_or(Ok(()), |it| Err(Refusal::OtherType(it)))
+    }
+
+    /// Files that are not fresh may be older than the Secret, so they only fill gaps.
+    fn data(&self, mut stored: BTreeMap<String, ByteString>) -> Result<BTreeMap<String, ByteString>, Refusal> {
+        let mut data = BTreeMap::new();
+        for (key, name) in &self.secret.keys {
+            let value = match (stored.remove(key), self.files.iter().find(|file| file.name == *name)) {
+                (Some(kept), file) if file.is_none() || !self.is_fresh => kept,
+                (_, Some(file)) => {
+                    ByteString(self.value(key, &file.bytes).map_err(|it| Refusal::Tls(name.clone(), it))?)
+                }
+                (_, None) => return Err(Refusal::NoFile(name.clone())),
+            };
+            data.insert(key.clone(), value);
+        }
+        Ok(data)
+    }
+
+    fn value(&self, key: &str, file: &[u8]) -> Result<Vec<u8>, BadTls> {
+        match (self.secret.type_.as_str(), key) {
+            ("kubernetes.io/tls", "tls.crt") => tls::certificates(file),
+            ("kubernetes.io/tls", "tls.key") => tls::key(file),
+            _ => Ok(file.to_vec()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection, prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// A Pod with `files` syncs the keys `a` and `b` of the class `app`. Only the class `live` also lists the Secret.
+    fn sync(stored: Option<&Secret>, files: &[(&str, &str)], is_fresh: bool, owner: &str) -> Result<Secret, Refusal> {
+        let secret = SyncedSecret {
+            name: "db".parse().unwrap(),
+            type_: "Opaque".to_owned(),
+            labels: BTreeMap::new(),
+            annotations: BTreeMap::new(),
+            keys: ["a", "b"].map(|key| (key.to_owned(), key.parse().unwrap())).into(),
+        };
+        let files: Vec<_> = files.iter().map(|(name, text)| File::new(&name.parse().unwrap(), *text)).collect();
+        let owners = [OwnerReference { uid: owner.to_owned(), ..OwnerReference::default() }];
+        Wish { class: "app", secret: &secret, files: &files, is_fresh, owners: &owners }
+            .apply(stored, |it| it == "live")
+    }
+
+    const BOTH: [(&str, &str); 2] = [("a", "1"), ("b", "1")];
+
+    #[test]
+    fn only_a_synced_secret_that_nothing_else_claims_is_changed() {
+        type Edit = fn(&mut Secret);
+        let cases: [(Edit, _); 6] = [
+            (|it| it.labels_mut().clear(), Some(Refusal::Foreign)),
+            (|it| it.owner_references_mut()[0].controller = Some(true), Some(Refusal::Foreign)),
+            (|it| it.annotations_mut().clear(), None),
+            (|it| drop(it.annotations_mut().insert(SYNCED_FROM.into(), "gone".into())), None),
+            (
+                |it| drop(it.annotations_mut().insert(SYNCED_FROM.into(), "live".into())),
+                Some(Refusal::OtherClass("live".into())),
+            ),
+            (|it| it.type_ = Some("x".into()), Some(Refusal::OtherType("x".into()))),
+        ];
+        for (edit, refusal) in cases {
+            let mut stored = sync(None, &BOTH, true, "u").unwrap();
+            edit(&mut stored);
+            assert_eq!(sync(Some(&stored), &BOTH, true, "u").err(), refusal);
+        }
+        assert_eq!(sync(None, &BOTH[..1], true, "u"), Err(Refusal::NoFile("b".parse().unwrap())));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_last_fresh_value_stays_and_no_key_or_owner_is_lost(
+            pods in collection::vec(("[0-9]", any::<bool>(), "[uvw]"), 1..8),
+        ) {
+            let (mut stored, mut newest) = (sync(None, &BOTH, true, "first").unwrap(), "1");
+            for (value, is_fresh, owner) in &pods {
+                let next = sync(Some(&stored), &[("a", value)], *is_fresh, owner).unwrap();
+                newest = if *is_fresh { value } else { newest };
+                let data = next.data.as_ref().unwrap();
+                prop_assert_eq!([&data["a"].0[..], &data["b"].0], [newest.as_bytes(), b"1"]);
+                prop_assert!(next.owner_references().starts_with(stored.owner_references()));
+                prop_assert!(next.owner_references().iter().any(|known| known.uid == *owner));
+                prop_assert_eq!(&sync(Some(&next), &[("a", value)], *is_fresh, owner).unwrap(), &next);
+                stored = next;
+            }
+        }
+    }
+}

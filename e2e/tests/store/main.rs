@@ -1,0 +1,9 @@
+//! Volumes from outside stores, with `test-provider` as the provider.
+#![cfg(test)]
+
+mod coverage;
+mod mounts;
+mod rotation;
+mod scene;
+mod secrets;
+mod story;
