@@ -18,12 +18,13 @@ async fn a_node_keeps_its_start_up_taint_and_its_pods_are_warned_until_its_drive
     let labels = json!({"pool": node});
     cluster.all(NODE).patch(node, json!({"metadata": {"labels": labels}, "spec": {"taints": taints}})).await;
     let has = |node: &Value, key: &str| node["spec"]["taints"].as_array().unwrap().iter().any(|it| it["key"] == key);
-    let drivers = |names: &[&str]| {
-        json!({"spec": {"drivers": names.iter().map(|name| json!({"name": name, "nodeID": node})).collect::<Vec<_>>()}})
-    };
+    let drivers = |names: &[&str]| json!({"spec": {"drivers": names.iter().map(|name| json!({"name": name, "nodeID": node})).collect::<Vec<_>>()}});
     scene.sandbox.create_cluster_wide(CSI_NODE, node, drivers(&[keyrail_volume::DRIVER])).await;
     let (pod, _) = scene.pod("landed", "answer").await;
-    scene.sandbox.event(&pod, "NodeNotCovered", &[node, "lacks driver secrets-store.csi.k8s.io", "not registered"]).await;
+    scene
+        .sandbox
+        .event(&pod, "NodeNotCovered", &[node, "lacks driver secrets-store.csi.k8s.io", "not registered"])
+        .await;
     assert!(has(&cluster.all(NODE).get(node).await, STARTUP_TAINT));
 
     cluster.all(CSI_NODE).patch(node, drivers(&[keyrail_volume::DRIVER, DRIVER])).await;

@@ -21,7 +21,10 @@ async fn both_styles_mount_once_survive_restarts_and_wipes_and_leave_nothing() {
         cut_off.await.unwrap().unwrap_err();
         scene.store.remove(".hang");
         let volume = mount.publish().await;
-        assert_eq!((volume.read("password").as_str(), volume.mode("password"), volume.mode(".")), ("first", 0o644, 0o755));
+        assert_eq!(
+            (volume.read("password").as_str(), volume.mode("password"), volume.mode(".")),
+            ("first", 0o644, 0o755)
+        );
         assert_eq!(volume.0.join("password").is_symlink(), style == "answer");
 
         let name = format!("{style}-{}-app", scene.sandbox.namespace);
@@ -106,7 +109,8 @@ async fn credentials_reach_the_provider_and_no_log_event_or_error() {
     let scene = Scene::new(Value::Null).await;
     let (pod, mut mount) = scene.pod("web", "answer").await;
     let tokens = json!({"vault": {"token": "token-of-the-pod"}}).to_string();
-    mount.request.secrets = [(TOKENS.to_owned(), tokens.clone()), ("clientsecret".to_owned(), "hunter2".to_owned())].into();
+    mount.request.secrets =
+        [(TOKENS.to_owned(), tokens.clone()), ("clientsecret".to_owned(), "hunter2".to_owned())].into();
     mount.timeout = Duration::from_secs(3);
     scene.store.put(".fail", "rejected REQUEST");
     let error = mount.try_publish().await.unwrap_err();
@@ -123,7 +127,8 @@ async fn credentials_reach_the_provider_and_no_log_event_or_error() {
     mount.request.secrets.insert("clientsecret".to_owned(), "hunter3".to_owned());
     mount.publish().await;
     ask_for_refresh(&scene.sandbox.pods(), "web").await;
-    until("the new secret", async || scene.store.requests().pop().unwrap()["secrets"]["clientsecret"] == "hunter3").await;
+    until("the new secret", async || scene.store.requests().pop().unwrap()["secrets"]["clientsecret"] == "hunter3")
+        .await;
     let said = format!("{error} {} {}", scene.node.driver().log(), json!(scene.sandbox.objects(EVENT).list().await));
     for secret in ["token-of-the-pod", "hunter", "value-in-the-store"] {
         assert!(!said.contains(secret), "{secret} was written down");

@@ -27,9 +27,14 @@ async fn a_failed_refresh_keeps_the_files_the_next_replaces_them_and_an_idle_sto
     let secret = scene.secrets().until("db", "to follow", |it| value(it, "password") == "second").await;
     for style in STYLES {
         let name = format!("{style}-{}-app", scene.sandbox.namespace);
-        scene.sandbox.objects(STATUS).until(&name, "to follow", |it| it["status"]["objects"][0]["version"] == "6").await;
+        scene
+            .sandbox
+            .objects(STATUS)
+            .until(&name, "to follow", |it| it["status"]["objects"][0]["version"] == "6")
+            .await;
     }
-    let state = async || (scene.sandbox.objects(STATUS).list().await, mounted[0].1.0.join("..data").read_link().unwrap());
+    let state =
+        async || (scene.sandbox.objects(STATUS).list().await, mounted[0].1.0.join("..data").read_link().unwrap());
     let before = state().await;
     scene.store.until_asked(6).await;
     assert_eq!((scene.secrets().get("db").await, state().await), (secret, before));

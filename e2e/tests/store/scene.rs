@@ -63,7 +63,11 @@ pub fn value(secret: &Value, key: &str) -> String {
 
 /// A Pod with the volume `store`.
 pub fn consumer(name: &str, attributes: Value) -> PodSpec {
-    PodSpec::new(name).volume("store", "csi", json!({"driver": DRIVER, "readOnly": true, "volumeAttributes": attributes}))
+    PodSpec::new(name).volume(
+        "store",
+        "csi",
+        json!({"driver": DRIVER, "readOnly": true, "volumeAttributes": attributes}),
+    )
 }
 
 pub async fn ask_for_refresh(objects: &Objects, name: &str) {
@@ -104,7 +108,10 @@ impl Scene {
         let directories = format!("{}, {}", self.directory("first").display(), self.directory("second").display());
         let usual = ["--secrets-store", "--provider-dirs", &directories, "--check-every", "1s"];
         self.node.start_driver_with(&[&usual, more].concat()).await;
-        let is_up = || UnixStream::connect(self.socket()).is_ok() && self.node.driver().log().contains("SecretProviderClasses: ready");
+        let is_up = || {
+            UnixStream::connect(self.socket()).is_ok()
+                && self.node.driver().log().contains("SecretProviderClasses: ready")
+        };
         until("the driver to listen", async || is_up()).await;
     }
 

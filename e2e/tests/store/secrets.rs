@@ -18,7 +18,10 @@ async fn a_secret_gains_keys_from_new_pods_and_lives_as_long_as_any_consumer() {
     old.publish().await;
     let secret = scene.secrets().get("db").await;
     assert_eq!(secret["metadata"]["labels"], json!({"team": "a", "secrets-store.csi.k8s.io/managed": "true"}));
-    assert_eq!(secret["metadata"]["ownerReferences"], json!([{"apiVersion": "v1", "kind": "Pod", "name": "old", "uid": uid(&old_pod)}]));
+    assert_eq!(
+        secret["metadata"]["ownerReferences"],
+        json!([{"apiVersion": "v1", "kind": "Pod", "name": "old", "uid": uid(&old_pod)}])
+    );
 
     scene.store.put("password", "second");
     scene.store.put("user", "admin");
@@ -29,7 +32,8 @@ async fn a_secret_gains_keys_from_new_pods_and_lives_as_long_as_any_consumer() {
     let owner = scene.sandbox.objects(CONFIG_MAP).create("owner", json!({})).await;
     let owned = |name| {
         let mut pod = consumer(name, json!({"secretProviderClass": "app"}));
-        let reference = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": uid(&owner), "controller": true});
+        let reference =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "owner", "uid": uid(&owner), "controller": true});
         pod.manifest["metadata"] = json!({"ownerReferences": [reference]});
         pod
     };
@@ -67,7 +71,8 @@ async fn tls_is_converted_or_refused_and_foreign_token_and_huge_secrets_are_not_
     let scene = Scene::new(objects.into()).await;
     let (store, work) = (&scene.store, tempfile::tempdir().unwrap());
     let run = |arguments: &str| openssl::run(work.path(), arguments).unwrap();
-    let kinds = [("rsa", "rsa:2048", "RSA "), ("ec", "ec -pkeyopt ec_paramgen_curve:P-256", "EC "), ("ed25519", "ed25519", "")];
+    let kinds =
+        [("rsa", "rsa:2048", "RSA "), ("ec", "ec -pkeyopt ec_paramgen_curve:P-256", "EC "), ("ed25519", "ed25519", "")];
     let mut certificate = String::new();
     for (name, kind, _) in kinds {
         certificate = run(&format!("req -x509 -config /dev/null -nodes -subj /CN=a -newkey {kind} -keyout {name}"));
@@ -94,7 +99,9 @@ async fn tls_is_converted_or_refused_and_foreign_token_and_huge_secrets_are_not_
         assert_eq!(run("pkey -in tls.key -pubout"), run("x509 -in tls.crt -noout -pubkey"));
     }
     assert_eq!(value(&scene.secrets().get("largest").await, "key").len(), 1 << 20);
-    for (name, words) in [("p12", "PKCS#12"), ("broken", "no unencrypted"), ("token", "never synced"), ("huge", "1 MiB")] {
+    for (name, words) in
+        [("p12", "PKCS#12"), ("broken", "no unencrypted"), ("token", "never synced"), ("huge", "1 MiB")]
+    {
         scene.sandbox.event(&pod, "SecretNotSynced", &[name, words]).await;
         assert!(!scene.secrets().exists(name).await);
     }
@@ -107,7 +114,10 @@ async fn tls_is_converted_or_refused_and_foreign_token_and_huge_secrets_are_not_
 async fn a_node_syncs_only_what_the_classes_of_its_own_pods_name() {
     let scene = Scene::new(json!([synced("db", "Opaque", &[("password", "password")])])).await;
     let (other, (pod, _)) = (FakeNode::without_driver(&scene.sandbox.cluster).await, scene.pod("web", "answer").await);
-    let flags = BusFlags { bus_url: scene.sandbox.cluster.bus_url().parse().ok(), bus_credentials: other.root.path().join("bus") };
+    let flags = BusFlags {
+        bus_url: scene.sandbox.cluster.bus_url().parse().ok(),
+        bus_credentials: other.root.path().join("bus"),
+    };
     let bus = Bus::connect(Identity::CsiNode, flags, SYSTEM).await.unwrap();
     until("the bus", async || bus.connected().cause().is_none()).await;
     let class_version = format!("{}/1", uid(&scene.classes().get("app").await));
@@ -130,5 +140,27 @@ async fn a_node_syncs_only_what_the_classes_of_its_own_pods_name() {
     ask(&scene.node, "db").await.unwrap();
     assert_eq!(scene.secrets().get("db").await["data"], json!({"password": "Z2l2ZW4="}));
     let allowed = kubectl(&format!("auth can-i --list --as system:serviceaccount:{SYSTEM}:csi-node")).unwrap();
-    assert!(allowed.contains("secretproviderclasses") && !allowed.lines().any(|line| line.starts_with("secrets ")), "{allowed}");
+    assert!(
+        allowed.contains("secretproviderclasses") && !allowed.lines().any(|line| line.starts_with("secrets ")),
+        "{allowed}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn while_store_sync_is_out_of_reach_only_a_mount_with_secrets_waits() {
+    let scene = Scene::new(json!([synced("db", "Opaque", &[("password", "password")])])).await;
+    scene.classes().create("plain", scene.store.class("test", Value::Null)).await;
+    let (key, aside) = (scene.node.root.path().join("bus/issuer.pub"), scene.node.root.path().join("aside"));
+    fs::rename(&key, &aside).unwrap();
+    let (pod, mount) = scene.pod("web", "answer").await;
+    let held = mount.begin();
+    scene.sandbox.event(&pod, "KeyrailUnavailable", &["issuer.pub"]).await;
+    scene.place(consumer("plain", json!({"secretProviderClass": "plain"}))).await.1.publish().await;
+    assert!(!held.is_finished());
+
+    fs::rename(&aside, &key).unwrap();
+    held.await.unwrap().unwrap();
+    assert_eq!(value(&scene.secrets().get("db").await, "password"), "first");
+    assert_eq!(scene.store.requests().len(), 2, "the store was asked again during the wait");
 }

@@ -58,7 +58,8 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
     let mut pod = pod.with("nodeSelector", json!({"kubernetes.io/hostname": "node2"}));
     let spec = &mut pod.manifest["spec"];
     spec["volumes"][0]["csi"]["nodePublishSecretRef"] = json!({"name": "login"});
-    spec["containers"][0]["env"] = json!([{"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}}]);
+    spec["containers"][0]["env"] =
+        json!([{"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}}]);
     let pod = sandbox.create(pod).await;
     let who = format!("provider {provider} on node node2");
     sandbox.event(&pod, "ProviderMissing", &[&who]).await;
@@ -68,13 +69,17 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
 
     store.put(".hang", "");
     store.put(".fail", "AccessDeniedException");
-    sandbox.objects(DAEMON_SET).patch(&set, json!({"spec": {"template": {"spec": {"tolerations": tolerations}}}})).await;
+    sandbox
+        .objects(DAEMON_SET)
+        .patch(&set, json!({"spec": {"template": {"spec": {"tolerations": tolerations}}}}))
+        .await;
     sandbox.event(&pod, "ProviderSilent", &[&who]).await;
     store.remove(".hang");
     sandbox.event(&pod, "ProviderFailed", &[&who, "AccessDeniedException"]).await;
     store.remove(".fail");
     sandbox.until_ready(&pod).await;
-    let inside = || sandbox.exec(&pod, "echo $(id -u) $PASSWORD $(cat /store/password) $(stat -c %a:%g /store/password)");
+    let inside =
+        || sandbox.exec(&pod, "echo $(id -u) $PASSWORD $(cat /store/password) $(stat -c %a:%g /store/password)");
     assert_eq!(inside().unwrap(), "1000 first first 440:1000\n");
     let events = sandbox.events(&pod).await;
     assert!(!events.iter().any(|(reason, _)| reason == "Failed"), "the container's start was retried: {events:#?}");
@@ -89,7 +94,9 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
 
     let request = &store.requests()[0];
     assert_eq!(request["secrets"]["clientid"], "me-myself");
-    let tokens: Value = serde_json::from_str(request["attributes"]["csi.storage.k8s.io/serviceAccount.tokens"].as_str().unwrap()).unwrap();
+    let tokens: Value =
+        serde_json::from_str(request["attributes"]["csi.storage.k8s.io/serviceAccount.tokens"].as_str().unwrap())
+            .unwrap();
     let token = tokens["sts.amazonaws.com"]["token"].as_str().unwrap();
     for workload in ["csi-node", "store-sync"] {
         let logs = Workload::new(&sandbox.cluster, workload).logs().await;

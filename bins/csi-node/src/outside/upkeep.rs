@@ -155,8 +155,9 @@ impl Upkeep<'_> {
         let refreshed = async {
             let fetched = self.outside.providers.fetch(class, &handover, self.slot, record).await?;
             let has_new_versions = fetched.objects != last.objects;
-            let fetch = Some(Fetch { at: Timestamp::now(), objects: fetched.objects, ..last });
-            let provided = self.slot.provide(Record { fetch, ..record.clone() }, fetched.files, fetched.wants_links);
+            let mut record = record.clone();
+            record.fetch = Some(Fetch { at: Timestamp::now(), objects: fetched.objects, ..last });
+            let provided = self.slot.provide(record, fetched.files, fetched.wants_links);
             Ok(provided.await.map_err(write_failed)? || has_new_versions)
         };
         let outcome = match refreshed.await {

@@ -98,6 +98,9 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      # It lifts this taint, so it must start also when every node has it.
+      tolerations:
+        - {key: keyrail.dev/not-ready, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
