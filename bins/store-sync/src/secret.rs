@@ -78,7 +78,7 @@ impl Wish<'_> {
         let mut data = BTreeMap::new();
         for (key, name) in &self.secret.keys {
             let value = match (stored.remove(key), self.files.iter().find(|file| file.name == *name)) {
-                (Some(kept), file) if file.is_none() || !self.is_fresh => kept,
+                (Some(kept), _) if !self.is_fresh => kept,
                 (_, Some(file)) => {
                     ByteString(self.value(key, &file.bytes).map_err(|it| Refusal::Tls(name.clone(), it))?)
                 }
@@ -140,7 +140,9 @@ mod tests {
             edit(&mut stored);
             assert_eq!(sync(Some(&stored), &BOTH, true, "u").err(), refusal);
         }
-        assert_eq!(sync(None, &BOTH[..1], true, "u"), Err(Refusal::NoFile("b".parse().unwrap())));
+        for stored in [None, sync(None, &BOTH, true, "u").ok()] {
+            assert_eq!(sync(stored.as_ref(), &BOTH[..1], true, "u"), Err(Refusal::NoFile("b".parse().unwrap())));
+        }
     }
 
     proptest! {
@@ -152,13 +154,15 @@ mod tests {
         ) {
             let (mut stored, mut newest) = (sync(None, &BOTH, true, "first").unwrap(), "1");
             for (value, is_fresh, owner) in &pods {
-                let next = sync(Some(&stored), &[("a", value)], *is_fresh, owner).unwrap();
+                // Only an old Pod can lack a file that the class lists.
+                let files = &[("a", value.as_str()), BOTH[1]][..if *is_fresh { 2 } else { 1 }];
+                let next = sync(Some(&stored), files, *is_fresh, owner).unwrap();
                 newest = if *is_fresh { value } else { newest };
                 let data = next.data.as_ref().unwrap();
                 prop_assert_eq!([&data["a"].0[..], &data["b"].0], [newest.as_bytes(), b"1"]);
                 prop_assert!(next.owner_references().starts_with(stored.owner_references()));
                 prop_assert!(next.owner_references().iter().any(|known| known.uid == *owner));
-                prop_assert_eq!(&sync(Some(&next), &[("a", value)], *is_fresh, owner).unwrap(), &next);
+                prop_assert_eq!(&sync(Some(&next), files, *is_fresh, owner).unwrap(), &next);
                 stored = next;
             }
         }

@@ -57,6 +57,19 @@ fn a_provider_is_known_by_a_whole_word_outside_the_registry() {
     }
 }
 
+#[test]
+fn a_drivers_daemon_set_is_no_provider_although_it_mounts_their_sockets() {
+    let paths = ["/k/plugins_registry", "/k/plugins/a.csi.io", "/var/run/secrets-store-csi-providers"];
+    let pod = json!({"containers": [], "volumes": paths.map(|path| json!({"name": "v", "hostPath": {"path": path}}))});
+    let set = json!({"metadata": {"name": "csi-node", "namespace": "ns"}, "spec": {"selector": {}, "template": {"spec": pod}}});
+    let set = Supplier::of(&serde_json::from_value(set).unwrap()).unwrap();
+    let node = node(json!([{"key": "gpu", "effect": "NoExecute"}]));
+    assert!(explain(Need::Driver("a.csi.io"), &node, [&set]).to_string().contains("ns/csi-node does not tolerate"));
+    for other in [Need::Driver("b.csi.io"), Need::Provider("csi")] {
+        assert_eq!(explain(other, &node, [&set]), Gap::NoDaemonSet);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
