@@ -23,6 +23,7 @@ const KUBELET: Stage = Stage { name: "kubelet", threads: 4 };
 const GATE: Stage = Stage { name: "gate", threads: 4 };
 /// Mostly idle: one of them waits for the kubelet to give up on a mount.
 const BACKENDS: Stage = Stage { name: "backends", threads: 4 };
+const STORE: Stage = Stage { name: "store", threads: 4 };
 /// Last and one at a time, because these stop and freeze what the others need.
 const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
 
@@ -42,7 +43,7 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
         Err(reason) => {
             suite.run_on_processes(workspace)?;
             eprintln!(
-                "\nLeft out: the `kubelet`, `backends`, `gate` and `outage` tests, which run real Pods and mounts.\n\
+                "\nLeft out: all but the `socket` tests. The others run real Pods and mounts.\n\
                  They need the dev cluster, and it cannot run here: {reason:#}."
             );
         }
@@ -63,7 +64,7 @@ impl Suite<'_> {
         let was_running = cluster.is_running();
         let up = cluster.up(Profile::Debug);
         if up.is_ok() {
-            for stage in [SOCKET, KUBELET, BACKENDS, GATE, OUTAGE] {
+            for stage in [SOCKET, KUBELET, BACKENDS, GATE, STORE, OUTAGE] {
                 self.run_stage(&stage, |dir, binary| cluster.command(Node::Node1, dir, binary));
             }
         }

@@ -44,7 +44,7 @@ fn main() -> ExitCode {
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
-    let bus = Bus::connect(Identity::KeytabMaker, flags.bus, &server.namespace).await?;
+    let bus = Bus::connect(Identity::KeytabMaker, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
     let maker = Arc::new(Maker::new(&server, bus.clone(), flags.call_deadline, flags.calls_per_realm.into()));
     let answering = maker.clone();

@@ -56,7 +56,14 @@ fn build(components: &[&str]) -> String {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
-    let built = build(&["autoscaling", "existing-nats", "kubelet-dir", "trusted-nodes", "unprivileged"]);
+    let built = build(&[
+        "autoscaling",
+        "existing-nats",
+        "kubelet-dir",
+        "kubelet-dir/secrets-store",
+        "trusted-nodes",
+        "unprivileged",
+    ]);
     assert!(
         !built.contains("/var/lib/kubelet")
             && !built.contains("\nkind: StatefulSet")

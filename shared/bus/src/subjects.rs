@@ -14,6 +14,7 @@ pub enum Identity {
     KeytabMaker,
     ListenerResolver,
     Provisioner,
+    StoreSync,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,7 @@ pub enum Service {
     Keytab,
     ListenersReady,
     ListenerAddresses,
+    Sync,
 }
 
 /// News that needs no answer. Its last token says what it is about.
@@ -32,10 +34,11 @@ pub enum Topic {
     ClassChanged,
     ConversionState,
     ListenersChanged,
+    NodeCoverage,
 }
 
 impl Identity {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
         Self::CsiNode,
@@ -43,6 +46,7 @@ impl Identity {
         Self::KeytabMaker,
         Self::ListenerResolver,
         Self::Provisioner,
+        Self::StoreSync,
     ];
 
     pub fn name(self) -> &'static str {
@@ -51,6 +55,7 @@ impl Identity {
             Self::ClusterGate => "cluster-gate",
             Self::CsiNode => "csi-node",
             Self::Provisioner => "provisioner",
+            Self::StoreSync => "store-sync",
             Self::Issuer => "issuer",
             Self::KeytabMaker => "keytab-maker",
             Self::ListenerResolver => "listener-resolver",
@@ -95,14 +100,22 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 6] =
-        [Self::CanServe, Self::Placement, Self::Issue, Self::Keytab, Self::ListenersReady, Self::ListenerAddresses];
+    const ALL: [Self; 7] = [
+        Self::CanServe,
+        Self::Placement,
+        Self::Issue,
+        Self::Keytab,
+        Self::ListenersReady,
+        Self::ListenerAddresses,
+        Self::Sync,
+    ];
 
     fn route(self) -> (&'static str, &'static [Identity], Identity) {
         use Identity::{ClusterGate, CsiNode, Issuer, ListenerResolver, Provisioner};
         match self {
             Self::CanServe => ("can-serve", &[ClusterGate], Issuer),
             Self::Placement => ("placement", &[Provisioner], Issuer),
+            Self::Sync => ("sync", &[CsiNode], Identity::StoreSync),
             Self::Issue => ("issue", &[CsiNode], Issuer),
             Self::Keytab => ("keytab", &[Issuer], Identity::KeytabMaker),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver),
@@ -141,11 +154,12 @@ impl Service {
 }
 
 impl Topic {
-    const ALL: [Self; 3] = [Self::ClassChanged, Self::ConversionState, Self::ListenersChanged];
+    const ALL: [Self; 4] = [Self::ClassChanged, Self::ConversionState, Self::ListenersChanged, Self::NodeCoverage];
 
     fn route(self) -> (&'static str, Identity, &'static [Identity]) {
         match self {
             Self::ConversionState => ("conversion-state", Identity::ConversionWebhook, &[Identity::Issuer]),
+            Self::NodeCoverage => ("node-coverage", Identity::CsiNode, &[Identity::StoreSync]),
             Self::ClassChanged => ("class-changed", Identity::Issuer, &[Identity::ClusterGate, Identity::CsiNode]),
             Self::ListenersChanged => ("listeners-changed", Identity::ListenerResolver, &[Identity::CsiNode]),
         }
@@ -181,7 +195,12 @@ mod tests {
     fn a_node_may_only_ask_and_listen() {
         assert_eq!(
             Identity::CsiNode.may_publish(),
-            ["keyrail.v1.issue.csi-node", "keyrail.v1.listeners-ready.csi-node"]
+            [
+                "keyrail.v1.issue.csi-node",
+                "keyrail.v1.listeners-ready.csi-node",
+                "keyrail.v1.node-coverage.*",
+                "keyrail.v1.sync.csi-node"
+            ]
         );
         assert_eq!(
             Identity::CsiNode.may_subscribe(),

@@ -29,6 +29,13 @@ impl TraceId {
         CURRENT.scope(trace, work).instrument(span)
     }
 
+    /// Keeps `work`, which is to be a task of its own, in the current trace.
+    pub fn carry<F: Future>(work: F) -> impl Future<Output = F::Output> {
+        CURRENT
+            .scope(CURRENT.try_with(|trace| *trace).unwrap_or_else(|_| Self(fastrand::u128(1..))), work)
+            .in_current_span()
+    }
+
     pub(crate) fn header() -> String {
         let unrecorded = || Position {
             trace: CURRENT.try_with(|trace| trace.0).unwrap_or_else(|_| fastrand::u128(1..)),

@@ -40,6 +40,7 @@ impl Node {
             waited_until: None,
             certificate: None,
             files: Vec::new(),
+            fetch: None,
         };
         let path = kubelet.path_of(&record.target);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

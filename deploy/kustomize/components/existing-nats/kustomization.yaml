@@ -26,13 +26,13 @@ patches:
   - target: {group: apps, name: provisioner}
     patch: |
       - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-provisioner}}}
-  - target: {group: apps, name: kerberos}
+  - target: {group: apps, name: keytab-maker}
     patch: |
-      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-kerberos}}}
-  - target: {group: apps, name: secrets-store}
+      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-keytab-maker}}}
+  - target: {group: apps, name: store-sync}
     patch: |
-      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-secrets-store}}}
-  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|kerberos|secrets-store"}
+      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-store-sync}}}
+  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync"}
     patch: |
       - op: add
         path: /spec/template/spec/containers/0/volumeMounts/-

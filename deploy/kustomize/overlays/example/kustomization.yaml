@@ -12,3 +12,4 @@ images:
   - {name: keyrail/listener-resolver, newName: REGISTRY/keyrail/listener-resolver, newTag: 0.1.0}
   - {name: keyrail/node-authorizer, newName: REGISTRY/keyrail/node-authorizer, newTag: 0.1.0}
   - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}
+  - {name: keyrail/store-sync, newName: REGISTRY/keyrail/store-sync, newTag: 0.1.0}
