@@ -158,6 +158,11 @@ async fn bad_input_is_told_with_its_fix_and_an_earlier_drivers_volume_is_kept() 
     empty.put("password", "late");
     held.await.unwrap().unwrap();
 
+    let no_group = consumer("no-group", json!({"secretProviderClass": "app", "mode": "440"}));
+    let (pod, mount) = scene.place(no_group.with("securityContext", json!({"runAsUser": 1000}))).await;
+    mount.publish().await;
+    scene.sandbox.event(&pod, "UnreadableFiles", &["cannot read password", "fsGroup"]).await;
+
     let (_, mount) = scene.pod("old", "answer").await;
     let script = "mkdir -p mount/..2026_01_01; cd mount; printf old > ..2026_01_01/password; ln -s ..2026_01_01 ..data; ln -s ..data/password";
     output(Command::new("sh").args(["-ec", script]).current_dir(mount.volume.0.parent().unwrap())).unwrap();

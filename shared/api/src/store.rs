@@ -37,6 +37,8 @@ pub struct StoreVolume {
     pub name: ObjectName,
     /// `None` if the attribute is missing or no name.
     pub class: Option<ObjectName>,
+    /// A container that mounts it, and can read only what everyone may.
+    pub locked_out_container: Option<String>,
 }
 
 impl Consumer {

@@ -160,13 +160,20 @@ impl Call {
             return Ok("kept");
         }
         let pod = self.live_pod().await?;
-        let consumer = pod.outside.as_ref().filter(|it| it.volumes.iter().any(|it| it.name == *self.volume()));
-        let name = consumer.ok_or(NOT_IN_SPEC)?.class_of(self.volume()).ok_or_else(|| {
+        let volume =
+            pod.outside.iter().flat_map(|it| &it.volumes).find(|it| it.name == *self.volume()).ok_or(NOT_IN_SPEC)?;
+        let name = volume.class.as_ref().ok_or_else(|| {
             let fix =
                 format_args!("set volumeAttributes.{CLASS_ATTRIBUTE} to the name of a class in the Pod's namespace");
             Failure::BadOptions(Notice::new("InvalidOption", fix))
         })?;
         let (class, fetched) = self.obtain(name, &record).await;
+        let private = fetched.files.iter().find(|(_, file)| file.mode & 0o004 == 0);
+        if let Some((container, (file, _))) = volume.locked_out_container.as_ref().zip(private) {
+            let fix = "set securityContext.fsGroup on the Pod, and give the file a mode such as 0440";
+            let cause = format!("container {container} is not root, and cannot read {file}: {fix}");
+            self.tell(&Notice::new("UnreadableFiles", cause));
+        }
         let asked = upkeep::asked(&pod, &class);
         record.fetch = Some(Fetch { at: Timestamp::now(), asked, objects: fetched.objects, is_unsynced: false });
         record.waited_until = self.waiting.lock().is_some().then(Timestamp::now);

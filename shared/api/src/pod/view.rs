@@ -161,16 +161,20 @@ impl PodView {
             }
             _ => return None,
         };
-        let mut containers = self.spec.init_containers.iter().chain(&self.spec.containers);
-        let locked_out = containers.find(|container| {
-            container.volume_mounts.iter().any(|mount| mount.name == volume.name) && self.is_locked_out(container)
-        });
         Some(PodVolume {
             name: volume.name.parse().ok()?,
             is_inline: volume.csi.is_some(),
             options,
-            locked_out_container: locked_out.map(|container| container.name.clone()),
+            locked_out_container: self.locked_out_of(volume),
         })
+    }
+
+    fn locked_out_of(&self, volume: &Volume) -> Option<String> {
+        let mut containers = self.spec.init_containers.iter().chain(&self.spec.containers);
+        let locked_out = containers.find(|container| {
+            container.volume_mounts.iter().any(|mount| mount.name == volume.name) && self.is_locked_out(container)
+        });
+        locked_out.map(|container| container.name.clone())
     }
 
     fn is_locked_out(&self, container: &Container) -> bool {

@@ -19,7 +19,7 @@ pub struct Affinity {
 
 impl PodView {
     pub(super) fn consumer(&self) -> Option<Consumer> {
-        let volumes: Vec<_> = self.spec.volumes.iter().filter_map(store_volume).collect();
+        let volumes: Vec<_> = self.spec.volumes.iter().filter_map(|volume| self.store_volume(volume)).collect();
         if volumes.is_empty() {
             return None;
         }
@@ -44,10 +44,10 @@ impl PodView {
             }),
         })
     }
-}
 
-fn store_volume(volume: &Volume) -> Option<StoreVolume> {
-    let csi = volume.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
-    let class = csi.volume_attributes.get(CLASS_ATTRIBUTE).and_then(|name| ObjectName::typed(name).ok());
-    Some(StoreVolume { name: volume.name.parse().ok()?, class })
+    fn store_volume(&self, volume: &Volume) -> Option<StoreVolume> {
+        let csi = volume.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
+        let class = csi.volume_attributes.get(CLASS_ATTRIBUTE).and_then(|name| ObjectName::typed(name).ok());
+        Some(StoreVolume { name: volume.name.parse().ok()?, class, locked_out_container: self.locked_out_of(volume) })
+    }
 }
