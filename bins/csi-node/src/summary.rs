@@ -40,5 +40,9 @@ pub fn certificate_in(body: &Body) -> Option<CertificateSummary> {
 }
 
 pub fn describe(leaf: &Certificate) -> CertificateSummary {
-    CertificateSummary { names: leaf.names(), issuer: leaf.issuer(), expires_at: leaf.not_after() }
+    CertificateSummary {
+        names: leaf.names().iter().map(ToString::to_string).collect(),
+        issuer: leaf.issuer(),
+        expires_at: leaf.not_after(),
+    }
 }

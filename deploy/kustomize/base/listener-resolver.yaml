@@ -78,7 +78,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            requests: {cpu: 50m, memory: 32Mi}
             limits: {memory: 256Mi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -75,7 +75,11 @@ impl Supplier {
         Some(Self { name: format!("{}/{}", set.namespace()?, set.name_any()), role, placement })
     }
 
-    fn supplies(&self, need: Need<'_>) -> bool {
+    pub fn is_provider(&self) -> bool {
+        !matches!(self.role, Role::Drivers(_))
+    }
+
+    pub fn supplies(&self, need: Need<'_>) -> bool {
         match (&self.role, need) {
             (Role::Drivers(paths), Need::Driver(name)) => paths.iter().any(|it| it.rsplit('/').next() == Some(name)),
             (Role::Provider(own), Need::Provider(name)) => own == name,

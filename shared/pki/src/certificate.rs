@@ -1,5 +1,3 @@
-use std::net::IpAddr;
-
 use jiff::Timestamp;
 use keyrail_volume::address::Address;
 use serde::{Deserialize, Serialize};
@@ -49,21 +47,6 @@ impl Certificate {
 
     pub fn issuer(&self) -> String {
         self.parsed().map(|parsed| parsed.issuer().to_string()).unwrap_or_default()
-    }
-
-    /// Its alternative names: DNS names, IP addresses and URIs.
-    pub fn names(&self) -> Vec<String> {
-        let Ok(parsed) = self.parsed() else { return Vec::new() };
-        let names = parsed.subject_alternative_name().ok().flatten().into_iter().flat_map(|it| &it.value.general_names);
-        let text = |name: &GeneralName<'_>| match *name {
-            GeneralName::DNSName(text) | GeneralName::URI(text) => Some(text.to_owned()),
-            GeneralName::IPAddress(ip) => {
-                let (v4, v6) = (<[u8; 4]>::try_from(ip).map(IpAddr::from), <[u8; 16]>::try_from(ip).map(IpAddr::from));
-                v4.or(v6).ok().map(|ip| ip.to_string())
-            }
-            _ => None,
-        };
-        names.filter_map(text).collect()
     }
 
     pub fn der(&self) -> &[u8] {

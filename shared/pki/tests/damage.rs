@@ -34,7 +34,7 @@ proptest! {
             let (now, names) = (Timestamp::now(), [Address::Dns("a.example".to_owned())]);
             let leaf = Leaf { public_key: &public_key, common_name: "a", domain_components: &[], addresses: &names, usage: Usage::Both, now, not_after: now };
             prop_assert!(ca.permits(&names[0]));
-            prop_assert!(ca.sign(&leaf).as_ref().map(Certificate::names).ok().is_none_or(|names| names == ["a.example"]));
+            prop_assert!(ca.sign(&leaf).as_ref().map(Certificate::names).ok().is_none_or(|signed| signed == names));
         }
     }
 }

@@ -7,6 +7,7 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod},
     storage::v1::CSINode,
 };
+use keyrail_api::coverage::Supplier;
 use keyrail_kube::CallError;
 use keyrail_volume::DRIVER;
 use kube::{ResourceExt, api::ListParams, core::Selector};
@@ -30,8 +31,7 @@ pub struct Row {
 
 /// A DaemonSet that puts a socket where Secrets Store providers do.
 pub struct Provider {
-    pub namespace: String,
-    pub name: String,
+    pub supplier: Supplier,
     /// Where it has a ready Pod.
     pub nodes: Vec<String>,
 }
@@ -39,18 +39,16 @@ pub struct Provider {
 pub async fn providers(cluster: &Cluster) -> Result<Vec<Provider>, CallError> {
     let mut providers = Vec::new();
     for set in cluster.list(cluster.all::<DaemonSet>(), ListParams::default()).await? {
-        let (namespace, name, spec) =
-            (set.namespace().unwrap_or_default(), set.name_any(), set.spec.unwrap_or_default());
-        let mut paths =
-            spec.template.spec.into_iter().flat_map(|it| it.volumes.unwrap_or_default()).filter_map(|it| it.host_path);
-        let is_provider = paths.any(|it| it.path.contains("/secrets-store-csi-providers"))
-            && (&namespace, &*name) != (&cluster.system, "csi-node");
-        if let Some(selector) = Selector::try_from(spec.selector).ok().filter(|_| is_provider) {
+        let (namespace, supplier) =
+            (set.namespace().unwrap_or_default(), Supplier::of(&set).filter(Supplier::is_provider));
+        if let Some((supplier, selector)) =
+            supplier.zip(set.spec.and_then(|spec| Selector::try_from(spec.selector).ok()))
+        {
             let pods =
                 cluster.list(cluster.within::<Pod>(&namespace), ListParams::default().labels_from(&selector)).await?;
             let nodes =
                 pods.iter().filter(|pod| is_ready(pod)).filter_map(|pod| node_of(pod).map(str::to_owned)).collect();
-            providers.push(Provider { namespace, name, nodes });
+            providers.push(Provider { supplier, nodes });
         }
     }
     Ok(providers)
@@ -71,7 +69,11 @@ pub async fn survey(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallE
         let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default().into_iter();
         Row {
             drivers: drivers.remove(&name).unwrap_or_default(),
-            providers: providers.iter().filter(|it| it.nodes.contains(&name)).map(|it| it.name.clone()).collect(),
+            providers: providers
+                .iter()
+                .filter(|it| it.nodes.contains(&name))
+                .map(|it| it.supplier.name.clone())
+                .collect(),
             taints: taints
                 .map(|it| {
                     format!("{}{}:{}", it.key, it.value.map(|value| format!("={value}")).unwrap_or_default(), it.effect)
@@ -98,7 +100,7 @@ pub async fn survey(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallE
     );
     for provider in providers.iter().filter(|provider| provider.nodes.len() < rows.len()) {
         let detail = format!("it runs on {} of {} nodes", provider.nodes.len(), rows.len());
-        findings.push(Finding::new(format_args!("provider/{}", provider.name), State::Warning, detail));
+        findings.push(Finding::new(format_args!("provider/{}", provider.supplier.name), State::Warning, detail));
     }
     Ok((rows, findings))
 }

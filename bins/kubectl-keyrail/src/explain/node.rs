@@ -4,6 +4,10 @@ use k8s_openapi::api::{
     core::v1::{CSIVolumeSource, Node, Pod},
     storage::v1::CSINode,
 };
+use keyrail_api::{
+    coverage::{self, Need, NodeFacts},
+    node::NodeView,
+};
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},
@@ -88,23 +92,23 @@ pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) ->
         let Some(node) = node_of(pod) else {
             return Ok(Finding::new("class", State::Ok, format_args!("{name} uses provider {provider}")));
         };
-        let providers = crate::doctor::providers(cluster).await?;
-        Ok::<_, keyrail_kube::CallError>(match providers.iter().find(|it| it.name.contains(provider)) {
-            Some(it) if !it.nodes.iter().any(|served| served == node) => Finding::stuck(
-                "provider",
-                format_args!(
-                    "DaemonSet {}/{} has no ready Pod on {node}: check that it tolerates the node's taints",
-                    it.namespace, it.name
-                ),
-                format_args!("kubectl -n {} edit daemonset {}", it.namespace, it.name),
-            ),
-            Some(it) => Finding::new("provider", State::Ok, format_args!("DaemonSet {} runs on {node}", it.name)),
-            None => Finding::new(
-                "provider",
-                State::Unknown,
-                format_args!("no provider's DaemonSet has {provider} in its name"),
-            ),
-        })
+        let (mut providers, need) = (crate::doctor::providers(cluster).await?, Need::Provider(provider));
+        providers.retain(|it| it.supplier.supplies(need));
+        let facts = cluster.get(cluster.all::<NodeView>(), node).await?.as_ref().map(NodeFacts::from);
+        let Some(facts) = facts.filter(|_| providers.iter().all(|it| !it.nodes.iter().any(|served| served == node)))
+        else {
+            return Ok(Finding::new("provider", State::Ok, format_args!("{provider} runs on {node}")));
+        };
+        let gap = coverage::explain(need, &facts, providers.iter().map(|it| &it.supplier));
+        let set = providers.first().and_then(|it| it.supplier.name.split_once('/'));
+        let fix = set.map_or("kubectl get daemonsets -A".to_owned(), |(namespace, name)| {
+            format!("kubectl -n {namespace} edit daemonset {name}")
+        });
+        Ok::<_, keyrail_kube::CallError>(Finding::stuck(
+            "provider",
+            format_args!("{need} does not run on {node}: {gap}"),
+            fix,
+        ))
     };
     Finding::or_unknown("class", look.await)
 }

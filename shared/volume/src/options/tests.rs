@@ -1,5 +1,6 @@
 use super::*;
 use crate::duration::DAY;
+use crate::lifetime::Cap;
 
 fn parse(entries: &[(&str, &str)]) -> Result<Options, BadOptions> {
     Options::parse(&[(keys::CLASS, "tls")].iter().chain(entries).copied().collect())
@@ -127,7 +128,7 @@ proptest::proptest! {
     ) {
         match with(key, &value) {
             Ok(options) => {
-                let cap = crate::lifetime::Cap { longest: duration::DAY, set_by: String::new() };
+                let cap = Cap { longest: duration::DAY, set_by: String::new() };
                 proptest::prop_assert!(options.lifetime.grant(&cap, 0.5).ok().is_none_or(|it| it.restart_after <= it.valid_for));
             }
             Err(faults) => proptest::prop_assert!(faults.to_string().contains(key)),
