@@ -34,7 +34,8 @@ pub enum Job {
     Tell(Tell),
     /// Labels a `postgresql` as waiting, so that its prompt survives a restart. An annotation would
     /// send its operator into another ten-minute wait.
-    Mark(About),
+    /// With whether the cluster has run.
+    Mark(About, bool),
     Prompt {
         cluster: About,
         resource_version: String,
@@ -101,7 +102,7 @@ impl fmt::Display for Ticket {
             Job::Release(pod) => ("release", pod),
             Job::Explain(it) => ("set the condition of", &it.pod),
             Job::Tell(it) => ("write an Event on", &it.about),
-            Job::Mark(cluster) => ("label", cluster),
+            Job::Mark(cluster, _) => ("label", cluster),
             Job::Prompt { cluster, .. } => ("prompt the operator of", cluster),
             Job::Status { policy, .. } | Job::Note { policy, .. } => {
                 return write!(f, "write the status of CreationGate {policy}");
@@ -136,8 +137,9 @@ impl Writer {
             Job::Release(pod) => pods::release(client, pod, "NeedsMet", "all that it needs exists").await,
             Job::Explain(explanation) => explanation.write(client).await,
             Job::Tell(tell) => self.say(tell).await.map(|()| self.remember(ticket)),
-            Job::Mark(cluster) => {
-                self.patch(cluster, json!({"uid": cluster.uid, "labels": {HELD_LABEL: "true"}})).await
+            Job::Mark(cluster, has_run) => {
+                let value = if *has_run { "true" } else { postgres::NEVER_RAN };
+                self.patch(cluster, json!({"uid": cluster.uid, "labels": {HELD_LABEL: value}})).await
             }
             Job::Prompt { cluster, resource_version } => {
                 let now = json!({PROMPTED_ANNOTATION: Timestamp::now()});

@@ -5,7 +5,7 @@ mod settings;
 
 use std::{sync::Arc, time::Duration};
 
-pub use cluster::Cluster;
+pub use cluster::{Cluster, NEVER_RAN};
 use k8s_openapi::api::core::v1::ConfigMap;
 use keyrail_api::gate::{Kind, Need};
 use keyrail_kube::{CallError, Changes, Doubt, Key, Mirror, call};

@@ -3,6 +3,7 @@
 mod directory;
 mod jobs;
 mod kadmin;
+mod lockout;
 mod maker;
 mod tools;
 

@@ -4,6 +4,7 @@
 
 use std::{
     fs::File,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io::{self, Write},
     os::fd::AsRawFd,
     process::{Output, Stdio},
@@ -14,8 +15,14 @@ use keyrail_bus::keytabs::Access;
 use keyrail_kerberos::{NoKey, config::Config};
 use keyrail_volume::duration::Spelled;
 use rustix::fs::{MemfdFlags, memfd_create};
-use tokio::{process::Command, time::timeout};
+use tokio::{
+    process::Command,
+    time::{Instant, timeout},
+};
 
+use crate::lockout::REJECTIONS;
+
+const LOGIN_FIX: &str = "check the class's kdc, adminPrincipal and adminKeytabSecret";
 const LONGEST_COMPLAINT: usize = 600;
 
 /// Completes "cannot get the keys of x: …".
@@ -83,11 +90,19 @@ impl<'a> Tools<'a> {
 
     /// Runs `command` to its end, whatever its status, or kills it at the deadline.
     pub async fn run(&self, command: &mut Command) -> Result<Output, Failure> {
+        if let Some(said) = REJECTIONS.standing(self.login(), Instant::now()) {
+            return Err(Failure::Refused { said, fix: LOGIN_FIX });
+        }
         let program = command.as_std().get_program().display().to_string();
         match timeout(self.deadline, command.output()).await {
             Ok(output) => output.map_err(|error| Failure::CannotRun(program, error)),
             Err(_) => Err(Failure::Deadline(program, self.deadline)),
         }
+    }
+
+    fn login(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::new()
+            .hash_one((self.access.admin.to_string(), &*self.access.admin_keytab.to_bytes()))
     }
 
     /// Blames the login if that is what fails. kadmin and LDAP hide its cause behind their own.
@@ -96,8 +111,13 @@ impl<'a> Tools<'a> {
         kinit.args(["-k", "-t", &self.admin_keytab.path(), &self.access.admin.to_string()]);
         match self.run(&mut kinit).await {
             Ok(login) if !login.status.success() => {
-                Failure::refused(&login, "check the class's kdc, adminPrincipal and adminKeytabSecret")
+                let failure = Failure::refused(&login, LOGIN_FIX);
+                if let Failure::Refused { said, .. } = &failure {
+                    REJECTIONS.note(self.login(), said, Instant::now());
+                }
+                failure
             }
+            Err(rejected @ Failure::Refused { .. }) => rejected,
             _ => Failure::refused(output, fix),
         }
     }

@@ -8,7 +8,7 @@ use keyrail_kube::CallError;
 use keyrail_volume::{ObjectName, duration};
 use kube::{
     Api, Client, Config, Resource, ResourceExt,
-    api::{GetParams, ListParams},
+    api::ListParams,
     config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
@@ -121,9 +121,10 @@ impl Cluster {
         let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
         let port =
             containers.flat_map(|it| it.ports.iter().flatten()).find(|port| port.name.as_deref() == Some("admin"));
-        let page = format!("{}:{}/proxy/{path}", pod.name_any(), port.map_or(8080, |port| port.container_port));
-        let request =
-            pods.get(&page, &GetParams::default()).map_err(|error| CallError::Unreachable(error.to_string()))?;
+        let pod = format!("{}:{}", pod.name_any(), port.map_or(8080, |port| port.container_port));
+        let request = pods
+            .get_subresource(&format!("proxy/{path}"), &pod)
+            .map_err(|error| CallError::Unreachable(error.to_string()))?;
         match self.call(self.client.request_text(request)).await {
             Err(CallError::Status { code: 503, message }) => Ok(message),
             page => page,

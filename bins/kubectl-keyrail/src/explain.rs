@@ -142,7 +142,7 @@ async fn volume_steps(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &P
     };
     let is_mounted = condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true);
     let (claim, node, bus, listener, class) = tokio::join!(
-        steps::claim(cluster, facts, volume),
+        steps::claim(cluster, pod, facts, volume),
         node::step(cluster, pod, DRIVER),
         steps::bus(cluster, &options),
         steps::listener(cluster, facts, &options),
@@ -151,7 +151,9 @@ async fn volume_steps(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &P
     let looked = [("claim", claim), ("node", Ok(node)), ("bus", bus), ("listener", listener), ("class", class)];
     let step = |(name, looked)| match Finding::or_unknown(name, looked) {
         // It has its files, and would miss this only at its next renewal.
-        step if is_mounted && step.state == State::Stuck => Finding { state: State::Warning, ..step },
+        step if is_mounted && step.state == State::Stuck && name != "claim" => {
+            Finding { state: State::Warning, ..step }
+        }
         step => step,
     };
     looked.into_iter().map(step).chain([steps::files(pod)]).collect()

@@ -43,7 +43,9 @@ impl Wish<'_> {
     pub fn apply(&self, stored: Option<&Secret>, lists_it: impl Fn(&str) -> bool) -> Result<Secret, Refusal> {
         stored.map_or(Ok(()), |stored| self.may_change(stored, lists_it))?;
         let mut secret = stored.cloned().unwrap_or_default();
-        secret.data = Some(self.data(secret.data.take().unwrap_or_default())?);
+        // What another class left is no newer than any of this one's files.
+        let is_another_classs = secret.annotations().get(SYNCED_FROM).is_some_and(|class| class != self.class);
+        secret.data = Some(self.data(secret.data.take().filter(|_| !is_another_classs).unwrap_or_default())?);
         (secret.metadata.name, secret.type_) = (Some(self.secret.name.to_string()), Some(self.secret.type_.clone()));
         // Added to, since other tools label and annotate Secrets too.
         let labels = self.secret.labels.clone().into_iter();
@@ -120,6 +122,13 @@ mod tests {
     }
 
     const BOTH: [(&str, &str); 2] = [("a", "1"), ("b", "1")];
+
+    #[test]
+    fn a_class_that_takes_a_secret_over_replaces_its_values() {
+        let mut stored = sync(None, &BOTH, true, "old").unwrap();
+        stored.annotations_mut().insert(SYNCED_FROM.to_owned(), "deleted".to_owned());
+        assert_eq!(sync(Some(&stored), &[("a", "2"), ("b", "2")], false, "new").unwrap().data.unwrap()["a"].0, b"2");
+    }
 
     #[test]
     fn only_a_synced_secret_that_nothing_else_claims_is_changed() {

@@ -43,7 +43,7 @@ fn stateful_set(cluster: &str) -> Value {
 }
 
 fn is_marked(cluster: &Value) -> bool {
-    cluster["metadata"]["labels"]["keyrail.dev/held"] == "true"
+    cluster["metadata"]["labels"]["keyrail.dev/held"].is_string()
 }
 
 async fn until_prompted(sandbox: &Sandbox, cluster: &str) {

@@ -31,8 +31,8 @@ pub(super) async fn review_stateful_set(gate: &Gate, Request { subject, is_dry_r
         Ok(Some(cluster)) if postgres.manages(&cluster) => cluster,
         Ok(_) => return Answer::default(),
         Err(error) => {
-            let message = format!("postgresql {} could not be checked: {error}. Try again", subject.about.name);
-            return Answer { denial: Some((503, message)), ..Answer::default() };
+            // It may be a running cluster's, and nobody could tell that cluster of a refusal.
+            return Answer::warn([format!("postgresql {} could not be checked: {error}", subject.about.name)]);
         }
     };
     let verdict = judge(gate, postgres, &cluster).await;
@@ -40,7 +40,7 @@ pub(super) async fn review_stateful_set(gate: &Gate, Request { subject, is_dry_r
         return Answer::default();
     }
     if !is_dry_run {
-        gate.outbox.post(Job::Mark(cluster.about.clone()));
+        gate.outbox.post(Job::Mark(cluster.about.clone(), cluster.has_run));
         let tell = |reason, fate: &str| Tell {
             occasion: cluster.occasion,
             ..Tell::new(cluster.about.clone(), reason, format!("{fate}: {verdict}"))

@@ -11,6 +11,9 @@ use crate::{
     subject::{About, Subject},
 };
 
+/// The value of the held label on a new cluster. The operator gives such a one the same failed states as one that ran.
+pub const NEVER_RAN: &str = "new";
+
 pub struct Cluster {
     pub about: About,
     pub owner: Option<About>,
@@ -34,7 +37,9 @@ impl Cluster {
             resource_version: subject.metadata("resourceVersion").unwrap_or_default().to_owned(),
             controller_id: annotations["acid.zalan.do/controller"].as_str().unwrap_or_default().to_owned(),
             own: references(&object["spec"]),
-            has_run: matches!(state, Some("Running" | "Updating" | "UpdateFailed" | "SyncFailed")),
+            has_run: state == Some("Running")
+                || (matches!(state, Some("Updating" | "UpdateFailed" | "SyncFailed"))
+                    && subject.labels.get(HELD_LABEL).is_none_or(|it| it != NEVER_RAN)),
             is_marked: subject.labels.contains_key(HELD_LABEL),
             is_deleting: subject.metadata("deletionTimestamp").is_some(),
             occasion: digest(&annotations[PROMPTED_ANNOTATION].as_str()),

@@ -154,7 +154,7 @@ impl<'a> Round<'a> {
         if verdict.is_met() || verdict.is_pending() || is_undisturbed {
             return;
         }
-        self.urgent.extend((!cluster.is_marked).then(|| Job::Mark(about.clone())));
+        self.urgent.extend((!cluster.is_marked).then(|| Job::Mark(about.clone(), cluster.has_run)));
         let fate = if cluster.has_run { "cannot be created again" } else { "cannot be created" };
         let message = format!("The StatefulSet of postgresql {} {fate}: {verdict}", about.name);
         self.urgent

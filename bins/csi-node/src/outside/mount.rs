@@ -174,7 +174,7 @@ impl Call {
             self.tell(&Notice::new("UnreadableFiles", cause));
         }
         let asked = upkeep::asked(&pod, &class);
-        record.fetch = Some(Fetch { at: Timestamp::now(), asked, objects: fetched.objects, is_unsynced: false });
+        record.fetch = Some(Fetch { at: Timestamp::now(), asked, objects: fetched.objects, ..Fetch::default() });
         record.waited_until = self.waiting.lock().is_some().then(Timestamp::now);
         self.slot.provide(record, fetched.files, fetched.wants_links).await?;
         Ok("provided")
@@ -194,8 +194,8 @@ impl Call {
                     Some((_, fetched)) => fetched,
                     None => self.fetch(&class, record).await?,
                 };
-                match outside.sync_secrets(record, &class, &fetched.files, true).await {
-                    Ok(()) => Ok((class, fetched)),
+                match outside.sync_secrets(record, &class, &fetched.files, |_| true).await {
+                    Ok(_) => Ok((class, fetched)),
                     Err(cause) => {
                         kept = Some((class.version.clone(), fetched));
                         Err(cause)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keyrail_api::store::Class;
 use keyrail_bus::store::{NotSynced, Part, SyncVolume};
-use keyrail_volume::{File, Notice};
+use keyrail_volume::{File, Notice, ObjectName};
 
 use super::Outside;
 use crate::store::{Provided, Record};
@@ -13,15 +13,15 @@ const PATIENCE: Duration = Duration::from_secs(8);
 const LARGEST_SECRET: usize = 1 << 20;
 
 impl Outside {
-    /// An error is a cause to try again. A Secret that is refused only makes an Event.
+    /// An error is a cause to try again. A Secret that is refused only makes an Event, and is returned if it was owed `files`.
     pub(super) async fn sync_secrets(
         &self,
         record: &Record,
         class: &Class,
         files: &Provided,
-        is_fresh: bool,
-    ) -> Result<(), Notice> {
-        let mut outcome = Ok(());
+        is_owed: impl Fn(&ObjectName) -> bool,
+    ) -> Result<Vec<ObjectName>, Notice> {
+        let (mut outcome, mut still_owed) = (Ok(()), Vec::new());
         for secret in &class.secrets {
             let wanted = files.iter().filter(|(name, _)| secret.keys.values().any(|wanted| wanted == *name));
             let files: Vec<_> = wanted.map(|(name, file)| File::new(name, file.bytes.as_slice())).collect();
@@ -30,13 +30,16 @@ impl Outside {
                 self.node.events.tell(&record.pod, &record.volume, &Notice::new("SecretNotSynced", cause));
                 continue;
             }
-            let part = Part::Secret { name: secret.name.clone(), files, is_fresh };
-            outcome = outcome.and(self.sync(record, class, part).await);
+            let part = Part::Secret { name: secret.name.clone(), files, is_fresh: is_owed(&secret.name) };
+            let accepted = self.sync(record, class, part).await;
+            still_owed.extend((accepted == Ok(false) && is_owed(&secret.name)).then(|| secret.name.clone()));
+            outcome = outcome.and(accepted.map(drop));
         }
-        outcome
+        outcome.map(|()| still_owed)
     }
 
-    pub(super) async fn sync(&self, record: &Record, class: &Class, part: Part) -> Result<(), Notice> {
+    /// False if it was refused.
+    pub(super) async fn sync(&self, record: &Record, class: &Class, part: Part) -> Result<bool, Notice> {
         let question = SyncVolume {
             token: self.node.source.token()?,
             pod: record.pod.clone(),
@@ -45,10 +48,12 @@ impl Outside {
             part,
         };
         match self.node.source.bus.ask_sealed(&question, PATIENCE).await? {
-            Ok(()) => {}
-            Err(NotSynced::Waiting(cause)) => return Err(cause),
-            Err(NotSynced::Refused(cause)) => self.node.events.tell(&record.pod, &record.volume, &cause),
+            Ok(()) => Ok(true),
+            Err(NotSynced::Waiting(cause)) => Err(cause),
+            Err(NotSynced::Refused(cause)) => {
+                self.node.events.tell(&record.pod, &record.volume, &cause);
+                Ok(false)
+            }
         }
-        Ok(())
     }
 }

@@ -142,7 +142,9 @@ impl Upkeep<'_> {
         if self.sync.left().is_zero() && record.is_whole() {
             self.keep_synced(record, class, last).await;
         } else if until_refresh.is_zero() {
-            self.keep_fresh(record, class, Fetch { asked: now.1, ..last }).await;
+            // Whoever asks for a refresh also wants the Secrets put right, whether or not the files change.
+            let is_unsynced = last.is_unsynced || last.asked != now.1;
+            self.keep_fresh(record, class, Fetch { asked: now.1, is_unsynced, ..last }).await;
         } else {
             return if record.is_whole() { until_refresh.min(self.sync.left()) } else { until_refresh };
         }
@@ -154,11 +156,11 @@ impl Upkeep<'_> {
         let handover = self.handovers.borrow().clone();
         let refreshed = async {
             let fetched = self.outside.providers.fetch(class, &handover, self.slot, record).await?;
-            let has_new_versions = fetched.objects != last.objects;
+            let needs_sync = fetched.objects != last.objects || last.is_unsynced;
             let mut record = record.clone();
             record.fetch = Some(Fetch { at: Timestamp::now(), objects: fetched.objects, ..last });
             let provided = self.slot.provide(record, fetched.files, fetched.wants_links);
-            Ok(provided.await.map_err(write_failed)? || has_new_versions)
+            Ok(provided.await.map_err(write_failed)? || needs_sync)
         };
         let outcome = match refreshed.await {
             Ok(false) => {
@@ -182,12 +184,18 @@ impl Upkeep<'_> {
 
     async fn keep_synced(&mut self, record: &Record, class: &Class, last: Fetch) {
         let synced = async {
+            let mut owed = Vec::new();
             if !class.secrets.is_empty() {
                 let files = self.slot.read_provided(None).await.map_err(write_failed)?;
-                self.outside.sync_secrets(record, class, &files, last.is_unsynced).await?;
+                owed = self
+                    .outside
+                    .sync_secrets(record, class, &files, |name| last.is_unsynced || last.owed.contains(name))
+                    .await?;
             }
-            if last.is_unsynced {
-                let note = |record: &mut Record| record.fetch.get_or_insert_default().is_unsynced = false;
+            if last.is_unsynced || owed != last.owed {
+                let note = |record: &mut Record| {
+                    record.fetch = Some(Fetch { is_unsynced: false, owed, ..record.fetch.take().unwrap_or_default() })
+                };
                 self.slot.amend(note).await.map_err(write_failed)?;
             }
             // An adopted volume's versions are known only to the status that its first driver wrote.
@@ -195,7 +203,7 @@ impl Upkeep<'_> {
                 return Ok(());
             }
             let status = Part::Status { target_path: self.slot.path().display().to_string(), objects: last.objects };
-            self.outside.sync(record, class, status).await
+            self.outside.sync(record, class, status).await.map(drop)
         };
         match synced.await {
             Ok(()) => self.sync = Schedule { not_before: Instant::now() + self.outside.check_every, ..Schedule::new() },

@@ -74,6 +74,8 @@ pub struct Fetch {
     pub objects: std::collections::BTreeMap<String, String>,
     /// The files have changed, and their Secrets have not followed yet.
     pub is_unsynced: bool,
+    /// The Secrets that were refused when they should have followed, and are still owed these files.
+    pub owed: Vec<ObjectName>,
 }
 
 impl Record {

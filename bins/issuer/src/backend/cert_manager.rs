@@ -7,7 +7,13 @@ mod progress;
 mod request;
 mod times;
 
-use std::sync::OnceLock;
+use std::{
+    collections::HashMap,
+    sync::OnceLock,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
@@ -42,7 +48,12 @@ pub struct Certificates {
     /// Started by the first certManager class, so that other clusters are not polled for a missing CRD.
     watched: OnceLock<Watched>,
     started: CancellationToken,
+    /// Recent writes and their outcomes, by what was asked and what was there.
+    asked: Mutex<HashMap<String, (Instant, Result<(), Notice>)>>,
 }
+
+/// A waiting mount asks every second, and the same write would change nothing.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(15);
 
 /// Only the objects with our label, which cert-manager passes on from a Certificate.
 pub struct Watched {
@@ -53,7 +64,12 @@ pub struct Watched {
 
 impl Certificates {
     pub fn new(client: &Client) -> Self {
-        Self { client: client.clone(), watched: OnceLock::new(), started: CancellationToken::new() }
+        Self {
+            client: client.clone(),
+            watched: OnceLock::new(),
+            started: CancellationToken::new(),
+            asked: Mutex::default(),
+        }
     }
 
     pub async fn deliver(&self, settings: &CertManager, mut order: Order<'_>) -> Result<Content, Verdict> {
@@ -69,7 +85,7 @@ impl Certificates {
             Err(NotYet::Signing(cause)) => return Err(order.in_progress(cause)),
             Err(NotYet::Unasked(cause)) => {
                 if !order.pod.is_deleting {
-                    self.ask(&request).await.map_err(Verdict::Waiting)?;
+                    self.ask_once(&request, certificate.as_deref()).await.map_err(Verdict::Waiting)?;
                 }
                 return Err(order.in_progress(cause));
             }
@@ -151,6 +167,23 @@ impl Certificates {
             }
         }
         Ok(watched)
+    }
+
+    async fn ask_once(&self, request: &Request<'_>, stored: Option<&Certificate>) -> Result<(), Notice> {
+        let id = format!(
+            "{} {} {:?}",
+            request.key,
+            request.digest(),
+            stored.map(|it| (&it.metadata.uid, it.metadata.generation))
+        );
+        if let Some((_, outcome)) = self.asked.lock().get(&id).filter(|(at, _)| at.elapsed() < ASK_AGAIN_AFTER) {
+            return outcome.clone();
+        }
+        let outcome = self.ask(request).await;
+        let mut asked = self.asked.lock();
+        asked.retain(|_, (at, _)| at.elapsed() < ASK_AGAIN_AFTER);
+        asked.insert(id, (Instant::now(), outcome.clone()));
+        outcome
     }
 
     /// Writes the Certificate, unless that would take over something of someone else's.

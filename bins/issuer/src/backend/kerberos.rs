@@ -43,6 +43,14 @@ impl Keytabs {
     }
 
     pub async fn deliver(&self, settings: &Kerberos, order: Order<'_>) -> Result<Content, Verdict> {
+        if let Some(name) = order.names.iter().find(|name| {
+            is_another_namespaces(&name.to_string(), order.pod.id.namespace.as_str(), &order.domain.to_string())
+        }) {
+            let cause = format_args!(
+                "{name} is a name in another namespace, whose keys this Pod may not have: correct the listener's address"
+            );
+            return Err(Verdict::Refused(Notice::new("NotAllowed", cause)));
+        }
         let principals = settings.principals(&order.options, &order.names).map_err(Verdict::Refused)?;
         let config = settings.config(order.domain).to_string();
         let revision = order.revision(&config);
@@ -144,4 +152,23 @@ impl Keytabs {
 
 fn unusable(field: &str, secret: &Key, fault: &str) -> Notice {
     Notice::new("WaitingForSecret", format_args!("Secret {secret}, the class's {field}, {fault}"))
+}
+
+/// A principal's keys are shared and never expire, and a listener's host name could be anyone's.
+fn is_another_namespaces(host: &str, namespace: &str, domain: &str) -> bool {
+    let host = host.to_ascii_lowercase();
+    let within = host.strip_suffix(&format!(".svc.{domain}")).or(host.strip_suffix(".svc"));
+    within.is_some_and(|within| within.rsplit('.').next() != Some(namespace))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_its_own_namespaces_service_names_are_a_pods() {
+        let hosts = ["nn.a.svc.cluster.local", "lb.example", "NN.Prod.svc.cluster.local", "a.prod.svc"];
+        assert_eq!(
+            hosts.map(|host| super::is_another_namespaces(host, "a", "cluster.local")),
+            [false, false, true, true]
+        );
+    }
 }

@@ -80,7 +80,9 @@ pub fn reset(user: &User, password: &Password) -> Zeroizing<String> {
         line("dn", &user.name),
         "changetype: modify\nreplace: unicodePwd\n".to_owned(),
         password_line(password),
-        format!("-\nreplace: {STAMP}\n"),
+        // Not `replace`: this fails if another replica was first, whose key version would otherwise go stale.
+        user.stamp.as_ref().map(|old| format!("-\ndelete: {STAMP}\n{}", line(STAMP, old))).unwrap_or_default(),
+        format!("-\nadd: {STAMP}\n"),
         password.stamp().map(|stamp| line(STAMP, stamp)).unwrap_or_default(),
     ];
     Zeroizing::new(lines).concat().into()

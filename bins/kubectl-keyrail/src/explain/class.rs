@@ -38,9 +38,16 @@ pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, options: &Opti
         let fix = match &class.spec.backend {
             Backend::AutoTls(it) if unready.reason == "WaitingForCa" => {
                 let (namespace, secret) = (&it.ca.secret.namespace, &it.ca.secret.name);
-                format!(
-                    "kubectl -n {namespace} create secret tls {secret} --cert=CA.crt --key=CA.key --dry-run=client -o yaml | kubectl apply -f -"
-                )
+                match (
+                    cluster.call(cluster.within::<Secret>(namespace).get_metadata_opt(secret)).await,
+                    it.ca.auto_generate,
+                ) {
+                    (Ok(None), false) => {
+                        format!("kubectl -n {namespace} create secret tls {secret} --cert=CA.crt --key=CA.key")
+                    }
+                    (Ok(None), true) => format!("kubectl create namespace {namespace}"),
+                    _ => format!("kubectl -n {namespace} edit secret {secret}"),
+                }
             }
             _ => edit_class,
         };

@@ -16,6 +16,7 @@ use crate::{
 };
 
 const MAX_PODS: u32 = 50;
+const TIME_TO_FINALIZE: SignedDuration = SignedDuration::from_secs(10);
 
 /// The timestamp is the end of the grace period, not its start.
 pub fn deleted_at(metadata: &ObjectMeta) -> Option<Timestamp> {
@@ -42,12 +43,16 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
     let claims = cluster
         .list(cluster.within::<PersistentVolumeClaim>(name.as_str()), ListParams::default().limit(MAX_PODS))
         .await?;
-    let is_protection = |finalizer: &String| finalizer == "kubernetes.io/pvc-protection";
-    steps.extend(claims.iter().map(|claim| match claim.finalizers().iter().all(is_protection) {
-        true => {
-            Finding::new(format_args!("pvc/{}", claim.name_any()), State::Waiting, "it goes after the Pod that uses it")
+    let has_pods = !steps.is_empty();
+    steps.extend(claims.iter().map(|claim| {
+        match claim.finalizers().iter().find(|it| *it != "kubernetes.io/pvc-protection") {
+            Some(finalizer) if !has_pods && is_overdue(&claim.metadata) => finalized("pvc", &claim.metadata, finalizer),
+            _ => Finding::new(
+                format_args!("pvc/{}", claim.name_any()),
+                State::Waiting,
+                "it goes after the Pod that uses it",
+            ),
         }
-        false => finalized("pvc", &claim.metadata),
     }));
     for condition in namespace.status.and_then(|status| status.conditions).unwrap_or_default() {
         let message = condition.message.unwrap_or_default();
@@ -73,10 +78,11 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
     {
         return Finding::new(subject, State::Waiting, format_args!("its grace period ends {}", output::relative(ends)));
     }
-    if !pod.finalizers().is_empty() {
-        return finalized("pod", &pod.metadata);
+    let has_ended = pod.metadata.deletion_grace_period_seconds == Some(0);
+    if let Some(finalizer) = pod.finalizers().first().filter(|_| has_ended && is_overdue(&pod.metadata)) {
+        return finalized("pod", &pod.metadata, finalizer);
     }
-    let driver = match node_of(pod) {
+    let driver = match node_of(pod).filter(|_| !has_ended) {
         Some(node) => driver_on(cluster, node, DRIVER).await.ok().filter(|driver| driver.state == State::Stuck),
         None => None,
     };
@@ -90,14 +96,18 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
     }
 }
 
-fn finalized(kind: &str, metadata: &ObjectMeta) -> Finding {
+fn is_overdue(metadata: &ObjectMeta) -> bool {
+    metadata.deletion_timestamp.as_ref().is_some_and(|time| time.0.duration_until(Timestamp::now()) > TIME_TO_FINALIZE)
+}
+
+fn finalized(kind: &str, metadata: &ObjectMeta, finalizer: &str) -> Finding {
     let (namespace, name) =
         (metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default());
-    let cause = format!(
-        "the controller of {} has not let go of it. If that is gone for good:",
-        metadata.finalizers.clone().unwrap_or_default().join(", ")
-    );
-    let fix =
-        format!(r#"kubectl -n {namespace} patch {kind} {name} --type=merge -p '{{"metadata":{{"finalizers":null}}}}'"#);
-    Finding::stuck(format_args!("{kind}/{name}"), cause, fix)
+    let cause = format!("the controller of {finalizer} has not let go of it. Only if that is gone for good:");
+    let patch = serde_json::json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}});
+    Finding::stuck(
+        format_args!("{kind}/{name}"),
+        cause,
+        format_args!("kubectl -n {namespace} patch {kind} {name} -p '{patch}'"),
+    )
 }

@@ -11,7 +11,7 @@ use keyrail_api::{
     pod::{PodFacts, PodVolume},
 };
 use keyrail_kube::CallError;
-use keyrail_volume::options::Options;
+use keyrail_volume::{DRIVER, options::Options};
 use kube::{CustomResourceExt, ResourceExt, core::PartialObjectMeta};
 
 use crate::{
@@ -68,20 +68,23 @@ pub async fn gate(cluster: &Cluster, pod: &Pod) -> Looked {
         return Ok(Finding::new("gate", State::Ok, "not held"));
     };
     let namespace = pod.namespace().unwrap_or_default();
-    for need in References::of(spec).needs {
-        if let Some(fault) = unmet(cluster, &namespace, &need).await? {
+    let references = References::of(spec);
+    // A Secret may be one that the Pod's own provider volume will sync, which the gate's message takes into account.
+    let said = condition(pod, gate::POD_CONDITION).unwrap_or_default().1;
+    let counts = |need: &&Need| {
+        references.providers.is_empty()
+            || need.kind != Kind::Secret
+            || said.contains(&format!("{namespace}/{} ", need.name))
+    };
+    for need in references.needs.iter().filter(counts) {
+        // For a user who may not read Secrets, that message is the answer too.
+        if let Ok(Some(fault)) = unmet(cluster, &namespace, need).await {
             return Ok(fault);
         }
     }
     // What is left is a class, which has its own step, or a CreationGate's need, which only the gate knows.
-    let held = || {
-        Finding::new(
-            "gate",
-            State::Waiting,
-            format_args!("held: {}", condition(pod, gate::POD_CONDITION).unwrap_or_default().1),
-        )
-    };
-    Ok(down(cluster, "gate", "cluster-gate").await?.unwrap_or_else(held))
+    let held = || Finding::new("gate", State::Waiting, format_args!("held: {said}"));
+    Ok(down(cluster, "gate", "cluster-gate").await.ok().flatten().unwrap_or_else(held))
 }
 
 async fn unmet(cluster: &Cluster, namespace: &str, need: &Need) -> Result<Option<Finding>, CallError> {
@@ -119,7 +122,7 @@ async fn unmet(cluster: &Cluster, namespace: &str, need: &Need) -> Result<Option
     })
 }
 
-pub async fn claim(cluster: &Cluster, pod: &PodFacts, volume: &PodVolume) -> Looked {
+pub async fn claim(cluster: &Cluster, object: &Pod, pod: &PodFacts, volume: &PodVolume) -> Looked {
     let Some(name) = pod.claims.get(&volume.name) else {
         return Ok(Finding::new("claim", State::Ok, "an inline volume has none"));
     };
@@ -134,22 +137,40 @@ pub async fn claim(cluster: &Cluster, pod: &PodFacts, volume: &PodVolume) -> Loo
     };
     let spec = claim.spec.clone().unwrap_or_default();
     if claim.owner_references().iter().all(|owner| owner.uid != pod.id.uid.as_str()) {
-        return Ok(Finding::stuck(
-            "claim",
-            format_args!("the claim {name} is not this Pod's"),
-            format_args!("kubectl -n {namespace} delete pvc {name}"),
-        ));
-    }
-    if let Some(bound) = spec.volume_name.filter(|bound| !bound.is_empty()) {
-        return Ok(Finding::new("claim", State::Ok, format_args!("{name} is bound to {bound}")));
+        // Kubernetes removes a predecessor's claim by itself. Any other may hold someone's data.
+        return Ok(
+            match claim.owner_references().iter().any(|owner| owner.kind == "Pod" && owner.name == pod.id.name.as_str())
+            {
+                true => Finding::new(
+                    "claim",
+                    State::Waiting,
+                    format_args!("the claim {name} of the Pod before is still going"),
+                ),
+                false => Finding::stuck(
+                    "claim",
+                    format_args!("another claim has the name {name}: rename the volume"),
+                    edit(object),
+                ),
+            },
+        );
     }
     let storage = spec.storage_class_name.unwrap_or_default();
-    if storage.is_empty() || cluster.get(cluster.all::<StorageClass>(), &storage).await?.is_none() {
-        return Ok(Finding::stuck(
-            "claim",
-            format_args!("its StorageClass {storage:?} does not exist: name secrets.stackable.tech"),
-            "kubectl get storageclasses",
-        ));
+    let class = if storage.is_empty() { None } else { cluster.get(cluster.all::<StorageClass>(), &storage).await? };
+    match (class, spec.volume_name.filter(|bound| !bound.is_empty())) {
+        (Some(class), _) if class.provisioner != DRIVER => {
+            let cause =
+                format_args!("its StorageClass {storage} is another driver's, which gives it no secret: name {DRIVER}");
+            return Ok(Finding::stuck("claim", cause, edit(object)));
+        }
+        (_, Some(bound)) => return Ok(Finding::new("claim", State::Ok, format_args!("{name} is bound to {bound}"))),
+        (None, None) => {
+            return Ok(Finding::stuck(
+                "claim",
+                format_args!("its StorageClass {storage:?} does not exist: name {DRIVER}"),
+                "kubectl get storageclasses",
+            ));
+        }
+        (Some(_), None) => {}
     }
     let unbound = || Finding::new("claim", State::Waiting, format_args!("{name} is not bound yet"));
     Ok(down(cluster, "claim", "provisioner").await?.unwrap_or_else(unbound))

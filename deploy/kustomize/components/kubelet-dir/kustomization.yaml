@@ -5,12 +5,20 @@ patches:
   - target: {kind: DaemonSet, name: csi-node}
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: KEYRAIL_KUBELET_DIR, value: /var/lib/k0s/kubelet}}
-      - {op: test, path: /spec/template/spec/volumes/0/name, value: pods}
-      - {op: replace, path: /spec/template/spec/volumes/0/hostPath/path, value: /var/lib/k0s/kubelet/pods}
+      - {op: test, path: /spec/template/spec/containers/0/volumeMounts/0/name, value: pods}
       - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/0/mountPath, value: /var/lib/k0s/kubelet/pods}
-      - {op: test, path: /spec/template/spec/volumes/1/name, value: plugin}
-      - {op: replace, path: /spec/template/spec/volumes/1/hostPath/path, value: /var/lib/k0s/kubelet/plugins/secrets.stackable.tech}
+      - {op: test, path: /spec/template/spec/containers/0/volumeMounts/1/name, value: plugin}
       - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/1/mountPath, value: /var/lib/k0s/kubelet/plugins/secrets.stackable.tech}
-      - {op: test, path: /spec/template/spec/volumes/2/name, value: registry}
-      - {op: replace, path: /spec/template/spec/volumes/2/hostPath/path, value: /var/lib/k0s/kubelet/plugins_registry}
+      - {op: test, path: /spec/template/spec/containers/0/volumeMounts/2/name, value: registry}
       - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/2/mountPath, value: /var/lib/k0s/kubelet/plugins_registry}
+  - patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: csi-node, namespace: keyrail-system}
+      spec:
+        template:
+          spec:
+            volumes:
+              - {name: pods, hostPath: {path: /var/lib/k0s/kubelet/pods}}
+              - {name: plugin, hostPath: {path: /var/lib/k0s/kubelet/plugins/secrets.stackable.tech}}
+              - {name: registry, hostPath: {path: /var/lib/k0s/kubelet/plugins_registry}}

@@ -128,7 +128,7 @@ proptest::proptest! {
     ) {
         match with(key, &value) {
             Ok(options) => {
-                let cap = Cap { longest: duration::DAY, set_by: String::new() };
+                let cap = Cap { longest: DAY, set_by: String::new() };
                 proptest::prop_assert!(options.lifetime.grant(&cap, 0.5).ok().is_none_or(|it| it.restart_after <= it.valid_for));
             }
             Err(faults) => proptest::prop_assert!(faults.to_string().contains(key)),

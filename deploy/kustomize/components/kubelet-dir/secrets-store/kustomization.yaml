@@ -4,6 +4,14 @@ kind: Component
 patches:
   - target: {kind: DaemonSet, name: csi-node}
     patch: |
-      - {op: test, path: /spec/template/spec/volumes/5/name, value: store-plugin}
-      - {op: replace, path: /spec/template/spec/volumes/5/hostPath/path, value: /var/lib/k0s/kubelet/plugins/secrets-store.csi.k8s.io}
+      - {op: test, path: /spec/template/spec/containers/0/volumeMounts/5/name, value: store-plugin}
       - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/5/mountPath, value: /var/lib/k0s/kubelet/plugins/secrets-store.csi.k8s.io}
+  - patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: csi-node, namespace: keyrail-system}
+      spec:
+        template:
+          spec:
+            volumes:
+              - {name: store-plugin, hostPath: {path: /var/lib/k0s/kubelet/plugins/secrets-store.csi.k8s.io}}
