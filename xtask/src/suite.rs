@@ -2,9 +2,9 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::cluster::Cluster;
 use crate::cluster::node::Node;
@@ -18,12 +18,21 @@ struct Stage {
     threads: u8,
 }
 
+impl Stage {
+    fn judge(&self, status: ExitStatus) -> Result<()> {
+        ensure!(status.success(), "the `{}` tests failed ({status})", self.name);
+        Ok(())
+    }
+}
+
 const SOCKET: Stage = Stage { name: "socket", threads: 4 };
 const KUBELET: Stage = Stage { name: "kubelet", threads: 4 };
 const GATE: Stage = Stage { name: "gate", threads: 4 };
 /// Mostly idle: one of them waits for the kubelet to give up on a mount.
 const BACKENDS: Stage = Stage { name: "backends", threads: 4 };
 const STORE: Stage = Stage { name: "store", threads: 4 };
+const LONGEVITY: Stage = Stage { name: "longevity", threads: 1 };
+const CONTROL: Stage = Stage { name: "control", threads: 1 };
 /// Last and one at a time, because these stop and freeze what the others need.
 const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
 
@@ -64,9 +73,10 @@ impl Suite<'_> {
         let was_running = cluster.is_running();
         let up = cluster.up(Profile::Debug);
         if up.is_ok() {
-            for stage in [SOCKET, KUBELET, BACKENDS, GATE, STORE, OUTAGE] {
-                self.run_stage(&stage, |dir, binary| cluster.command(Node::Node1, dir, binary));
-            }
+            let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
+            self.run_beside(&BACKENDS, &[SOCKET, KUBELET, GATE, STORE], command);
+            self.run_beside(&LONGEVITY, &[CONTROL], command);
+            self.run_stage(&OUTAGE, command);
         }
         let down = if was_running { Ok(()) } else { cluster.down() };
         up.and(down)
@@ -78,21 +88,33 @@ impl Suite<'_> {
         Ok(())
     }
 
+    /// Runs `stages` one by one, and meanwhile `idle`, which mostly waits. Its output comes last.
+    fn run_beside(&mut self, idle: &Stage, stages: &[Stage], command: impl Fn(&Path, &Path) -> Result<Command> + Copy) {
+        let prepared = self.prepare(idle, command);
+        let waiting = std::thread::spawn(|| anyhow::Ok(prepared?.output()?));
+        stages.iter().for_each(|stage| self.run_stage(stage, command));
+        eprintln!("\nWaiting for the `{}` tests", idle.name);
+        let output = waiting.join().unwrap_or_else(|_| Err(anyhow!("their thread failed")));
+        let outcome = output.and_then(|output| {
+            eprint!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+            idle.judge(output.status)
+        });
+        self.record(idle.name, outcome);
+    }
+
     fn run_stage(&mut self, stage: &Stage, command: impl Fn(&Path, &Path) -> Result<Command>) {
         eprintln!("\nRunning the `{}` tests", stage.name);
-        let binary = self.binaries.iter().find(|binary| binary.name == stage.name);
-        let binary = binary.with_context(|| format!("the e2e crate has no test `{}`", stage.name));
-        let outcome = binary.and_then(|binary| {
-            // As a variable, so that a `--test-threads` among the user's arguments overrides it.
-            let status = command(&self.dir, &binary.path)?
-                .env("RUST_TEST_THREADS", stage.threads.to_string())
-                .arg("--ignored")
-                .args(self.filters)
-                .status()?;
-            ensure!(status.success(), "the `{}` tests failed ({status})", stage.name);
-            Ok(())
-        });
+        let outcome = self.prepare(stage, command).and_then(|mut command| stage.judge(command.status()?));
         self.record(stage.name, outcome);
+    }
+
+    fn prepare(&self, stage: &Stage, command: impl Fn(&Path, &Path) -> Result<Command>) -> Result<Command> {
+        let binary = self.binaries.iter().find(|binary| binary.name == stage.name);
+        let mut command =
+            command(&self.dir, &binary.with_context(|| format!("the e2e crate has no test `{}`", stage.name))?.path)?;
+        // As a variable, so that a `--test-threads` among the user's arguments overrides it.
+        command.env("RUST_TEST_THREADS", stage.threads.to_string()).arg("--ignored").args(self.filters);
+        Ok(command)
     }
 
     fn record(&mut self, name: &'static str, outcome: Result<()>) {

@@ -53,7 +53,7 @@ impl Publisher {
                 failure.notice().inspect(|notice| call.tell(notice));
             }
         }
-        self.metrics.finished(outcome.as_ref().map_or_else(Failure::metric_label, |how| how), started);
+        self.metrics.finished(outcome.as_ref().copied().unwrap_or_else(Failure::metric_label), started);
         outcome.map(drop)
     }
 }

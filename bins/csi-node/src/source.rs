@@ -105,7 +105,7 @@ impl Source {
                 self.provide_key(order, key_type).await.map_err(NotServed::Refused)?;
             }
             match self.ask(order, &self.question(order, pod_is_deleting)?).await? {
-                Verdict::Issued(content) => return Ok(Material { content, key: order.key.take() }),
+                Verdict::Issued(content) => return Ok(Material { content: *content, key: order.key.take() }),
                 Verdict::NeedsKey(needed) => key_type = Some(needed),
                 _ => break,
             }

@@ -71,7 +71,8 @@ impl Desk {
     }
 
     pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
-        let verdict = self.decide(&question).await.map_or_else(|verdict| verdict, Verdict::Issued);
+        let verdict =
+            self.decide(&question).await.map_or_else(|verdict| verdict, |content| Verdict::Issued(content.into()));
         let (pod, volume) = (&question.pod, &question.volume);
         let outcome = match &verdict {
             Verdict::Issued(_) => {

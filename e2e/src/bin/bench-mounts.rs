@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use futures::{StreamExt, future::join_all};
 use k8s_openapi::api::core::v1::Pod;
@@ -244,8 +244,9 @@ async fn until_running(sandbox: &Sandbox, count: usize) {
 
 async fn until_keys_are_ready(sandbox: &Sandbox) {
     let csi_node = Workload::new(&sandbox.cluster, "csi-node");
-    let is_stocked =
-        async || Ok(anyhow::ensure!(csi_node.metric("keyrail_ready_keys").await.iter().all(|keys| *keys >= 128.0)));
+    let is_stocked = async || {
+        csi_node.metric("keyrail_ready_keys").await.iter().all(|keys| *keys >= 128.0).then_some(()).context("not yet")
+    };
     eventually_within(LONG, "the nodes' keys", is_stocked).await;
 }
 

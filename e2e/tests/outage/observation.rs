@@ -35,9 +35,7 @@ async fn doctor_is_content_until_the_kubelet_directory_is_wrong() {
         assert!(table.contains(words), "{words} is not in {table}");
     }
     let csi_node = Workload::new(&Cluster::as_admin().await, "csi-node");
-    csi_node
-        .set_variable("KEYRAIL_KUBELET_DIR", Some("/var/lib/kubelet/plugins/secrets.stackable.tech/elsewhere"))
-        .await;
+    csi_node.set_variable("KEYRAIL_KUBELET_DIR", Some("/dev/shm/kubelet")).await;
     plugin::until_doctor_finds("node/", "--kubelet-dir").await;
     csi_node.set_variable("KEYRAIL_KUBELET_DIR", None).await;
     csi_node.until_settled().await;

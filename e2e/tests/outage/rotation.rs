@@ -4,14 +4,13 @@ use std::collections::HashSet;
 
 use jiff::Timestamp;
 use keyrail_e2e::{
-    PodSpec, SYSTEM, Sandbox, Workload, eventually,
+    OldClient, PodSpec, SYSTEM, Sandbox, Workload, eventually,
     kinds::{OLD_CLASS, POD},
     name, unique, until,
 };
 use keyrail_pki::Certificate;
 
-use crate::conversion::{OldClient, WEBHOOK};
-
+const WEBHOOK: &str = "conversion-webhook";
 const LIFETIME: &str = "KEYRAIL_INTERNAL_LIFETIME";
 const ROTATED: [(&str, &str); 5] = [
     ("bus-csi-node", "identity.pem"),

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;
 
+#[allow(clippy::duplicated_attributes, reason = "each column has a type")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "secrets.stackable.tech", version = "v1alpha1", kind = "TrustStore", namespaced)]
 #[kube(status = "TrustStoreStatus", doc = "Keeps what a SecretClass trusts in a ConfigMap or Secret of the same name.")]

@@ -37,6 +37,8 @@ pub enum ConnectError {
     Client(#[from] async_nats::ConnectError),
 }
 
+type Labels = [(&'static str, &'static str); 2];
+
 /// A connection to NATS that keeps itself up.
 #[derive(Clone)]
 pub struct Bus {
@@ -45,7 +47,7 @@ pub struct Bus {
     pub(crate) credentials: PathBuf,
     connected: Check,
     connections: watch::Sender<()>,
-    pub(crate) questions: Family<[(&'static str, &'static str); 2], Histogram, fn() -> Histogram>,
+    pub(crate) questions: Family<Labels, Histogram, fn() -> Histogram>,
 }
 
 impl Bus {

@@ -58,7 +58,7 @@ impl Question for Issue {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Verdict {
-    Issued(Content),
+    Issued(Box<Content>),
     /// Ask again with a public key of this type.
     NeedsKey(KeyType),
     /// Ask again for a throwaway certificate.

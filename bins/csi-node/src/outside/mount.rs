@@ -84,7 +84,7 @@ impl Call {
                 failure.notice().inspect(|notice| self.tell(notice));
             }
         }
-        self.outside.node.metrics.finished(outcome.as_ref().map_or_else(Failure::metric_label, |how| how), started);
+        self.outside.node.metrics.finished(outcome.as_ref().copied().unwrap_or_else(Failure::metric_label), started);
         outcome.map(drop)
     }
 

@@ -49,8 +49,10 @@ pub struct Certificates {
     watched: OnceLock<Watched>,
     started: CancellationToken,
     /// Recent writes and their outcomes, by what was asked and what was there.
-    asked: Mutex<HashMap<String, (Instant, Result<(), Notice>)>>,
+    asked: Mutex<HashMap<String, Asked>>,
 }
+
+type Asked = (Instant, Result<(), Notice>);
 
 /// A waiting mount asks every second, and the same write would change nothing.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(15);

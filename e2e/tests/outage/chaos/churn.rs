@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use anyhow::ensure;
+use anyhow::Context;
 use keyrail_e2e::{
     Objects, PodSpec, Sandbox, Starts, eventually, eventually_within, is_ready,
     kinds::{NAMESPACE, POD, POD_LISTENERS},
@@ -50,7 +50,7 @@ pub async fn run(sandbox: &Sandbox, shared: &Starts, seed: u64, is_over: &Cell<b
                 let listeners = json!({"spec": {"listeners": {"listener": listener}}});
                 create(&cluster.within(&namespace, POD_LISTENERS), &format!("pod-{}", uid(&created)), &listeners).await;
                 eventually_within(TO_START, &format!("{namespace}/{} to start", pod.name), async || {
-                    Ok(ensure!(is_ready(&pods.try_get(&pod.name).await?)))
+                    is_ready(&pods.try_get(&pod.name).await?).then_some(()).context("it is not ready")
                 })
                 .await;
             }
@@ -60,7 +60,13 @@ pub async fn run(sandbox: &Sandbox, shared: &Starts, seed: u64, is_over: &Cell<b
         })
         .await;
         let is_gone = async || {
-            Ok(ensure!(cluster.all(NAMESPACE).try_get(&namespace).await.is_err_and(|error| error.is_not_found())))
+            cluster
+                .all(NAMESPACE)
+                .try_get(&namespace)
+                .await
+                .err()
+                .filter(|error| error.is_not_found())
+                .context("it is still there")
         };
         eventually_within(TO_START, &format!("{namespace} to go"), is_gone).await;
     }

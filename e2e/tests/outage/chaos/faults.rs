@@ -42,7 +42,7 @@ pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
             eventually("its replacement", async || Ok(pods.try_delete(&target, &Default::default()).await?)).await;
         } else {
             eventually("it to be back", async || {
-                Ok(anyhow::ensure!(daemon(&target) != process && pods.try_list(&ours).await.is_ok()))
+                pods.try_list(&ours).await.ok().filter(|_| daemon(&target) != process).context("it is not")
             })
             .await;
         }

@@ -3,43 +3,15 @@
 use std::{process::Command, time::Instant};
 
 use keyrail_e2e::{
-    Cluster, Frozen, PodSpec, SYSTEM, Sandbox, Workload, audit, eventually,
+    Cluster, Frozen, OldClient, PodSpec, SYSTEM, Sandbox, Workload, audit, eventually,
     kinds::{CLASS, CRD, LEASE, OLD_CLASS, POD, SECRET},
     kubectl, name, output, text, unique, until,
 };
-use kube::api::ListParams;
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
-use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
 
-pub const WEBHOOK: &str = "conversion-webhook";
+const WEBHOOK: &str = "conversion-webhook";
 const CLASSES: &str = "secretclasses.secrets.stackable.tech";
-
-/// Reads `v1alpha1` again and again, with no retry, until it is finished.
-pub struct OldClient(CancellationToken, JoinHandle<usize>);
-
-impl OldClient {
-    pub fn start(cluster: &Cluster) -> Self {
-        let (classes, stop) = (cluster.all(OLD_CLASS), CancellationToken::new());
-        let stopped = stop.clone();
-        let reading = async move {
-            let (mut reads, mut pace) = (0, tokio::time::interval(std::time::Duration::from_millis(40)));
-            while stopped.run_until_cancelled(pace.tick()).await.is_some() {
-                classes.get("tls").await;
-                assert!(!classes.try_list(&ListParams::default().limit(500)).await.unwrap().is_empty());
-                reads += 2;
-            }
-            reads
-        };
-        Self(stop, tokio::spawn(reading))
-    }
-
-    pub async fn finish_without_error(self) {
-        self.0.cancel();
-        eprintln!("{} reads of v1alpha1, and no error", self.1.await.unwrap());
-    }
-}
 
 async fn bundle(cluster: &Cluster) -> Value {
     cluster.all(CRD).get(CLASSES).await["spec"]["conversion"]["webhook"]["clientConfig"]["caBundle"].take()

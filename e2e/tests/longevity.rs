@@ -1,4 +1,5 @@
 //! Pods talk mutual TLS while their certificates, their CA and Keyrail itself are replaced under them.
+#![cfg(test)]
 
 use std::{collections::HashSet, fs};
 
