@@ -26,7 +26,7 @@ const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
 pub fn export(workspace: &Workspace) -> Result<()> {
     let tools = Tools::of(workspace);
     tools.provide(&[catalog::IMAGES])?;
-    let binaries = workspace.build(Profile::Release)?;
+    let binaries = workspace.build_only(Profile::Release, &workspace.servers())?;
     let version = env!("CARGO_PKG_VERSION");
     let mut pushes = Vec::new();
     for name in workspace.servers() {

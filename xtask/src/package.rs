@@ -9,15 +9,17 @@ use crate::command::Run;
 use crate::workspace::{Profile, Workspace};
 use crate::{files, image};
 
+const PLUGIN: &str = "kubectl-keyrail";
+
 pub fn write(workspace: &Workspace) -> Result<()> {
-    let (binaries, directory) = (workspace.build(Profile::Release)?, workspace.target.join("package"));
-    let name =
-        format!("kubectl-keyrail-{}-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), env::consts::OS, env::consts::ARCH);
+    let binaries = workspace.build_only(Profile::Release, &[PLUGIN.to_owned()])?;
+    let directory = workspace.target.join("package");
+    let name = format!("{PLUGIN}-{}-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), env::consts::OS, env::consts::ARCH);
     let archive = directory.join(&name);
     files::create_dir(&directory)?;
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "-czf"]).arg(&archive);
-    tar.arg("-C").arg(binaries).arg("kubectl-keyrail").arg("-C").arg(&workspace.root).arg("LICENSE").run()?;
+    tar.arg("-C").arg(binaries).arg(PLUGIN).arg("-C").arg(&workspace.root).arg("LICENSE").run()?;
     let digest = image::sha256(&fs::read(&archive)?);
     files::write(
         &archive.with_added_extension("sha256"),

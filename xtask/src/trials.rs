@@ -49,8 +49,9 @@ pub fn upgrade(workspace: &Workspace, commit: &str) -> Result<()> {
         .run()?;
     // Touched, because Cargo would take files from before its last build for unchanged.
     Command::new("tar").args(["--touch", "-xf"]).arg(archive).arg("-C").arg(&earlier.root).run()?;
-    let (binaries, ours) = (earlier.build(Profile::Debug)?, workspace.servers());
+    let ours = workspace.servers();
     let names: Vec<_> = earlier.servers().into_iter().filter(|name| ours.contains(name)).collect();
+    let binaries = earlier.build_only(Profile::Debug, &names)?;
     on_cluster(workspace, Profile::Debug, |cluster| {
         cluster.load_servers(&binaries, &names, "earlier")?;
         outage_test(workspace, cluster, "rollout::")?.env("KEYRAIL_E2E_EARLIER", names.join(",")).run()

@@ -51,12 +51,21 @@ impl Workspace {
 
     /// Builds every binary, and returns the directory that holds them.
     pub fn build(&self, profile: Profile) -> Result<PathBuf> {
+        self.build_targets(profile, ["--bins".to_owned()])
+    }
+
+    /// The same for some binaries, because each takes minutes to link in a release build.
+    pub fn build_only(&self, profile: Profile, names: &[String]) -> Result<PathBuf> {
+        self.build_targets(profile, names.iter().map(|name| format!("--bin={name}")))
+    }
+
+    fn build_targets(&self, profile: Profile, targets: impl IntoIterator<Item = String>) -> Result<PathBuf> {
         let (cargo_profile, directory) = match profile {
             Profile::Debug => ("dev", "debug"),
             Profile::Release => ("release", "release"),
         };
         let mut build = cargo();
-        build.current_dir(&self.root).args(["build", "--workspace", "--bins", "--profile", cargo_profile]);
+        build.current_dir(&self.root).args(["build", "--workspace", "--profile", cargo_profile]).args(targets);
         build.arg("--target-dir").arg(&self.target).run()?;
         Ok(self.target.join(directory))
     }
