@@ -70,6 +70,8 @@ impl Cluster {
         };
         config.auth_info.impersonate = flags.as_user.or(config.auth_info.impersonate);
         config.auth_info.impersonate_groups.get_or_insert_default().extend(flags.as_group);
+        // A 503 is an answer here: it is how a Pod says why it is not ready.
+        config.default_retry = false;
         let namespace = flags.namespace.map_or_else(|| config.default_namespace.clone(), |name| name.to_string());
         // To kubectl, zero means no limit.
         let patience = Some(flags.request_timeout).filter(|time| !time.is_zero()).unwrap_or(duration::DAY);

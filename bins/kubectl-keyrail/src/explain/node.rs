@@ -57,10 +57,11 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Looked {
             "kubectl apply -k OVERLAY".to_owned(),
         ),
         (false, _) => {
-            let said = cluster
-                .page(pod, "readyz")
-                .await
-                .unwrap_or_else(|_| "it does not run, perhaps for want of a host path".to_owned());
+            let said = if pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending") {
+                "it does not run, perhaps for want of a host path".to_owned()
+            } else {
+                cluster.page(pod, "readyz").await.unwrap_or_else(|error| format!("it cannot be asked why: {error}"))
+            };
             let hint = if is_registered {
                 ""
             } else {
