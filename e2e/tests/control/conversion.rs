@@ -101,9 +101,9 @@ async fn only_the_holder_writes_whether_the_last_was_stopped_killed_frozen_or_cu
     let (frozen, pod) = hand_over(&cluster, "a freeze", async |pod| Frozen::new(vec![Workload::process_of(pod)])).await;
     drop(frozen);
     stands_down(&pod).await;
-    let ((), pod) = hand_over(&cluster, "a cut", async |pod| route(pod, "add")).await;
-    route(&cluster.within(SYSTEM, POD).get(&pod).await, "del");
-    stands_down(&pod).await;
+    let ((), cut_off) = hand_over(&cluster, "a cut", async |pod| route(pod, "add")).await;
+    route(&cluster.within(SYSTEM, POD).get(&cut_off).await, "del");
+    stands_down(&cut_off).await;
     hand_over(&cluster, "SIGKILL", async |pod| signal(pod, Signal::KILL)).await;
     hand_over(&cluster, "SIGTERM", async |pod| cluster.within(SYSTEM, POD).delete(name(pod)).await).await;
     webhook.scale(1).await;
@@ -112,6 +112,10 @@ async fn only_the_holder_writes_whether_the_last_was_stopped_killed_frozen_or_cu
     let (mut holder, mut writers) = (Value::Null, Vec::new());
     for call in mark.calls_by(WEBHOOK).iter().filter(|call| !["get", "list", "watch"].contains(&text(&call["verb"]))) {
         let pod = &call["user"]["extra"]["authentication.kubernetes.io/pod-name"][0];
+        // The kernel delivers what was sent into the cut once it is mended. That must fail, by its precondition.
+        if *pod == cut_off && call["responseStatus"]["code"].as_u64() >= Some(400) {
+            continue;
+        }
         if call["objectRef"]["resource"] != "leases" {
             assert!(*pod == holder || holder.is_null(), "{pod} wrote while {holder} held the Lease: {call}");
             writers.push(pod.clone());
