@@ -14,6 +14,7 @@ use keyrail_e2e::{
     gate::{GATE, condition, crowd, gated_sandbox, holds_any, is_held, needing, rehearse, supply},
     kinds::SECRET,
     kubectl,
+    measure::{percentile, timed},
 };
 use serde_json::json;
 
@@ -51,11 +52,6 @@ fn row(what: &str, measured: String, target: &str) {
     println!("| {what} | {measured} | {target} |");
 }
 
-fn percentile(times: &mut [Duration], percent: usize) -> Duration {
-    times.sort();
-    times[(times.len() * percent).div_ceil(100).saturating_sub(1)]
-}
-
 /// Looks often, because the wait is what is measured.
 async fn poll(mut holds: impl AsyncFnMut() -> bool) -> Result<()> {
     let start = Instant::now();
@@ -83,8 +79,8 @@ async fn report_and_release(sandbox: &Sandbox, stem: &str, setting: &str) -> Res
         poll(async || !is_held(&sandbox.pods().get(&name).await)).await?;
         releases.push(start.elapsed());
     }
-    for (what, mut times) in [("Pod sent to condition and Event", reports), ("Secret sent to Pod released", releases)] {
-        let (median, worst) = (percentile(&mut times, 50), percentile(&mut times, 100));
+    for (what, times) in [("Pod sent to condition and Event", reports), ("Secret sent to Pod released", releases)] {
+        let (median, worst) = (percentile(times.clone(), 50), percentile(times, 100));
         row(&format!("{what}{setting}"), format!("median {median:.0?}, worst of {ROUNDS} {worst:.0?}"), "under 1 s");
     }
     Ok(())
@@ -99,14 +95,13 @@ async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()
         let (mut with, mut without, before) = (Vec::new(), Vec::new(), webhook_calls()?);
         for _ in 0..ADMISSIONS {
             for (sandbox, times) in [(gated, &mut with), (plain, &mut without)] {
-                let start = Instant::now();
-                rehearse(sandbox, needing("probe", secret)).await;
-                times.push(start.elapsed());
+                times.push(timed(rehearse(sandbox, needing("probe", secret))).await);
             }
         }
         let after = webhook_calls()?;
         let share = 100.0 * (after.0 - before.0) / (after.1 - before.1);
-        let [median, tail] = [50, 99].map(|it| percentile(&mut with, it).saturating_sub(percentile(&mut without, it)));
+        let [median, tail] =
+            [50, 99].map(|it| percentile(with.clone(), it).saturating_sub(percentile(without.clone(), it)));
         let measured = format!("median {median:.1?}, 99th percentile {tail:.1?}; {share:.1}% of calls within 5 ms");
         row(&format!("Added by admission of a Pod {what}{setting}"), measured, "under 5 ms at the 99th");
     }
