@@ -17,6 +17,7 @@ use crate::subject::{About, Subject};
 /// Held Pods are found by their scheduling gate among these, so that losing the label strands none.
 pub const UNSCHEDULED: &str = "spec.nodeName=";
 pub const UNREADABLE: &str = "cluster-gate cannot read this Pod spec, and has not checked it: upgrade cluster-gate";
+const RELEASE_ATTEMPTS: usize = 4;
 
 pub fn references(spec: &Value) -> Option<References> {
     PodSpec::deserialize(spec).ok().map(|spec| References::of(&spec))
@@ -67,18 +68,34 @@ impl Explanation {
         if let Some(fields) = condition.as_object_mut().filter(|_| !self.is_first) {
             fields.remove("lastTransitionTime");
         }
-        set_condition(client, &self.pod, json!({"resourceVersion": self.resource_version}), condition).await
+        let pods = Api::namespaced(client.clone(), &self.pod.namespace);
+        set_condition(&pods, &self.pod.name, &self.resource_version, condition).await.map(drop)
     }
 }
 
-/// Removes our scheduling gate, and no other. The condition comes first, because after the gate nobody would retry it.
+/// Removes our scheduling gate, and no other.
 pub async fn release(client: &Client, pod: &About, reason: &str, message: &str) -> Result<(), CallError> {
-    set_condition(client, pod, json!({"uid": pod.uid}), condition("True", reason, message)).await?;
+    let pods = Api::namespaced(client.clone(), &pod.namespace);
+    for _ in 1..RELEASE_ATTEMPTS {
+        match release_once(&pods, pod, reason, message).await {
+            Err(error) if error.is_conflict() => {}
+            outcome => return outcome,
+        }
+    }
+    release_once(&pods, pod, reason, message).await
+}
+
+/// Each write names a version, because a patch that meets a deletion can delete the Pod's successor.
+async fn release_once(pods: &Api<Pod>, pod: &About, reason: &str, message: &str) -> Result<(), CallError> {
+    let now = call(pods.get_metadata(&pod.name)).await?.metadata;
+    let is_live = now.uid == pod.uid && now.deletion_timestamp.is_none();
+    let Some(version) = now.resource_version.filter(|_| is_live) else { return Ok(()) };
+    // The condition comes first, because after the gate nobody would retry it.
+    let told = set_condition(pods, &pod.name, &version, condition("True", reason, message)).await?;
     let patch = Patch::Strategic(json!({
-        "metadata": {"uid": pod.uid, "labels": {HELD_LABEL: null}},
+        "metadata": {"resourceVersion": told.resource_version(), "labels": {HELD_LABEL: null}},
         "spec": {"schedulingGates": [{"$patch": "delete", "name": SCHEDULING_GATE}]},
     }));
-    let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
     call(pods.patch_metadata(&pod.name, &PatchParams::default(), &patch)).await.map(drop)
 }
 
@@ -87,8 +104,7 @@ fn condition(status: &str, reason: &str, message: &str) -> Value {
     json!({"type": POD_CONDITION, "status": status, "reason": reason, "message": message, "lastTransitionTime": now})
 }
 
-async fn set_condition(client: &Client, pod: &About, precondition: Value, condition: Value) -> Result<(), CallError> {
-    let patch = Patch::Strategic(json!({"metadata": precondition, "status": {"conditions": [condition]}}));
-    let pods = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
-    call(pods.patch_status(&pod.name, &PatchParams::default(), &patch)).await.map(drop)
+async fn set_condition(pods: &Api<Pod>, name: &str, version: &str, condition: Value) -> Result<Pod, CallError> {
+    let patch = json!({"metadata": {"resourceVersion": version}, "status": {"conditions": [condition]}});
+    call(pods.patch_status(name, &PatchParams::default(), &Patch::Strategic(patch))).await
 }

@@ -6,26 +6,30 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
+    time::{Duration, Instant},
 };
 
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
 use keyrail_api::pod::{MOUNTED_ANNOTATION, PodFacts, RESTART_ANNOTATION};
-use keyrail_kube::{annotate, work_off};
+use keyrail_kube::{Seen, annotate, work_off};
 use keyrail_volume::PodId;
 use kube::{Api, Client};
+use parking_lot::Mutex;
 
 use crate::{
+    burst::Burst,
     pods::Pods,
     store::{Record, Store},
 };
 
-const QUIET: std::time::Duration = std::time::Duration::from_millis(40);
+const QUIET: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Patch {
     pod: PodId,
+    has_annotations: bool,
     annotations: BTreeMap<String, String>,
 }
 
@@ -36,28 +40,30 @@ impl fmt::Display for Patch {
 }
 
 pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
+    let mounts = Mutex::new(Burst::new(QUIET, LONGEST_DELAY));
     let due = || {
-        let mut patches: HashMap<PodId, BTreeMap<_, _>> = HashMap::new();
-        for record in store.records() {
-            if let Some(annotation) =
-                pods.cached(&record.pod).filter(|pod| !pod.is_deleting).and_then(|pod| missing(&record, &pod))
-            {
-                patches.entry(record.pod.clone()).or_default().extend([annotation]);
-            }
+        // A write costs more than a mount, so a burst of mounts goes first. A paused kubelet is woken at once.
+        let is_busy = mounts.lock().lasts_until(Instant::now()).is_some();
+        let mut patches = HashMap::new();
+        for record in store.records().iter().filter(|record| !is_busy || record.waited_until.is_some()) {
+            let Some(pod) = pods.cached(&record.pod).filter(|pod| !pod.is_deleting) else { continue };
+            let Some((key, value)) = missing(record, &pod) else { continue };
+            let empty =
+                || Patch { pod: pod.id.clone(), has_annotations: pod.has_annotations, annotations: BTreeMap::new() };
+            patches.entry(pod.id.clone()).or_insert_with(empty).annotations.insert(key, value);
         }
-        patches.into_iter().map(|(pod, annotations)| Patch { pod, annotations }).collect()
+        patches.into_values().collect()
     };
-    let write = async |Patch { pod, annotations }: &Patch| {
-        let api = Api::<Pod>::namespaced(client.clone(), pod.namespace.as_str());
-        annotate(&api, pod.name.as_str(), pod.uid.as_str(), annotations).await
+    let write = async |Patch { pod, has_annotations, annotations }: &Patch| {
+        let seen = Seen { name: pod.name.as_str(), uid: pod.uid.as_str(), has_annotations: *has_annotations };
+        annotate(&Api::namespaced(client.clone(), pod.namespace.as_str()), seen, annotations).await
     };
     let mut changes = store.changes();
-    // A write costs the API server more than a mount costs us, so a burst of mounts goes first.
-    let after_the_burst = async || {
+    let changed = async || {
         let _ = changes.changed().await;
-        while let Ok(Ok(())) = tokio::time::timeout(QUIET, changes.changed()).await {}
+        mounts.lock().note(Instant::now());
     };
-    work_off(due, after_the_burst, write).await;
+    work_off(due, changed, write).await;
 }
 
 fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {

@@ -1,6 +1,11 @@
 //! Private keys. They are made here, never leave the node, and are each used once.
 
-use std::{collections::HashMap, num::NonZero, sync::Arc};
+use std::{
+    collections::HashMap,
+    num::NonZero,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use keyrail_pki::{Error, KeyType, PrivateKey};
 use keyrail_runtime::Metrics;
@@ -8,7 +13,12 @@ use parking_lot::{Condvar, Mutex};
 use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
 use tokio::sync::Semaphore;
 
+use crate::burst::Burst;
+
 const LOWEST_PRIORITY: i32 = 19;
+/// Time for the Pods that took keys to start, before replacing those keys takes a core from them.
+const QUIET: Duration = Duration::from_secs(10);
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
 pub struct Keys {
     pool: Arc<Pool>,
@@ -20,17 +30,23 @@ pub struct Keys {
 /// RSA keys that were made ahead of need, for each length that has been asked for.
 struct Pool {
     capacity: usize,
-    ready: Mutex<HashMap<KeyType, Vec<PrivateKey>>>,
+    stock: Mutex<Stock>,
     has_room: Condvar,
     count: Gauge,
+}
+
+struct Stock {
+    ready: HashMap<KeyType, Vec<PrivateKey>>,
+    demand: Burst,
 }
 
 impl Keys {
     pub fn start(capacity: usize, metrics: &Metrics) -> std::io::Result<Self> {
         let count = metrics.add("ready_keys", "RSA keys that were made ahead of need", Gauge::default());
         // The default class's, so that a node's first Pods find some too.
-        let ready = Mutex::new(HashMap::from([(KeyType::Rsa2048, Vec::new())]));
-        let pool = Arc::new(Pool { capacity, ready, has_room: Condvar::new(), count });
+        let ready = HashMap::from([(KeyType::Rsa2048, Vec::new())]);
+        let stock = Mutex::new(Stock { ready, demand: Burst::new(QUIET, LONGEST_DELAY) });
+        let pool = Arc::new(Pool { capacity, stock, has_room: Condvar::new(), count });
         let filled = pool.clone();
         std::thread::Builder::new().name("ready-keys".to_owned()).spawn(move || filled.fill())?;
         Ok(Self {
@@ -60,7 +76,9 @@ impl Keys {
 
 impl Pool {
     fn take(&self, key_type: KeyType) -> Option<PrivateKey> {
-        let key = self.ready.lock().entry(key_type).or_default().pop();
+        let mut stock = self.stock.lock();
+        stock.demand.note(Instant::now());
+        let key = stock.ready.entry(key_type).or_default().pop();
         self.has_room.notify_one();
         self.count.dec_by(key.is_some().into());
         key
@@ -76,17 +94,23 @@ impl Pool {
             else {
                 return;
             };
-            self.ready.lock().entry(key_type).or_default().push(key);
+            self.stock.lock().ready.entry(key_type).or_default().push(key);
             self.count.inc();
         }
     }
 
     fn next_shortage(&self) -> KeyType {
-        let mut ready = self.ready.lock();
+        let mut stock = self.stock.lock();
         loop {
-            match ready.iter().filter(|(_, keys)| keys.len() < self.capacity).min_by_key(|(_, keys)| keys.len()) {
-                Some((key_type, _)) => return *key_type,
-                None => self.has_room.wait(&mut ready),
+            let busy_until = stock.demand.lasts_until(Instant::now());
+            // A few are kept up regardless, for Pods that come one after another.
+            let wanted = if busy_until.is_some() { self.capacity / 8 } else { self.capacity };
+            let shortest =
+                stock.ready.iter().filter(|(_, keys)| keys.len() < wanted).min_by_key(|(_, keys)| keys.len());
+            match (shortest, busy_until) {
+                (Some((key_type, _)), _) => return *key_type,
+                (None, Some(end)) => _ = self.has_room.wait_until(&mut stock, end),
+                (None, None) => self.has_room.wait(&mut stock),
             }
         }
     }
@@ -100,7 +124,7 @@ mod tests {
     async fn no_key_is_given_out_twice_whether_it_was_ready_or_not() {
         let keys = Keys::start(1, &Metrics::default()).unwrap();
         while keys.pool.count.get() < 1 {
-            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let taken = futures::future::join_all([(); 3].map(|()| keys.take(KeyType::Rsa2048))).await;
         let distinct: std::collections::HashSet<_> =

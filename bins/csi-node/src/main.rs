@@ -1,6 +1,7 @@
 //! Speaks CSI to one node's kubelet, makes private keys, and writes volumes.
 
 mod annotations;
+mod burst;
 mod content;
 mod events;
 mod failure;

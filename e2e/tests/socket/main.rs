@@ -1,6 +1,7 @@
 //! csi-node processes of the tests' own, called on their sockets, against the real API server, bus and issuer.
 #![cfg(test)]
 
+mod annotations;
 mod authorities;
 mod classes;
 mod deletion;

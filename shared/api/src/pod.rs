@@ -35,6 +35,8 @@ pub struct PodFacts {
     pub claims: BTreeMap<ObjectName, String>,
     /// Only those that csi-node writes.
     pub annotations: BTreeMap<String, String>,
+    /// Whether it has any at all.
+    pub has_annotations: bool,
     /// Its volumes from outside stores, if it has any.
     pub outside: Option<Box<crate::store::Consumer>>,
 }

@@ -1,9 +1,6 @@
-use std::{collections::BTreeMap, error::Error, fmt, time::Duration};
+use std::{error::Error, fmt, time::Duration};
 
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{Patch, PatchParams, PostParams},
-};
+use kube::{Api, Resource, ResourceExt, api::PostParams};
 use serde::{Serialize, de::DeserializeOwned};
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -61,23 +58,6 @@ impl From<kube::Error> for CallError {
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
     let answer = tokio::time::timeout(DEADLINE, request).await;
     Ok(answer.map_err(|_| CallError::Unreachable(format!("no answer in {DEADLINE:?}")))??)
-}
-
-/// Sets annotations on the object with this name and UID, and never on a successor of the same name.
-pub async fn annotate<K>(
-    api: &Api<K>,
-    name: &str,
-    uid: &str,
-    annotations: &BTreeMap<String, String>,
-) -> Result<(), CallError>
-where
-    K: Resource + Clone + DeserializeOwned + fmt::Debug,
-{
-    let patch = Patch::Merge(serde_json::json!({"metadata": {"uid": uid, "annotations": annotations}}));
-    match call(api.patch_metadata(name, &PatchParams::default(), &patch)).await {
-        Err(error) if !error.is_not_found() => Err(error),
-        _ => Ok(()),
-    }
 }
 
 /// Creates `object`, or if it was read from the API server, replaces exactly the version that was read.

@@ -147,6 +147,7 @@ impl PodView {
             outside,
             claims: self.spec.volumes.iter().filter_map(claim).collect(),
             annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
+            has_annotations: !self.annotations().is_empty(),
         })
     }
 

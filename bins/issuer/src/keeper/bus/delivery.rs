@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
-use keyrail_kube::{CallError, Mirror, annotate, call, work_off};
+use keyrail_kube::{CallError, Mirror, Seen, annotate, call, work_off};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
@@ -38,7 +38,7 @@ pub async fn deliver(client: &Client, namespace: &str, mut written: watch::Recei
     };
     tokio::join!(
         settle,
-        prompt_clients(Api::namespaced(client.clone(), namespace), revisions.clone()),
+        prompt_clients(client, namespace, revisions.clone()),
         roll_nats(Api::namespaced(client.clone(), namespace), revisions),
     );
 }
@@ -47,6 +47,7 @@ pub async fn deliver(client: &Client, namespace: &str, mut written: watch::Recei
 struct Stamp {
     name: String,
     uid: String,
+    has_annotations: bool,
     revision: String,
 }
 
@@ -65,18 +66,21 @@ struct Consumer {
 impl Consumer {
     fn new(object: &impl ResourceExt, owner: &str, annotations: Option<&BTreeMap<String, String>>) -> Option<Self> {
         let revision = annotations.and_then(|annotations| annotations.get(REVISION)).cloned().unwrap_or_default();
-        let told = Stamp { name: object.name_any(), uid: object.uid()?, revision };
+        let has_annotations = !object.annotations().is_empty();
+        let told = Stamp { name: object.name_any(), uid: object.uid()?, has_annotations, revision };
         object.meta().deletion_timestamp.is_none().then(|| Self { owner: owner.to_owned(), told })
     }
 }
 
-async fn prompt_clients(pods: Api<PartialObjectMeta<Pod>>, revisions: watch::Receiver<Revisions>) {
-    let consumers =
-        Mirror::start("bus clients", pods.clone(), watcher::Config::default().labels(IDENTITY_LABEL), |pod| {
-            Consumer::new(&pod, pod.labels().get(IDENTITY_LABEL)?, Some(pod.annotations()))
-        });
+async fn prompt_clients(client: &Client, namespace: &str, revisions: watch::Receiver<Revisions>) {
+    let metadata = Api::<PartialObjectMeta<Pod>>::namespaced(client.clone(), namespace);
+    let pods = Api::namespaced(client.clone(), namespace);
+    let consumers = Mirror::start("bus clients", metadata, watcher::Config::default().labels(IDENTITY_LABEL), |pod| {
+        Consumer::new(&pod, pod.labels().get(IDENTITY_LABEL)?, Some(pod.annotations()))
+    });
     keep_told(&consumers, revisions, async |stamp| {
-        annotate(&pods, &stamp.name, &stamp.uid, &[(REVISION.to_owned(), stamp.revision.clone())].into()).await
+        let pod = Seen { name: &stamp.name, uid: &stamp.uid, has_annotations: stamp.has_annotations };
+        annotate(&pods, pod, &[(REVISION.to_owned(), stamp.revision.clone())].into()).await
     })
     .await;
 }
