@@ -4,7 +4,7 @@ use keyrail_e2e::{
     kinds::{CLAIM, PERSISTENT_VOLUME, POLICY, POLICY_BINDING},
     uid, unique, until,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// Makes the API server refuse PersistentVolumes for the sandbox's claims, so that they stay unbound.
 async fn refuse_volumes(sandbox: &Sandbox) {
@@ -36,6 +36,7 @@ async fn claims_deleted_before_they_are_bound_cause_no_more_calls() {
     let pods =
         join_all((0..200).map(|number| sandbox.create(PodSpec::new(format!("p{number}")).claim("tls", &[])))).await;
     until("the claims", async || sandbox.objects(CLAIM).list().await.len() == pods.len()).await;
+    let deleted = sandbox.objects(CLAIM).list().await;
     sandbox.event(&sandbox.objects(CLAIM).get("p0-tls").await, "ProvisioningFailed", &[]).await;
     sandbox.pods().delete_all().await;
     until("the claims to go", async || sandbox.objects(CLAIM).list().await.is_empty()).await;
@@ -46,11 +47,11 @@ async fn claims_deleted_before_they_are_bound_cause_no_more_calls() {
     let clock = sandbox.objects(CLAIM).until("clock-tls", "to be made", |_| true).await;
     sandbox.event(&clock, "ProvisioningFailed", &[]).await;
     let mark = audit::Mark::now();
-    let tries = || {
-        let calls = mark.calls_by("provisioner").into_iter().filter(|call| call["verb"] == "create");
-        let volumes = calls.filter(|call| call["objectRef"]["resource"] == "persistentvolumes");
-        volumes.map(|call| call["objectRef"]["name"] == format!("pvc-{}", uid(&clock))).collect::<Vec<_>>()
+    // Other tests have claims too.
+    let tries_for = |claims: &[Value]| {
+        let is_theirs = |call: &&Value| claims.iter().any(|it| call["objectRef"]["name"] == format!("pvc-{}", uid(it)));
+        mark.calls_by("provisioner").iter().filter(is_theirs).count()
     };
-    until("the clock's tries", async || tries().len() >= 4).await;
-    assert!(tries().iter().all(|is_the_clocks| *is_the_clocks));
+    until("the clock's tries", async || tries_for(std::slice::from_ref(&clock)) >= 4).await;
+    assert_eq!(tries_for(&deleted), 0);
 }
