@@ -6,6 +6,7 @@ use std::{env, fs};
 use anyhow::Result;
 
 use crate::command::Run;
+use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, Workspace};
 use crate::{files, image};
 
@@ -17,9 +18,13 @@ pub fn write(workspace: &Workspace) -> Result<()> {
     let name = format!("{PLUGIN}-{}-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), env::consts::OS, env::consts::ARCH);
     let archive = directory.join(&name);
     files::create_dir(&directory)?;
+    let tools = Tools::of(workspace);
+    tools.provide(&[catalog::IMAGES])?;
+    tools.command("strip").arg("-o").arg(directory.join(PLUGIN)).arg(binaries.join(PLUGIN)).run()?;
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "-czf"]).arg(&archive);
-    tar.arg("-C").arg(binaries).arg(PLUGIN).arg("-C").arg(&workspace.root).arg("LICENSE").run()?;
+    tar.arg("-C").arg(&directory).arg(PLUGIN).arg("-C").arg(&workspace.root).arg("LICENSE").run()?;
+    fs::remove_file(directory.join(PLUGIN))?;
     let digest = image::sha256(&fs::read(&archive)?);
     files::write(
         &archive.with_added_extension("sha256"),
