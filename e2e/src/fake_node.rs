@@ -201,6 +201,10 @@ impl Mount {
         Self { request, volume: target, timeout: Duration::from_secs(120), socket: socket.into() }
     }
 
+    pub fn pod_name(&self) -> &str {
+        &self.request.volume_context["csi.storage.k8s.io/pod.name"]
+    }
+
     async fn client(&self) -> Result<NodeClient<Channel>, Status> {
         let connected = Endpoint::from_shared(format!("unix://{}", self.socket.display())).unwrap().connect().await;
         connected.map(NodeClient::new).map_err(|error| Status::unavailable(error.to_string()))

@@ -1,10 +1,15 @@
 //! What the benchmarks share.
 
+mod cpu;
+
 use std::{
     fmt::Display,
     fs,
     time::{Duration, Instant},
 };
+
+pub use self::cpu::{CpuTimes, until_idle};
+use crate::Workload;
 
 pub fn heading(subject: &str) {
     println!("| {subject} | Measured | Floor | Target |\n| --- | --- | --- | --- |");
@@ -26,9 +31,20 @@ pub fn percentile(mut times: Vec<Duration>, percent: usize) -> Duration {
 }
 
 pub fn resident_mib(process: impl Display) -> f64 {
+    memory_mib(process, "VmRSS")
+}
+
+/// One of the sizes in `/proc/<pid>/status`.
+pub fn memory_mib(process: impl Display, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
     line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
+}
+
+/// The same for the largest of a workload's Pods.
+pub async fn largest_mib(workload: &Workload, field: &str) -> f64 {
+    let size = |pod| memory_mib(Workload::process_of(pod).as_raw_pid(), field);
+    workload.pods().await.iter().map(size).fold(0.0, f64::max)
 }
 
 /// A series that has no sample yet is zero.

@@ -2,10 +2,7 @@
 //!
 //! Its one argument is the number of Secrets for the memory figures: 10000 by default, and 0 to leave them out.
 
-use std::{
-    fs,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
@@ -14,7 +11,7 @@ use keyrail_e2e::{
     gate::{GATE, condition, crowd, gated_sandbox, holds_any, is_held, needing, rehearse, supply},
     kinds::SECRET,
     kubectl,
-    measure::{percentile, timed},
+    measure::{heading, largest_mib, percentile, row, timed},
 };
 use serde_json::json;
 
@@ -29,7 +26,7 @@ async fn main() -> Result<()> {
     let secrets = std::env::args().nth(1).map_or(Ok(10_000), |number| number.trim().parse());
     let secrets = secrets.context("the argument is a number of Secrets, such as 10000")?;
     let (gated, plain) = (gated_sandbox().await, Sandbox::new().await);
-    println!("| cluster-gate | Measured | Target |\n| --- | --- | --- |");
+    heading("cluster-gate");
     admission(&gated, &plain, "").await?;
     report_and_release(&gated, "alone", "").await?;
 
@@ -43,13 +40,9 @@ async fn main() -> Result<()> {
     let start = Instant::now();
     supply(&gated, "of-the-crowd").await;
     wait("the crowd's release", async || !holds_any(&gated).await).await;
-    row(&format!("Release of {CROWD} Pods by one Secret"), format!("{:.1?}", start.elapsed()), "");
+    row(format_args!("Release of {CROWD} Pods by one Secret"), format!("{:.1?}", start.elapsed()), "", "");
 
     if secrets == 0 { Ok(()) } else { memory(&gated, secrets).await }
-}
-
-fn row(what: &str, measured: String, target: &str) {
-    println!("| {what} | {measured} | {target} |");
 }
 
 /// Looks often, because the wait is what is measured.
@@ -81,7 +74,12 @@ async fn report_and_release(sandbox: &Sandbox, stem: &str, setting: &str) -> Res
     }
     for (what, times) in [("Pod sent to condition and Event", reports), ("Secret sent to Pod released", releases)] {
         let (median, worst) = (percentile(times.clone(), 50), percentile(times, 100));
-        row(&format!("{what}{setting}"), format!("median {median:.0?}, worst of {ROUNDS} {worst:.0?}"), "under 1 s");
+        row(
+            format_args!("{what}{setting}"),
+            format!("median {median:.0?}, worst of {ROUNDS} {worst:.0?}"),
+            "",
+            "under 1 s",
+        );
     }
     Ok(())
 }
@@ -103,7 +101,7 @@ async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()
         let [median, tail] =
             [50, 99].map(|it| percentile(with.clone(), it).saturating_sub(percentile(without.clone(), it)));
         let measured = format!("median {median:.1?}, 99th percentile {tail:.1?}; {share:.1}% of calls within 5 ms");
-        row(&format!("Added by admission of a Pod {what}{setting}"), measured, "under 5 ms at the 99th");
+        row(format_args!("Added by admission of a Pod {what}{setting}"), measured, "", "under 5 ms at the 99th");
     }
     Ok(())
 }
@@ -133,25 +131,20 @@ async fn memory(sandbox: &Sandbox, count: usize) -> Result<()> {
         sandbox.create(needing(&last, &last)).await;
         supply(sandbox, &last).await;
         wait("the watch to catch up", async || !holds_any(sandbox).await).await;
-        let watched = largest(&gate, "VmRSS").await?;
+        let watched = largest_mib(&gate, "VmRSS").await;
         gate.roll().await;
         let instances = gate.pods().await.len();
         wait("the Secrets to be listed", async || gate.logs().await.matches(" secrets: ready").count() >= instances)
             .await;
-        let (listed, peak) = (largest(&gate, "VmRSS").await?, largest(&gate, "VmHWM").await?);
-        let measured = format!("{watched} MiB as they came; {listed} MiB after a restart, with a peak of {peak} MiB");
-        row(&format!("Resident memory with {count} Secrets of {size} bytes"), measured, "the same for both sizes");
+        let (listed, peak) = (largest_mib(&gate, "VmRSS").await, largest_mib(&gate, "VmHWM").await);
+        let measured =
+            format!("{watched:.0} MiB as they came; {listed:.0} MiB after a restart, with a peak of {peak:.0} MiB");
+        row(
+            format_args!("Resident memory with {count} Secrets of {size} bytes"),
+            measured,
+            "",
+            "the same for both sizes",
+        );
     }
     Ok(())
-}
-
-/// The largest value of a field of `/proc/<pid>/status` among the instances, in MiB.
-async fn largest(gate: &Workload, field: &str) -> Result<u64> {
-    let mut largest = 0;
-    for pod in gate.pods().await {
-        let status = fs::read_to_string(format!("/proc/{}/status", Workload::process_of(&pod).as_raw_pid()))?;
-        let line = status.lines().find(|line| line.starts_with(field)).context("no such field")?;
-        largest = largest.max(line.split_whitespace().nth(1).context("no value")?.parse()?);
-    }
-    Ok(largest / 1024)
 }

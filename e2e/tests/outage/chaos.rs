@@ -2,6 +2,7 @@
 
 mod churn;
 mod faults;
+mod logs;
 
 use std::{cell::Cell, fs};
 
@@ -19,8 +20,9 @@ async fn the_promises_hold_through_faults() {
     let (seed, count) = (setting("KEYRAIL_CHAOS_SEED", 1), setting("KEYRAIL_CHAOS_FAULTS", 10));
     let (sandbox, shared) = (Sandbox::new().await, Starts::new());
     let (cluster, csi_node) = (&sandbox.cluster, Workload::new(&sandbox.cluster, "csi-node"));
-    let (workloads, tasks_before) =
-        (Workload::all(cluster).await, csi_node.metric("keyrail_tasks").await.iter().sum::<f64>());
+    let workloads = Workload::all(cluster).await;
+    let tasks = async || join_all(workloads.iter().map(|workload| workload.metric("keyrail_tasks"))).await;
+    let tasks_before = tasks().await;
     let mut residents = Vec::new();
     for node in ["node1", "node2"] {
         let pod = churn::checking(node, &shared).on(node).inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
@@ -31,6 +33,8 @@ async fn the_promises_hold_through_faults() {
     let disturb = async {
         let mut chance = fastrand::Rng::with_seed(seed);
         for number in 1..=count {
+            // A Pod's log goes with the Pod.
+            logs::check();
             eprintln!("fault {number}: {}", faults::inflict(cluster, &mut chance).await);
         }
         is_over.set(true);
@@ -52,23 +56,16 @@ async fn the_promises_hold_through_faults() {
             let mounts = fs::read_to_string(format!("/proc/{}/mounts", faults::daemon(node).as_raw_nonzero()))?;
             ensure!(!pods.iter().any(|pod| mounts.contains(pod)), "a mount is left on {node}");
         }
-        let (waiting, tasks) =
-            (csi_node.metric("keyrail_mounts_waiting").await, csi_node.metric("keyrail_tasks").await);
-        // Connections come and go, and each is a task.
-        ensure!(
-            waiting == [0.0; 2] && tasks.iter().sum::<f64>() <= tasks_before + 8.0,
-            "{waiting:?} calls and {tasks:?} tasks, from {tasks_before}"
-        );
+        let waiting = csi_node.metric("keyrail_mounts_waiting").await;
+        ensure!(waiting == [0.0; 2], "{waiting:?} calls are held");
+        for ((workload, before), now) in workloads.iter().zip(&tasks_before).zip(tasks().await) {
+            // Connections come and go, and each is a task.
+            let is_level = now.iter().sum::<f64>() <= before.iter().sum::<f64>() + 8.0;
+            ensure!(is_level, "{} has {now:?} tasks, from {before:?}", workload.name);
+        }
         Ok(())
     })
     .await;
-    for workload in &workloads {
-        let logs = workload.logs().await;
-        assert!(
-            !logs.contains("PRIVATE KEY") && !logs.contains("eyJhbGciOi") && !logs.contains("stopping on a bug"),
-            "see {}",
-            workload.name
-        );
-    }
+    logs::check();
     eprintln!("seed {seed}: {count} faults, {} Pods, and no promise broken", pods.len());
 }

@@ -1,0 +1,56 @@
+//! Measures mounts through the real socket, bus and API server. `cargo xtask bench` runs it.
+
+mod calls;
+mod driver;
+mod floors;
+mod pods;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+use keyrail_e2e::{Sandbox, measure::heading};
+
+use crate::driver::Driver;
+
+const SCOPE: (&str, &str) = ("scope", "node,pod,service=web");
+const LISTENER: (&str, &str) = ("scope", "listener-volume=listener");
+/// csi-node's default.
+const READY_KEYS: f64 = 128.0;
+
+#[derive(Parser)]
+struct Flags {
+    /// Measure only the calls, on another driver's socket
+    #[arg(long, requires_all = ["kubelet_dir", "node"])]
+    socket: Option<PathBuf>,
+    /// The directory under which that driver accepts targets
+    #[arg(long)]
+    kubelet_dir: Option<PathBuf>,
+    /// The Node that it serves, which must have no kubelet
+    #[arg(long)]
+    node: Option<String>,
+    /// Leave out the rows that run real Pods
+    #[arg(long, conflicts_with = "pods_only")]
+    calls_only: bool,
+    /// Leave out the others
+    #[arg(long, conflicts_with = "socket")]
+    pods_only: bool,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let flags = Flags::parse();
+    heading("Mounts");
+    if let (Some(socket), Some(kubelet), Some(node)) = (flags.socket, flags.kubelet_dir, flags.node) {
+        calls::of_another_driver(&Driver { sandbox: Sandbox::new().await, node, kubelet, socket }).await;
+        return Ok(());
+    }
+    if !flags.pods_only {
+        calls::of_csi_node().await?;
+    }
+    if !flags.calls_only {
+        pods::starts().await;
+        pods::late_address().await;
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! Simulated nodes on the real bus, and their Pods in the real API server. `cargo xtask bench --of scale` runs it.
+//!
+//! It leaves its objects behind, because to stop the cluster is much quicker than to delete them.
+
+mod fleet;
+mod probe;
+
+use std::{cell::Cell, mem::ManuallyDrop};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use futures::{StreamExt, future::join_all, stream};
+use keyrail_e2e::{
+    Cluster, Workload, eventually,
+    measure::{CpuTimes, heading, largest_mib, percentile, resident_mib, row, timed, until_idle},
+    until,
+};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{
+    fleet::{Fleet, NAMESPACES},
+    probe::Probe,
+};
+
+const SCOPE: (&str, &str) = ("scope", "node,service=web");
+const ISSUED: &str = "keyrail_issuer_verdicts_total{verdict=\"issued\"}";
+const FLOOD: usize = 64;
+
+#[derive(Parser)]
+struct Flags {
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(2..))]
+    nodes: u16,
+    /// Measured at a tenth of this, and then at this
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+    pods_per_node: u16,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let (flags, files) = (Flags::parse(), getrlimit(Resource::Nofile));
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    let (cluster, probe) = (Cluster::as_admin().await, Probe::start().await);
+    let mut fleet = ManuallyDrop::new(Fleet::connect(flags.nodes.into(), &probe.node).await?);
+
+    heading(&format!("{} nodes", flags.nodes));
+    for per_node in [(flags.pods_per_node / 10).max(1), flags.pods_per_node] {
+        fleet.grow_to(usize::from(per_node) * usize::from(flags.nodes)).await?;
+        let mounts = probe.prepare().await;
+        until_idle().await;
+        let median = percentile(probe.time(&mounts).await, 50);
+        row(format_args!("{} Pods: one mount, median", fleet.pods.len()), format!("{median:.2?}"), "", "flat");
+        row("A node's memory", format!("{:.1} MiB", resident_mib(probe.node.driver().id())), "", "flat");
+        row("The largest Pod of each, in MiB", memory(&cluster, "VmRSS").await, "", "issuer 150");
+    }
+
+    let issuers = Workload::new(&cluster, "issuer");
+    everyone_at_once(&fleet, &issuers).await;
+    beside_a_flood("a node", &fleet, &[1], &probe).await;
+    beside_a_flood("a namespace", &fleet, &Vec::from_iter((1..fleet.pods.len()).step_by(NAMESPACES)), &probe).await;
+    row("The peak of each so far, in MiB", memory(&cluster, "VmHWM").await, "", "issuer 150");
+    let roll = timed(issuers.roll()).await;
+    row(
+        "A roll of the issuers",
+        format!("{roll:.1?}, peak {:.0} MiB", largest_mib(&issuers, "VmHWM").await),
+        "",
+        "150 MiB",
+    );
+    Ok(())
+}
+
+async fn memory(cluster: &Cluster, field: &str) -> String {
+    let size = async |workload: &Workload| format!("{} {:.0}", workload.name, largest_mib(workload, field).await);
+    join_all(Workload::all(cluster).await.iter().map(size)).await.join(", ")
+}
+
+async fn everyone_at_once(fleet: &Fleet, issuers: &Workload) {
+    let ask = async |number| {
+        eventually("a certificate", async || fleet.ask(number).await?.then_some(()).context("not yet")).await;
+    };
+    for tokens in ["unknown", "known"] {
+        until_idle().await;
+        let (before, mut cpu) = (issuers.metric(ISSUED).await, CpuTimes::default());
+        let time = cpu.during(timed(join_all((0..fleet.size()).map(ask)))).await;
+        until_idle().await;
+        let after = issuers.metric(ISSUED).await;
+        let shares: Vec<_> = after.iter().zip(before).map(|(after, before)| (after - before).to_string()).collect();
+        let measured = format!("{time:.2?}; the issuers signed {}", shares.join(" and "));
+        row(format_args!("Every node asks at once, tokens {tokens}"), measured, "", "shared");
+        row("CPU for each of those", cpu.per(fleet.size()), "", "");
+    }
+}
+
+/// The flood asks for the Pods with these numbers in turn, and never heeds the advice to wait.
+async fn beside_a_flood(source: &str, fleet: &Fleet, pods: &[usize], probe: &Probe) {
+    let (mounts, served, refused) = (probe.prepare().await, Cell::new(0), Cell::new(0));
+    until_idle().await;
+    let flood = stream::iter(pods.iter().cycle()).for_each_concurrent(FLOOD, async |number| {
+        (if fleet.ask(*number).await.unwrap_or(false) { &served } else { &refused }).update(|count| count + 1);
+    });
+    let beside_it = async {
+        until("the flood to be in full flow", async || served.get() + refused.get() > 10_000).await;
+        probe.time(&mounts).await
+    };
+    let times = tokio::select! {
+        times = beside_it => times,
+        () = flood => return,
+    };
+    let [median, worst] = [50, 100].map(|percent| percentile(times.clone(), percent));
+    row(
+        format_args!("One mount beside {source} with {FLOOD} questions always open"),
+        format!(
+            "{median:.1?}, worst {worst:.1?}; the flood had {} served and {} told to wait",
+            served.get(),
+            refused.get()
+        ),
+        "",
+        "not starved",
+    );
+}
