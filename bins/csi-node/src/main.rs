@@ -7,6 +7,7 @@ mod events;
 mod failure;
 mod flags;
 mod grpc;
+mod head_start;
 mod keys;
 mod metrics;
 mod node_name;
@@ -27,8 +28,8 @@ use keyrail_bus::{Bus, Identity};
 use keyrail_runtime::Server;
 
 use crate::{
-    events::Events, flags::Flags, keys::Keys, metrics::MountMetrics, pods::Pods, publish::Publisher, source::Source,
-    store::Store,
+    events::Events, flags::Flags, head_start::HeadStart, keys::Keys, metrics::MountMetrics, pods::Pods,
+    publish::Publisher, source::Source, store::Store,
 };
 
 fn main() -> ExitCode {
@@ -46,9 +47,12 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let store = Arc::new(Store::open(&flags.kubelet_dir, flags.backing())?);
     server.readiness.check("volumes").report(store.check_removable());
     summary::serve(&server, store.clone());
+    let keys = Keys::start(flags.ready_keys.into(), &server.metrics)?;
+    let source = Arc::new(Source::new(bus, flags.token_file.clone(), keys));
     let publisher = Arc::new(Publisher {
         pods: Pods::start(&server, client.clone(), &node),
-        source: Source::new(bus, flags.token_file.clone(), Keys::start(flags.ready_keys.into(), &server.metrics)?),
+        head_start: HeadStart::new(source.clone(), &server.metrics),
+        source,
         events: Events::start(client.clone(), &node),
         metrics: MountMetrics::new(&server.metrics),
         store,
@@ -58,10 +62,12 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let drivers =
         [grpc::Volumes::Issued(publisher.clone())].into_iter().chain(outside.clone().map(grpc::Volumes::Provided));
     let serving = drivers.map(|volumes| grpc::serve(&server, &flags.kubelet_dir, node.clone(), volumes));
+    let renewer = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics);
     tokio::select! {
         served = futures::future::try_join_all(serving) => served.map(drop),
         () = outside::keep(outside, &client) => Ok(()),
-        () = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics).run() => Ok(()),
+        _ = futures::future::join(renewer.run(), publisher.source.pass_on_class_news()) => Ok(()),
+        () = publisher.head_start.follow(&publisher.pods, flags.ready_keys > 0) => Ok(()),
         () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
     }
 }

@@ -31,7 +31,11 @@ impl Pods {
     }
 
     pub fn cached(&self, id: &PodId) -> Option<Arc<PodFacts>> {
-        self.mirror.get(&key(id)).filter(|pod| pod.id == *id)
+        self.named(&key(id)).filter(|pod| pod.id == *id)
+    }
+
+    pub fn named(&self, key: &Key) -> Option<Arc<PodFacts>> {
+        self.mirror.get(key)
     }
 
     /// The kubelet may be ahead of our watch, so a Pod that it has not shown is fetched.

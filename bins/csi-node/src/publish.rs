@@ -17,6 +17,7 @@ use crate::{
     content::Material,
     events::Events,
     failure::Failure,
+    head_start::HeadStart,
     metrics::{MountMetrics, Waiting},
     pods::{Found, Pods},
     request::{NOT_IN_SPEC, Request},
@@ -31,7 +32,8 @@ const THROWAWAY_PATIENCE: Duration = Duration::from_millis(600);
 
 pub struct Publisher {
     pub pods: Pods,
-    pub source: Source,
+    pub source: Arc<Source>,
+    pub head_start: HeadStart,
     pub store: Arc<Store>,
     pub events: Events,
     pub metrics: MountMetrics,
@@ -156,17 +158,21 @@ impl Call<'_> {
         let mut order = Order { pod: &pod.id, volume: &volume.name, options, key: None, in_use_by: None };
         loop {
             let changes = pods.changes();
-            if pod.is_deleting || self.find_pod().await?.is_deleting {
+            let now = if pod.is_deleting { None } else { Some(self.find_pod().await?) };
+            let Some(now) = now.filter(|now| !now.is_deleting) else {
                 return Ok(Obtained::PodIsDeleting);
-            }
+            };
             tokio::select! {
-                obtained = self.ask_until_served(&mut order) => return obtained,
+                obtained = self.ask_until_served(&now, &mut order) => return obtained,
                 () = pods.until_departure(&pod.id, changes) => {}
             }
         }
     }
 
-    async fn ask_until_served(&self, order: &mut Order<'_>) -> Result<Obtained, Failure> {
+    async fn ask_until_served(&self, pod: &PodFacts, order: &mut Order<'_>) -> Result<Obtained, Failure> {
+        if let Some(material) = self.publisher.head_start.take(pod, order).await {
+            return Ok(Obtained::Real(Box::new(material)));
+        }
         let source = &self.publisher.source;
         let mut news = None;
         loop {

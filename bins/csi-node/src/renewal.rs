@@ -4,12 +4,10 @@ mod volume;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures::StreamExt;
-use keyrail_bus::classes::ClassChanged;
 use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, file_name::FileName};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
-use tokio::sync::{Semaphore, broadcast};
+use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::publish::Publisher;
@@ -21,7 +19,6 @@ pub struct Renewer {
     node: Arc<Publisher>,
     check_every: Duration,
     turns: Semaphore,
-    class_news: broadcast::Sender<ClassChanged>,
     renewals: Family<[(&'static str, &'static str); 1], Counter>,
     volumes: Gauge,
     first_expiry: Gauge,
@@ -38,7 +35,6 @@ impl Renewer {
             node,
             check_every,
             turns: Semaphore::new(AT_ONCE),
-            class_news: broadcast::Sender::new(64),
             renewals: metrics.add("renewals", "Attempts to keep a volume current, by outcome", Family::default()),
             volumes: metrics.add("volumes", "Volumes on this node", Gauge::default()),
             first_expiry: metrics.add(
@@ -50,16 +46,6 @@ impl Renewer {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let pass_on_news = async {
-            let Ok(mut news) = self.node.source.bus.reports().await else { return };
-            while let Some(change) = news.next().await {
-                let _ = self.class_news.send(change);
-            }
-        };
-        tokio::join!(pass_on_news, self.keep_tasks());
-    }
-
-    async fn keep_tasks(self: &Arc<Self>) {
         let (mut changes, mut tasks) = (self.node.store.changes(), HashMap::new());
         loop {
             let records = self.node.store.records();

@@ -2,9 +2,11 @@
 
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
+use futures::StreamExt;
 use jiff::Timestamp;
 use keyrail_bus::{
     Bus, Notifications,
+    classes::ClassChanged,
     issue::{Body, Issue, Revision, Verdict},
     listeners::{AreListenersReady, ListenerVolumes},
     subjects::Topic,
@@ -13,6 +15,7 @@ use keyrail_pki::{KeyType, PrivateKey};
 use keyrail_volume::{Notice, ObjectName, PodId, options::Options};
 use parking_lot::Mutex;
 use secrecy::SecretString;
+use tokio::sync::broadcast;
 
 use crate::{content::Material, keys::Keys};
 
@@ -24,6 +27,7 @@ pub struct Source {
     keys: Keys,
     /// The key that each class last asked for, which saves a round trip. `None` for a class that gives files.
     key_types: Mutex<HashMap<ObjectName, Option<KeyType>>>,
+    class_news: broadcast::Sender<ClassChanged>,
 }
 
 /// One volume's wish, kept between attempts so that its key is made only once.
@@ -52,7 +56,19 @@ pub enum Freshness {
 
 impl Source {
     pub fn new(bus: Bus, token_file: PathBuf, keys: Keys) -> Self {
-        Self { bus, token_file, keys, key_types: Mutex::default() }
+        Self { bus, token_file, keys, key_types: Mutex::default(), class_news: broadcast::Sender::new(64) }
+    }
+
+    /// Feeds `class_news` from one subscription for the whole node.
+    pub async fn pass_on_class_news(&self) {
+        let Ok(mut news) = self.bus.reports().await else { return };
+        while let Some(change) = news.next().await {
+            let _ = self.class_news.send(change);
+        }
+    }
+
+    pub fn class_news(&self) -> broadcast::Receiver<ClassChanged> {
+        self.class_news.subscribe()
     }
 
     /// One attempt for a live Pod. No key is made while it waits for its listeners.
@@ -69,6 +85,11 @@ impl Source {
     /// Whether the class has been seen to give something other than a certificate for our own key.
     pub fn gives_files(&self, class: &ObjectName) -> bool {
         self.key_types.lock().get(class) == Some(&None)
+    }
+
+    /// Whether it has been seen to give such a certificate.
+    pub fn gives_certificates(&self, class: &ObjectName) -> bool {
+        self.key_types.lock().get(class).is_some_and(Option::is_some)
     }
 
     pub async fn check(&self, order: &Order<'_>, held: &Revision) -> Result<Freshness, NotServed> {

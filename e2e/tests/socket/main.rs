@@ -7,6 +7,7 @@ mod classes;
 mod deletion;
 mod election;
 mod foreign_nats;
+mod head_start;
 mod isolation;
 mod lifecycle;
 mod limits;

@@ -25,6 +25,8 @@ use crate::{
     target::Target,
 };
 
+/// The first look only catches news from between the mount and this task's start. Other mounts go first.
+const FIRST_LOOK: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
 /// Timers stand still while a machine is suspended, and certificates do not.
@@ -40,10 +42,11 @@ struct News {
 
 pub async fn tend(renewer: Arc<Renewer>, target: Target) {
     let (node, store) = (&renewer.node, &renewer.node.store);
-    let (pods, classes, connections) =
-        (node.pods.changes(), renewer.class_news.subscribe(), node.source.bus.connections());
+    let (pods, classes, connections) = (node.pods.changes(), node.source.class_news(), node.source.bus.connections());
     let mut news = News { pods, classes, listeners: None, connections };
-    let (mut next_check, mut failures) = (Instant::now(), 0);
+    // A Pod's IP is the one piece of news that often does come that soon.
+    let has_ips = store.record(&target).and_then(|it| node.pods.cached(&it.pod)).is_some_and(|it| !it.ips.is_empty());
+    let (mut next_check, mut failures) = (Instant::now() + if has_ips { Duration::ZERO } else { FIRST_LOOK }, 0);
     while let Some(record) = store.record(&target) {
         let pod = node.pods.cached(&record.pod).filter(|pod| !pod.is_finished);
         let options = pod.as_ref().and_then(|pod| pod.options(pod.volume(&record.volume)?).ok());

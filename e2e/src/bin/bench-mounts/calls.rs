@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use keyrail_e2e::{
-    FakeNode, Sandbox, audit,
+    FakeNode, Mount, Sandbox, audit,
     measure::{CpuTimes, memory_mib, resident_mib, row, series, until_idle},
     until,
 };
@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     READY_KEYS, SCOPE,
-    driver::{BURST, Driver, ONE_BY_ONE, at_once, unpublish},
+    driver::{BURST, Driver, ONE_BY_ONE, at_once, in_turn, unpublish},
     floors,
 };
 
@@ -35,11 +35,17 @@ pub async fn of_csi_node() -> Result<()> {
     until_idle().await;
     let signature = floors::signature()?;
 
-    node.start_driver_with(&["--log-level=info", &format!("--ready-keys={READY_KEYS}")]).await;
+    let as_installed = ["--log-level=info", &format!("--ready-keys={READY_KEYS}")];
+    node.start_driver_with(&as_installed).await;
     ready_burst(&driver, &node, signature).await;
-    ready_one_by_one(&driver, &node, signature).await;
+    let mounts = driver.prepare(ONE_BY_ONE, &[SCOPE]).await;
+    profiled("One NodePublishVolume, median, key ready", &node, &mounts, signature, "4 ms").await;
+    // Pods that are older than csi-node get no head start.
+    let mounts = driver.prepare(ONE_BY_ONE, &[SCOPE]).await;
+    node.start_driver_with(&as_installed).await;
+    profiled("The same, with no head start", &node, &mounts, signature, "").await;
 
-    node.start_driver_with(&["--log-level=info"]).await;
+    node.start_driver_with(&["--log-level=info", "--ready-keys=0"]).await;
     row("The same, no key ready", driver.one_by_one(&[SCOPE]).await, floors::key(KeyType::Rsa2048), "");
     let ecdsa = driver.sandbox.quick_class(json!({})).await;
     row("The same, ECDSA", driver.one_by_one(&[SCOPE, ("class", &ecdsa)]).await, floors::key(KeyType::P256), "");
@@ -57,6 +63,7 @@ async fn until_stocked(node: &FakeNode) {
         .await;
 }
 
+/// The class is new to csi-node, so none of these has a head start.
 async fn ready_burst(driver: &Driver, node: &FakeNode, signature: Duration) {
     let process = node.driver().id();
     let memory = || format!("{:.1} MiB ({:.1} its own)", resident_mib(process), memory_mib(process, "RssAnon"));
@@ -89,10 +96,10 @@ fn api_calls(calls: &[Value]) -> String {
     format!("{reads:.2} reads, {writes:.2} writes; {reviews} TokenReviews for all {BURST}")
 }
 
-async fn ready_one_by_one(driver: &Driver, node: &FakeNode, signature: Duration) {
+async fn profiled(what: &str, node: &FakeNode, mounts: &[Mount], signature: Duration, target: &str) {
+    until_stocked(node).await;
     let before = node.driver().get("/metrics").await;
-    let median = driver.one_by_one(&[SCOPE]).await;
-    row("One NodePublishVolume, median, key ready", median, format!("{signature:.2?}, a signature"), "4 ms");
+    row(what, in_turn(mounts).await, format!("{signature:.2?}, a signature"), target);
     let after = node.driver().get("/metrics").await;
     let mean = |name: &str| Duration::from_secs_f64((series(&after, name) - series(&before, name)) / ONE_BY_ONE as f64);
     let phase =

@@ -40,14 +40,8 @@ impl Driver {
         join_all(mounts.iter().map(|mount| pods.delete_now(mount.pod_name()))).await;
     }
 
-    /// The median.
     pub async fn one_by_one(&self, options: Options<'_>) -> String {
-        let (mounts, mut times) = (self.prepare(ONE_BY_ONE, options).await, Vec::new());
-        for mount in &mounts {
-            times.push(timed(mount.publish()).await);
-        }
-        unpublish(&mounts).await;
-        format!("{:.2?}", percentile(times, 50))
+        in_turn(&self.prepare(ONE_BY_ONE, options).await).await
     }
 
     pub async fn deleting(&self) -> String {
@@ -58,6 +52,16 @@ impl Driver {
         }
         format!("{:.0?}, worst of 5", percentile(times, 100))
     }
+}
+
+/// The median.
+pub async fn in_turn(mounts: &[Mount]) -> String {
+    let mut times = Vec::new();
+    for mount in mounts {
+        times.push(timed(mount.publish()).await);
+    }
+    unpublish(mounts).await;
+    format!("{:.2?}", percentile(times, 50))
 }
 
 pub async fn at_once(mounts: &[Mount]) -> Duration {

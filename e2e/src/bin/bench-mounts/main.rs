@@ -37,7 +37,7 @@ struct Flags {
     pods_only: bool,
 }
 
-#[tokio::main]
+#[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let flags = Flags::parse();
     heading("Mounts");

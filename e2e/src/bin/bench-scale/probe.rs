@@ -3,11 +3,8 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use keyrail_e2e::{
-    FakeNode, Mount, PodSpec, Sandbox,
-    measure::{series, timed},
-    unique, until,
-};
+use keyrail_e2e::{FakeNode, Mount, PodSpec, Sandbox, measure::timed, unique};
+use serde_json::json;
 
 use crate::SCOPE;
 
@@ -16,20 +13,22 @@ const SAMPLES: usize = 40;
 pub struct Probe {
     pub node: FakeNode,
     sandbox: Sandbox,
+    /// ECDSA, so that the luck of an RSA key hides nothing.
+    class: String,
 }
 
 impl Probe {
     pub async fn start() -> Self {
         let sandbox = Sandbox::new().await;
         let mut node = FakeNode::without_driver(&sandbox.cluster).await;
-        node.start_driver_with(&["--log-level=info", "--ready-keys=128"]).await;
-        Self { node, sandbox }
+        // Nothing is done ahead, or a mount would show nothing of the bus and the issuer.
+        node.start_driver_with(&["--log-level=info", "--ready-keys=0"]).await;
+        Self { node, class: sandbox.quick_class(json!({})).await, sandbox }
     }
 
     pub async fn prepare(&self) -> Vec<Mount> {
-        let driver = self.node.driver();
-        until("ready keys", async || series(&driver.get("/metrics").await, "keyrail_ready_keys") >= 128.0).await;
-        let pod = |_| self.sandbox.create(PodSpec::new(unique("probe")).on(&self.node.name).inline("tls", &[SCOPE]));
+        let options = [SCOPE, ("class", &self.class)];
+        let pod = |_| self.sandbox.create(PodSpec::new(unique("probe")).on(&self.node.name).inline("tls", &options));
         join_all((0..SAMPLES).map(pod)).await.iter().map(|pod| self.node.mount(pod, "tls")).collect()
     }
 
