@@ -29,6 +29,8 @@ use crate::{
 
 /// Bounds the harm of news that was lost. A kubelet seldom needs a tenth of this.
 const USABLE_FOR: Duration = Duration::from_secs(30);
+/// A Pod can declare volumes that it never mounts, and must not use up the node's keys with them.
+const MOST_FOR_ONE_POD: usize = 8;
 
 pub struct HeadStart {
     source: Arc<Source>,
@@ -60,7 +62,7 @@ impl HeadStart {
             begun.retain(|pod, _| pods.cached(pod).is_some_and(|pod| is_new(&pod)));
             if let Some(pod) = changed.and_then(|key| pods.named(&key)).filter(|pod| is_wanted && is_new(pod)) {
                 let attempts = pod.volumes.iter().filter_map(|it| Some((it.name.clone(), self.begin(&pod, it)?)));
-                begun.entry(pod.id.clone()).or_insert_with(|| attempts.collect());
+                begun.entry(pod.id.clone()).or_insert_with(|| attempts.take(MOST_FOR_ONE_POD).collect());
             }
         }
     }

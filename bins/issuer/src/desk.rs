@@ -36,7 +36,7 @@ pub struct Rates {
     #[arg(long, env = "KEYRAIL_NODE_RATE", default_value = "300")]
     node_rate: NonZero<u32>,
 
-    /// The same for the signatures of one namespace
+    /// The same for the mounts and renewals of one namespace
     #[arg(long, env = "KEYRAIL_NAMESPACE_RATE", default_value = "300")]
     namespace_rate: NonZero<u32>,
 }
@@ -104,6 +104,10 @@ impl Desk {
             options.scopes.retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
         }
         let fulfilled = async {
+            // Before anything that costs a signature or a call. A check is cheap, and a deleting Pod never waits.
+            if question.check.is_none() && !question.pod_is_deleting {
+                take_turn(&self.per_namespace, "namespace", &pod.id.namespace)?;
+            }
             let extra_names =
                 class.policy.extra_names(&options, &pod).map_err(|fault| Verdict::Refused(fault.into()))?;
             let listeners = self.listener_addresses(&pod, &options).await.map_err(Verdict::Waiting)?;
@@ -146,9 +150,6 @@ impl Desk {
                     order.names.len()
                 );
                 return Err(Verdict::Refused(Notice::new("InvalidOption", cause)));
-            }
-            if question.public_key.is_some() {
-                take_turn(&self.per_namespace, "namespace", &pod.id.namespace)?;
             }
             self.known.backends.fulfil(order).await
         };

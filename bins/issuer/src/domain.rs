@@ -15,6 +15,8 @@ fn in_search_list(resolv_conf: &str) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -26,6 +28,16 @@ mod tests {
             ("", None),
         ] {
             assert_eq!(in_search_list(resolv_conf), domain, "{resolv_conf}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_pods_search_list_is_found_among_other_lines(domain in "[a-z.]{1,12}", other in "[a-r #é\n]{0,20}") {
+            let resolv_conf = format!("{other}\nsearch a.svc.{domain} svc.{domain} {domain}\r\n{other}");
+            prop_assert_eq!(in_search_list(&resolv_conf), Some(&*domain));
         }
     }
 }

@@ -4,7 +4,7 @@ use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
 use futures::StreamExt;
 use keyrail_runtime::{Check, Server, seconds_histogram};
 use keyrail_volume::Uid;
-use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram};
 use tokio::sync::watch;
 
 use crate::{AskError, Identity, credentials, subjects::Topic};
@@ -48,6 +48,7 @@ pub struct Bus {
     connected: Check,
     connections: watch::Sender<()>,
     pub(crate) questions: Family<Labels, Histogram, fn() -> Histogram>,
+    pub(crate) turned_away: Counter,
 }
 
 impl Bus {
@@ -90,7 +91,9 @@ impl Bus {
             })
             .connect(server)
             .await?;
-        Ok(Self { client, identity, credentials: directory, connected, connections, questions })
+        let turned_away =
+            process.metrics.add("bus_turned_away", "Questions too many or too large to take", Counter::default());
+        Ok(Self { client, identity, credentials: directory, connected, connections, questions, turned_away })
     }
 
     pub fn connected(&self) -> &Check {

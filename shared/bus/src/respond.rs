@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use async_nats::{HeaderMap, Message, SubscribeError};
+use bytes::Bytes;
 use futures::StreamExt;
 use keyrail_runtime::CancellationToken;
 use tokio::time::timeout;
@@ -11,8 +12,10 @@ use zeroize::Zeroizing;
 
 use crate::{Bus, MAX_MESSAGE, Question, Service, TraceId, credentials, header, seal};
 
-/// Beyond this, questions are dropped. Their callers send them again, perhaps to another replica.
+/// Beyond this, questions are turned away. Their callers send them again, perhaps to another replica.
 const MAX_IN_HAND: usize = 1024;
+/// For a question that carries no files. With `MAX_IN_HAND`, it bounds the memory that they take.
+const LONGEST_QUESTION: usize = 64 << 10;
 const HEADER_ROOM: usize = 1024;
 const LONGEST_WORK: Duration = Duration::from_secs(10);
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -91,15 +94,18 @@ impl Bus {
                 tracing::warn!(subject = %message.subject, "ignored a question that names another's inbox");
                 continue;
             };
-            if in_hand.len() >= MAX_IN_HAND {
+            let mut headers = HeaderMap::new();
+            headers.insert(header::ANSWERS, header::digest(&message.payload));
+            if let Some(refusal) = refusal(service, message.payload.len(), in_hand.len()) {
+                self.turned_away.inc();
+                headers.insert(header::FAULT, refusal);
+                let _ = self.client.publish_with_headers(inbox, headers, Bytes::new()).await;
                 continue;
             }
             let time_left = header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
             let time_left = time_left.map_or(LONGEST_WORK, Duration::from_millis).min(LONGEST_WORK);
             let parent = header::get(&message, header::TRACE).map(str::to_owned);
             let span = tracing::info_span!("answer", service = service.name(), trace = tracing::field::Empty);
-            let mut headers = HeaderMap::new();
-            headers.insert(header::ANSWERS, header::digest(&message.payload));
             let (client, reply) = (self.client.clone(), reply_to(message));
             let work = async move {
                 let reply = match reply.await {
@@ -130,6 +136,13 @@ impl Bus {
     }
 }
 
+fn refusal(service: Service, length: usize, in_hand: usize) -> Option<String> {
+    if length > LONGEST_QUESTION && !matches!(service, Service::Sync | Service::Keytab) {
+        return Some(format!("the question is over {} KiB", LONGEST_QUESTION >> 10));
+    }
+    (in_hand >= MAX_IN_HAND).then(|| "it has too many questions in hand: give it more replicas or CPU".to_owned())
+}
+
 async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(
     question: &[u8],
     answer: &impl Fn(Q) -> F,
@@ -137,4 +150,22 @@ async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(
     // The parser's own message would quote the question, which may hold a token.
     let question = serde_json::from_slice(question).map_err(|_| "the question cannot be read")?;
     serde_json::to_vec(&answer(question).await).map_err(|error| error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_oversized_question_or_one_too_many_is_turned_away() {
+        for (service, length, in_hand, words) in [
+            (Service::Issue, LONGEST_QUESTION, MAX_IN_HAND - 1, ""),
+            (Service::Issue, LONGEST_QUESTION + 1, 0, "over 64 KiB"),
+            (Service::Sync, MAX_MESSAGE, 0, ""),
+            (Service::Sync, 1, MAX_IN_HAND, "too many"),
+        ] {
+            let refusal = refusal(service, length, in_hand).unwrap_or_default();
+            assert!(refusal.contains(words) && refusal.is_empty() == words.is_empty(), "{refusal:?}");
+        }
+    }
 }

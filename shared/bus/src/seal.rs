@@ -132,6 +132,8 @@ impl AnswerKey {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -165,5 +167,18 @@ mod tests {
         let (public, _) = generate_key();
         let [(_, ours), (_, theirs)] = [(); 2].map(|()| seal(&public, "inbox", b"question").unwrap());
         assert_eq!(ours.open(&theirs.seal(b"answer").unwrap()).err(), Some(Error::Broken));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn made_up_bytes_open_as_neither_question_nor_answer(bytes in vec(any::<u8>(), 0..80)) {
+            let (public, keys) = generate_key();
+            let (sealed, answer_key) = seal(&public, "inbox", b"question").unwrap();
+            let to_our_key = [&sealed[..KEY_LEN], &bytes].concat();
+            prop_assert!(Opener::default().open(&keys, "inbox", &to_our_key).is_err());
+            prop_assert!(answer_key.open(&bytes).is_err());
+        }
     }
 }

@@ -189,6 +189,8 @@ impl Topic {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -219,6 +221,17 @@ mod tests {
             ("keyrail.v1.listeners-ready.issuer", "keyrail.v1.inbox.issuer.a1", false),
         ] {
             assert_eq!(Service::ListenersReady.may_answer(subject, reply), may_answer, "{subject} to {reply}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn an_answer_goes_to_one_plain_token_or_nowhere(rest in "[a1.*> é]{0,5}") {
+            let reply = format!("keyrail.v1.inbox.csi-node.{rest}");
+            let is_plain = !rest.is_empty() && rest.chars().all(|c| "a1".contains(c));
+            prop_assert_eq!(Service::Issue.may_answer("keyrail.v1.issue.csi-node", &reply), is_plain);
         }
     }
 }

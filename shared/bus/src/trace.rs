@@ -60,6 +60,8 @@ impl fmt::Display for TraceId {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[tokio::test]
@@ -68,5 +70,16 @@ mod tests {
         let passed_on = TraceId::follow_from(Some(asked), Span::none(), async { TraceId::header() }).await;
         assert_eq!(parse(&passed_on).unwrap().trace, 0x0af7651916cd43dd8448eb211c80319c);
         assert_eq!(["", "00-x-y-z", "00-1"].map(parse), [None; 3]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_header_is_read_as_written(trace: u128, span: u64, flags: u8, noise in "[-0-9a-gé]{0,70}") {
+            let header = format!("00-{trace:032x}-{span:016x}-{flags:02x}");
+            prop_assert_eq!(parse(&header), Some(Position { trace, span, is_sampled: flags % 2 == 1 }));
+            prop_assert!(parse(&noise).is_none() || noise.matches('-').count() >= 3);
+        }
     }
 }

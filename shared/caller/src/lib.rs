@@ -15,6 +15,8 @@ use tokio::{sync::OnceCell, time::Instant};
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 /// How long a token still works here after it was revoked.
 const REMEMBER_FOR: Duration = Duration::from_secs(60);
+/// So that a node with a bad token costs the API server no more than a call now and then.
+const REFUSE_FOR: Duration = Duration::from_secs(5);
 const MAX_REMEMBERED: usize = 20_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,10 +33,18 @@ pub enum Unknown {
     NoNode,
 }
 
+/// A burst of mounts shares one call.
+type Outcome = Arc<OnceCell<Result<ObjectName, Unknown>>>;
+
 struct Review {
     since: Instant,
-    /// A burst of mounts shares one call.
-    node: Arc<OnceCell<ObjectName>>,
+    outcome: Outcome,
+}
+
+impl Review {
+    fn is_fresh(&self) -> bool {
+        self.since.elapsed() < if matches!(self.outcome.get(), Some(Err(_))) { REFUSE_FOR } else { REMEMBER_FOR }
+    }
 }
 
 pub struct Callers {
@@ -51,30 +61,32 @@ impl Callers {
     }
 
     pub async fn node_of(&self, token: &SecretString) -> Result<ObjectName, Unknown> {
-        self.slot(token).get_or_try_init(|| self.review(token)).await.cloned()
+        let review = async || Ok::<_, CallError>(judge(self.review(token).await?, &self.account));
+        self.slot(token).get_or_try_init(review).await?.clone()
     }
 
-    fn slot(&self, token: &SecretString) -> Arc<OnceCell<ObjectName>> {
+    fn slot(&self, token: &SecretString) -> Outcome {
         let key = digest(&SHA256, token.expose_secret().as_bytes()).as_ref().to_vec();
-        let is_fresh = |review: &Review| review.since.elapsed() < REMEMBER_FOR;
         let mut remembered = self.remembered.lock();
-        if let Some(review) = remembered.get(&key).filter(|review| is_fresh(review)) {
-            return review.node.clone();
+        if let Some(review) = remembered.get(&key).filter(|review| review.is_fresh()) {
+            return review.outcome.clone();
         }
         if remembered.len() >= MAX_REMEMBERED {
-            remembered.retain(|_, review| is_fresh(review) && review.node.initialized());
+            remembered.retain(|_, review| review.is_fresh() && matches!(review.outcome.get(), Some(Ok(_))));
         }
-        remembered.entry(key).insert_entry(Review { since: Instant::now(), node: Arc::default() }).get().node.clone()
+        let outcome = Outcome::default();
+        remembered.insert(key, Review { since: Instant::now(), outcome: outcome.clone() });
+        outcome
     }
 
-    async fn review(&self, token: &SecretString) -> Result<ObjectName, Unknown> {
+    async fn review(&self, token: &SecretString) -> Result<TokenReviewStatus, CallError> {
         let spec = TokenReviewSpec {
             token: Some(token.expose_secret().to_owned()),
             audiences: Some(vec![AUDIENCE.to_owned()]),
         };
         let review =
             call(self.reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })).await?;
-        judge(review.status.unwrap_or_default(), &self.account)
+        Ok(review.status.unwrap_or_default())
     }
 }
 
@@ -96,6 +108,18 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refusal_is_remembered_too_but_only_briefly() {
+        let reviews = [Ok("node1".parse().unwrap()), Err(Unknown::Invalid)]
+            .map(|outcome| Review { since: Instant::now(), outcome: Arc::new(outcome.into()) });
+        for (wait, are_fresh) in
+            [(Duration::ZERO, [true, true]), (REFUSE_FOR, [true, false]), (REMEMBER_FOR, [false, false])]
+        {
+            tokio::time::advance(wait).await;
+            assert_eq!(reviews.each_ref().map(Review::is_fresh), are_fresh);
+        }
+    }
 
     #[test]
     fn only_a_node_bound_token_of_our_account_and_audience_names_a_node() {

@@ -1,4 +1,4 @@
-use std::{collections::HashMap, fmt, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, pin::pin, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use keyrail_runtime::Check;
@@ -60,7 +60,7 @@ struct Shared<V> {
 }
 
 struct Contents<V> {
-    values: HashMap<Key, Arc<V>>,
+    values: BTreeMap<Key, Arc<V>>,
     kind_is_missing: bool,
 }
 
@@ -76,7 +76,7 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
     {
         let shared = Arc::new(Shared {
-            contents: RwLock::new(Contents { values: HashMap::new(), kind_is_missing: false }),
+            contents: RwLock::new(Contents { values: BTreeMap::new(), kind_is_missing: false }),
             loaded: Check::detached(name),
             currency: Currency::default(),
             changes: broadcast::Sender::new(256),
@@ -105,6 +105,13 @@ impl<V: Send + Sync + 'static> Mirror<V> {
             .filter(|(key, value)| is_wanted(key, value))
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect()
+    }
+
+    /// The same within one namespace, at a cost that the others do not add to.
+    pub fn select_in(&self, namespace: &str, is_wanted: impl Fn(&V) -> bool) -> Vec<(Key, Arc<V>)> {
+        let contents = self.shared.contents.read();
+        let here = contents.values.range(Key::new(namespace, "")..).take_while(|(key, _)| key.namespace == namespace);
+        here.filter(|(_, value)| is_wanted(value)).map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
     /// Pending until the first list is complete. Before that, "not here" does not mean "absent".
@@ -143,7 +150,7 @@ impl<V> Shared<V> {
         let mut pause = SHORTEST_PAUSE;
         loop {
             let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
-            let mut listed = HashMap::new();
+            let mut listed = BTreeMap::new();
             while let Some(event) = events.next().await {
                 match event.map_err(call_error) {
                     Ok(Event::Init) => {
@@ -173,7 +180,7 @@ impl<V> Shared<V> {
                 }
             }
             if !self.contents.read().kind_is_missing {
-                self.replace(Contents { values: HashMap::new(), kind_is_missing: true });
+                self.replace(Contents { values: BTreeMap::new(), kind_is_missing: true });
             }
             tokio::time::sleep(LONGEST_PAUSE).await;
         }

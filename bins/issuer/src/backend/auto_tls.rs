@@ -5,19 +5,24 @@ pub mod schedule;
 mod settings;
 pub mod store;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use jiff::Timestamp;
 use keyrail_bus::issue::{Body, Content, Revision, Times, Verdict};
 use keyrail_pki::{Authority, Certificate, KeyType, Leaf, Usage, files::Tls};
 use keyrail_volume::{
-    File, Notice,
+    File, Notice, ObjectName,
     duration::{MINUTE, Spelled},
     keys,
     lifetime::{Cap, Lifetime, Wishes},
     options::{BadOption, Format, Output, Password, Renewal},
 };
 use kube::Client;
+use parking_lot::Mutex;
 pub use settings::{AutoTls, Rotation};
 
 use self::{
@@ -36,11 +41,15 @@ const COMMON_NAME: &str = "generated certificate for pod";
 /// Three times the public web's roots.
 const MAX_BUNDLE: usize = 500;
 const THROWAWAY_LIFETIME: Duration = MINUTE.saturating_mul(5);
+/// A rotation makes every volume ask, and each answer must not look at every Pod.
+const SURVEY_LASTS: Duration = Duration::from_secs(5);
 
 pub struct Signer {
     pub stores: Watches<Store>,
     roots: Watches<Roots>,
     pods: Arc<Pods>,
+    /// For each class, a recent `longest_in_use`.
+    surveys: Mutex<HashMap<ObjectName, (Instant, Duration)>>,
 }
 
 /// What a class trusts at one moment.
@@ -54,7 +63,12 @@ struct Trust {
 
 impl Signer {
     pub fn new(client: &Client, pods: Arc<Pods>) -> Self {
-        Self { stores: Watches::new(client, |it| store::read(&it)), roots: Watches::new(client, Roots::read), pods }
+        Self {
+            stores: Watches::new(client, |it| store::read(&it)),
+            roots: Watches::new(client, Roots::read),
+            pods,
+            surveys: Mutex::default(),
+        }
     }
 
     pub async fn issue(&self, settings: &AutoTls, mut order: Order<'_>) -> Result<Content, Verdict> {
@@ -144,6 +158,12 @@ impl Signer {
         self.pods.longest_lifetime(&class.name).unwrap_or(Duration::MAX).min(settings.timing.longest_certificate())
     }
 
+    fn lately_in_use(&self, class: &Class, settings: &AutoTls) -> Duration {
+        let mut surveys = self.surveys.lock();
+        surveys.retain(|_, (taken, _)| taken.elapsed() < SURVEY_LASTS);
+        surveys.entry(class.name.clone()).or_insert_with(|| (Instant::now(), self.longest_in_use(class, settings))).1
+    }
+
     pub fn close_unused_watches(&self) {
         self.stores.close_unused();
         self.roots.close_unused();
@@ -165,7 +185,7 @@ impl Signer {
     ) -> Result<Choice, Notice> {
         let choice = settings
             .timing
-            .choose(&cas.terms(settings.is_generated), wanted, now, || self.longest_in_use(class, settings));
+            .choose(&cas.terms(settings.is_generated), wanted, now, || self.lately_in_use(class, settings));
         choice.ok_or_else(|| no_signer(class, settings))
     }
 

@@ -79,7 +79,7 @@ impl Certificates {
         let request = request.map_err(|fault| Verdict::Refused(fault.into()))?;
         let (watched, key, now) = (self.loaded().map_err(Verdict::Waiting)?, &request.key, Timestamp::now());
         let (certificate, secret) = (watched.certificates.get(key), watched.secrets.get(key));
-        let signings = watched.requests.select(|at, it| at.namespace == key.namespace && it.is_for(&key.name));
+        let signings = watched.requests.select_in(&key.namespace, |it| it.is_for(&key.name));
         let newest = signings.iter().map(|(_, signing)| &**signing).max_by_key(|signing| signing.age_order());
         let signed = match progress::judge(&request, certificate.as_deref(), newest, secret.as_deref(), now) {
             Ok(signed) => signed,

@@ -1,10 +1,10 @@
 //! The k8sSearch backend: copies a Secret that is found by its labels.
 
+mod labelled;
 mod listeners;
 
 use std::{collections::HashMap, sync::Arc};
 
-use k8s_openapi::api::core::v1::Secret;
 use keyrail_api::{
     pod::PodFacts,
     search::{CLASS, NODE, Query, label},
@@ -19,6 +19,7 @@ use keyrail_volume::{
 };
 use kube::{Api, Client, runtime::watcher};
 
+use self::labelled::Labelled;
 use super::stored_files;
 use crate::{
     class::{self, BadClass, Class},
@@ -48,15 +49,15 @@ impl Search {
 pub struct Searcher {
     client: Client,
     /// Only the Secrets that are labelled for a class.
-    pub secrets: Mirror<Contents>,
+    pub secrets: Mirror<Labelled>,
     pub trust: Watches<Contents>,
 }
 
 impl Searcher {
     pub fn start(server: &Server, client: &Client) -> Self {
-        let labelled = watcher::Config::default().labels(CLASS);
+        let labelled = watcher::Config::default().labels(CLASS).page_size(labelled::PAGE);
         let secrets =
-            Mirror::start("labelled Secrets", Api::all(client.clone()), labelled, |it: Secret| Some(it.into()));
+            Mirror::start("labelled Secrets", Api::all(client.clone()), labelled, |it| Some(Labelled::new(it)));
         server.readiness.require(secrets.loaded());
         Self { client: client.clone(), secrets, trust: Watches::new(client, |contents| contents) }
     }
@@ -65,13 +66,14 @@ impl Searcher {
         let mut query = self.query(settings, order.pod, &order.options).await.map_err(Verdict::Waiting)?;
         query.pin_to(order.node);
         let candidates = self.candidates(&query).map_err(Verdict::Waiting)?;
-        let chosen = query.choose(&Vec::from_iter(candidates.iter().map(|(_, secret)| &secret.metadata)));
+        let chosen = query.choose(&Vec::from_iter(candidates.iter().map(|(_, secret)| secret.metadata())));
         let (position, warnings) = chosen.ok_or_else(|| Verdict::Waiting(query.no_match()))?;
         let (key, secret) = &candidates[position];
         let revision = order.revision(&secret.version());
         order.answer_check(&revision, |_| None)?;
         order.warnings.extend(warnings);
-        let files = stored_files::files(&secret.data, &order.options.output, &order.password);
+        let contents = secret.contents(&self.client, key).await.map_err(Verdict::Waiting)?;
+        let files = stored_files::files(&contents.data, &order.options.output, &order.password);
         let files = files
             .map_err(|fault| Verdict::Waiting(Notice::new("WaitingForSecret", format_args!("Secret {key} {fault}"))))?;
         Ok(order.content(Body::Files(files), revision, Times::default()))
@@ -90,7 +92,7 @@ impl Searcher {
         let mut nodes: Vec<_> = self
             .candidates(&query)?
             .iter()
-            .filter_map(|(_, it)| label(&it.metadata, NODE).map(str::to_owned))
+            .filter_map(|(_, it)| label(it.metadata(), NODE).map(str::to_owned))
             .collect();
         nodes.sort();
         nodes.dedup();
@@ -128,7 +130,7 @@ impl Searcher {
         let mut versions: HashMap<_, Vec<_>> = HashMap::new();
         for (key, secret) in self.secrets.entries() {
             versions
-                .entry((label(&secret.metadata, CLASS).unwrap_or_default().to_owned(), key.namespace))
+                .entry((label(secret.metadata(), CLASS).unwrap_or_default().to_owned(), key.namespace))
                 .or_default()
                 .push(secret.version());
         }
@@ -141,15 +143,13 @@ impl Searcher {
         Ok(Query::new(settings.namespace.as_ref().unwrap_or(&pod.id.namespace), &pod.id.name, options, &listeners))
     }
 
-    fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Contents>)>, Notice> {
+    fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Labelled>)>, Notice> {
         if let Some(cause) = self.secrets.loaded().cause() {
             return Err(Notice::new(
                 keyrail_bus::UNAVAILABLE,
                 format_args!("the issuer has not listed Secrets yet ({cause})"),
             ));
         }
-        Ok(self
-            .secrets
-            .select(|key, secret| key.namespace == query.namespace.as_str() && query.matches(&secret.metadata)))
+        Ok(self.secrets.select_in(query.namespace.as_str(), |secret| query.matches(secret.metadata())))
     }
 }
