@@ -214,6 +214,7 @@ fn check_expression(Expression { key, operator, values }: &Expression) -> Result
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
     use serde_json::json;
 
     use super::*;
@@ -273,5 +274,14 @@ mod tests {
         let needs = policy.needs(&json!({"spec": {"c": "settings"}}));
         let needs: Vec<_> = needs.iter().map(|need| (need.name.as_str(), need.key.as_deref())).collect();
         assert_eq!(needs, [("login", Some("User")), ("settings", None)]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_label_key_adds_nothing_to_a_selector(key in "[a./,=! é-]{0,5}") {
+            prop_assert!(!is_label_key(&key) || (!key.contains([',', '=', '!', ' ']) && key.matches('/').count() <= 1));
+        }
     }
 }

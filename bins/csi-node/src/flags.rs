@@ -84,6 +84,8 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -93,6 +95,16 @@ mod tests {
         }
         for text in ["", "0", "1Ki", "Mi", "1.5Gi", "-1Gi", "10%", "99999999999999999Gi"] {
             assert!(parse_size(text).is_err(), "{text:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_size_never_overflows_or_falls_below_the_least(text in "[0-9]{0,21} ?[kMGé]?i?B?") {
+            let number = text.trim_end_matches(|c: char| !c.is_ascii_digit()).parse::<u64>().unwrap_or(u64::MAX);
+            prop_assert!(parse_size(&text).ok().is_none_or(|bytes| bytes >= number.max(64 << 10)));
         }
     }
 }

@@ -76,6 +76,8 @@ impl fmt::Display for Target {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     const TARGET: &str = "/var/lib/kubelet/pods/1-a/volumes/kubernetes.io~csi/tls/mount";
@@ -102,6 +104,19 @@ mod tests {
         for (part, other) in swaps {
             let refusal = kubelet.target(&TARGET.replace(part, other)).unwrap_err();
             assert!(refusal.to_string().contains("--kubelet-dir"), "{refusal}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_target_leads_out_of_its_pods_directory(pod in "[a1./-]{0,4}", volume in "[a1./-]{0,4}") {
+            let kubelet: KubeletDir = "/k".parse().unwrap();
+            if let Ok(target) = kubelet.target(&format!("/k/pods/{pod}/volumes/kubernetes.io~csi/{volume}/mount")) {
+                let path = kubelet.path_of(&target);
+                prop_assert!(path.iter().count() == 8 && path.iter().all(|part| part != ".."));
+            }
         }
     }
 }

@@ -100,6 +100,8 @@ fn fits(pattern: &str, text: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -133,6 +135,22 @@ mod tests {
             ("a.shop.example.evil", false),
         ] {
             assert_eq!(policy.allows_dns_name(name, "shop"), expected, "{name}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_pattern_fits_what_trying_every_way_would_find(pattern in "[ab*]{0,6}", text in "[ab]{0,6}") {
+            fn somehow(pattern: &[u8], text: &[u8]) -> bool {
+                match pattern.split_first() {
+                    None => text.is_empty(),
+                    Some((b'*', rest)) => (0..=text.len()).any(|skipped| somehow(rest, &text[skipped..])),
+                    Some((first, rest)) => text.first() == Some(first) && somehow(rest, &text[1..]),
+                }
+            }
+            prop_assert_eq!(fits(&pattern, &text), somehow(pattern.as_bytes(), text.as_bytes()));
         }
     }
 }

@@ -53,6 +53,8 @@ impl fmt::Display for Server {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -69,6 +71,18 @@ mod tests {
         }
         for typed in ["", ":88", "kdc:", "kdc:0", "kdc:65536", "-s", "a b", "a,b", "a..b", "ldaps://dc", "a\nb = c"] {
             assert_eq!(typed.parse::<Server>(), Err(BadServer), "{typed:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_server_is_one_word_that_reads_back_the_same(text in r"[a1:.\[\] \n=é-]{0,8}") {
+            if let Ok(server) = text.parse::<Server>() {
+                prop_assert!(!server.0.contains([' ', '\n', '=']));
+                prop_assert_eq!(server.0.parse(), Ok(server.clone()));
+            }
         }
     }
 }

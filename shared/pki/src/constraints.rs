@@ -53,3 +53,22 @@ fn is_in_range(ip: &[u8], range: &[u8]) -> bool {
     network.len() == ip.len()
         && ip.iter().zip(network).zip(mask).all(|((ip, network), mask)| ip & mask == network & mask)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_range_holds_what_shares_its_prefix_and_a_damaged_one_nothing(ip: u32, flipped in 0..32u32, prefix in 0..=32u32, cut in 0..8usize) {
+            let mask = u32::MAX.checked_shl(32 - prefix).unwrap_or(0);
+            let range = [(ip ^ (1 << flipped)).to_be_bytes(), mask.to_be_bytes()].concat();
+            prop_assert_eq!(is_in_range(&ip.to_be_bytes(), &range), flipped < 32 - prefix);
+            prop_assert!(!is_in_range(&ip.to_be_bytes(), &range[..cut]));
+        }
+    }
+}

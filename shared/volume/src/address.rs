@@ -103,6 +103,8 @@ impl Whereabouts<'_> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
     use crate::scope;
 
@@ -153,6 +155,17 @@ mod tests {
     fn a_host_name_that_no_certificate_can_hold_is_refused() {
         for text in ["", ".", "a b", "bücher.example"] {
             assert_eq!(Address::host_name(text), None, "{text:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_host_name_is_one_that_a_certificate_can_hold(text in "[a. \n\u{feff}é*]{0,6}") {
+            if let Some(Address::Dns(name)) = Address::host_name(&text) {
+                prop_assert!(!name.is_empty() && name.bytes().all(|byte| byte.is_ascii_graphic()));
+            }
         }
     }
 }

@@ -79,6 +79,7 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
     use serde_json::json;
 
     use super::*;
@@ -130,6 +131,20 @@ mod tests {
             ("pod-config", false),
         ] {
             assert_eq!(settings.is_credential(secret, "db"), is_credential, "{secret}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_settings_give_a_usable_label_and_know_the_usual_credentials(text in "(secretname|\\{username\\}|[a/:, 'é]){0,8}") {
+            let keys = ["pod_environment_configmap", "infrastructure_roles_secrets", "cluster_name_label", "secret_name_template"];
+            let data: Value = keys.into_iter().map(|key| (key, text.as_str())).collect();
+            let settings = Settings::read(&json!({"data": data}), "ops");
+            let usual = format!("app.db{CREDENTIALS_SUFFIX}");
+            prop_assert!(is_label_key(&settings.name_label) && settings.is_credential(&usual, "db"));
+            prop_assert!(!settings.is_credential("other", "db") || text.contains("username"));
         }
     }
 }

@@ -150,6 +150,8 @@ fn parse_timeout(header: &str) -> Option<Duration> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -158,5 +160,15 @@ mod tests {
             assert_eq!(parse_timeout(header), Some(Duration::from_millis(millis)));
         }
         assert_eq!(["", "S", "5", "5s", "-1S", "1é"].map(parse_timeout), [None; 6]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn only_a_number_and_a_unit_make_a_timeout(header in "[0-9]{0,22}[HMSmunxé]{0,2}") {
+            let is_well_formed = header.trim_start_matches(|c: char| c.is_ascii_digit()).len() == 1 && header.len() > 1;
+            prop_assert!(parse_timeout(&header).is_none() || is_well_formed);
+        }
     }
 }

@@ -161,6 +161,7 @@ impl SyncedSecret {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
     use serde_json::{Value, json};
 
     use super::*;
@@ -196,6 +197,17 @@ mod tests {
             assert_eq!((class.secrets.len(), class.secrets[0].type_.as_str()), (1, "Opaque"));
             assert_eq!(class.secrets[0].keys["k"].to_string(), "a/b");
             assert!(class.warnings[0].message.contains(words), "{:?}", class.warnings);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_providers_name_is_never_a_path(text in "[a./ é_-]{0,5}") {
+            if let Ok(name) = text.parse::<ProviderName>() {
+                prop_assert!(!name.as_str().is_empty() && !name.as_str().contains(['/', '.', ' ']));
+            }
         }
     }
 }

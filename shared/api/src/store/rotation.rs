@@ -30,6 +30,8 @@ impl FromStr for Rotation {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -46,6 +48,17 @@ mod tests {
             ("", Err(BadRotation)),
         ] {
             assert_eq!(text.parse(), meant, "{text:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_text_gives_an_interval_outside_the_limits(text in "([0-9.]{1,12}(ms|s|m|h|d|é)){0,3}") {
+            if let Ok(Rotation::Every(interval)) = text.parse() {
+                prop_assert!((1..=365 * 86_400).contains(&interval.as_secs()));
+            }
         }
     }
 }
