@@ -25,21 +25,22 @@ async fn the_promises_hold_through_faults() {
     let tasks_before = tasks().await;
     let mut residents = Vec::new();
     for node in ["node1", "node2"] {
-        let pod = churn::checking(node, &shared).on(node).inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
+        let pod =
+            churn::checking(node, &shared, false).on(node).inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
         residents.push(sandbox.until_ready(&sandbox.create(pod).await).await);
     }
 
-    let is_over = Cell::new(false);
+    let (is_over, logs) = (Cell::new(false), logs::Logs::default());
     let disturb = async {
         let mut chance = fastrand::Rng::with_seed(seed);
         for number in 1..=count {
             // A Pod's log goes with the Pod.
-            logs::check();
+            logs.check();
             eprintln!("fault {number}: {}", faults::inflict(cluster, &mut chance).await);
         }
         is_over.set(true);
     };
-    let churners = join_all((0..3).map(|number| churn::run(&sandbox, &shared, seed + number, &is_over)));
+    let churners = join_all((0..3).map(|number| churn::run(&sandbox, &shared, &logs, seed + number, &is_over)));
     let mut pods = tokio::join!(disturb, churners).1.concat();
     join_all(workloads.iter().map(Workload::until_settled)).await;
     for resident in &residents {
@@ -61,11 +62,18 @@ async fn the_promises_hold_through_faults() {
         for ((workload, before), now) in workloads.iter().zip(&tasks_before).zip(tasks().await) {
             // Connections come and go, and each is a task.
             let is_level = now.iter().sum::<f64>() <= before.iter().sum::<f64>() + 8.0;
-            ensure!(is_level, "{} has {now:?} tasks, from {before:?}", workload.name);
+            // A page that cannot be read counts as zero.
+            ensure!(
+                is_level && (before.contains(&0.0) || !now.contains(&0.0)),
+                "{} has {now:?} tasks, from {before:?}",
+                workload.name
+            );
         }
         Ok(())
     })
     .await;
-    logs::check();
+    logs.check();
+    let longest = logs.longest_hold().expect("no call was seen to end for a deleted Pod");
     eprintln!("seed {seed}: {count} faults, {} Pods, and no promise broken", pods.len());
+    eprintln!("the longest that a call outlasted its namespace's deletion: {longest:.1} s");
 }

@@ -26,6 +26,7 @@ pub async fn of_another_driver(driver: &Driver) {
     let (floor, burst) = (floors::keys_on_all_cores(), at_once(&mounts).await);
     unpublish(&mounts).await;
     row("100 at once", format!("{burst:.2?}"), format!("{floor:.2?}, the keys"), "");
+    row("Deleting Pod with no PodListeners", driver.deleting().await, "", "");
 }
 
 pub async fn of_csi_node() -> Result<()> {
@@ -39,11 +40,11 @@ pub async fn of_csi_node() -> Result<()> {
     node.start_driver_with(&as_installed).await;
     ready_burst(&driver, &node, signature).await;
     let mounts = driver.prepare(ONE_BY_ONE, &[SCOPE]).await;
-    profiled("One NodePublishVolume, median, key ready", &node, &mounts, signature, "4 ms").await;
+    profiled("One NodePublishVolume, median, key ready, with a head start", &node, &mounts, signature).await;
     // Pods that are older than csi-node get no head start.
     let mounts = driver.prepare(ONE_BY_ONE, &[SCOPE]).await;
     node.start_driver_with(&as_installed).await;
-    profiled("The same, with no head start", &node, &mounts, signature, "").await;
+    profiled("The same, with no head start", &node, &mounts, signature).await;
 
     node.start_driver_with(&["--log-level=info", "--ready-keys=0"]).await;
     row("The same, no key ready", driver.one_by_one(&[SCOPE]).await, floors::key(KeyType::Rsa2048), "");
@@ -78,7 +79,13 @@ async fn ready_burst(driver: &Driver, node: &FakeNode, signature: Duration) {
     let floor = format!("{:.2?}, the signatures", signature * BURST as u32);
     row("100 at once, keys ready", format!("{burst:.2?}"), floor, "0.4 s");
     row("CPU for each of those", cpu.per(BURST), "", "");
-    row("Resident memory, idle / after the burst", format!("{idle} / {}", memory()), "", "15 / 25 MiB");
+    let peak = memory_mib(process, "VmHWM");
+    row(
+        "Resident memory, idle / after the burst",
+        format!("{idle} / {}, peak {peak:.1} MiB", memory()),
+        "",
+        "15 / 25 MiB",
+    );
     let calls = [mark.calls_from(&node.name), mark.calls_by("issuer"), mark.calls_by("listener-resolver")].concat();
     row("API calls per mount", api_calls(&calls), "", "0 reads, 1 write");
     unpublish(&mounts).await;
@@ -96,10 +103,10 @@ fn api_calls(calls: &[Value]) -> String {
     format!("{reads:.2} reads, {writes:.2} writes; {reviews} TokenReviews for all {BURST}")
 }
 
-async fn profiled(what: &str, node: &FakeNode, mounts: &[Mount], signature: Duration, target: &str) {
+async fn profiled(what: &str, node: &FakeNode, mounts: &[Mount], signature: Duration) {
     until_stocked(node).await;
     let before = node.driver().get("/metrics").await;
-    row(what, in_turn(mounts).await, format!("{signature:.2?}, a signature"), target);
+    row(what, in_turn(mounts).await, format!("{signature:.2?}, a signature"), "4 ms");
     let after = node.driver().get("/metrics").await;
     let mean = |name: &str| Duration::from_secs_f64((series(&after, name) - series(&before, name)) / ONE_BY_ONE as f64);
     let phase =

@@ -1,6 +1,9 @@
 //! Makes the kubelet's calls to any driver's socket, and times them.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use futures::future::join_all;
 use keyrail_e2e::{
@@ -48,7 +51,11 @@ impl Driver {
         let mut times = Vec::new();
         for mount in self.prepare(5, &[crate::LISTENER]).await {
             self.sandbox.pods().delete(mount.pod_name()).await;
-            times.push(timed(mount.publish()).await);
+            let start = Instant::now();
+            if let Err(status) = mount.try_publish().await {
+                return format!("fails: {}", status.message());
+            }
+            times.push(start.elapsed());
         }
         format!("{:.0?}, worst of 5", percentile(times, 100))
     }

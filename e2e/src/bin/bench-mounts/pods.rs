@@ -17,7 +17,6 @@ use kube::{
     Api,
     runtime::{WatchStreamExt, watcher},
 };
-use serde_json::json;
 
 use crate::{LISTENER, READY_KEYS, SCOPE};
 
@@ -29,8 +28,9 @@ type Variant = (&'static str, &'static str, fn(PodSpec) -> PodSpec);
 
 const VARIANTS: [Variant; 4] = [
     ("no volume", "", |pod| pod),
-    ("an empty tmpfs of the kubelet's own", "", |pod| pod.volume("tls", "emptyDir", json!({"medium": "Memory"}))),
     ("inline", "1.15×", |pod| pod.inline("tls", &[("scope", "node,service=web")])),
+    // Each of these is issued twice, the second time with the Pod's IP.
+    ("inline with scope pod", "1.15×", |pod| pod.inline("tls", &[SCOPE])),
     ("claims", "1.5×", |pod| pod.claim("tls", &[SCOPE])),
 ];
 

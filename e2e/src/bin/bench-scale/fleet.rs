@@ -18,7 +18,8 @@ use crate::SCOPE;
 pub const NAMESPACES: usize = 20;
 /// Every so many Pods, one is like Stackable's, with a claim and a listener. Kubernetes needs long to bind claims.
 const ONE_CLAIM_IN: usize = 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+/// csi-node's own.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// A connection and a token, which is all that the issuer sees of a node.
 struct Node {

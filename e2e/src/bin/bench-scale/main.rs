@@ -77,25 +77,29 @@ async fn everyone_at_once(fleet: &Fleet, issuers: &Workload) {
     let ask = async |number| {
         eventually("a certificate", async || fleet.ask(number).await?.then_some(()).context("not yet")).await;
     };
-    for tokens in ["unknown", "known"] {
+    for (what, each) in [("tokens unknown", 1), ("tokens known", 1), ("for 5 Pods each", 5)] {
         until_idle().await;
         let (before, mut cpu) = (issuers.metric(ISSUED).await, CpuTimes::default());
-        let time = cpu.during(timed(join_all((0..fleet.size()).map(ask)))).await;
+        let questions = (each * fleet.size()).min(fleet.pods.len());
+        let time = cpu.during(timed(join_all((0..questions).map(ask)))).await;
         until_idle().await;
         let after = issuers.metric(ISSUED).await;
         let shares: Vec<_> = after.iter().zip(before).map(|(after, before)| (after - before).to_string()).collect();
-        let measured = format!("{time:.2?}; the issuers signed {}", shares.join(" and "));
-        row(format_args!("Every node asks at once, tokens {tokens}"), measured, "", "shared");
-        row("CPU for each of those", cpu.per(fleet.size()), "", "");
+        let turned_away: f64 = issuers.metric("keyrail_bus_turned_away_total").await.iter().sum();
+        let measured =
+            format!("{time:.2?}; the issuers signed {}, and have turned away {turned_away}", shares.join(" and "));
+        row(format_args!("Every node asks at once, {what}"), measured, "", "shared");
+        row("CPU for each of those", cpu.per(questions), "", "");
     }
 }
 
 /// The flood asks for the Pods with these numbers in turn, and never heeds the advice to wait.
 async fn beside_a_flood(source: &str, fleet: &Fleet, pods: &[usize], probe: &Probe) {
-    let (mounts, served, refused) = (probe.prepare().await, Cell::new(0), Cell::new(0));
+    let (mounts, [served, refused, unanswered]) = (probe.prepare().await, [0; 3].map(Cell::new));
     until_idle().await;
     let flood = stream::iter(pods.iter().cycle()).for_each_concurrent(FLOOD, async |number| {
-        (if fleet.ask(*number).await.unwrap_or(false) { &served } else { &refused }).update(|count| count + 1);
+        let outcome = fleet.ask(*number).await.map(|is_served| if is_served { &served } else { &refused });
+        outcome.unwrap_or(&unanswered).update(|count| count + 1);
     });
     let beside_it = async {
         until("the flood to be in full flow", async || served.get() + refused.get() > 10_000).await;
@@ -109,9 +113,10 @@ async fn beside_a_flood(source: &str, fleet: &Fleet, pods: &[usize], probe: &Pro
     row(
         format_args!("One mount beside {source} with {FLOOD} questions always open"),
         format!(
-            "{median:.1?}, worst {worst:.1?}; the flood had {} served and {} told to wait",
+            "{median:.1?}, worst {worst:.1?}; the flood had {} served, {} told to wait and {} unanswered",
             served.get(),
-            refused.get()
+            refused.get(),
+            unanswered.get()
         ),
         "",
         "not starved",

@@ -10,14 +10,21 @@ use keyrail_e2e::{
 };
 use serde_json::{Value, json};
 
+use super::logs::Logs;
+
 const SCOPE: (&str, &str) = ("scope", "listener-volume=listener");
 /// After repeated failures the kubelet pauses for two minutes, and no driver can shorten that.
 const TO_START: std::time::Duration = std::time::Duration::from_secs(300);
 
-/// A Pod that leaves its name in `shared` if ever its files are not whole and valid, or not from the class's CA.
-pub fn checking(name: &str, shared: &Starts) -> PodSpec {
+/// A Pod that leaves its name in `shared` if ever its files are not whole and valid, not from the class's CA,
+/// or without the name `a.example` that it may have asked for.
+pub fn checking(name: &str, shared: &Starts, has_listener: bool) -> PodSpec {
     let check = r#"cd /tls; cd -P ..data 2>/dev/null || :; [ "$(openssl pkey -in tls.key -pubout)" = "$(openssl x509 -in tls.crt -noout -pubkey)" ] \
         && openssl verify -CAfile ca.crt tls.crt && openssl x509 -in tls.crt -noout -text | grep -q rsaEncryption"#;
+    let check = match has_listener {
+        true => format!("{check} && openssl x509 -in tls.crt -noout -text | grep -q DNS:a.example"),
+        false => check.to_owned(),
+    };
     PodSpec::new(name)
         .sharing(shared.directory())
         .running(&format!("while :; do ({check}) || touch /host/$HOSTNAME; sleep 4; done"))
@@ -32,7 +39,7 @@ async fn create(objects: &Objects, name: &str, object: &Value) -> Value {
 }
 
 /// Returns the UIDs of its Pods, all of which have gone by then.
-pub async fn run(sandbox: &Sandbox, shared: &Starts, seed: u64, is_over: &Cell<bool>) -> Vec<String> {
+pub async fn run(sandbox: &Sandbox, shared: &Starts, logs: &Logs, seed: u64, is_over: &Cell<bool>) -> Vec<String> {
     let (cluster, mut chance, mut uids) = (&sandbox.cluster, fastrand::Rng::with_seed(seed), Vec::new());
     while !is_over.get() {
         let namespace = unique(&sandbox.namespace);
@@ -40,7 +47,8 @@ pub async fn run(sandbox: &Sandbox, shared: &Starts, seed: u64, is_over: &Cell<b
         let pods = cluster.within(&namespace, POD);
         for gets_addresses in [true, false, true, false] {
             // A deleted Pod can start with its throwaway certificate if its kubelet is the one that is frozen.
-            let pod = if gets_addresses { checking(&unique("live"), shared) } else { PodSpec::new(unique("doomed")) };
+            let pod =
+                if gets_addresses { checking(&unique("live"), shared, true) } else { PodSpec::new(unique("doomed")) };
             let pod = pod.on(["node1", "node2"][chance.usize(..2)]).claim("listener", &[("provision-parts", "public")]);
             let pod = if chance.bool() { pod.claim("tls", &[SCOPE]) } else { pod.inline("tls", &[SCOPE]) };
             let created = create(&pods, &pod.name, &pod.manifest).await;
@@ -59,6 +67,7 @@ pub async fn run(sandbox: &Sandbox, shared: &Starts, seed: u64, is_over: &Cell<b
             Ok(cluster.all(NAMESPACE).try_delete(&namespace, &Default::default()).await?)
         })
         .await;
+        logs.note_deletion(&namespace);
         let is_gone = async || {
             cluster
                 .all(NAMESPACE)

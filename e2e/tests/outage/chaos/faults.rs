@@ -7,6 +7,9 @@ use keyrail_e2e::{Cluster, Frozen, SYSTEM, Workload, eventually, is_ready, kinds
 use kube::api::ListParams;
 use rustix::process::{Pid, Signal, kill_process};
 
+/// Long enough to lose a Lease and a connection to the bus.
+const LONG: Duration = Duration::from_secs(18);
+
 pub fn daemon(name: &str) -> Pid {
     Pid::from_raw(fs::read_to_string(state_file(&format!("pids/{name}.pid"))).unwrap().trim().parse().unwrap()).unwrap()
 }
@@ -14,7 +17,8 @@ pub fn daemon(name: &str) -> Pid {
 /// Returns what it did.
 pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
     let (pods, ours) = (cluster.within(SYSTEM, POD), ListParams::default().labels("app.kubernetes.io/part-of=keyrail"));
-    let (kind, pick, lasts) = (chance.usize(..3), chance.usize(..), Duration::from_millis(chance.u64(500..2500)));
+    let (kind, pick, brief) = (chance.usize(..3), chance.usize(..), Duration::from_millis(chance.u64(500..2500)));
+    let lasts = if kind != 0 && chance.usize(..16) == 0 { LONG } else { brief };
     let (target, process, cut) = match chance.usize(..12) {
         0 => ("kube-apiserver".to_owned(), daemon("kube-apiserver"), "INPUT -p tcp --dport 6443"),
         // The test itself runs on node1, and would be cut off with it.
@@ -65,5 +69,5 @@ pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
         // A Pod that has ended meanwhile has taken its rules with it.
         let _ = filter("-D");
     }
-    format!("{} {target}", ["killed", "froze", "cut off"][kind])
+    format!("{} {target} for {lasts:.1?}", ["killed", "froze", "cut off"][kind])
 }
