@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use keyrail_bus::issue::AUDIENCE;
+use keyrail_bus::{Bus, Identity, issue::AUDIENCE};
 use keyrail_csi::{
     NodePublishVolumeRequest, NodeUnpublishVolumeRequest, VolumeCapability,
     node_client::NodeClient,
@@ -109,6 +109,11 @@ impl FakeNode {
         command.arg("--bus-credentials").arg(root.join("bus"));
         command.env("KEYRAIL_UNPRIVILEGED", (!has_kubelet()).to_string());
         self.driver = Some(Process::start(command, &root.join(unique("csi-node") + ".log")));
+    }
+
+    /// A further connection with its credentials.
+    pub async fn bus(&self, cluster: &Cluster) -> Bus {
+        crate::bus::connect(cluster, Identity::CsiNode, &self.root.path().join("bus")).await
     }
 
     pub fn driver(&self) -> &Process {

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a harness fails its test by panicking")]
 
 pub mod audit;
+pub mod bus;
 mod cluster;
 mod fake_node;
 pub mod gate;

@@ -3,7 +3,7 @@
 use std::{fs, net::TcpListener, time::Duration};
 
 use keyrail_bus::{
-    Bus, BusFlags, Identity, credentials,
+    Identity, credentials,
     keytabs::{Access, Database, MakeKeytab},
 };
 use keyrail_e2e::{
@@ -174,12 +174,7 @@ async fn a_silent_kdc_holds_up_no_other_class_and_no_deletion() {
 async fn the_keytab_maker_answers_only_with_the_issuers_pass() {
     let (cluster, directory) = (keyrail_e2e::Cluster::as_admin().await, tempfile::tempdir().unwrap());
     cluster.copy_secret(SYSTEM, "bus-issuer", directory.path()).await;
-    let flags = BusFlags {
-        bus_tls: None,
-        bus_url: cluster.bus_url().parse().ok(),
-        bus_credentials: directory.path().to_owned(),
-    };
-    let bus = Bus::connect(Identity::Issuer, flags, &keyrail_runtime::Server::default()).await.unwrap();
+    let bus = keyrail_e2e::bus::connect(&cluster, Identity::Issuer, directory.path()).await;
     let (realm, kadmin) = (REALM.parse().unwrap(), HERE.parse().unwrap());
     let (admin, database) = (Principal::typed(ADMIN, &realm).unwrap(), Database::Mit { kadmin });
     let access = Access { realm, kdcs: Vec::new(), admin, admin_keytab: Keytab::default(), database };

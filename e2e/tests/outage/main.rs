@@ -6,5 +6,6 @@ mod components;
 mod discretion;
 mod migration;
 mod observation;
+mod overload;
 mod rollout;
 mod rotation;

@@ -7,44 +7,25 @@ use std::{
 
 use async_nats::{ConnectOptions, Event};
 use futures::StreamExt;
-use keyrail_bus::{
-    Bus, BusFlags, Identity,
-    issue::{AUDIENCE, Issue, Verdict},
-};
+use keyrail_bus::issue::{AUDIENCE, Issue, Verdict};
 use keyrail_e2e::{
-    Cluster, FakeNode, PodSpec, SYSTEM, eventually,
+    Cluster, FakeNode, PodSpec, SYSTEM, bus, eventually,
     kinds::{EVENT, POD, SECRET},
-    name, openssl, text, uid, unique, until,
+    name, openssl, uid, unique, until,
 };
 use keyrail_kube::CallError;
 use keyrail_pki::{KeyType, PrivateKey};
-use keyrail_volume::PodId;
 use serde_json::{Value, json};
 
 use crate::Scene;
 
 fn question(token: &str, pod: &Value) -> Issue {
-    let field = |field: &str| text(&pod["metadata"][field]).parse().unwrap();
-    Issue {
-        token: token.into(),
-        pod: PodId { namespace: field("namespace"), name: field("name"), uid: uid(pod).parse().unwrap() },
-        volume: "tls".parse().unwrap(),
-        public_key: Some(PrivateKey::generate(KeyType::Rsa2048).unwrap().public_key()),
-        pod_is_deleting: false,
-        is_renewal: false,
-        pod_has_ips: false,
-        check: None,
-    }
+    bus::question(token, pod, &PrivateKey::generate(KeyType::Rsa2048).unwrap().public_key())
 }
 
 /// Asks the issuer as `node`'s csi-node would, and returns `issued` or the reason why not.
 async fn outcome(cluster: &Cluster, node: &FakeNode, question: &Issue) -> String {
-    let flags = BusFlags {
-        bus_url: cluster.bus_url().parse().ok(),
-        bus_credentials: node.root.path().join("bus"),
-        bus_tls: None,
-    };
-    let bus = Bus::connect(Identity::CsiNode, flags, &keyrail_runtime::Server::default()).await.unwrap();
+    let bus = node.bus(cluster).await;
     match eventually("an answer", async || Ok(bus.ask_sealed(question, Duration::from_secs(10)).await?)).await {
         Verdict::Issued(_) => "issued".to_owned(),
         Verdict::Waiting(notice) | Verdict::Refused(notice) => notice.reason,

@@ -1,10 +1,7 @@
 use std::{fs, time::Duration};
 
-use keyrail_bus::{
-    Bus, BusFlags, Identity,
-    store::{NotSynced, Part, SyncVolume},
-};
-use keyrail_e2e::{FakeNode, SYSTEM, kinds::CONFIG_MAP, kubectl, openssl, uid, until};
+use keyrail_bus::store::{NotSynced, Part, SyncVolume};
+use keyrail_e2e::{FakeNode, SYSTEM, kinds::CONFIG_MAP, kubectl, openssl, uid};
 use keyrail_volume::{File, PodId};
 use serde_json::{Value, json};
 
@@ -114,13 +111,7 @@ async fn tls_is_converted_or_refused_and_foreign_token_and_huge_secrets_are_not_
 async fn a_node_syncs_only_what_the_classes_of_its_own_pods_name() {
     let scene = Scene::new(json!([synced("db", "Opaque", &[("password", "password")])])).await;
     let (other, (pod, _)) = (FakeNode::without_driver(&scene.sandbox.cluster).await, scene.pod("web", "answer").await);
-    let flags = BusFlags {
-        bus_tls: None,
-        bus_url: scene.sandbox.cluster.bus_url().parse().ok(),
-        bus_credentials: other.root.path().join("bus"),
-    };
-    let bus = Bus::connect(Identity::CsiNode, flags, &keyrail_runtime::Server::default()).await.unwrap();
-    until("the bus", async || bus.connected().cause().is_none()).await;
+    let bus = other.bus(&scene.sandbox.cluster).await;
     let class_version = format!("{}/1", uid(&scene.classes().get("app").await));
     let ask = async |node: &FakeNode, name: &str| {
         let files = ["password", "extra"].map(|file| File::new(&file.parse().unwrap(), "given")).into();

@@ -66,6 +66,7 @@ impl Bus {
     }
 
     /// Sends `question` again and again, until something arrives that `accept` takes for its answer.
+    /// Gives up early once every copy was refused by a busy responder.
     async fn exchange<T>(
         &self,
         service: Service,
@@ -81,12 +82,14 @@ impl Bus {
             let unsent = |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
             let mut answers = self.client.subscribe(inbox.clone()).await.map_err(|error| unsent(&error))?;
             let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND);
+            let (mut sent, mut refused) = (0, 0);
             loop {
                 if Instant::now() >= resend_at {
-                    let (subject, headers) = (service.subject(self.identity), headers(deadline));
-                    let sent =
+                    let (subject, headers) = (service.subject(self.identity), headers(deadline, sent > 0));
+                    let sending =
                         self.client.publish_with_reply_and_headers(subject, inbox.clone(), headers, question.clone());
-                    sent.await.map_err(|error| unsent(&error))?;
+                    sending.await.map_err(|error| unsent(&error))?;
+                    sent += 1;
                     (resend_at, pause) = (Instant::now() + pause, pause * 3 / 2);
                 }
                 let message = tokio::select! {
@@ -101,6 +104,10 @@ impl Bus {
                 }
                 if let Some(fault) = header::get(&message, header::FAULT) {
                     failure = AskError::Fault(responder, fault.to_owned());
+                    refused += usize::from(header::get(&message, header::BUSY).is_some());
+                    if refused == sent {
+                        return Err(failure.clone());
+                    }
                 } else if let Some(answer) = accept(&message.payload) {
                     return Ok(answer);
                 }
@@ -114,10 +121,13 @@ impl Bus {
     }
 }
 
-fn headers(deadline: Instant) -> HeaderMap {
+fn headers(deadline: Instant, is_repeat: bool) -> HeaderMap {
     let mut headers = HeaderMap::new();
     headers.insert(header::TIME_LEFT, deadline.duration_since(Instant::now()).as_millis().to_string());
     headers.insert(header::TRACE, TraceId::header());
+    if is_repeat {
+        headers.insert(header::REPEAT, "true");
+    }
     headers
 }
 

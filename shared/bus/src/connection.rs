@@ -92,7 +92,7 @@ impl Bus {
             .connect(server)
             .await?;
         let turned_away =
-            process.metrics.add("bus_turned_away", "Questions too many or too large to take", Counter::default());
+            process.metrics.add("bus_turned_away", "Questions refused as too many or too large", Counter::default());
         Ok(Self { client, identity, credentials: directory, connected, connections, questions, turned_away })
     }
 

@@ -15,6 +15,7 @@ pub mod seal;
 pub mod store;
 pub mod subjects;
 mod trace;
+mod triage;
 
 pub use ask::{AskError, UNAVAILABLE};
 pub use connection::{Bus, BusFlags, ConnectError, Notifications};
@@ -39,6 +40,10 @@ mod header {
     pub const ANSWERS: &str = "Keyrail-Answers";
     /// Why there is no answer. Nothing vouches for it, so it is only ever shown.
     pub const FAULT: &str = "Keyrail-Fault";
+    /// Beside a fault: the responder is overloaded, and will do nothing for this copy of the question.
+    pub const BUSY: &str = "Keyrail-Busy";
+    /// The caller has sent this question before.
+    pub const REPEAT: &str = "Keyrail-Repeat";
     pub const TRACE: &str = "traceparent";
 
     pub fn digest(question: &[u8]) -> String {

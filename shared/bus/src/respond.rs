@@ -2,29 +2,63 @@
 
 use std::{sync::Arc, time::Duration};
 
-use async_nats::{HeaderMap, Message, SubscribeError};
-use bytes::Bytes;
+use async_nats::{Client, HeaderMap, Message, Subject, SubscribeError};
 use futures::StreamExt;
 use keyrail_runtime::CancellationToken;
+use prometheus_client::metrics::counter::Counter;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use zeroize::Zeroizing;
 
-use crate::{Bus, MAX_MESSAGE, Question, Service, TraceId, credentials, header, seal};
+use crate::{
+    Bus, MAX_MESSAGE, Question, Service, TraceId, credentials, header, seal,
+    triage::{self, Refusal, Ticket},
+};
 
-/// Beyond this, questions are turned away. Their callers send them again, perhaps to another replica.
-const MAX_IN_HAND: usize = 1024;
-/// For a question that carries no files. With `MAX_IN_HAND`, it bounds the memory that they take.
-const LONGEST_QUESTION: usize = 64 << 10;
 const HEADER_ROOM: usize = 1024;
-const LONGEST_WORK: Duration = Duration::from_secs(10);
 const FAREWELL: Duration = Duration::from_secs(2);
 
 enum Reply {
     Answer(Vec<u8>),
     Fault(String),
-    /// The question was seen before.
+    Refused(Refusal),
+    /// The question was seen before, or its caller has gone.
     Nothing,
+}
+
+/// The way back to a question's caller.
+struct ReturnPath {
+    client: Client,
+    inbox: Subject,
+    digest: String,
+    turned_away: Counter,
+}
+
+impl ReturnPath {
+    async fn send(self, reply: Reply) {
+        let mut headers = HeaderMap::new();
+        headers.insert(header::ANSWERS, self.digest);
+        let answer = match reply {
+            Reply::Answer(payload) if payload.len() <= MAX_MESSAGE - HEADER_ROOM => Ok(payload),
+            Reply::Answer(_) => Err(format!("the answer is over {} MiB", MAX_MESSAGE >> 20)),
+            Reply::Fault(fault) => Err(fault),
+            Reply::Refused(refusal) => {
+                self.turned_away.inc();
+                if refusal == Refusal::Busy {
+                    headers.insert(header::BUSY, "true");
+                }
+                Err(refusal.to_string())
+            }
+            Reply::Nothing => return,
+        };
+        let payload = answer.unwrap_or_else(|fault| {
+            headers.insert(header::FAULT, fault.replace(['\r', '\n'], " "));
+            Vec::new()
+        });
+        if let Err(error) = self.client.publish_with_headers(self.inbox, headers, payload.into()).await {
+            tracing::warn!(%error, "cannot send an answer");
+        }
+    }
 }
 
 impl Bus {
@@ -94,53 +128,30 @@ impl Bus {
                 tracing::warn!(subject = %message.subject, "ignored a question that names another's inbox");
                 continue;
             };
-            let mut headers = HeaderMap::new();
-            headers.insert(header::ANSWERS, header::digest(&message.payload));
-            if let Some(refusal) = refusal(service, message.payload.len(), in_hand.len()) {
-                self.turned_away.inc();
-                headers.insert(header::FAULT, refusal);
-                let _ = self.client.publish_with_headers(inbox, headers, Bytes::new()).await;
+            let (client, turned_away) = (self.client.clone(), self.turned_away.clone());
+            let back = ReturnPath { client, inbox, digest: header::digest(&message.payload), turned_away };
+            if let Err(refusal) = triage::at_the_door(service, message.payload.len(), in_hand.len()) {
+                back.send(Reply::Refused(refusal)).await;
                 continue;
             }
             let time_left = header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
-            let time_left = time_left.map_or(LONGEST_WORK, Duration::from_millis).min(LONGEST_WORK);
+            let ticket =
+                Ticket::new(time_left.map(Duration::from_millis), header::get(&message, header::REPEAT).is_some());
             let parent = header::get(&message, header::TRACE).map(str::to_owned);
             let span = tracing::info_span!("answer", service = service.name(), trace = tracing::field::Empty);
-            let (client, reply) = (self.client.clone(), reply_to(message));
+            let reply = ticket.run(reply_to(message));
             let work = async move {
-                let reply = match reply.await {
-                    Reply::Answer(payload) if payload.len() > MAX_MESSAGE - HEADER_ROOM => {
-                        Reply::Fault(format!("the answer is over {} MiB", MAX_MESSAGE >> 20))
-                    }
-                    reply => reply,
-                };
-                let payload = match reply {
-                    Reply::Answer(payload) => payload,
-                    Reply::Fault(fault) => {
-                        headers.insert(header::FAULT, fault.replace(['\r', '\n'], " "));
-                        Vec::new()
-                    }
-                    Reply::Nothing => return,
-                };
-                if let Err(error) = client.publish_with_headers(inbox, headers, payload.into()).await {
-                    tracing::warn!(%error, "cannot send an answer");
-                }
+                back.send(reply.await.map_or_else(Reply::Refused, |reply| reply.unwrap_or(Reply::Nothing))).await;
             };
-            in_hand.spawn(TraceId::follow_from(parent.as_deref(), span, timeout(time_left, work)));
+            in_hand.spawn(TraceId::follow_from(parent.as_deref(), span, work));
         }
         drop(questions);
         in_hand.close();
-        in_hand.wait().await;
+        // With the bus down, answers wait for room in the client's queue for ever.
+        let _ = timeout(triage::LONGEST_WORK, in_hand.wait()).await;
         let _ = timeout(FAREWELL, self.client.flush()).await;
         Ok(())
     }
-}
-
-fn refusal(service: Service, length: usize, in_hand: usize) -> Option<String> {
-    if length > LONGEST_QUESTION && !matches!(service, Service::Sync | Service::Keytab) {
-        return Some(format!("the question is over {} KiB", LONGEST_QUESTION >> 10));
-    }
-    (in_hand >= MAX_IN_HAND).then(|| "it has too many questions in hand: give it more replicas or CPU".to_owned())
 }
 
 async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(
@@ -150,22 +161,4 @@ async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(
     // The parser's own message would quote the question, which may hold a token.
     let question = serde_json::from_slice(question).map_err(|_| "the question cannot be read")?;
     serde_json::to_vec(&answer(question).await).map_err(|error| error.to_string())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_an_oversized_question_or_one_too_many_is_turned_away() {
-        for (service, length, in_hand, words) in [
-            (Service::Issue, LONGEST_QUESTION, MAX_IN_HAND - 1, ""),
-            (Service::Issue, LONGEST_QUESTION + 1, 0, "over 64 KiB"),
-            (Service::Sync, MAX_MESSAGE, 0, ""),
-            (Service::Sync, 1, MAX_IN_HAND, "too many"),
-        ] {
-            let refusal = refusal(service, length, in_hand).unwrap_or_default();
-            assert!(refusal.contains(words) && refusal.is_empty() == words.is_empty(), "{refusal:?}");
-        }
-    }
 }

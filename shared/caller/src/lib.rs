@@ -10,7 +10,10 @@ use keyrail_volume::ObjectName;
 use kube::{Api, Client, api::PostParams};
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::{sync::OnceCell, time::Instant};
+use tokio::{
+    sync::{OnceCell, Semaphore},
+    time::Instant,
+};
 
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 /// How long a token still works here after it was revoked.
@@ -18,6 +21,8 @@ const REMEMBER_FOR: Duration = Duration::from_secs(60);
 /// So that a node with a bad token costs the API server no more than a call now and then.
 const REFUSE_FOR: Duration = Duration::from_secs(5);
 const MAX_REMEMBERED: usize = 20_000;
+/// More at once would only make each slower, when thousands of nodes meet a replica that has just started.
+const MAX_UNDER_REVIEW: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unknown {
@@ -50,6 +55,7 @@ impl Review {
 pub struct Callers {
     reviews: Api<TokenReview>,
     account: String,
+    turns: Arc<Semaphore>,
     /// By the token's digest, so that no token is kept.
     remembered: Mutex<HashMap<Vec<u8>, Review>>,
 }
@@ -57,12 +63,28 @@ pub struct Callers {
 impl Callers {
     pub fn new(client: Client, namespace: &str, account: &ObjectName) -> Self {
         let account = format!("system:serviceaccount:{namespace}:{account}");
-        Self { reviews: Api::all(client), account, remembered: Mutex::default() }
+        Self {
+            reviews: Api::all(client),
+            account,
+            turns: Arc::new(Semaphore::new(MAX_UNDER_REVIEW)),
+            remembered: Mutex::default(),
+        }
     }
 
     pub async fn node_of(&self, token: &SecretString) -> Result<ObjectName, Unknown> {
-        let review = async || Ok::<_, CallError>(judge(self.review(token).await?, &self.account));
-        self.slot(token).get_or_try_init(review).await?.clone()
+        let outcome = self.slot(token);
+        if let Some(known) = outcome.get() {
+            return known.clone();
+        }
+        let turn = self.turns.clone().acquire_owned().await;
+        let (reviews, token, account) = (self.reviews.clone(), token.clone(), self.account.clone());
+        // A review outlives its question, or a slow API server would be asked the same for ever.
+        let reviewing = tokio::spawn(async move {
+            let _turn = turn;
+            let review = || async { Ok::<_, CallError>(judge(review(&reviews, &token).await?, &account)) };
+            outcome.get_or_try_init(review).await?.clone()
+        });
+        reviewing.await.map_err(|stopped| CallError::Unreachable(stopped.to_string()))?
     }
 
     fn slot(&self, token: &SecretString) -> Outcome {
@@ -78,16 +100,13 @@ impl Callers {
         remembered.insert(key, Review { since: Instant::now(), outcome: outcome.clone() });
         outcome
     }
+}
 
-    async fn review(&self, token: &SecretString) -> Result<TokenReviewStatus, CallError> {
-        let spec = TokenReviewSpec {
-            token: Some(token.expose_secret().to_owned()),
-            audiences: Some(vec![AUDIENCE.to_owned()]),
-        };
-        let review =
-            call(self.reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })).await?;
-        Ok(review.status.unwrap_or_default())
-    }
+async fn review(reviews: &Api<TokenReview>, token: &SecretString) -> Result<TokenReviewStatus, CallError> {
+    let spec =
+        TokenReviewSpec { token: Some(token.expose_secret().to_owned()), audiences: Some(vec![AUDIENCE.to_owned()]) };
+    let review = call(reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })).await?;
+    Ok(review.status.unwrap_or_default())
 }
 
 fn judge(status: TokenReviewStatus, account: &str) -> Result<ObjectName, Unknown> {

@@ -7,11 +7,11 @@ mod probe;
 
 use std::{cell::Cell, mem::ManuallyDrop};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
 use futures::{StreamExt, future::join_all, stream};
 use keyrail_e2e::{
-    Cluster, Workload, eventually,
+    Cluster, Workload,
     measure::{CpuTimes, heading, largest_mib, percentile, resident_mib, row, timed, until_idle},
     until,
 };
@@ -44,11 +44,11 @@ async fn main() -> Result<()> {
 
     heading(&format!("{} nodes", flags.nodes));
     for per_node in [(flags.pods_per_node / 10).max(1), flags.pods_per_node] {
-        fleet.grow_to(usize::from(per_node) * usize::from(flags.nodes)).await?;
+        fleet.grow_to(usize::from(per_node) * usize::from(flags.nodes)).await;
         let mounts = probe.prepare().await;
         until_idle().await;
         let median = percentile(probe.time(&mounts).await, 50);
-        row(format_args!("{} Pods: one mount, median", fleet.pods.len()), format!("{median:.2?}"), "", "flat");
+        row(format_args!("{} Pods: one mount, median", fleet.questions.len()), format!("{median:.2?}"), "", "flat");
         row("A node's memory", format!("{:.1} MiB", resident_mib(probe.node.driver().id())), "", "flat");
         row("The largest Pod of each, in MiB", memory(&cluster, "VmRSS").await, "", "issuer 150");
     }
@@ -56,7 +56,8 @@ async fn main() -> Result<()> {
     let issuers = Workload::new(&cluster, "issuer");
     everyone_at_once(&fleet, &issuers).await;
     beside_a_flood("a node", &fleet, &[1], &probe).await;
-    beside_a_flood("a namespace", &fleet, &Vec::from_iter((1..fleet.pods.len()).step_by(NAMESPACES)), &probe).await;
+    beside_a_flood("a namespace", &fleet, &Vec::from_iter((1..fleet.questions.len()).step_by(NAMESPACES)), &probe)
+        .await;
     row("The peak of each so far, in MiB", memory(&cluster, "VmHWM").await, "", "issuer 150");
     let roll = timed(issuers.roll()).await;
     row(
@@ -74,13 +75,11 @@ async fn memory(cluster: &Cluster, field: &str) -> String {
 }
 
 async fn everyone_at_once(fleet: &Fleet, issuers: &Workload) {
-    let ask = async |number| {
-        eventually("a certificate", async || fleet.ask(number).await?.then_some(()).context("not yet")).await;
-    };
+    let ask = |number| fleet.ask_until_served(number);
     for (what, each) in [("tokens unknown", 1), ("tokens known", 1), ("for 5 Pods each", 5)] {
         until_idle().await;
         let (before, mut cpu) = (issuers.metric(ISSUED).await, CpuTimes::default());
-        let questions = (each * fleet.size()).min(fleet.pods.len());
+        let questions = (each * fleet.size()).min(fleet.questions.len());
         let time = cpu.during(timed(join_all((0..questions).map(ask)))).await;
         until_idle().await;
         let after = issuers.metric(ISSUED).await;

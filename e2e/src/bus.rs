@@ -1,0 +1,55 @@
+//! Speaks on the bus in a binary's place.
+
+use std::{path::Path, time::Duration};
+
+use keyrail_bus::{
+    AskError, Bus, BusFlags, Identity,
+    issue::{Issue, Verdict},
+};
+use keyrail_pki::PublicKey;
+use keyrail_runtime::Server;
+use serde_json::Value;
+
+use crate::{Cluster, until};
+
+/// Both as in csi-node.
+const PATIENCE: Duration = Duration::from_secs(2);
+const ASK_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn connect(cluster: &Cluster, identity: Identity, credentials: &Path) -> Bus {
+    let flags =
+        BusFlags { bus_url: cluster.bus_url().parse().ok(), bus_credentials: credentials.into(), bus_tls: None };
+    let bus = Bus::connect(identity, flags, &Server::default()).await.unwrap();
+    until("the bus", async || bus.connected().cause().is_none()).await;
+    bus
+}
+
+/// For the first mount of the Pod's volume `tls`.
+pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
+    Issue {
+        token: token.into(),
+        pod: serde_json::from_value(pod["metadata"].clone()).unwrap(),
+        volume: "tls".parse().unwrap(),
+        public_key: Some(key.clone()),
+        pod_is_deleting: false,
+        is_renewal: false,
+        pod_has_ips: false,
+        check: None,
+    }
+}
+
+pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
+    Ok(matches!(bus.ask_sealed(question, PATIENCE).await?, Verdict::Issued(_)))
+}
+
+/// Asks at csi-node's pace, which is what the issuers must keep up with.
+pub async fn until_issued(bus: &Bus, question: &Issue) {
+    until("a certificate", async || {
+        let is_done = is_issued(bus, question).await == Ok(true);
+        if !is_done {
+            tokio::time::sleep(ASK_EVERY).await;
+        }
+        is_done
+    })
+    .await;
+}
