@@ -22,7 +22,13 @@ use keyrail_volume::{
 use kube::{Api, runtime::watcher};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::{Knowledge, fairness::Allowance, order::Order, watches::Contents};
+use crate::{
+    Knowledge,
+    class::{Backend, Class},
+    fairness::Allowance,
+    order::Order,
+    watches::Contents,
+};
 
 /// Shorter than the node's own patience, so that the node hears who is silent.
 const RESOLVER_PATIENCE: Duration = Duration::from_secs(1);
@@ -103,11 +109,10 @@ impl Desk {
         if question.pod_is_deleting && is_certificate {
             options.scopes.retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
         }
+        // A check is cheap, and a deleting Pod never waits.
+        let is_rationed = question.check.is_none() && !question.pod_is_deleting;
+        let waits_for_free = is_rationed && waits_in_memory(&class, &options);
         let fulfilled = async {
-            // Before anything that costs a signature or a call. A check is cheap, and a deleting Pod never waits.
-            if question.check.is_none() && !question.pod_is_deleting {
-                take_turn(&self.per_namespace, "namespace", &pod.id.namespace)?;
-            }
             let extra_names =
                 class.policy.extra_names(&options, &pod).map_err(|fault| Verdict::Refused(fault.into()))?;
             let listeners = self.listener_addresses(&pod, &options).await.map_err(Verdict::Waiting)?;
@@ -153,7 +158,16 @@ impl Desk {
             }
             self.known.backends.fulfil(order).await
         };
-        fulfilled.await.map_err(|verdict| match verdict {
+        let outcome = match is_rationed.then(|| take_turn(&self.per_namespace, "namespace", &pod.id.namespace)) {
+            Some(Err(throttled)) => Err(throttled),
+            // Or many Pods that lack a Secret would be told `Throttled`, and hold up their healthy neighbours.
+            _ => fulfilled.await.inspect_err(|verdict| {
+                if waits_for_free && matches!(verdict, Verdict::Waiting(_)) {
+                    self.per_namespace.refund(&pod.id.namespace);
+                }
+            }),
+        };
+        outcome.map_err(|verdict| match verdict {
             Verdict::Waiting(cause) | Verdict::Refused(cause) if !is_certificate && question.pod_is_deleting => {
                 Verdict::WaitingForFiles(cause)
             }
@@ -229,6 +243,13 @@ impl Desk {
         // `echo` and editors leave a line's end, which nobody means as part of a password.
         Ok((Password(text.trim_end_matches(['\r', '\n']).to_owned()), secret.version()))
     }
+}
+
+/// Whether "not yet" can be said of the volume without a call to anyone.
+fn waits_in_memory(class: &Class, options: &Options) -> bool {
+    matches!(class.backend, Backend::AutoTls(_) | Backend::Search(_))
+        && options.listener_volumes().next().is_none()
+        && matches!(options.output.password, PasswordSource::Typed(_))
 }
 
 fn take_turn(allowance: &Allowance, kind: &str, user: &ObjectName) -> Result<(), Verdict> {

@@ -32,6 +32,13 @@ impl Allowance {
         paid_at.insert(user.clone(), owed_until);
         true
     }
+
+    /// Gives back a turn that turned out to cost nothing.
+    pub fn refund(&self, user: &ObjectName) {
+        if let Some(paid) = self.paid_at.lock().get_mut(user) {
+            *paid -= self.cost;
+        }
+    }
 }
 
 #[cfg(test)]
@@ -48,5 +55,16 @@ mod tests {
             [admitted("noisy", 0), admitted("noisy", 1), admitted("quiet", 1), admitted("noisy", 60)],
             [40, 10, 40, 40]
         );
+    }
+
+    #[test]
+    fn turns_that_are_given_back_use_up_nothing() {
+        let (allowance, now) = (Allowance::per_second(10.try_into().unwrap()), Instant::now());
+        let user = "waiting".parse().unwrap();
+        for _ in 0..1000 {
+            assert!(allowance.admits(&user, now));
+            allowance.refund(&user);
+        }
+        assert_eq!((0..1000).filter(|_| allowance.admits(&user, now)).count(), 40);
     }
 }

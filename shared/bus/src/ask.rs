@@ -103,10 +103,12 @@ impl Bus {
                     continue;
                 }
                 if let Some(fault) = header::get(&message, header::FAULT) {
-                    failure = AskError::Fault(responder, fault.to_owned());
-                    refused += usize::from(header::get(&message, header::BUSY).is_some());
-                    if refused == sent {
-                        return Err(failure.clone());
+                    let fault = AskError::Fault(responder, fault.to_owned());
+                    // While another copy is out, a refusal is not why there is no answer.
+                    match header::get(&message, header::BUSY) {
+                        None => failure = fault,
+                        Some(_) if refused + 1 == sent => return Err(fault),
+                        Some(_) => refused += 1,
                     }
                 } else if let Some(answer) = accept(&message.payload) {
                     return Ok(answer);

@@ -31,6 +31,7 @@ struct ReturnPath {
     client: Client,
     inbox: Subject,
     digest: String,
+    is_repeat: bool,
     turned_away: Counter,
 }
 
@@ -43,7 +44,8 @@ impl ReturnPath {
             Reply::Answer(_) => Err(format!("the answer is over {} MiB", MAX_MESSAGE >> 20)),
             Reply::Fault(fault) => Err(fault),
             Reply::Refused(refusal) => {
-                self.turned_away.inc();
+                // A repeat is refused even by a replica that keeps up.
+                self.turned_away.inc_by((!self.is_repeat).into());
                 if refusal == Refusal::Busy {
                     headers.insert(header::BUSY, "true");
                 }
@@ -129,14 +131,15 @@ impl Bus {
                 continue;
             };
             let (client, turned_away) = (self.client.clone(), self.turned_away.clone());
-            let back = ReturnPath { client, inbox, digest: header::digest(&message.payload), turned_away };
+            let (digest, is_repeat) =
+                (header::digest(&message.payload), header::get(&message, header::REPEAT).is_some());
+            let back = ReturnPath { client, inbox, digest, is_repeat, turned_away };
             if let Err(refusal) = triage::at_the_door(service, message.payload.len(), in_hand.len()) {
                 back.send(Reply::Refused(refusal)).await;
                 continue;
             }
             let time_left = header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
-            let ticket =
-                Ticket::new(time_left.map(Duration::from_millis), header::get(&message, header::REPEAT).is_some());
+            let ticket = Ticket::new(service, time_left.map(Duration::from_millis), is_repeat);
             let parent = header::get(&message, header::TRACE).map(str::to_owned);
             let span = tracing::info_span!("answer", service = service.name(), trace = tracing::field::Empty);
             let reply = ticket.run(reply_to(message));

@@ -12,7 +12,7 @@ use crate::Service;
 const MAX_IN_HAND: usize = 1024;
 /// For a question that carries no files.
 const LONGEST_QUESTION: usize = 64 << 10;
-/// How long a question may wait for a core. It leaves most of a node's patience for the work and the way back.
+/// How long a sealed question may wait for a core. It leaves most of a node's patience for the work and the way back.
 const LONGEST_QUEUE: Duration = Duration::from_millis(500);
 /// A repeat is for a replica with time to spare, since another is most likely at work on it.
 const LONGEST_QUEUE_FOR_REPEAT: Duration = Duration::from_millis(20);
@@ -40,8 +40,14 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
-    pub(crate) fn new(time_left: Option<Duration>, is_repeat: bool) -> Self {
-        let (now, queue) = (Instant::now(), if is_repeat { LONGEST_QUEUE_FOR_REPEAT } else { LONGEST_QUEUE });
+    pub(crate) fn new(service: Service, time_left: Option<Duration>, is_repeat: bool) -> Self {
+        let queue = match service {
+            _ if is_repeat => LONGEST_QUEUE_FOR_REPEAT,
+            Service::Issue | Service::Sync | Service::Keytab => LONGEST_QUEUE,
+            // These are answered from memory, which costs no more than a refusal.
+            _ => LONGEST_WORK,
+        };
+        let now = Instant::now();
         Self { begin_by: now + queue, end_by: now + time_left.unwrap_or(LONGEST_WORK).min(LONGEST_WORK) }
     }
 
@@ -90,10 +96,17 @@ mod tests {
             (Some(u64::MAX), false, 0, 11_000, Ok(None)),
             (None, false, 0, 9000, Ok(Some(()))),
         ] {
-            let ticket = Ticket::new(time_left.map(millis), is_repeat);
+            let ticket = Ticket::new(Service::Issue, time_left.map(millis), is_repeat);
             advance(millis(queued)).await;
             let outcome = ticket.run(async { sleep(millis(takes)).await }).await;
             assert_eq!(outcome, expected, "{time_left:?}, queued for {queued} ms, taking {takes} ms");
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_gate_is_answered_from_behind_a_crowd_of_mounts() {
+        let ticket = Ticket::new(Service::CanServe, Some(LONGEST_QUEUE * 3), false);
+        advance(LONGEST_QUEUE * 2).await;
+        assert_eq!(ticket.run(async {}).await, Ok(Some(())));
     }
 }

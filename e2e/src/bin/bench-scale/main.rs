@@ -25,6 +25,8 @@ use crate::{
 const SCOPE: (&str, &str) = ("scope", "node,service=web");
 const ISSUED: &str = "keyrail_issuer_verdicts_total{verdict=\"issued\"}";
 const FLOOD: usize = 64;
+/// One round is so short that a busy moment of the control plane decides it.
+const ROUNDS: usize = 5;
 
 #[derive(Parser)]
 struct Flags {
@@ -45,9 +47,13 @@ async fn main() -> Result<()> {
     heading(&format!("{} nodes", flags.nodes));
     for per_node in [(flags.pods_per_node / 10).max(1), flags.pods_per_node] {
         fleet.grow_to(usize::from(per_node) * usize::from(flags.nodes)).await;
-        let mounts = probe.prepare().await;
-        until_idle().await;
-        let median = percentile(probe.time(&mounts).await, 50);
+        let mut times = Vec::new();
+        for _ in 0..ROUNDS {
+            let mounts = probe.prepare().await;
+            until_idle().await;
+            times.extend(probe.time(&mounts).await);
+        }
+        let median = percentile(times, 50);
         row(format_args!("{} Pods: one mount, median", fleet.questions.len()), format!("{median:.2?}"), "", "flat");
         row("A node's memory", format!("{:.1} MiB", resident_mib(probe.node.driver().id())), "", "flat");
         row("The largest Pod of each, in MiB", memory(&cluster, "VmRSS").await, "", "issuer 150");
