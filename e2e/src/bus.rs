@@ -9,8 +9,9 @@ use keyrail_bus::{
 use keyrail_pki::PublicKey;
 use keyrail_runtime::Server;
 use serde_json::Value;
+use tokio::time::{Instant, sleep};
 
-use crate::{Cluster, until};
+use crate::{Cluster, until, wait::patience};
 
 /// Both as in csi-node.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -44,12 +45,12 @@ pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
 
 /// Asks at csi-node's pace, which is what the issuers must keep up with.
 pub async fn until_issued(bus: &Bus, question: &Issue) {
-    until("a certificate", async || {
-        let is_done = is_issued(bus, question).await == Ok(true);
-        if !is_done {
-            tokio::time::sleep(ASK_EVERY).await;
+    let deadline = Instant::now() + patience();
+    loop {
+        match is_issued(bus, question).await {
+            Ok(true) => return,
+            outcome => assert!(Instant::now() < deadline, "gave up waiting for a certificate: {outcome:?}"),
         }
-        is_done
-    })
-    .await;
+        sleep(ASK_EVERY).await;
+    }
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use tokio::time::{Instant, sleep};
 
 /// Generous, because tests prove the order of events and not their speed.
-fn patience() -> Duration {
+pub(crate) fn patience() -> Duration {
     Duration::from_secs(std::env::var("KEYRAIL_E2E_PATIENCE").map_or(120, |seconds| seconds.trim().parse().unwrap()))
 }
 

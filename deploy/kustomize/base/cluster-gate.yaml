@@ -153,7 +153,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 10m, memory: 32Mi}
+            requests: {cpu: 10m, memory: 48Mi}
             limits: {memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false

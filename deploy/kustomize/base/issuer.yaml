@@ -144,8 +144,8 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 100m, memory: 64Mi}
-            limits: {memory: 512Mi}
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -11,7 +11,7 @@ use keyrail_e2e::{
     gate::{GATE, condition, crowd, gated_sandbox, holds_any, is_held, needing, rehearse, supply},
     kinds::SECRET,
     kubectl,
-    measure::{heading, largest_mib, percentile, row, timed},
+    measure::{heading, largest_mib, percentile, row, timed, until_idle},
 };
 use serde_json::json;
 
@@ -90,6 +90,7 @@ async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()
         if !gated.objects(SECRET).exists("present").await {
             supply(gated, "present").await;
         }
+        until_idle().await;
         let (mut with, mut without, before) = (Vec::new(), Vec::new(), webhook_calls()?);
         for _ in 0..ADMISSIONS {
             for (sandbox, times) in [(gated, &mut with), (plain, &mut without)] {

@@ -16,6 +16,8 @@ pub const UNAVAILABLE: &str = "KeyrailUnavailable";
 
 /// A frozen member of a queue group swallows its share of requests, so they are sent again this soon.
 const FIRST_RESEND: Duration = Duration::from_millis(200);
+/// Long enough for a busy responder to answer or refuse the copies that it has.
+const RESEND_WHEN_BUSY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AskError {
@@ -93,6 +95,7 @@ impl Bus {
                     (resend_at, pause) = (Instant::now() + pause, pause * 3 / 2);
                 }
                 let message = tokio::select! {
+                    biased;
                     Some(message) = answers.next() => message,
                     () = sleep_until(resend_at) => continue,
                 };
@@ -108,7 +111,7 @@ impl Bus {
                     match header::get(&message, header::BUSY) {
                         None => failure = fault,
                         Some(_) if refused + 1 == sent => return Err(fault),
-                        Some(_) => refused += 1,
+                        Some(_) => (refused, resend_at) = (refused + 1, Instant::now() + RESEND_WHEN_BUSY),
                     }
                 } else if let Some(answer) = accept(&message.payload) {
                     return Ok(answer);

@@ -7,6 +7,7 @@ use futures::{StreamExt, future::join_all, stream};
 use keyrail_bus::{Bus, issue::Issue};
 use keyrail_e2e::{FakeNode, PodSpec, Sandbox, bus, eventually_within, kinds::CLAIM, unique};
 use keyrail_pki::{KeyType, PrivateKey, PublicKey};
+use tokio::task::JoinSet;
 
 use crate::SCOPE;
 
@@ -82,7 +83,12 @@ impl Fleet {
         Ok(bus::is_issued(&self.node_of(number).bus, &self.questions[number]).await?)
     }
 
-    pub async fn ask_until_served(&self, number: usize) {
-        bus::until_issued(&self.node_of(number).bus, &self.questions[number]).await;
+    /// In a task for each Pod, so that no node waits for another's turn in this process.
+    pub async fn serve_first(&self, pods: usize) {
+        let ask = |number: usize| {
+            let (bus, question) = (self.node_of(number).bus.clone(), self.questions[number].clone());
+            async move { bus::until_issued(&bus, &question).await }
+        };
+        JoinSet::from_iter((0..pods).map(ask)).join_all().await;
     }
 }

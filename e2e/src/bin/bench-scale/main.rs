@@ -81,12 +81,11 @@ async fn memory(cluster: &Cluster, field: &str) -> String {
 }
 
 async fn everyone_at_once(fleet: &Fleet, issuers: &Workload) {
-    let ask = |number| fleet.ask_until_served(number);
     for (what, each) in [("tokens unknown", 1), ("tokens known", 1), ("for 5 Pods each", 5)] {
         until_idle().await;
         let (before, mut cpu) = (issuers.metric(ISSUED).await, CpuTimes::default());
         let questions = (each * fleet.size()).min(fleet.questions.len());
-        let time = cpu.during(timed(join_all((0..questions).map(ask)))).await;
+        let time = cpu.during(timed(fleet.serve_first(questions))).await;
         until_idle().await;
         let after = issuers.metric(ISSUED).await;
         let shares: Vec<_> = after.iter().zip(before).map(|(after, before)| (after - before).to_string()).collect();
