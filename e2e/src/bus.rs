@@ -1,9 +1,9 @@
 //! Speaks on the bus in a binary's place.
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
 use keyrail_bus::{
-    AskError, Bus, BusFlags, Identity,
+    AskError, Bus, BusFlags, Identity, Pace,
     issue::{Issue, Verdict},
 };
 use keyrail_pki::PublicKey;
@@ -12,10 +12,6 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::{Cluster, until, wait::patience};
-
-/// Both as in csi-node.
-const PATIENCE: Duration = Duration::from_secs(2);
-const ASK_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn connect(cluster: &Cluster, identity: Identity, credentials: &Path) -> Bus {
     let flags =
@@ -40,17 +36,19 @@ pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
 }
 
 pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
-    Ok(matches!(bus.ask_sealed(question, PATIENCE).await?, Verdict::Issued(_)))
+    Ok(matches!(bus.ask_sealed(question, Pace::default().patience()).await?, Verdict::Issued(_)))
 }
 
 /// Asks at csi-node's pace, which is what the issuers must keep up with.
 pub async fn until_issued(bus: &Bus, question: &Issue) {
-    let deadline = Instant::now() + patience();
+    let (deadline, mut pace) = (Instant::now() + patience(), Pace::default());
     loop {
-        match is_issued(bus, question).await {
-            Ok(true) => return,
-            outcome => assert!(Instant::now() < deadline, "gave up waiting for a certificate: {outcome:?}"),
+        let outcome = bus.ask_sealed(question, pace.patience()).await;
+        if matches!(outcome, Ok(Verdict::Issued(_))) {
+            return;
         }
-        sleep(ASK_EVERY).await;
+        assert!(Instant::now() < deadline, "gave up waiting for a certificate: {outcome:?}");
+        pace.note(&outcome);
+        sleep(pace.pause()).await;
     }
 }

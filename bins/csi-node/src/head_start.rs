@@ -72,7 +72,7 @@ impl HeadStart {
         let (source, pod, volume) = (self.source.clone(), pod.id.clone(), volume.name.clone());
         let attempt = async move {
             let (began, class_news, connections) = (Timestamp::now(), source.class_news(), source.bus.connections());
-            let mut order = Order { pod: &pod, volume: &volume, options: &options, key: None, in_use_by: None };
+            let mut order = Order::new(&pod, &volume, &options);
             let outcome = source.for_live_pod(&mut order).await.map_err(|_| order.key);
             tracing::debug!(%pod, %volume, is_served = outcome.is_ok(), "asked ahead");
             Attempt { outcome, began, class_news, connections }

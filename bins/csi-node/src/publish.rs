@@ -155,7 +155,7 @@ impl Call<'_> {
     /// Waits for the real material, in a race with the Pod's deletion.
     async fn obtain(&self, pod: &PodFacts, volume: &PodVolume, options: &Options) -> Result<Obtained, Failure> {
         let pods = &self.publisher.pods;
-        let mut order = Order { pod: &pod.id, volume: &volume.name, options, key: None, in_use_by: None };
+        let mut order = Order::new(&pod.id, &volume.name, options);
         loop {
             let changes = pods.changes();
             let now = if pod.is_deleting { None } else { Some(self.find_pod().await?) };
@@ -186,15 +186,12 @@ impl Call<'_> {
                 Err(NotServed::Refused(cause)) => return Err(Failure::Refused(cause)),
                 Err(NotServed::Waiting(cause)) => self.wait_for(cause),
             }
-            let _ = timeout(ASK_EVERY, next(&mut news)).await;
+            let _ = timeout(order.pace.pause(), next(&mut news)).await;
         }
     }
 
     async fn throwaway(&self, volume: &PodVolume, options: &Options) -> Result<(Material, &'static str), Failure> {
-        let (source, mut order) = (
-            &self.publisher.source,
-            Order { pod: &self.request.pod, volume: &volume.name, options, key: None, in_use_by: None },
-        );
+        let (source, mut order) = (&self.publisher.source, Order::new(&self.request.pod, &volume.name, options));
         if let (Ok(Ok(material)), ()) =
             tokio::join!(timeout(THROWAWAY_PATIENCE, source.for_deleting_pod(&mut order)), sleep(KUBELET_LAG))
         {

@@ -1,14 +1,14 @@
 //! Gets a volume's material over the bus.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{collections::HashMap, path::PathBuf};
 
 use futures::StreamExt;
 use jiff::Timestamp;
 use keyrail_bus::{
-    Bus, Notifications,
+    Bus, Notifications, Pace,
     classes::ClassChanged,
     issue::{Body, Issue, Revision, Verdict},
-    listeners::{AreListenersReady, ListenerVolumes},
+    listeners::{AreListenersReady, ListenerVolumes, Resolution},
     subjects::Topic,
 };
 use keyrail_pki::{KeyType, PrivateKey};
@@ -18,8 +18,6 @@ use secrecy::SecretString;
 use tokio::sync::broadcast;
 
 use crate::{content::Material, keys::Keys};
-
-const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Source {
     pub bus: Bus,
@@ -38,6 +36,14 @@ pub struct Order<'a> {
     pub key: Option<PrivateKey>,
     /// The Pod as we know it, if the volume is in use already.
     pub in_use_by: Option<&'a keyrail_api::pod::PodFacts>,
+    pub pace: Pace,
+}
+
+impl<'a> Order<'a> {
+    /// For a volume that is not in use yet.
+    pub fn new(pod: &'a PodId, volume: &'a ObjectName, options: &'a Options) -> Self {
+        Self { pod, volume, options, key: None, in_use_by: None, pace: Pace::default() }
+    }
 }
 
 pub enum NotServed {
@@ -92,7 +98,7 @@ impl Source {
         self.key_types.lock().get(class).is_some_and(Option::is_some)
     }
 
-    pub async fn check(&self, order: &Order<'_>, held: &Revision) -> Result<Freshness, NotServed> {
+    pub async fn check(&self, order: &mut Order<'_>, held: &Revision) -> Result<Freshness, NotServed> {
         let question = Issue { check: Some(held.clone()), ..self.question(order, false)? };
         match self.ask(order, &question).await? {
             Verdict::Changed { by } => Ok(Freshness::Stale { by }),
@@ -106,13 +112,18 @@ impl Source {
         self.bus.listen(Topic::ListenersChanged, &order.pod.uid).await
     }
 
-    async fn check_listeners(&self, order: &Order<'_>) -> Result<(), Notice> {
+    async fn check_listeners(&self, order: &mut Order<'_>) -> Result<(), Notice> {
         let volumes: Vec<_> = order.options.listener_volumes().cloned().collect();
         if volumes.is_empty() {
             return Ok(());
         }
         let question = AreListenersReady(ListenerVolumes { pod: order.pod.clone(), volumes });
-        self.bus.ask(&question, PATIENCE).await?.into_result().map(drop)
+        let answer = self.bus.ask(&question, order.pace.patience()).await;
+        // With the addresses there, it is the issuer's answer that sets the pace.
+        if !matches!(answer, Ok(Resolution::Ready(_))) {
+            order.pace.note(&answer);
+        }
+        answer?.into_result().map(drop)
     }
 
     async fn ask_issuer(
@@ -125,7 +136,8 @@ impl Source {
             if let Some(key_type) = key_type.filter(|_| order.options.output.private_parts) {
                 self.provide_key(order, key_type).await.map_err(NotServed::Refused)?;
             }
-            match self.ask(order, &self.question(order, pod_is_deleting)?).await? {
+            let question = self.question(order, pod_is_deleting)?;
+            match self.ask(order, &question).await? {
                 Verdict::Issued(content) => return Ok(Material { content: *content, key: order.key.take() }),
                 Verdict::NeedsKey(needed) => key_type = Some(needed),
                 _ => break,
@@ -150,9 +162,10 @@ impl Source {
     }
 
     /// The verdict, unless it is one that ends the attempt.
-    async fn ask(&self, order: &Order<'_>, question: &Issue) -> Result<Verdict, NotServed> {
-        let verdict =
-            self.bus.ask_sealed(question, PATIENCE).await.map_err(|error| NotServed::Waiting(error.into()))?;
+    async fn ask(&self, order: &mut Order<'_>, question: &Issue) -> Result<Verdict, NotServed> {
+        let verdict = self.bus.ask_sealed(question, order.pace.patience()).await;
+        order.pace.note(&verdict);
+        let verdict = verdict.map_err(|error| NotServed::Waiting(error.into()))?;
         let learnt = match &verdict {
             Verdict::NeedsKey(needed) => Some(Some(*needed)),
             Verdict::Issued(content) if matches!(content.body, Body::Files(_)) => Some(None),

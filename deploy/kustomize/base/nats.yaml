@@ -98,7 +98,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 50m, memory: 96Mi}
+            requests: {cpu: 100m, memory: 128Mi}
             limits: {memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false

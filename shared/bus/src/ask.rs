@@ -14,7 +14,8 @@ use crate::{Bus, Identity, Question, Service, TraceId, credentials, header, seal
 /// The reason of a notice that blames Keyrail or the API server, and not the volume.
 pub const UNAVAILABLE: &str = "KeyrailUnavailable";
 
-/// A frozen member of a queue group swallows its share of requests, so they are sent again this soon.
+/// A frozen member of a queue group swallows its share of requests, so they are sent again this soon,
+/// or after a tenth of a long patience.
 const FIRST_RESEND: Duration = Duration::from_millis(200);
 /// Long enough for a busy responder to answer or refuse the copies that it has.
 const RESEND_WHEN_BUSY: Duration = Duration::from_secs(1);
@@ -27,6 +28,8 @@ pub enum AskError {
     Nobody(Identity),
     #[error("the {0} does not answer: check its Pods and those of NATS in Keyrail's namespace")]
     Silence(Identity),
+    #[error("the {0} has more questions than it can answer in time: give it more replicas or CPU")]
+    Busy(Identity),
     #[error("the exchange with the {0} failed: {1}")]
     Fault(Identity, String),
     #[error(transparent)]
@@ -83,7 +86,7 @@ impl Bus {
         let attempts = async {
             let unsent = |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
             let mut answers = self.client.subscribe(inbox.clone()).await.map_err(|error| unsent(&error))?;
-            let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND);
+            let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND.max(patience / 10));
             let (mut sent, mut refused) = (0, 0);
             loop {
                 if Instant::now() >= resend_at {
@@ -106,11 +109,10 @@ impl Bus {
                     continue;
                 }
                 if let Some(fault) = header::get(&message, header::FAULT) {
-                    let fault = AskError::Fault(responder, fault.to_owned());
                     // While another copy is out, a refusal is not why there is no answer.
                     match header::get(&message, header::BUSY) {
-                        None => failure = fault,
-                        Some(_) if refused + 1 == sent => return Err(fault),
+                        None => failure = AskError::Fault(responder, fault.to_owned()),
+                        Some(_) if refused + 1 == sent => return Err(AskError::Busy(responder)),
                         Some(_) => (refused, resend_at) = (refused + 1, Instant::now() + RESEND_WHEN_BUSY),
                     }
                 } else if let Some(answer) = accept(&message.payload) {

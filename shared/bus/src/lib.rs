@@ -9,6 +9,7 @@ pub mod credentials;
 pub mod issue;
 pub mod keytabs;
 pub mod listeners;
+mod pace;
 pub mod reports;
 mod respond;
 pub mod seal;
@@ -19,6 +20,7 @@ mod triage;
 
 pub use ask::{AskError, UNAVAILABLE};
 pub use connection::{Bus, BusFlags, ConnectError, Notifications};
+pub use pace::Pace;
 use serde::{Serialize, de::DeserializeOwned};
 pub use subjects::{Identity, Service};
 pub use trace::TraceId;

@@ -22,7 +22,7 @@ pub(crate) const LONGEST_WORK: Duration = Duration::from_secs(10);
 pub(crate) enum Refusal {
     #[error("the question is over {} KiB", LONGEST_QUESTION >> 10)]
     TooLarge,
-    #[error("it has more questions than it can answer in time: give it more replicas or CPU")]
+    #[error("it is busy")]
     Busy,
 }
 

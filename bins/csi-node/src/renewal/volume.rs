@@ -56,8 +56,7 @@ pub async fn tend(renewer: Arc<Renewer>, target: Target) {
             let _ = tokio::time::timeout(LONGEST_SLEEP, news.pods.of(&pods::key(&record.pod))).await;
             continue;
         };
-        let mut order =
-            Order { pod: &record.pod, volume: &record.volume, options: &options, key: None, in_use_by: Some(&pod) };
+        let mut order = Order { in_use_by: Some(&pod), ..Order::new(&record.pod, &record.volume, &options) };
         if news.listeners.is_none() && record.renewal == Renewal::InPlace {
             news.listeners = node.source.news(&order).await;
         }
