@@ -144,11 +144,13 @@ async fn old_objects_are_rewritten_and_then_pods_mount_without_the_webhook() {
     };
     store_as("v1alpha1").await;
     // Discovery changes once the API server has taken up the new storage version.
-    let hash = || kubectl("get --raw /apis/secrets.stackable.tech/v1alpha1").unwrap();
-    let stored_hash = |discovery: String| {
-        serde_json::from_str::<Value>(&discovery).unwrap()["resources"][0]["storageVersionHash"].take()
+    let is_taken_up = || {
+        let discovery = kubectl("get --raw /apis/secrets.stackable.tech/v1alpha1").unwrap();
+        let kinds = serde_json::from_str::<Value>(&discovery).unwrap()["resources"].take();
+        // The group's kinds come in any order.
+        kinds.as_array().unwrap().iter().any(|kind| kind["storageVersionHash"] == storage_hash("v1alpha1"))
     };
-    until("the old storage version", async || stored_hash(hash()) == storage_hash("v1alpha1")).await;
+    until("the old storage version", async || is_taken_up()).await;
     sandbox.create_cluster_wide(OLD_CLASS, &class, json!({"spec": sandbox.auto_tls(true)})).await;
     cluster.all(CLASS).until(&class, "to be ready", |class| class["status"]["conditions"][0]["status"] == "True").await;
     store_as("v1alpha2").await;
