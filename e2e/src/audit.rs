@@ -23,11 +23,20 @@ impl Mark {
         log.seek(SeekFrom::Start(self.0)).unwrap();
         log.read_to_string(&mut lines).unwrap();
         let user = format!("\"username\":\"system:serviceaccount:{SYSTEM}:{account}\"");
-        lines.lines().filter(|line| line.contains(&user)).filter_map(|line| serde_json::from_str(line).ok()).collect()
+        lines
+            .lines()
+            .filter(|line| line.contains(&user))
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
     }
 
     pub fn calls_from(&self, node: &str) -> Vec<Value> {
-        let is_from_node = |call: &Value| call["user"]["extra"]["authentication.kubernetes.io/node-name"][0] == node;
-        self.calls_by("csi-node").into_iter().filter(is_from_node).collect()
+        let is_from_node = |call: &Value| {
+            call["user"]["extra"]["authentication.kubernetes.io/node-name"][0] == node
+        };
+        self.calls_by("csi-node")
+            .into_iter()
+            .filter(is_from_node)
+            .collect()
     }
 }

@@ -14,9 +14,14 @@ use tokio::time::{Instant, sleep};
 use crate::{Cluster, until, wait::patience};
 
 pub async fn connect(cluster: &Cluster, identity: Identity, credentials: &Path) -> Bus {
-    let flags =
-        BusFlags { bus_url: cluster.bus_url().parse().ok(), bus_credentials: credentials.into(), bus_tls: None };
-    let bus = Bus::connect(identity, flags, &Server::default()).await.unwrap();
+    let flags = BusFlags {
+        bus_url: cluster.bus_url().parse().ok(),
+        bus_credentials: credentials.into(),
+        bus_tls: None,
+    };
+    let bus = Bus::connect(identity, flags, &Server::default())
+        .await
+        .unwrap();
     until("the bus", async || bus.connected().cause().is_none()).await;
     bus
 }
@@ -36,7 +41,10 @@ pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
 }
 
 pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
-    Ok(matches!(bus.ask_sealed(question, Pace::default().patience()).await?, Verdict::Issued(_)))
+    Ok(matches!(
+        bus.ask_sealed(question, Pace::default().patience()).await?,
+        Verdict::Issued(_)
+    ))
 }
 
 /// Asks at csi-node's pace, which is what the issuers must keep up with.
@@ -47,7 +55,10 @@ pub async fn until_issued(bus: &Bus, question: &Issue) {
         if matches!(outcome, Ok(Verdict::Issued(_))) {
             return;
         }
-        assert!(Instant::now() < deadline, "gave up waiting for a certificate: {outcome:?}");
+        assert!(
+            Instant::now() < deadline,
+            "gave up waiting for a certificate: {outcome:?}"
+        );
         pace.note(&outcome);
         sleep(pace.pause()).await;
     }

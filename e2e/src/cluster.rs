@@ -16,7 +16,8 @@ use crate::{
 pub const SYSTEM: &str = "keyrail-system";
 
 fn variable(name: &str) -> String {
-    env::var(name).unwrap_or_else(|_| panic!("{name} is not set: run this through `cargo xtask test`"))
+    env::var(name)
+        .unwrap_or_else(|_| panic!("{name} is not set: run this through `cargo xtask test`"))
 }
 
 /// False when Keyrail runs as plain processes, without root.
@@ -46,8 +47,13 @@ impl Cluster {
 
     pub async fn with(kubeconfig: Kubeconfig) -> Self {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
-        Self { client: config.clone().try_into().unwrap(), config }
+        let config = Config::from_custom_kubeconfig(kubeconfig, &Default::default())
+            .await
+            .unwrap();
+        Self {
+            client: config.clone().try_into().unwrap(),
+            config,
+        }
     }
 
     pub fn all(&self, kind: Kind) -> Objects {
@@ -67,28 +73,46 @@ impl Cluster {
     pub fn kubeconfig(&self, address: &str, token: Option<&str>) -> Kubeconfig {
         let mut kubeconfig = Kubeconfig::read_from(variable("KUBECONFIG")).unwrap();
         let cluster = kubeconfig.clusters[0].cluster.as_mut().unwrap();
-        (cluster.server, cluster.tls_server_name) = (Some(format!("https://{address}")), Some("kubernetes".to_owned()));
+        (cluster.server, cluster.tls_server_name) = (
+            Some(format!("https://{address}")),
+            Some("kubernetes".to_owned()),
+        );
         if let Some(token) = token {
-            kubeconfig.auth_infos[0].auth_info = serde_json::from_value(json!({"token": token})).unwrap();
+            kubeconfig.auth_infos[0].auth_info =
+                serde_json::from_value(json!({"token": token})).unwrap();
         }
         kubeconfig
     }
 
     /// A token of one of Keyrail's ServiceAccounts, from the `spec` of a TokenRequest.
     pub async fn token(&self, account: &str, spec: Value) -> String {
-        let answer = self.within(SYSTEM, SERVICE_ACCOUNT).post_to(account, "token", json!({"spec": spec})).await;
+        let answer = self
+            .within(SYSTEM, SERVICE_ACCOUNT)
+            .post_to(account, "token", json!({"spec": spec}))
+            .await;
         text(&answer["status"]["token"]).to_owned()
     }
 
     pub async fn secret_value(&self, namespace: &str, name: &str, key: &str) -> Vec<u8> {
-        BASE64_STANDARD.decode(text(&self.within(namespace, SECRET).get(name).await["data"][key])).unwrap()
+        BASE64_STANDARD
+            .decode(text(
+                &self.within(namespace, SECRET).get(name).await["data"][key],
+            ))
+            .unwrap()
     }
 
     /// Writes a Secret's keys as files, as the kubelet would.
     pub async fn copy_secret(&self, namespace: &str, name: &str, directory: &Path) {
         fs::create_dir_all(directory).unwrap();
-        for (key, value) in self.within(namespace, SECRET).get(name).await["data"].as_object().unwrap() {
-            fs::write(directory.join(key), BASE64_STANDARD.decode(text(value)).unwrap()).unwrap();
+        for (key, value) in self.within(namespace, SECRET).get(name).await["data"]
+            .as_object()
+            .unwrap()
+        {
+            fs::write(
+                directory.join(key),
+                BASE64_STANDARD.decode(text(value)).unwrap(),
+            )
+            .unwrap();
         }
     }
 
@@ -100,8 +124,13 @@ impl Cluster {
 /// Runs clean-up from a `Drop`, where the test's own runtime cannot be waited on.
 pub(crate) fn tidy_up(work: impl AsyncFnOnce(Cluster) + Send) {
     std::thread::scope(|scope| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         // A failure has been printed, and must not turn one failed test into an abort.
-        let _ = scope.spawn(move || runtime.block_on(async { work(Cluster::as_admin().await).await })).join();
+        let _ = scope
+            .spawn(move || runtime.block_on(async { work(Cluster::as_admin().await).await }))
+            .join();
     });
 }

@@ -62,13 +62,34 @@ impl FakeNode {
             "addresses": [{"type": "InternalIP", "address": Self::IP}],
             "conditions": [{"type": "Ready", "status": "True"}],
         });
-        cluster.all(NODE).create(name, json!({"spec": {"unschedulable": true}, "status": status})).await;
+        cluster
+            .all(NODE)
+            .create(
+                name,
+                json!({"spec": {"unschedulable": true}, "status": status}),
+            )
+            .await;
         // A token names a node only through a Pod on it.
-        let stand_in = PodSpec::new(name).on(name).with("serviceAccountName", "csi-node");
-        let pod = cluster.within(SYSTEM, POD).create(name, stand_in.manifest).await;
+        let stand_in = PodSpec::new(name)
+            .on(name)
+            .with("serviceAccountName", "csi-node");
+        let pod = cluster
+            .within(SYSTEM, POD)
+            .create(name, stand_in.manifest)
+            .await;
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid(&pod)});
-        let for_api = cluster.token("csi-node", json!({"boundObjectRef": bound})).await;
-        (for_api, cluster.token("csi-node", json!({"boundObjectRef": bound, "audiences": [AUDIENCE]})).await)
+        let for_api = cluster
+            .token("csi-node", json!({"boundObjectRef": bound}))
+            .await;
+        (
+            for_api,
+            cluster
+                .token(
+                    "csi-node",
+                    json!({"boundObjectRef": bound, "audiences": [AUDIENCE]}),
+                )
+                .await,
+        )
     }
 
     pub async fn without_driver(cluster: &Cluster) -> Self {
@@ -76,10 +97,24 @@ impl FakeNode {
         let (api_token, issuer_token) = Self::register(cluster, &name).await;
         let api = Relay::to(cluster.address()).await;
         let kubeconfig = cluster.kubeconfig(&api.address, Some(&api_token));
-        fs::write(root.path().join("kubeconfig"), serde_json::to_string(&kubeconfig).unwrap()).unwrap();
+        fs::write(
+            root.path().join("kubeconfig"),
+            serde_json::to_string(&kubeconfig).unwrap(),
+        )
+        .unwrap();
         fs::write(root.path().join("token"), &issuer_token).unwrap();
-        cluster.copy_secret(SYSTEM, "bus-csi-node", &root.path().join("bus")).await;
-        Self { name, root, api_token, issuer_token, api, bus_url: cluster.bus_url(), driver: None }
+        cluster
+            .copy_secret(SYSTEM, "bus-csi-node", &root.path().join("bus"))
+            .await;
+        Self {
+            name,
+            root,
+            api_token,
+            issuer_token,
+            api,
+            bus_url: cluster.bus_url(),
+            driver: None,
+        }
     }
 
     /// Starts csi-node, in place of one that runs, and waits until it has its Pods and the bus.
@@ -90,7 +125,9 @@ impl FakeNode {
     pub async fn start_driver_with(&mut self, flags: &[&str]) {
         let name = self.name.clone();
         self.launch(&[&["--node-name", &name], flags].concat());
-        let is_up = |log: String| log.contains("Pods: ready") && log.contains("bus: ready") && self.socket().exists();
+        let is_up = |log: String| {
+            log.contains("Pods: ready") && log.contains("bus: ready") && self.socket().exists()
+        };
         crate::until("csi-node to start", async || is_up(self.driver().log())).await;
     }
 
@@ -105,10 +142,17 @@ impl FakeNode {
             .args(flags)
             .env("KEYRAIL_BUS_URL", &self.bus_url)
             .env("KEYRAIL_READY_KEYS", "0");
-        command.arg("--kubelet-dir").arg(root).arg("--token-file").arg(root.join("token"));
+        command
+            .arg("--kubelet-dir")
+            .arg(root)
+            .arg("--token-file")
+            .arg(root.join("token"));
         command.arg("--bus-credentials").arg(root.join("bus"));
         command.env("KEYRAIL_UNPRIVILEGED", (!has_kubelet()).to_string());
-        self.driver = Some(Process::start(command, &root.join(unique("csi-node") + ".log")));
+        self.driver = Some(Process::start(
+            command,
+            &root.join(unique("csi-node") + ".log"),
+        ));
     }
 
     /// A further connection with its credentials.
@@ -130,7 +174,10 @@ impl FakeNode {
 
     /// The files of csi-node's volume records.
     pub fn records(&self) -> Vec<PathBuf> {
-        fs::read_dir(self.socket().with_file_name("volumes")).unwrap().map(|entry| entry.unwrap().path()).collect()
+        fs::read_dir(self.socket().with_file_name("volumes"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect()
     }
 
     /// The kubelet's view of one of a Pod's volumes.
@@ -139,13 +186,19 @@ impl FakeNode {
     }
 
     pub async fn until_calls_wait(&self, count: usize) {
-        self.driver().until_it_says("/metrics", &format!("keyrail_mounts_waiting {count}\n")).await;
+        self.driver()
+            .until_it_says("/metrics", &format!("keyrail_mounts_waiting {count}\n"))
+            .await;
     }
 }
 
 impl Drop for FakeNode {
     fn drop(&mut self) {
-        let log = self.driver.take().map(|driver| driver.log()).unwrap_or_default();
+        let log = self
+            .driver
+            .take()
+            .map(|driver| driver.log())
+            .unwrap_or_default();
         let table = fs::read_to_string("/proc/self/mounts").unwrap();
         for point in table.lines().filter_map(|line| line.split(' ').nth(1)) {
             if Path::new(point).starts_with(self.root.path()) {
@@ -156,13 +209,21 @@ impl Drop for FakeNode {
         tidy_up(async |cluster| {
             let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
             for pod in cluster.all(POD).try_list(&here).await.unwrap() {
-                cluster.within(text(&pod["metadata"]["namespace"]), POD).delete_now(name(&pod)).await;
+                cluster
+                    .within(text(&pod["metadata"]["namespace"]), POD)
+                    .delete_now(name(&pod))
+                    .await;
             }
             cluster.all(NODE).delete(node).await;
         });
         // So every test that has a node also checks its log, at the highest level.
-        let leaks = ["PRIVATE KEY", &self.api_token, &self.issuer_token].iter().any(|secret| log.contains(secret));
-        assert!(!leaks || std::thread::panicking(), "csi-node logged a secret");
+        let leaks = ["PRIVATE KEY", &self.api_token, &self.issuer_token]
+            .iter()
+            .any(|secret| log.contains(secret));
+        assert!(
+            !leaks || std::thread::panicking(),
+            "csi-node logged a secret"
+        );
     }
 }
 
@@ -176,7 +237,12 @@ pub struct Mount {
 
 impl Mount {
     pub fn new(kubelet: &Path, socket: &Path, pod: &Value, volume: &str) -> Self {
-        let spec = pod["spec"]["volumes"].as_array().unwrap().iter().find(|it| it["name"] == volume).unwrap();
+        let spec = pod["spec"]["volumes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == volume)
+            .unwrap();
         let is_inline = spec["csi"].is_object();
         let mut context = match is_inline {
             true => spec["csi"]["volumeAttributes"].clone(),
@@ -191,19 +257,38 @@ impl Mount {
         context["csi.storage.k8s.io/ephemeral"] = is_inline.to_string().into();
         // Without root, files can be given to no group but our own.
         let group = pod["spec"]["securityContext"]["fsGroup"].as_u64();
-        let group = group.map(|group| if has_kubelet() { group } else { rustix::process::getegid().as_raw().into() });
-        let mount = MountVolume { volume_mount_group: group.map(|group| group.to_string()).unwrap_or_default() };
-        let directory = if is_inline { volume.to_owned() } else { format!("pvc-{volume}") };
+        let group = group.map(|group| {
+            if has_kubelet() {
+                group
+            } else {
+                rustix::process::getegid().as_raw().into()
+            }
+        });
+        let mount = MountVolume {
+            volume_mount_group: group.map(|group| group.to_string()).unwrap_or_default(),
+        };
+        let directory = if is_inline {
+            volume.to_owned()
+        } else {
+            format!("pvc-{volume}")
+        };
         let target = Volume::under(kubelet, pod, &directory);
         fs::create_dir_all(target.0.parent().unwrap()).unwrap();
         let request = NodePublishVolumeRequest {
             volume_id: format!("{}-{volume}", uid(pod)),
             target_path: target.0.display().to_string(),
-            volume_capability: Some(VolumeCapability { access_type: Some(AccessType::Mount(mount)) }),
+            volume_capability: Some(VolumeCapability {
+                access_type: Some(AccessType::Mount(mount)),
+            }),
             volume_context: serde_json::from_value(context).unwrap(),
             ..Default::default()
         };
-        Self { request, volume: target, timeout: Duration::from_secs(120), socket: socket.into() }
+        Self {
+            request,
+            volume: target,
+            timeout: Duration::from_secs(120),
+            socket: socket.into(),
+        }
     }
 
     pub fn pod_name(&self) -> &str {
@@ -211,14 +296,23 @@ impl Mount {
     }
 
     async fn client(&self) -> Result<NodeClient<Channel>, Status> {
-        let connected = Endpoint::from_shared(format!("unix://{}", self.socket.display())).unwrap().connect().await;
-        connected.map(NodeClient::new).map_err(|error| Status::unavailable(error.to_string()))
+        let connected = Endpoint::from_shared(format!("unix://{}", self.socket.display()))
+            .unwrap()
+            .connect()
+            .await;
+        connected
+            .map(NodeClient::new)
+            .map_err(|error| Status::unavailable(error.to_string()))
     }
 
     pub async fn try_publish(&self) -> Result<(), Status> {
         let mut request = tonic::Request::new(self.request.clone());
         request.set_timeout(self.timeout);
-        self.client().await?.node_publish_volume(request).await.map(drop)
+        self.client()
+            .await?
+            .node_publish_volume(request)
+            .await
+            .map(drop)
     }
 
     pub async fn publish(&self) -> Volume {
@@ -233,11 +327,18 @@ impl Mount {
     }
 
     pub async fn unpublish(&self) {
-        let NodePublishVolumeRequest { volume_id, target_path, .. } = self.request.clone();
+        let NodePublishVolumeRequest {
+            volume_id,
+            target_path,
+            ..
+        } = self.request.clone();
         self.client()
             .await
             .unwrap()
-            .node_unpublish_volume(NodeUnpublishVolumeRequest { volume_id, target_path })
+            .node_unpublish_volume(NodeUnpublishVolumeRequest {
+                volume_id,
+                target_path,
+            })
             .await
             .unwrap();
     }

@@ -16,16 +16,30 @@ pub const GATE: &str = "cluster-gate";
 pub async fn gated_sandbox() -> Sandbox {
     let sandbox = Sandbox::new().await;
     let labelled = json!({"metadata": {"labels": {"keyrail.dev/gate": "enabled"}}});
-    sandbox.cluster.all(NAMESPACE).patch(&sandbox.namespace, labelled).await;
-    until("the gate to be called", async || is_held(&rehearse(&sandbox, needing("probe", "absent")).await)).await;
+    sandbox
+        .cluster
+        .all(NAMESPACE)
+        .patch(&sandbox.namespace, labelled)
+        .await;
+    until("the gate to be called", async || {
+        is_held(&rehearse(&sandbox, needing("probe", "absent")).await)
+    })
+    .await;
     sandbox
 }
 
 /// Creates the Pod as a dry run.
 pub async fn rehearse(sandbox: &Sandbox, mut pod: PodSpec) -> Value {
     pod.manifest["metadata"]["name"] = pod.name.into();
-    let dry_run = kube::api::PostParams { dry_run: true, ..Default::default() };
-    let request = sandbox.pods().request.create(&dry_run, pod.manifest.to_string().into()).unwrap();
+    let dry_run = kube::api::PostParams {
+        dry_run: true,
+        ..Default::default()
+    };
+    let request = sandbox
+        .pods()
+        .request
+        .create(&dry_run, pod.manifest.to_string().into())
+        .unwrap();
     sandbox.cluster.client.request(request).await.unwrap()
 }
 
@@ -39,29 +53,51 @@ pub fn needing(name: impl Into<String>, secret: &str) -> PodSpec {
 }
 
 pub async fn supply(sandbox: &Sandbox, secret: &str) {
-    sandbox.objects(SECRET).create(secret, json!({"stringData": {"user": "u"}})).await;
+    sandbox
+        .objects(SECRET)
+        .create(secret, json!({"stringData": {"user": "u"}}))
+        .await;
 }
 
 pub fn is_held(pod: &Value) -> bool {
-    pod["spec"]["schedulingGates"].as_array().into_iter().flatten().any(|gate| gate["name"] == "keyrail.dev/needs")
+    pod["spec"]["schedulingGates"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|gate| gate["name"] == "keyrail.dev/needs")
 }
 
 /// The gate's condition on a Pod, or null.
 pub fn condition(pod: &Value) -> &Value {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.find(|it| it["type"] == "keyrail.dev/NeedsMet").unwrap_or(&Value::Null)
+    conditions
+        .find(|it| it["type"] == "keyrail.dev/NeedsMet")
+        .unwrap_or(&Value::Null)
 }
 
 /// Creates Pods that are all held for `secret`.
 pub async fn crowd(sandbox: &Sandbox, size: usize, secret: &str) {
-    let create = async |n| assert!(is_held(&sandbox.create(needing(format!("crowd-{n}"), secret)).await));
+    let create = async |n| {
+        assert!(is_held(
+            &sandbox.create(needing(format!("crowd-{n}"), secret)).await
+        ))
+    };
     stream::iter(0..size).for_each_concurrent(4, create).await;
 }
 
 pub async fn held_pods(sandbox: &Sandbox) -> Vec<Value> {
-    sandbox.pods().try_list(&ListParams::default().labels("keyrail.dev/held")).await.unwrap()
+    sandbox
+        .pods()
+        .try_list(&ListParams::default().labels("keyrail.dev/held"))
+        .await
+        .unwrap()
 }
 
 pub async fn holds_any(sandbox: &Sandbox) -> bool {
-    !sandbox.pods().try_list(&ListParams::default().labels("keyrail.dev/held").limit(1)).await.unwrap().is_empty()
+    !sandbox
+        .pods()
+        .try_list(&ListParams::default().labels("keyrail.dev/held").limit(1))
+        .await
+        .unwrap()
+        .is_empty()
 }

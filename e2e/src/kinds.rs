@@ -18,16 +18,46 @@ pub const DAEMON_SET: Kind = Kind("apps/v1", "DaemonSet", "daemonsets");
 pub const DEPLOYMENT: Kind = Kind("apps/v1", "Deployment", "deployments");
 pub const STATEFUL_SET: Kind = Kind("apps/v1", "StatefulSet", "statefulsets");
 
-pub const CRD: Kind = Kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
+pub const CRD: Kind = Kind(
+    "apiextensions.k8s.io/v1",
+    "CustomResourceDefinition",
+    "customresourcedefinitions",
+);
 pub const LEASE: Kind = Kind("coordination.k8s.io/v1", "Lease", "leases");
-pub const POLICY: Kind =
-    Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicy", "validatingadmissionpolicies");
-pub const POLICY_BINDING: Kind =
-    Kind("admissionregistration.k8s.io/v1", "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings");
+pub const POLICY: Kind = Kind(
+    "admissionregistration.k8s.io/v1",
+    "ValidatingAdmissionPolicy",
+    "validatingadmissionpolicies",
+);
+pub const POLICY_BINDING: Kind = Kind(
+    "admissionregistration.k8s.io/v1",
+    "ValidatingAdmissionPolicyBinding",
+    "validatingadmissionpolicybindings",
+);
 
-pub const CLASS: Kind = Kind("secrets.stackable.tech/v1alpha2", "SecretClass", "secretclasses");
+pub const CLASS: Kind = Kind(
+    "secrets.stackable.tech/v1alpha2",
+    "SecretClass",
+    "secretclasses",
+);
 pub const CREATION_GATE: Kind = Kind("keyrail.dev/v1alpha1", "CreationGate", "creationgates");
-pub const OLD_CLASS: Kind = Kind("secrets.stackable.tech/v1alpha1", "SecretClass", "secretclasses");
-pub const TRUST_STORE: Kind = Kind("secrets.stackable.tech/v1alpha1", "TrustStore", "truststores");
-pub const LISTENER_CLASS: Kind = Kind("listeners.stackable.tech/v1alpha1", "ListenerClass", "listenerclasses");
-pub const POD_LISTENERS: Kind = Kind("listeners.stackable.tech/v1alpha1", "PodListeners", "podlisteners");
+pub const OLD_CLASS: Kind = Kind(
+    "secrets.stackable.tech/v1alpha1",
+    "SecretClass",
+    "secretclasses",
+);
+pub const TRUST_STORE: Kind = Kind(
+    "secrets.stackable.tech/v1alpha1",
+    "TrustStore",
+    "truststores",
+);
+pub const LISTENER_CLASS: Kind = Kind(
+    "listeners.stackable.tech/v1alpha1",
+    "ListenerClass",
+    "listenerclasses",
+);
+pub const POD_LISTENERS: Kind = Kind(
+    "listeners.stackable.tech/v1alpha1",
+    "PodListeners",
+    "podlisteners",
+);

@@ -1,5 +1,9 @@
 //! What the end-to-end tests share. They run under `cargo xtask test`, which provides the cluster.
-#![allow(clippy::unwrap_used, clippy::panic, reason = "a harness fails its test by panicking")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    reason = "a harness fails its test by panicking"
+)]
 
 pub mod audit;
 pub mod bus;

@@ -37,7 +37,10 @@ pub fn resident_mib(process: impl Display) -> f64 {
 /// One of the sizes in `/proc/<pid>/status`.
 pub fn memory_mib(process: impl Display, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .unwrap();
     line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
 }
 
@@ -49,5 +52,7 @@ pub async fn largest_mib(workload: &Workload, field: &str) -> f64 {
 
 /// A series that has no sample yet is zero.
 pub fn series(page: &str, name: &str) -> f64 {
-    page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0.0)
+    page.lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        .unwrap_or(0.0)
 }

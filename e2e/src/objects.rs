@@ -34,27 +34,47 @@ impl Objects {
     pub(crate) fn new(client: Client, kind: Kind, namespace: Option<&str>) -> Self {
         let Kind(version, _, plural) = kind;
         let root = if version.contains('/') { "apis" } else { "api" };
-        let scope = namespace.map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
-        Self { client, kind, request: Request::new(format!("/{root}/{version}/{scope}{plural}")) }
+        let scope = namespace
+            .map(|namespace| format!("namespaces/{namespace}/"))
+            .unwrap_or_default();
+        Self {
+            client,
+            kind,
+            request: Request::new(format!("/{root}/{version}/{scope}{plural}")),
+        }
     }
 
     /// Creates `object`, with its kind and name filled in.
     pub async fn try_create(&self, name: &str, mut object: Value) -> Result<Value, CallError> {
         (object["apiVersion"], object["kind"]) = (self.kind.0.into(), self.kind.1.into());
         object["metadata"]["name"] = name.into();
-        Ok(self.client.request(self.request.create(&PostParams::default(), object.to_string().into()).unwrap()).await?)
+        Ok(self
+            .client
+            .request(
+                self.request
+                    .create(&PostParams::default(), object.to_string().into())
+                    .unwrap(),
+            )
+            .await?)
     }
 
     pub async fn create(&self, name: &str, object: Value) -> Value {
-        self.try_create(name, object).await.unwrap_or_else(|error| panic!("cannot create {name}: {error}"))
+        self.try_create(name, object)
+            .await
+            .unwrap_or_else(|error| panic!("cannot create {name}: {error}"))
     }
 
     pub async fn try_get(&self, name: &str) -> Result<Value, CallError> {
-        Ok(self.client.request(self.request.get(name, &GetParams::default()).unwrap()).await?)
+        Ok(self
+            .client
+            .request(self.request.get(name, &GetParams::default()).unwrap())
+            .await?)
     }
 
     pub async fn get(&self, name: &str) -> Value {
-        self.try_get(name).await.unwrap_or_else(|error| panic!("cannot get {name}: {error}"))
+        self.try_get(name)
+            .await
+            .unwrap_or_else(|error| panic!("cannot get {name}: {error}"))
     }
 
     pub async fn exists(&self, name: &str) -> bool {
@@ -65,7 +85,10 @@ impl Objects {
     }
 
     pub async fn try_list(&self, params: &ListParams) -> Result<Vec<Value>, CallError> {
-        let mut list: Value = self.client.request(self.request.list(params).unwrap()).await?;
+        let mut list: Value = self
+            .client
+            .request(self.request.list(params).unwrap())
+            .await?;
         Ok(serde_json::from_value(list["items"].take()).unwrap())
     }
 
@@ -74,28 +97,41 @@ impl Objects {
     }
 
     pub async fn try_patch(&self, name: &str, patch: Value) -> Result<Value, CallError> {
-        let request = self.request.patch(name, &PatchParams::default(), &Patch::Merge(patch));
+        let request = self
+            .request
+            .patch(name, &PatchParams::default(), &Patch::Merge(patch));
         Ok(self.client.request(request.unwrap()).await?)
     }
 
     pub async fn patch(&self, name: &str, patch: Value) -> Value {
-        self.try_patch(name, patch).await.unwrap_or_else(|error| panic!("cannot patch {name}: {error}"))
+        self.try_patch(name, patch)
+            .await
+            .unwrap_or_else(|error| panic!("cannot patch {name}: {error}"))
     }
 
     pub async fn patch_status(&self, name: &str, status: Value) -> Value {
         let patch = Patch::Merge(serde_json::json!({"status": status}));
-        let request = self.request.patch_subresource("status", name, &PatchParams::default(), &patch);
+        let request =
+            self.request
+                .patch_subresource("status", name, &PatchParams::default(), &patch);
         self.client.request(request.unwrap()).await.unwrap()
     }
 
     pub async fn post_to(&self, name: &str, subresource: &str, body: Value) -> Value {
-        let request =
-            self.request.create_subresource(subresource, name, &PostParams::default(), body.to_string().into());
+        let request = self.request.create_subresource(
+            subresource,
+            name,
+            &PostParams::default(),
+            body.to_string().into(),
+        );
         self.client.request(request.unwrap()).await.unwrap()
     }
 
     pub async fn logs(&self, name: &str) -> Result<String, CallError> {
-        Ok(self.client.request_text(self.request.logs(name, &LogParams::default()).unwrap()).await?)
+        Ok(self
+            .client
+            .request_text(self.request.logs(name, &LogParams::default()).unwrap())
+            .await?)
     }
 
     pub async fn delete(&self, name: &str) {
@@ -104,22 +140,32 @@ impl Objects {
 
     /// Deletes with no grace period, as the kubelet does once a Pod has stopped.
     pub async fn delete_now(&self, name: &str) {
-        self.delete_with(name, &DeleteParams::default().grace_period(0)).await;
+        self.delete_with(name, &DeleteParams::default().grace_period(0))
+            .await;
     }
 
     async fn delete_with(&self, name: &str, params: &DeleteParams) {
-        self.try_delete(name, params).await.unwrap_or_else(|error| panic!("cannot delete {name}: {error}"));
+        self.try_delete(name, params)
+            .await
+            .unwrap_or_else(|error| panic!("cannot delete {name}: {error}"));
     }
 
     pub async fn try_delete(&self, name: &str, params: &DeleteParams) -> Result<(), CallError> {
-        match self.client.request_text(self.request.delete(name, params).unwrap()).await.map_err(CallError::from) {
+        match self
+            .client
+            .request_text(self.request.delete(name, params).unwrap())
+            .await
+            .map_err(CallError::from)
+        {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
     }
 
     pub async fn delete_all(&self) {
-        let request = self.request.delete_collection(&DeleteParams::default(), &ListParams::default());
+        let request = self
+            .request
+            .delete_collection(&DeleteParams::default(), &ListParams::default());
         self.client.request_text(request.unwrap()).await.unwrap();
     }
 
@@ -127,13 +173,21 @@ impl Objects {
     pub async fn until(&self, name: &str, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
         eventually(&format!("{} {name} {what}", self.kind.1), async || {
             let object = self.try_get(name).await.context("it cannot be read")?;
-            ensure!(holds(&object), "it has {} and the status {}", object["metadata"]["annotations"], object["status"]);
+            ensure!(
+                holds(&object),
+                "it has {} and the status {}",
+                object["metadata"]["annotations"],
+                object["status"]
+            );
             Ok(object)
         })
         .await
     }
 
     pub async fn until_gone(&self, name: &str) {
-        until(&format!("{} {name} to go", self.kind.1), async || !self.exists(name).await).await;
+        until(&format!("{} {name} to go", self.kind.1), async || {
+            !self.exists(name).await
+        })
+        .await;
     }
 }

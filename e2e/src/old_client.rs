@@ -12,10 +12,19 @@ impl OldClient {
         let (classes, stop) = (cluster.all(OLD_CLASS), CancellationToken::new());
         let stopped = stop.clone();
         let reading = async move {
-            let (mut reads, mut pace) = (0, tokio::time::interval(std::time::Duration::from_millis(40)));
+            let (mut reads, mut pace) = (
+                0,
+                tokio::time::interval(std::time::Duration::from_millis(40)),
+            );
             while stopped.run_until_cancelled(pace.tick()).await.is_some() {
                 classes.get("tls").await;
-                assert!(!classes.try_list(&ListParams::default().limit(500)).await.unwrap().is_empty());
+                assert!(
+                    !classes
+                        .try_list(&ListParams::default().limit(500))
+                        .await
+                        .unwrap()
+                        .is_empty()
+                );
                 reads += 2;
             }
             reads

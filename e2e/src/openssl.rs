@@ -8,7 +8,11 @@ use crate::process::output;
 
 /// Runs `openssl` in `directory`, with `arguments` split at spaces.
 pub fn run(directory: &Path, arguments: &str) -> Result<String> {
-    output(Command::new("openssl").current_dir(directory).args(arguments.split_whitespace()))
+    output(
+        Command::new("openssl")
+            .current_dir(directory)
+            .args(arguments.split_whitespace()),
+    )
 }
 
 /// A CA as a user would bring it.
@@ -20,7 +24,10 @@ pub struct Ca {
 
 impl Ca {
     pub fn new(name: &str, days: u32) -> Self {
-        Self::with(&format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={name} -days {days}"), None)
+        Self::with(
+            &format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN={name} -days {days}"),
+            None,
+        )
     }
 
     /// From arguments of `openssl req`. It is self-signed, unless it has a `parent`.
@@ -32,9 +39,15 @@ impl Ca {
             fs::write(file("parent.key"), &parent.key).unwrap();
             "-CA parent.crt -CAkey parent.key"
         });
-        let request =
-            "req -x509 -config /dev/null -nodes -keyout key -out crt -addext basicConstraints=critical,CA:TRUE";
-        run(directory.path(), &format!("{request} -addext keyUsage=keyCertSign {signed_by} {arguments}")).unwrap();
-        Self { certificate: fs::read_to_string(file("crt")).unwrap(), key: fs::read_to_string(file("key")).unwrap() }
+        let request = "req -x509 -config /dev/null -nodes -keyout key -out crt -addext basicConstraints=critical,CA:TRUE";
+        run(
+            directory.path(),
+            &format!("{request} -addext keyUsage=keyCertSign {signed_by} {arguments}"),
+        )
+        .unwrap();
+        Self {
+            certificate: fs::read_to_string(file("crt")).unwrap(),
+            key: fs::read_to_string(file("key")).unwrap(),
+        }
     }
 }

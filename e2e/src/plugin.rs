@@ -11,29 +11,47 @@ use crate::{eventually, text};
 pub async fn run(arguments: &str) -> (i32, String) {
     let mut command = Command::new("kubectl");
     command.arg("keyrail").args(arguments.split_whitespace());
-    let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
-    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    let output = tokio::task::spawn_blocking(move || command.output())
+        .await
+        .unwrap()
+        .unwrap();
+    (
+        output.status.code().unwrap(),
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+    )
 }
 
 pub async fn json(arguments: &str) -> (i32, Value) {
     let (status, output) = run(&format!("{arguments} -o json")).await;
-    (status, serde_json::from_str(&output).unwrap_or_else(|_| panic!("this is no JSON: {output}")))
+    (
+        status,
+        serde_json::from_str(&output).unwrap_or_else(|_| panic!("this is no JSON: {output}")),
+    )
 }
 
 /// Waits until `explain` says that the subject stands at `step`, with a cause that has `cause` and a command that has `fix`.
 pub async fn until_it_explains(namespace: &str, subject: &str, step: &str, cause: &str, fix: &str) {
-    eventually(&format!("explain {subject} to name {cause:?}"), async || {
-        let (status, explanation) = json(&format!("explain {subject} -n {namespace}")).await;
-        let path = &explanation["paths"][0];
-        let stuck: Vec<_> = path["steps"].as_array().unwrap().iter().filter(|step| step["state"] == "stuck").collect();
-        let is_named =
-            stuck.first().is_some_and(|it| text(&it["detail"]).contains(cause) && text(&it["fix"]).contains(fix));
-        ensure!(
-            status == 1 && path["standsAt"] == step && path["since"].is_string() && is_named,
-            "it says {explanation:#}"
-        );
-        Ok(())
-    })
+    eventually(
+        &format!("explain {subject} to name {cause:?}"),
+        async || {
+            let (status, explanation) = json(&format!("explain {subject} -n {namespace}")).await;
+            let path = &explanation["paths"][0];
+            let stuck: Vec<_> = path["steps"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|step| step["state"] == "stuck")
+                .collect();
+            let is_named = stuck.first().is_some_and(|it| {
+                text(&it["detail"]).contains(cause) && text(&it["fix"]).contains(fix)
+            });
+            ensure!(
+                status == 1 && path["standsAt"] == step && path["since"].is_string() && is_named,
+                "it says {explanation:#}"
+            );
+            Ok(())
+        },
+    )
     .await;
 }
 
@@ -42,9 +60,14 @@ pub async fn until_doctor_finds(subject: &str, words: &str) {
     eventually(&format!("doctor to find {words:?}"), async || {
         let (status, diagnosis) = json("doctor").await;
         let fits = |it: &Value| {
-            it["state"] == "stuck" && text(&it["subject"]).starts_with(subject) && text(&it["detail"]).contains(words)
+            it["state"] == "stuck"
+                && text(&it["subject"]).starts_with(subject)
+                && text(&it["detail"]).contains(words)
         };
-        ensure!(status == 1 && diagnosis["checks"].as_array().unwrap().iter().any(fits), "it says {diagnosis:#}");
+        ensure!(
+            status == 1 && diagnosis["checks"].as_array().unwrap().iter().any(fits),
+            "it says {diagnosis:#}"
+        );
         Ok(())
     })
     .await;

@@ -7,8 +7,18 @@ use serde_json::{Value, json};
 pub type Options<'a> = &'a [(&'a str, &'a str)];
 
 fn spelt_out(options: Options<'_>) -> Value {
-    let full = |key: &str| if key.contains('/') { key.to_owned() } else { format!("{DRIVER}/{key}") };
-    [("class", "tls")].iter().chain(options).map(|(key, value)| (full(key), *value)).collect()
+    let full = |key: &str| {
+        if key.contains('/') {
+            key.to_owned()
+        } else {
+            format!("{DRIVER}/{key}")
+        }
+    };
+    [("class", "tls")]
+        .iter()
+        .chain(options)
+        .map(|(key, value)| (full(key), *value))
+        .collect()
 }
 
 pub fn is_ready(pod: &Value) -> bool {
@@ -34,7 +44,10 @@ impl PodSpec {
             "containers": [container],
             "volumes": [],
         });
-        Self { name: name.into(), manifest: json!({"spec": spec}) }
+        Self {
+            name: name.into(),
+            manifest: json!({"spec": spec}),
+        }
     }
 
     /// Sets a field of the `spec`.
@@ -44,7 +57,8 @@ impl PodSpec {
     }
 
     pub fn on(self, node: &str) -> Self {
-        self.with("nodeSelector", Value::Null).with("nodeName", node)
+        self.with("nodeSelector", Value::Null)
+            .with("nodeName", node)
     }
 
     pub fn running(mut self, script: &str) -> Self {
@@ -54,14 +68,23 @@ impl PodSpec {
 
     pub fn volume(mut self, name: &str, kind: &str, source: Value) -> Self {
         let spec = &mut self.manifest["spec"];
-        spec["volumes"].as_array_mut().unwrap().push(json!({"name": name, kind: source}));
-        let mounts = spec["containers"][0]["volumeMounts"].as_array_mut().unwrap();
+        spec["volumes"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": name, kind: source}));
+        let mounts = spec["containers"][0]["volumeMounts"]
+            .as_array_mut()
+            .unwrap();
         mounts.push(json!({"name": name, "mountPath": format!("/{name}")}));
         self
     }
 
     pub fn inline(self, name: &str, options: Options<'_>) -> Self {
-        self.volume(name, "csi", json!({"driver": DRIVER, "volumeAttributes": spelt_out(options)}))
+        self.volume(
+            name,
+            "csi",
+            json!({"driver": DRIVER, "volumeAttributes": spelt_out(options)}),
+        )
     }
 
     /// An ephemeral claim, as Stackable's operators write it.
@@ -73,7 +96,11 @@ impl PodSpec {
 
     /// Adds the listener volume `listener`.
     pub fn with_listener(self) -> Self {
-        self.volume("listener", "persistentVolumeClaim", json!({"claimName": "listener"}))
+        self.volume(
+            "listener",
+            "persistentVolumeClaim",
+            json!({"claimName": "listener"}),
+        )
     }
 
     /// Shares a directory of the node as `/host`.

@@ -22,18 +22,30 @@ pub fn kubectl(arguments: &str) -> Result<String> {
 }
 
 pub fn output(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {command:?}"))?;
     let said = String::from_utf8_lossy(&output.stdout).into_owned();
-    ensure!(output.status.success(), "{command:?} failed: {said}{}", String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {said}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(said)
 }
 
 /// The body of an HTTP answer, whatever its status.
 pub async fn http_get(address: &str, path: &str) -> Result<String> {
     let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
-    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    stream
+        .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
+        .await?;
     stream.read_to_string(&mut answer).await?;
-    Ok(answer.split_once("\r\n\r\n").context("the answer has no body")?.1.to_owned())
+    Ok(answer
+        .split_once("\r\n\r\n")
+        .context("the answer has no body")?
+        .1
+        .to_owned())
 }
 
 /// One of Keyrail's servers, logging all that it can. It is killed when dropped.
@@ -45,10 +57,21 @@ pub struct Process {
 
 impl Process {
     pub fn start(mut command: Command, log: &Path) -> Self {
-        let admin = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let admin = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .to_string();
         let lines = File::options().create(true).append(true).open(log).unwrap();
-        command.args(["--admin-address", &admin]).env("KEYRAIL_LOG_LEVEL", "trace").stderr(lines);
-        Self { child: command.spawn().unwrap(), log: log.to_owned(), admin }
+        command
+            .args(["--admin-address", &admin])
+            .env("KEYRAIL_LOG_LEVEL", "trace")
+            .stderr(lines);
+        Self {
+            child: command.spawn().unwrap(),
+            log: log.to_owned(),
+            admin,
+        }
     }
 
     pub fn log(&self) -> String {
@@ -56,7 +79,12 @@ impl Process {
     }
 
     pub async fn get(&self, path: &str) -> String {
-        eventually(path, async || http_get(&self.admin, path).await.with_context(|| self.log())).await
+        eventually(path, async || {
+            http_get(&self.admin, path)
+                .await
+                .with_context(|| self.log())
+        })
+        .await
     }
 
     /// Waits until the answer at `path` has `words`.
@@ -80,7 +108,10 @@ impl Process {
     /// Sends SIGTERM, and says whether the process then ended well.
     pub async fn stop(&mut self) -> bool {
         self.signal(Signal::TERM);
-        until("the process to end", async || self.child.try_wait().unwrap().is_some()).await;
+        until("the process to end", async || {
+            self.child.try_wait().unwrap().is_some()
+        })
+        .await;
         self.child.wait().unwrap().success()
     }
 
@@ -96,7 +127,11 @@ impl Drop for Process {
         if std::thread::panicking() {
             let log = fs::read_to_string(&self.log).unwrap_or_default();
             let lines: Vec<_> = log.lines().collect();
-            eprintln!("The end of {}:\n{}", self.log.display(), lines[lines.len().saturating_sub(25)..].join("\n"));
+            eprintln!(
+                "The end of {}:\n{}",
+                self.log.display(),
+                lines[lines.len().saturating_sub(25)..].join("\n")
+            );
         }
     }
 }

@@ -16,14 +16,21 @@ pub struct Relay {
 impl Relay {
     pub async fn to(server: String) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, (is_cut, state)) = (listener.local_addr().unwrap().to_string(), watch::channel(false));
+        let (address, (is_cut, state)) = (
+            listener.local_addr().unwrap().to_string(),
+            watch::channel(false),
+        );
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 connections.spawn(carry(client, server.clone(), state.clone()));
             }
         });
-        Self { address, is_cut, _task: AbortOnDropHandle::new(task) }
+        Self {
+            address,
+            is_cut,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub fn cut(&self) {
@@ -37,7 +44,9 @@ impl Relay {
 }
 
 async fn carry(mut client: TcpStream, server: String, mut is_cut: watch::Receiver<bool>) {
-    let Ok(mut server) = TcpStream::connect(server).await else { return };
+    let Ok(mut server) = TcpStream::connect(server).await else {
+        return;
+    };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     tokio::select! {
         biased;

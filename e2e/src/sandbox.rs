@@ -8,7 +8,10 @@ use crate::{
     Cluster, Objects, PodSpec,
     cluster::tidy_up,
     eventually, is_ready,
-    kinds::{CLAIM, CLASS, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS, SECRET, SERVICE_ACCOUNT},
+    kinds::{
+        CLAIM, CLASS, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS, SECRET,
+        SERVICE_ACCOUNT,
+    },
     name, process, text, uid, unique,
 };
 
@@ -21,10 +24,18 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub async fn new() -> Self {
-        let sandbox =
-            Self { cluster: Cluster::as_admin().await, namespace: unique("test"), cluster_wide: Mutex::default() };
-        sandbox.create_cluster_wide(NAMESPACE, &sandbox.namespace, json!({})).await;
-        sandbox.objects(SERVICE_ACCOUNT).until("default", "to be made", |_| true).await;
+        let sandbox = Self {
+            cluster: Cluster::as_admin().await,
+            namespace: unique("test"),
+            cluster_wide: Mutex::default(),
+        };
+        sandbox
+            .create_cluster_wide(NAMESPACE, &sandbox.namespace, json!({}))
+            .await;
+        sandbox
+            .objects(SERVICE_ACCOUNT)
+            .until("default", "to be made", |_| true)
+            .await;
         sandbox
     }
 
@@ -37,13 +48,21 @@ impl Sandbox {
     }
 
     pub async fn create_cluster_wide(&self, kind: Kind, name: &str, object: Value) -> Value {
-        self.cluster_wide.lock().unwrap().push((kind, name.to_owned()));
+        self.cluster_wide
+            .lock()
+            .unwrap()
+            .push((kind, name.to_owned()));
         self.cluster.all(kind).create(name, object).await
     }
 
     /// Creates a SecretClass, and returns its name.
     pub async fn class(&self, spec: Value) -> String {
-        name(&self.create_cluster_wide(CLASS, &unique("class"), json!({"spec": spec})).await).to_owned()
+        name(
+            &self
+                .create_cluster_wide(CLASS, &unique("class"), json!({"spec": spec}))
+                .await,
+        )
+        .to_owned()
     }
 
     /// The `spec` of an autoTls class whose CA is the Secret `ca` here.
@@ -63,7 +82,12 @@ impl Sandbox {
     /// Creates a Secret, or replaces its keys.
     pub async fn put_secret(&self, name: &str, labels: Value, text: Value) {
         let secret = json!({"metadata": {"labels": labels}, "data": null, "stringData": text});
-        if self.objects(SECRET).try_create(name, secret.clone()).await.is_err() {
+        if self
+            .objects(SECRET)
+            .try_create(name, secret.clone())
+            .await
+            .is_err()
+        {
             self.objects(SECRET).patch(name, secret).await;
         }
     }
@@ -75,7 +99,11 @@ impl Sandbox {
     pub async fn until_ready(&self, pod: &Value) -> Value {
         eventually(&format!("Pod {} to be ready", name(pod)), async || {
             let current = self.pods().try_get(name(pod)).await?;
-            anyhow::ensure!(is_ready(&current), "its Events are {:#?}", self.events(pod).await);
+            anyhow::ensure!(
+                is_ready(&current),
+                "its Events are {:#?}",
+                self.events(pod).await
+            );
             Ok(current)
         })
         .await
@@ -99,16 +127,33 @@ impl Sandbox {
     pub async fn events(&self, object: &Value) -> Vec<(String, String)> {
         let about = ListParams::default().fields(&format!("involvedObject.uid={}", uid(object)));
         let events = self.objects(EVENT).try_list(&about).await.unwrap();
-        events.iter().map(|event| (text(&event["reason"]).to_owned(), text(&event["message"]).to_owned())).collect()
+        events
+            .iter()
+            .map(|event| {
+                (
+                    text(&event["reason"]).to_owned(),
+                    text(&event["message"]).to_owned(),
+                )
+            })
+            .collect()
     }
 
     /// Waits for an Event with this reason whose message has all of `words`, and returns the message.
     pub async fn event(&self, object: &Value, reason: &str, words: &[&str]) -> String {
-        eventually(&format!("an Event {reason} with {words:?} on {}", name(object)), async || {
-            let events = self.events(object).await;
-            let fits = |event: &&(String, String)| event.0 == reason && words.iter().all(|word| event.1.contains(word));
-            events.iter().find(fits).map(|event| event.1.clone()).with_context(|| format!("there are only {events:#?}"))
-        })
+        eventually(
+            &format!("an Event {reason} with {words:?} on {}", name(object)),
+            async || {
+                let events = self.events(object).await;
+                let fits = |event: &&(String, String)| {
+                    event.0 == reason && words.iter().all(|word| event.1.contains(word))
+                };
+                events
+                    .iter()
+                    .find(fits)
+                    .map(|event| event.1.clone())
+                    .with_context(|| format!("there are only {events:#?}"))
+            },
+        )
         .await
     }
 
@@ -120,30 +165,50 @@ impl Sandbox {
             "hostPath": {"path": "/run/keyrail-listener", "type": "DirectoryOrCreate"},
             "claimRef": {"namespace": self.namespace, "name": "listener"},
         });
-        self.create_cluster_wide(PERSISTENT_VOLUME, &self.namespace, json!({"spec": volume})).await;
+        self.create_cluster_wide(PERSISTENT_VOLUME, &self.namespace, json!({"spec": volume}))
+            .await;
         self.cluster
             .all(PERSISTENT_VOLUME)
-            .until(&self.namespace, "to be seen", |it| it["status"]["phase"] == "Available")
+            .until(&self.namespace, "to be seen", |it| {
+                it["status"]["phase"] == "Available"
+            })
             .await;
         let claim = json!({
             "storageClassName": "",
             "accessModes": ["ReadWriteMany"],
             "resources": {"requests": {"storage": "1"}},
         });
-        self.objects(CLAIM).create("listener", json!({"spec": claim})).await;
-        self.objects(CLAIM).until("listener", "to be bound", |claim| claim["status"]["phase"] == "Bound").await;
+        self.objects(CLAIM)
+            .create("listener", json!({"spec": claim}))
+            .await;
+        self.objects(CLAIM)
+            .until("listener", "to be bound", |claim| {
+                claim["status"]["phase"] == "Bound"
+            })
+            .await;
     }
 
     /// Writes or changes the Pod's PodListeners, as listener-operator does for the volume `listener`.
     pub async fn give_addresses(&self, pod: &Value, addresses: &[&str]) {
         let ingress = |address: &&str| {
-            let kind = if address.parse::<std::net::IpAddr>().is_ok() { "IP" } else { "Hostname" };
+            let kind = if address.parse::<std::net::IpAddr>().is_ok() {
+                "IP"
+            } else {
+                "Hostname"
+            };
             json!({"address": address, "addressType": kind, "ports": {"https": 443}})
         };
-        let listener =
-            json!({"scope": "Cluster", "ingressAddresses": addresses.iter().map(ingress).collect::<Vec<_>>()});
-        let (name, object) = (format!("pod-{}", uid(pod)), json!({"spec": {"listeners": {"listener": listener}}}));
-        if self.objects(POD_LISTENERS).try_create(&name, object.clone()).await.is_err() {
+        let listener = json!({"scope": "Cluster", "ingressAddresses": addresses.iter().map(ingress).collect::<Vec<_>>()});
+        let (name, object) = (
+            format!("pod-{}", uid(pod)),
+            json!({"spec": {"listeners": {"listener": listener}}}),
+        );
+        if self
+            .objects(POD_LISTENERS)
+            .try_create(&name, object.clone())
+            .await
+            .is_err()
+        {
             self.objects(POD_LISTENERS).patch(&name, object).await;
         }
     }
@@ -156,7 +221,9 @@ impl Sandbox {
 
 fn lay_over(base: &mut Value, more: Value) {
     match more {
-        Value::Object(fields) => fields.into_iter().for_each(|(key, value)| lay_over(&mut base[key], value)),
+        Value::Object(fields) => fields
+            .into_iter()
+            .for_each(|(key, value)| lay_over(&mut base[key], value)),
         other => *base = other,
     }
 }

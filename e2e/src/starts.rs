@@ -21,10 +21,14 @@ impl Starts {
     }
 
     pub fn note(&self, pod: PodSpec) -> PodSpec {
-        pod.sharing(self.0.path()).running("touch /host/$HOSTNAME; exec sleep infinity")
+        pod.sharing(self.0.path())
+            .running("touch /host/$HOSTNAME; exec sleep infinity")
     }
 
     pub fn so_far(&self) -> Vec<String> {
-        fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+        fs::read_dir(&self.0)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect()
     }
 }

@@ -5,7 +5,10 @@ use tokio::time::{Instant, sleep};
 
 /// Generous, because tests prove the order of events and not their speed.
 pub(crate) fn patience() -> Duration {
-    Duration::from_secs(std::env::var("KEYRAIL_E2E_PATIENCE").map_or(120, |seconds| seconds.trim().parse().unwrap()))
+    Duration::from_secs(
+        std::env::var("KEYRAIL_E2E_PATIENCE")
+            .map_or(120, |seconds| seconds.trim().parse().unwrap()),
+    )
 }
 
 /// Tries until it works. At the deadline, the last error fails the test.
@@ -13,12 +16,18 @@ pub async fn eventually<T>(what: &str, attempt: impl AsyncFnMut() -> Result<T>) 
     eventually_within(patience(), what, attempt).await
 }
 
-pub async fn eventually_within<T>(time: Duration, what: &str, mut attempt: impl AsyncFnMut() -> Result<T>) -> T {
+pub async fn eventually_within<T>(
+    time: Duration,
+    what: &str,
+    mut attempt: impl AsyncFnMut() -> Result<T>,
+) -> T {
     let (deadline, mut pause) = (Instant::now() + time, Duration::from_millis(10));
     loop {
         match attempt().await {
             Ok(value) => return value,
-            Err(error) if Instant::now() > deadline => panic!("gave up waiting for {what}: {error:#}"),
+            Err(error) if Instant::now() > deadline => {
+                panic!("gave up waiting for {what}: {error:#}")
+            }
             Err(_) => sleep(pause).await,
         }
         pause = (pause * 2).min(Duration::from_millis(200));
@@ -35,5 +44,7 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 
 /// Far longer than a deleting Pod should take, and far shorter than a call that is held to its end.
 pub async fn promptly<T>(what: &str, work: impl Future<Output = T>) -> T {
-    tokio::time::timeout(Duration::from_secs(30), work).await.unwrap_or_else(|_| panic!("{what} was kept waiting"))
+    tokio::time::timeout(Duration::from_secs(30), work)
+        .await
+        .unwrap_or_else(|_| panic!("{what} was kept waiting"))
 }

@@ -19,14 +19,24 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(cluster: &Cluster, name: &str) -> Self {
-        Self { cluster: cluster.clone(), name: name.to_owned() }
+        Self {
+            cluster: cluster.clone(),
+            name: name.to_owned(),
+        }
     }
 
     /// All that are installed.
     pub async fn all(cluster: &Cluster) -> Vec<Self> {
         let mut all = Vec::new();
         for kind in [DEPLOYMENT, STATEFUL_SET, DAEMON_SET] {
-            all.extend(cluster.within(SYSTEM, kind).list().await.iter().map(|it| Self::new(cluster, name(it))));
+            all.extend(
+                cluster
+                    .within(SYSTEM, kind)
+                    .list()
+                    .await
+                    .iter()
+                    .map(|it| Self::new(cluster, name(it))),
+            );
         }
         all
     }
@@ -41,15 +51,25 @@ impl Workload {
     }
 
     pub async fn pods(&self) -> Vec<Value> {
-        let labelled = ListParams::default().labels(&format!("app.kubernetes.io/name={}", self.name));
-        self.cluster.within(SYSTEM, POD).try_list(&labelled).await.unwrap()
+        let labelled =
+            ListParams::default().labels(&format!("app.kubernetes.io/name={}", self.name));
+        self.cluster
+            .within(SYSTEM, POD)
+            .try_list(&labelled)
+            .await
+            .unwrap()
     }
 
     /// The logs of the Pods that run now.
     pub async fn logs(&self) -> String {
         let mut logs = String::new();
         for pod in self.pods().await {
-            logs += &self.cluster.within(SYSTEM, POD).logs(name(&pod)).await.unwrap_or_default();
+            logs += &self
+                .cluster
+                .within(SYSTEM, POD)
+                .logs(name(&pod))
+                .await
+                .unwrap_or_default();
         }
         logs
     }
@@ -58,21 +78,32 @@ impl Workload {
     pub async fn log_line(&self, words: &[&str]) -> String {
         crate::eventually(&format!("{} to log {words:?}", self.name), async || {
             let logs = self.logs().await;
-            let line = logs.lines().find(|line| words.iter().all(|word| line.contains(word)));
-            line.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("it has not"))
+            let line = logs
+                .lines()
+                .find(|line| words.iter().all(|word| line.contains(word)));
+            line.map(str::to_owned)
+                .ok_or_else(|| anyhow::anyhow!("it has not"))
         })
         .await
     }
 
     pub async fn scale(&self, replicas: usize) {
-        self.controllers().patch(&self.name, json!({"spec": {"replicas": replicas}})).await;
+        self.controllers()
+            .patch(&self.name, json!({"spec": {"replicas": replicas}}))
+            .await;
         self.until_settled().await;
     }
 
     /// As `kubectl rollout restart`, to the end.
     pub async fn roll(&self) {
-        let metadata = json!({"annotations": {"kubectl.kubernetes.io/restartedAt": unique("test")}});
-        self.controllers().patch(&self.name, json!({"spec": {"template": {"metadata": metadata}}})).await;
+        let metadata =
+            json!({"annotations": {"kubectl.kubernetes.io/restartedAt": unique("test")}});
+        self.controllers()
+            .patch(
+                &self.name,
+                json!({"spec": {"template": {"metadata": metadata}}}),
+            )
+            .await;
         self.until_settled().await;
     }
 
@@ -95,9 +126,16 @@ impl Workload {
     }
 
     async fn edit_container(&self, edit: impl FnOnce(&mut Value)) {
-        let mut containers = self.controllers().get(&self.name).await["spec"]["template"]["spec"]["containers"].take();
+        let mut containers =
+            self.controllers().get(&self.name).await["spec"]["template"]["spec"]["containers"]
+                .take();
         edit(&mut containers[0]);
-        self.controllers().patch(&self.name, json!({"spec": {"template": {"spec": {"containers": containers}}}})).await;
+        self.controllers()
+            .patch(
+                &self.name,
+                json!({"spec": {"template": {"spec": {"containers": containers}}}}),
+            )
+            .await;
     }
 
     /// Waits until exactly the wanted Pods exist, and all are current and ready.
@@ -106,11 +144,19 @@ impl Workload {
             let (controller, pods) = (self.controllers().get(&self.name).await, self.pods().await);
             let status = &controller["status"];
             let count = |one: &Value, other: &Value| one.as_u64().or(other.as_u64()).unwrap_or(0);
-            let wanted = count(&controller["spec"]["replicas"], &status["desiredNumberScheduled"]);
+            let wanted = count(
+                &controller["spec"]["replicas"],
+                &status["desiredNumberScheduled"],
+            );
             status["observedGeneration"] == controller["metadata"]["generation"]
-                && count(&status["updatedReplicas"], &status["updatedNumberScheduled"]) == wanted
+                && count(
+                    &status["updatedReplicas"],
+                    &status["updatedNumberScheduled"],
+                ) == wanted
                 && pods.len() as u64 == wanted
-                && pods.iter().all(|pod| is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null())
+                && pods
+                    .iter()
+                    .all(|pod| is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null())
         })
         .await;
     }
@@ -123,7 +169,11 @@ impl Workload {
     pub async fn metric(&self, series: &str) -> Vec<f64> {
         let mut values = Vec::new();
         for pod in self.pods().await {
-            let page = crate::http_get(&format!("{}:8080", text(&pod["status"]["podIP"])), "/metrics").await;
+            let page = crate::http_get(
+                &format!("{}:8080", text(&pod["status"]["podIP"])),
+                "/metrics",
+            )
+            .await;
             values.push(crate::measure::series(&page.unwrap_or_default(), series));
         }
         values
@@ -135,11 +185,15 @@ impl Workload {
     }
 
     pub fn running_process_of(pod: &Value) -> Option<Pid> {
-        let container =
-            pod["status"]["containerStatuses"][0]["containerID"].as_str()?.trim_start_matches("containerd://");
-        let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        let is_inside =
-            |pid: &i32| fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container));
+        let container = pod["status"]["containerStatuses"][0]["containerID"]
+            .as_str()?
+            .trim_start_matches("containerd://");
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        let is_inside = |pid: &i32| {
+            fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|it| it.contains(container))
+        };
         Pid::from_raw(pids.filter(is_inside).min()?)
     }
 }
@@ -149,7 +203,9 @@ pub struct Frozen(Vec<Pid>);
 
 impl Frozen {
     pub fn new(processes: Vec<Pid>) -> Self {
-        processes.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
+        processes
+            .iter()
+            .for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
         Self(processes)
     }
 }

@@ -4,15 +4,21 @@
 use std::{collections::HashSet, fs};
 
 use jiff::Timestamp;
-use keyrail_e2e::{PodSpec, Sandbox, Starts, Volume, Workload, eventually_within, name, text, unique, until};
+use keyrail_e2e::{
+    PodSpec, Sandbox, Starts, Volume, Workload, eventually_within, name, text, unique, until,
+};
 use serde_json::{Value, json};
 
 const TLS: &str = "-cert tls.crt -key tls.key -CAfile ca.crt -verify_return_error";
 
 /// A new process, and so the files of the moment, for each connection.
 fn server() -> String {
-    let serve = format!("cd -P /tls/..data; timeout 3 openssl s_server -accept $1 -naccept 1 -www -Verify 2 {TLS}");
-    format!("serve() {{ while :; do ({serve} || :) >/dev/null 2>>/host/server; done; }}; serve 8001 & serve 8002")
+    let serve = format!(
+        "cd -P /tls/..data; timeout 3 openssl s_server -accept $1 -naccept 1 -www -Verify 2 {TLS}"
+    );
+    format!(
+        "serve() {{ while :; do ({serve} || :) >/dev/null 2>>/host/server; done; }}; serve 8001 & serve 8002"
+    )
 }
 
 fn client(files: &str, address: &str, log: &str) -> String {
@@ -25,8 +31,10 @@ fn client(files: &str, address: &str, log: &str) -> String {
 }
 
 fn restart_time(pod: &Value) -> Option<Timestamp> {
-    let (_, time) =
-        pod["metadata"]["annotations"].as_object()?.iter().find(|(key, _)| key.starts_with("restarter."))?;
+    let (_, time) = pod["metadata"]["annotations"]
+        .as_object()?
+        .iter()
+        .find(|(key, _)| key.starts_with("restarter."))?;
     text(time).parse().ok()
 }
 
@@ -37,13 +45,30 @@ async fn no_connection_fails_through_three_ca_rotations_and_restarts() {
     let class = sandbox
         .quick_class(json!({"ca": {"caCertificateLifetime": "96s", "caCertificateRetirementDuration": "0s"}}))
         .await;
-    let options = [("class", &*class), ("backend.autotls.cert.jitter-factor", "0")];
-    let pod = |name: &str, script: &str| PodSpec::new(name).sharing(shared.directory()).running(script);
-    let server = sandbox.until_ready(&sandbox.create(pod("server", &server()).inline("tls", &options)).await).await;
+    let options = [
+        ("class", &*class),
+        ("backend.autotls.cert.jitter-factor", "0"),
+    ];
+    let pod = |name: &str, script: &str| {
+        PodSpec::new(name)
+            .sharing(shared.directory())
+            .running(script)
+    };
+    let server = sandbox
+        .until_ready(
+            &sandbox
+                .create(pod("server", &server()).inline("tls", &options))
+                .await,
+        )
+        .await;
     let (address, volume) = (text(&server["status"]["podIP"]), Volume::of(&server, "tls"));
     sandbox
         .create(
-            pod("reloading", &client("/tls/..data", &format!("{address}:8001"), "reloading")).inline("tls", &options),
+            pod(
+                "reloading",
+                &client("/tls/..data", &format!("{address}:8001"), "reloading"),
+            )
+            .inline("tls", &options),
         )
         .await;
     let log = |name: &str| fs::read_to_string(shared.directory().join(name)).unwrap_or_default();
@@ -53,10 +78,14 @@ async fn no_connection_fails_through_three_ca_rotations_and_restarts() {
     let restart_at_the_annotated_time = async {
         loop {
             let script = client("/tmp/at-start", &format!("{address}:8002"), "restarted");
-            let pod = sandbox.create(pod(&unique("restarted"), &script).claim("tls", &options)).await;
+            let pod = sandbox
+                .create(pod(&unique("restarted"), &script).claim("tls", &options))
+                .await;
             sandbox
                 .pods()
-                .until(name(&pod), "to be due", |pod| restart_time(pod).is_some_and(|time| time <= Timestamp::now()))
+                .until(name(&pod), "to be due", |pod| {
+                    restart_time(pod).is_some_and(|time| time <= Timestamp::now())
+                })
                 .await;
             sandbox.pods().delete(name(&pod)).await;
             sandbox.pods().until_gone(name(&pod)).await;
@@ -70,7 +99,12 @@ async fn no_connection_fails_through_three_ca_rotations_and_restarts() {
                 anyhow::ensure!(signers.insert(volume.signer()), "the same CA signs");
                 Ok(())
             };
-            eventually_within(std::time::Duration::from_secs(240), "a new CA to sign", new_signer).await;
+            eventually_within(
+                std::time::Duration::from_secs(240),
+                "a new CA to sign",
+                new_signer,
+            )
+            .await;
             let before = ["reloading", "restarted"].map(answers);
             if let Some(name) = restarted {
                 Workload::new(&sandbox.cluster, name).roll().await;
@@ -85,16 +119,29 @@ async fn no_connection_fails_through_three_ca_rotations_and_restarts() {
         () = rotate => {}
         () = restart_at_the_annotated_time => {}
     }
-    eprintln!("{} and {} connections", answers("reloading"), answers("restarted"));
+    eprintln!(
+        "{} and {} connections",
+        answers("reloading"),
+        answers("restarted")
+    );
     // Between two server processes a connection is refused or reset, which says nothing of certificates.
     let is_fault = |line: &&str| {
-        ["verify error", "certificate", "alert", "key values", "Could not"]
-            .iter()
-            .any(|word| line.contains(word) && !line.starts_with("depth"))
+        [
+            "verify error",
+            "certificate",
+            "alert",
+            "key values",
+            "Could not",
+        ]
+        .iter()
+        .any(|word| line.contains(word) && !line.starts_with("depth"))
     };
     let logs = ["server", "reloading", "restarted"].map(log).concat();
     assert_eq!(
-        logs.lines().filter(is_fault).filter(|line| !line.contains("must return a certificate")).collect::<Vec<_>>(),
+        logs.lines()
+            .filter(is_fault)
+            .filter(|line| !line.contains("must return a certificate"))
+            .collect::<Vec<_>>(),
         [""; 0]
     );
 }

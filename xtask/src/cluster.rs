@@ -37,7 +37,14 @@ const INIT_ID: &str = "init.json";
 const STARTED: &str = "started";
 const BINARIES: &str = "binaries";
 
-const NEW_NAMESPACES: [&str; 6] = ["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child"];
+const NEW_NAMESPACES: [&str; 6] = [
+    "--net",
+    "--mount",
+    "--uts",
+    "--pid",
+    "--fork",
+    "--kill-child",
+];
 
 pub struct Cluster<'a> {
     workspace: &'a Workspace,
@@ -51,16 +58,26 @@ impl<'a> Cluster<'a> {
             env::var_os("KEYRAIL_E2E_MODE").is_none_or(|mode| mode != "cluster"),
             "this shell is inside the dev cluster; leave `cargo xtask exec` first"
         );
-        let state = State { dir: workspace.scratch("cluster"), tools: Tools::of(workspace) };
+        let state = State {
+            dir: workspace.scratch("cluster"),
+            tools: Tools::of(workspace),
+        };
         Ok(Self { workspace, state })
     }
 
     /// Fails, with the reason, where this user cannot run nodes.
     pub fn check_possible(&self) -> Result<()> {
-        ensure!(rustix::process::geteuid().is_root(), "the kubelet and containerd need root");
+        ensure!(
+            rustix::process::geteuid().is_root(),
+            "the kubelet and containerd need root"
+        );
         self.state.tools.provide(&[catalog::NAMESPACES])?;
         let mut unshare = self.state.tools.command("unshare");
-        unshare.args(NEW_NAMESPACES).args(["--mount-proc", "true"]).read().context("cannot make namespaces")?;
+        unshare
+            .args(NEW_NAMESPACES)
+            .args(["--mount-proc", "true"])
+            .read()
+            .context("cannot make namespaces")?;
         cgroups::check_writable()
     }
 
@@ -70,7 +87,8 @@ impl<'a> Cluster<'a> {
 
     /// Starts the cluster if need be, and deploys the working tree to it.
     pub fn up(&self, profile: Profile) -> Result<()> {
-        self.check_possible().context("cannot run the dev cluster here (`demo` and `test` work without it)")?;
+        self.check_possible()
+            .context("cannot run the dev cluster here (`demo` and `test` work without it)")?;
         let tools = &self.state.tools;
         tools.provide(&[catalog::CONTROL_PLANE, catalog::NODES, catalog::IMAGES])?;
         let binaries = self.workspace.build(profile)?;
@@ -82,7 +100,12 @@ impl<'a> Cluster<'a> {
         }
         self.state.write(BINARIES, binaries.display())?;
 
-        let nats = image::server(tools, &tools.path("nats-server"), "nats-server", "localhost/nats:dev")?;
+        let nats = image::server(
+            tools,
+            &tools.path("nats-server"),
+            "nats-server",
+            "localhost/nats:dev",
+        )?;
         let mut workloads = vec![("nats".to_owned(), nats)];
         for name in self.workspace.servers() {
             let reference = format!("localhost/keyrail/{name}:dev");
@@ -91,8 +114,17 @@ impl<'a> Cluster<'a> {
         }
         let mut utilities = image::utilities(tools)?;
         let provider = "test-provider";
-        utilities.push(image::server(tools, &binaries.join(provider), provider, "localhost/test-provider:dev")?);
-        let all: Vec<_> = workloads.iter().map(|(_, image)| image).chain(&utilities).collect();
+        utilities.push(image::server(
+            tools,
+            &binaries.join(provider),
+            provider,
+            "localhost/test-provider:dev",
+        )?);
+        let all: Vec<_> = workloads
+            .iter()
+            .map(|(_, image)| image)
+            .chain(&utilities)
+            .collect();
         images::load(self, &all)?;
 
         let kubectl = self.kubectl()?;
@@ -105,9 +137,22 @@ impl<'a> Cluster<'a> {
     /// Loads images of other builds of the servers, under `tag`.
     pub fn load_servers(&self, binaries: &Path, names: &[String], tag: &str) -> Result<()> {
         let image = |name: &String| {
-            image::server(&self.state.tools, &binaries.join(name), name, &format!("localhost/keyrail/{name}:{tag}"))
+            image::server(
+                &self.state.tools,
+                &binaries.join(name),
+                name,
+                &format!("localhost/keyrail/{name}:{tag}"),
+            )
         };
-        images::load(self, &names.iter().map(image).collect::<Result<Vec<_>>>()?.iter().collect::<Vec<_>>())
+        images::load(
+            self,
+            &names
+                .iter()
+                .map(image)
+                .collect::<Result<Vec<_>>>()?
+                .iter()
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// Ends the cluster. Its logs stay until the next start.
@@ -129,12 +174,17 @@ impl<'a> Cluster<'a> {
 
     pub fn kubectl(&self) -> Result<Kubectl> {
         let network = format!("--net=/proc/{}/ns/net", self.init()?.pid);
-        Ok(Kubectl::new(&self.state, vec![self.state.tools.path("nsenter").into(), network.into()]))
+        Ok(Kubectl::new(
+            &self.state,
+            vec![self.state.tools.path("nsenter").into(), network.into()],
+        ))
     }
 
     fn init(&self) -> Result<ProcessId> {
         let stopped = "the dev cluster is not running; start it with `cargo xtask up`";
-        ProcessId::load(&self.state.path(INIT_ID)).filter(ProcessId::is_alive).context(stopped)
+        ProcessId::load(&self.state.path(INIT_ID))
+            .filter(ProcessId::is_alive)
+            .context(stopped)
     }
 
     /// nsenter's options for some of a node's namespaces.
@@ -157,7 +207,11 @@ impl<'a> Cluster<'a> {
         let xtask = self.state.path("xtask");
         fs::copy("/proc/self/exe", &xtask).context("cannot copy xtask")?;
         let mut launcher = Daemon::new("init", xtask)
-            .args(["cluster-init".as_ref(), dir.as_os_str(), tools.dir.as_os_str()])
+            .args([
+                "cluster-init".as_ref(),
+                dir.as_os_str(),
+                tools.dir.as_os_str(),
+            ])
             .through(tools.path("unshare"), &NEW_NAMESPACES)
             .through(tools.path("setsid"), &[])
             .spawn(&self.state)?;
@@ -166,7 +220,10 @@ impl<'a> Cluster<'a> {
 
         let started = wait::until("the cluster to start", || {
             let started = self.state.path(STARTED).exists();
-            ensure!(started || launcher.try_wait()?.is_some(), self.state.log_tail("kube-apiserver"));
+            ensure!(
+                started || launcher.try_wait()?.is_some(),
+                self.state.log_tail("kube-apiserver")
+            );
             Ok(started)
         })?;
         if !started {

@@ -18,20 +18,31 @@ pub trait Run {
 
 impl Run for Command {
     fn run(&mut self) -> Result<()> {
-        let status = self.status().with_context(|| format!("cannot start `{}`", describe(self)))?;
+        let status = self
+            .status()
+            .with_context(|| format!("cannot start `{}`", describe(self)))?;
         ensure!(status.success(), "`{}` failed ({status})", describe(self));
         Ok(())
     }
 
     fn read(&mut self) -> Result<String> {
-        let output = self.output().with_context(|| format!("cannot start `{}`", describe(self)))?;
+        let output = self
+            .output()
+            .with_context(|| format!("cannot start `{}`", describe(self)))?;
         stdout_of(self, &output)
     }
 
     fn feed(&mut self, input: &[u8]) -> Result<String> {
-        self.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = self.spawn().with_context(|| format!("cannot start `{}`", describe(self)))?;
-        let mut stdin = child.stdin.take().context("the child has no standard input")?;
+        self.stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let mut child = self
+            .spawn()
+            .with_context(|| format!("cannot start `{}`", describe(self)))?;
+        let mut stdin = child
+            .stdin
+            .take()
+            .context("the child has no standard input")?;
         let output = thread::scope(|scope| {
             // A program that stops reading explains itself better than the broken pipe would.
             scope.spawn(move || stdin.write_all(input).ok());
@@ -53,9 +64,14 @@ fn stdout_of(command: &Command, output: &Output) -> Result<String> {
 }
 
 fn describe(command: &Command) -> String {
-    let program = Path::new(command.get_program()).file_name().unwrap_or_default();
+    let program = Path::new(command.get_program())
+        .file_name()
+        .unwrap_or_default();
     let words = std::iter::once(program).chain(command.get_args());
-    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+    words
+        .map(|word| word.to_string_lossy())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 #[cfg(test)]
@@ -71,6 +87,9 @@ mod tests {
     #[test]
     fn failure_names_the_command() {
         let error = Command::new("false").arg("now").read().unwrap_err();
-        assert!(error.to_string().starts_with("`false now` failed"), "{error}");
+        assert!(
+            error.to_string().starts_with("`false now` failed"),
+            "{error}"
+        );
     }
 }

@@ -28,7 +28,10 @@ pub struct ControlPlane<'a> {
 
 impl ControlPlane<'_> {
     pub fn credentials(&self) -> Credentials<'_> {
-        Credentials { state: self.state, api: self.api }
+        Credentials {
+            state: self.state,
+            api: self.api,
+        }
     }
 
     /// Makes the CA, and what the control plane and its administrator need from it.
@@ -40,7 +43,11 @@ impl ControlPlane<'_> {
              DNS:kubernetes.default.svc,DNS:kubernetes.default.svc.cluster.local",
             self.api.ip()
         );
-        credentials.issue("kube-apiserver", "/O=system:masters/CN=kube-apiserver", Some(&names))?;
+        credentials.issue(
+            "kube-apiserver",
+            "/O=system:masters/CN=kube-apiserver",
+            Some(&names),
+        )?;
         credentials.add_user("admin", "/O=system:masters/CN=admin", None)?;
         for component in ["kube-controller-manager", "kube-scheduler"] {
             credentials.add_user(component, &format!("/CN=system:{component}"), None)?;
@@ -68,7 +75,11 @@ impl ControlPlane<'_> {
         let key = state.text("pki/kube-apiserver.key");
         let token_key = state.text("pki/service-accounts.key");
         // Endpoints may not be loopback addresses, and without Pods nobody would use them.
-        let reconciler = if self.api.ip().is_loopback() { "none" } else { "lease" };
+        let reconciler = if self.api.ip().is_loopback() {
+            "none"
+        } else {
+            "lease"
+        };
         Ok(Daemon::tool(state, "kube-apiserver")
             .args([
                 "--enable-admission-plugins=NodeRestriction",
@@ -95,23 +106,34 @@ impl ControlPlane<'_> {
                 format!("--kubelet-client-key={key}"),
                 format!("--service-account-key-file={token_key}"),
                 format!("--service-account-signing-key-file={token_key}"),
-                format!("--audit-policy-file={}", state.write("audit-policy.json", audit_policy())?),
+                format!(
+                    "--audit-policy-file={}",
+                    state.write("audit-policy.json", audit_policy())?
+                ),
                 format!("--audit-log-path={}", state.text("audit.log")),
             ]))
     }
 
     /// With nodes, it is set up as the component `node-authorizer` tells users to.
     fn authorization(&self) -> Result<String> {
-        const CONFIGURATION: &str =
-            include_str!("../../deploy/kustomize/components/node-authorizer/api-server/authorization.yaml");
-        const WEBHOOK: &str = include_str!("../../deploy/kustomize/components/node-authorizer/api-server/webhook.yaml");
+        const CONFIGURATION: &str = include_str!(
+            "../../deploy/kustomize/components/node-authorizer/api-server/authorization.yaml"
+        );
+        const WEBHOOK: &str = include_str!(
+            "../../deploy/kustomize/components/node-authorizer/api-server/webhook.yaml"
+        );
         if self.api.ip().is_loopback() {
             return Ok("--authorization-mode=Node,RBAC".to_owned());
         }
-        let webhook =
-            self.state.write("authorizer.yaml", WEBHOOK.replace("127.0.0.1", &Node::Node1.address().to_string()))?;
+        let webhook = self.state.write(
+            "authorizer.yaml",
+            WEBHOOK.replace("127.0.0.1", &Node::Node1.address().to_string()),
+        )?;
         let configuration = CONFIGURATION.replace("/etc/kubernetes/keyrail/webhook.yaml", &webhook);
-        Ok(format!("--authorization-config={}", self.state.write("authorization.yaml", configuration)?))
+        Ok(format!(
+            "--authorization-config={}",
+            self.state.write("authorization.yaml", configuration)?
+        ))
     }
 
     pub fn controller_manager(&self) -> Daemon {
@@ -120,7 +142,10 @@ impl ControlPlane<'_> {
             // A kubelet that is starved of CPU is late, not gone.
             "--node-monitor-grace-period=30m",
             &format!("--root-ca-file={}", self.state.text("pki/ca.crt")),
-            &format!("--flex-volume-plugin-dir={}", self.state.text("flex-volumes")),
+            &format!(
+                "--flex-volume-plugin-dir={}",
+                self.state.text("flex-volumes")
+            ),
         ])
     }
 
@@ -141,7 +166,13 @@ impl ControlPlane<'_> {
 
 /// Records who asked for what, except among Kubernetes' own components.
 fn audit_policy() -> Value {
-    let components = ["apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy", "coredns"];
+    let components = [
+        "apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "kube-proxy",
+        "coredns",
+    ];
     json!({
         "apiVersion": "audit.k8s.io/v1",
         "kind": "Policy",

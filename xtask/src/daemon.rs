@@ -19,7 +19,13 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn new(name: &str, program: impl Into<OsString>) -> Self {
-        Self { name: name.to_owned(), program: program.into(), args: Vec::new(), env: Vec::new(), dir: None }
+        Self {
+            name: name.to_owned(),
+            program: program.into(),
+            args: Vec::new(),
+            env: Vec::new(),
+            dir: None,
+        }
     }
 
     pub fn tool(state: &State, name: &str) -> Self {
@@ -27,7 +33,8 @@ impl Daemon {
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
+        self.args
+            .extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
         self
     }
 
@@ -37,14 +44,21 @@ impl Daemon {
     }
 
     pub fn in_dir(self, dir: PathBuf) -> Self {
-        Self { dir: Some(dir), ..self }
+        Self {
+            dir: Some(dir),
+            ..self
+        }
     }
 
     /// Starts through `launcher`, which must `exec` its last arguments for the pid to be right.
     pub fn through(self, launcher: impl Into<OsString>, options: &[&str]) -> Self {
         let options = options.iter().map(OsString::from);
         let args = options.chain([self.program]).chain(self.args).collect();
-        Self { program: launcher.into(), args, ..self }
+        Self {
+            program: launcher.into(),
+            args,
+            ..self
+        }
     }
 
     pub fn spawn(&self, state: &State) -> Result<Child> {

@@ -16,7 +16,9 @@ pub fn run(workspace: &Workspace) -> Result<()> {
     let cluster = Cluster::of(workspace)?;
     if let Err(reason) = cluster.check_possible() {
         let processes = Processes::start(workspace)?;
-        processes.command(&workspace.root, processes.binary("process-demo"))?.run()?;
+        processes
+            .command(&workspace.root, processes.binary("process-demo"))?
+            .run()?;
         println!(
             "\nLeft out: the kubelet, real Pods and tmpfs mounts.\n\
              They need the dev cluster, and it cannot run here: {reason:#}."
@@ -42,8 +44,17 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 fn start_pods(workspace: &Workspace, kubectl: &Kubectl) -> Result<()> {
     println!("\n1. Starting a server and a client from deploy/demo");
     // Pods of an earlier run would show what an earlier build issued.
-    kubectl.read(&["delete", "namespace", NAMESPACE, "--ignore-not-found", "--timeout=3m"])?;
-    kubectl.command(&["apply", "--kustomize"]).arg(workspace.root.join("deploy/demo")).read()?;
+    kubectl.read(&[
+        "delete",
+        "namespace",
+        NAMESPACE,
+        "--ignore-not-found",
+        "--timeout=3m",
+    ])?;
+    kubectl
+        .command(&["apply", "--kustomize"])
+        .arg(workspace.root.join("deploy/demo"))
+        .read()?;
     for name in ["server", "client"] {
         let pod = wait::until(&format!("the Pod {name}"), || {
             let pod = kubectl.get(&["pod", name, "-n", NAMESPACE])?;
@@ -53,7 +64,10 @@ fn start_pods(workspace: &Workspace, kubectl: &Kubectl) -> Result<()> {
         let node = pod["spec"]["nodeName"].as_str().unwrap_or_default();
         println!("\n   The {name} runs on {node}. Its volume holds this certificate:");
         let inspect = "openssl x509 -in /tls/tls.crt -noout -issuer -enddate -ext subjectAltName";
-        let certificate = kubectl.command(&["exec", name, "-n", NAMESPACE, "--"]).args(inspect.split(' ')).read()?;
+        let certificate = kubectl
+            .command(&["exec", name, "-n", NAMESPACE, "--"])
+            .args(inspect.split(' '))
+            .read()?;
         certificate.lines().for_each(|line| println!("     {line}"));
     }
     Ok(())
@@ -94,9 +108,23 @@ fn show_refusal(kubectl: &Kubectl) -> Result<()> {
 /// Fetches the server's status page from the client's Pod. Fails unless the server is verified.
 fn call(kubectl: &Kubectl, identity: &[&str]) -> Result<String> {
     kubectl
-        .command(&["exec", "--stdin", "client", "-n", NAMESPACE, "--", "timeout", "30"])
-        .args(["openssl", "s_client", "-quiet", "-connect", &format!("{SERVER}:8443")])
-        .args(["-CAfile", "/tls/ca.crt", "-verify_return_error", "-verify_hostname", SERVER])
+        .command(&[
+            "exec", "--stdin", "client", "-n", NAMESPACE, "--", "timeout", "30",
+        ])
+        .args([
+            "openssl",
+            "s_client",
+            "-quiet",
+            "-connect",
+            &format!("{SERVER}:8443"),
+        ])
+        .args([
+            "-CAfile",
+            "/tls/ca.crt",
+            "-verify_return_error",
+            "-verify_hostname",
+            SERVER,
+        ])
         .args(identity)
         .feed(b"GET / HTTP/1.0\r\n\r\n")
 }
@@ -109,7 +137,11 @@ fn is_tls_failure(message: &str) -> bool {
 fn verified_client(page: &str) -> Option<&str> {
     let (session, certificate) = page.split_once("\nClient certificate\n")?;
     let (_, names) = certificate.split_once("Subject Alternative Name:")?;
-    names.lines().nth(1).map(str::trim).filter(|_| session.contains("Verify return code: 0 (ok)"))
+    names
+        .lines()
+        .nth(1)
+        .map(str::trim)
+        .filter(|_| session.contains("Verify return code: 0 (ok)"))
 }
 
 #[cfg(test)]
@@ -118,10 +150,17 @@ mod tests {
 
     #[test]
     fn client_counts_only_when_present_and_verified() {
-        let certificate = "Client certificate\n X509v3 Subject Alternative Name: critical\n  DNS:c\n";
+        let certificate =
+            "Client certificate\n X509v3 Subject Alternative Name: critical\n  DNS:c\n";
         let page = |code, rest| format!("Verify return code: {code}\n---\n{rest}");
         assert_eq!(verified_client(&page("0 (ok)", certificate)), Some("DNS:c"));
-        assert_eq!(verified_client(&page("18 (self-signed)", certificate)), None);
-        assert_eq!(verified_client(&page("0 (ok)", "no client certificate available\n")), None);
+        assert_eq!(
+            verified_client(&page("18 (self-signed)", certificate)),
+            None
+        );
+        assert_eq!(
+            verified_client(&page("0 (ok)", "no client certificate available\n")),
+            None
+        );
     }
 }

@@ -20,16 +20,34 @@ const OVERLAY: &str = "deploy/kustomize/overlays/dev";
 
 /// Applies the overlay, with each named workload's Pods annotated with the digest of its image.
 /// The tags never change, so that annotation is what restarts the Pods of a changed image.
-pub fn apply(workspace: &Workspace, state: &State, kubectl: &Kubectl, workloads: &[(String, Image)]) -> Result<()> {
+pub fn apply(
+    workspace: &Workspace,
+    state: &State,
+    kubectl: &Kubectl,
+    workloads: &[(String, Image)],
+) -> Result<()> {
     eprintln!("Applying {OVERLAY}");
     let overlay = workspace.root.join(OVERLAY);
-    let overlay = overlay.canonicalize().with_context(|| format!("cannot find {OVERLAY}"))?;
+    let overlay = overlay
+        .canonicalize()
+        .with_context(|| format!("cannot find {OVERLAY}"))?;
     let wrapper = state.dir.canonicalize()?.join("kustomize");
-    let patches: Vec<_> = workloads.iter().map(|(name, image)| digest_patch(name, image)).collect();
+    let patches: Vec<_> = workloads
+        .iter()
+        .map(|(name, image)| digest_patch(name, image))
+        .collect();
     let kustomization = json!({ "resources": [relative(&wrapper, &overlay)], "patches": patches });
-    files::write(&wrapper.join("kustomization.yaml"), kustomization.to_string())?;
+    files::write(
+        &wrapper.join("kustomization.yaml"),
+        kustomization.to_string(),
+    )?;
     kubectl
-        .command(&["apply", "--server-side", "--force-conflicts", "--field-manager=xtask"])
+        .command(&[
+            "apply",
+            "--server-side",
+            "--force-conflicts",
+            "--field-manager=xtask",
+        ])
         .arg("--kustomize")
         .arg(wrapper)
         .read()?;
@@ -51,7 +69,11 @@ fn digest_patch(workload: &str, image: &Image) -> Value {
 /// kustomize refuses absolute paths.
 fn relative(from: &Path, to: &Path) -> PathBuf {
     let shared = from.iter().zip(to).take_while(|(a, b)| a == b).count();
-    from.iter().skip(shared).map(|_| "..".as_ref()).chain(to.iter().skip(shared)).collect()
+    from.iter()
+        .skip(shared)
+        .map(|_| "..".as_ref())
+        .chain(to.iter().skip(shared))
+        .collect()
 }
 
 #[cfg(test)]
@@ -61,7 +83,13 @@ mod tests {
     #[test]
     fn overlay_is_reached_from_any_target_directory() {
         let overlay = Path::new("/src/deploy");
-        assert_eq!(relative(Path::new("/src/target/x"), overlay), Path::new("../../deploy"));
-        assert_eq!(relative(Path::new("/build"), overlay), Path::new("../src/deploy"));
+        assert_eq!(
+            relative(Path::new("/src/target/x"), overlay),
+            Path::new("../../deploy")
+        );
+        assert_eq!(
+            relative(Path::new("/build"), overlay),
+            Path::new("../src/deploy")
+        );
     }
 }

@@ -63,8 +63,12 @@ pub fn append_to(path: &Path) -> Result<File> {
 pub fn lock(dir: &Path) -> Result<File> {
     let file = append_to(&dir.with_added_extension("lock"))?;
     if let Err(TryLockError::WouldBlock) = file.try_lock() {
-        eprintln!("Waiting for another `cargo xtask` to finish with {}", dir.display());
+        eprintln!(
+            "Waiting for another `cargo xtask` to finish with {}",
+            dir.display()
+        );
     }
-    file.lock().with_context(|| format!("cannot lock {}", dir.display()))?;
+    file.lock()
+        .with_context(|| format!("cannot lock {}", dir.display()))?;
     Ok(file)
 }

@@ -35,17 +35,27 @@ pub fn export(workspace: &Workspace) -> Result<()> {
         let path = workspace.target.join(format!("images/{name}.tar"));
         files::write(&path, image.archive()?)?;
         println!("{reference} {}", image.digest());
-        pushes.push(format!("  skopeo copy oci-archive:{} docker://REGISTRY/{reference}", path.display()));
+        pushes.push(format!(
+            "  skopeo copy oci-archive:{} docker://REGISTRY/{reference}",
+            path.display()
+        ));
     }
     println!("\nPush them with:\n{}", pushes.join("\n"));
-    println!("For crane, unpack an archive and run `crane push DIRECTORY REGISTRY/keyrail/NAME:{version}`.");
+    println!(
+        "For crane, unpack an archive and run `crane push DIRECTORY REGISTRY/keyrail/NAME:{version}`."
+    );
     Ok(())
 }
 
 /// An image of just `program`, stripped, and the libraries it loads.
 pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Result<Image> {
     let stripped = tools.dir.join(format!("stripped-{}", std::process::id()));
-    tools.command("strip").arg("-o").arg(&stripped).arg(program).read()?;
+    tools
+        .command("strip")
+        .arg("-o")
+        .arg(&stripped)
+        .arg(program)
+        .read()?;
     let entrypoint = format!("/usr/local/bin/{name}");
     let mut layer = Layer::default();
     let added = layer.add_program(tools, &stripped, &entrypoint);
@@ -64,8 +74,16 @@ fn add_kerberos_clients(tools: &Tools, layer: &mut Layer) -> Result<String> {
     const PLUGINS: &str = "/usr/lib/sasl2";
     tools.provide(&[catalog::KERBEROS_CLIENTS])?;
     for tool in catalog::KERBEROS_CLIENTS {
-        let dir = if tool.name == catalog::SASL_PLUGIN { PLUGINS } else { "/usr/bin" };
-        layer.add_program(tools, &tools.path(tool.name), &format!("{dir}/{}", tool.name))?;
+        let dir = if tool.name == catalog::SASL_PLUGIN {
+            PLUGINS
+        } else {
+            "/usr/bin"
+        };
+        layer.add_program(
+            tools,
+            &tools.path(tool.name),
+            &format!("{dir}/{}", tool.name),
+        )?;
     }
     Ok(format!("SASL_PATH={PLUGINS}"))
 }
@@ -84,7 +102,8 @@ pub fn utilities(tools: &Tools) -> Result<Vec<Image>> {
     let busybox = layer.to_tar()?;
     layer.add_program(tools, &tools.path("openssl"), "/usr/bin/openssl")?;
 
-    let pause = json!({ "Entrypoint": ["/bin/sleep", i32::MAX.to_string()], "User": UNPRIVILEGED_USER });
+    let pause =
+        json!({ "Entrypoint": ["/bin/sleep", i32::MAX.to_string()], "User": UNPRIVILEGED_USER });
     let shell = json!({ "Cmd": ["sh"], "Env": [PATH] });
     let openssl = json!({ "Cmd": ["sh"], "Env": [PATH, "OPENSSL_CONF=/dev/null"] });
     Ok(vec![

@@ -17,7 +17,10 @@ pub struct Kubectl {
 impl Kubectl {
     /// `launcher` is the command line, if one is needed, that enters the API server's network.
     pub fn new(state: &State, launcher: Vec<OsString>) -> Self {
-        Self { state: state.clone(), launcher }
+        Self {
+            state: state.clone(),
+            launcher,
+        }
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
@@ -42,7 +45,10 @@ impl Kubectl {
     }
 
     pub fn get(&self, args: &[&str]) -> Result<Value> {
-        let json = self.command(&["get", "--output=json", "--request-timeout=30s"]).args(args).read()?;
+        let json = self
+            .command(&["get", "--output=json", "--request-timeout=30s"])
+            .args(args)
+            .read()?;
         serde_json::from_str(&json).context("kubectl did not print JSON")
     }
 
@@ -51,7 +57,8 @@ impl Kubectl {
     }
 
     pub fn check_ready(&self) -> Result<()> {
-        self.read(&["get", "--raw=/readyz", "--request-timeout=10s"]).map(drop)
+        self.read(&["get", "--raw=/readyz", "--request-timeout=10s"])
+            .map(drop)
     }
 }
 
@@ -60,6 +67,9 @@ pub fn name_of(object: &Value) -> &str {
 }
 
 pub fn is_ready(object: &Value) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    let mut conditions = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }

@@ -94,7 +94,11 @@ enum Task {
     Shellcheck { scripts: Vec<PathBuf> },
     /// Run a program that ends when its parent does
     #[command(hide = true)]
-    Tethered { parent: u32, program: OsString, args: Vec<OsString> },
+    Tethered {
+        parent: u32,
+        program: OsString,
+        args: Vec<OsString>,
+    },
     /// Be the dev cluster's first process
     #[command(hide = true)]
     ClusterInit(Dirs),
@@ -116,27 +120,43 @@ struct Dirs {
 
 impl From<Dirs> for State {
     fn from(dirs: Dirs) -> Self {
-        Self { dir: dirs.state, tools: Tools { dir: dirs.tools } }
+        Self {
+            dir: dirs.state,
+            tools: Tools { dir: dirs.tools },
+        }
     }
 }
 
 fn main() -> ExitCode {
     // Returning the error would bury it under a backtrace wherever RUST_BACKTRACE is set.
-    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(Task::parse()) else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("error: {error}");
-    error.chain().skip(1).for_each(|cause| eprintln!("cause: {cause}"));
+    error
+        .chain()
+        .skip(1)
+        .for_each(|cause| eprintln!("cause: {cause}"));
     ExitCode::FAILURE
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Up { release } => {
-            let profile = if release { Profile::Release } else { Profile::Debug };
+            let profile = if release {
+                Profile::Release
+            } else {
+                Profile::Debug
+            };
             Cluster::of(&Workspace::locate()?)?.up(profile)?;
             eprintln!("Keyrail is up. Try `cargo xtask exec -- kubectl get pods -A`.");
             Ok(())
         }
-        Task::Exec { node, program, args } => {
+        Task::Exec {
+            node,
+            program,
+            args,
+        } => {
             let dir = env::current_dir()?;
             let mut command = Cluster::of(&Workspace::locate()?)?.command(node, &dir, program)?;
             Err(command.args(args).exec()).context("cannot start nsenter")
@@ -149,13 +169,19 @@ fn run(task: Task) -> Result<()> {
         Task::Upgrade { commit } => trials::upgrade(&Workspace::locate()?, &commit),
         Task::Bench { of, args } => trials::bench(&Workspace::locate()?, of, &args),
         Task::Chaos { seed, faults } => trials::chaos(&Workspace::locate()?, seed, faults),
-        Task::KerberosServers => Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS]),
+        Task::KerberosServers => {
+            Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS])
+        }
         Task::Shellcheck { scripts } => {
             let tools = Tools::of(&Workspace::locate()?);
             tools.provide(&[catalog::LINTERS])?;
             tools.command("shellcheck").args(scripts).run()
         }
-        Task::Tethered { parent, program, args } => processes::run_tethered(parent, Command::new(program).args(args)),
+        Task::Tethered {
+            parent,
+            program,
+            args,
+        } => processes::run_tethered(parent, Command::new(program).args(args)),
         Task::ClusterInit(dirs) => cluster::init::run(&dirs.into()),
         Task::ClusterNode { dirs, node } => node.hold(&dirs.into()),
     }

@@ -15,15 +15,31 @@ const PLUGIN: &str = "kubectl-keyrail";
 pub fn write(workspace: &Workspace) -> Result<()> {
     let binaries = workspace.build_only(Profile::Release, &[PLUGIN.to_owned()])?;
     let directory = workspace.target.join("package");
-    let name = format!("{PLUGIN}-{}-{}-{}.tar.gz", env!("CARGO_PKG_VERSION"), env::consts::OS, env::consts::ARCH);
+    let name = format!(
+        "{PLUGIN}-{}-{}-{}.tar.gz",
+        env!("CARGO_PKG_VERSION"),
+        env::consts::OS,
+        env::consts::ARCH
+    );
     let archive = directory.join(&name);
     files::create_dir(&directory)?;
     let tools = Tools::of(workspace);
     tools.provide(&[catalog::IMAGES])?;
-    tools.command("strip").arg("-o").arg(directory.join(PLUGIN)).arg(binaries.join(PLUGIN)).run()?;
+    tools
+        .command("strip")
+        .arg("-o")
+        .arg(directory.join(PLUGIN))
+        .arg(binaries.join(PLUGIN))
+        .run()?;
     let mut tar = Command::new("tar");
     tar.args(["--owner=0", "--group=0", "-czf"]).arg(&archive);
-    tar.arg("-C").arg(&directory).arg(PLUGIN).arg("-C").arg(&workspace.root).arg("LICENSE").run()?;
+    tar.arg("-C")
+        .arg(&directory)
+        .arg(PLUGIN)
+        .arg("-C")
+        .arg(&workspace.root)
+        .arg("LICENSE")
+        .run()?;
     fs::remove_file(directory.join(PLUGIN))?;
     let digest = image::sha256(&fs::read(&archive)?);
     files::write(

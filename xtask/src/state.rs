@@ -42,7 +42,11 @@ impl State {
         let path = self.log(process);
         let log = files::read_text(&path).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
-        format!("{} ends:\n{}", path.display(), lines[lines.len().saturating_sub(15)..].join("\n"))
+        format!(
+            "{} ends:\n{}",
+            path.display(),
+            lines[lines.len().saturating_sub(15)..].join("\n")
+        )
     }
 
     pub fn pid_file(&self, process: &str) -> PathBuf {

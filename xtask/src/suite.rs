@@ -20,28 +20,61 @@ struct Stage {
 
 impl Stage {
     fn judge(&self, status: ExitStatus) -> Result<()> {
-        ensure!(status.success(), "the `{}` tests failed ({status})", self.name);
+        ensure!(
+            status.success(),
+            "the `{}` tests failed ({status})",
+            self.name
+        );
         Ok(())
     }
 }
 
-const SOCKET: Stage = Stage { name: "socket", threads: 4 };
-const KUBELET: Stage = Stage { name: "kubelet", threads: 4 };
-const GATE: Stage = Stage { name: "gate", threads: 4 };
+const SOCKET: Stage = Stage {
+    name: "socket",
+    threads: 4,
+};
+const KUBELET: Stage = Stage {
+    name: "kubelet",
+    threads: 4,
+};
+const GATE: Stage = Stage {
+    name: "gate",
+    threads: 4,
+};
 /// Mostly idle: one of them waits for the kubelet to give up on a mount.
-const BACKENDS: Stage = Stage { name: "backends", threads: 4 };
-const STORE: Stage = Stage { name: "store", threads: 4 };
-const LONGEVITY: Stage = Stage { name: "longevity", threads: 1 };
-const CONTROL: Stage = Stage { name: "control", threads: 1 };
+const BACKENDS: Stage = Stage {
+    name: "backends",
+    threads: 4,
+};
+const STORE: Stage = Stage {
+    name: "store",
+    threads: 4,
+};
+const LONGEVITY: Stage = Stage {
+    name: "longevity",
+    threads: 1,
+};
+const CONTROL: Stage = Stage {
+    name: "control",
+    threads: 1,
+};
 /// Last and one at a time, because these stop and freeze what the others need.
-const OUTAGE: Stage = Stage { name: "outage", threads: 1 };
+const OUTAGE: Stage = Stage {
+    name: "outage",
+    threads: 1,
+};
 
 pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
     let cluster = Cluster::of(workspace)?;
     Tools::of(workspace).provide(&[catalog::JUDGES])?;
     let dir = workspace.root.join("e2e");
     let binaries = workspace.integration_tests(&dir)?;
-    let mut suite = Suite { dir, binaries, filters, failed: Vec::new() };
+    let mut suite = Suite {
+        dir,
+        binaries,
+        filters,
+        failed: Vec::new(),
+    };
     suite.record("unit", workspace.run_unit_tests());
 
     match cluster.check_possible() {
@@ -57,7 +90,11 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
             );
         }
     }
-    ensure!(suite.failed.is_empty(), "these tests failed: {}", suite.failed.join(", "));
+    ensure!(
+        suite.failed.is_empty(),
+        "these tests failed: {}",
+        suite.failed.join(", ")
+    );
     Ok(())
 }
 
@@ -89,14 +126,27 @@ impl Suite<'_> {
     }
 
     /// Runs `stages` one by one, and meanwhile `idle`, which mostly waits. Its output comes last.
-    fn run_beside(&mut self, idle: &Stage, stages: &[Stage], command: impl Fn(&Path, &Path) -> Result<Command> + Copy) {
+    fn run_beside(
+        &mut self,
+        idle: &Stage,
+        stages: &[Stage],
+        command: impl Fn(&Path, &Path) -> Result<Command> + Copy,
+    ) {
         let prepared = self.prepare(idle, command);
         let waiting = std::thread::spawn(|| anyhow::Ok(prepared?.output()?));
-        stages.iter().for_each(|stage| self.run_stage(stage, command));
+        stages
+            .iter()
+            .for_each(|stage| self.run_stage(stage, command));
         eprintln!("\nWaiting for the `{}` tests", idle.name);
-        let output = waiting.join().unwrap_or_else(|_| Err(anyhow!("their thread failed")));
+        let output = waiting
+            .join()
+            .unwrap_or_else(|_| Err(anyhow!("their thread failed")));
         let outcome = output.and_then(|output| {
-            eprint!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+            eprint!(
+                "{}{}",
+                String::from_utf8_lossy(&output.stdout),
+                String::from_utf8_lossy(&output.stderr)
+            );
             idle.judge(output.status)
         });
         self.record(idle.name, outcome);
@@ -104,16 +154,32 @@ impl Suite<'_> {
 
     fn run_stage(&mut self, stage: &Stage, command: impl Fn(&Path, &Path) -> Result<Command>) {
         eprintln!("\nRunning the `{}` tests", stage.name);
-        let outcome = self.prepare(stage, command).and_then(|mut command| stage.judge(command.status()?));
+        let outcome = self
+            .prepare(stage, command)
+            .and_then(|mut command| stage.judge(command.status()?));
         self.record(stage.name, outcome);
     }
 
-    fn prepare(&self, stage: &Stage, command: impl Fn(&Path, &Path) -> Result<Command>) -> Result<Command> {
-        let binary = self.binaries.iter().find(|binary| binary.name == stage.name);
-        let mut command =
-            command(&self.dir, &binary.with_context(|| format!("the e2e crate has no test `{}`", stage.name))?.path)?;
+    fn prepare(
+        &self,
+        stage: &Stage,
+        command: impl Fn(&Path, &Path) -> Result<Command>,
+    ) -> Result<Command> {
+        let binary = self
+            .binaries
+            .iter()
+            .find(|binary| binary.name == stage.name);
+        let mut command = command(
+            &self.dir,
+            &binary
+                .with_context(|| format!("the e2e crate has no test `{}`", stage.name))?
+                .path,
+        )?;
         // As a variable, so that a `--test-threads` among the user's arguments overrides it.
-        command.env("RUST_TEST_THREADS", stage.threads.to_string()).arg("--ignored").args(self.filters);
+        command
+            .env("RUST_TEST_THREADS", stage.threads.to_string())
+            .arg("--ignored")
+            .args(self.filters);
         Ok(command)
     }
 

@@ -33,14 +33,21 @@ impl Tools {
     pub fn of(workspace: &Workspace) -> Self {
         // Named for the version, so that raising it leaves no old link in use.
         let (major, minor) = catalog::KUBERNETES;
-        Self { dir: workspace.scratch(&format!("tools-{major}.{minor}")) }
+        Self {
+            dir: workspace.scratch(&format!("tools-{major}.{minor}")),
+        }
     }
 
     /// Makes every tool of `groups` available.
     pub fn provide(&self, groups: &[&[Tool]]) -> Result<()> {
         let _lock = files::lock(&self.dir)?;
         let mut missing = Vec::new();
-        for tool in groups.iter().copied().flatten().filter(|tool| !self.link(tool).exists()) {
+        for tool in groups
+            .iter()
+            .copied()
+            .flatten()
+            .filter(|tool| !self.link(tool).exists())
+        {
             match installed(tool) {
                 Some(program) => self.adopt(tool, &program)?,
                 None => missing.push(tool),
@@ -55,12 +62,17 @@ impl Tools {
         }
         let cannot_fetch = || {
             let wanted: Vec<_> = missing.iter().map(|tool| format!("  {tool}")).collect();
-            format!("cannot fetch these programs; install them on PATH:\n{}", wanted.join("\n"))
+            format!(
+                "cannot fetch these programs; install them on PATH:\n{}",
+                wanted.join("\n")
+            )
         };
         conda::fetch(&from_conda, &self.dir.join("conda")).with_context(cannot_fetch)?;
         debian::fetch(&from_debian, &self.dir.join("debian")).with_context(cannot_fetch)?;
         for tool in missing {
-            let program = self.fetched(tool).with_context(|| format!("found no {tool}"))?;
+            let program = self
+                .fetched(tool)
+                .with_context(|| format!("found no {tool}"))?;
             self.adopt(tool, &program)?;
         }
         Ok(())
@@ -87,7 +99,10 @@ impl Tools {
 
     /// A PATH of `first`, then the tools, then the user's own.
     pub fn search_path(&self, first: Option<&Path>) -> Result<OsString> {
-        let ours = first.map(Path::to_owned).into_iter().chain([self.bin_dir()]);
+        let ours = first
+            .map(Path::to_owned)
+            .into_iter()
+            .chain([self.bin_dir()]);
         env::join_paths(ours.chain(search_dirs())).context("the target directory cannot be on PATH")
     }
 
@@ -99,14 +114,23 @@ impl Tools {
     /// Lets unpacked Debian programs find the libraries that were unpacked with them.
     pub fn library_env(&self) -> Vec<(&'static str, OsString)> {
         let dirs = ["usr/lib", "lib"].map(|lib| self.unpacked().join(lib).join(triplet()));
-        let xtables = dirs.iter().map(|dir| dir.join("xtables")).find(|dir| dir.exists());
+        let xtables = dirs
+            .iter()
+            .map(|dir| dir.join("xtables"))
+            .find(|dir| dir.exists());
         let xtables = xtables.map(|dir| ("XTABLES_LIBDIR", dir.into()));
-        let libraries = env::join_paths(dirs).ok().map(|dirs| ("LD_LIBRARY_PATH", dirs));
+        let libraries = env::join_paths(dirs)
+            .ok()
+            .map(|dirs| ("LD_LIBRARY_PATH", dirs));
         libraries.into_iter().chain(xtables).collect()
     }
 
     fn link(&self, tool: &Tool) -> PathBuf {
-        if tool.is_cni_plugin { self.cni_dir().join(tool.name) } else { self.path(tool.name) }
+        if tool.is_cni_plugin {
+            self.cni_dir().join(tool.name)
+        } else {
+            self.path(tool.name)
+        }
     }
 
     fn adopt(&self, tool: &Tool, program: &Path) -> Result<()> {
@@ -125,9 +149,16 @@ impl Tools {
         if let Some(path) = tool.fixed_path() {
             return Some(root.join(path.trim_start_matches('/'))).filter(|file| file.is_file());
         }
-        let dirs = if tool.is_cni_plugin { &CNI_DIRS[..] } else { &SYSTEM_DIRS[..] };
+        let dirs = if tool.is_cni_plugin {
+            &CNI_DIRS[..]
+        } else {
+            &SYSTEM_DIRS[..]
+        };
         dirs.iter()
-            .map(|dir| root.join(dir.trim_start_matches('/')).join(tool.packaged_name()))
+            .map(|dir| {
+                root.join(dir.trim_start_matches('/'))
+                    .join(tool.packaged_name())
+            })
             .find(|program| program.is_file())
     }
 }
@@ -143,7 +174,10 @@ fn search_dirs() -> Vec<PathBuf> {
 }
 
 fn on_path(name: &str) -> Option<PathBuf> {
-    search_dirs().into_iter().map(|dir| dir.join(name)).find(|program| program.is_file())
+    search_dirs()
+        .into_iter()
+        .map(|dir| dir.join(name))
+        .find(|program| program.is_file())
 }
 
 /// The machine's own copy of `tool`, if its version fits.
@@ -151,11 +185,21 @@ fn installed(tool: &Tool) -> Option<PathBuf> {
     let program = if let Some(path) = tool.fixed_path() {
         Some(PathBuf::from(path)).filter(|file| file.is_file())?
     } else if tool.is_cni_plugin {
-        CNI_DIRS.iter().map(|dir| Path::new(dir).join(tool.name)).find(|path| path.is_file())?
+        CNI_DIRS
+            .iter()
+            .map(|dir| Path::new(dir).join(tool.name))
+            .find(|path| path.is_file())?
     } else {
         on_path(tool.name)?
     };
-    let Some(requirement) = &tool.version else { return Some(program) };
-    let output = Command::new(&program).args(requirement.probe).output().ok()?;
-    requirement.is_met_by(&String::from_utf8_lossy(&output.stdout)).then_some(program)
+    let Some(requirement) = &tool.version else {
+        return Some(program);
+    };
+    let output = Command::new(&program)
+        .args(requirement.probe)
+        .output()
+        .ok()?;
+    requirement
+        .is_met_by(&String::from_utf8_lossy(&output.stdout))
+        .then_some(program)
 }

@@ -25,18 +25,31 @@ pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> 
         Bench::Scale => "bench-scale",
     };
     on_cluster(workspace, Profile::Release, |cluster| {
-        cluster.command(Node::Node1, &workspace.root, program)?.args(args).run()
+        cluster
+            .command(Node::Node1, &workspace.root, program)?
+            .args(args)
+            .run()
     })
 }
 
 pub fn chaos(workspace: &Workspace, seed: u64, faults: u32) -> Result<()> {
-    let settings = [("KEYRAIL_CHAOS_SEED", seed.to_string()), ("KEYRAIL_CHAOS_FAULTS", faults.to_string())];
-    on_cluster(workspace, Profile::Debug, |cluster| outage_test(workspace, cluster, "chaos::")?.envs(settings).run())
+    let settings = [
+        ("KEYRAIL_CHAOS_SEED", seed.to_string()),
+        ("KEYRAIL_CHAOS_FAULTS", faults.to_string()),
+    ];
+    on_cluster(workspace, Profile::Debug, |cluster| {
+        outage_test(workspace, cluster, "chaos::")?
+            .envs(settings)
+            .run()
+    })
 }
 
 pub fn upgrade(workspace: &Workspace, commit: &str) -> Result<()> {
     let scratch = workspace.scratch("earlier");
-    let earlier = Workspace { root: scratch.join("source"), target: scratch.join("target") };
+    let earlier = Workspace {
+        root: scratch.join("source"),
+        target: scratch.join("target"),
+    };
     files::remove_dir(&earlier.root)?;
     files::create_dir(&earlier.root)?;
     let archive = scratch.join("source.tar");
@@ -48,18 +61,33 @@ pub fn upgrade(workspace: &Workspace, commit: &str) -> Result<()> {
         .arg(commit)
         .run()?;
     // Touched, because Cargo would take files from before its last build for unchanged.
-    Command::new("tar").args(["--touch", "-xf"]).arg(archive).arg("-C").arg(&earlier.root).run()?;
+    Command::new("tar")
+        .args(["--touch", "-xf"])
+        .arg(archive)
+        .arg("-C")
+        .arg(&earlier.root)
+        .run()?;
     let ours = workspace.servers();
-    let names: Vec<_> = earlier.servers().into_iter().filter(|name| ours.contains(name)).collect();
+    let names: Vec<_> = earlier
+        .servers()
+        .into_iter()
+        .filter(|name| ours.contains(name))
+        .collect();
     let binaries = earlier.build_only(Profile::Debug, &names)?;
     on_cluster(workspace, Profile::Debug, |cluster| {
         cluster.load_servers(&binaries, &names, "earlier")?;
-        outage_test(workspace, cluster, "rollout::")?.env("KEYRAIL_E2E_EARLIER", names.join(",")).run()
+        outage_test(workspace, cluster, "rollout::")?
+            .env("KEYRAIL_E2E_EARLIER", names.join(","))
+            .run()
     })
 }
 
 /// A cluster that this starts is stopped at the end, and one that was running stays.
-fn on_cluster(workspace: &Workspace, profile: Profile, work: impl FnOnce(&Cluster) -> Result<()>) -> Result<()> {
+fn on_cluster(
+    workspace: &Workspace,
+    profile: Profile,
+    work: impl FnOnce(&Cluster) -> Result<()>,
+) -> Result<()> {
     let cluster = Cluster::of(workspace)?;
     let was_running = cluster.is_running();
     let outcome = cluster.up(profile).and_then(|()| work(&cluster));

@@ -28,7 +28,9 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn locate() -> Result<Self> {
-        let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+        let metadata = cargo()
+            .args(["metadata", "--no-deps", "--format-version=1"])
+            .read()?;
         serde_json::from_str(&metadata).context("cannot understand `cargo metadata`")
     }
 
@@ -39,7 +41,10 @@ impl Workspace {
 
     /// The binaries that run in a cluster: all of `bins/` but the kubectl plugins.
     pub fn servers(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.root.join("bins")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.root.join("bins"))
+            .into_iter()
+            .flatten()
+            .flatten();
         let mut names: Vec<_> = entries
             .filter(|entry| entry.path().join("Cargo.toml").exists())
             .map(|entry| entry.file_name().to_string_lossy().into_owned())
@@ -59,20 +64,29 @@ impl Workspace {
         self.build_targets(profile, names.iter().map(|name| format!("--bin={name}")))
     }
 
-    fn build_targets(&self, profile: Profile, targets: impl IntoIterator<Item = String>) -> Result<PathBuf> {
+    fn build_targets(
+        &self,
+        profile: Profile,
+        targets: impl IntoIterator<Item = String>,
+    ) -> Result<PathBuf> {
         let (cargo_profile, directory) = match profile {
             Profile::Debug => ("dev", "debug"),
             Profile::Release => ("release", "release"),
         };
         let mut build = cargo();
-        build.current_dir(&self.root).args(["build", "--workspace", "--profile", cargo_profile]).args(targets);
+        build
+            .current_dir(&self.root)
+            .args(["build", "--workspace", "--profile", cargo_profile])
+            .args(targets);
         build.arg("--target-dir").arg(&self.target).run()?;
         Ok(self.target.join(directory))
     }
 
     /// Runs every test that needs no cluster.
     pub fn run_unit_tests(&self) -> Result<()> {
-        cargo().args(["test", "--workspace", "--no-fail-fast"]).run()
+        cargo()
+            .args(["test", "--workspace", "--no-fail-fast"])
+            .run()
     }
 
     /// Builds the tests, and returns the integration test binaries of the package in `dir`.
@@ -108,7 +122,10 @@ fn test_binaries(messages: &str, manifest: &Path) -> Vec<TestBinary> {
         .lines()
         .filter_map(|line| serde_json::from_str::<Artifact>(line).ok())
         .filter(|artifact| artifact.manifest_path == manifest && artifact.target.kind == ["test"])
-        .map(|artifact| TestBinary { name: artifact.target.name, path: artifact.executable })
+        .map(|artifact| TestBinary {
+            name: artifact.target.name,
+            path: artifact.executable,
+        })
         .collect()
 }
 
@@ -138,7 +155,10 @@ mod tests {
             {"reason":"build-finished","success":true}"#;
         assert_eq!(
             test_binaries(messages, Path::new("/e2e/Cargo.toml")),
-            [TestBinary { name: "socket".into(), path: "/t/a".into() }]
+            [TestBinary {
+                name: "socket".into(),
+                path: "/t/a".into()
+            }]
         );
     }
 }

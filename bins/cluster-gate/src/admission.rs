@@ -62,12 +62,18 @@ struct Answer {
 
 impl Answer {
     fn warn(warnings: impl IntoIterator<Item = String>) -> Self {
-        Self { warnings: warnings.into_iter().collect(), ..Self::default() }
+        Self {
+            warnings: warnings.into_iter().collect(),
+            ..Self::default()
+        }
     }
 
     fn deny(mut self, verdict: &Verdict) -> Self {
         self.denial = Some(match verdict.is_certain() {
-            true => (403, format!("{verdict}. Supply what is missing, and try again")),
+            true => (
+                403,
+                format!("{verdict}. Supply what is missing, and try again"),
+            ),
             false => (503, format!("{verdict}. Try again")),
         });
         self
@@ -75,7 +81,9 @@ impl Answer {
 
     fn outcome(&self) -> &'static str {
         match self {
-            Self { denial: Some(_), .. } => "denied",
+            Self {
+                denial: Some(_), ..
+            } => "denied",
             Self { patch: Some(_), .. } => "held",
             _ if self.warnings.is_empty() => "admitted",
             _ => "warned",
@@ -84,8 +92,13 @@ impl Answer {
 
     fn into_review(self, uid: &str) -> Value {
         // The API server drops a warning that has a control character.
-        let warnings: Vec<_> = self.warnings.iter().map(|warning| warning.replace(char::is_control, " ")).collect();
-        let mut response = json!({"uid": uid, "allowed": self.denial.is_none(), "warnings": warnings});
+        let warnings: Vec<_> = self
+            .warnings
+            .iter()
+            .map(|warning| warning.replace(char::is_control, " "))
+            .collect();
+        let mut response =
+            json!({"uid": uid, "allowed": self.denial.is_none(), "warnings": warnings});
         if let Some((code, message)) = self.denial {
             response["status"] = json!({"code": code, "message": message});
         }
@@ -118,7 +131,10 @@ pub fn routes(gate: Arc<Gate>) -> Router {
         ("/postgres-statefulset", Hook::PostgresStatefulSet),
     ];
     let add = |router: Router<_>, (path, hook)| {
-        router.route(path, post(move |gate, policy, review| review_at(hook, gate, policy, review)))
+        router.route(
+            path,
+            post(move |gate, policy, review| review_at(hook, gate, policy, review)),
+        )
     };
     paths.into_iter().fold(Router::new(), add).with_state(gate)
 }
@@ -129,8 +145,19 @@ async fn review_at(
     policy: Option<Path<String>>,
     Json(Review { request: sent }): Json<Review>,
 ) -> Json<Value> {
-    let (start, SentKind { group, version, kind }) = (Instant::now(), sent.kind);
-    let api_version = if group.is_empty() { version } else { format!("{group}/{version}") };
+    let (
+        start,
+        SentKind {
+            group,
+            version,
+            kind,
+        },
+    ) = (Instant::now(), sent.kind);
+    let api_version = if group.is_empty() {
+        version
+    } else {
+        format!("{group}/{version}")
+    };
     let request = Request {
         subject: Subject::new(&api_version, &kind, &sent.namespace, sent.object),
         old: sent.old_object,

@@ -22,9 +22,18 @@ const ASK_EVERY: Duration = Duration::from_secs(2);
 const AT_ONCE: usize = 16;
 
 pub async fn ask(bus: &Bus, class: &Thing) -> Sight {
-    let question = CanServe { class: class.name.clone(), namespace: class.namespace.clone() };
-    let answer = bus.ask(&question, PATIENCE).await.map_err(|error| Lack::Unreadable(error.to_string()))?;
-    answer.into_result().map(|_| Arc::default()).map_err(|notice| Lack::CannotServe(notice.message))
+    let question = CanServe {
+        class: class.name.clone(),
+        namespace: class.namespace.clone(),
+    };
+    let answer = bus
+        .ask(&question, PATIENCE)
+        .await
+        .map_err(|error| Lack::Unreadable(error.to_string()))?;
+    answer
+        .into_result()
+        .map(|_| Arc::default())
+        .map_err(|notice| Lack::CannotServe(notice.message))
 }
 
 /// The latest answers about the classes that something waits for.
@@ -59,12 +68,21 @@ impl Answers {
             let wanted: Vec<_> = self.known.lock().keys().cloned().collect();
             let refresh = async |class: Thing| {
                 let answer = ask(bus, &class).await;
-                if let Some(known) = self.known.lock().get_mut(&class).filter(|known| **known != answer) {
+                if let Some(known) = self
+                    .known
+                    .lock()
+                    .get_mut(&class)
+                    .filter(|known| **known != answer)
+                {
                     *known = answer;
                     changed.notify_one();
                 }
             };
-            stream::iter(wanted).map(refresh).buffer_unordered(AT_ONCE).count().await;
+            stream::iter(wanted)
+                .map(refresh)
+                .buffer_unordered(AT_ONCE)
+                .count()
+                .await;
             tokio::select! {
                 Some(_) = news.next() => while let Some(Some(_)) = news.next().now_or_never() {},
                 () = self.more_wanted.notified() => {}

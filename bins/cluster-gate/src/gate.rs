@@ -62,8 +62,17 @@ impl Entry {
             name: object.name_any(),
             generation: object.meta().generation.unwrap_or_default(),
             resource_version: object.resource_version().unwrap_or_default(),
-            status: object.0.as_ref().ok().and_then(|gate| gate.status.clone()).unwrap_or_default(),
-            policy: object.0.map_err(|_| BadPolicy::unreadable()).and_then(Policy::parse).map(Arc::new),
+            status: object
+                .0
+                .as_ref()
+                .ok()
+                .and_then(|gate| gate.status.clone())
+                .unwrap_or_default(),
+            policy: object
+                .0
+                .map_err(|_| BadPolicy::unreadable())
+                .and_then(Policy::parse)
+                .map(Arc::new),
         }
     }
 }
@@ -71,7 +80,9 @@ impl Entry {
 impl Gate {
     pub fn start(server: &Server, client: Client, bus: Bus, flags: GateFlags) -> Self {
         let all = watcher::Config::default;
-        let policies = Mirror::start("CreationGates", Api::all(client.clone()), all(), |gate| Some(Entry::new(gate)));
+        let policies = Mirror::start("CreationGates", Api::all(client.clone()), all(), |gate| {
+            Some(Entry::new(gate))
+        });
         let labels = |namespace: Namespace| Some(namespace.metadata.labels.unwrap_or_default());
         let namespaces = Mirror::start("Namespaces", Api::all(client.clone()), all(), labels);
         // Not the inventory or the bus: an instance that cannot read them must still be called, to say so.
@@ -98,7 +109,12 @@ impl Gate {
 
     /// The policies that can be used, by name.
     pub fn usable(&self) -> Vec<Arc<Policy>> {
-        let mut usable: Vec<_> = self.policies.values().iter().filter_map(|entry| entry.policy.clone().ok()).collect();
+        let mut usable: Vec<_> = self
+            .policies
+            .values()
+            .iter()
+            .filter_map(|entry| entry.policy.clone().ok())
+            .collect();
         usable.sort_by(|one, other| one.name.cmp(&other.name));
         usable
     }
@@ -109,7 +125,9 @@ impl Gate {
         let labels = self.namespaces.get(&Key::global(&subject.about.namespace));
         let mut policies = self.usable();
         policies.retain(|policy| {
-            let is_here = labels.as_ref().is_some_and(|labels| policy.covers_namespace(labels));
+            let is_here = labels
+                .as_ref()
+                .is_some_and(|labels| policy.covers_namespace(labels));
             policy.covers_object(subject) && (is_here || called_for == Some(&policy.name))
         });
         policies

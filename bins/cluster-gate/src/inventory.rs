@@ -51,19 +51,35 @@ impl From<Doubt> for Lack {
 
 impl Inventory {
     pub fn start(client: &Client, bus: Bus) -> Self {
-        let provider = GroupVersionKind::gvk("secrets-store.csi.x-k8s.io", "v1", "SecretProviderClass");
+        let provider =
+            GroupVersionKind::gvk("secrets-store.csi.x-k8s.io", "v1", "SecretProviderClass");
         let kinds = [
             (Kind::Secret, ApiResource::erase::<Secret>(&())),
             (Kind::ConfigMap, ApiResource::erase::<ConfigMap>(&())),
-            (Kind::SecretProviderClass, ApiResource::from_gvk_with_plural(&provider, "secretproviderclasses")),
+            (
+                Kind::SecretProviderClass,
+                ApiResource::from_gvk_with_plural(&provider, "secretproviderclasses"),
+            ),
         ];
         let shelves = kinds.map(|(kind, resource)| {
-            let (api, config) =
-                (Api::all_with(client.clone(), &resource), watcher::Config::default().page_size(PAGE_SIZE));
-            let mirror = Mirror::start(&resource.plural, api, config, |view: NamesView| Some(view.into_names()));
-            Shelf { kind, resource, mirror }
+            let (api, config) = (
+                Api::all_with(client.clone(), &resource),
+                watcher::Config::default().page_size(PAGE_SIZE),
+            );
+            let mirror = Mirror::start(&resource.plural, api, config, |view: NamesView| {
+                Some(view.into_names())
+            });
+            Shelf {
+                kind,
+                resource,
+                mirror,
+            }
         });
-        Self { client: client.clone(), bus, shelves }
+        Self {
+            client: client.clone(),
+            bus,
+            shelves,
+        }
     }
 
     pub fn changes(&self) -> impl Iterator<Item = Changes> {
@@ -78,12 +94,20 @@ impl Inventory {
     pub fn cached(&self, thing: &Thing) -> Sight {
         let mirror = &self.shelf(thing.kind).ok_or(Lack::Pending)?.mirror;
         mirror.doubt().map_or(Ok(()), Err)?;
-        mirror.get(&Key::new(&thing.namespace, &thing.name)).ok_or(Lack::Absent)
+        mirror
+            .get(&Key::new(&thing.namespace, &thing.name))
+            .ok_or(Lack::Absent)
     }
 
     async fn read(&self, thing: &Thing) -> Sight {
-        let Some(shelf) = self.shelf(thing.kind) else { return classes::ask(&self.bus, thing).await };
-        let api = Api::<NamesView>::namespaced_with(self.client.clone(), thing.namespace.as_str(), &shelf.resource);
+        let Some(shelf) = self.shelf(thing.kind) else {
+            return classes::ask(&self.bus, thing).await;
+        };
+        let api = Api::<NamesView>::namespaced_with(
+            self.client.clone(),
+            thing.namespace.as_str(),
+            &shelf.resource,
+        );
         match call(api.get(thing.name.as_str())).await {
             Ok(view) => Ok(Arc::new(view.into_names())),
             Err(error) if error.is_not_found() => Err(Lack::Absent),
@@ -93,7 +117,12 @@ impl Inventory {
 
     /// Judges from the watches, and asks about whatever they do not show as there. A Secret that
     /// was applied a moment before its Deployment must not be called missing.
-    pub async fn judge_now(&self, namespace: &str, needs: &[Need], providers: &[String]) -> Verdict {
+    pub async fn judge_now(
+        &self,
+        namespace: &str,
+        needs: &[Need],
+        providers: &[String],
+    ) -> Verdict {
         let first = judge(namespace, needs, providers, |thing| self.cached(thing));
         if first.is_met() {
             return first;
@@ -102,16 +131,29 @@ impl Inventory {
         for need in first.needs() {
             let places = [namespace].into_iter().chain(need.or_in.as_deref());
             fresh.extend(
-                places.filter_map(|it| Thing::new(need.kind, it, &need.name)).map(|it| (it, Err(Lack::Pending))),
+                places
+                    .filter_map(|it| Thing::new(need.kind, it, &need.name))
+                    .map(|it| (it, Err(Lack::Pending))),
             );
         }
-        let providers_too = providers.iter().filter_map(|name| Thing::new(Kind::SecretProviderClass, namespace, name));
+        let providers_too = providers
+            .iter()
+            .filter_map(|name| Thing::new(Kind::SecretProviderClass, namespace, name));
         fresh.extend(providers_too.map(|thing| (thing, Err(Lack::Pending))));
-        let reads: Vec<_> =
-            (fresh.keys().cloned()).map(|thing| async move { (self.read(&thing).await, thing) }).collect();
-        let sights: Vec<_> =
-            stream::iter(reads).buffer_unordered(READS_AT_ONCE).take_until(sleep(READING_TIME)).collect().await;
+        let reads: Vec<_> = (fresh.keys().cloned())
+            .map(|thing| async move { (self.read(&thing).await, thing) })
+            .collect();
+        let sights: Vec<_> = stream::iter(reads)
+            .buffer_unordered(READS_AT_ONCE)
+            .take_until(sleep(READING_TIME))
+            .collect()
+            .await;
         fresh.extend(sights.into_iter().map(|(sight, thing)| (thing, sight)));
-        judge(namespace, needs, providers, |thing| fresh.get(thing).cloned().unwrap_or_else(|| self.cached(thing)))
+        judge(namespace, needs, providers, |thing| {
+            fresh
+                .get(thing)
+                .cloned()
+                .unwrap_or_else(|| self.cached(thing))
+        })
     }
 }

@@ -9,7 +9,9 @@ use std::{
 };
 
 use jiff::Timestamp;
-use keyrail_api::gate::{Blocked, CreationGate, CreationGateStatus, HELD_LABEL, PROMPTED_ANNOTATION};
+use keyrail_api::gate::{
+    Blocked, CreationGate, CreationGateStatus, HELD_LABEL, PROMPTED_ANNOTATION,
+};
 use keyrail_kube::{CallError, call, event::Reporter};
 use kube::{
     Api, Client, ResourceExt,
@@ -62,7 +64,12 @@ pub struct Tell {
 
 impl Tell {
     pub fn new(about: About, reason: &'static str, message: String) -> Self {
-        Self { about, reason, message, occasion: 0 }
+        Self {
+            about,
+            reason,
+            message,
+            occasion: 0,
+        }
     }
 }
 
@@ -108,7 +115,11 @@ impl fmt::Display for Ticket {
                 return write!(f, "write the status of CreationGate {policy}");
             }
         };
-        write!(f, "{verb} {} {}/{}", about.kind, about.namespace, about.name)
+        write!(
+            f,
+            "{verb} {} {}/{}",
+            about.kind, about.namespace, about.name
+        )
     }
 }
 
@@ -119,41 +130,78 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(client: Client) -> Self {
-        Self { reporter: Reporter { client, component: crate::NAME, node: None }, told: Mutex::default() }
+        Self {
+            reporter: Reporter {
+                client,
+                component: crate::NAME,
+                node: None,
+            },
+            told: Mutex::default(),
+        }
     }
 
     /// Whether this is an Event that was written lately.
     pub fn has_told(&self, ticket: &Ticket) -> bool {
-        self.told.lock().get(&ticket.0).is_some_and(|when| when.elapsed() < TELL_EVERY)
+        self.told
+            .lock()
+            .get(&ticket.0)
+            .is_some_and(|when| when.elapsed() < TELL_EVERY)
     }
 
     pub async fn say(&self, tell: &Tell) -> Result<(), CallError> {
-        self.reporter.warn_on(tell.occasion, &tell.about.reference(), tell.reason, &tell.message).await
+        self.reporter
+            .warn_on(
+                tell.occasion,
+                &tell.about.reference(),
+                tell.reason,
+                &tell.message,
+            )
+            .await
     }
 
     pub async fn perform(&self, ticket: &Ticket) -> Result<(), CallError> {
         let (client, job) = (&self.reporter.client, &*ticket.1);
         let outcome = match job {
-            Job::Release(pod) => pods::release(client, pod, "NeedsMet", "all that it needs exists").await,
+            Job::Release(pod) => {
+                pods::release(client, pod, "NeedsMet", "all that it needs exists").await
+            }
             Job::Explain(explanation) => explanation.write(client).await,
             Job::Tell(tell) => self.say(tell).await.map(|()| self.remember(ticket)),
             Job::Mark(cluster, has_run) => {
-                let value = if *has_run { "true" } else { postgres::NEVER_RAN };
-                self.patch(cluster, json!({"uid": cluster.uid, "labels": {HELD_LABEL: value}})).await
+                let value = if *has_run {
+                    "true"
+                } else {
+                    postgres::NEVER_RAN
+                };
+                self.patch(
+                    cluster,
+                    json!({"uid": cluster.uid, "labels": {HELD_LABEL: value}}),
+                )
+                .await
             }
-            Job::Prompt { cluster, resource_version } => {
+            Job::Prompt {
+                cluster,
+                resource_version,
+            } => {
                 let now = json!({PROMPTED_ANNOTATION: Timestamp::now()});
-                let metadata =
-                    json!({"resourceVersion": resource_version, "labels": {HELD_LABEL: null}, "annotations": now});
+                let metadata = json!({"resourceVersion": resource_version, "labels": {HELD_LABEL: null}, "annotations": now});
                 self.patch(cluster, metadata).await
             }
-            Job::Status { policy, resource_version, status } => {
-                self.write_status(policy, resource_version, status.clone()).await
+            Job::Status {
+                policy,
+                resource_version,
+                status,
+            } => {
+                self.write_status(policy, resource_version, status.clone())
+                    .await
             }
             Job::Note { policy, attempt } => self.note(policy, attempt).await,
         };
         // A job that names a version is followed by one for the newer version, if it is still due.
-        let names_version = matches!(job, Job::Explain(_) | Job::Prompt { .. } | Job::Status { .. });
+        let names_version = matches!(
+            job,
+            Job::Explain(_) | Job::Prompt { .. } | Job::Status { .. }
+        );
         match outcome {
             Err(error) if error.is_not_found() || (names_version && error.is_conflict()) => Ok(()),
             Ok(()) if matches!(job, Job::Release(_) | Job::Prompt { .. }) => {
@@ -175,7 +223,9 @@ impl Writer {
     async fn patch(&self, cluster: &About, metadata: Value) -> Result<(), CallError> {
         let api = postgres::clusters(&self.reporter.client, &cluster.namespace);
         let patch = Patch::Merge(json!({"metadata": metadata}));
-        call(api.patch_metadata(&cluster.name, &PatchParams::default(), &patch)).await.map(drop)
+        call(api.patch_metadata(&cluster.name, &PatchParams::default(), &patch))
+            .await
+            .map(drop)
     }
 
     fn policies(&self) -> Api<CreationGate> {
@@ -184,15 +234,40 @@ impl Writer {
 
     async fn note(&self, policy: &str, attempt: &Blocked) -> Result<(), CallError> {
         let mut current = call(self.policies().get_status(policy)).await?;
-        match status::with_attempt(&current.status.take().unwrap_or_default(), attempt, Timestamp::now()) {
-            Some(status) => self.write_status(policy, &current.resource_version().unwrap_or_default(), status).await,
+        match status::with_attempt(
+            &current.status.take().unwrap_or_default(),
+            attempt,
+            Timestamp::now(),
+        ) {
+            Some(status) => {
+                self.write_status(
+                    policy,
+                    &current.resource_version().unwrap_or_default(),
+                    status,
+                )
+                .await
+            }
             None => Ok(()),
         }
     }
 
-    async fn write_status(&self, policy: &str, version: &str, mut status: CreationGateStatus) -> Result<(), CallError> {
-        status.conditions.iter_mut().for_each(|condition| condition.stamp(Timestamp::now()));
-        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": status}));
-        call(self.policies().patch_status(policy, &PatchParams::default(), &patch)).await.map(drop)
+    async fn write_status(
+        &self,
+        policy: &str,
+        version: &str,
+        mut status: CreationGateStatus,
+    ) -> Result<(), CallError> {
+        status
+            .conditions
+            .iter_mut()
+            .for_each(|condition| condition.stamp(Timestamp::now()));
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": version}, "status": status}));
+        call(
+            self.policies()
+                .patch_status(policy, &PatchParams::default(), &patch),
+        )
+        .await
+        .map(drop)
     }
 }

@@ -24,9 +24,16 @@ impl Kinds {
     pub async fn follow(&self, gate: &Gate, changed: &Notify) {
         let mut changes = gate.policies.changes();
         loop {
-            let wanted: Vec<_> = gate.usable().iter().flat_map(|policy| policy.kinds.clone()).collect();
+            let wanted: Vec<_> = gate
+                .usable()
+                .iter()
+                .flat_map(|policy| policy.kinds.clone())
+                .collect();
             self.0.lock().retain(|kind, _| wanted.contains(kind));
-            for kind in wanted.into_iter().filter(|kind| self.is_served(kind) != Some(true)) {
+            for kind in wanted
+                .into_iter()
+                .filter(|kind| self.is_served(kind) != Some(true))
+            {
                 match look_up(&gate.client, &kind).await {
                     Ok(is_served) => drop(self.0.lock().insert(kind, is_served)),
                     Err(error) => tracing::warn!(%kind, %error, "could not look the kind up"),
@@ -42,7 +49,8 @@ async fn look_up(client: &Client, wanted: &GroupKind) -> Result<bool, CallError>
     call(async {
         match discovery::group(client, &wanted.group).await {
             Ok(group) => Ok(group.resources_by_stability().iter().any(|(resource, it)| {
-                resource.kind.eq_ignore_ascii_case(&wanted.kind) && it.scope == discovery::Scope::Namespaced
+                resource.kind.eq_ignore_ascii_case(&wanted.kind)
+                    && it.scope == discovery::Scope::Namespaced
             })),
             Err(kube::Error::Discovery(_)) => Ok(false),
             Err(error) => Err(error),

@@ -61,7 +61,9 @@ fn main() -> ExitCode {
     let flags = Flags::parse();
     match &flags.command {
         Some(Command::Release(release)) => release::run(release),
-        None => keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await),
+        None => keyrail_runtime::run(flags.server.clone(), async |server| {
+            serve(server, flags).await
+        }),
     }
 }
 

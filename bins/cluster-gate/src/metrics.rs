@@ -26,8 +26,16 @@ impl GateMetrics {
     pub fn new(metrics: &Metrics, with_names: bool) -> Self {
         let admissions = Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
         Self {
-            admissions: metrics.add("gate_admission_seconds", "Calls from the API server", admissions),
-            held: metrics.add("gate_pods_held", "Pods that have the scheduling gate", Gauge::default()),
+            admissions: metrics.add(
+                "gate_admission_seconds",
+                "Calls from the API server",
+                admissions,
+            ),
+            held: metrics.add(
+                "gate_pods_held",
+                "Pods that have the scheduling gate",
+                Gauge::default(),
+            ),
             missing: metrics.add("gate_missing", "Needs that are not met", Family::default()),
             shown: Mutex::default(),
             with_names,
@@ -35,25 +43,48 @@ impl GateMetrics {
     }
 
     pub fn admitted(&self, outcome: &'static str, took: Duration) {
-        self.admissions.get_or_create(&[("outcome", outcome)]).observe(took.as_secs_f64());
+        self.admissions
+            .get_or_create(&[("outcome", outcome)])
+            .observe(took.as_secs_f64());
     }
 
     /// Counts what `who` lacks. Pods are counted under their owner.
     pub fn tally(&self, missing: &mut Missing, who: &About, verdict: &Verdict) {
         // The encoder does not escape, and a need may have any text for its name.
-        let plain =
-            |text: &str| text.chars().take(253).filter(|c| c.is_ascii_alphanumeric() || "-_./".contains(*c)).collect();
-        let named = |text: &str| if self.with_names { plain(text) } else { String::new() };
+        let plain = |text: &str| {
+            text.chars()
+                .take(253)
+                .filter(|c| c.is_ascii_alphanumeric() || "-_./".contains(*c))
+                .collect()
+        };
+        let named = |text: &str| {
+            if self.with_names {
+                plain(text)
+            } else {
+                String::new()
+            }
+        };
         for finding in &verdict.0 {
-            let mut keys: Vec<_> =
-                finding.needs.iter().map(|need| named(need.key.as_deref().unwrap_or_default())).collect();
+            let mut keys: Vec<_> = finding
+                .needs
+                .iter()
+                .map(|need| named(need.key.as_deref().unwrap_or_default()))
+                .collect();
             keys.sort();
             keys.dedup();
             for key in keys {
                 let series = [
                     ("namespace", plain(&finding.namespace)),
                     ("kind", finding.kind.to_string()),
-                    ("state", if finding.lack.is_certain() { "missing" } else { "unknown" }.to_owned()),
+                    (
+                        "state",
+                        if finding.lack.is_certain() {
+                            "missing"
+                        } else {
+                            "unknown"
+                        }
+                        .to_owned(),
+                    ),
                     ("name", named(&finding.name)),
                     ("key", key),
                     ("needed_by", named(&format!("{}/{}", who.kind, who.name))),
@@ -94,11 +125,21 @@ mod tests {
     fn names_are_shown_only_when_asked_for() {
         let who = Subject::new("v1", "Pod", "ns", json!({"metadata": {"name": "web"}})).about;
         let needs = Need::new(Kind::Secret, "log\"in", "me").with_keys(&["user".to_owned()]);
-        for (with_names, values) in [(false, "ns,Secret,missing,,,"), (true, "ns,Secret,missing,login,user,Pod/web")] {
+        for (with_names, values) in [
+            (false, "ns,Secret,missing,,,"),
+            (true, "ns,Secret,missing,login,user,Pod/web"),
+        ] {
             let mut missing = Missing::new();
             let verdict = judge("ns", &needs, &[], |_| Err(Lack::Absent));
             GateMetrics::new(&Metrics::default(), with_names).tally(&mut missing, &who, &verdict);
-            assert_eq!(Vec::from_iter(missing.into_keys().map(|it| it.map(|(_, value)| value).join(","))), [values]);
+            assert_eq!(
+                Vec::from_iter(
+                    missing
+                        .into_keys()
+                        .map(|it| it.map(|(_, value)| value).join(","))
+                ),
+                [values]
+            );
         }
     }
 }

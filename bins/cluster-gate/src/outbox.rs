@@ -36,10 +36,17 @@ impl Outbox {
     pub async fn deliver(&self, gate: &Gate) {
         let due = || {
             let mut waiting = self.waiting.lock();
-            waiting.retain(|ticket, posted| posted.elapsed() < TRIED_FOR && !gate.writer.has_told(ticket));
+            waiting.retain(|ticket, posted| {
+                posted.elapsed() < TRIED_FOR && !gate.writer.has_told(ticket)
+            });
             waiting.keys().cloned().collect()
         };
-        let perform = async |ticket: &Ticket| gate.writer.perform(ticket).await.map(|()| self.forget(ticket));
+        let perform = async |ticket: &Ticket| {
+            gate.writer
+                .perform(ticket)
+                .await
+                .map(|()| self.forget(ticket))
+        };
         work_off(due, async || self.posted.notified().await, perform).await;
     }
 

@@ -38,10 +38,15 @@ pub struct PostgresFlags {
 }
 
 fn place(typed: &str) -> Result<Key, &'static str> {
-    let names =
-        typed.split_once('/').and_then(|(one, other)| ObjectName::typed(one).ok().zip(ObjectName::typed(other).ok()));
+    let names = typed.split_once('/').and_then(|(one, other)| {
+        ObjectName::typed(one)
+            .ok()
+            .zip(ObjectName::typed(other).ok())
+    });
     let fix = "write the namespace and name of the operator's configuration, such as default/postgres-operator";
-    names.map(|(namespace, name)| Key::new(namespace, name)).ok_or(fix)
+    names
+        .map(|(namespace, name)| Key::new(namespace, name))
+        .ok_or(fix)
 }
 
 pub struct Postgres {
@@ -63,39 +68,72 @@ fn resource(kind: &str, plural: &str) -> ApiResource {
 }
 
 pub fn clusters(client: &Client, namespace: &str) -> Api<DynamicObject> {
-    Api::namespaced_with(client.clone(), namespace, &resource("postgresql", "postgresqls"))
+    Api::namespaced_with(
+        client.clone(),
+        namespace,
+        &resource("postgresql", "postgresqls"),
+    )
 }
 
 fn cluster(object: DynamicObject) -> Cluster {
-    Cluster::new(Subject::new("acid.zalan.do/v1", "postgresql", &object.namespace().unwrap_or_default(), json!(object)))
+    Cluster::new(Subject::new(
+        "acid.zalan.do/v1",
+        "postgresql",
+        &object.namespace().unwrap_or_default(),
+        json!(object),
+    ))
 }
 
 impl Postgres {
     pub fn start(client: &Client, flags: &PostgresFlags) -> Option<Self> {
         let place = flags.postgres_operator.clone()?;
-        let forms = [resource("OperatorConfiguration", "operatorconfigurations"), ApiResource::erase::<ConfigMap>(&())];
+        let forms = [
+            resource("OperatorConfiguration", "operatorconfigurations"),
+            ApiResource::erase::<ConfigMap>(&()),
+        ];
         let forms = forms.map(|form| {
-            let (api, namespace) =
-                (Api::namespaced_with(client.clone(), &place.namespace, &form), place.namespace.clone());
-            let by_name = watcher::Config::default().fields(&format!("metadata.name={}", place.name));
-            Mirror::start(format!("{} {place}", form.kind), api, by_name, move |object: DynamicObject| {
-                let Subject { about, object, .. } =
-                    Subject::new(&form.api_version, &form.kind, &namespace, json!(object));
-                Some(Configuration { settings: Settings::read(&object, &namespace), about })
-            })
+            let (api, namespace) = (
+                Api::namespaced_with(client.clone(), &place.namespace, &form),
+                place.namespace.clone(),
+            );
+            let by_name =
+                watcher::Config::default().fields(&format!("metadata.name={}", place.name));
+            Mirror::start(
+                format!("{} {place}", form.kind),
+                api,
+                by_name,
+                move |object: DynamicObject| {
+                    let Subject { about, object, .. } =
+                        Subject::new(&form.api_version, &form.kind, &namespace, json!(object));
+                    Some(Configuration {
+                        settings: Settings::read(&object, &namespace),
+                        about,
+                    })
+                },
+            )
         });
         let all = Api::all_with(client.clone(), &resource("postgresql", "postgresqls"));
         Some(Self {
             client: client.clone(),
             place,
-            controller_id: flags.postgres_controller_id.as_deref().unwrap_or_default().trim().to_owned(),
+            controller_id: flags
+                .postgres_controller_id
+                .as_deref()
+                .unwrap_or_default()
+                .trim()
+                .to_owned(),
             forms,
-            clusters: Mirror::start("postgresqls", all, watcher::Config::default(), |object| Some(cluster(object))),
+            clusters: Mirror::start("postgresqls", all, watcher::Config::default(), |object| {
+                Some(cluster(object))
+            }),
         })
     }
 
     pub fn changes(&self) -> impl Iterator<Item = Changes> {
-        self.forms.iter().map(Mirror::changes).chain([self.clusters.changes()])
+        self.forms
+            .iter()
+            .map(Mirror::changes)
+            .chain([self.clusters.changes()])
     }
 
     pub fn configuration(&self) -> Result<Option<Arc<Configuration>>, Doubt> {
@@ -120,7 +158,12 @@ impl Postgres {
 
     /// The label with which a StatefulSet names its cluster.
     pub fn name_label(&self) -> String {
-        self.configuration().ok().flatten().map_or(Settings::default().name_label, |it| it.settings.name_label.clone())
+        self.configuration()
+            .ok()
+            .flatten()
+            .map_or(Settings::default().name_label, |it| {
+                it.settings.name_label.clone()
+            })
     }
 
     pub fn manages(&self, cluster: &Cluster) -> bool {
@@ -133,22 +176,48 @@ impl Postgres {
             Ok(Some(configuration)) => (cluster.needs(&configuration.settings), None),
             unread => {
                 let Key { namespace, name } = self.place.clone();
-                let needs = vec![Need::new(Kind::ConfigMap, &name, "postgres-operator as its configuration")];
-                let unknown =
-                    |doubt: Doubt| Finding { kind: Kind::ConfigMap, namespace, name, lack: doubt.into(), needs };
-                (cluster.needs(&Settings::default()), unread.err().map(unknown))
+                let needs = vec![Need::new(
+                    Kind::ConfigMap,
+                    &name,
+                    "postgres-operator as its configuration",
+                )];
+                let unknown = |doubt: Doubt| Finding {
+                    kind: Kind::ConfigMap,
+                    namespace,
+                    name,
+                    lack: doubt.into(),
+                    needs,
+                };
+                (
+                    cluster.needs(&Settings::default()),
+                    unread.err().map(unknown),
+                )
             }
         }
     }
 
     /// The cluster of a StatefulSet. It is read afresh, because the operator may have seen a change before we did.
     pub async fn read(&self, set: &About) -> Result<Option<Arc<Cluster>>, CallError> {
-        let Ok(name) = set.name.parse::<ObjectName>() else { return Ok(None) };
-        let read = timeout(READING_TIME, call(clusters(&self.client, &set.namespace).get(name.as_str()))).await;
-        match read.unwrap_or_else(|_| Err(CallError::Unreachable(format!("no answer in {READING_TIME:?}")))) {
+        let Ok(name) = set.name.parse::<ObjectName>() else {
+            return Ok(None);
+        };
+        let read = timeout(
+            READING_TIME,
+            call(clusters(&self.client, &set.namespace).get(name.as_str())),
+        )
+        .await;
+        match read.unwrap_or_else(|_| {
+            Err(CallError::Unreachable(format!(
+                "no answer in {READING_TIME:?}"
+            )))
+        }) {
             Ok(object) => Ok(Some(Arc::new(cluster(object)))),
             Err(error) if error.is_not_found() => Ok(None),
-            Err(error) => self.clusters.get(&Key::new(&set.namespace, name)).map(Some).ok_or(error),
+            Err(error) => self
+                .clusters
+                .get(&Key::new(&set.namespace, name))
+                .map(Some)
+                .ok_or(error),
         }
     }
 }

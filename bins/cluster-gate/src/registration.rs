@@ -5,7 +5,9 @@
 use std::{fmt, sync::Arc};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+};
 use keyrail_api::gate::{Action, ENABLED, Expression, NAMESPACE_LABEL, Operator, WhenUnavailable};
 use keyrail_kube::{CallError, Key, Mirror, call};
 use kube::{
@@ -34,13 +36,26 @@ pub struct Registrar<'a> {
 
 impl<'a> Registrar<'a> {
     pub fn start(gate: &'a Gate) -> Self {
-        let (mutating, validating) = (Configuration::watch(&gate.client), Configuration::watch(&gate.client));
-        Self { gate, mutating, validating, in_force: Mutex::new(Ok(Vec::new())) }
+        let (mutating, validating) = (
+            Configuration::watch(&gate.client),
+            Configuration::watch(&gate.client),
+        );
+        Self {
+            gate,
+            mutating,
+            validating,
+            in_force: Mutex::new(Ok(Vec::new())),
+        }
     }
 
     pub fn is_in_force(&self, policy: &Policy) -> Result<bool, CallError> {
-        let is_same = |it: &Arc<Policy>| it.name == policy.name && it.generation == policy.generation;
-        self.in_force.lock().as_ref().map(|policies| policies.iter().any(is_same)).map_err(Clone::clone)
+        let is_same =
+            |it: &Arc<Policy>| it.name == policy.name && it.generation == policy.generation;
+        self.in_force
+            .lock()
+            .as_ref()
+            .map(|policies| policies.iter().any(is_same))
+            .map_err(Clone::clone)
     }
 
     /// Writes what differs, and says whether nothing did.
@@ -50,8 +65,15 @@ impl<'a> Registrar<'a> {
             return Ok(false);
         }
         let policies = self.gate.usable();
-        let (mutating, validating) = Hooks { gate: self.gate, bundle: BASE64_STANDARD.encode(bundle) }.all(&policies);
-        let outcome = async { Ok(self.mutating.hold(mutating).await? & self.validating.hold(validating).await?) }.await;
+        let (mutating, validating) = Hooks {
+            gate: self.gate,
+            bundle: BASE64_STANDARD.encode(bundle),
+        }
+        .all(&policies);
+        let outcome = async {
+            Ok(self.mutating.hold(mutating).await? & self.validating.hold(validating).await?)
+        }
+        .await;
         if outcome != Ok(false) {
             *self.in_force.lock() = outcome.clone().map(|_| policies);
         }
@@ -67,13 +89,22 @@ struct Configuration<K> {
 
 impl<K> Configuration<K>
 where
-    K: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned + fmt::Debug + Send + 'static,
+    K: Resource<DynamicType = ()>
+        + Clone
+        + Serialize
+        + DeserializeOwned
+        + fmt::Debug
+        + Send
+        + 'static,
 {
     fn watch(client: &Client) -> Self {
         let api = Api::all(client.clone());
         let by_name = watcher::Config::default().fields(&format!("metadata.name={CONFIGURATION}"));
         let keep = |it: K| Some((it.resource_version(), json!(it)["webhooks"].take()));
-        Self { mirror: Mirror::start(K::kind(&()), api.clone(), by_name, keep), api }
+        Self {
+            mirror: Mirror::start(K::kind(&()), api.clone(), by_name, keep),
+            api,
+        }
     }
 
     async fn hold(&self, webhooks: Value) -> Result<bool, CallError> {
@@ -82,12 +113,21 @@ where
             Some(current) => current.0.clone(),
             None if self.mirror.loaded().cause().is_some() => return Ok(false),
             None => {
-                let message = format!("{} {CONFIGURATION} does not exist: apply Keyrail's kustomization", K::kind(&()));
+                let message = format!(
+                    "{} {CONFIGURATION} does not exist: apply Keyrail's kustomization",
+                    K::kind(&())
+                );
                 return Err(CallError::Status { code: 404, message });
             }
         };
-        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks}));
-        match call(self.api.patch_metadata(CONFIGURATION, &PatchParams::default(), &patch)).await {
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks}));
+        match call(
+            self.api
+                .patch_metadata(CONFIGURATION, &PatchParams::default(), &patch),
+        )
+        .await
+        {
             Ok(_) => tracing::info!("wrote the {}", K::kind(&())),
             Err(error) if error.is_conflict() => {}
             Err(error) => return Err(error),
@@ -107,12 +147,22 @@ impl Hooks<'_> {
     fn all(&self, policies: &[Arc<Policy>]) -> (Value, Value) {
         let (create, change) = (&["CREATE"][..], &["CREATE", "UPDATE"][..]);
         let labelled = [Expression::new(NAMESPACE_LABEL, Operator::In, [ENABLED])];
-        let mut pods = self.hook("pods", "/hold", vec![rule("", &["pods"], create)], &labelled, &[]);
+        let mut pods = self.hook(
+            "pods",
+            "/hold",
+            vec![rule("", &["pods"], create)],
+            &labelled,
+            &[],
+        );
         if self.gate.flags.deny_when_unavailable {
             pods["failurePolicy"] = "Fail".into();
         }
         let workloads = vec![
-            rule("apps", &["daemonsets", "deployments", "statefulsets"], change),
+            rule(
+                "apps",
+                &["daemonsets", "deployments", "statefulsets"],
+                change,
+            ),
             rule("batch", &["cronjobs", "jobs"], change),
         ];
         let mut gates = rule("keyrail.dev", &["creationgates"], change);
@@ -126,23 +176,62 @@ impl Hooks<'_> {
             let clusters = vec![rule("acid.zalan.do", &["postgresqls"], create)];
             validating.push(self.hook("postgresqls", "/postgresql", clusters, &[], &[]));
             let sets = vec![rule("apps", &["statefulsets"], create)];
-            let named = [Expression { key: postgres.name_label(), operator: Operator::Exists, values: Vec::new() }];
-            validating.push(self.hook("postgres-statefulsets", "/postgres-statefulset", sets, &[], &named));
+            let named = [Expression {
+                key: postgres.name_label(),
+                operator: Operator::Exists,
+                values: Vec::new(),
+            }];
+            validating.push(self.hook(
+                "postgres-statefulsets",
+                "/postgres-statefulset",
+                sets,
+                &[],
+                &named,
+            ));
         }
         for policy in policies {
-            if policy.action == Action::Hold { &mut mutating } else { &mut validating }.push(self.of_policy(policy));
+            if policy.action == Action::Hold {
+                &mut mutating
+            } else {
+                &mut validating
+            }
+            .push(self.of_policy(policy));
         }
         // A later webhook may add references.
-        mutating.iter_mut().for_each(|hook| hook["reinvocationPolicy"] = "IfNeeded".into());
+        mutating
+            .iter_mut()
+            .for_each(|hook| hook["reinvocationPolicy"] = "IfNeeded".into());
         (mutating.into(), validating.into())
     }
 
     fn of_policy(&self, policy: &Policy) -> Value {
         // Rules know only plurals. A whole group and a condition also cover a CRD from the moment it is installed.
-        let rules = policy.kinds.iter().map(|it| rule(&it.group, &["*"], &["CREATE"])).collect();
-        let kinds: Vec<_> = policy.kinds.iter().map(|it| format!("{}/{}", it.group, it.kind)).collect();
-        let path = format!("/{}/{}", if policy.action == Action::Hold { "hold" } else { "check" }, policy.name);
-        let mut hook = self.hook(&format!("{}.policy", policy.name), &path, rules, &policy.namespaces, &policy.objects);
+        let rules = policy
+            .kinds
+            .iter()
+            .map(|it| rule(&it.group, &["*"], &["CREATE"]))
+            .collect();
+        let kinds: Vec<_> = policy
+            .kinds
+            .iter()
+            .map(|it| format!("{}/{}", it.group, it.kind))
+            .collect();
+        let path = format!(
+            "/{}/{}",
+            if policy.action == Action::Hold {
+                "hold"
+            } else {
+                "check"
+            },
+            policy.name
+        );
+        let mut hook = self.hook(
+            &format!("{}.policy", policy.name),
+            &path,
+            rules,
+            &policy.namespaces,
+            &policy.objects,
+        );
         let ours = format!("system:serviceaccount:{}:", self.gate.namespace);
         hook["matchConditions"] = json!([
             {"name": "kind", "expression": format!("(request.kind.group + '/' + request.kind.kind.lowerAscii()) in {kinds:?}")},
@@ -162,7 +251,15 @@ impl Hooks<'_> {
         namespaces: &[Expression],
         objects: &[Expression],
     ) -> Value {
-        let namespaces = [&[Expression::new(NAMESPACE_NAME, Operator::NotIn, self.gate.exempt())], namespaces].concat();
+        let namespaces = [
+            &[Expression::new(
+                NAMESPACE_NAME,
+                Operator::NotIn,
+                self.gate.exempt(),
+            )],
+            namespaces,
+        ]
+        .concat();
         let service = json!({"namespace": self.gate.namespace, "name": crate::NAME, "path": path, "port": 443});
         json!({
             "name": format!("{name}.gate.keyrail.dev"),

@@ -17,7 +17,10 @@ const REFRESHED_AFTER: SignedDuration = SignedDuration::from_mins(10);
 
 pub fn blocked(policy: &Policy, about: &About, verdict: &Verdict) -> Blocked {
     let mut missing: Vec<_> = verdict.needs().take(MOST_NEEDS).cloned().collect();
-    missing.iter_mut().for_each(|need| need.name.truncate(need.name.ceil_char_boundary(LONGEST_NAME)));
+    missing.iter_mut().for_each(|need| {
+        need.name
+            .truncate(need.name.ceil_char_boundary(LONGEST_NAME))
+    });
     Blocked {
         kind: about.kind.clone(),
         namespace: about.namespace.clone(),
@@ -40,19 +43,37 @@ fn is_younger(entry: &Blocked, limit: SignedDuration, now: Timestamp) -> bool {
 }
 
 /// The status after `attempt`, or `None` if that is no news. One that lacked nothing clears the earlier ones.
-pub fn with_attempt(status: &CreationGateStatus, attempt: &Blocked, now: Timestamp) -> Option<CreationGateStatus> {
-    let is_same =
-        |it: &Blocked| (&it.kind, &it.namespace, &it.name) == (&attempt.kind, &attempt.namespace, &attempt.name);
+pub fn with_attempt(
+    status: &CreationGateStatus,
+    attempt: &Blocked,
+    now: Timestamp,
+) -> Option<CreationGateStatus> {
+    let is_same = |it: &Blocked| {
+        (&it.kind, &it.namespace, &it.name) == (&attempt.kind, &attempt.namespace, &attempt.name)
+    };
     let is_news = match status.blocked.iter().find(|it| is_same(it)) {
-        Some(old) => *attempt != Blocked { tried_at: None, ..old.clone() } || !is_younger(old, REFRESHED_AFTER, now),
+        Some(old) => {
+            *attempt
+                != Blocked {
+                    tried_at: None,
+                    ..old.clone()
+                }
+                || !is_younger(old, REFRESHED_AFTER, now)
+        }
         None => !attempt.missing.is_empty(),
     };
     is_news.then(|| {
-        let new =
-            (!attempt.missing.is_empty()).then(|| Blocked { tried_at: Some(format!("{now:.0}")), ..attempt.clone() });
+        let new = (!attempt.missing.is_empty()).then(|| Blocked {
+            tried_at: Some(format!("{now:.0}")),
+            ..attempt.clone()
+        });
         let others = status.blocked.iter().filter(|it| !is_same(it)).cloned();
         let blocked: Vec<_> = new.into_iter().chain(others).take(MOST_LISTED).collect();
-        CreationGateStatus { blocked_count: count(blocked.len()), blocked, conditions: status.conditions.clone() }
+        CreationGateStatus {
+            blocked_count: count(blocked.len()),
+            blocked,
+            conditions: status.conditions.clone(),
+        }
     })
 }
 
@@ -69,9 +90,11 @@ pub fn is_current(entry: &Blocked, policy: &Policy, now: Timestamp) -> bool {
 pub fn revised(entry: &Blocked, verdict: &Verdict) -> Option<Blocked> {
     match verdict.is_complete() {
         _ if verdict.is_met() => None,
-        true if verdict.needs().count() < entry.missing.len() => {
-            Some(Blocked { message: message(verdict), missing: verdict.needs().cloned().collect(), ..entry.clone() })
-        }
+        true if verdict.needs().count() < entry.missing.len() => Some(Blocked {
+            message: message(verdict),
+            missing: verdict.needs().cloned().collect(),
+            ..entry.clone()
+        }),
         _ => Some(entry.clone()),
     }
 }
@@ -89,7 +112,10 @@ mod tests {
             namespace: "ns".into(),
             name: name.into(),
             message: String::new(),
-            missing: missing.iter().map(|name| Need::new(Kind::Secret, *name, "me")).collect(),
+            missing: missing
+                .iter()
+                .map(|name| Need::new(Kind::Secret, *name, "me"))
+                .collect(),
             tried_at: None,
             observed_generation: 1,
         }
@@ -114,18 +140,40 @@ mod tests {
 
     #[test]
     fn the_newest_attempts_are_kept() {
-        let add =
-            |status, n: usize| with_attempt(&status, &attempt(&n.to_string(), &["s"]), Timestamp::UNIX_EPOCH).unwrap();
+        let add = |status, n: usize| {
+            with_attempt(
+                &status,
+                &attempt(&n.to_string(), &["s"]),
+                Timestamp::UNIX_EPOCH,
+            )
+            .unwrap()
+        };
         let status = (0..60).fold(CreationGateStatus::default(), add);
-        assert_eq!((status.blocked.len(), status.blocked[0].name.as_str()), (MOST_LISTED, "59"));
+        assert_eq!(
+            (status.blocked.len(), status.blocked[0].name.as_str()),
+            (MOST_LISTED, "59")
+        );
     }
 
     #[test]
     fn an_attempt_is_listed_until_its_last_need_is_seen() {
         let entry = attempt("a", &["s", "t"]);
-        for (t, left) in [(Err(Lack::Absent), Some(1)), (Err(Lack::Pending), Some(2)), (Ok(Default::default()), None)] {
-            let look = |thing: &Thing| if thing.name.as_str() == "t" { t.clone() } else { Ok(Default::default()) };
-            assert_eq!(revised(&entry, &judge("ns", &entry.missing, &[], look)).map(|it| it.missing.len()), left);
+        for (t, left) in [
+            (Err(Lack::Absent), Some(1)),
+            (Err(Lack::Pending), Some(2)),
+            (Ok(Default::default()), None),
+        ] {
+            let look = |thing: &Thing| {
+                if thing.name.as_str() == "t" {
+                    t.clone()
+                } else {
+                    Ok(Default::default())
+                }
+            };
+            assert_eq!(
+                revised(&entry, &judge("ns", &entry.missing, &[], look)).map(|it| it.missing.len()),
+                left
+            );
         }
     }
 }

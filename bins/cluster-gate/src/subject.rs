@@ -18,7 +18,9 @@ pub struct About {
 
 impl About {
     pub fn group(&self) -> &str {
-        self.api_version.split_once('/').map_or("", |(group, _)| group)
+        self.api_version
+            .split_once('/')
+            .map_or("", |(group, _)| group)
     }
 
     pub fn reference(&self) -> ObjectReference {
@@ -47,7 +49,11 @@ impl Subject {
             metadata.remove("managedFields");
         }
         let metadata = ObjectMeta::deserialize(&object["metadata"]).unwrap_or_default();
-        let owner = metadata.owner_references.into_iter().flatten().min_by_key(|owner| owner.controller != Some(true));
+        let owner = metadata
+            .owner_references
+            .into_iter()
+            .flatten()
+            .min_by_key(|owner| owner.controller != Some(true));
         Self {
             about: About {
                 api_version: api_version.to_owned(),
@@ -70,12 +76,21 @@ impl Subject {
 
     /// A field of `metadata` that is text.
     pub fn metadata(&self, field: &str) -> Option<&str> {
-        self.object["metadata"][field].as_str().filter(|text| !text.is_empty())
+        self.object["metadata"][field]
+            .as_str()
+            .filter(|text| !text.is_empty())
     }
 
     /// Who it is when it was not created: the same for each attempt, so that repeats are folded.
     pub fn as_attempt(&self) -> About {
-        let name = self.metadata("generateName").unwrap_or(&self.about.name).to_owned();
-        About { name, uid: None, ..self.about.clone() }
+        let name = self
+            .metadata("generateName")
+            .unwrap_or(&self.about.name)
+            .to_owned();
+        About {
+            name,
+            uid: None,
+            ..self.about.clone()
+        }
     }
 }

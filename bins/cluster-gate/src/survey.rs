@@ -15,7 +15,8 @@ use round::Round;
 use tokio::{sync::Notify, time::sleep};
 
 use crate::{
-    classes::Answers, gate::Gate, jobs::Ticket, kinds::Kinds, metrics::Missing, pods::Held, registration::Registrar,
+    classes::Answers, gate::Gate, jobs::Ticket, kinds::Kinds, metrics::Missing, pods::Held,
+    registration::Registrar,
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -23,15 +24,31 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const REST: u32 = 3;
 
 pub async fn keep(gate: &Gate, registrar: &Registrar<'_>) {
-    let (held, classes, kinds) = (Held::watch(&gate.client), Answers::default(), Kinds::default());
+    let (held, classes, kinds) = (
+        Held::watch(&gate.client),
+        Answers::default(),
+        Kinds::default(),
+    );
     let (backlog, has_news, has_work) = (RefCell::new(Vec::new()), Notify::new(), Notify::new());
     let _term = Term(gate);
 
     let look = async {
-        let mut changes = vec![held.changes(), gate.policies.changes(), gate.namespaces.changes()];
-        changes.extend(gate.inventory.changes().chain(gate.postgres.iter().flat_map(|postgres| postgres.changes())));
+        let mut changes = vec![
+            held.changes(),
+            gate.policies.changes(),
+            gate.namespaces.changes(),
+        ];
+        changes.extend(
+            gate.inventory
+                .changes()
+                .chain(gate.postgres.iter().flat_map(|postgres| postgres.changes())),
+        );
         // Without these, a Pod that only a policy holds would seem to need nothing.
-        tokio::join!(held.until_loaded(), gate.policies.until_loaded(), gate.namespaces.until_loaded());
+        tokio::join!(
+            held.until_loaded(),
+            gate.policies.until_loaded(),
+            gate.namespaces.until_loaded()
+        );
         loop {
             let start = Instant::now();
             backlog.replace(Round::new(gate, registrar, &classes, &kinds).run(held.values()));
@@ -49,7 +66,12 @@ pub async fn keep(gate: &Gate, registrar: &Registrar<'_>) {
         async || has_work.notified().await,
         async |ticket: &Ticket| gate.writer.perform(ticket).await,
     );
-    tokio::join!(look, write, classes.follow(&gate.inventory.bus, &has_news), kinds.follow(gate, &has_news));
+    tokio::join!(
+        look,
+        write,
+        classes.follow(&gate.inventory.bus, &has_news),
+        kinds.follow(gate, &has_news)
+    );
 }
 
 /// Takes the gauges down with the term, so that a sum over instances counts nothing twice.

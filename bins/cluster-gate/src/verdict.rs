@@ -19,7 +19,11 @@ pub struct Thing {
 
 impl Thing {
     pub fn new(kind: Kind, namespace: &str, name: &str) -> Option<Self> {
-        Some(Self { kind, namespace: namespace.parse().ok()?, name: name.parse().ok()? })
+        Some(Self {
+            kind,
+            namespace: namespace.parse().ok()?,
+            name: name.parse().ok()?,
+        })
     }
 }
 
@@ -67,15 +71,24 @@ pub fn judge<'a>(
     providers: &[String],
     look: impl Fn(&Thing) -> Sight,
 ) -> Verdict {
-    let see = |kind, namespace: &str, name: &str| look(&Thing::new(kind, namespace, name).ok_or(Lack::BadName)?);
-    let synced: Vec<_> = providers.iter().flat_map(|name| see(Kind::SecretProviderClass, namespace, name)).collect();
+    let see = |kind, namespace: &str, name: &str| {
+        look(&Thing::new(kind, namespace, name).ok_or(Lack::BadName)?)
+    };
+    let synced: Vec<_> = providers
+        .iter()
+        .flat_map(|name| see(Kind::SecretProviderClass, namespace, name))
+        .collect();
     let mut unmet: BTreeMap<_, Vec<Need>> = BTreeMap::new();
     for need in needs {
         if need.kind == Kind::Secret && synced.iter().any(|names| names.contains(&need.name)) {
             continue;
         }
         let lack_in = |namespace: &str| match see(need.kind, namespace, &need.name) {
-            Ok(keys) => need.key.as_ref().filter(|key| !keys.contains(*key)).map(|_| Lack::Keys),
+            Ok(keys) => need
+                .key
+                .as_ref()
+                .filter(|key| !keys.contains(*key))
+                .map(|_| Lack::Keys),
             Err(lack) => Some(lack),
         };
         let lack = lack_in(namespace).and_then(|here| match &need.or_in {
@@ -83,10 +96,19 @@ pub fn judge<'a>(
             None => Some(here),
         });
         if let Some(lack) = lack {
-            unmet.entry((need.kind, need.name.clone(), lack)).or_default().push(need.clone());
+            unmet
+                .entry((need.kind, need.name.clone(), lack))
+                .or_default()
+                .push(need.clone());
         }
     }
-    let finding = |((kind, name, lack), needs)| Finding { kind, namespace: namespace.to_owned(), name, lack, needs };
+    let finding = |((kind, name, lack), needs)| Finding {
+        kind,
+        namespace: namespace.to_owned(),
+        name,
+        lack,
+        needs,
+    };
     Verdict(unmet.into_iter().map(finding).collect())
 }
 
@@ -111,7 +133,11 @@ impl Verdict {
 
     /// The reason of an Event or a condition.
     pub fn reason(&self) -> &'static str {
-        if self.is_certain() { "NeedsMissing" } else { "NeedsUnknown" }
+        if self.is_certain() {
+            "NeedsMissing"
+        } else {
+            "NeedsUnknown"
+        }
     }
 
     pub fn needs(&self) -> impl Iterator<Item = &Need> {
@@ -131,19 +157,37 @@ impl fmt::Display for Verdict {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, namespace, name, lack, needs } = self;
+        let Self {
+            kind,
+            namespace,
+            name,
+            lack,
+            needs,
+        } = self;
         match (kind, lack) {
             (_, Lack::BadName) => write!(f, "{kind} {:?}", &name[..name.floor_char_boundary(80)]),
             (Kind::SecretClass, _) => write!(f, "{kind} {name}"),
             _ => write!(f, "{kind} {namespace}/{name}"),
         }?;
-        if let Some(other) = needs.iter().filter_map(|need| need.or_in.as_ref()).min().filter(|it| *it != namespace) {
+        if let Some(other) = needs
+            .iter()
+            .filter_map(|need| need.or_in.as_ref())
+            .min()
+            .filter(|it| *it != namespace)
+        {
             write!(f, " or {other}/{name}")?;
         }
         let keys: BTreeSet<_> = needs.iter().filter_map(|need| need.key.as_ref()).collect();
-        let named = format!("key{} {}", if keys.len() > 1 { "s" } else { "" }, listed(keys.iter(), 20, ", "));
+        let named = format!(
+            "key{} {}",
+            if keys.len() > 1 { "s" } else { "" },
+            listed(keys.iter(), 20, ", ")
+        );
         match lack {
-            Lack::BadName => write!(f, " can never exist: write a lower-case name, with no namespace or spaces"),
+            Lack::BadName => write!(
+                f,
+                " can never exist: write a lower-case name, with no namespace or spaces"
+            ),
             Lack::Absent if keys.is_empty() => write!(f, " does not exist"),
             Lack::Absent => write!(f, " does not exist, and must have the {named}"),
             Lack::Keys => write!(f, " lacks the {named}"),
@@ -157,8 +201,17 @@ impl fmt::Display for Finding {
 }
 
 fn listed(items: impl ExactSizeIterator<Item: ToString>, most: usize, separator: &str) -> String {
-    let more = items.len().checked_sub(most).filter(|more| *more > 0).map(|more| format!("and {more} more"));
-    items.take(most).map(|item| item.to_string()).chain(more).collect::<Vec<_>>().join(separator)
+    let more = items
+        .len()
+        .checked_sub(most)
+        .filter(|more| *more > 0)
+        .map(|more| format!("and {more} more"));
+    items
+        .take(most)
+        .map(|item| item.to_string())
+        .chain(more)
+        .collect::<Vec<_>>()
+        .join(separator)
 }
 
 #[cfg(test)]
@@ -168,7 +221,10 @@ mod tests {
     use super::*;
 
     fn need(kind: Kind, name: &str, key: Option<&str>) -> Need {
-        Need { key: key.map(str::to_owned), ..Need::new(kind, name, "me") }
+        Need {
+            key: key.map(str::to_owned),
+            ..Need::new(kind, name, "me")
+        }
     }
 
     fn world(thing: &Thing) -> Sight {
@@ -184,38 +240,83 @@ mod tests {
     #[test]
     fn each_lack_is_said_with_its_place_and_who_needs_it() {
         use Kind::{ConfigMap, Secret, SecretClass};
-        let or_far = |name| Need { or_in: Some("far".into()), ..need(ConfigMap, name, None) };
+        let or_far = |name| Need {
+            or_in: Some("far".into()),
+            ..need(ConfigMap, name, None)
+        };
         for (needs, said) in [
-            (vec![need(Secret, "full", Some("a")), need(Secret, "synced", Some("x")), or_far("shared")], ""),
-            (vec![need(Secret, "x", None)], "Secret ns/x does not exist (needed by me)"),
-            (vec![need(ConfigMap, "synced", None)], "ConfigMap ns/synced does not exist (needed by me)"),
-            (vec![need(Secret, "x", Some("k"))], "Secret ns/x does not exist, and must have the key k (needed by me)"),
             (
-                ["c", "a", "b", "c"].map(|key| need(Secret, "full", Some(key))).into(),
+                vec![
+                    need(Secret, "full", Some("a")),
+                    need(Secret, "synced", Some("x")),
+                    or_far("shared"),
+                ],
+                "",
+            ),
+            (
+                vec![need(Secret, "x", None)],
+                "Secret ns/x does not exist (needed by me)",
+            ),
+            (
+                vec![need(ConfigMap, "synced", None)],
+                "ConfigMap ns/synced does not exist (needed by me)",
+            ),
+            (
+                vec![need(Secret, "x", Some("k"))],
+                "Secret ns/x does not exist, and must have the key k (needed by me)",
+            ),
+            (
+                ["c", "a", "b", "c"]
+                    .map(|key| need(Secret, "full", Some(key)))
+                    .into(),
                 "Secret ns/full lacks the keys b, c (needed by me)",
             ),
-            (vec![need(Secret, "dark", None)], "Secret ns/dark could not be checked: forbidden (needed by me)"),
-            (vec![need(SecretClass, "tls", None)], "SecretClass tls cannot serve namespace ns: no CA (needed by me)"),
-            (vec![or_far("x")], "ConfigMap ns/x or far/x does not exist (needed by me)"),
-            (vec![or_far("dim")], "ConfigMap ns/dim or far/dim could not be checked: forbidden (needed by me)"),
+            (
+                vec![need(Secret, "dark", None)],
+                "Secret ns/dark could not be checked: forbidden (needed by me)",
+            ),
+            (
+                vec![need(SecretClass, "tls", None)],
+                "SecretClass tls cannot serve namespace ns: no CA (needed by me)",
+            ),
+            (
+                vec![or_far("x")],
+                "ConfigMap ns/x or far/x does not exist (needed by me)",
+            ),
+            (
+                vec![or_far("dim")],
+                "ConfigMap ns/dim or far/dim could not be checked: forbidden (needed by me)",
+            ),
             (
                 vec![need(Secret, "far/shared", None)],
                 "Secret \"far/shared\" can never exist: write a lower-case name, with no namespace or spaces (needed by me)",
             ),
         ] {
-            assert_eq!(judge("ns", &needs, &["vault".to_owned()], world).to_string(), said);
+            assert_eq!(
+                judge("ns", &needs, &["vault".to_owned()], world).to_string(),
+                said
+            );
         }
     }
 
     #[test]
     fn a_long_list_says_how_much_it_leaves_out() {
-        let needs: Vec<_> = (0..53).map(|n| need(Kind::Secret, &format!("s{n}"), None)).collect();
-        assert!(judge("ns", &needs, &[], world).to_string().ends_with("; and 3 more"));
+        let needs: Vec<_> = (0..53)
+            .map(|n| need(Kind::Secret, &format!("s{n}"), None))
+            .collect();
+        assert!(
+            judge("ns", &needs, &[], world)
+                .to_string()
+                .ends_with("; and 3 more")
+        );
     }
 
     fn needs() -> impl Strategy<Value = Vec<Need>> {
         let one = ("full|dark|x|\\PC{0,90}", proptest::option::of("[ab]"));
-        proptest::collection::vec(one.prop_map(|(name, key)| need(Kind::Secret, &name, key.as_deref())), 1..6)
+        proptest::collection::vec(
+            one.prop_map(|(name, key)| need(Kind::Secret, &name, key.as_deref())),
+            1..6,
+        )
     }
 
     proptest! {

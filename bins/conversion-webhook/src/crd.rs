@@ -35,11 +35,18 @@ struct State {
 
 impl Crd {
     pub fn watch(server: &Server, client: Client) -> Self {
-        let by_name = watcher::Config::default().fields(&format!("metadata.name={}", SecretClass::crd_name()));
+        let by_name = watcher::Config::default()
+            .fields(&format!("metadata.name={}", SecretClass::crd_name()));
         let namespace = server.namespace.clone();
-        let mirror =
-            Mirror::start("the CRD", Api::all(client.clone()), by_name, move |crd| Some(State::of(crd, &namespace)));
-        Self { client, mirror, namespace: server.namespace.clone(), migrated: Check::detached("stored versions") }
+        let mirror = Mirror::start("the CRD", Api::all(client.clone()), by_name, move |crd| {
+            Some(State::of(crd, &namespace))
+        });
+        Self {
+            client,
+            mirror,
+            namespace: server.namespace.clone(),
+            migrated: Check::detached("stored versions"),
+        }
     }
 
     fn state(&self) -> Option<Arc<State>> {
@@ -49,7 +56,9 @@ impl Crd {
     /// What keeps conversion from working, or old objects from being rewritten.
     pub fn trouble(&self) -> Option<String> {
         match self.state() {
-            Some(state) if state.bundle.is_some() => self.migrated.cause().filter(|_| state.has_old_objects),
+            Some(state) if state.bundle.is_some() => {
+                self.migrated.cause().filter(|_| state.has_old_objects)
+            }
             _ => Some(format!(
                 "the CRD does not name the Service {}/{}: apply Keyrail's CRDs",
                 self.namespace,
@@ -60,13 +69,24 @@ impl Crd {
 
     /// Makes `bundle` the CRD's `caBundle`, and says whether nothing was left to do.
     pub async fn trust(&self, bundle: &str) -> Result<bool, CallError> {
-        let is_stale = |state: &Arc<State>| state.bundle.as_ref().is_some_and(|trusted| trusted != bundle.as_bytes());
-        let Some(state) = self.state().filter(is_stale) else { return Ok(self.mirror.loaded().cause().is_none()) };
+        let is_stale = |state: &Arc<State>| {
+            state
+                .bundle
+                .as_ref()
+                .is_some_and(|trusted| trusted != bundle.as_bytes())
+        };
+        let Some(state) = self.state().filter(is_stale) else {
+            return Ok(self.mirror.loaded().cause().is_none());
+        };
         let patch = Patch::Merge(json!({
             "metadata": {"resourceVersion": state.resource_version},
             "spec": {"conversion": {"webhook": {"clientConfig": {"caBundle": BASE64_STANDARD.encode(bundle)}}}},
         }));
-        call(self.crds().patch_metadata(SecretClass::crd_name(), &PatchParams::default(), &patch)).await?;
+        call(
+            self.crds()
+                .patch_metadata(SecretClass::crd_name(), &PatchParams::default(), &patch),
+        )
+        .await?;
         tracing::info!("wrote the CRD's caBundle");
         Ok(false)
     }
@@ -75,12 +95,17 @@ impl Crd {
     pub async fn migrate(&self) {
         let mut changes = self.mirror.changes();
         loop {
-            match self.state().filter(|state| state.has_old_objects && state.bundle.is_some()) {
+            match self
+                .state()
+                .filter(|state| state.has_old_objects && state.bundle.is_some())
+            {
                 Some(before) => {
                     sleep(SETTLE).await;
                     let rewritten = self.rewrite(&before).await;
-                    self.migrated
-                        .report(rewritten.map_err(|error| format!("old objects cannot be rewritten: {error}")));
+                    self.migrated.report(
+                        rewritten
+                            .map_err(|error| format!("old objects cannot be rewritten: {error}")),
+                    );
                 }
                 None => changes.any().await,
             }
@@ -88,21 +113,34 @@ impl Crd {
     }
 
     async fn rewrite(&self, before: &State) -> Result<(), CallError> {
-        let (classes, params) = (Api::<SecretClass>::all(self.client.clone()), PatchParams::default());
+        let (classes, params) = (
+            Api::<SecretClass>::all(self.client.clone()),
+            PatchParams::default(),
+        );
         for class in call(classes.list_metadata(&ListParams::default())).await? {
             // Any write stores the object anew, even one that changes nothing.
-            match call(classes.patch_metadata(&class.name_any(), &params, &Patch::Merge(json!({})))).await {
+            match call(classes.patch_metadata(&class.name_any(), &params, &Patch::Merge(json!({}))))
+                .await
+            {
                 Err(error) if !error.is_not_found() => return Err(error),
                 _ => {}
             }
         }
         // With another spec in between, another version may have been stored.
-        if let Some(now) = self.state().filter(|now| now.generation == before.generation && now.has_old_objects) {
+        if let Some(now) = self
+            .state()
+            .filter(|now| now.generation == before.generation && now.has_old_objects)
+        {
             let trimmed = json!({
                 "metadata": {"resourceVersion": now.resource_version},
                 "status": {"storedVersions": [Version::STORED.name()]},
             });
-            call(self.crds().patch_status(SecretClass::crd_name(), &params, &Patch::Merge(trimmed))).await?;
+            call(self.crds().patch_status(
+                SecretClass::crd_name(),
+                &params,
+                &Patch::Merge(trimmed),
+            ))
+            .await?;
             tracing::info!("every SecretClass is stored as {}", Version::STORED.name());
         }
         Ok(())
@@ -116,11 +154,24 @@ impl Crd {
 impl State {
     fn of(crd: CustomResourceDefinition, namespace: &str) -> Self {
         let current = Version::STORED.name();
-        let stores_current = crd.spec.versions.iter().any(|version| version.storage && version.name == current);
-        let stored = crd.status.and_then(|status| status.stored_versions).unwrap_or_default();
-        let config = crd.spec.conversion.and_then(|conversion| conversion.webhook?.client_config);
+        let stores_current = crd
+            .spec
+            .versions
+            .iter()
+            .any(|version| version.storage && version.name == current);
+        let stored = crd
+            .status
+            .and_then(|status| status.stored_versions)
+            .unwrap_or_default();
+        let config = crd
+            .spec
+            .conversion
+            .and_then(|conversion| conversion.webhook?.client_config);
         let ours = config.filter(|config| {
-            config.service.as_ref().is_some_and(|to| to.name == crate::NAME && to.namespace == namespace)
+            config
+                .service
+                .as_ref()
+                .is_some_and(|to| to.name == crate::NAME && to.namespace == namespace)
         });
         Self {
             resource_version: crd.metadata.resource_version,

@@ -29,7 +29,9 @@ struct Flags {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+    keyrail_runtime::run(flags.server.clone(), async |server| {
+        serve(server, flags).await
+    })
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
@@ -41,12 +43,20 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let election = Election::new(&server, client, NAME);
     let report = async || {
         loop {
-            bus.report(&ConversionState { lease_holder: election.identity().to_owned(), trouble: crd.trouble() }).await;
+            bus.report(&ConversionState {
+                lease_holder: election.identity().to_owned(),
+                trouble: crd.trouble(),
+            })
+            .await;
             tokio::time::sleep(REPORT_EVERY).await;
         }
     };
     let lead = election.lead(async || {
-        tokio::join!(webhook.keep_certificate(async |bundle| crd.trust(bundle).await), crd.migrate(), report());
+        tokio::join!(
+            webhook.keep_certificate(async |bundle| crd.trust(bundle).await),
+            crd.migrate(),
+            report()
+        );
     });
     tokio::try_join!(webhook.serve(review::routes(&server.metrics)), async {
         lead.await;

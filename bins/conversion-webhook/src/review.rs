@@ -22,7 +22,11 @@ struct Request {
 }
 
 pub fn routes(metrics: &Metrics) -> Router {
-    let reviews: Counter = metrics.add("conversion_reviews", "Calls from the API server", Counter::default());
+    let reviews: Counter = metrics.add(
+        "conversion_reviews",
+        "Calls from the API server",
+        Counter::default(),
+    );
     let convert = async move |Json(review): Json<Review>| {
         reviews.inc();
         Json(answer(review.request))
@@ -30,14 +34,26 @@ pub fn routes(metrics: &Metrics) -> Router {
     Router::new().route("/convert", post(convert))
 }
 
-fn answer(Request { uid, desired, objects }: Request) -> Value {
+fn answer(
+    Request {
+        uid,
+        desired,
+        objects,
+    }: Request,
+) -> Value {
     let response = match Version::of(&desired) {
         Some(version) => {
-            let converted: Vec<_> = objects.into_iter().flatten().map(|object| version.convert(object)).collect();
+            let converted: Vec<_> = objects
+                .into_iter()
+                .flatten()
+                .map(|object| version.convert(object))
+                .collect();
             json!({"uid": uid, "result": {"status": "Success"}, "convertedObjects": converted})
         }
         None => {
-            let message = format!("this release does not know {desired}: upgrade conversion-webhook to match the CRD");
+            let message = format!(
+                "this release does not know {desired}: upgrade conversion-webhook to match the CRD"
+            );
             json!({"uid": uid, "result": {"status": "Failure", "message": message}})
         }
     };
@@ -49,23 +65,41 @@ mod tests {
     use super::*;
 
     fn response(desired: &str, objects: Vec<Value>) -> Value {
-        answer(Request { uid: "u".into(), desired: desired.into(), objects: Some(objects) })["response"].take()
+        answer(Request {
+            uid: "u".into(),
+            desired: desired.into(),
+            objects: Some(objects),
+        })["response"]
+            .take()
     }
 
     #[test]
     fn odd_objects_do_not_fail_their_list() {
-        let (old, new) = ("secrets.stackable.tech/v1alpha1", "secrets.stackable.tech/v1alpha2");
+        let (old, new) = (
+            "secrets.stackable.tech/v1alpha1",
+            "secrets.stackable.tech/v1alpha2",
+        );
         let list = |version: &str, backend: &str| {
-            let specs = [json!(null), json!({"backend": 7}), json!({"backend": {backend: {"lifetime": "soon"}}})];
+            let specs = [
+                json!(null),
+                json!({"backend": 7}),
+                json!({"backend": {backend: {"lifetime": "soon"}}}),
+            ];
             Vec::from(specs.map(|spec| json!({"apiVersion": version, "spec": spec})))
         };
-        let expected =
-            json!({"uid": "u", "result": {"status": "Success"}, "convertedObjects": list(new, "certManager")});
-        assert_eq!(response(new, list(old, "experimentalCertManager")), expected);
+        let expected = json!({"uid": "u", "result": {"status": "Success"}, "convertedObjects": list(new, "certManager")});
+        assert_eq!(
+            response(new, list(old, "experimentalCertManager")),
+            expected
+        );
     }
 
     #[test]
     fn an_unknown_version_is_named() {
-        assert!(response("secrets.stackable.tech/v9", Vec::new())["result"]["message"].to_string().contains("/v9"));
+        assert!(
+            response("secrets.stackable.tech/v9", Vec::new())["result"]["message"]
+                .to_string()
+                .contains("/v9")
+        );
     }
 }

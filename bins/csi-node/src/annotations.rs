@@ -45,18 +45,46 @@ pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
         // A write costs more than a mount, so a burst of mounts goes first. A paused kubelet is woken at once.
         let is_busy = mounts.lock().lasts_until(Instant::now()).is_some();
         let mut patches = HashMap::new();
-        for record in store.records().iter().filter(|record| !is_busy || record.waited_until.is_some()) {
-            let Some(pod) = pods.cached(&record.pod).filter(|pod| !pod.is_deleting) else { continue };
-            let Some((key, value)) = missing(record, &pod) else { continue };
-            let empty =
-                || Patch { pod: pod.id.clone(), has_annotations: pod.has_annotations, annotations: BTreeMap::new() };
-            patches.entry(pod.id.clone()).or_insert_with(empty).annotations.insert(key, value);
+        for record in store
+            .records()
+            .iter()
+            .filter(|record| !is_busy || record.waited_until.is_some())
+        {
+            let Some(pod) = pods.cached(&record.pod).filter(|pod| !pod.is_deleting) else {
+                continue;
+            };
+            let Some((key, value)) = missing(record, &pod) else {
+                continue;
+            };
+            let empty = || Patch {
+                pod: pod.id.clone(),
+                has_annotations: pod.has_annotations,
+                annotations: BTreeMap::new(),
+            };
+            patches
+                .entry(pod.id.clone())
+                .or_insert_with(empty)
+                .annotations
+                .insert(key, value);
         }
         patches.into_values().collect()
     };
-    let write = async |Patch { pod, has_annotations, annotations }: &Patch| {
-        let seen = Seen { name: pod.name.as_str(), uid: pod.uid.as_str(), has_annotations: *has_annotations };
-        annotate(&Api::namespaced(client.clone(), pod.namespace.as_str()), seen, annotations).await
+    let write = async |Patch {
+                           pod,
+                           has_annotations,
+                           annotations,
+                       }: &Patch| {
+        let seen = Seen {
+            name: pod.name.as_str(),
+            uid: pod.uid.as_str(),
+            has_annotations: *has_annotations,
+        };
+        annotate(
+            &Api::namespaced(client.clone(), pod.namespace.as_str()),
+            seen,
+            annotations,
+        )
+        .await
     };
     let mut changes = store.changes();
     let changed = async || {
@@ -67,7 +95,11 @@ pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
 }
 
 fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {
-    let set = |key: &str| pod.annotations.get(key).and_then(|time| time.parse::<Timestamp>().ok());
+    let set = |key: &str| {
+        pod.annotations
+            .get(key)
+            .and_then(|time| time.parse::<Timestamp>().ok())
+    };
     match (record.times.restart_at, record.waited_until) {
         // A time that someone has changed stays as they want it, unless it is too late.
         (Some(restart), _) => Some((restart_key(&record.volume_id), restart_value(restart)))
@@ -80,7 +112,10 @@ fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {
 }
 
 fn restart_key(volume_id: &str) -> String {
-    let tag = digest(&SHA256, format!("secrets.stackable.tech/volume:{volume_id}").as_bytes());
+    let tag = digest(
+        &SHA256,
+        format!("secrets.stackable.tech/volume:{volume_id}").as_bytes(),
+    );
     format!("{RESTART_ANNOTATION}{}", hex::encode(&tag.as_ref()[..16]))
 }
 
@@ -98,6 +133,9 @@ mod tests {
             restart_key("00000000-0000-0000-0000-000000000000"),
             "restarter.stackable.tech/expires-at.b28305d7d66809d350dc7b1ed171a4d3"
         );
-        assert_eq!(restart_value("2026-01-02T03:04:05.5Z".parse().unwrap()), "2026-01-02T03:04:05.500000000+00:00");
+        assert_eq!(
+            restart_value("2026-01-02T03:04:05.5Z".parse().unwrap()),
+            "2026-01-02T03:04:05.500000000+00:00"
+        );
     }
 }

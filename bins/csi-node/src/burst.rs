@@ -16,11 +16,17 @@ pub struct Burst {
 
 impl Burst {
     pub fn new(quiet: Duration, longest: Duration) -> Self {
-        Self { quiet, longest, first_and_last: None }
+        Self {
+            quiet,
+            longest,
+            first_and_last: None,
+        }
     }
 
     pub fn note(&mut self, now: Instant) {
-        let under_way = self.first_and_last.filter(|(_, last)| now < *last + self.quiet);
+        let under_way = self
+            .first_and_last
+            .filter(|(_, last)| now < *last + self.quiet);
         self.first_and_last = Some((under_way.map_or(now, |(first, _)| first), now));
     }
 
@@ -50,7 +56,11 @@ mod tests {
         ] {
             let mut burst = Burst::new(Duration::from_secs(3), Duration::from_secs(7));
             events.iter().for_each(|second| burst.note(at(*second)));
-            assert_eq!(burst.lasts_until(at(now)), end.map(at), "{events:?} at {now}");
+            assert_eq!(
+                burst.lasts_until(at(now)),
+                end.map(at),
+                "{events:?} at {now}"
+            );
         }
     }
 }

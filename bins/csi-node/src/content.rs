@@ -22,7 +22,11 @@ pub struct Material {
 
 impl Material {
     /// For a deleting Pod that the issuer cannot serve. The CA's key is dropped here, so nobody trusts it.
-    pub fn self_signed(options: &Options, renewal: Renewal, now: Timestamp) -> Result<Self, keyrail_pki::Error> {
+    pub fn self_signed(
+        options: &Options,
+        renewal: Renewal,
+        now: Timestamp,
+    ) -> Result<Self, keyrail_pki::Error> {
         let not_after = now + THROWAWAY_LIFETIME;
         let authority = Authority::generate("Keyrail throwaway", KeyType::P256, now, not_after)?;
         let key = PrivateKey::generate(KeyType::P256)?;
@@ -40,23 +44,49 @@ impl Material {
         } else {
             Password::default()
         };
-        let body = Body::Certificate { chain: vec![leaf], trust: vec![authority.certificate().clone()], password };
-        let content =
-            Content { body, renewal, revision: Revision::default(), times: Times::default(), warnings: Vec::new() };
-        Ok(Self { content, key: Some(key) })
+        let body = Body::Certificate {
+            chain: vec![leaf],
+            trust: vec![authority.certificate().clone()],
+            password,
+        };
+        let content = Content {
+            body,
+            renewal,
+            revision: Revision::default(),
+            times: Times::default(),
+            warnings: Vec::new(),
+        };
+        Ok(Self {
+            content,
+            key: Some(key),
+        })
     }
 
     /// The files, and in `record` what there is to know about them.
     pub fn render(&self, options: &Options, record: &mut Record) -> Result<Filling, Notice> {
         let unusable = |cause: &dyn std::fmt::Display| {
-            Notice::new("BadAnswer", format_args!("the issuer's answer is unusable: {cause}"))
+            Notice::new(
+                "BadAnswer",
+                format_args!("the issuer's answer is unusable: {cause}"),
+            )
         };
         let (files, trust) = match &self.content.body {
-            Body::Certificate { trust, .. } if trust.is_empty() => return Err(unusable(&"it trusts no CA")),
+            Body::Certificate { trust, .. } if trust.is_empty() => {
+                return Err(unusable(&"it trusts no CA"));
+            }
             Body::Files(files) if files.is_empty() => return Err(unusable(&"it has no files")),
             Body::Files(files) => (files.clone(), None),
-            Body::Certificate { chain, trust, password } => {
-                let files = Tls { trust, chain, key: self.key.as_ref() }.files(&options.output, password);
+            Body::Certificate {
+                chain,
+                trust,
+                password,
+            } => {
+                let files = Tls {
+                    trust,
+                    chain,
+                    key: self.key.as_ref(),
+                }
+                .files(&options.output, password);
                 // With a password that can change, the same trust need not make the same file.
                 let is_fixed = matches!(options.output.password, PasswordSource::Typed(_));
                 (
@@ -65,8 +95,12 @@ impl Material {
                 )
             }
         };
-        (record.times, record.revision, record.trust) = (self.content.times, self.content.revision.clone(), trust);
+        (record.times, record.revision, record.trust) =
+            (self.content.times, self.content.revision.clone(), trust);
         record.certificate = crate::summary::certificate_in(&self.content.body);
-        Ok(Filling { files, key_access: options.output.key_access })
+        Ok(Filling {
+            files,
+            key_access: options.output.key_access,
+        })
     }
 }

@@ -36,9 +36,16 @@ pub struct Events {
 
 impl Events {
     pub fn start(client: Client, node: &ObjectName) -> Self {
-        let reporter = Reporter { client, component: "keyrail-csi-node", node: Some(node.to_string()) };
+        let reporter = Reporter {
+            client,
+            component: "keyrail-csi-node",
+            node: Some(node.to_string()),
+        };
         let (queue, queued) = mpsc::channel(QUEUE);
-        let events = Self { queue, quiet: Arc::default() };
+        let events = Self {
+            queue,
+            quiet: Arc::default(),
+        };
         let quiet = events.quiet.clone();
         tokio::spawn(async move {
             let write = async |told: Told| {
@@ -47,19 +54,31 @@ impl Events {
                     quiet.lock().insert(told, Instant::now() + SAY_RETURN_AFTER);
                 }
             };
-            ReceiverStream::new(queued).for_each_concurrent(AT_ONCE, write).await;
+            ReceiverStream::new(queued)
+                .for_each_concurrent(AT_ONCE, write)
+                .await;
         });
         events
     }
 
     /// Logs `notice` and makes it an Event, unless that was done a short while ago.
     pub fn tell(&self, pod: &PodId, volume: &ObjectName, notice: &Notice) {
-        self.offer(Told { pod: pod.clone(), volume: volume.clone(), notice: notice.clone(), is_wait: false });
+        self.offer(Told {
+            pod: pod.clone(),
+            volume: volume.clone(),
+            notice: notice.clone(),
+            is_wait: false,
+        });
     }
 
     /// The same for what a volume waits for, which replaces what it waited for before.
     pub fn tell_wait(&self, pod: &PodId, volume: &ObjectName, notice: &Notice) {
-        self.offer(Told { pod: pod.clone(), volume: volume.clone(), notice: notice.clone(), is_wait: true });
+        self.offer(Told {
+            pod: pod.clone(),
+            volume: volume.clone(),
+            notice: notice.clone(),
+            is_wait: true,
+        });
     }
 
     fn offer(&self, told: Told) {
@@ -69,7 +88,10 @@ impl Events {
         }
         tracing::warn!(pod = %told.pod, reason = told.notice.reason, "volume {}: {}", told.volume, told.notice);
         quiet.retain(|earlier, until| {
-            if told.is_wait && earlier.is_wait && (&earlier.pod, &earlier.volume) == (&told.pod, &told.volume) {
+            if told.is_wait
+                && earlier.is_wait
+                && (&earlier.pod, &earlier.volume) == (&told.pod, &told.volume)
+            {
                 *until = (now + SAY_RETURN_AFTER).min(*until);
             }
             now < *until
@@ -80,16 +102,33 @@ impl Events {
     }
 }
 
-async fn write(reporter: &Reporter, Told { pod, volume, notice, .. }: &Told) -> Result<(), CallError> {
+async fn write(
+    reporter: &Reporter,
+    Told {
+        pod,
+        volume,
+        notice,
+        ..
+    }: &Told,
+) -> Result<(), CallError> {
     let (about, message) = (pod::reference(pod), format!("volume {volume}: {notice}"));
     let occasion = fastrand::u64(..);
     for tries in 1.. {
-        match reporter.warn_on(occasion, &about, &notice.reason, &message).await {
+        match reporter
+            .warn_on(occasion, &about, &notice.reason, &message)
+            .await
+        {
             // Our admission policy refuses until its own watch has shown the Pod.
-            Err(CallError::Status { code: 422, .. }) if tries < TRIES => tokio::time::sleep(RETRY_AFTER).await,
+            Err(CallError::Status { code: 422, .. }) if tries < TRIES => {
+                tokio::time::sleep(RETRY_AFTER).await
+            }
             // The namespace is going or gone.
             Err(CallError::Status { code: 404, .. }) => break,
-            Err(CallError::Status { code: 403, message }) if message.contains("being terminated") => break,
+            Err(CallError::Status { code: 403, message })
+                if message.contains("being terminated") =>
+            {
+                break;
+            }
             written => return written,
         }
     }

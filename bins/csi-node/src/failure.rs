@@ -54,8 +54,12 @@ impl Failure {
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let code = match failure {
-            Failure::BadRequest(_) | Failure::ForeignTarget(_) | Failure::BadOptions(_) => Code::InvalidArgument,
-            Failure::Refused(_) | Failure::StillWaiting(_) | Failure::PodIsDeleting => Code::FailedPrecondition,
+            Failure::BadRequest(_) | Failure::ForeignTarget(_) | Failure::BadOptions(_) => {
+                Code::InvalidArgument
+            }
+            Failure::Refused(_) | Failure::StillWaiting(_) | Failure::PodIsDeleting => {
+                Code::FailedPrecondition
+            }
             Failure::PodIsGone | Failure::Unpublished => Code::NotFound,
             Failure::Store(_) => Code::Internal,
         };

@@ -31,7 +31,11 @@ pub struct Flags {
     volume_size_limit: u64,
 
     /// The ServiceAccount token that proves this node's name to the issuer
-    #[arg(long, env = "KEYRAIL_TOKEN_FILE", default_value = "/var/run/keyrail/token/token")]
+    #[arg(
+        long,
+        env = "KEYRAIL_TOKEN_FILE",
+        default_value = "/var/run/keyrail/token/token"
+    )]
     pub token_file: PathBuf,
 
     /// How many RSA keys of each length in use to make ahead of need, at the lowest priority. With 0, no certificate is fetched ahead either
@@ -52,7 +56,13 @@ pub struct Flags {
 
 impl Flags {
     pub fn backing(&self) -> Backing {
-        if self.unprivileged { Backing::Disk } else { Backing::Tmpfs { size_limit: self.volume_size_limit } }
+        if self.unprivileged {
+            Backing::Disk
+        } else {
+            Backing::Tmpfs {
+                size_limit: self.volume_size_limit,
+            }
+        }
     }
 }
 
@@ -75,11 +85,18 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
         ("gi", 1 << 30),
     ];
     let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = UNITS.iter().find(|(name, _)| *name == unit.trim_start().trim_end_matches('b'));
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len()),
+    );
+    let unit = UNITS
+        .iter()
+        .find(|(name, _)| *name == unit.trim_start().trim_end_matches('b'));
     let bytes = unit.and_then(|(_, bytes)| number.parse::<u64>().ok()?.checked_mul(*bytes));
     // tmpfs takes a size of zero to mean no limit.
-    bytes.filter(|bytes| *bytes >= 64 << 10).ok_or("write a whole number with a unit, such as `256Mi`, from 64Ki up")
+    bytes
+        .filter(|bytes| *bytes >= 64 << 10)
+        .ok_or("write a whole number with a unit, such as `256Mi`, from 64Ki up")
 }
 
 #[cfg(test)]
@@ -90,10 +107,24 @@ mod tests {
 
     #[test]
     fn sizes_are_read_as_people_write_them() {
-        for (text, bytes) in [("256Mi", 256 << 20), (" 1 GiB\r\n", 1 << 30), ("5m", 5_000_000), ("65536", 65536)] {
+        for (text, bytes) in [
+            ("256Mi", 256 << 20),
+            (" 1 GiB\r\n", 1 << 30),
+            ("5m", 5_000_000),
+            ("65536", 65536),
+        ] {
             assert_eq!(parse_size(text), Ok(bytes), "{text:?}");
         }
-        for text in ["", "0", "1Ki", "Mi", "1.5Gi", "-1Gi", "10%", "99999999999999999Gi"] {
+        for text in [
+            "",
+            "0",
+            "1Ki",
+            "Mi",
+            "1.5Gi",
+            "-1Gi",
+            "10%",
+            "99999999999999999Gi",
+        ] {
             assert!(parse_size(text).is_err(), "{text:?}");
         }
     }

@@ -49,8 +49,16 @@ struct Attempt {
 
 impl HeadStart {
     pub fn new(source: Arc<Source>, metrics: &Metrics) -> Self {
-        let used = metrics.add("head_starts", "Mounts whose certificate was there already", Counter::default());
-        Self { source, begun: Mutex::default(), used }
+        let used = metrics.add(
+            "head_starts",
+            "Mounts whose certificate was there already",
+            Counter::default(),
+        );
+        Self {
+            source,
+            begun: Mutex::default(),
+            used,
+        }
     }
 
     /// With `is_wanted` false it begins nothing, and only forgets Pods.
@@ -60,25 +68,47 @@ impl HeadStart {
             let changed = changes.next().await;
             let mut begun = self.begun.lock();
             begun.retain(|pod, _| pods.cached(pod).is_some_and(|pod| is_new(&pod)));
-            if let Some(pod) = changed.and_then(|key| pods.named(&key)).filter(|pod| is_wanted && is_new(pod)) {
-                let attempts = pod.volumes.iter().filter_map(|it| Some((it.name.clone(), self.begin(&pod, it)?)));
-                begun.entry(pod.id.clone()).or_insert_with(|| attempts.take(MOST_FOR_ONE_POD).collect());
+            if let Some(pod) = changed
+                .and_then(|key| pods.named(&key))
+                .filter(|pod| is_wanted && is_new(pod))
+            {
+                let attempts = pod
+                    .volumes
+                    .iter()
+                    .filter_map(|it| Some((it.name.clone(), self.begin(&pod, it)?)));
+                begun
+                    .entry(pod.id.clone())
+                    .or_insert_with(|| attempts.take(MOST_FOR_ONE_POD).collect());
             }
         }
     }
 
     fn begin(&self, pod: &PodFacts, volume: &PodVolume) -> Option<AbortOnDropHandle<Attempt>> {
-        let options = pod.options(volume).ok().filter(|options| self.depends_only_on_class(options))?;
+        let options = pod
+            .options(volume)
+            .ok()
+            .filter(|options| self.depends_only_on_class(options))?;
         let (source, pod, volume) = (self.source.clone(), pod.id.clone(), volume.name.clone());
         let attempt = async move {
-            let (began, class_news, connections) = (Timestamp::now(), source.class_news(), source.bus.connections());
+            let (began, class_news, connections) = (
+                Timestamp::now(),
+                source.class_news(),
+                source.bus.connections(),
+            );
             let mut order = Order::new(&pod, &volume, &options);
             let outcome = source.for_live_pod(&mut order).await.map_err(|_| order.key);
             tracing::debug!(%pod, %volume, is_served = outcome.is_ok(), "asked ahead");
-            Attempt { outcome, began, class_news, connections }
+            Attempt {
+                outcome,
+                began,
+                class_news,
+                connections,
+            }
         };
         let span = tracing::info_span!("head_start", trace = tracing::field::Empty);
-        Some(AbortOnDropHandle::new(tokio::spawn(TraceId::follow(span, attempt))))
+        Some(AbortOnDropHandle::new(tokio::spawn(TraceId::follow(
+            span, attempt,
+        ))))
     }
 
     /// Of other changes we would not hear, and other backends act on a question: they create principals and Certificates.
@@ -90,13 +120,24 @@ impl HeadStart {
 
     /// The material for `order`, if it is as good as new. Otherwise the order may gain a key.
     pub async fn take(&self, pod: &PodFacts, order: &mut Order<'_>) -> Option<Material> {
-        let attempt = self.begun.lock().entry(pod.id.clone()).or_default().remove(order.volume)?;
+        let attempt = self
+            .begun
+            .lock()
+            .entry(pod.id.clone())
+            .or_default()
+            .remove(order.volume)?;
         let mut attempt = attempt.await.ok()?;
-        let is_current =
-            is_new(pod) && self.source.bus.connected().cause().is_none() && !attempt.has_news(order.options);
+        let is_current = is_new(pod)
+            && self.source.bus.connected().cause().is_none()
+            && !attempt.has_news(order.options);
         order.key = match attempt.outcome {
             Ok(material)
-                if is_current && is_young(attempt.began, material.content.times.expires_at, Timestamp::now()) =>
+                if is_current
+                    && is_young(
+                        attempt.began,
+                        material.content.times.expires_at,
+                        Timestamp::now(),
+                    ) =>
             {
                 self.used.inc();
                 return Some(material);
@@ -147,7 +188,11 @@ mod tests {
             (Some(86_400), -1, false),
             (None, 0, false),
         ] {
-            assert_eq!(is_young(at(0), expiry.map(at), at(now)), is_used, "{expiry:?} at {now}");
+            assert_eq!(
+                is_young(at(0), expiry.map(at), at(now)),
+                is_used,
+                "{expiry:?} at {now}"
+            );
         }
     }
 }

@@ -42,17 +42,37 @@ struct Stock {
 
 impl Keys {
     pub fn start(capacity: usize, metrics: &Metrics) -> std::io::Result<Self> {
-        let count = metrics.add("ready_keys", "RSA keys that were made ahead of need", Gauge::default());
+        let count = metrics.add(
+            "ready_keys",
+            "RSA keys that were made ahead of need",
+            Gauge::default(),
+        );
         // The default class's, so that a node's first Pods find some too.
         let ready = HashMap::from([(KeyType::Rsa2048, Vec::new())]);
-        let stock = Mutex::new(Stock { ready, demand: Burst::new(QUIET, LONGEST_DELAY) });
-        let pool = Arc::new(Pool { capacity, stock, has_room: Condvar::new(), count });
+        let stock = Mutex::new(Stock {
+            ready,
+            demand: Burst::new(QUIET, LONGEST_DELAY),
+        });
+        let pool = Arc::new(Pool {
+            capacity,
+            stock,
+            has_room: Condvar::new(),
+            count,
+        });
         let filled = pool.clone();
-        std::thread::Builder::new().name("ready-keys".to_owned()).spawn(move || filled.fill())?;
+        std::thread::Builder::new()
+            .name("ready-keys".to_owned())
+            .spawn(move || filled.fill())?;
         Ok(Self {
             pool,
-            cores: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))),
-            misses: metrics.add("ready_key_misses", "RSA keys that a volume had to wait for", Counter::default()),
+            cores: Arc::new(Semaphore::new(
+                std::thread::available_parallelism().map_or(1, NonZero::get),
+            )),
+            misses: metrics.add(
+                "ready_key_misses",
+                "RSA keys that a volume had to wait for",
+                Counter::default(),
+            ),
         })
     }
 
@@ -68,9 +88,12 @@ impl Keys {
         let (core, pool) = (self.cores.clone().acquire_owned().await, self.pool.clone());
         let generated = tokio::task::spawn_blocking(move || {
             let _core = core;
-            pool.take(key_type).map_or_else(|| PrivateKey::generate(key_type), Ok)
+            pool.take(key_type)
+                .map_or_else(|| PrivateKey::generate(key_type), Ok)
         });
-        generated.await.map_err(|error| Error::Crypto(error.to_string()))?
+        generated
+            .await
+            .map_err(|error| Error::Crypto(error.to_string()))?
     }
 }
 
@@ -94,7 +117,12 @@ impl Pool {
             else {
                 return;
             };
-            self.stock.lock().ready.entry(key_type).or_default().push(key);
+            self.stock
+                .lock()
+                .ready
+                .entry(key_type)
+                .or_default()
+                .push(key);
             self.count.inc();
         }
     }
@@ -104,9 +132,16 @@ impl Pool {
         loop {
             let busy_until = stock.demand.lasts_until(Instant::now());
             // A few are kept up regardless, for Pods that come one after another.
-            let wanted = if busy_until.is_some() { self.capacity / 8 } else { self.capacity };
-            let shortest =
-                stock.ready.iter().filter(|(_, keys)| keys.len() < wanted).min_by_key(|(_, keys)| keys.len());
+            let wanted = if busy_until.is_some() {
+                self.capacity / 8
+            } else {
+                self.capacity
+            };
+            let shortest = stock
+                .ready
+                .iter()
+                .filter(|(_, keys)| keys.len() < wanted)
+                .min_by_key(|(_, keys)| keys.len());
             match (shortest, busy_until) {
                 (Some((key_type, _)), _) => return *key_type,
                 (None, Some(end)) => _ = self.has_room.wait_until(&mut stock, end),
@@ -127,8 +162,10 @@ mod tests {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let taken = futures::future::join_all([(); 3].map(|()| keys.take(KeyType::Rsa2048))).await;
-        let distinct: std::collections::HashSet<_> =
-            taken.iter().map(|key| key.as_ref().unwrap().public_key().fingerprint()).collect();
+        let distinct: std::collections::HashSet<_> = taken
+            .iter()
+            .map(|key| key.as_ref().unwrap().public_key().fingerprint())
+            .collect();
         assert_eq!(distinct.len(), 3);
         assert!(keys.misses.get() <= 2);
     }

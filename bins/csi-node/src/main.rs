@@ -28,24 +28,31 @@ use keyrail_bus::{Bus, Identity};
 use keyrail_runtime::Server;
 
 use crate::{
-    events::Events, flags::Flags, head_start::HeadStart, keys::Keys, metrics::MountMetrics, pods::Pods,
-    publish::Publisher, source::Source, store::Store,
+    events::Events, flags::Flags, head_start::HeadStart, keys::Keys, metrics::MountMetrics,
+    pods::Pods, publish::Publisher, source::Source, store::Store,
 };
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+    keyrail_runtime::run(flags.server.clone(), async |server| {
+        serve(server, flags).await
+    })
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     let naming = node_name::find(&server, &client, &flags);
-    let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else { return Ok(()) };
+    let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else {
+        return Ok(());
+    };
 
     // Readiness leaves the bus out: a node still unmounts, and answers deleting Pods, without it.
     let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server).await?;
     let store = Arc::new(Store::open(&flags.kubelet_dir, flags.backing())?);
-    server.readiness.check("volumes").report(store.check_removable());
+    server
+        .readiness
+        .check("volumes")
+        .report(store.check_removable());
     summary::serve(&server, store.clone());
     let keys = Keys::start(flags.ready_keys.into(), &server.metrics)?;
     let source = Arc::new(Source::new(bus, flags.token_file.clone(), keys));
@@ -59,9 +66,11 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         stop: server.stop.clone(),
     });
     let outside = outside::Outside::start(&server, &client, &node, &flags, publisher.clone())?;
-    let drivers =
-        [grpc::Volumes::Issued(publisher.clone())].into_iter().chain(outside.clone().map(grpc::Volumes::Provided));
-    let serving = drivers.map(|volumes| grpc::serve(&server, &flags.kubelet_dir, node.clone(), volumes));
+    let drivers = [grpc::Volumes::Issued(publisher.clone())]
+        .into_iter()
+        .chain(outside.clone().map(grpc::Volumes::Provided));
+    let serving =
+        drivers.map(|volumes| grpc::serve(&server, &flags.kubelet_dir, node.clone(), volumes));
     let renewer = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics);
     tokio::select! {
         served = futures::future::try_join_all(serving) => served.map(drop),

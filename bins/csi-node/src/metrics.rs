@@ -15,20 +15,40 @@ impl MountMetrics {
     pub fn new(metrics: &Metrics) -> Self {
         let histograms = || Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
         Self {
-            seconds: metrics.add("mount_seconds", "NodePublishVolume calls, by outcome", histograms()),
-            phases: metrics.add("mount_phase_seconds", "The parts of those calls", histograms()),
-            waiting: metrics.add("mounts_waiting", "Calls that are held for something missing", Gauge::default()),
+            seconds: metrics.add(
+                "mount_seconds",
+                "NodePublishVolume calls, by outcome",
+                histograms(),
+            ),
+            phases: metrics.add(
+                "mount_phase_seconds",
+                "The parts of those calls",
+                histograms(),
+            ),
+            waiting: metrics.add(
+                "mounts_waiting",
+                "Calls that are held for something missing",
+                Gauge::default(),
+            ),
         }
     }
 
     pub fn finished(&self, outcome: &'static str, started: Instant) {
-        self.seconds.get_or_create(&[("outcome", outcome)]).observe(started.elapsed().as_secs_f64());
+        self.seconds
+            .get_or_create(&[("outcome", outcome)])
+            .observe(started.elapsed().as_secs_f64());
     }
 
     /// Times one part of a call, also as a span of its trace.
     pub async fn phase<T>(&self, phase: &'static str, work: impl Future<Output = T>) -> T {
-        let (started, done) = (Instant::now(), work.instrument(tracing::info_span!("phase", otel.name = phase)).await);
-        self.phases.get_or_create(&[("phase", phase)]).observe(started.elapsed().as_secs_f64());
+        let (started, done) = (
+            Instant::now(),
+            work.instrument(tracing::info_span!("phase", otel.name = phase))
+                .await,
+        );
+        self.phases
+            .get_or_create(&[("phase", phase)])
+            .observe(started.elapsed().as_secs_f64());
         done
     }
 

@@ -16,12 +16,18 @@ pub async fn find(server: &Server, client: &Client, flags: &Flags) -> anyhow::Re
     }
     let own_host_name = || ObjectName::typed(&rustix::system::uname().nodename().to_string_lossy());
     let host = flags.host_name.clone().map_or_else(own_host_name, Ok);
-    let label = format!("kubernetes.io/hostname={}", host.context("the host name is no label: set --node-name")?);
+    let label = format!(
+        "kubernetes.io/hostname={}",
+        host.context("the host name is no label: set --node-name")?
+    );
     let known = server.readiness.check("node name");
     let api = Api::<PartialObjectMeta<Node>>::all(client.clone());
-    let nodes = Mirror::start("Nodes", api, watcher::Config::default().labels(&label), |node| {
-        node.name_any().parse::<ObjectName>().ok()
-    });
+    let nodes = Mirror::start(
+        "Nodes",
+        api,
+        watcher::Config::default().labels(&label),
+        |node| node.name_any().parse::<ObjectName>().ok(),
+    );
     server.readiness.require(nodes.loaded());
     let mut changes = nodes.changes();
     nodes.until_loaded().await;
@@ -32,8 +38,13 @@ pub async fn find(server: &Server, client: &Client, flags: &Flags) -> anyhow::Re
                 known.pass();
                 return Ok(ObjectName::clone(node));
             }
-            [] => known.pend(format_args!("no Node has the label {label}: wait for the kubelet, or set --node-name")),
-            many => known.pend(format_args!("{} Nodes have the label {label}: set --node-name", many.len())),
+            [] => known.pend(format_args!(
+                "no Node has the label {label}: wait for the kubelet, or set --node-name"
+            )),
+            many => known.pend(format_args!(
+                "{} Nodes have the label {label}: set --node-name",
+                many.len()
+            )),
         }
         changes.any().await;
     }

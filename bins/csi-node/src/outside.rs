@@ -83,21 +83,39 @@ impl Outside {
         if !flags.outside.secrets_store {
             return Ok(None);
         }
-        let store = Arc::new(Store::open_for(DRIVER, &flags.kubelet_dir, flags.backing())?);
-        server.readiness.check("volumes from outside stores").report(store.check_removable());
+        let store = Arc::new(Store::open_for(
+            DRIVER,
+            &flags.kubelet_dir,
+            flags.backing(),
+        )?);
+        server
+            .readiness
+            .check("volumes from outside stores")
+            .report(store.check_removable());
         let classes = Api::<SecretProviderClass>::all(client.clone());
-        let classes =
-            Mirror::start("SecretProviderClasses", classes, watcher::Config::default(), |it| Some(Class::parse(&it)));
+        let classes = Mirror::start(
+            "SecretProviderClasses",
+            classes,
+            watcher::Config::default(),
+            |it| Some(Class::parse(&it)),
+        );
         server.readiness.require(classes.loaded());
         Ok(Some(Arc::new(Self {
             node,
             store,
             classes,
-            providers: Providers { node: name.clone(), directories: flags.outside.provider_dirs.clone() },
+            providers: Providers {
+                node: name.clone(),
+                directories: flags.outside.provider_dirs.clone(),
+            },
             rotation: flags.outside.rotation_interval,
             check_every: flags.check_every,
             handovers: Mutex::default(),
-            refreshes: server.metrics.add("store_refreshes", "Fetches for running Pods, by outcome", Family::default()),
+            refreshes: server.metrics.add(
+                "store_refreshes",
+                "Fetches for running Pods, by outcome",
+                Family::default(),
+            ),
         })))
     }
 
@@ -109,15 +127,23 @@ impl Outside {
 
     fn class(&self, namespace: &ObjectName, name: &ObjectName) -> Result<Arc<Class>, Notice> {
         if let Some(cause) = self.classes.loaded().cause() {
-            return Err(Notice::new(UNAVAILABLE, format_args!("csi-node has not read the classes yet: {cause}")));
+            return Err(Notice::new(
+                UNAVAILABLE,
+                format_args!("csi-node has not read the classes yet: {cause}"),
+            ));
         }
-        find_class(name, self.classes.get(&Key::new(namespace, name)).as_deref())
+        find_class(
+            name,
+            self.classes.get(&Key::new(namespace, name)).as_deref(),
+        )
     }
 }
 
 /// The driver's work beside its calls. It never ends.
 pub async fn keep(outside: Option<Arc<Outside>>, client: &Client) {
-    let Some(outside) = outside else { return std::future::pending().await };
+    let Some(outside) = outside else {
+        return std::future::pending().await;
+    };
     tokio::join!(
         coverage::report(&outside.providers, &outside.node.source.bus),
         annotations::keep(client, &outside.node.pods, &outside.store),

@@ -24,10 +24,18 @@ pub enum Found {
 impl Pods {
     pub fn start(server: &Server, client: Client, node: &ObjectName) -> Self {
         let on_this_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
-        let mirror =
-            Mirror::start("Pods", Api::<PodView>::all(client.clone()), on_this_node, |pod| pod.facts_with_outside());
+        let mirror = Mirror::start(
+            "Pods",
+            Api::<PodView>::all(client.clone()),
+            on_this_node,
+            |pod| pod.facts_with_outside(),
+        );
         server.readiness.require(mirror.loaded());
-        Self { client, node: node.clone(), mirror }
+        Self {
+            client,
+            node: node.clone(),
+            mirror,
+        }
     }
 
     pub fn cached(&self, id: &PodId) -> Option<Arc<PodFacts>> {
@@ -45,12 +53,19 @@ impl Pods {
         }
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
         // With our node in the selector, node-authorizer can let even a question about a Pod that has gone through.
-        let here = ListParams::default().fields(&format!("spec.nodeName={},metadata.name={}", self.node, id.name));
+        let here = ListParams::default().fields(&format!(
+            "spec.nodeName={},metadata.name={}",
+            self.node, id.name
+        ));
         let pod = call(pods.list(&here)).await?.items.pop();
-        Ok(match pod.filter(|pod| pod.uid().as_deref() == Some(id.uid.as_str())) {
-            Some(pod) => pod.facts_with_outside().map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod))),
-            None => Found::Gone,
-        })
+        Ok(
+            match pod.filter(|pod| pod.uid().as_deref() == Some(id.uid.as_str())) {
+                Some(pod) => pod
+                    .facts_with_outside()
+                    .map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod))),
+                None => Found::Gone,
+            },
+        )
     }
 
     pub fn changes(&self) -> Changes {

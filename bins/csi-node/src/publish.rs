@@ -45,17 +45,32 @@ impl Publisher {
     pub async fn publish(&self, request: Request, deadline: Instant) -> Result<(), Failure> {
         let started = Instant::now();
         let slot = self.store.slot(&request.target);
-        let mut call = Call { publisher: self, slot, request, deadline, volume: None, waiting: Mutex::default() };
+        let mut call = Call {
+            publisher: self,
+            slot,
+            request,
+            deadline,
+            volume: None,
+            waiting: Mutex::default(),
+        };
         let outcome = call.run().await;
         let (pod, volume) = (&call.request.pod, call.volume_name());
         match &outcome {
-            Ok(how) => tracing::info!(%pod, %volume, how, elapsed = ?started.elapsed(), "published"),
+            Ok(how) => {
+                tracing::info!(%pod, %volume, how, elapsed = ?started.elapsed(), "published")
+            }
             Err(failure) => {
                 tracing::warn!(%pod, %volume, %failure, elapsed = ?started.elapsed(), "not published");
                 failure.notice().inspect(|notice| call.tell(notice));
             }
         }
-        self.metrics.finished(outcome.as_ref().copied().unwrap_or_else(Failure::metric_label), started);
+        self.metrics.finished(
+            outcome
+                .as_ref()
+                .copied()
+                .unwrap_or_else(Failure::metric_label),
+            started,
+        );
         outcome.map(drop)
     }
 }
@@ -82,40 +97,78 @@ impl Call<'_> {
         if condition == Condition::Complete {
             return Ok("kept");
         }
-        let pod = self.publisher.metrics.phase("pod", self.held(self.find_pod())).await?;
+        let pod = self
+            .publisher
+            .metrics
+            .phase("pod", self.held(self.find_pod()))
+            .await?;
         let volume = self.request.volume_in(&pod)?;
         self.volume = Some(volume.name.clone());
-        volume.options.misspellings().chain(lockout(volume)).for_each(|warning| self.tell(&warning));
-        let options = pod.options(volume).map_err(|faults| Failure::BadOptions(faults.into()))?;
+        volume
+            .options
+            .misspellings()
+            .chain(lockout(volume))
+            .for_each(|warning| self.tell(&warning));
+        let options = pod
+            .options(volume)
+            .map_err(|faults| Failure::BadOptions(faults.into()))?;
         let mut record = Record::new(&self.request, &volume.name);
-        let usual_names = options.output.file_names(options.output.format.unwrap_or(Format::TlsPem));
-        if condition == Condition::Unrecorded && self.slot.adopt(record.clone(), usual_names).await? {
+        let usual_names = options
+            .output
+            .file_names(options.output.format.unwrap_or(Format::TlsPem));
+        if condition == Condition::Unrecorded
+            && self.slot.adopt(record.clone(), usual_names).await?
+        {
             return Ok("adopted");
         }
 
-        let (material, how) =
-            match self.publisher.metrics.phase("content", self.held(self.obtain(&pod, volume, &options))).await? {
-                Obtained::Real(material) => (*material, "issued"),
-                // Its containers may be running, and what is left of their files is better than a throwaway.
-                Obtained::PodIsDeleting if self.slot.has_content().await? => return Ok("kept"),
-                Obtained::PodIsDeleting => self.throwaway(volume, &options).await?,
-            };
-        let filling = material.render(&options, &mut record).map_err(Failure::Refused)?;
+        let (material, how) = match self
+            .publisher
+            .metrics
+            .phase("content", self.held(self.obtain(&pod, volume, &options)))
+            .await?
+        {
+            Obtained::Real(material) => (*material, "issued"),
+            // Its containers may be running, and what is left of their files is better than a throwaway.
+            Obtained::PodIsDeleting if self.slot.has_content().await? => return Ok("kept"),
+            Obtained::PodIsDeleting => self.throwaway(volume, &options).await?,
+        };
+        let filling = material
+            .render(&options, &mut record)
+            .map_err(Failure::Refused)?;
         // Some backends' file names are known only now.
         let names = filling.files.iter().map(|file| file.name.clone()).collect();
         if condition == Condition::Unrecorded
-            && self.slot.adopt(Record::new(&self.request, &volume.name), names).await?
+            && self
+                .slot
+                .adopt(Record::new(&self.request, &volume.name), names)
+                .await?
         {
             return Ok("adopted");
         }
         // The layout of a volume in use cannot change under its readers.
-        let in_use = self.publisher.store.record(&self.request.target).filter(|_| condition == Condition::Damaged);
+        let in_use = self
+            .publisher
+            .store
+            .record(&self.request.target)
+            .filter(|_| condition == Condition::Damaged);
         record.renewal = in_use.map_or(material.content.renewal, |in_use| in_use.renewal);
         record.waited_until = self.waiting.lock().is_some().then(Timestamp::now);
-        material.content.warnings.iter().for_each(|warning| self.tell(warning));
-        match self.publisher.metrics.phase("write", self.slot.publish(record, filling)).await {
+        material
+            .content
+            .warnings
+            .iter()
+            .for_each(|warning| self.tell(warning));
+        match self
+            .publisher
+            .metrics
+            .phase("write", self.slot.publish(record, filling))
+            .await
+        {
             Ok(Filled::Done { overwritten }) => {
-                overwritten.iter().for_each(|name| self.tell(&crate::renewal::overwritten(name)));
+                overwritten
+                    .iter()
+                    .for_each(|name| self.tell(&crate::renewal::overwritten(name)));
                 Ok(how)
             }
             Ok(Filled::Unpublished) => Err(Failure::Unpublished),
@@ -134,8 +187,18 @@ impl Call<'_> {
             () = sleep_until(self.deadline) => {}
             () = self.publisher.stop.cancelled() => {}
         }
-        let unfinished = || Notice::new(UNAVAILABLE, "csi-node had to end the call early: the kubelet calls again");
-        Err(Failure::StillWaiting(self.waiting.lock().take().map_or_else(unfinished, |(cause, _)| cause)))
+        let unfinished = || {
+            Notice::new(
+                UNAVAILABLE,
+                "csi-node had to end the call early: the kubelet calls again",
+            )
+        };
+        Err(Failure::StillWaiting(
+            self.waiting
+                .lock()
+                .take()
+                .map_or_else(unfinished, |(cause, _)| cause),
+        ))
     }
 
     async fn find_pod(&self) -> Result<Arc<PodFacts>, Failure> {
@@ -145,7 +208,10 @@ impl Call<'_> {
                 Ok(Found::NotOurs) => return Err(NOT_IN_SPEC),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
                 Err(error) => {
-                    self.wait_for(Notice::new(UNAVAILABLE, format_args!("csi-node cannot read the Pod: {error}")));
+                    self.wait_for(Notice::new(
+                        UNAVAILABLE,
+                        format_args!("csi-node cannot read the Pod: {error}"),
+                    ));
                 }
             }
             sleep(ASK_EVERY).await;
@@ -153,12 +219,21 @@ impl Call<'_> {
     }
 
     /// Waits for the real material, in a race with the Pod's deletion.
-    async fn obtain(&self, pod: &PodFacts, volume: &PodVolume, options: &Options) -> Result<Obtained, Failure> {
+    async fn obtain(
+        &self,
+        pod: &PodFacts,
+        volume: &PodVolume,
+        options: &Options,
+    ) -> Result<Obtained, Failure> {
         let pods = &self.publisher.pods;
         let mut order = Order::new(&pod.id, &volume.name, options);
         loop {
             let changes = pods.changes();
-            let now = if pod.is_deleting { None } else { Some(self.find_pod().await?) };
+            let now = if pod.is_deleting {
+                None
+            } else {
+                Some(self.find_pod().await?)
+            };
             let Some(now) = now.filter(|now| !now.is_deleting) else {
                 return Ok(Obtained::PodIsDeleting);
             };
@@ -169,7 +244,11 @@ impl Call<'_> {
         }
     }
 
-    async fn ask_until_served(&self, pod: &PodFacts, order: &mut Order<'_>) -> Result<Obtained, Failure> {
+    async fn ask_until_served(
+        &self,
+        pod: &PodFacts,
+        order: &mut Order<'_>,
+    ) -> Result<Obtained, Failure> {
         if let Some(material) = self.publisher.head_start.take(pod, order).await {
             return Ok(Obtained::Real(Box::new(material)));
         }
@@ -190,11 +269,19 @@ impl Call<'_> {
         }
     }
 
-    async fn throwaway(&self, volume: &PodVolume, options: &Options) -> Result<(Material, &'static str), Failure> {
-        let (source, mut order) = (&self.publisher.source, Order::new(&self.request.pod, &volume.name, options));
-        if let (Ok(Ok(material)), ()) =
-            tokio::join!(timeout(THROWAWAY_PATIENCE, source.for_deleting_pod(&mut order)), sleep(KUBELET_LAG))
-        {
+    async fn throwaway(
+        &self,
+        volume: &PodVolume,
+        options: &Options,
+    ) -> Result<(Material, &'static str), Failure> {
+        let (source, mut order) = (
+            &self.publisher.source,
+            Order::new(&self.request.pod, &volume.name, options),
+        );
+        if let (Ok(Ok(material)), ()) = tokio::join!(
+            timeout(THROWAWAY_PATIENCE, source.for_deleting_pod(&mut order)),
+            sleep(KUBELET_LAG)
+        ) {
             return Ok((material, "throwaway"));
         }
         if options.output.format == Some(Format::Kerberos) || source.gives_files(&options.class) {
@@ -202,25 +289,38 @@ impl Call<'_> {
         }
         let signed = Material::self_signed(
             options,
-            options.renewal.unwrap_or(Renewal::by_default(volume.is_inline)),
+            options
+                .renewal
+                .unwrap_or(Renewal::by_default(volume.is_inline)),
             Timestamp::now(),
         );
-        Ok((signed.map_err(|error| Failure::Refused(Notice::new("KeyFailed", error)))?, "self_signed"))
+        Ok((
+            signed.map_err(|error| Failure::Refused(Notice::new("KeyFailed", error)))?,
+            "self_signed",
+        ))
     }
 
     fn wait_for(&self, cause: Notice) {
-        self.publisher.events.tell_wait(&self.request.pod, self.volume_name(), &cause);
+        self.publisher
+            .events
+            .tell_wait(&self.request.pod, self.volume_name(), &cause);
         let mut waiting = self.waiting.lock();
-        let counted = waiting.take().map_or_else(|| self.publisher.metrics.waiting(), |(_, counted)| counted);
+        let counted = waiting
+            .take()
+            .map_or_else(|| self.publisher.metrics.waiting(), |(_, counted)| counted);
         *waiting = Some((cause, counted));
     }
 
     fn tell(&self, notice: &Notice) {
-        self.publisher.events.tell(&self.request.pod, self.volume_name(), notice);
+        self.publisher
+            .events
+            .tell(&self.request.pod, self.volume_name(), notice);
     }
 
     fn volume_name(&self) -> &ObjectName {
-        self.volume.as_ref().unwrap_or(&self.request.target.directory)
+        self.volume
+            .as_ref()
+            .unwrap_or(&self.request.target.directory)
     }
 }
 

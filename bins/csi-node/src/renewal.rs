@@ -26,7 +26,10 @@ pub struct Renewer {
 
 pub fn overwritten(name: &FileName) -> Notice {
     let fix = "to keep a change, make it in a copy outside the volume";
-    Notice::new("FileOverwritten", format_args!("{name} had been changed in the Pod, and was replaced: {fix}"))
+    Notice::new(
+        "FileOverwritten",
+        format_args!("{name} had been changed in the Pod, and was replaced: {fix}"),
+    )
 }
 
 impl Renewer {
@@ -35,7 +38,11 @@ impl Renewer {
             node,
             check_every,
             turns: Semaphore::new(AT_ONCE),
-            renewals: metrics.add("renewals", "Attempts to keep a volume current, by outcome", Family::default()),
+            renewals: metrics.add(
+                "renewals",
+                "Attempts to keep a volume current, by outcome",
+                Family::default(),
+            ),
             volumes: metrics.add("volumes", "Volumes on this node", Gauge::default()),
             first_expiry: metrics.add(
                 "certificate_expiry_timestamp_seconds",
@@ -51,16 +58,32 @@ impl Renewer {
             let records = self.node.store.records();
             let mut before = std::mem::take(&mut tasks);
             for record in &records {
-                let start = || AbortOnDropHandle::new(tokio::spawn(volume::tend(self.clone(), record.target.clone())));
-                let running = before.remove(&record.target).filter(|task: &AbortOnDropHandle<()>| !task.is_finished());
+                let start = || {
+                    AbortOnDropHandle::new(tokio::spawn(volume::tend(
+                        self.clone(),
+                        record.target.clone(),
+                    )))
+                };
+                let running = before
+                    .remove(&record.target)
+                    .filter(|task: &AbortOnDropHandle<()>| !task.is_finished());
                 tasks.insert(record.target.clone(), running.unwrap_or_else(start));
             }
             drop(before);
-            let running =
-                records.iter().filter(|record| self.node.pods.cached(&record.pod).is_some_and(|pod| !pod.is_finished));
-            self.first_expiry
-                .set(running.filter_map(|record| record.times.expires_at).min().map_or(0, |time| time.as_second()));
-            self.volumes.set(records.len().try_into().unwrap_or(i64::MAX));
+            let running = records.iter().filter(|record| {
+                self.node
+                    .pods
+                    .cached(&record.pod)
+                    .is_some_and(|pod| !pod.is_finished)
+            });
+            self.first_expiry.set(
+                running
+                    .filter_map(|record| record.times.expires_at)
+                    .min()
+                    .map_or(0, |time| time.as_second()),
+            );
+            self.volumes
+                .set(records.len().try_into().unwrap_or(i64::MAX));
             // A burst of mounts is looked at once.
             tokio::time::sleep(Duration::from_millis(200)).await;
             let _ = tokio::time::timeout(Duration::from_secs(10), changes.changed()).await;

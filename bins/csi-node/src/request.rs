@@ -29,38 +29,71 @@ enum Origin {
 impl Request {
     pub fn parse(call: NodePublishVolumeRequest, kubelet: &KubeletDir) -> Result<Self, Failure> {
         if call.volume_id.is_empty() || call.target_path.is_empty() {
-            return Err(Failure::BadRequest("the call needs a volume id and a target path"));
+            return Err(Failure::BadRequest(
+                "the call needs a volume id and a target path",
+            ));
         }
-        let Some(AccessType::Mount(mount)) = call.volume_capability.and_then(|capability| capability.access_type)
+        let Some(AccessType::Mount(mount)) = call
+            .volume_capability
+            .and_then(|capability| capability.access_type)
         else {
-            return Err(Failure::BadRequest("a Keyrail volume holds files: ask for it with volumeMode Filesystem"));
+            return Err(Failure::BadRequest(
+                "a Keyrail volume holds files: ask for it with volumeMode Filesystem",
+            ));
         };
-        let group = Some(mount.volume_mount_group).filter(|group| !group.is_empty()).map(|group| group.parse());
-        let group = group.transpose().map_err(|_| Failure::BadRequest("the mount group is not a group id"))?;
+        let group = Some(mount.volume_mount_group)
+            .filter(|group| !group.is_empty())
+            .map(|group| group.parse());
+        let group = group
+            .transpose()
+            .map_err(|_| Failure::BadRequest("the mount group is not a group id"))?;
         let target = kubelet.target(&call.target_path)?;
 
         let context = &call.volume_context;
-        let given = |key: &str| context.get(&format!("csi.storage.k8s.io/{key}")).map(String::as_str);
-        let pod = || {
-            let (namespace, name) = (given("pod.namespace")?.parse().ok()?, given("pod.name")?.parse().ok()?);
-            Some(PodId { namespace, name, uid: given("pod.uid")?.parse().ok()? })
+        let given = |key: &str| {
+            context
+                .get(&format!("csi.storage.k8s.io/{key}"))
+                .map(String::as_str)
         };
-        let pod = pod().ok_or(Failure::BadRequest("the call names no Pod: set podInfoOnMount in the CSIDriver"))?;
+        let pod = || {
+            let (namespace, name) = (
+                given("pod.namespace")?.parse().ok()?,
+                given("pod.name")?.parse().ok()?,
+            );
+            Some(PodId {
+                namespace,
+                name,
+                uid: given("pod.uid")?.parse().ok()?,
+            })
+        };
+        let pod = pod().ok_or(Failure::BadRequest(
+            "the call names no Pod: set podInfoOnMount in the CSIDriver",
+        ))?;
         if pod.uid != target.pod {
-            return Err(Failure::BadRequest("the target is in the directory of another Pod than the call names"));
+            return Err(Failure::BadRequest(
+                "the target is in the directory of another Pod than the call names",
+            ));
         }
         let origin = match context.get(keys::CLAIM_NAME) {
             _ if given("ephemeral") == Some("true") => Origin::Inline,
             Some(claim) => Origin::Claim(claim.clone()),
             None => Origin::Options(context.iter().collect()),
         };
-        Ok(Self { volume_id: call.volume_id, target, pod, group, origin })
+        Ok(Self {
+            volume_id: call.volume_id,
+            target,
+            pod,
+            group,
+            origin,
+        })
     }
 
     pub fn volume_in<'a>(&self, pod: &'a PodFacts) -> Result<&'a PodVolume, Failure> {
         let is_meant = |volume: &&PodVolume| match &self.origin {
             Origin::Inline => volume.is_inline && volume.name == self.target.directory,
-            Origin::Claim(claim) => !volume.is_inline && *claim == format!("{}-{}", pod.id.name, volume.name),
+            Origin::Claim(claim) => {
+                !volume.is_inline && *claim == format!("{}-{}", pod.id.name, volume.name)
+            }
             Origin::Options(options) => !volume.is_inline && volume.options == *options,
         };
         pod.volumes.iter().find(is_meant).ok_or(NOT_IN_SPEC)

@@ -42,7 +42,14 @@ pub struct Order<'a> {
 impl<'a> Order<'a> {
     /// For a volume that is not in use yet.
     pub fn new(pod: &'a PodId, volume: &'a ObjectName, options: &'a Options) -> Self {
-        Self { pod, volume, options, key: None, in_use_by: None, pace: Pace::default() }
+        Self {
+            pod,
+            volume,
+            options,
+            key: None,
+            in_use_by: None,
+            pace: Pace::default(),
+        }
     }
 }
 
@@ -62,12 +69,20 @@ pub enum Freshness {
 
 impl Source {
     pub fn new(bus: Bus, token_file: PathBuf, keys: Keys) -> Self {
-        Self { bus, token_file, keys, key_types: Mutex::default(), class_news: broadcast::Sender::new(64) }
+        Self {
+            bus,
+            token_file,
+            keys,
+            key_types: Mutex::default(),
+            class_news: broadcast::Sender::new(64),
+        }
     }
 
     /// Feeds `class_news` from one subscription for the whole node.
     pub async fn pass_on_class_news(&self) {
-        let Ok(mut news) = self.bus.reports().await else { return };
+        let Ok(mut news) = self.bus.reports().await else {
+            return;
+        };
         while let Some(change) = news.next().await {
             let _ = self.class_news.send(change);
         }
@@ -79,8 +94,15 @@ impl Source {
 
     /// One attempt for a live Pod. No key is made while it waits for its listeners.
     pub async fn for_live_pod(&self, order: &mut Order<'_>) -> Result<Material, NotServed> {
-        self.check_listeners(order).await.map_err(NotServed::Waiting)?;
-        let expected = self.key_types.lock().get(&order.options.class).copied().flatten();
+        self.check_listeners(order)
+            .await
+            .map_err(NotServed::Waiting)?;
+        let expected = self
+            .key_types
+            .lock()
+            .get(&order.options.class)
+            .copied()
+            .flatten();
         self.ask_issuer(order, expected, false).await
     }
 
@@ -95,11 +117,21 @@ impl Source {
 
     /// Whether it has been seen to give such a certificate.
     pub fn gives_certificates(&self, class: &ObjectName) -> bool {
-        self.key_types.lock().get(class).is_some_and(Option::is_some)
+        self.key_types
+            .lock()
+            .get(class)
+            .is_some_and(Option::is_some)
     }
 
-    pub async fn check(&self, order: &mut Order<'_>, held: &Revision) -> Result<Freshness, NotServed> {
-        let question = Issue { check: Some(held.clone()), ..self.question(order, false)? };
+    pub async fn check(
+        &self,
+        order: &mut Order<'_>,
+        held: &Revision,
+    ) -> Result<Freshness, NotServed> {
+        let question = Issue {
+            check: Some(held.clone()),
+            ..self.question(order, false)?
+        };
         match self.ask(order, &question).await? {
             Verdict::Changed { by } => Ok(Freshness::Stale { by }),
             _ => Ok(Freshness::Current),
@@ -109,7 +141,9 @@ impl Source {
     /// News of the Pod's listeners, if the volume has any and the bus is up.
     pub async fn news(&self, order: &Order<'_>) -> Option<Notifications> {
         order.options.listener_volumes().next()?;
-        self.bus.listen(Topic::ListenersChanged, &order.pod.uid).await
+        self.bus
+            .listen(Topic::ListenersChanged, &order.pod.uid)
+            .await
     }
 
     async fn check_listeners(&self, order: &mut Order<'_>) -> Result<(), Notice> {
@@ -117,7 +151,10 @@ impl Source {
         if volumes.is_empty() {
             return Ok(());
         }
-        let question = AreListenersReady(ListenerVolumes { pod: order.pod.clone(), volumes });
+        let question = AreListenersReady(ListenerVolumes {
+            pod: order.pod.clone(),
+            volumes,
+        });
         let answer = self.bus.ask(&question, order.pace.patience()).await;
         // With the addresses there, it is the issuer's answer that sets the pace.
         if !matches!(answer, Ok(Resolution::Ready(_))) {
@@ -134,17 +171,26 @@ impl Source {
     ) -> Result<Material, NotServed> {
         for _with_the_key_it_asked_for in [false, true] {
             if let Some(key_type) = key_type.filter(|_| order.options.output.private_parts) {
-                self.provide_key(order, key_type).await.map_err(NotServed::Refused)?;
+                self.provide_key(order, key_type)
+                    .await
+                    .map_err(NotServed::Refused)?;
             }
             let question = self.question(order, pod_is_deleting)?;
             match self.ask(order, &question).await? {
-                Verdict::Issued(content) => return Ok(Material { content: *content, key: order.key.take() }),
+                Verdict::Issued(content) => {
+                    return Ok(Material {
+                        content: *content,
+                        key: order.key.take(),
+                    });
+                }
                 Verdict::NeedsKey(needed) => key_type = Some(needed),
                 _ => break,
             }
         }
-        let cause =
-            format_args!("waiting for the issuers to agree on the key type of SecretClass {}", order.options.class);
+        let cause = format_args!(
+            "waiting for the issuers to agree on the key type of SecretClass {}",
+            order.options.class
+        );
         Err(NotServed::Waiting(Notice::new("WaitingForClass", cause)))
     }
 
@@ -172,30 +218,45 @@ impl Source {
             Verdict::WaitingForFiles(_) => Some(None),
             _ => None,
         };
-        self.key_types.lock().extend(learnt.map(|key_type| (order.options.class.clone(), key_type)));
+        self.key_types
+            .lock()
+            .extend(learnt.map(|key_type| (order.options.class.clone(), key_type)));
         match verdict {
             Verdict::PodIsDeleting => Err(NotServed::PodIsDeleting),
-            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) => Err(NotServed::Waiting(cause)),
+            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) => {
+                Err(NotServed::Waiting(cause))
+            }
             Verdict::Refused(cause) => Err(NotServed::Refused(cause)),
             other => Ok(other),
         }
     }
 
     async fn provide_key(&self, order: &mut Order<'_>, key_type: KeyType) -> Result<(), Notice> {
-        if order.key.as_ref().is_none_or(|key| key.public_key().key_type() != Some(key_type)) {
-            order.key = Some(self.keys.take(key_type).await.map_err(|error| Notice::new("KeyFailed", error))?);
+        if order
+            .key
+            .as_ref()
+            .is_none_or(|key| key.public_key().key_type() != Some(key_type))
+        {
+            order.key = Some(
+                self.keys
+                    .take(key_type)
+                    .await
+                    .map_err(|error| Notice::new("KeyFailed", error))?,
+            );
         }
         Ok(())
     }
 
     /// Read for each question, because the kubelet replaces it. It is a small file in memory.
     pub fn token(&self) -> Result<SecretString, Notice> {
-        std::fs::read_to_string(&self.token_file).map(|token| token.trim().into()).map_err(|error| {
-            let file = self.token_file.display();
-            Notice::new(
-                "NodeNotAuthenticated",
-                format_args!("csi-node cannot read {file} ({error}): check --token-file"),
-            )
-        })
+        std::fs::read_to_string(&self.token_file)
+            .map(|token| token.trim().into())
+            .map_err(|error| {
+                let file = self.token_file.display();
+                Notice::new(
+                    "NodeNotAuthenticated",
+                    format_args!("csi-node cannot read {file} ({error}): check --token-file"),
+                )
+            })
     }
 }

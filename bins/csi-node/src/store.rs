@@ -43,7 +43,11 @@ pub struct StoreError {
 
 impl StoreError {
     fn of(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self { action, path: path.to_owned(), cause }
+        move |cause| Self {
+            action,
+            path: path.to_owned(),
+            cause,
+        }
     }
 
     pub fn is_not_found(&self) -> bool {
@@ -56,8 +60,12 @@ impl StoreError {
                 ". Run csi-node privileged, or set --unprivileged"
             }
             io::ErrorKind::PermissionDenied if self.action == "unmount" => DRAIN_FIRST,
-            io::ErrorKind::StorageFull => ". Free some space, or raise csi-node's --volume-size-limit",
-            io::ErrorKind::NotFound => ". Check that csi-node's --kubelet-dir is mounted from the host",
+            io::ErrorKind::StorageFull => {
+                ". Free some space, or raise csi-node's --volume-size-limit"
+            }
+            io::ErrorKind::NotFound => {
+                ". Check that csi-node's --kubelet-dir is mounted from the host"
+            }
             _ => "",
         }
     }
@@ -78,14 +86,25 @@ impl Store {
     }
 
     /// Each driver name has records of its own.
-    pub fn open_for(driver: &str, kubelet: &KubeletDir, backing: Backing) -> Result<Self, StoreError> {
+    pub fn open_for(
+        driver: &str,
+        kubelet: &KubeletDir,
+        backing: Backing,
+    ) -> Result<Self, StoreError> {
         let records = Records::load(kubelet.plugin_dir(driver).join("volumes"))?;
-        let store = Self { kubelet: kubelet.clone(), backing, records, turns: Mutex::default() };
+        let store = Self {
+            kubelet: kubelet.clone(),
+            backing,
+            records,
+            turns: Mutex::default(),
+        };
         for record in store.records.all() {
             let path = kubelet.path_of(&record.target);
             // No container has seen a volume whose first publish never ended, and no unpublish may come for it.
             // One on disk outlives a boot, and may have expired or been torn since. The kubelet asks for it again.
-            if (record.stage == Stage::Creating || record.boot != *record::BOOT || !backing.is_present(&path))
+            if (record.stage == Stage::Creating
+                || record.boot != *record::BOOT
+                || !backing.is_present(&path))
                 && let Err(error) = store.remove(&record.target)
             {
                 tracing::warn!(%error, "a leftover volume stays");
@@ -96,26 +115,43 @@ impl Store {
 
     /// Fails if this process could not remove the volumes that an earlier one made.
     pub fn check_removable(&self) -> Result<(), String> {
-        let is_mounted = |record: &Arc<Record>| backing::is_mount_point(&self.kubelet.path_of(&record.target));
-        let is_stuck = matches!(self.backing, Backing::Disk) && self.records.all().iter().any(is_mounted);
-        if is_stuck { Err(format!("--unprivileged cannot unmount those that are there{DRAIN_FIRST}")) } else { Ok(()) }
+        let is_mounted =
+            |record: &Arc<Record>| backing::is_mount_point(&self.kubelet.path_of(&record.target));
+        let is_stuck =
+            matches!(self.backing, Backing::Disk) && self.records.all().iter().any(is_mounted);
+        if is_stuck {
+            Err(format!(
+                "--unprivileged cannot unmount those that are there{DRAIN_FIRST}"
+            ))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn slot(self: &Arc<Self>, target: &Target) -> Slot {
         let mut turns = self.turns.lock();
         turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(target).and_then(Weak::upgrade).unwrap_or_default();
+        let turn = turns
+            .get(target)
+            .and_then(Weak::upgrade)
+            .unwrap_or_default();
         turns.insert(target.clone(), Arc::downgrade(&turn));
         Slot::new(self.clone(), target.clone(), turn)
     }
 
     /// The records of the volumes that have been published.
     pub fn records(&self) -> Vec<Arc<Record>> {
-        self.records.all().into_iter().filter(|record| record.stage != Stage::Creating).collect()
+        self.records
+            .all()
+            .into_iter()
+            .filter(|record| record.stage != Stage::Creating)
+            .collect()
     }
 
     pub fn record(&self, target: &Target) -> Option<Arc<Record>> {
-        self.records.get(target).filter(|record| record.stage != Stage::Creating)
+        self.records
+            .get(target)
+            .filter(|record| record.stage != Stage::Creating)
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {

@@ -11,8 +11,12 @@ use crate::store::{Record, Store};
 
 pub fn serve(server: &Server, store: Arc<Store>) {
     server.pages.add("volumes", move |pod| {
-        let mut volumes: Vec<_> =
-            store.records().iter().filter(|record| record.pod.uid.as_str() == pod).map(|record| of(record)).collect();
+        let mut volumes: Vec<_> = store
+            .records()
+            .iter()
+            .filter(|record| record.pod.uid.as_str() == pod)
+            .map(|record| of(record))
+            .collect();
         volumes.sort_by(|one, other| one.volume.cmp(&other.volume));
         serde_json::to_string(&volumes).unwrap_or_default()
     });
@@ -34,7 +38,10 @@ pub fn certificate_in(body: &Body) -> Option<CertificateSummary> {
         Body::Certificate { chain, .. } => chain.first().map(describe),
         Body::Files(files) => {
             let leaf = files.iter().find(|file| file.name.top() == "tls.crt")?;
-            Certificate::from_pem(&leaf.bytes).ok().as_ref().map(describe)
+            Certificate::from_pem(&leaf.bytes)
+                .ok()
+                .as_ref()
+                .map(describe)
         }
     }
 }

@@ -17,8 +17,11 @@ impl FromStr for KubeletDir {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let path: PathBuf = Path::new(text.trim()).components().collect();
-        let is_plain = path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
-        is_plain.then_some(Self(path)).ok_or("write an absolute path without `..`, such as `/var/lib/kubelet`")
+        let is_plain =
+            path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
+        is_plain
+            .then_some(Self(path))
+            .ok_or("write an absolute path without `..`, such as `/var/lib/kubelet`")
     }
 }
 
@@ -45,18 +48,36 @@ impl KubeletDir {
     pub fn target(&self, given: &str) -> Result<Target, ForeignTarget> {
         let parse = || {
             let inside = Path::new(given).strip_prefix(&self.0).ok()?;
-            match inside.iter().map(|part| part.to_str()).collect::<Option<Vec<_>>>()?.as_slice() {
-                ["pods", pod, "volumes", "kubernetes.io~csi", directory, "mount"] => {
-                    Some(Target { pod: pod.parse().ok()?, directory: directory.parse().ok()? })
-                }
+            match inside
+                .iter()
+                .map(|part| part.to_str())
+                .collect::<Option<Vec<_>>>()?
+                .as_slice()
+            {
+                [
+                    "pods",
+                    pod,
+                    "volumes",
+                    "kubernetes.io~csi",
+                    directory,
+                    "mount",
+                ] => Some(Target {
+                    pod: pod.parse().ok()?,
+                    directory: directory.parse().ok()?,
+                }),
                 _ => None,
             }
         };
-        parse().ok_or_else(|| ForeignTarget { given: given.to_owned(), kubelet: self.0.clone() })
+        parse().ok_or_else(|| ForeignTarget {
+            given: given.to_owned(),
+            kubelet: self.0.clone(),
+        })
     }
 
     pub fn path_of(&self, Target { pod, directory }: &Target) -> PathBuf {
-        self.0.join(format!("pods/{pod}/volumes/kubernetes.io~csi/{directory}/mount"))
+        self.0.join(format!(
+            "pods/{pod}/volumes/kubernetes.io~csi/{directory}/mount"
+        ))
     }
 
     pub fn plugin_dir(&self, driver: &str) -> PathBuf {
@@ -84,9 +105,16 @@ mod tests {
 
     #[test]
     fn a_target_keeps_its_path_however_the_directory_was_typed() {
-        for typed in ["/var/lib/kubelet", " /var/lib/kubelet/\r\n", "/var//lib/./kubelet"] {
+        for typed in [
+            "/var/lib/kubelet",
+            " /var/lib/kubelet/\r\n",
+            "/var//lib/./kubelet",
+        ] {
             let kubelet: KubeletDir = typed.parse().unwrap();
-            assert_eq!(kubelet.path_of(&kubelet.target(TARGET).unwrap()), Path::new(TARGET));
+            assert_eq!(
+                kubelet.path_of(&kubelet.target(TARGET).unwrap()),
+                Path::new(TARGET)
+            );
         }
     }
 

@@ -73,19 +73,34 @@ impl Backends {
     }
 
     /// What a TrustStore in `namespace` holds.
-    pub fn trust(&self, class: &Class, namespace: &ObjectName, output: &Output) -> Result<Vec<File>, Notice> {
+    pub fn trust(
+        &self,
+        class: &Class,
+        namespace: &ObjectName,
+        output: &Output,
+    ) -> Result<Vec<File>, Notice> {
         match &class.backend {
             Backend::AutoTls(settings) => self.signer.trust_files(class, settings, output),
-            Backend::Search(settings) => self.searcher.trust_files(class, settings, namespace, output),
+            Backend::Search(settings) => self
+                .searcher
+                .trust_files(class, settings, namespace, output),
             Backend::CertManager(_) | Backend::Kerberos(_) => Err(Notice::new(
                 "InvalidClass",
-                format_args!("SecretClass {} has no trust to give: name an autoTls or k8sSearch class", class.name),
+                format_args!(
+                    "SecretClass {} has no trust to give: name an autoTls or k8sSearch class",
+                    class.name
+                ),
             )),
         }
     }
 
     /// The nodes on which the volume could be mounted, or `None` for all.
-    pub async fn nodes(&self, class: &Class, pod: &PodFacts, options: &Options) -> Result<Option<Vec<String>>, Notice> {
+    pub async fn nodes(
+        &self,
+        class: &Class,
+        pod: &PodFacts,
+        options: &Options,
+    ) -> Result<Option<Vec<String>>, Notice> {
         match &class.backend {
             Backend::Search(settings) => self.searcher.nodes(settings, pod, options).await,
             _ => Ok(None),

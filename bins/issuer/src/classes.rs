@@ -26,14 +26,30 @@ pub struct Entry {
 
 impl Entry {
     fn new(object: DeserializeGuard<SecretClass>) -> Self {
-        let (name, generation, readable) = (object.name_any(), object.meta().generation, object.0.ok());
+        let (name, generation, readable) =
+            (object.name_any(), object.meta().generation, object.0.ok());
         let backend = readable.as_ref().map(|class| class.spec.backend.name());
-        let status = readable.as_ref().and_then(|class| class.status.clone()).unwrap_or_default();
-        let class =
-            readable.ok_or(BadClass::Unreadable).and_then(Class::parse).map(Arc::new).map_err(|fault| {
-                Notice::new("InvalidClass", format_args!("SecretClass {name} cannot be used: {fault}"))
+        let status = readable
+            .as_ref()
+            .and_then(|class| class.status.clone())
+            .unwrap_or_default();
+        let class = readable
+            .ok_or(BadClass::Unreadable)
+            .and_then(Class::parse)
+            .map(Arc::new)
+            .map_err(|fault| {
+                Notice::new(
+                    "InvalidClass",
+                    format_args!("SecretClass {name} cannot be used: {fault}"),
+                )
             });
-        Self { name, generation, backend, status, class }
+        Self {
+            name,
+            generation,
+            backend,
+            status,
+            class,
+        }
     }
 }
 
@@ -45,21 +61,31 @@ pub struct Classes {
 
 impl Classes {
     pub fn start(server: &Server, client: Client) -> Self {
-        let mirror = Mirror::start("SecretClasses", Api::all(client), watcher::Config::default(), |class| {
-            Some(Entry::new(class))
-        });
+        let mirror = Mirror::start(
+            "SecretClasses",
+            Api::all(client),
+            watcher::Config::default(),
+            |class| Some(Entry::new(class)),
+        );
         server.readiness.require(mirror.loaded());
-        Self { mirror, conversion: Mutex::default() }
+        Self {
+            mirror,
+            conversion: Mutex::default(),
+        }
     }
 
     pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
         let entry = self.mirror.get(&Key::global(name));
-        entry.ok_or_else(|| Notice::new("WaitingForClass", self.why_absent(name)))?.class.clone()
+        entry
+            .ok_or_else(|| Notice::new("WaitingForClass", self.why_absent(name)))?
+            .class
+            .clone()
     }
 
     /// The class, if `namespace` may use it.
     pub fn get_for(&self, name: &ObjectName, namespace: &ObjectName) -> Result<Arc<Class>, Notice> {
-        self.get(name).and_then(|class| class.policy.admit(name, namespace).map(|()| class))
+        self.get(name)
+            .and_then(|class| class.policy.admit(name, namespace).map(|()| class))
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -69,20 +95,29 @@ impl Classes {
     fn why_absent(&self, name: &ObjectName) -> String {
         let Some(cause) = self.mirror.loaded().cause() else {
             let fix = "create it, or name one from `kubectl get secretclasses`";
-            return format!("option {} is \"{name}\", and no such SecretClass exists: {fix}", keys::CLASS);
+            return format!(
+                "option {} is \"{name}\", and no such SecretClass exists: {fix}",
+                keys::CLASS
+            );
         };
         let advice = match &*self.conversion.lock() {
             None => ". No conversion-webhook reports on the bus: check its Pod".to_owned(),
-            Some(ConversionState { trouble: Some(trouble), .. }) => format!(". conversion-webhook says that {trouble}"),
+            Some(ConversionState {
+                trouble: Some(trouble),
+                ..
+            }) => format!(". conversion-webhook says that {trouble}"),
             Some(_) => String::new(),
         };
         format!("the issuer has not listed SecretClasses yet ({cause}){advice}")
     }
 
     pub async fn hear_from_webhook(&self, bus: &Bus) {
-        let Ok(mut reports) = bus.reports().await else { return };
-        while let Some(report) =
-            timeout(REPORTS_LAST, reports.next()).await.map_or(Some(None), |report| report.map(Some))
+        let Ok(mut reports) = bus.reports().await else {
+            return;
+        };
+        while let Some(report) = timeout(REPORTS_LAST, reports.next())
+            .await
+            .map_or(Some(None), |report| report.map(Some))
         {
             if std::mem::replace(&mut *self.conversion.lock(), report.clone()) != report {
                 tracing::info!(?report, "conversion-webhook's state changed");
@@ -95,7 +130,10 @@ impl Classes {
     }
 
     pub fn usable(&self) -> Vec<Arc<Class>> {
-        self.entries().iter().filter_map(|entry| entry.class.clone().ok()).collect()
+        self.entries()
+            .iter()
+            .filter_map(|entry| entry.class.clone().ok())
+            .collect()
     }
 
     pub fn changes(&self) -> Changes {

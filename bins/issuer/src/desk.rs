@@ -68,17 +68,36 @@ impl Desk {
         rates: &Rates,
     ) -> Self {
         let nodes = Api::<NodeView>::all(known.client.clone());
-        let node_ips = Mirror::start("Nodes", nodes, watcher::Config::default(), |node| Some(node.ips()));
+        let node_ips = Mirror::start("Nodes", nodes, watcher::Config::default(), |node| {
+            Some(node.ips())
+        });
         server.readiness.require(node_ips.loaded());
-        let verdicts = server.metrics.add("issuer_verdicts", "Questions from nodes, by answer", Family::default());
-        let (per_node, per_namespace) =
-            (Allowance::per_second(rates.node_rate), Allowance::per_second(rates.namespace_rate));
-        Self { per_node, per_namespace, known, callers, node_ips, bus, domain, verdicts }
+        let verdicts = server.metrics.add(
+            "issuer_verdicts",
+            "Questions from nodes, by answer",
+            Family::default(),
+        );
+        let (per_node, per_namespace) = (
+            Allowance::per_second(rates.node_rate),
+            Allowance::per_second(rates.namespace_rate),
+        );
+        Self {
+            per_node,
+            per_namespace,
+            known,
+            callers,
+            node_ips,
+            bus,
+            domain,
+            verdicts,
+        }
     }
 
     pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
-        let verdict =
-            self.decide(&question).await.map_or_else(|verdict| verdict, |content| Verdict::Issued(content.into()));
+        let verdict = self
+            .decide(&question)
+            .await
+            .map_or_else(|verdict| verdict, |content| Verdict::Issued(content.into()));
         let (pod, volume) = (&question.pod, &question.volume);
         let outcome = match &verdict {
             Verdict::Issued(_) => {
@@ -102,21 +121,39 @@ impl Desk {
 
     async fn decide(&self, question: &Issue) -> Result<Content, Verdict> {
         let (pod, node) = self.callers_pod(question).await?;
-        let volume = pod.volume(&question.volume).ok_or_else(|| forbidden("the Pod has no such Keyrail volume"))?;
-        let mut options = pod.options(volume).map_err(|faults| Verdict::Refused(faults.into()))?;
-        let class = self.known.classes.get_for(&options.class, &pod.id.namespace).map_err(Verdict::Waiting)?;
+        let volume = pod
+            .volume(&question.volume)
+            .ok_or_else(|| forbidden("the Pod has no such Keyrail volume"))?;
+        let mut options = pod
+            .options(volume)
+            .map_err(|faults| Verdict::Refused(faults.into()))?;
+        let class = self
+            .known
+            .classes
+            .get_for(&options.class, &pod.id.namespace)
+            .map_err(Verdict::Waiting)?;
         let is_certificate = class.auto_tls().is_some();
         if question.pod_is_deleting && is_certificate {
-            options.scopes.retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
+            options
+                .scopes
+                .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
         }
         // A check is cheap, and a deleting Pod never waits.
         let is_rationed = question.check.is_none() && !question.pod_is_deleting;
         let waits_for_free = is_rationed && waits_in_memory(&class, &options);
         let fulfilled = async {
-            let extra_names =
-                class.policy.extra_names(&options, &pod).map_err(|fault| Verdict::Refused(fault.into()))?;
-            let listeners = self.listener_addresses(&pod, &options).await.map_err(Verdict::Waiting)?;
-            let (password, password_version) = self.password(&pod, &options).await.map_err(Verdict::Waiting)?;
+            let extra_names = class
+                .policy
+                .extra_names(&options, &pod)
+                .map_err(|fault| Verdict::Refused(fault.into()))?;
+            let listeners = self
+                .listener_addresses(&pod, &options)
+                .await
+                .map_err(Verdict::Waiting)?;
+            let (password, password_version) = self
+                .password(&pod, &options)
+                .await
+                .map_err(Verdict::Waiting)?;
             let whereabouts = Whereabouts {
                 pod: &pod.id,
                 subdomain: pod.subdomain.as_deref(),
@@ -127,28 +164,41 @@ impl Desk {
                 domain: &self.domain,
             };
             let mut names = whereabouts.addresses(&options.scopes);
-            names.extend(Vec::from_iter(extra_names.into_iter().filter(|name| !names.contains(name))));
+            names.extend(Vec::from_iter(
+                extra_names.into_iter().filter(|name| !names.contains(name)),
+            ));
             let mut order = Order {
                 question,
                 pod: &pod,
                 node: &node,
                 class: &class,
-                renewal: options.renewal.or(class.renewal).unwrap_or(Renewal::by_default(volume.is_inline)),
+                renewal: options
+                    .renewal
+                    .or(class.renewal)
+                    .unwrap_or(Renewal::by_default(volume.is_inline)),
                 names,
                 domain: &self.domain,
-                domain_components: if options.domain_components { whereabouts.domain_components() } else { Vec::new() },
+                domain_components: if options.domain_components {
+                    whereabouts.domain_components()
+                } else {
+                    Vec::new()
+                },
                 options,
                 password,
                 password_version,
                 warnings: Vec::new(),
             };
             let ranges = format!("policy.ipRanges of SecretClass {}", class.name);
-            order.keep_allowed(|name| class.policy.allows(name), &ranges).map_err(|name| {
-                Verdict::Refused(Notice::new(
-                    "NotAllowed",
-                    format_args!("{name} is outside {ranges}: remove the scope that asks for it"),
-                ))
-            })?;
+            order
+                .keep_allowed(|name| class.policy.allows(name), &ranges)
+                .map_err(|name| {
+                    Verdict::Refused(Notice::new(
+                        "NotAllowed",
+                        format_args!(
+                            "{name} is outside {ranges}: remove the scope that asks for it"
+                        ),
+                    ))
+                })?;
             if order.names.len() > MAX_NAMES {
                 let cause = format_args!(
                     "its scopes come to {} names, and the most is {MAX_NAMES}: spread them over several volumes",
@@ -158,7 +208,9 @@ impl Desk {
             }
             self.known.backends.fulfil(order).await
         };
-        let outcome = match is_rationed.then(|| take_turn(&self.per_namespace, "namespace", &pod.id.namespace)) {
+        let outcome = match is_rationed
+            .then(|| take_turn(&self.per_namespace, "namespace", &pod.id.namespace))
+        {
             Some(Err(throttled)) => Err(throttled),
             // Or many Pods that lack a Secret would be told `Throttled`, and hold up their healthy neighbours.
             _ => fulfilled.await.inspect_err(|verdict| {
@@ -168,7 +220,9 @@ impl Desk {
             }),
         };
         outcome.map_err(|verdict| match verdict {
-            Verdict::Waiting(cause) | Verdict::Refused(cause) if !is_certificate && question.pod_is_deleting => {
+            Verdict::Waiting(cause) | Verdict::Refused(cause)
+                if !is_certificate && question.pod_is_deleting =>
+            {
                 Verdict::WaitingForFiles(cause)
             }
             Verdict::Waiting(cause) if !is_certificate => Verdict::WaitingForFiles(cause),
@@ -179,22 +233,32 @@ impl Desk {
     /// The Pod in question, provided that it is the caller's to ask for.
     async fn callers_pod(&self, question: &Issue) -> Result<(Arc<PodFacts>, ObjectName), Verdict> {
         let node = self.callers.node_of(&question.token).await;
-        let node = node.map_err(|cause| Verdict::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
+        let node =
+            node.map_err(|cause| Verdict::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
         take_turn(&self.per_node, "node", &node)?;
         let is_current = |pod: &PodFacts| {
-            (pod.is_deleting || !question.pod_is_deleting) && !(pod.ips.is_empty() && question.pod_has_ips)
+            (pod.is_deleting || !question.pod_is_deleting)
+                && !(pod.ips.is_empty() && question.pod_has_ips)
         };
-        let pod = self.known.pods.find(&question.pod, is_current).await.map_err(|cause| {
-            Verdict::Waiting(Notice::new(UNAVAILABLE, format_args!("the issuer cannot read the Pod: {cause}")))
-        })?;
+        let pod = self
+            .known
+            .pods
+            .find(&question.pod, is_current)
+            .await
+            .map_err(|cause| {
+                Verdict::Waiting(Notice::new(
+                    UNAVAILABLE,
+                    format_args!("the issuer cannot read the Pod: {cause}"),
+                ))
+            })?;
         // One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
         let pod = pod
             .filter(|pod| pod.node.as_ref() == Some(&node))
             .ok_or_else(|| forbidden(&format!("no such Pod is on node {node}")))?;
         match (pod.is_deleting, question.pod_is_deleting) {
-            _ if pod.is_mirror => {
-                Err(forbidden("a static Pod cannot have Keyrail volumes, since any node can make one up"))
-            }
+            _ if pod.is_mirror => Err(forbidden(
+                "a static Pod cannot have Keyrail volumes, since any node can make one up",
+            )),
             (true, false) if !question.is_renewal => Err(Verdict::PodIsDeleting),
             (false, true) => Err(forbidden("the Pod is not being deleted")),
             (_, false) if pod.is_finished => Err(forbidden("the Pod has finished")),
@@ -202,13 +266,25 @@ impl Desk {
         }
     }
 
-    async fn listener_addresses(&self, pod: &PodFacts, options: &Options) -> Result<ListenerAddresses, Notice> {
+    async fn listener_addresses(
+        &self,
+        pod: &PodFacts,
+        options: &Options,
+    ) -> Result<ListenerAddresses, Notice> {
         let volumes: Vec<_> = options.listener_volumes().cloned().collect();
         if volumes.is_empty() {
             return Ok(ListenerAddresses::new());
         }
-        let question = WhichAddresses(ListenerVolumes { pod: pod.id.clone(), volumes });
-        Ok(self.bus.ask(&question, RESOLVER_PATIENCE).await?.into_result()?.addresses)
+        let question = WhichAddresses(ListenerVolumes {
+            pod: pod.id.clone(),
+            volumes,
+        });
+        Ok(self
+            .bus
+            .ask(&question, RESOLVER_PATIENCE)
+            .await?
+            .into_result()?
+            .addresses)
     }
 
     fn node_ips(&self, node: &ObjectName, options: &Options) -> Result<Arc<Vec<IpAddr>>, Notice> {
@@ -216,32 +292,54 @@ impl Desk {
             return Ok(Arc::default());
         }
         let waiting = || {
-            Notice::new("WaitingForNode", format_args!("waiting for Node {node} to list an IP address in its status"))
+            Notice::new(
+                "WaitingForNode",
+                format_args!("waiting for Node {node} to list an IP address in its status"),
+            )
         };
-        self.node_ips.get(&Key::global(node)).filter(|ips| !ips.is_empty()).ok_or_else(waiting)
+        self.node_ips
+            .get(&Key::global(node))
+            .filter(|ips| !ips.is_empty())
+            .ok_or_else(waiting)
     }
 
     /// The password and its version. The Pod's author could mount the Secret anyway.
-    async fn password(&self, pod: &PodFacts, options: &Options) -> Result<(Password, String), Notice> {
+    async fn password(
+        &self,
+        pod: &PodFacts,
+        options: &Options,
+    ) -> Result<(Password, String), Notice> {
         let (name, key) = match &options.output.password {
             _ if options.output.format != Some(Format::TlsPkcs12) => return Ok(Default::default()),
             PasswordSource::Typed(password) => return Ok((password.clone(), String::new())),
             PasswordSource::Secret { name, key } => (name, key),
         };
-        let secrets = Api::<Secret>::namespaced(self.known.client.clone(), pod.id.namespace.as_str());
+        let secrets =
+            Api::<Secret>::namespaced(self.known.client.clone(), pod.id.namespace.as_str());
         let secret = call(secrets.get_opt(name.as_str())).await;
-        let secret = secret
-            .map_err(|error| Notice::new(UNAVAILABLE, format_args!("the issuer cannot read Secret {name}: {error}")))?;
-        let secret = secret.map(Contents::from).unwrap_or_default();
-        let text = secret.data.get(key).and_then(|bytes| str::from_utf8(bytes).ok()).ok_or_else(|| {
-            let cause = format_args!(
-                "option {} names Secret {name}, which has no text in a key {key:?}: create it",
-                keys::PASSWORD_SECRET
-            );
-            Notice::new("WaitingForSecret", cause)
+        let secret = secret.map_err(|error| {
+            Notice::new(
+                UNAVAILABLE,
+                format_args!("the issuer cannot read Secret {name}: {error}"),
+            )
         })?;
+        let secret = secret.map(Contents::from).unwrap_or_default();
+        let text = secret
+            .data
+            .get(key)
+            .and_then(|bytes| str::from_utf8(bytes).ok())
+            .ok_or_else(|| {
+                let cause = format_args!(
+                    "option {} names Secret {name}, which has no text in a key {key:?}: create it",
+                    keys::PASSWORD_SECRET
+                );
+                Notice::new("WaitingForSecret", cause)
+            })?;
         // `echo` and editors leave a line's end, which nobody means as part of a password.
-        Ok((Password(text.trim_end_matches(['\r', '\n']).to_owned()), secret.version()))
+        Ok((
+            Password(text.trim_end_matches(['\r', '\n']).to_owned()),
+            secret.version(),
+        ))
     }
 }
 
@@ -256,8 +354,9 @@ fn take_turn(allowance: &Allowance, kind: &str, user: &ObjectName) -> Result<(),
     if allowance.admits(user, tokio::time::Instant::now()) {
         return Ok(());
     }
-    let cause =
-        format_args!("{kind} {user} asks for more than its share, and waits its turn: see the issuer's --{kind}-rate");
+    let cause = format_args!(
+        "{kind} {user} asks for more than its share, and waits its turn: see the issuer's --{kind}-rate"
+    );
     Err(Verdict::Waiting(Notice::new("Throttled", cause)))
 }
 

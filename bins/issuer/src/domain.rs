@@ -4,12 +4,17 @@ use keyrail_volume::{BadName, address::ClusterDomain};
 
 pub fn detect() -> Result<ClusterDomain, BadName> {
     let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    in_search_list(&resolv_conf).unwrap_or("cluster.local").parse()
+    in_search_list(&resolv_conf)
+        .unwrap_or("cluster.local")
+        .parse()
 }
 
 /// The list starts with `<namespace>.svc.<domain> svc.<domain> <domain>`.
 fn in_search_list(resolv_conf: &str) -> Option<&str> {
-    let list = resolv_conf.lines().rev().find_map(|line| line.trim_start().strip_prefix("search"))?;
+    let list = resolv_conf
+        .lines()
+        .rev()
+        .find_map(|line| line.trim_start().strip_prefix("search"))?;
     list.split_whitespace().nth(1)?.strip_prefix("svc.")
 }
 
@@ -22,8 +27,14 @@ mod tests {
     #[test]
     fn the_domain_is_read_only_from_a_pods_search_list() {
         for (resolv_conf, domain) in [
-            ("search keyrail-system.svc.k8s.corp svc.k8s.corp k8s.corp corp\nnameserver 10.0.0.10", Some("k8s.corp")),
-            ("search svc.svc.cluster.local svc.cluster.local cluster.local", Some("cluster.local")),
+            (
+                "search keyrail-system.svc.k8s.corp svc.k8s.corp k8s.corp corp\nnameserver 10.0.0.10",
+                Some("k8s.corp"),
+            ),
+            (
+                "search svc.svc.cluster.local svc.cluster.local cluster.local",
+                Some("cluster.local"),
+            ),
             ("search example.com corp", None),
             ("", None),
         ] {

@@ -17,7 +17,10 @@ pub struct Allowance {
 
 impl Allowance {
     pub fn per_second(rate: std::num::NonZero<u32>) -> Self {
-        Self { cost: Duration::from_secs(1) / rate.get(), paid_at: Mutex::default() }
+        Self {
+            cost: Duration::from_secs(1) / rate.get(),
+            paid_at: Mutex::default(),
+        }
     }
 
     pub fn admits(&self, user: &ObjectName, now: Instant) -> bool {
@@ -47,24 +50,42 @@ mod tests {
 
     #[test]
     fn a_noisy_user_gets_a_burst_and_then_its_rate_and_costs_the_others_nothing() {
-        let (allowance, start) = (Allowance::per_second(10.try_into().unwrap()), Instant::now());
+        let (allowance, start) = (
+            Allowance::per_second(10.try_into().unwrap()),
+            Instant::now(),
+        );
         let admitted = |user: &str, second| {
-            (0..1000).filter(|_| allowance.admits(&user.parse().unwrap(), start + Duration::from_secs(second))).count()
+            (0..1000)
+                .filter(|_| {
+                    allowance.admits(&user.parse().unwrap(), start + Duration::from_secs(second))
+                })
+                .count()
         };
         assert_eq!(
-            [admitted("noisy", 0), admitted("noisy", 1), admitted("quiet", 1), admitted("noisy", 60)],
+            [
+                admitted("noisy", 0),
+                admitted("noisy", 1),
+                admitted("quiet", 1),
+                admitted("noisy", 60)
+            ],
             [40, 10, 40, 40]
         );
     }
 
     #[test]
     fn turns_that_are_given_back_use_up_nothing() {
-        let (allowance, now) = (Allowance::per_second(10.try_into().unwrap()), Instant::now());
+        let (allowance, now) = (
+            Allowance::per_second(10.try_into().unwrap()),
+            Instant::now(),
+        );
         let user = "waiting".parse().unwrap();
         for _ in 0..1000 {
             assert!(allowance.admits(&user, now));
             allowance.refund(&user);
         }
-        assert_eq!((0..1000).filter(|_| allowance.admits(&user, now)).count(), 40);
+        assert_eq!(
+            (0..1000).filter(|_| allowance.admits(&user, now)).count(),
+            40
+        );
     }
 }

@@ -38,20 +38,31 @@ pub struct Keeper {
 
 impl Keeper {
     pub fn new(server: &Server, flags: KeeperFlags, known: Arc<Knowledge>) -> Self {
-        Self { namespace: server.namespace.clone(), flags, known }
+        Self {
+            namespace: server.namespace.clone(),
+            flags,
+            known,
+        }
     }
 
     pub async fn run(&self) {
         let default_class = async {
             if self.flags.default_class {
-                let ca_namespace =
-                    self.flags.default_ca_namespace.as_ref().map_or(&*self.namespace, ObjectName::as_str);
+                let ca_namespace = self
+                    .flags
+                    .default_ca_namespace
+                    .as_ref()
+                    .map_or(&*self.namespace, ObjectName::as_str);
                 default_class::ensure(&self.known.client, ca_namespace).await;
             }
         };
         tokio::join!(
             default_class,
-            bus::keep(&self.known.client, &self.namespace, self.flags.internal_lifetime),
+            bus::keep(
+                &self.known.client,
+                &self.namespace,
+                self.flags.internal_lifetime
+            ),
             ca::keep(&self.known),
             certificates::keep(&self.known),
             class_status::keep(&self.known),

@@ -55,7 +55,9 @@ pub struct Knowledge {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+    keyrail_runtime::run(flags.server.clone(), async |server| {
+        serve(server, flags).await
+    })
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
@@ -63,27 +65,58 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let bus = Bus::connect(Identity::Issuer, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
     let pods = Arc::new(Pods::start(&server, client.clone()));
-    let (classes, backends) =
-        (Classes::start(&server, client.clone()), Backends::start(&server, &client, &bus, pods.clone()));
-    let known = Arc::new(Knowledge { client: client.clone(), classes, pods, backends });
-    let callers = Callers::new(client.clone(), &server.namespace, &flags.node_service_account);
+    let (classes, backends) = (
+        Classes::start(&server, client.clone()),
+        Backends::start(&server, &client, &bus, pods.clone()),
+    );
+    let known = Arc::new(Knowledge {
+        client: client.clone(),
+        classes,
+        pods,
+        backends,
+    });
+    let callers = Callers::new(
+        client.clone(),
+        &server.namespace,
+        &flags.node_service_account,
+    );
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
-    let desk = Arc::new(Desk::start(&server, known.clone(), bus.clone(), callers, domain, &flags.rates));
-    let (keeper, election) =
-        (Keeper::new(&server, flags.keeper, known.clone()), Election::new(&server, client, "issuer"));
+    let desk = Arc::new(Desk::start(
+        &server,
+        known.clone(),
+        bus.clone(),
+        callers,
+        domain,
+        &flags.rates,
+    ));
+    let (keeper, election) = (
+        Keeper::new(&server, flags.keeper, known.clone()),
+        Election::new(&server, client, "issuer"),
+    );
 
     let (for_gate, for_provisioner) = (known.clone(), known.clone());
     let answering = async {
         tokio::try_join!(
             bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question)),
-            bus.serve(&server.stop, move |question| advice::can_serve(for_gate.clone(), question)),
-            bus.serve(&server.stop, move |question| advice::which_nodes(for_provisioner.clone(), question)),
+            bus.serve(&server.stop, move |question| advice::can_serve(
+                for_gate.clone(),
+                question
+            )),
+            bus.serve(&server.stop, move |question| advice::which_nodes(
+                for_provisioner.clone(),
+                question
+            )),
         )
     };
-    let listening =
-        join(advice::announce_changes(&known, &bus, &server.metrics), known.classes.hear_from_webhook(&bus));
-    let (answered, (), _) =
-        tokio::join!(answering, election.lead(|| keeper.run()), server.stop.run_until_cancelled(listening));
+    let listening = join(
+        advice::announce_changes(&known, &bus, &server.metrics),
+        known.classes.hear_from_webhook(&bus),
+    );
+    let (answered, (), _) = tokio::join!(
+        answering,
+        election.lead(|| keeper.run()),
+        server.stop.run_until_cancelled(listening)
+    );
     Ok(answered.map(drop)?)
 }

@@ -42,7 +42,10 @@ impl Order<'_> {
     pub fn revision(&self, source: &str) -> Revision {
         let own = [source.to_owned(), self.password_version.clone()];
         Revision {
-            digest: digest(own.into_iter().chain(self.names.iter().map(Address::to_string))),
+            digest: digest(
+                own.into_iter()
+                    .chain(self.names.iter().map(Address::to_string)),
+            ),
             ..Revision::default()
         }
     }
@@ -63,13 +66,21 @@ impl Order<'_> {
     /// For work that only needs more time. A running Pod has its files, so its node just asks again, with no Event.
     pub fn in_progress(&self, cause: Notice) -> Verdict {
         let is_check = self.question.check.is_some();
-        Verdict::Waiting(if is_check { Notice::new(keyrail_bus::UNAVAILABLE, cause) } else { cause })
+        Verdict::Waiting(if is_check {
+            Notice::new(keyrail_bus::UNAVAILABLE, cause)
+        } else {
+            cause
+        })
     }
 
     /// Drops the names that are not allowed if they are the Pod's own IP addresses, and else returns the first.
     ///
     /// A Pod has none when its volumes are mounted, so to refuse them would only end its renewals.
-    pub fn keep_allowed(&mut self, is_allowed: impl Fn(&Address) -> bool, by: &str) -> Result<(), Address> {
+    pub fn keep_allowed(
+        &mut self,
+        is_allowed: impl Fn(&Address) -> bool,
+        by: &str,
+    ) -> Result<(), Address> {
         for name in self.names.extract_if(.., |name| !is_allowed(name)) {
             if !self.pod.ips.iter().any(|ip| Address::Ip(*ip) == name) {
                 return Err(name);
@@ -83,6 +94,12 @@ impl Order<'_> {
     }
 
     pub fn content(self, body: Body, revision: Revision, times: Times) -> Content {
-        Content { body, renewal: self.renewal, revision, times, warnings: self.warnings }
+        Content {
+            body,
+            renewal: self.renewal,
+            revision,
+            times,
+            warnings: self.warnings,
+        }
     }
 }

@@ -16,16 +16,28 @@ pub struct Pods {
 impl Pods {
     pub fn start(server: &Server, client: Client) -> Self {
         let scheduled = watcher::Config::default().fields("spec.nodeName!=");
-        let mirror = Mirror::start("Pods", Api::<PodView>::all(client.clone()), scheduled, |pod| pod.facts());
+        let mirror = Mirror::start(
+            "Pods",
+            Api::<PodView>::all(client.clone()),
+            scheduled,
+            |pod| pod.facts(),
+        );
         server.readiness.require(mirror.loaded());
         Self { client, mirror }
     }
 
     /// The longest lifetime that any Pod asks of `class`, or `None` while that is not known.
     pub fn longest_lifetime(&self, class: &ObjectName) -> Option<Duration> {
-        let pods = self.mirror.loaded().cause().is_none().then(|| self.mirror.values())?;
-        let options =
-            pods.iter().flat_map(|pod| &pod.volumes).filter_map(|volume| Options::parse(&volume.options).ok());
+        let pods = self
+            .mirror
+            .loaded()
+            .cause()
+            .is_none()
+            .then(|| self.mirror.values())?;
+        let options = pods
+            .iter()
+            .flat_map(|pod| &pod.volumes)
+            .filter_map(|volume| Options::parse(&volume.options).ok());
         Some(
             options
                 .filter(|options| options.class == *class)
@@ -51,6 +63,9 @@ impl Pods {
         }
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
         let fetched = call(pods.get_opt(id.name.as_str())).await?;
-        Ok(fetched.and_then(|pod| pod.facts()).filter(|pod| pod.id == *id).map(Arc::new))
+        Ok(fetched
+            .and_then(|pod| pod.facts())
+            .filter(|pod| pod.id == *id)
+            .map(Arc::new))
     }
 }

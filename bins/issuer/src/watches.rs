@@ -45,27 +45,59 @@ pub struct Contents {
 
 impl Contents {
     fn new(mut metadata: ObjectMeta, data: BTreeMap<String, Vec<u8>>) -> Self {
-        let writes = metadata.managed_fields.take().into_iter().flatten().filter_map(|entry| entry.time);
-        Self { last_write: writes.map(|time| time.0).max().unwrap_or_default(), metadata, data }
+        let writes = metadata
+            .managed_fields
+            .take()
+            .into_iter()
+            .flatten()
+            .filter_map(|entry| entry.time);
+        Self {
+            last_write: writes.map(|time| time.0).max().unwrap_or_default(),
+            metadata,
+            data,
+        }
     }
 
     /// Changes whenever the object does, and tells nothing of its data.
     pub fn version(&self) -> String {
-        [&self.metadata.uid, &self.metadata.resource_version].map(|part| part.as_deref().unwrap_or_default()).join("/")
+        [&self.metadata.uid, &self.metadata.resource_version]
+            .map(|part| part.as_deref().unwrap_or_default())
+            .join("/")
     }
 }
 
 impl From<Secret> for Contents {
     fn from(Secret { metadata, data, .. }: Secret) -> Self {
-        let data = data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect();
+        let data = data
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key, value.0))
+            .collect();
         Self::new(metadata, data)
     }
 }
 
 impl From<ConfigMap> for Contents {
-    fn from(ConfigMap { metadata, data, binary_data, .. }: ConfigMap) -> Self {
-        let text = data.into_iter().flatten().map(|(key, value)| (key, value.into_bytes()));
-        let data = text.chain(binary_data.into_iter().flatten().map(|(key, value)| (key, value.0))).collect();
+    fn from(
+        ConfigMap {
+            metadata,
+            data,
+            binary_data,
+            ..
+        }: ConfigMap,
+    ) -> Self {
+        let text = data
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key, value.into_bytes()));
+        let data = text
+            .chain(
+                binary_data
+                    .into_iter()
+                    .flatten()
+                    .map(|(key, value)| (key, value.0)),
+            )
+            .collect();
         Self::new(metadata, data)
     }
 }
@@ -83,16 +115,27 @@ pub struct Watches<V> {
 
 impl<V: Send + Sync + 'static> Watches<V> {
     pub fn new(client: &Client, read: fn(Contents) -> V) -> Self {
-        Self { client: client.clone(), read, open: Mutex::default() }
+        Self {
+            client: client.clone(),
+            read,
+            open: Mutex::default(),
+        }
     }
 
     /// What the object holds, or `None` if it does not exist. An error says why that is not known.
     pub fn peek(&self, place: &Place) -> Result<Option<Arc<V>>, Notice> {
         let (Place::Secret(key) | Place::ConfigMap(key), watch) = (place, self.watch(place));
-        let reason = if watch.loaded().is_starting() { STARTING } else { keyrail_bus::UNAVAILABLE };
+        let reason = if watch.loaded().is_starting() {
+            STARTING
+        } else {
+            keyrail_bus::UNAVAILABLE
+        };
         match watch.loaded().cause() {
             None => Ok(watch.get(key)),
-            Some(cause) => Err(Notice::new(reason, format_args!("the issuer has not read {place} yet ({cause})"))),
+            Some(cause) => Err(Notice::new(
+                reason,
+                format_args!("the issuer has not read {place} yet ({cause})"),
+            )),
         }
     }
 
@@ -104,14 +147,17 @@ impl<V: Send + Sync + 'static> Watches<V> {
     }
 
     pub fn close_unused(&self) {
-        self.open.lock().retain(|_, watch| watch.used.elapsed() < CLOSE_UNUSED_AFTER);
+        self.open
+            .lock()
+            .retain(|_, watch| watch.used.elapsed() < CLOSE_UNUSED_AFTER);
     }
 
     fn watch(&self, place: &Place) -> Arc<Mirror<V>> {
         let mut open = self.open.lock();
-        let watch = open
-            .entry(place.clone())
-            .or_insert_with(|| Watch { mirror: Arc::new(self.start(place)), used: Instant::now() });
+        let watch = open.entry(place.clone()).or_insert_with(|| Watch {
+            mirror: Arc::new(self.start(place)),
+            used: Instant::now(),
+        });
         watch.used = Instant::now();
         watch.mirror.clone()
     }
@@ -121,16 +167,18 @@ impl<V: Send + Sync + 'static> Watches<V> {
         let (name, client, read) = (place.to_string(), self.client.clone(), self.read);
         let by_name = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
         match place {
-            Place::Secret(_) => {
-                Mirror::start(name, Api::namespaced(client, &key.namespace), by_name, move |it: Secret| {
-                    Some(read(it.into()))
-                })
-            }
-            Place::ConfigMap(_) => {
-                Mirror::start(name, Api::namespaced(client, &key.namespace), by_name, move |it: ConfigMap| {
-                    Some(read(it.into()))
-                })
-            }
+            Place::Secret(_) => Mirror::start(
+                name,
+                Api::namespaced(client, &key.namespace),
+                by_name,
+                move |it: Secret| Some(read(it.into())),
+            ),
+            Place::ConfigMap(_) => Mirror::start(
+                name,
+                Api::namespaced(client, &key.namespace),
+                by_name,
+                move |it: ConfigMap| Some(read(it.into())),
+            ),
         }
     }
 }

@@ -17,7 +17,9 @@ const WRITE_FIX: &str = "check schemaDistinguishedName, and that adminPrincipal 
 pub enum Fault {
     #[error("the issuer sent no password: run the same release of both")]
     NoPassword,
-    #[error("its user cannot be found after it was written: let adminPrincipal read userDistinguishedName")]
+    #[error(
+        "its user cannot be found after it was written: let adminPrincipal read userDistinguishedName"
+    )]
     Invisible,
     #[error("its user has no msDS-KeyVersionNumber: let adminPrincipal read that attribute")]
     NoKeyVersion,
@@ -30,13 +32,37 @@ pub enum Fault {
     UnknownPassword(String),
 }
 
-pub async fn keys(tools: &Tools<'_>, directory: &Directory, trust: &str, account: &Account) -> Result<Keytab, Failure> {
-    let (principal, password) = (&account.principal, account.password.as_ref().ok_or(Fault::NoPassword)?);
-    let ldap = Ldap { tools, directory, trust: MemoryFile::new(trust.as_bytes())? };
-    let is_unknown = |user: &User| password.stamp().is_some_and(|stamp| user.stamp != Some(stamp));
+pub async fn keys(
+    tools: &Tools<'_>,
+    directory: &Directory,
+    trust: &str,
+    account: &Account,
+) -> Result<Keytab, Failure> {
+    let (principal, password) = (
+        &account.principal,
+        account.password.as_ref().ok_or(Fault::NoPassword)?,
+    );
+    let ldap = Ldap {
+        tools,
+        directory,
+        trust: MemoryFile::new(trust.as_bytes())?,
+    };
+    let is_unknown = |user: &User| {
+        password
+            .stamp()
+            .is_some_and(|stamp| user.stamp != Some(stamp))
+    };
     let user = match ldap.find(principal).await? {
-        None => ldap.write(principal, &ldif::create(directory, principal, password, fastrand::alphanumeric)).await?,
-        Some(user) if user.principal != principal.to_string() => return Err(Fault::OtherCase(user.principal).into()),
+        None => {
+            ldap.write(
+                principal,
+                &ldif::create(directory, principal, password, fastrand::alphanumeric),
+            )
+            .await?
+        }
+        Some(user) if user.principal != principal.to_string() => {
+            return Err(Fault::OtherCase(user.principal).into());
+        }
         Some(user) if is_unknown(&user) && directory.resets_unknown_passwords => {
             ldap.write(principal, &ldif::reset(&user, password)).await?
         }
@@ -45,7 +71,11 @@ pub async fn keys(tools: &Tools<'_>, directory: &Directory, trust: &str, account
     if is_unknown(&user) {
         return Err(Fault::UnknownPassword(user.name).into());
     }
-    Ok(Keytab::from_password(principal, password, user.key_version.ok_or(Fault::NoKeyVersion)?)?)
+    Ok(Keytab::from_password(
+        principal,
+        password,
+        user.key_version.ok_or(Fault::NoKeyVersion)?,
+    )?)
 }
 
 struct Ldap<'a> {
@@ -57,7 +87,14 @@ struct Ldap<'a> {
 impl Ldap<'_> {
     async fn find(&self, principal: &Principal) -> Result<Option<User>, Failure> {
         let mut search = self.command("ldapsearch");
-        search.args(["-LLL", "-o", "ldif-wrap=no", "-b", &self.directory.users, &ldif::filter(principal)]);
+        search.args([
+            "-LLL",
+            "-o",
+            "ldif-wrap=no",
+            "-b",
+            &self.directory.users,
+            &ldif::filter(principal),
+        ]);
         let found = self.tools.run(search.args(User::ATTRIBUTES)).await?;
         match found.status.success() {
             true => Ok(User::read(&String::from_utf8_lossy(&found.stdout))),
@@ -68,13 +105,23 @@ impl Ldap<'_> {
     /// Makes a change, and returns the user as it then is. Another replica may have been first, which is as good.
     async fn write(&self, principal: &Principal, change: &str) -> Result<User, Failure> {
         let file = MemoryFile::new(change.as_bytes())?;
-        let written = self.tools.run(self.command("ldapmodify").args(["-f", &file.path()])).await?;
+        let written = self
+            .tools
+            .run(self.command("ldapmodify").args(["-f", &file.path()]))
+            .await?;
         if written.status.success() {
             tracing::info!(%principal, "wrote a user and its password");
         }
         match (self.find(principal).await?, written.status.success()) {
             (Some(user), true) => Ok(user),
-            (Some(user), false) if user.stamp.as_ref().is_some_and(|stamp| ldif::sets(change, stamp)) => Ok(user),
+            (Some(user), false)
+                if user
+                    .stamp
+                    .as_ref()
+                    .is_some_and(|stamp| ldif::sets(change, stamp)) =>
+            {
+                Ok(user)
+            }
             (None, true) => Err(Fault::Invisible.into()),
             (_, false) => Err(Failure::refused(&written, WRITE_FIX)),
         }
@@ -82,9 +129,13 @@ impl Ldap<'_> {
 
     fn command(&self, program: &str) -> Command {
         let mut command = self.tools.command(program);
-        command.env("LDAPTLS_CACERT", self.trust.path()).env("LDAPTLS_REQCERT", "demand");
+        command
+            .env("LDAPTLS_CACERT", self.trust.path())
+            .env("LDAPTLS_REQCERT", "demand");
         // Over TLS, Active Directory refuses a second layer of protection, and may ask for channel binding.
-        command.env("LDAPSASL_CBINDING", "tls-endpoint").args(["-Q", "-N", "-Y", "GSSAPI", "-O", "maxssf=0"]);
+        command
+            .env("LDAPSASL_CBINDING", "tls-endpoint")
+            .args(["-Q", "-N", "-Y", "GSSAPI", "-O", "maxssf=0"]);
         command.args(["-H", &format!("ldaps://{}", self.directory.server)]);
         command
     }

@@ -46,7 +46,12 @@ struct Job<T, E> {
 impl<T: Send + Sync + 'static, E: Clone + Send + Sync + 'static> Jobs<T, E> {
     pub fn new(per_lane: usize) -> Self {
         let running = Arc::new(Semaphore::new(MOST_RUNNING));
-        Self { by_id: Mutex::default(), lanes: Mutex::default(), per_lane, running }
+        Self {
+            by_id: Mutex::default(),
+            lanes: Mutex::default(),
+            per_lane,
+            running,
+        }
     }
 
     /// The progress of job `id`. `work` is started only if there is neither such work nor a recent outcome.
@@ -63,7 +68,11 @@ impl<T: Send + Sync + 'static, E: Clone + Send + Sync + 'static> Jobs<T, E> {
                 job.asked = Instant::now();
                 return Ok(job.progress.clone());
             }
-            Some(job) => job.progress.borrow().as_ref().and_then(|outcome| outcome.as_ref().err().cloned()),
+            Some(job) => job
+                .progress
+                .borrow()
+                .as_ref()
+                .and_then(|outcome| outcome.as_ref().err().cloned()),
             None if is_full => return Err(TooMany),
             None => None,
         };
@@ -73,22 +82,38 @@ impl<T: Send + Sync + 'static, E: Clone + Send + Sync + 'static> Jobs<T, E> {
             let turn = (lane.acquire().await, running.acquire().await);
             let result = work.await;
             drop(turn);
-            let lasts = if result.is_ok() { RESULTS_LAST } else { RETRY_AFTER };
+            let lasts = if result.is_ok() {
+                RESULTS_LAST
+            } else {
+                RETRY_AFTER
+            };
             outcome.send_replace(Some(result));
             sleep(lasts).await;
         });
-        jobs.insert(id, Job { progress: progress.clone(), asked: Instant::now(), task: AbortOnDropHandle::new(task) });
+        jobs.insert(
+            id,
+            Job {
+                progress: progress.clone(),
+                asked: Instant::now(),
+                task: AbortOnDropHandle::new(task),
+            },
+        );
         Ok(progress)
     }
 
     pub fn forget_old(&self) {
-        self.by_id.lock().retain(|_, job| job.asked.elapsed() < ABANDONED_AFTER);
+        self.by_id
+            .lock()
+            .retain(|_, job| job.asked.elapsed() < ABANDONED_AFTER);
         self.lanes.lock().retain(|_, lane| lane.strong_count() > 0);
     }
 
     fn lane(&self, name: &str) -> Arc<Semaphore> {
         let mut lanes = self.lanes.lock();
-        let lane = lanes.get(name).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(self.per_lane)));
+        let lane = lanes
+            .get(name)
+            .and_then(Weak::upgrade)
+            .unwrap_or_else(|| Arc::new(Semaphore::new(self.per_lane)));
         lanes.insert(name.to_owned(), Arc::downgrade(&lane));
         lane
     }

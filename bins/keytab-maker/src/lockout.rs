@@ -22,20 +22,35 @@ struct Rejection {
 impl Rejections {
     /// What the KDC said, while this login is not to be tried.
     pub fn standing(&self, login: u64, now: Instant) -> Option<String> {
-        self.0.lock().get(&login).filter(|it| now < it.until).map(|it| it.said.clone())
+        self.0
+            .lock()
+            .get(&login)
+            .filter(|it| now < it.until)
+            .map(|it| it.said.clone())
     }
 
     /// Only a wrong key counts towards a lockout. A KDC that is down does not.
     pub fn note(&self, login: u64, said: &str, now: Instant) {
-        if !["Preauthentication failed", "Password incorrect"].iter().any(|words| said.contains(words))
+        if !["Preauthentication failed", "Password incorrect"]
+            .iter()
+            .any(|words| said.contains(words))
             || self.standing(login, now).is_some()
         {
             return;
         }
         let mut rejections = self.0.lock();
         rejections.retain(|_, it| now < it.until + LONGEST_PAUSE);
-        let pause = rejections.get(&login).map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last.pause * 2));
-        rejections.insert(login, Rejection { said: said.to_owned(), until: now + pause, pause });
+        let pause = rejections
+            .get(&login)
+            .map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last.pause * 2));
+        rejections.insert(
+            login,
+            Rejection {
+                said: said.to_owned(),
+                until: now + pause,
+                pause,
+            },
+        );
     }
 }
 
@@ -48,8 +63,14 @@ mod tests {
         let (rejections, now) = (Rejections(Mutex::default()), Instant::now());
         rejections.note(1, "kinit: Preauthentication failed", now);
         rejections.note(2, "kinit: Cannot contact any KDC", now);
-        assert_eq!([1, 2].map(|login| rejections.standing(login, now).is_some()), [true, false]);
+        assert_eq!(
+            [1, 2].map(|login| rejections.standing(login, now).is_some()),
+            [true, false]
+        );
         rejections.note(1, "kinit: Preauthentication failed", now + FIRST_PAUSE);
-        assert_eq!([2, 3].map(|pauses| rejections.standing(1, now + FIRST_PAUSE * pauses).is_some()), [true, false]);
+        assert_eq!(
+            [2, 3].map(|pauses| rejections.standing(1, now + FIRST_PAUSE * pauses).is_some()),
+            [true, false]
+        );
     }
 }

@@ -35,22 +35,40 @@ struct Flags {
 
 fn deadline(text: &str) -> anyhow::Result<Duration> {
     let time = duration::parse(text)?;
-    anyhow::ensure!((Duration::from_secs(1)..=duration::HOUR).contains(&time), "write a time from `1s` to `1h`");
+    anyhow::ensure!(
+        (Duration::from_secs(1)..=duration::HOUR).contains(&time),
+        "write a time from `1s` to `1h`"
+    );
     Ok(time)
 }
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+    keyrail_runtime::run(flags.server.clone(), async |server| {
+        serve(server, flags).await
+    })
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let bus = Bus::connect(Identity::KeytabMaker, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
-    let maker = Arc::new(Maker::new(&server, bus.clone(), flags.call_deadline, flags.calls_per_realm.into()));
+    let maker = Arc::new(Maker::new(
+        &server,
+        bus.clone(),
+        flags.call_deadline,
+        flags.calls_per_realm.into(),
+    ));
     let answering = maker.clone();
-    tokio::try_join!(bus.serve_sealed(&server.stop, move |question| answering.clone().answer(question)), async {
-        Ok(server.stop.run_until_cancelled(maker.forget_old_work()).await)
-    })?;
+    tokio::try_join!(
+        bus.serve_sealed(&server.stop, move |question| answering
+            .clone()
+            .answer(question)),
+        async {
+            Ok(server
+                .stop
+                .run_until_cancelled(maker.forget_old_work())
+                .await)
+        }
+    )?;
     Ok(())
 }

@@ -41,7 +41,12 @@ impl Maker {
             "Attempts to get a principal's keys, by outcome",
             Family::default(),
         );
-        Self { bus, deadline, jobs: Jobs::new(calls_per_realm), outcomes }
+        Self {
+            bus,
+            deadline,
+            jobs: Jobs::new(calls_per_realm),
+            outcomes,
+        }
     }
 
     pub async fn answer(self: Arc<Self>, question: MakeKeytab) -> Resolution<Keytab> {
@@ -55,39 +60,85 @@ impl Maker {
         }
     }
 
-    async fn gather(&self, MakeKeytab { pass, access, accounts }: MakeKeytab) -> Result<Keytab, Notice> {
-        if !self.bus.accepts(&pass).map_err(|error| Notice::new(UNAVAILABLE, error))? {
-            let cause =
-                "the keytab-maker does not know the issuer's pass; this passes once both have the current bus Secrets";
+    async fn gather(
+        &self,
+        MakeKeytab {
+            pass,
+            access,
+            accounts,
+        }: MakeKeytab,
+    ) -> Result<Keytab, Notice> {
+        if !self
+            .bus
+            .accepts(&pass)
+            .map_err(|error| Notice::new(UNAVAILABLE, error))?
+        {
+            let cause = "the keytab-maker does not know the issuer's pass; this passes once both have the current bus Secrets";
             return Err(Notice::new(UNAVAILABLE, cause));
         }
-        let (lane, access) = (format!("{} {:?}", access.realm, access.kdcs), Arc::new(access));
+        let (lane, access) = (
+            format!("{} {:?}", access.realm, access.kdcs),
+            Arc::new(access),
+        );
         // Keys go only to a question with the very credentials that fetched them.
         let credentials = fingerprint(&*access)?;
         let start = |account: &Account| {
             let id = credentials.clone() + &fingerprint(account)?;
-            self.jobs.resume(id, &lane, self.fetch(access.clone(), account.clone())).map_err(|TooMany| {
-                Notice::new(IN_PROGRESS, "waiting for the keytab-maker, which has too many principals in hand")
-            })
+            self.jobs
+                .resume(id, &lane, self.fetch(access.clone(), account.clone()))
+                .map_err(|TooMany| {
+                    Notice::new(
+                        IN_PROGRESS,
+                        "waiting for the keytab-maker, which has too many principals in hand",
+                    )
+                })
         };
         let mut progress = accounts.iter().map(start).collect::<Result<Vec<_>, _>>()?;
-        let all_ended = join_all(progress.iter_mut().map(async |it| drop(it.wait_for(Option::is_some).await)));
+        let all_ended = join_all(
+            progress
+                .iter_mut()
+                .map(async |it| drop(it.wait_for(Option::is_some).await)),
+        );
         let _ = timeout(BRIEF_WAIT, all_ended).await;
-        let outcomes: Vec<_> = progress.iter().map(|progress| progress.borrow().clone()).collect();
+        let outcomes: Vec<_> = progress
+            .iter()
+            .map(|progress| progress.borrow().clone())
+            .collect();
         let is_complete = outcomes.iter().all(Option::is_some);
-        let keytab = outcomes.into_iter().flatten().collect::<Result<Keytab, _>>()?;
-        let waiting = || Notice::new(IN_PROGRESS, format_args!("waiting for keys from realm {}", access.realm));
+        let keytab = outcomes
+            .into_iter()
+            .flatten()
+            .collect::<Result<Keytab, _>>()?;
+        let waiting = || {
+            Notice::new(
+                IN_PROGRESS,
+                format_args!("waiting for keys from realm {}", access.realm),
+            )
+        };
         is_complete.then_some(keytab).ok_or_else(waiting)
     }
 
-    fn fetch(&self, access: Arc<Access>, account: Account) -> impl Future<Output = Result<Keytab, Notice>> + use<> {
+    fn fetch(
+        &self,
+        access: Arc<Access>,
+        account: Account,
+    ) -> impl Future<Output = Result<Keytab, Notice>> + use<> {
         let (deadline, outcomes) = (self.deadline, self.outcomes.clone());
         async move {
-            let (principal, fetched) = (&account.principal, keys(&access, &account, deadline).await);
-            outcomes.get_or_create(&[("outcome", if fetched.is_ok() { "fetched" } else { "failed" })]).inc();
+            let (principal, fetched) =
+                (&account.principal, keys(&access, &account, deadline).await);
+            outcomes
+                .get_or_create(&[(
+                    "outcome",
+                    if fetched.is_ok() { "fetched" } else { "failed" },
+                )])
+                .inc();
             fetched.map_err(|cause| {
                 tracing::warn!(%principal, %cause, "cannot get keys");
-                Notice::new("KerberosFailed", format_args!("cannot get the keys of {principal}: {cause}"))
+                Notice::new(
+                    "KerberosFailed",
+                    format_args!("cannot get the keys of {principal}: {cause}"),
+                )
             })
         }
     }
@@ -102,6 +153,8 @@ async fn keys(access: &Access, account: &Account, deadline: Duration) -> Result<
     let tools = Tools::new(access, deadline)?;
     match &access.database {
         Database::Mit { kadmin } => kadmin::keys(&tools, kadmin, &account.principal).await,
-        Database::ActiveDirectory { directory, trust } => directory::keys(&tools, directory, trust, account).await,
+        Database::ActiveDirectory { directory, trust } => {
+            directory::keys(&tools, directory, trust, account).await
+        }
     }
 }

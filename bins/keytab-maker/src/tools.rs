@@ -45,9 +45,19 @@ pub enum Failure {
 impl Failure {
     /// The tools name principals and servers in their complaints, and never keys.
     pub fn refused(output: &Output, fix: &'static str) -> Self {
-        let words: Vec<_> = String::from_utf8_lossy(&output.stderr).split_whitespace().map(str::to_owned).collect();
-        let said = if words.is_empty() { format!("a tool ended with {}", output.status) } else { words.join(" ") };
-        Self::Refused { said: said.chars().take(LONGEST_COMPLAINT).collect(), fix }
+        let words: Vec<_> = String::from_utf8_lossy(&output.stderr)
+            .split_whitespace()
+            .map(str::to_owned)
+            .collect();
+        let said = if words.is_empty() {
+            format!("a tool ended with {}", output.status)
+        } else {
+            words.join(" ")
+        };
+        Self::Refused {
+            said: said.chars().take(LONGEST_COMPLAINT).collect(),
+            fix,
+        }
     }
 }
 
@@ -76,14 +86,29 @@ pub struct Tools<'a> {
 
 impl<'a> Tools<'a> {
     pub fn new(access: &'a Access, deadline: Duration) -> io::Result<Self> {
-        let config = MemoryFile::new(Config::new(&access.realm, &access.kdcs, None, &[]).to_string().as_bytes())?;
-        Ok(Self { access, admin_keytab: MemoryFile::new(&access.admin_keytab.to_bytes())?, config, deadline })
+        let config = MemoryFile::new(
+            Config::new(&access.realm, &access.kdcs, None, &[])
+                .to_string()
+                .as_bytes(),
+        )?;
+        Ok(Self {
+            access,
+            admin_keytab: MemoryFile::new(&access.admin_keytab.to_bytes())?,
+            config,
+            deadline,
+        })
     }
 
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.env("KRB5_CONFIG", self.config.path()).env("KRB5CCNAME", "MEMORY:").env("LC_ALL", "C");
-        command.env("KRB5_CLIENT_KTNAME", format!("FILE:{}", self.admin_keytab.path()));
+        command
+            .env("KRB5_CONFIG", self.config.path())
+            .env("KRB5CCNAME", "MEMORY:")
+            .env("LC_ALL", "C");
+        command.env(
+            "KRB5_CLIENT_KTNAME",
+            format!("FILE:{}", self.admin_keytab.path()),
+        );
         command.stdin(Stdio::null()).kill_on_drop(true);
         command
     }
@@ -91,7 +116,10 @@ impl<'a> Tools<'a> {
     /// Runs `command` to its end, whatever its status, or kills it at the deadline.
     pub async fn run(&self, command: &mut Command) -> Result<Output, Failure> {
         if let Some(said) = REJECTIONS.standing(self.login(), Instant::now()) {
-            return Err(Failure::Refused { said, fix: LOGIN_FIX });
+            return Err(Failure::Refused {
+                said,
+                fix: LOGIN_FIX,
+            });
         }
         let program = command.as_std().get_program().display().to_string();
         match timeout(self.deadline, command.output()).await {
@@ -101,14 +129,21 @@ impl<'a> Tools<'a> {
     }
 
     fn login(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::new()
-            .hash_one((self.access.admin.to_string(), &*self.access.admin_keytab.to_bytes()))
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((
+            self.access.admin.to_string(),
+            &*self.access.admin_keytab.to_bytes(),
+        ))
     }
 
     /// Blames the login if that is what fails. kadmin and LDAP hide its cause behind their own.
     pub async fn blame(&self, output: &Output, fix: &'static str) -> Failure {
         let mut kinit = self.command("kinit");
-        kinit.args(["-k", "-t", &self.admin_keytab.path(), &self.access.admin.to_string()]);
+        kinit.args([
+            "-k",
+            "-t",
+            &self.admin_keytab.path(),
+            &self.access.admin.to_string(),
+        ]);
         match self.run(&mut kinit).await {
             Ok(login) if !login.status.success() => {
                 let failure = Failure::refused(&login, LOGIN_FIX);
@@ -133,13 +168,37 @@ mod tests {
     #[tokio::test]
     async fn a_tool_reads_its_files_and_is_given_up_on_at_the_deadline() {
         let (realm, kadmin) = ("R".parse().unwrap(), "kdc.invalid".parse().unwrap());
-        let (admin, database) = (Principal::typed("a", &realm).unwrap(), Database::Mit { kadmin });
-        let access = Access { realm, kdcs: Vec::new(), admin, admin_keytab: Keytab::default(), database };
+        let (admin, database) = (
+            Principal::typed("a", &realm).unwrap(),
+            Database::Mit { kadmin },
+        );
+        let access = Access {
+            realm,
+            kdcs: Vec::new(),
+            admin,
+            admin_keytab: Keytab::default(),
+            database,
+        };
         let tools = Tools::new(&access, Duration::from_secs(600)).unwrap();
-        assert_eq!(tools.run(tools.command("cat").arg(tools.admin_keytab.path())).await.unwrap().stdout, [5, 2]);
+        assert_eq!(
+            tools
+                .run(tools.command("cat").arg(tools.admin_keytab.path()))
+                .await
+                .unwrap()
+                .stdout,
+            [5, 2]
+        );
 
         tokio::time::pause();
-        let failure = tools.run(tools.command("sleep").arg("infinity")).await.unwrap_err();
-        assert!(failure.to_string().starts_with("sleep got no answer in 10m"), "{failure}");
+        let failure = tools
+            .run(tools.command("sleep").arg("infinity"))
+            .await
+            .unwrap_err();
+        assert!(
+            failure
+                .to_string()
+                .starts_with("sleep got no answer in 10m"),
+            "{failure}"
+        );
     }
 }

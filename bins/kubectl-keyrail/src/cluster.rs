@@ -59,28 +59,56 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + fmt::Debug> Kind
 impl Cluster {
     pub async fn connect(flags: KubeFlags) -> Result<Self> {
         let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let options = KubeConfigOptions { context: flags.context, cluster: flags.cluster, user: flags.user };
-        let file = flags.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let options = KubeConfigOptions {
+            context: flags.context,
+            cluster: flags.cluster,
+            user: flags.user,
+        };
+        let file = flags
+            .kubeconfig
+            .as_ref()
+            .map_or_else(Kubeconfig::read, Kubeconfig::read_from);
         let mut config = match (file, Config::incluster()) {
             (Err(_), Ok(inside)) if flags.kubeconfig.is_none() => inside,
             (file, _) => {
-                Config::from_custom_kubeconfig(file.context("cannot read a kubeconfig: set --kubeconfig")?, &options)
-                    .await?
+                Config::from_custom_kubeconfig(
+                    file.context("cannot read a kubeconfig: set --kubeconfig")?,
+                    &options,
+                )
+                .await?
             }
         };
         config.auth_info.impersonate = flags.as_user.or(config.auth_info.impersonate);
-        config.auth_info.impersonate_groups.get_or_insert_default().extend(flags.as_group);
+        config
+            .auth_info
+            .impersonate_groups
+            .get_or_insert_default()
+            .extend(flags.as_group);
         // A 503 is an answer here: it is how a Pod says why it is not ready.
         config.default_retry = false;
-        let namespace = flags.namespace.map_or_else(|| config.default_namespace.clone(), |name| name.to_string());
+        let namespace = flags
+            .namespace
+            .map_or_else(|| config.default_namespace.clone(), |name| name.to_string());
         // To kubectl, zero means no limit.
-        let patience = Some(flags.request_timeout).filter(|time| !time.is_zero()).unwrap_or(duration::DAY);
-        Ok(Self { client: config.try_into()?, namespace, system: flags.keyrail_namespace.to_string(), patience })
+        let patience = Some(flags.request_timeout)
+            .filter(|time| !time.is_zero())
+            .unwrap_or(duration::DAY);
+        Ok(Self {
+            client: config.try_into()?,
+            namespace,
+            system: flags.keyrail_namespace.to_string(),
+            patience,
+        })
     }
 
-    pub async fn call<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
+    pub async fn call<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, CallError> {
         let answer = tokio::time::timeout(self.patience, request).await;
-        Ok(answer.map_err(|_| CallError::Unreachable("no answer within --request-timeout".to_owned()))??)
+        Ok(answer.map_err(|_| {
+            CallError::Unreachable("no answer within --request-timeout".to_owned())
+        })??)
     }
 
     pub fn all<K: Kind>(&self) -> Api<K> {
@@ -99,20 +127,37 @@ impl Cluster {
         }
     }
 
-    pub async fn list<K: Kind>(&self, api: Api<K>, params: ListParams) -> Result<Vec<K>, CallError> {
+    pub async fn list<K: Kind>(
+        &self,
+        api: Api<K>,
+        params: ListParams,
+    ) -> Result<Vec<K>, CallError> {
         Ok(self.call(api.list(&params)).await?.items)
     }
 
     pub async fn pod(&self, name: &ObjectName) -> Result<Pod> {
-        let pod = self.get(self.within(&self.namespace), name.as_str()).await?;
-        pod.with_context(|| format!("there is no Pod {name} in namespace {}: check -n", self.namespace))
+        let pod = self
+            .get(self.within(&self.namespace), name.as_str())
+            .await?;
+        pod.with_context(|| {
+            format!(
+                "there is no Pod {name} in namespace {}: check -n",
+                self.namespace
+            )
+        })
     }
 
-    pub async fn pods_of(&self, component: &str, node: Option<&str>) -> Result<Vec<Pod>, CallError> {
+    pub async fn pods_of(
+        &self,
+        component: &str,
+        node: Option<&str>,
+    ) -> Result<Vec<Pod>, CallError> {
         let params = ListParams::default().labels(&format!("app.kubernetes.io/name={component}"));
         self.list(
             self.within(&self.system),
-            node.map_or(params.clone(), |node| params.fields(&format!("spec.nodeName={node}"))),
+            node.map_or(params.clone(), |node| {
+                params.fields(&format!("spec.nodeName={node}"))
+            }),
         )
         .await
     }
@@ -121,9 +166,14 @@ impl Cluster {
     pub async fn page(&self, pod: &Pod, path: &str) -> Result<String, CallError> {
         let pods = Request::new(format!("/api/v1/namespaces/{}/pods", self.system));
         let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-        let port =
-            containers.flat_map(|it| it.ports.iter().flatten()).find(|port| port.name.as_deref() == Some("admin"));
-        let pod = format!("{}:{}", pod.name_any(), port.map_or(8080, |port| port.container_port));
+        let port = containers
+            .flat_map(|it| it.ports.iter().flatten())
+            .find(|port| port.name.as_deref() == Some("admin"));
+        let pod = format!(
+            "{}:{}",
+            pod.name_any(),
+            port.map_or(8080, |port| port.container_port)
+        );
         let request = pods
             .get_subresource(&format!("proxy/{path}"), &pod)
             .map_err(|error| CallError::Unreachable(error.to_string()))?;
@@ -136,12 +186,22 @@ impl Cluster {
 
 /// The status and message of a Pod's condition.
 pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<(bool, &'a str)> {
-    let condition = pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)?;
-    Some((condition.status == "True", condition.message.as_deref().unwrap_or_default()))
+    let condition = pod
+        .status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == kind)?;
+    Some((
+        condition.status == "True",
+        condition.message.as_deref().unwrap_or_default(),
+    ))
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
-    pod.metadata.deletion_timestamp.is_none() && condition(pod, "Ready").is_some_and(|(is_true, _)| is_true)
+    pod.metadata.deletion_timestamp.is_none()
+        && condition(pod, "Ready").is_some_and(|(is_true, _)| is_true)
 }
 
 pub fn node_of(pod: &Pod) -> Option<&str> {

@@ -21,15 +21,32 @@ pub struct Diagnosis {
 
 impl Report for Diagnosis {
     fn text(&self) -> String {
-        let list = |items: &[String]| if items.is_empty() { "-".to_owned() } else { items.join(",") };
-        let row =
-            |node: &nodes::Row| vec![node.name.clone(), list(&node.drivers), list(&node.providers), list(&node.taints)];
-        let nodes = output::table(&["NODE", "DRIVERS", "PROVIDERS", "TAINTS"], self.nodes.iter().map(row).collect());
+        let list = |items: &[String]| {
+            if items.is_empty() {
+                "-".to_owned()
+            } else {
+                items.join(",")
+            }
+        };
+        let row = |node: &nodes::Row| {
+            vec![
+                node.name.clone(),
+                list(&node.drivers),
+                list(&node.providers),
+                list(&node.taints),
+            ]
+        };
+        let nodes = output::table(
+            &["NODE", "DRIVERS", "PROVIDERS", "TAINTS"],
+            self.nodes.iter().map(row).collect(),
+        );
         format!("{}\n{nodes}", output::findings("CHECK", &self.checks))
     }
 
     fn is_well(&self) -> bool {
-        self.checks.iter().all(|check| matches!(check.state, State::Ok | State::Waiting | State::Warning))
+        self.checks
+            .iter()
+            .all(|check| matches!(check.state, State::Ok | State::Waiting | State::Warning))
     }
 }
 
@@ -44,7 +61,10 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         trust::classes(cluster),
         nodes::survey(cluster),
     );
-    let (rows, drivers) = nodes.map_or_else(|error| (Vec::new(), Err(error)), |(rows, faults)| (rows, Ok(faults)));
+    let (rows, drivers) = nodes.map_or_else(
+        |error| (Vec::new(), Err(error)),
+        |(rows, faults)| (rows, Ok(faults)),
+    );
     let looked = [
         ("components", workloads),
         ("bus", bus),
@@ -53,8 +73,11 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         ("classes", classes),
         ("nodes", drivers),
     ];
-    let checks = looked
-        .into_iter()
-        .flat_map(|(name, found)| found.unwrap_or_else(|error| vec![Finding::or_unknown(name, Err(error))]));
-    Ok(Diagnosis { checks: checks.collect(), nodes: rows })
+    let checks = looked.into_iter().flat_map(|(name, found)| {
+        found.unwrap_or_else(|error| vec![Finding::or_unknown(name, Err(error))])
+    });
+    Ok(Diagnosis {
+        checks: checks.collect(),
+        nodes: rows,
+    })
 }

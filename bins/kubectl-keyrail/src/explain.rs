@@ -61,8 +61,15 @@ struct Path {
 impl Path {
     fn new(of: String, since: Option<Timestamp>, steps: Vec<Finding>) -> Self {
         let first = |state| steps.iter().find(|step| step.state == state);
-        let stands_at = first(State::Stuck).or(first(State::Waiting)).map(|step| step.subject.clone());
-        Self { of, since: since.filter(|_| stands_at.is_some()), stands_at, steps }
+        let stands_at = first(State::Stuck)
+            .or(first(State::Waiting))
+            .map(|step| step.subject.clone());
+        Self {
+            of,
+            since: since.filter(|_| stands_at.is_some()),
+            stands_at,
+            steps,
+        }
     }
 }
 
@@ -70,13 +77,23 @@ impl Report for Explanation {
     fn text(&self) -> String {
         let path = |path: &Path| {
             let waited = path.since.map(|since| {
-                format!(", for {}", output::roughly(since.duration_until(Timestamp::now()).unsigned_abs()))
+                format!(
+                    ", for {}",
+                    output::roughly(since.duration_until(Timestamp::now()).unsigned_abs())
+                )
             });
             let standing = path
                 .stands_at
                 .as_ref()
-                .map_or("is in order".to_owned(), |step| format!("stands at {step}{}", waited.unwrap_or_default()));
-            format!("{}: {} {standing}\n{}", self.subject, path.of, output::findings("STEP", &path.steps))
+                .map_or("is in order".to_owned(), |step| {
+                    format!("stands at {step}{}", waited.unwrap_or_default())
+                });
+            format!(
+                "{}: {} {standing}\n{}",
+                self.subject,
+                path.of,
+                output::findings("STEP", &path.steps)
+            )
         };
         self.paths.iter().map(path).collect::<Vec<_>>().join("\n")
     }
@@ -90,7 +107,10 @@ pub async fn explain(cluster: &Cluster, subject: Subject) -> Result<Explanation>
     match subject {
         Subject::Pod(name) => {
             let pod = cluster.pod(&name).await?;
-            Ok(Explanation { subject: format!("Pod {}/{name}", cluster.namespace), paths: paths(cluster, &pod).await? })
+            Ok(Explanation {
+                subject: format!("Pod {}/{name}", cluster.namespace),
+                paths: paths(cluster, &pod).await?,
+            })
         }
         Subject::Namespace(name) => Ok(Explanation {
             subject: format!("Namespace {name}"),
@@ -101,16 +121,31 @@ pub async fn explain(cluster: &Cluster, subject: Subject) -> Result<Explanation>
 
 async fn paths(cluster: &Cluster, pod: &Pod) -> Result<Vec<Path>> {
     if let Some(deleted) = namespace::deleted_at(&pod.metadata) {
-        return Ok(vec![Path::new("its deletion".to_owned(), Some(deleted), vec![namespace::pod(cluster, pod).await])]);
+        return Ok(vec![Path::new(
+            "its deletion".to_owned(),
+            Some(deleted),
+            vec![namespace::pod(cluster, pod).await],
+        )]);
     }
-    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let scheduled = conditions.filter(|it| it.type_ == "PodScheduled").find_map(|it| it.last_transition_time.clone());
+    let conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let scheduled = conditions
+        .filter(|it| it.type_ == "PodScheduled")
+        .find_map(|it| it.last_transition_time.clone());
     let since = scheduled.or(pod.creation_timestamp()).map(|time| time.0);
     let gate = Finding::or_unknown("gate", steps::gate(cluster, pod).await);
     let mut paths = Vec::new();
     let facts = serde_json::from_value::<PodView>(serde_json::to_value(pod)?)?.facts();
-    for (facts, volume) in facts.iter().flat_map(|facts| facts.volumes.iter().map(move |volume| (facts, volume))) {
-        let steps = [gate.clone()].into_iter().chain(volume_steps(cluster, pod, facts, volume).await).collect();
+    for (facts, volume) in facts
+        .iter()
+        .flat_map(|facts| facts.volumes.iter().map(move |volume| (facts, volume)))
+    {
+        let steps = [gate.clone()]
+            .into_iter()
+            .chain(volume_steps(cluster, pod, facts, volume).await)
+            .collect();
         paths.push(Path::new(format!("volume {}", volume.name), since, steps));
     }
     for (name, csi) in pod
@@ -130,17 +165,27 @@ async fn paths(cluster: &Cluster, pod: &Pod) -> Result<Vec<Path>> {
         }
     }
     if paths.is_empty() {
-        paths.push(Path::new("with no Keyrail volume, it".to_owned(), since, vec![gate]));
+        paths.push(Path::new(
+            "with no Keyrail volume, it".to_owned(),
+            since,
+            vec![gate],
+        ));
     }
     Ok(paths)
 }
 
-async fn volume_steps(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVolume) -> Vec<Finding> {
+async fn volume_steps(
+    cluster: &Cluster,
+    pod: &Pod,
+    facts: &PodFacts,
+    volume: &PodVolume,
+) -> Vec<Finding> {
     let options = match facts.options(volume) {
         Ok(options) => options,
         Err(faults) => return vec![Finding::stuck("options", faults, steps::edit(pod))],
     };
-    let is_mounted = condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true);
+    let is_mounted =
+        condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true);
     let (claim, node, bus, listener, class) = tokio::join!(
         steps::claim(cluster, pod, facts, volume),
         node::step(cluster, pod, DRIVER),
@@ -148,13 +193,24 @@ async fn volume_steps(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &P
         steps::listener(cluster, facts, &options),
         class::step(cluster, pod, facts, &options),
     );
-    let looked = [("claim", claim), ("node", Ok(node)), ("bus", bus), ("listener", listener), ("class", class)];
+    let looked = [
+        ("claim", claim),
+        ("node", Ok(node)),
+        ("bus", bus),
+        ("listener", listener),
+        ("class", class),
+    ];
     let step = |(name, looked)| match Finding::or_unknown(name, looked) {
         // It has its files, and would miss this only at its next renewal.
-        step if is_mounted && step.state == State::Stuck && name != "claim" => {
-            Finding { state: State::Warning, ..step }
-        }
+        step if is_mounted && step.state == State::Stuck && name != "claim" => Finding {
+            state: State::Warning,
+            ..step
+        },
         step => step,
     };
-    looked.into_iter().map(step).chain([steps::files(pod)]).collect()
+    looked
+        .into_iter()
+        .map(step)
+        .chain([steps::files(pod)])
+        .collect()
 }

@@ -23,12 +23,21 @@ impl Report for Inspection {
         let row = |it: &VolumeSummary| {
             let certificate = it.certificate.as_ref();
             let next = match it.renewal {
-                Renewal::Restart if it.restart_at.is_some() => format!("restart {}", when(it.restart_at)),
+                Renewal::Restart if it.restart_at.is_some() => {
+                    format!("restart {}", when(it.restart_at))
+                }
                 _ => when(it.renew_at),
             };
-            let (issuer, names) =
-                certificate.map_or(("-".to_owned(), "-".to_owned()), |it| (it.issuer.clone(), it.names.join(",")));
-            vec![it.volume.clone(), issuer, when(certificate.map(|it| it.expires_at)), next, names]
+            let (issuer, names) = certificate.map_or(("-".to_owned(), "-".to_owned()), |it| {
+                (it.issuer.clone(), it.names.join(","))
+            });
+            vec![
+                it.volume.clone(),
+                issuer,
+                when(certificate.map(|it| it.expires_at)),
+                next,
+                names,
+            ]
         };
         match self.volumes.as_slice() {
             [] => {
@@ -43,21 +52,38 @@ impl Report for Inspection {
 
     fn is_well(&self) -> bool {
         !self.volumes.is_empty()
-            && self.volumes.iter().filter_map(|it| it.certificate.as_ref()).all(|it| it.expires_at > Timestamp::now())
+            && self
+                .volumes
+                .iter()
+                .filter_map(|it| it.certificate.as_ref())
+                .all(|it| it.expires_at > Timestamp::now())
     }
 }
 
 pub async fn inspect(cluster: &Cluster, name: &ObjectName) -> Result<Inspection> {
     let pod = cluster.pod(name).await?;
-    let node =
-        node_of(&pod).with_context(|| format!("Pod {name} is on no node yet: try `kubectl keyrail explain {name}`"))?;
+    let node = node_of(&pod).with_context(|| {
+        format!("Pod {name} is on no node yet: try `kubectl keyrail explain {name}`")
+    })?;
     let drivers = cluster.pods_of("csi-node", Some(node)).await?;
     let driver = drivers
         .iter()
         .find(|pod| is_ready(pod))
         .with_context(|| format!("no csi-node is ready on {node}: try `kubectl keyrail doctor`"))?;
-    let page = cluster.page(driver, &format!("volumes/{}", pod.uid().unwrap_or_default())).await;
-    let page =
-        page.with_context(|| format!("cannot ask csi-node, which needs `get` on pods/proxy in {}", cluster.system))?;
-    Ok(Inspection { volumes: serde_json::from_str(&page).with_context(|| format!("csi-node did not answer: {page}"))? })
+    let page = cluster
+        .page(
+            driver,
+            &format!("volumes/{}", pod.uid().unwrap_or_default()),
+        )
+        .await;
+    let page = page.with_context(|| {
+        format!(
+            "cannot ask csi-node, which needs `get` on pods/proxy in {}",
+            cluster.system
+        )
+    })?;
+    Ok(Inspection {
+        volumes: serde_json::from_str(&page)
+            .with_context(|| format!("csi-node did not answer: {page}"))?,
+    })
 }

@@ -30,7 +30,13 @@ struct Flags {
     command: Command,
 
     /// For people or for scripts
-    #[arg(short, long, global = true, default_value = "table", ignore_case = true)]
+    #[arg(
+        short,
+        long,
+        global = true,
+        default_value = "table",
+        ignore_case = true
+    )]
     output: Format,
 
     #[command(flatten)]
@@ -84,17 +90,32 @@ async fn main() -> ExitCode {
     }
 }
 
-async fn run(Flags { command, output, kube }: Flags) -> Result<bool> {
+async fn run(
+    Flags {
+        command,
+        output,
+        kube,
+    }: Flags,
+) -> Result<bool> {
     let cluster = Cluster::connect(kube);
     match command {
-        Command::Explain { subject } => output.print(&explain::explain(&cluster.await?, subject).await?),
+        Command::Explain { subject } => {
+            output.print(&explain::explain(&cluster.await?, subject).await?)
+        }
         Command::Doctor => output.print(&doctor::examine(&cluster.await?).await?),
         Command::Inspect { pod } => output.print(&inspect::inspect(&cluster.await?, &pod).await?),
-        Command::RotateCa { class, within, no_wait } => {
-            rotate::rotate(&cluster.await?, &class, within, !no_wait, output).await
-        }
+        Command::RotateCa {
+            class,
+            within,
+            no_wait,
+        } => rotate::rotate(&cluster.await?, &class, within, !no_wait, output).await,
         Command::Completion { shell } => {
-            clap_complete::generate(shell, &mut Flags::command(), "kubectl-keyrail", &mut std::io::stdout());
+            clap_complete::generate(
+                shell,
+                &mut Flags::command(),
+                "kubectl-keyrail",
+                &mut std::io::stdout(),
+            );
             Ok(true)
         }
     }

@@ -21,7 +21,11 @@ pub trait Report: Serialize {
 impl Format {
     /// Colour is dropped for a pipe, and with `NO_COLOR`.
     pub fn print(self, report: &impl Report) -> anyhow::Result<bool> {
-        let text = if self == Self::Json { serde_json::to_string_pretty(report)? + "\n" } else { report.text() };
+        let text = if self == Self::Json {
+            serde_json::to_string_pretty(report)? + "\n"
+        } else {
+            report.text()
+        };
         match anstream::stdout().write_all(text.as_bytes()) {
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(report.is_well()),
@@ -53,39 +57,76 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(subject: impl ToString, state: State, detail: impl ToString) -> Self {
-        Self { subject: subject.to_string(), state, detail: detail.to_string(), fix: None }
+        Self {
+            subject: subject.to_string(),
+            state,
+            detail: detail.to_string(),
+            fix: None,
+        }
     }
 
     pub fn stuck(subject: impl ToString, detail: impl ToString, fix: impl ToString) -> Self {
-        Self { fix: Some(fix.to_string()), ..Self::new(subject, State::Stuck, detail) }
+        Self {
+            fix: Some(fix.to_string()),
+            ..Self::new(subject, State::Stuck, detail)
+        }
     }
 
     /// What could not be read is never taken for missing.
     pub fn or_unknown(subject: &str, looked: Result<Self, impl std::fmt::Display>) -> Self {
-        looked.unwrap_or_else(|error| Self::new(subject, State::Unknown, format_args!("cannot be checked: {error}")))
+        looked.unwrap_or_else(|error| {
+            Self::new(
+                subject,
+                State::Unknown,
+                format_args!("cannot be checked: {error}"),
+            )
+        })
     }
 }
 
 pub fn findings(title: &str, findings: &[Finding]) -> String {
     let row = |it: &Finding| {
-        let fix = it.fix.iter().map(|fix| vec![String::new(), String::new(), format!("$ {fix}")]);
-        [vec![it.subject.clone(), format!("{:?}", it.state).to_lowercase(), it.detail.clone()]]
-            .into_iter()
-            .chain(fix)
-            .collect::<Vec<_>>()
+        let fix = it
+            .fix
+            .iter()
+            .map(|fix| vec![String::new(), String::new(), format!("$ {fix}")]);
+        [vec![
+            it.subject.clone(),
+            format!("{:?}", it.state).to_lowercase(),
+            it.detail.clone(),
+        ]]
+        .into_iter()
+        .chain(fix)
+        .collect::<Vec<_>>()
     };
-    table(&[title, "STATE", "DETAIL"], findings.iter().flat_map(row).collect())
+    table(
+        &[title, "STATE", "DETAIL"],
+        findings.iter().flat_map(row).collect(),
+    )
 }
 
 pub fn table(titles: &[&str], mut rows: Vec<Vec<String>>) -> String {
     rows.insert(0, titles.iter().map(ToString::to_string).collect());
     // Cells hold what others wrote into objects, which must not steer the terminal.
-    rows.iter_mut().flatten().for_each(|cell| *cell = cell.replace(char::is_control, " "));
+    rows.iter_mut()
+        .flatten()
+        .for_each(|cell| *cell = cell.replace(char::is_control, " "));
     let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap_or(0)
     };
-    let widths: Vec<_> =
-        (0..titles.len()).map(|column| if column + 1 < titles.len() { width(column) + 3 } else { 0 }).collect();
+    let widths: Vec<_> = (0..titles.len())
+        .map(|column| {
+            if column + 1 < titles.len() {
+                width(column) + 3
+            } else {
+                0
+            }
+        })
+        .collect();
     let line = |(number, row): (usize, &Vec<String>)| {
         let cell = |(cell, width): (&String, &usize)| {
             let style = match cell.as_str() {

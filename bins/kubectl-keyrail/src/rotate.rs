@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use keyrail_api::secret_class::{Backend, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, RotationStatus, SecretClass};
+use keyrail_api::secret_class::{
+    Backend, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, RotationStatus, SecretClass,
+};
 use keyrail_volume::{ObjectName, duration::Spelled};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
@@ -42,30 +44,47 @@ pub async fn rotate(
     };
     let class = fetch().await?;
     let is_generated = matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
-    ensure!(is_generated, "SecretClass {name} has no generated CA: add a successor to a supplied CA's Secret yourself");
+    ensure!(
+        is_generated,
+        "SecretClass {name} has no generated CA: add a successor to a supplied CA's Secret yourself"
+    );
     let is_under_way = |it: &RotationStatus| {
-        matches!(it.phase, RotationPhase::Requested | RotationPhase::Publishing | RotationPhase::Replacing)
+        matches!(
+            it.phase,
+            RotationPhase::Requested | RotationPhase::Publishing | RotationPhase::Replacing
+        )
     };
     // To run this again after Ctrl-C must not start a second rotation.
-    let request =
-        match class.status.and_then(|status| status.rotation).filter(|it| is_under_way(it) && within.is_none()) {
-            Some(under_way) => under_way.request,
-            None => {
-                let request = jiff::Timestamp::now().to_string();
-                let annotations =
-                    json!({ROTATE_CA: request, ROTATE_CA_WITHIN: within.map(|time| Spelled(time).to_string())});
-                let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
-                cluster
-                    .call(cluster.all::<SecretClass>().patch_metadata(name.as_str(), &PatchParams::default(), &patch))
-                    .await?;
-                request
-            }
-        };
+    let request = match class
+        .status
+        .and_then(|status| status.rotation)
+        .filter(|it| is_under_way(it) && within.is_none())
+    {
+        Some(under_way) => under_way.request,
+        None => {
+            let request = jiff::Timestamp::now().to_string();
+            let annotations = json!({ROTATE_CA: request, ROTATE_CA_WITHIN: within.map(|time| Spelled(time).to_string())});
+            let patch = Patch::Merge(json!({"metadata": {"annotations": annotations}}));
+            cluster
+                .call(cluster.all::<SecretClass>().patch_metadata(
+                    name.as_str(),
+                    &PatchParams::default(),
+                    &patch,
+                ))
+                .await?;
+            request
+        }
+    };
     let (asked, mut shown) = (Instant::now(), None);
     loop {
         let class = fetch().await?;
         ensure!(
-            class.metadata.annotations.unwrap_or_default().get(ROTATE_CA) == Some(&request),
+            class
+                .metadata
+                .annotations
+                .unwrap_or_default()
+                .get(ROTATE_CA)
+                == Some(&request),
             "someone has asked for another rotation"
         );
         match class

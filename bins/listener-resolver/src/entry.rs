@@ -19,7 +19,9 @@ pub enum Entry {
 pub enum Fault {
     #[error("has no addresses for {0} yet: check listener-operator and the Listener's status")]
     NotYet(ObjectName),
-    #[error("has an address for {0} that is not a valid IP address or host name: check the Listener's status")]
+    #[error(
+        "has an address for {0} that is not a valid IP address or host name: check the Listener's status"
+    )]
     BadAddress(ObjectName),
     #[error("cannot be read: check that listener-operator is a supported release")]
     Unreadable,
@@ -27,9 +29,15 @@ pub enum Fault {
 
 impl From<PodListenersSpec> for Entry {
     fn from(spec: PodListenersSpec) -> Self {
-        let known =
-            spec.listeners.into_iter().filter_map(|(volume, listener)| Some((volume, listener.ingress_addresses?)));
-        Self::Volumes(known.map(|(volume, ingresses)| (volume, ingresses.iter().map(address).collect())).collect())
+        let known = spec
+            .listeners
+            .into_iter()
+            .filter_map(|(volume, listener)| Some((volume, listener.ingress_addresses?)));
+        Self::Volumes(
+            known
+                .map(|(volume, ingresses)| (volume, ingresses.iter().map(address).collect()))
+                .collect(),
+        )
     }
 }
 
@@ -43,7 +51,9 @@ fn address(ingress: &Ingress) -> Option<Address> {
 impl Entry {
     /// The addresses of all of `volumes`, or of none.
     pub fn addresses(&self, volumes: &[ObjectName]) -> Result<ListenerAddresses, Fault> {
-        let Self::Volumes(known) = self else { return Err(Fault::Unreadable) };
+        let Self::Volumes(known) = self else {
+            return Err(Fault::Unreadable);
+        };
         let of = |volume: &ObjectName| match known.get(volume.as_str()) {
             Some(Some(addresses)) => Ok((volume.clone(), addresses.clone())),
             Some(None) => Err(Fault::BadAddress(volume.clone())),
@@ -73,19 +83,33 @@ mod tests {
         }});
         let entry = Entry::from(serde_json::from_value::<PodListenersSpec>(spec).unwrap());
         let volumes: Vec<_> = volumes.iter().copied().map(name).collect();
-        entry.addresses(&volumes).map(|addresses| addresses.into_values().flatten().collect())
+        entry
+            .addresses(&volumes)
+            .map(|addresses| addresses.into_values().flatten().collect())
     }
 
     #[test]
     fn an_empty_list_is_an_answer() {
-        let both = vec![Address::Dns("a.test".into()), Address::Ip("fd00::1".parse().unwrap())];
+        let both = vec![
+            Address::Dns("a.test".into()),
+            Address::Ip("fd00::1".parse().unwrap()),
+        ];
         assert_eq!(addresses(&["both", "empty"]), Ok(both));
     }
 
     #[test]
     fn a_pod_never_gets_only_some_of_its_addresses() {
-        assert_eq!(addresses(&["both", "pending"]), Err(Fault::NotYet(name("pending"))));
-        assert_eq!(addresses(&["both", "absent"]), Err(Fault::NotYet(name("absent"))));
-        assert_eq!(addresses(&["both", "bad"]), Err(Fault::BadAddress(name("bad"))));
+        assert_eq!(
+            addresses(&["both", "pending"]),
+            Err(Fault::NotYet(name("pending")))
+        );
+        assert_eq!(
+            addresses(&["both", "absent"]),
+            Err(Fault::NotYet(name("absent")))
+        );
+        assert_eq!(
+            addresses(&["both", "bad"]),
+            Err(Fault::BadAddress(name("bad")))
+        );
     }
 }

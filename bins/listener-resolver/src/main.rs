@@ -39,9 +39,19 @@ async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
             for_nodes.resolve(&asked).map(|_| Present {}).into()
         )),
         bus.serve(&server.stop, move |WhichAddresses(asked)| {
-            ready(for_issuer.resolve(&asked).map(|addresses| Resolved { addresses }).into())
+            ready(
+                for_issuer
+                    .resolve(&asked)
+                    .map(|addresses| Resolved { addresses })
+                    .into(),
+            )
         }),
-        async { Ok(server.stop.run_until_cancelled(resolver.announce_changes(&bus)).await) },
+        async {
+            Ok(server
+                .stop
+                .run_until_cancelled(resolver.announce_changes(&bus))
+                .await)
+        },
     )?;
     Ok(())
 }

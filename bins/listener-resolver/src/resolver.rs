@@ -18,21 +18,47 @@ impl Resolver {
     pub fn start(server: &Server, client: Client) -> Self {
         let api = Api::<DeserializeGuard<PodListeners>>::all(client);
         let entries = Mirror::start("PodListeners", api, watcher::Config::default(), |object| {
-            Some(object.0.map_or(Entry::Unreadable, |object| Entry::from(object.spec)))
+            Some(
+                object
+                    .0
+                    .map_or(Entry::Unreadable, |object| Entry::from(object.spec)),
+            )
         });
         server.readiness.require(entries.loaded());
-        Self { entries, answers: server.metrics.add("resolver_answers", "Questions answered", Family::default()) }
+        Self {
+            entries,
+            answers: server.metrics.add(
+                "resolver_answers",
+                "Questions answered",
+                Family::default(),
+            ),
+        }
     }
 
     pub fn resolve(&self, asked: &ListenerVolumes) -> Result<ListenerAddresses, Notice> {
-        let key = Key::new(&asked.pod.namespace, format_args!("{POD_LISTENERS_PREFIX}{}", asked.pod.uid));
+        let key = Key::new(
+            &asked.pod.namespace,
+            format_args!("{POD_LISTENERS_PREFIX}{}", asked.pod.uid),
+        );
         let resolved = match self.entries.get(&key) {
-            Some(entry) => entry.addresses(&asked.volumes).map_err(|fault| format!("PodListeners {key} {fault}")),
+            Some(entry) => entry
+                .addresses(&asked.volumes)
+                .map_err(|fault| format!("PodListeners {key} {fault}")),
             None => Err(self.why_absent(&key)),
         };
-        self.answers.get_or_create(&[("outcome", if resolved.is_ok() { "ready" } else { "waiting" })]).inc();
+        self.answers
+            .get_or_create(&[(
+                "outcome",
+                if resolved.is_ok() { "ready" } else { "waiting" },
+            )])
+            .inc();
         resolved.map_err(|cause| {
-            let volumes = asked.volumes.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let volumes = asked
+                .volumes
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(", ");
             Notice::new(
                 "WaitingForListener",
                 format_args!("waiting for the addresses of listener volume {volumes}: {cause}"),
@@ -58,7 +84,9 @@ impl Resolver {
         let mut changes = self.entries.changes();
         loop {
             let changed = changes.next().await;
-            if let Some(pod) = changed.and_then(|key| key.name.strip_prefix(POD_LISTENERS_PREFIX)?.parse().ok()) {
+            if let Some(pod) =
+                changed.and_then(|key| key.name.strip_prefix(POD_LISTENERS_PREFIX)?.parse().ok())
+            {
                 bus.announce(Topic::ListenersChanged, &pod).await;
             }
         }

@@ -22,7 +22,11 @@ use serde_json::json;
 #[command(version, about)]
 struct Flags {
     /// Where the API server calls. It is plain HTTP, so keep it on the API server's own host
-    #[arg(long, env = "KEYRAIL_AUTHORIZER_ADDRESS", default_value = "127.0.0.1:9446")]
+    #[arg(
+        long,
+        env = "KEYRAIL_AUTHORIZER_ADDRESS",
+        default_value = "127.0.0.1:9446"
+    )]
     authorizer_address: SocketAddr,
 
     /// The ServiceAccount, in Keyrail's namespace, whose reads are confined
@@ -35,14 +39,22 @@ struct Flags {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+    keyrail_runtime::run(flags.server.clone(), async |server| {
+        serve(server, flags).await
+    })
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let (client, address) = (keyrail_kube::connect().await?, flags.authorizer_address);
-    let account = format!("system:serviceaccount:{}:{}", server.namespace, flags.node_service_account);
-    let denials: Counter =
-        server.metrics.add("authorizer_denials", "Reads by a csi-node that were denied", Counter::default());
+    let account = format!(
+        "system:serviceaccount:{}:{}",
+        server.namespace, flags.node_service_account
+    );
+    let denials: Counter = server.metrics.add(
+        "authorizer_denials",
+        "Reads by a csi-node that were denied",
+        Counter::default(),
+    );
     let authorize = async move |Json(review): Json<SubjectAccessReview>| {
         let denial = denial(&client, rule::judge(&review.spec, &account)).await;
         if let Some(reason) = &denial {
@@ -50,24 +62,40 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
             denials.inc();
         }
         let status = json!({"allowed": false, "denied": denial.is_some(), "reason": denial});
-        Json(json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "status": status}))
+        Json(
+            json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "status": status}),
+        )
     };
     let listener = keyrail_runtime::listen(address)
         .await
         .with_context(|| format!("cannot listen on {address}: set --authorizer-address"))?;
     server.readiness.check("authorizer").pass();
     let routes = Router::new().route("/authorize", post(authorize));
-    Ok(axum::serve(listener, routes).with_graceful_shutdown(server.stop.cancelled_owned()).await?)
+    Ok(axum::serve(listener, routes)
+        .with_graceful_shutdown(server.stop.cancelled_owned())
+        .await?)
 }
 
 async fn denial(client: &Client, ruling: Ruling) -> Option<String> {
     match ruling {
         Ruling::NoOpinion => None,
         Ruling::Deny(reason) => Some(reason),
-        Ruling::OnlyIfOn { node, namespace, pod } => {
-            let there = ListParams::default().fields(&format!("spec.nodeName={node},metadata.name={pod}"));
-            match call(Api::<Pod>::namespaced(client.clone(), namespace.as_str()).list_metadata(&there)).await {
-                Ok(found) => found.items.is_empty().then(|| format!("no such Pod is on node {node}")),
+        Ruling::OnlyIfOn {
+            node,
+            namespace,
+            pod,
+        } => {
+            let there =
+                ListParams::default().fields(&format!("spec.nodeName={node},metadata.name={pod}"));
+            match call(
+                Api::<Pod>::namespaced(client.clone(), namespace.as_str()).list_metadata(&there),
+            )
+            .await
+            {
+                Ok(found) => found
+                    .items
+                    .is_empty()
+                    .then(|| format!("no such Pod is on node {node}")),
                 Err(error) => Some(format!("the Pod's node cannot be checked: {error}")),
             }
         }

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use k8s_openapi::{
     api::core::v1::{
-        CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec,
-        VolumeNodeAffinity,
+        CSIPersistentVolumeSource, ObjectReference, PersistentVolume, PersistentVolumeClaim,
+        PersistentVolumeSpec, VolumeNodeAffinity,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
@@ -43,39 +43,70 @@ pub struct Binder {
 
 impl Binder {
     pub fn start(server: &Server, client: Client, placer: Placer) -> Self {
-        let unbound = Mirror::start("claims", Api::all(client.clone()), watcher::Config::default(), Claim::if_unbound);
+        let unbound = Mirror::start(
+            "claims",
+            Api::all(client.clone()),
+            watcher::Config::default(),
+            Claim::if_unbound,
+        );
         server.readiness.require(unbound.loaded());
         Self {
             unbound,
             placer,
             volumes: Api::all(client.clone()),
-            reporter: Reporter { client, component: "keyrail-provisioner", node: None },
-            created: server.metrics.add("provisioner_volumes_created", "PersistentVolumes created", Counter::default()),
+            reporter: Reporter {
+                client,
+                component: "keyrail-provisioner",
+                node: None,
+            },
+            created: server.metrics.add(
+                "provisioner_volumes_created",
+                "PersistentVolumes created",
+                Counter::default(),
+            ),
         }
     }
 
     pub async fn run(&self) {
         let mut changes = self.unbound.changes();
         work_off(
-            || self.unbound.values().into_iter().filter(|claim| !claim.told.is_recent()).collect(),
+            || {
+                self.unbound
+                    .values()
+                    .into_iter()
+                    .filter(|claim| !claim.told.is_recent())
+                    .collect()
+            },
             async || changes.any().await,
             async |claim: &Arc<Claim>| self.bind(claim).await,
         )
         .await;
     }
 
-    async fn affinity(&self, claim: &Claim) -> Result<Option<VolumeNodeAffinity>, (WhichNodes, Notice)> {
-        let (Some((pod, volume)), Ok(options)) = (claim.user.clone(), Options::parse(&claim.options.iter().collect()))
-        else {
+    async fn affinity(
+        &self,
+        claim: &Claim,
+    ) -> Result<Option<VolumeNodeAffinity>, (WhichNodes, Notice)> {
+        let (Some((pod, volume)), Ok(options)) = (
+            claim.user.clone(),
+            Options::parse(&claim.options.iter().collect()),
+        ) else {
             return Ok(None);
         };
         let question = WhichNodes { pod, volume };
-        self.placer.affinity(&options, &question).await.map_err(|cause| (question, cause))
+        self.placer
+            .affinity(&options, &question)
+            .await
+            .map_err(|cause| (question, cause))
     }
 
     async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
         if let Some(fault) = claim.fault {
-            return self.reporter.warn(&claim.reference(), "InvalidClaim", fault).await.map(|()| claim.told.note());
+            return self
+                .reporter
+                .warn(&claim.reference(), "InvalidClaim", fault)
+                .await
+                .map(|()| claim.told.note());
         }
         let affinity = match self.affinity(claim).await {
             Ok(affinity) => affinity,
@@ -83,13 +114,27 @@ impl Binder {
             Err((WhichNodes { pod, volume }, cause)) => {
                 return self
                     .reporter
-                    .warn(&keyrail_api::pod::reference(&pod), &cause.reason, &format!("volume {volume}: {cause}"))
+                    .warn(
+                        &keyrail_api::pod::reference(&pod),
+                        &cause.reason,
+                        &format!("volume {volume}: {cause}"),
+                    )
                     .await;
             }
         };
-        match call(self.volumes.create(&PostParams::default(), &claim.volume(affinity))).await {
+        match call(
+            self.volumes
+                .create(&PostParams::default(), &claim.volume(affinity)),
+        )
+        .await
+        {
             Ok(volume) => {
-                tracing::info!(claim.namespace, claim.name, volume = volume.name_any(), "created a volume");
+                tracing::info!(
+                    claim.namespace,
+                    claim.name,
+                    volume = volume.name_any(),
+                    "created a volume"
+                );
                 self.created.inc();
                 Ok(())
             }
@@ -97,7 +142,10 @@ impl Binder {
             Err(error) if error.is_conflict() => Ok(()),
             Err(error) => {
                 let message = format!("cannot create a PersistentVolume: {error}");
-                self.reporter.warn(&claim.reference(), "ProvisioningFailed", &message).await.and(Err(error))
+                self.reporter
+                    .warn(&claim.reference(), "ProvisioningFailed", &message)
+                    .await
+                    .and(Err(error))
             }
         }
     }
@@ -121,7 +169,10 @@ struct Claim {
 
 impl Claim {
     fn if_unbound(claim: PersistentVolumeClaim) -> Option<Self> {
-        let is_ours = claim.annotations().get(PROVISIONER).is_some_and(|provisioner| provisioner == DRIVER);
+        let is_ours = claim
+            .annotations()
+            .get(PROVISIONER)
+            .is_some_and(|provisioner| provisioner == DRIVER);
         let owner = claim
             .owner_references()
             .iter()
@@ -134,11 +185,21 @@ impl Claim {
                     name: owner.name.parse().ok()?,
                     uid: owner.uid.parse().ok()?,
                 };
-                Some((pod, claim.name_any().strip_prefix(&format!("{}-", owner.name))?.parse().ok()?))
+                Some((
+                    pod,
+                    claim
+                        .name_any()
+                        .strip_prefix(&format!("{}-", owner.name))?
+                        .parse()
+                        .ok()?,
+                ))
             }),
         );
         let (metadata, spec) = (claim.metadata, claim.spec?);
-        if !is_ours || metadata.deletion_timestamp.is_some() || spec.volume_name.is_some_and(|name| !name.is_empty()) {
+        if !is_ours
+            || metadata.deletion_timestamp.is_some()
+            || spec.volume_name.is_some_and(|name| !name.is_empty())
+        {
             return None;
         }
         let fault = if !has_pod {
@@ -156,8 +217,16 @@ impl Claim {
             uid: metadata.uid?,
             storage_class: spec.storage_class_name,
             access_modes: spec.access_modes,
-            size: spec.resources.and_then(|resources| resources.requests?.remove("storage")).map(|size| size.0),
-            options: metadata.annotations.into_iter().flatten().collect::<RawOptions>().into_map(),
+            size: spec
+                .resources
+                .and_then(|resources| resources.requests?.remove("storage"))
+                .map(|size| size.0),
+            options: metadata
+                .annotations
+                .into_iter()
+                .flatten()
+                .collect::<RawOptions>()
+                .into_map(),
             user,
             fault,
             told: Told::default(),
@@ -190,7 +259,10 @@ impl Claim {
                 node_affinity,
                 storage_class_name: self.storage_class.clone(),
                 access_modes: self.access_modes.clone(),
-                capacity: self.size.clone().map(|size| [("storage".to_owned(), Quantity(size))].into()),
+                capacity: self
+                    .size
+                    .clone()
+                    .map(|size| [("storage".to_owned(), Quantity(size))].into()),
                 persistent_volume_reclaim_policy: Some("Delete".to_owned()),
                 csi: Some(CSIPersistentVolumeSource {
                     driver: DRIVER.to_owned(),
@@ -232,21 +304,46 @@ mod tests {
 
     #[test]
     fn a_volume_names_its_real_claim_whatever_the_annotations_say() {
-        let attributes = claim(|_| {}).unwrap().volume(None).spec.unwrap().csi.unwrap().volume_attributes;
-        assert_eq!(json!(attributes), json!({keys::CLASS: "tls", keys::CLAIM_NAME: "web-tls"}));
+        let attributes = claim(|_| {})
+            .unwrap()
+            .volume(None)
+            .spec
+            .unwrap()
+            .csi
+            .unwrap()
+            .volume_attributes;
+        assert_eq!(
+            json!(attributes),
+            json!({keys::CLASS: "tls", keys::CLAIM_NAME: "web-tls"})
+        );
     }
 
     #[test]
     fn bound_deleted_and_foreign_claims_are_passed_over() {
         assert!(claim(|claim| claim["spec"]["volumeName"] = json!("pvc-1")).is_none());
-        assert!(claim(|claim| claim["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z")).is_none());
-        assert!(claim(|claim| claim["metadata"]["annotations"][PROVISIONER] = json!("other")).is_none());
+        assert!(
+            claim(|claim| claim["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z"))
+                .is_none()
+        );
+        assert!(
+            claim(|claim| claim["metadata"]["annotations"][PROVISIONER] = json!("other")).is_none()
+        );
     }
 
     #[test]
     fn a_claim_that_no_pod_could_mount_has_a_fault() {
         assert_eq!(claim(|_| {}).unwrap().fault, None);
-        assert!(claim(|claim| claim["metadata"]["ownerReferences"] = json!([])).unwrap().fault.is_some());
-        assert!(claim(|claim| claim["spec"]["volumeMode"] = json!("Block")).unwrap().fault.is_some());
+        assert!(
+            claim(|claim| claim["metadata"]["ownerReferences"] = json!([]))
+                .unwrap()
+                .fault
+                .is_some()
+        );
+        assert!(
+            claim(|claim| claim["spec"]["volumeMode"] = json!("Block"))
+                .unwrap()
+                .fault
+                .is_some()
+        );
     }
 }

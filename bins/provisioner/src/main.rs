@@ -30,7 +30,11 @@ fn main() -> ExitCode {
 async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     let bus = Bus::connect(Identity::Provisioner, bus, &server).await?;
-    let binder = claims::Binder::start(&server, client.clone(), placement::Placer::start(&server, client.clone(), bus));
+    let binder = claims::Binder::start(
+        &server,
+        client.clone(),
+        placement::Placer::start(&server, client.clone(), bus),
+    );
     let reclaimer = volumes::Reclaimer::start(&server, client.clone());
     let election = Election::new(&server, client, "provisioner");
     server.readiness.require(election.reachable());

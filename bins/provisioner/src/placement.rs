@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, VolumeNodeAffinity};
+use k8s_openapi::api::core::v1::{
+    NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, VolumeNodeAffinity,
+};
 use keyrail_api::secret_class::{Backend, SecretClass};
 use keyrail_bus::{Bus, classes::WhichNodes};
 use keyrail_kube::{Key, Mirror};
@@ -20,9 +22,15 @@ pub struct Placer {
 
 impl Placer {
     pub fn start(server: &Server, client: Client, bus: Bus) -> Self {
-        let is_search =
-            |class: DeserializeGuard<SecretClass>| Some(matches!(class.0.ok()?.spec.backend, Backend::K8sSearch(_)));
-        let searches = Mirror::start("SecretClasses", Api::all(client), watcher::Config::default(), is_search);
+        let is_search = |class: DeserializeGuard<SecretClass>| {
+            Some(matches!(class.0.ok()?.spec.backend, Backend::K8sSearch(_)))
+        };
+        let searches = Mirror::start(
+            "SecretClasses",
+            Api::all(client),
+            watcher::Config::default(),
+            is_search,
+        );
         server.readiness.require(searches.loaded());
         Self { bus, searches }
     }
@@ -33,19 +41,39 @@ impl Placer {
         options: &Options,
         question: &WhichNodes,
     ) -> Result<Option<VolumeNodeAffinity>, Notice> {
-        let may_depend_on_node =
-            options.scopes.iter().any(|scope| matches!(scope, Scope::Node | Scope::ListenerVolume(_)));
-        if !may_depend_on_node || self.searches.get(&Key::global(&options.class)).is_some_and(|is_search| !*is_search) {
+        let may_depend_on_node = options
+            .scopes
+            .iter()
+            .any(|scope| matches!(scope, Scope::Node | Scope::ListenerVolume(_)));
+        if !may_depend_on_node
+            || self
+                .searches
+                .get(&Key::global(&options.class))
+                .is_some_and(|is_search| !*is_search)
+        {
             return Ok(None);
         }
-        Ok(self.bus.ask(question, PATIENCE).await?.into_result()?.nodes.map(|nodes| {
-            let among = NodeSelectorRequirement {
-                key: format!("{DRIVER}/node"),
-                operator: "In".to_owned(),
-                values: Some(nodes),
-            };
-            let term = NodeSelectorTerm { match_expressions: Some(vec![among]), match_fields: None };
-            VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms: vec![term] }) }
-        }))
+        Ok(self
+            .bus
+            .ask(question, PATIENCE)
+            .await?
+            .into_result()?
+            .nodes
+            .map(|nodes| {
+                let among = NodeSelectorRequirement {
+                    key: format!("{DRIVER}/node"),
+                    operator: "In".to_owned(),
+                    values: Some(nodes),
+                };
+                let term = NodeSelectorTerm {
+                    match_expressions: Some(vec![among]),
+                    match_fields: None,
+                };
+                VolumeNodeAffinity {
+                    required: Some(NodeSelector {
+                        node_selector_terms: vec![term],
+                    }),
+                }
+            }))
     }
 }

@@ -28,11 +28,23 @@ pub struct Reclaimer {
 impl Reclaimer {
     pub fn start(server: &Server, client: Client) -> Self {
         let volumes = Api::all(client);
-        let released = Mirror::start("volumes", volumes.clone(), watcher::Config::default(), Released::from_volume);
+        let released = Mirror::start(
+            "volumes",
+            volumes.clone(),
+            watcher::Config::default(),
+            Released::from_volume,
+        );
         server.readiness.require(released.loaded());
-        let deleted =
-            server.metrics.add("provisioner_volumes_deleted", "PersistentVolumes deleted", Counter::default());
-        Self { released, volumes, deleted }
+        let deleted = server.metrics.add(
+            "provisioner_volumes_deleted",
+            "PersistentVolumes deleted",
+            Counter::default(),
+        );
+        Self {
+            released,
+            volumes,
+            deleted,
+        }
     }
 
     pub async fn run(&self) {
@@ -41,17 +53,35 @@ impl Reclaimer {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         };
-        work_off(|| self.released.values(), async || changes.any().await, remove).await;
+        work_off(
+            || self.released.values(),
+            async || changes.any().await,
+            remove,
+        )
+        .await;
     }
 
     async fn remove(&self, volume: &Released) -> Result<(), CallError> {
         if volume.has_sidecar_finalizer {
             let metadata = json!({"uid": volume.uid, "$deleteFromPrimitiveList/finalizers": [SIDECAR_FINALIZER]});
             let patch = Patch::Strategic(json!({"metadata": metadata}));
-            return call(self.volumes.patch_metadata(&volume.name, &PatchParams::default(), &patch)).await.map(drop);
+            return call(self.volumes.patch_metadata(
+                &volume.name,
+                &PatchParams::default(),
+                &patch,
+            ))
+            .await
+            .map(drop);
         }
-        let same_volume = Preconditions { uid: Some(volume.uid.clone()), resource_version: None };
-        call(self.volumes.delete(&volume.name, &DeleteParams::default().preconditions(same_volume))).await?;
+        let same_volume = Preconditions {
+            uid: Some(volume.uid.clone()),
+            resource_version: None,
+        };
+        call(self.volumes.delete(
+            &volume.name,
+            &DeleteParams::default().preconditions(same_volume),
+        ))
+        .await?;
         tracing::info!(volume = volume.name, "deleted a volume");
         self.deleted.inc();
         Ok(())
@@ -67,12 +97,24 @@ struct Released {
 
 impl Released {
     fn from_volume(volume: PersistentVolume) -> Option<Self> {
-        let has_sidecar_finalizer = volume.finalizers().iter().any(|finalizer| finalizer == SIDECAR_FINALIZER);
+        let has_sidecar_finalizer = volume
+            .finalizers()
+            .iter()
+            .any(|finalizer| finalizer == SIDECAR_FINALIZER);
         let is_due = volume.annotations().get(PROVISIONED_BY)? == DRIVER
             && volume.status.as_ref()?.phase.as_deref()? == "Released"
-            && volume.spec.as_ref()?.persistent_volume_reclaim_policy.as_deref()? == "Delete"
+            && volume
+                .spec
+                .as_ref()?
+                .persistent_volume_reclaim_policy
+                .as_deref()?
+                == "Delete"
             && (has_sidecar_finalizer || volume.metadata.deletion_timestamp.is_none());
-        is_due.then_some(Self { name: volume.metadata.name?, uid: volume.metadata.uid?, has_sidecar_finalizer })
+        is_due.then_some(Self {
+            name: volume.metadata.name?,
+            uid: volume.metadata.uid?,
+            has_sidecar_finalizer,
+        })
     }
 }
 
@@ -100,7 +142,11 @@ mod tests {
                 "status": {"phase": phase},
             });
             let released = Released::from_volume(serde_json::from_value(volume).unwrap());
-            assert_eq!(released.is_some(), is_removed, "{provisioner} {phase} {policy}");
+            assert_eq!(
+                released.is_some(),
+                is_removed,
+                "{provisioner} {phase} {policy}"
+            );
         }
     }
 }

@@ -53,20 +53,41 @@ impl fmt::Display for Warning {
 impl Coverage {
     pub fn start(server: &Server, known: Arc<Knowledge>) -> Self {
         let (client, all) = (|| known.client.clone(), Config::default);
-        let nodes = Mirror::start("Nodes", Api::<NodeView>::all(client()), all(), |node| Some((&node).into()));
-        let drivers = Mirror::start("CSINodes", Api::<CSINode>::all(client()), all(), |node| {
-            Some(node.spec.drivers.into_iter().map(|driver| driver.name).collect())
+        let nodes = Mirror::start("Nodes", Api::<NodeView>::all(client()), all(), |node| {
+            Some((&node).into())
         });
-        let suppliers = Mirror::start("DaemonSets", Api::<DaemonSet>::all(client()), all(), |set| Supplier::of(&set));
+        let drivers = Mirror::start("CSINodes", Api::<CSINode>::all(client()), all(), |node| {
+            Some(
+                node.spec
+                    .drivers
+                    .into_iter()
+                    .map(|driver| driver.name)
+                    .collect(),
+            )
+        });
+        let suppliers = Mirror::start(
+            "DaemonSets",
+            Api::<DaemonSet>::all(client()),
+            all(),
+            |set| Supplier::of(&set),
+        );
         for loaded in [nodes.loaded(), drivers.loaded(), suppliers.loaded()] {
             server.readiness.require(loaded);
         }
-        Self { known, nodes, drivers, suppliers, reports: Mutex::default() }
+        Self {
+            known,
+            nodes,
+            drivers,
+            suppliers,
+            reports: Mutex::default(),
+        }
     }
 
     /// Every replica listens, so that a new Lease holder knows the nodes already.
     pub async fn listen(&self, bus: &Bus) {
-        let Ok(mut reports) = bus.reports::<NodeCoverage>().await else { return };
+        let Ok(mut reports) = bus.reports::<NodeCoverage>().await else {
+            return;
+        };
         let mut swept = Instant::now();
         while let Some(report) = reports.next().await {
             let mut known = self.reports.lock();
@@ -79,22 +100,39 @@ impl Coverage {
     }
 
     pub async fn warn(&self) {
-        tokio::join!(self.nodes.until_loaded(), self.drivers.until_loaded(), self.suppliers.until_loaded());
-        let reporter = Reporter { client: self.known.client.clone(), component: "keyrail-store-sync", node: None };
+        tokio::join!(
+            self.nodes.until_loaded(),
+            self.drivers.until_loaded(),
+            self.suppliers.until_loaded()
+        );
+        let reporter = Reporter {
+            client: self.known.client.clone(),
+            component: "keyrail-store-sync",
+            node: None,
+        };
         let told = Mutex::new(HashMap::<Warning, Instant>::new());
         let due = || {
             let mut told = told.lock();
             told.retain(|_, since| since.elapsed() < SAY_AGAIN_AFTER);
-            let pending = self
-                .known
-                .pods
-                .select(|_, pod| !pod.is_deleting && pod.outside.as_ref().is_some_and(|it| it.is_pending));
+            let pending = self.known.pods.select(|_, pod| {
+                !pod.is_deleting && pod.outside.as_ref().is_some_and(|it| it.is_pending)
+            });
             let (nodes, suppliers) = (self.nodes.values(), self.suppliers.values());
-            let warnings = pending.iter().flat_map(|(_, pod)| self.warnings(pod, &nodes, &suppliers));
-            warnings.filter(|warning| !told.contains_key(warning)).collect()
+            let warnings = pending
+                .iter()
+                .flat_map(|(_, pod)| self.warnings(pod, &nodes, &suppliers));
+            warnings
+                .filter(|warning| !told.contains_key(warning))
+                .collect()
         };
         let tell = async |warning: &Warning| {
-            let written = reporter.warn(&pod::reference(&warning.pod), "NodeNotCovered", &warning.message).await;
+            let written = reporter
+                .warn(
+                    &pod::reference(&warning.pod),
+                    "NodeNotCovered",
+                    &warning.message,
+                )
+                .await;
             written.map(|()| told.lock().extend([(warning.clone(), Instant::now())]))
         };
         let mut changes = self.known.pods.changes();
@@ -105,23 +143,47 @@ impl Coverage {
         work_off(due, changed, tell).await;
     }
 
-    fn warnings(&self, pod: &PodFacts, nodes: &[Arc<NodeFacts>], suppliers: &[Arc<Supplier>]) -> Vec<Warning> {
-        let Some(consumer) = &pod.outside else { return Vec::new() };
-        let classes =
-            consumer.volumes.iter().filter_map(|it| self.known.class(&pod.id.namespace, it.class.as_ref()?).ok());
-        let classes: Vec<_> = classes.collect();
-        let providers = classes.iter().map(|class| Need::Provider(class.provider.as_str()));
-        let needs: Vec<_> = [Need::Driver(DRIVER)].into_iter().chain(providers).collect();
-        let possible = nodes.iter().filter(|node| match &consumer.placement {
-            Some(placement) => placement.admits(node),
-            None => pod.node.as_ref().is_some_and(|own| own.as_str() == node.name),
-        });
-        let is_lacking = |node: &NodeFacts| needs.iter().any(|need| self.lacks(node, *need));
-        let possible: Option<Vec<_>> = possible.map(|node| is_lacking(node).then_some(node)).collect();
-        let Some(node) = possible.and_then(|nodes| nodes.into_iter().min_by_key(|node| &node.name)) else {
+    fn warnings(
+        &self,
+        pod: &PodFacts,
+        nodes: &[Arc<NodeFacts>],
+        suppliers: &[Arc<Supplier>],
+    ) -> Vec<Warning> {
+        let Some(consumer) = &pod.outside else {
             return Vec::new();
         };
-        let lead = if pod.node.is_some() { "" } else { "no node that the Pod may run on can serve it; " };
+        let classes = consumer
+            .volumes
+            .iter()
+            .filter_map(|it| self.known.class(&pod.id.namespace, it.class.as_ref()?).ok());
+        let classes: Vec<_> = classes.collect();
+        let providers = classes
+            .iter()
+            .map(|class| Need::Provider(class.provider.as_str()));
+        let needs: Vec<_> = [Need::Driver(DRIVER)]
+            .into_iter()
+            .chain(providers)
+            .collect();
+        let possible = nodes.iter().filter(|node| match &consumer.placement {
+            Some(placement) => placement.admits(node),
+            None => pod
+                .node
+                .as_ref()
+                .is_some_and(|own| own.as_str() == node.name),
+        });
+        let is_lacking = |node: &NodeFacts| needs.iter().any(|need| self.lacks(node, *need));
+        let possible: Option<Vec<_>> = possible
+            .map(|node| is_lacking(node).then_some(node))
+            .collect();
+        let Some(node) = possible.and_then(|nodes| nodes.into_iter().min_by_key(|node| &node.name))
+        else {
+            return Vec::new();
+        };
+        let lead = if pod.node.is_some() {
+            ""
+        } else {
+            "no node that the Pod may run on can serve it; "
+        };
         let warning = |need: &Need<'_>| {
             let cause = match need {
                 Need::Driver(name) if self.reported(node, |report| report.drivers.contains(*name)) => {
@@ -130,17 +192,25 @@ impl Coverage {
                 }
                 _ => explain(*need, node, suppliers.iter().map(Arc::as_ref)).to_string(),
             };
-            Warning { pod: pod.id.clone(), message: format!("{lead}node {} lacks {need}: {cause}", node.name) }
+            Warning {
+                pod: pod.id.clone(),
+                message: format!("{lead}node {} lacks {need}: {cause}", node.name),
+            }
         };
-        needs.iter().filter(|need| self.lacks(node, **need)).map(warning).collect()
+        needs
+            .iter()
+            .filter(|need| self.lacks(node, **need))
+            .map(warning)
+            .collect()
     }
 
     /// Only what is known to be missing.
     fn lacks(&self, node: &NodeFacts, need: Need<'_>) -> bool {
         match need {
-            Need::Driver(name) => {
-                self.drivers.get(&Key::global(&node.name)).is_none_or(|all| all.iter().all(|it| it != name))
-            }
+            Need::Driver(name) => self
+                .drivers
+                .get(&Key::global(&node.name))
+                .is_none_or(|all| all.iter().all(|it| it != name)),
             Need::Provider(name) => self.reported(node, |report| !report.providers.contains(name)),
         }
     }

@@ -34,7 +34,11 @@ impl Desk {
         Self {
             known,
             callers,
-            answers: server.metrics.add("syncs", "Questions from nodes, by outcome", Family::default()),
+            answers: server.metrics.add(
+                "syncs",
+                "Questions from nodes, by outcome",
+                Family::default(),
+            ),
         }
     }
 
@@ -56,20 +60,43 @@ impl Desk {
     /// Says whether anything was written.
     async fn decide(&self, question: &SyncVolume) -> Result<bool, NotSynced> {
         let (pod, node) = self.callers_pod(question).await?;
-        let consumer = pod.outside.as_ref().ok_or_else(|| forbidden("the Pod has no such volume"))?;
-        let name = consumer.class_of(&question.volume).ok_or_else(|| forbidden("the Pod has no such volume"))?;
+        let consumer = pod
+            .outside
+            .as_ref()
+            .ok_or_else(|| forbidden("the Pod has no such volume"))?;
+        let name = consumer
+            .class_of(&question.volume)
+            .ok_or_else(|| forbidden("the Pod has no such volume"))?;
         if pod.is_deleting || pod.is_finished {
             return Ok(false);
         }
-        let class = self.known.class(&pod.id.namespace, name).ok().filter(|it| it.version == question.class_version);
+        let class = self
+            .known
+            .class(&pod.id.namespace, name)
+            .ok()
+            .filter(|it| it.version == question.class_version);
         let class = class.ok_or_else(|| {
-            let cause = format_args!("waiting for csi-node and store-sync to see the same SecretProviderClass {name}");
+            let cause = format_args!(
+                "waiting for csi-node and store-sync to see the same SecretProviderClass {name}"
+            );
             NotSynced::Waiting(Notice::new("WaitingForClass", cause))
         })?;
         match &question.part {
-            Part::Secret { name, files, is_fresh } => {
-                let secret = class.secret(name).ok_or_else(|| forbidden("the class lists no such Secret"))?;
-                let wish = Wish { class: &class.name, secret, files, is_fresh: *is_fresh, owners: &consumer.owners };
+            Part::Secret {
+                name,
+                files,
+                is_fresh,
+            } => {
+                let secret = class
+                    .secret(name)
+                    .ok_or_else(|| forbidden("the class lists no such Secret"))?;
+                let wish = Wish {
+                    class: &class.name,
+                    secret,
+                    files,
+                    is_fresh: *is_fresh,
+                    owners: &consumer.owners,
+                };
                 self.write_secret(&pod.id.namespace, &wish).await
             }
             // Volumes of one class share a status, and would take turns rewriting it.
@@ -82,49 +109,92 @@ impl Desk {
             {
                 Ok(false)
             }
-            Part::Status { target_path, objects } => {
-                let written =
-                    status::write(&self.known.client, &pod.id, &node, &class.name, target_path, objects).await;
+            Part::Status {
+                target_path,
+                objects,
+            } => {
+                let written = status::write(
+                    &self.known.client,
+                    &pod.id,
+                    &node,
+                    &class.name,
+                    target_path,
+                    objects,
+                )
+                .await;
                 written.map_err(|error| unavailable("write the Pod's status object", &error))
             }
         }
     }
 
     /// The Pod in question, provided that it is the caller's to speak for.
-    async fn callers_pod(&self, question: &SyncVolume) -> Result<(Arc<PodFacts>, ObjectName), NotSynced> {
+    async fn callers_pod(
+        &self,
+        question: &SyncVolume,
+    ) -> Result<(Arc<PodFacts>, ObjectName), NotSynced> {
         let node = self.callers.node_of(&question.token).await;
-        let node = node.map_err(|cause| NotSynced::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
+        let node =
+            node.map_err(|cause| NotSynced::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
         let id = &question.pod;
         let is_callers = |pod: &Arc<PodFacts>| pod.id == *id && pod.node.as_ref() == Some(&node);
-        let mut pod = self.known.pods.get(&Key::new(&id.namespace, &id.name)).filter(is_callers);
+        let mut pod = self
+            .known
+            .pods
+            .get(&Key::new(&id.namespace, &id.name))
+            .filter(is_callers);
         if pod.is_none() {
             let pods = Api::<PodView>::namespaced(self.known.client.clone(), id.namespace.as_str());
-            let fetched =
-                call(pods.get_opt(id.name.as_str())).await.map_err(|error| unavailable("read the Pod", &error))?;
-            pod = fetched.and_then(|pod| pod.facts_with_outside()).map(Arc::new).filter(is_callers);
+            let fetched = call(pods.get_opt(id.name.as_str()))
+                .await
+                .map_err(|error| unavailable("read the Pod", &error))?;
+            pod = fetched
+                .and_then(|pod| pod.facts_with_outside())
+                .map(Arc::new)
+                .filter(is_callers);
         }
         // One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
         match pod {
             None => Err(forbidden(&format!("no such Pod is on node {node}"))),
-            Some(pod) if pod.is_mirror => Err(forbidden("a static Pod syncs nothing, since any node can make one up")),
+            Some(pod) if pod.is_mirror => Err(forbidden(
+                "a static Pod syncs nothing, since any node can make one up",
+            )),
             Some(pod) => Ok((pod, node)),
         }
     }
 
-    async fn write_secret(&self, namespace: &ObjectName, wish: &Wish<'_>) -> Result<bool, NotSynced> {
-        let (api, name) = (Api::<Secret>::namespaced(self.known.client.clone(), namespace.as_str()), &wish.secret.name);
+    async fn write_secret(
+        &self,
+        namespace: &ObjectName,
+        wish: &Wish<'_>,
+    ) -> Result<bool, NotSynced> {
+        let (api, name) = (
+            Api::<Secret>::namespaced(self.known.client.clone(), namespace.as_str()),
+            &wish.secret.name,
+        );
         let notice = |cause: &dyn std::fmt::Display| {
-            Notice::new("SecretNotSynced", format_args!("Secret {name} is not synced: {cause}"))
+            Notice::new(
+                "SecretNotSynced",
+                format_args!("Secret {name} is not synced: {cause}"),
+            )
         };
         let lists_it = |other: &str| {
-            let class = other.parse().ok().and_then(|other| self.known.class(namespace, &other).ok());
+            let class = other
+                .parse()
+                .ok()
+                .and_then(|other| self.known.class(namespace, &other).ok());
             class.is_some_and(|class: Arc<Class>| class.secret(name).is_some())
         };
         for _ in 0..TRIES {
-            let stored =
-                call(api.get_opt(name.as_str())).await.map_err(|error| unavailable("read a Secret", &error))?;
-            let wanted = wish.apply(stored.as_ref(), lists_it).map_err(|cause| NotSynced::Refused(notice(&cause)))?;
-            if stored.as_ref().is_some_and(|stored| stored.metadata.deletion_timestamp.is_some()) {
+            let stored = call(api.get_opt(name.as_str()))
+                .await
+                .map_err(|error| unavailable("read a Secret", &error))?;
+            let wanted = wish
+                .apply(stored.as_ref(), lists_it)
+                .map_err(|cause| NotSynced::Refused(notice(&cause)))?;
+            if stored
+                .as_ref()
+                .is_some_and(|stored| stored.metadata.deletion_timestamp.is_some())
+            {
                 return Err(NotSynced::Waiting(notice(
                     &"it is being deleted, and is made anew once its finalizers are gone",
                 )));
@@ -137,7 +207,12 @@ impl Desk {
                     return Ok(true);
                 }
                 Err(error) if error.is_conflict() || error.is_not_found() => {}
-                Err(error @ CallError::Status { code: 400 | 413 | 422, .. }) => {
+                Err(
+                    error @ CallError::Status {
+                        code: 400 | 413 | 422,
+                        ..
+                    },
+                ) => {
                     return Err(NotSynced::Refused(notice(&error)));
                 }
                 Err(error) => return Err(NotSynced::Waiting(notice(&error))),
@@ -152,5 +227,8 @@ fn forbidden(cause: &str) -> NotSynced {
 }
 
 fn unavailable(action: &str, error: &CallError) -> NotSynced {
-    NotSynced::Waiting(Notice::new(UNAVAILABLE, format_args!("store-sync cannot {action}: {error}")))
+    NotSynced::Waiting(Notice::new(
+        UNAVAILABLE,
+        format_args!("store-sync cannot {action}: {error}"),
+    ))
 }

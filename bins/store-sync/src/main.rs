@@ -47,24 +47,38 @@ pub struct Knowledge {
 
 impl Knowledge {
     fn start(server: &Server, client: Client) -> Self {
-        let (pods, classes) = (Api::<PodView>::all(client.clone()), Api::<SecretProviderClass>::all(client.clone()));
+        let (pods, classes) = (
+            Api::<PodView>::all(client.clone()),
+            Api::<SecretProviderClass>::all(client.clone()),
+        );
         let pods = Mirror::start("Pods", pods, Config::default(), |pod| {
             pod.facts_with_outside().filter(|pod| pod.outside.is_some())
         });
-        let classes = Mirror::start("SecretProviderClasses", classes, Config::default(), |it| Some(Class::parse(&it)));
+        let classes = Mirror::start("SecretProviderClasses", classes, Config::default(), |it| {
+            Some(Class::parse(&it))
+        });
         server.readiness.require(pods.loaded());
         server.readiness.require(classes.loaded());
-        Self { client, pods, classes }
+        Self {
+            client,
+            pods,
+            classes,
+        }
     }
 
     fn class(&self, namespace: &ObjectName, name: &ObjectName) -> Result<Arc<Class>, Notice> {
-        find_class(name, self.classes.get(&Key::new(namespace, name)).as_deref())
+        find_class(
+            name,
+            self.classes.get(&Key::new(namespace, name)).as_deref(),
+        )
     }
 }
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    keyrail_runtime::run(flags.server.clone(), async |server| serve(server, flags).await)
+    keyrail_runtime::run(flags.server.clone(), async |server| {
+        serve(server, flags).await
+    })
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
@@ -72,19 +86,34 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let bus = Bus::connect(Identity::StoreSync, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
     let known = Arc::new(Knowledge::start(&server, client.clone()));
-    let callers = Callers::new(client.clone(), &server.namespace, &flags.node_service_account);
+    let callers = Callers::new(
+        client.clone(),
+        &server.namespace,
+        &flags.node_service_account,
+    );
     let desk = Arc::new(Desk::new(&server, known.clone(), callers));
     let coverage = Coverage::start(&server, known.clone());
     let election = Election::new(&server, client.clone(), "store-sync");
 
     let answering = async {
         // Before that, a class that exists would be called missing.
-        server.stop.run_until_cancelled(known.classes.until_loaded()).await;
-        bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question)).await
+        server
+            .stop
+            .run_until_cancelled(known.classes.until_loaded())
+            .await;
+        bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question))
+            .await
     };
     let leading = election.lead(async || {
-        tokio::join!(coverage.warn(), taint::lift(&client, &coverage.nodes, &coverage.drivers));
+        tokio::join!(
+            coverage.warn(),
+            taint::lift(&client, &coverage.nodes, &coverage.drivers)
+        );
     });
-    let (answered, (), _) = tokio::join!(answering, leading, server.stop.run_until_cancelled(coverage.listen(&bus)));
+    let (answered, (), _) = tokio::join!(
+        answering,
+        leading,
+        server.stop.run_until_cancelled(coverage.listen(&bus))
+    );
     Ok(answered?)
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use k8s_openapi::{
+    ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use keyrail_api::store::SyncedSecret;
 use keyrail_volume::{File, file_name::FileName};
 use kube::ResourceExt;
@@ -24,11 +26,15 @@ pub struct Wish<'a> {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("something else made or controls it, so it is left alone: delete it, or choose another secretName")]
+    #[error(
+        "something else made or controls it, so it is left alone: delete it, or choose another secretName"
+    )]
     Foreign,
     #[error("SecretProviderClass {0} syncs it already: choose another secretName")]
     OtherClass(String),
-    #[error("it has the type {0}, and a type cannot change: delete it, or give the class that type")]
+    #[error(
+        "it has the type {0}, and a type cannot change: delete it, or give the class that type"
+    )]
     OtherType(String),
     #[error(
         "the volume has no file {0}: objectName is a file's path, so its alias if it has one. A Pod that is older than the entry needs a refresh"
@@ -40,20 +46,46 @@ pub enum Refusal {
 
 impl Wish<'_> {
     /// `lists_it` says whether another class still names this Secret.
-    pub fn apply(&self, stored: Option<&Secret>, lists_it: impl Fn(&str) -> bool) -> Result<Secret, Refusal> {
+    pub fn apply(
+        &self,
+        stored: Option<&Secret>,
+        lists_it: impl Fn(&str) -> bool,
+    ) -> Result<Secret, Refusal> {
         stored.map_or(Ok(()), |stored| self.may_change(stored, lists_it))?;
         let mut secret = stored.cloned().unwrap_or_default();
         // What another class left is no newer than any of this one's files.
-        let is_another_classs = secret.annotations().get(SYNCED_FROM).is_some_and(|class| class != self.class);
-        secret.data = Some(self.data(secret.data.take().filter(|_| !is_another_classs).unwrap_or_default())?);
-        (secret.metadata.name, secret.type_) = (Some(self.secret.name.to_string()), Some(self.secret.type_.clone()));
+        let is_another_classs = secret
+            .annotations()
+            .get(SYNCED_FROM)
+            .is_some_and(|class| class != self.class);
+        secret.data = Some(
+            self.data(
+                secret
+                    .data
+                    .take()
+                    .filter(|_| !is_another_classs)
+                    .unwrap_or_default(),
+            )?,
+        );
+        (secret.metadata.name, secret.type_) = (
+            Some(self.secret.name.to_string()),
+            Some(self.secret.type_.clone()),
+        );
         // Added to, since other tools label and annotate Secrets too.
         let labels = self.secret.labels.clone().into_iter();
-        secret.labels_mut().extend(labels.chain([(MANAGED.to_owned(), "true".to_owned())]));
+        secret
+            .labels_mut()
+            .extend(labels.chain([(MANAGED.to_owned(), "true".to_owned())]));
         let annotations = self.secret.annotations.clone().into_iter();
-        secret.annotations_mut().extend(annotations.chain([(SYNCED_FROM.to_owned(), self.class.to_owned())]));
+        secret
+            .annotations_mut()
+            .extend(annotations.chain([(SYNCED_FROM.to_owned(), self.class.to_owned())]));
         for owner in self.owners {
-            if secret.owner_references().iter().all(|known| known.uid != owner.uid) {
+            if secret
+                .owner_references()
+                .iter()
+                .all(|known| known.uid != owner.uid)
+            {
                 secret.owner_references_mut().push(owner.clone());
             }
         }
@@ -61,11 +93,23 @@ impl Wish<'_> {
     }
 
     fn may_change(&self, stored: &Secret, lists_it: impl Fn(&str) -> bool) -> Result<(), Refusal> {
-        let is_controlled = stored.owner_references().iter().any(|owner| owner.controller == Some(true));
-        if is_controlled || stored.labels().get(MANAGED).is_none_or(|managed| managed != "true") {
+        let is_controlled = stored
+            .owner_references()
+            .iter()
+            .any(|owner| owner.controller == Some(true));
+        if is_controlled
+            || stored
+                .labels()
+                .get(MANAGED)
+                .is_none_or(|managed| managed != "true")
+        {
             return Err(Refusal::Foreign);
         }
-        if let Some(other) = stored.annotations().get(SYNCED_FROM).filter(|it| *it != self.class && lists_it(it)) {
+        if let Some(other) = stored
+            .annotations()
+            .get(SYNCED_FROM)
+            .filter(|it| *it != self.class && lists_it(it))
+        {
             return Err(Refusal::OtherClass(other.clone()));
         }
         stored
@@ -76,14 +120,21 @@ impl Wish<'_> {
     }
 
     /// Files that are not fresh may be older than the Secret, so they only fill gaps.
-    fn data(&self, mut stored: BTreeMap<String, ByteString>) -> Result<BTreeMap<String, ByteString>, Refusal> {
+    fn data(
+        &self,
+        mut stored: BTreeMap<String, ByteString>,
+    ) -> Result<BTreeMap<String, ByteString>, Refusal> {
         let mut data = BTreeMap::new();
         for (key, name) in &self.secret.keys {
-            let value = match (stored.remove(key), self.files.iter().find(|file| file.name == *name)) {
+            let value = match (
+                stored.remove(key),
+                self.files.iter().find(|file| file.name == *name),
+            ) {
                 (Some(kept), _) if !self.is_fresh => kept,
-                (_, Some(file)) => {
-                    ByteString(self.value(key, &file.bytes).map_err(|it| Refusal::Tls(name.clone(), it))?)
-                }
+                (_, Some(file)) => ByteString(
+                    self.value(key, &file.bytes)
+                        .map_err(|it| Refusal::Tls(name.clone(), it))?,
+                ),
                 (_, None) => return Err(Refusal::NoFile(name.clone())),
             };
             data.insert(key.clone(), value);
@@ -107,18 +158,37 @@ mod tests {
     use super::*;
 
     /// A Pod with `files` syncs the keys `a` and `b` of the class `app`. Only the class `live` also lists the Secret.
-    fn sync(stored: Option<&Secret>, files: &[(&str, &str)], is_fresh: bool, owner: &str) -> Result<Secret, Refusal> {
+    fn sync(
+        stored: Option<&Secret>,
+        files: &[(&str, &str)],
+        is_fresh: bool,
+        owner: &str,
+    ) -> Result<Secret, Refusal> {
         let secret = SyncedSecret {
             name: "db".parse().unwrap(),
             type_: "Opaque".to_owned(),
             labels: BTreeMap::new(),
             annotations: BTreeMap::new(),
-            keys: ["a", "b"].map(|key| (key.to_owned(), key.parse().unwrap())).into(),
+            keys: ["a", "b"]
+                .map(|key| (key.to_owned(), key.parse().unwrap()))
+                .into(),
         };
-        let files: Vec<_> = files.iter().map(|(name, text)| File::new(&name.parse().unwrap(), *text)).collect();
-        let owners = [OwnerReference { uid: owner.to_owned(), ..OwnerReference::default() }];
-        Wish { class: "app", secret: &secret, files: &files, is_fresh, owners: &owners }
-            .apply(stored, |it| it == "live")
+        let files: Vec<_> = files
+            .iter()
+            .map(|(name, text)| File::new(&name.parse().unwrap(), *text))
+            .collect();
+        let owners = [OwnerReference {
+            uid: owner.to_owned(),
+            ..OwnerReference::default()
+        }];
+        Wish {
+            class: "app",
+            secret: &secret,
+            files: &files,
+            is_fresh,
+            owners: &owners,
+        }
+        .apply(stored, |it| it == "live")
     }
 
     const BOTH: [(&str, &str); 2] = [("a", "1"), ("b", "1")];
@@ -126,8 +196,17 @@ mod tests {
     #[test]
     fn a_class_that_takes_a_secret_over_replaces_its_values() {
         let mut stored = sync(None, &BOTH, true, "old").unwrap();
-        stored.annotations_mut().insert(SYNCED_FROM.to_owned(), "deleted".to_owned());
-        assert_eq!(sync(Some(&stored), &[("a", "2"), ("b", "2")], false, "new").unwrap().data.unwrap()["a"].0, b"2");
+        stored
+            .annotations_mut()
+            .insert(SYNCED_FROM.to_owned(), "deleted".to_owned());
+        assert_eq!(
+            sync(Some(&stored), &[("a", "2"), ("b", "2")], false, "new")
+                .unwrap()
+                .data
+                .unwrap()["a"]
+                .0,
+            b"2"
+        );
     }
 
     #[test]
@@ -135,14 +214,33 @@ mod tests {
         type Edit = fn(&mut Secret);
         let cases: [(Edit, _); 6] = [
             (|it| it.labels_mut().clear(), Some(Refusal::Foreign)),
-            (|it| it.owner_references_mut()[0].controller = Some(true), Some(Refusal::Foreign)),
-            (|it| it.annotations_mut().clear(), None),
-            (|it| drop(it.annotations_mut().insert(SYNCED_FROM.into(), "gone".into())), None),
             (
-                |it| drop(it.annotations_mut().insert(SYNCED_FROM.into(), "live".into())),
+                |it| it.owner_references_mut()[0].controller = Some(true),
+                Some(Refusal::Foreign),
+            ),
+            (|it| it.annotations_mut().clear(), None),
+            (
+                |it| {
+                    drop(
+                        it.annotations_mut()
+                            .insert(SYNCED_FROM.into(), "gone".into()),
+                    )
+                },
+                None,
+            ),
+            (
+                |it| {
+                    drop(
+                        it.annotations_mut()
+                            .insert(SYNCED_FROM.into(), "live".into()),
+                    )
+                },
                 Some(Refusal::OtherClass("live".into())),
             ),
-            (|it| it.type_ = Some("x".into()), Some(Refusal::OtherType("x".into()))),
+            (
+                |it| it.type_ = Some("x".into()),
+                Some(Refusal::OtherType("x".into())),
+            ),
         ];
         for (edit, refusal) in cases {
             let mut stored = sync(None, &BOTH, true, "u").unwrap();
@@ -150,7 +248,10 @@ mod tests {
             assert_eq!(sync(Some(&stored), &BOTH, true, "u").err(), refusal);
         }
         for stored in [None, sync(None, &BOTH, true, "u").ok()] {
-            assert_eq!(sync(stored.as_ref(), &BOTH[..1], true, "u"), Err(Refusal::NoFile("b".parse().unwrap())));
+            assert_eq!(
+                sync(stored.as_ref(), &BOTH[..1], true, "u"),
+                Err(Refusal::NoFile("b".parse().unwrap()))
+            );
         }
     }
 

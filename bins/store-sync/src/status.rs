@@ -20,12 +20,20 @@ pub async fn write(
     target_path: &str,
     objects: &BTreeMap<String, String>,
 ) -> Result<bool, CallError> {
-    let (resource, name) = (pod_status_resource(), fitted(format!("{}-{}-{class}", pod.name, pod.namespace), 253));
-    let api = Api::<DynamicObject>::namespaced_with(client.clone(), pod.namespace.as_str(), &resource);
+    let (resource, name) = (
+        pod_status_resource(),
+        fitted(format!("{}-{}-{class}", pod.name, pod.namespace), 253),
+    );
+    let api =
+        Api::<DynamicObject>::namespaced_with(client.clone(), pod.namespace.as_str(), &resource);
     let stored = call(api.get_opt(&name)).await?;
-    let mut wanted = stored.clone().unwrap_or_else(|| DynamicObject::new(&name, &resource));
-    let objects =
-        objects.iter().map(|(id, version)| ObjectStatus { id: Some(id.clone()), version: Some(version.clone()) });
+    let mut wanted = stored
+        .clone()
+        .unwrap_or_else(|| DynamicObject::new(&name, &resource));
+    let objects = objects.iter().map(|(id, version)| ObjectStatus {
+        id: Some(id.clone()),
+        version: Some(version.clone()),
+    });
     let status = PodStatus {
         pod_name: Some(pod.name.to_string()),
         secret_provider_class_name: Some(class.to_owned()),
@@ -34,7 +42,9 @@ pub async fn write(
         objects: Some(objects.collect()),
     };
     wanted.data = json!({"status": status});
-    wanted.labels_mut().insert(NODE_LABEL.to_owned(), fitted(node.to_string(), 63));
+    wanted
+        .labels_mut()
+        .insert(NODE_LABEL.to_owned(), fitted(node.to_string(), 63));
     // Replaced, since a StatefulSet's next Pod has the same name.
     wanted.metadata.owner_references = Some(vec![OwnerReference {
         api_version: "v1".to_owned(),
@@ -43,7 +53,8 @@ pub async fn write(
         uid: pod.uid.to_string(),
         ..OwnerReference::default()
     }]);
-    if stored.is_some_and(|stored| stored.data == wanted.data && stored.metadata == wanted.metadata) {
+    if stored.is_some_and(|stored| stored.data == wanted.data && stored.metadata == wanted.metadata)
+    {
         return Ok(false);
     }
     save(&api, &wanted).await.map(|_| true)
@@ -56,7 +67,10 @@ fn fitted(name: String, limit: usize) -> String {
     }
     let step = |digest: u64, byte| (digest ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     let digest = name.bytes().fold(0xcbf2_9ce4_8422_2325, step);
-    format!("{}-{digest:016x}", name[..name.floor_char_boundary(limit - 17)].trim_end_matches(['.', '-']))
+    format!(
+        "{}-{digest:016x}",
+        name[..name.floor_char_boundary(limit - 17)].trim_end_matches(['.', '-'])
+    )
 }
 
 #[cfg(test)]
@@ -66,7 +80,11 @@ mod tests {
     #[test]
     fn long_names_fit_and_stay_apart() {
         assert_eq!(fitted("web-ns-app".to_owned(), 63), "web-ns-app");
-        let [one, other] = ["a", "b"].map(|class| fitted(format!("{}-{class}", "p.".repeat(200)), 253));
-        assert!(one != other && one.parse::<ObjectName>().is_ok() && !one.contains(".-"), "{one}");
+        let [one, other] =
+            ["a", "b"].map(|class| fitted(format!("{}-{class}", "p.".repeat(200)), 253));
+        assert!(
+            one != other && one.parse::<ObjectName>().is_ok() && !one.contains(".-"),
+            "{one}"
+        );
     }
 }

@@ -24,17 +24,26 @@ impl fmt::Display for Lift {
 
 pub async fn lift(client: &Client, nodes: &Mirror<NodeFacts>, drivers: &Mirror<Vec<String>>) {
     let has_both = |registered: &[String]| {
-        [keyrail_volume::DRIVER, keyrail_api::store::DRIVER].iter().all(|ours| registered.iter().any(|it| it == ours))
+        [keyrail_volume::DRIVER, keyrail_api::store::DRIVER]
+            .iter()
+            .all(|ours| registered.iter().any(|it| it == ours))
     };
     let due = || {
-        let tainted = nodes.select(|_, node| node.taints.iter().any(|taint| taint.key == STARTUP_TAINT));
-        let ready = tainted.into_iter().filter(|(key, _)| drivers.get(key).is_some_and(|it| has_both(&it)));
+        let tainted =
+            nodes.select(|_, node| node.taints.iter().any(|taint| taint.key == STARTUP_TAINT));
+        let ready = tainted
+            .into_iter()
+            .filter(|(key, _)| drivers.get(key).is_some_and(|it| has_both(&it)));
         ready.map(|(key, _)| Lift(key)).collect()
     };
     let api = Api::<NodeView>::all(client.clone());
     let perform = async |Lift(key): &Lift| {
         let node = call(api.get(&key.name)).await?;
-        let others: Vec<_> = node.taints().iter().filter(|taint| taint.key != STARTUP_TAINT).collect();
+        let others: Vec<_> = node
+            .taints()
+            .iter()
+            .filter(|taint| taint.key != STARTUP_TAINT)
+            .collect();
         // The whole list is replaced, so the version keeps a taint that was added meanwhile from being lost.
         let patch = json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": others}});
         call(api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;

@@ -23,7 +23,9 @@ const LONG: Duration = Duration::from_secs(600);
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let secrets = std::env::args().nth(1).map_or(Ok(10_000), |number| number.trim().parse());
+    let secrets = std::env::args()
+        .nth(1)
+        .map_or(Ok(10_000), |number| number.trim().parse());
     let secrets = secrets.context("the argument is a number of Secrets, such as 10000")?;
     let (gated, plain) = (gated_sandbox().await, Sandbox::new().await);
     heading("cluster-gate");
@@ -40,9 +42,18 @@ async fn main() -> Result<()> {
     let start = Instant::now();
     supply(&gated, "of-the-crowd").await;
     wait("the crowd's release", async || !holds_any(&gated).await).await;
-    row(format_args!("Release of {CROWD} Pods by one Secret"), format!("{:.1?}", start.elapsed()), "", "");
+    row(
+        format_args!("Release of {CROWD} Pods by one Secret"),
+        format!("{:.1?}", start.elapsed()),
+        "",
+        "",
+    );
 
-    if secrets == 0 { Ok(()) } else { memory(&gated, secrets).await }
+    if secrets == 0 {
+        Ok(())
+    } else {
+        memory(&gated, secrets).await
+    }
 }
 
 /// Looks often, because the wait is what is measured.
@@ -56,7 +67,10 @@ async fn poll(mut holds: impl AsyncFnMut() -> bool) -> Result<()> {
 }
 
 async fn wait(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    eventually_within(LONG, what, async || holds().await.then_some(()).context("it did not happen")).await;
+    eventually_within(LONG, what, async || {
+        holds().await.then_some(()).context("it did not happen")
+    })
+    .await;
 }
 
 async fn report_and_release(sandbox: &Sandbox, stem: &str, setting: &str) -> Result<()> {
@@ -72,7 +86,10 @@ async fn report_and_release(sandbox: &Sandbox, stem: &str, setting: &str) -> Res
         poll(async || !is_held(&sandbox.pods().get(&name).await)).await?;
         releases.push(start.elapsed());
     }
-    for (what, times) in [("Pod sent to condition and Event", reports), ("Secret sent to Pod released", releases)] {
+    for (what, times) in [
+        ("Pod sent to condition and Event", reports),
+        ("Secret sent to Pod released", releases),
+    ] {
         let (median, worst) = (percentile(times.clone(), 50), percentile(times, 100));
         row(
             format_args!("{what}{setting}"),
@@ -86,7 +103,10 @@ async fn report_and_release(sandbox: &Sandbox, stem: &str, setting: &str) -> Res
 
 /// Dry runs, in turns with and without the gate, so that both meet the same noise.
 async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()> {
-    for (what, secret) in [("that lacks nothing", "present"), ("that is held", "absent")] {
+    for (what, secret) in [
+        ("that lacks nothing", "present"),
+        ("that is held", "absent"),
+    ] {
         if !gated.objects(SECRET).exists("present").await {
             supply(gated, "present").await;
         }
@@ -99,10 +119,17 @@ async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()
         }
         let after = webhook_calls()?;
         let share = 100.0 * (after.0 - before.0) / (after.1 - before.1);
-        let [median, tail] =
-            [50, 99].map(|it| percentile(with.clone(), it).saturating_sub(percentile(without.clone(), it)));
-        let measured = format!("median {median:.1?}, 99th percentile {tail:.1?}; {share:.1}% of calls within 5 ms");
-        row(format_args!("Added by admission of a Pod {what}{setting}"), measured, "", "under 5 ms at the 99th");
+        let [median, tail] = [50, 99]
+            .map(|it| percentile(with.clone(), it).saturating_sub(percentile(without.clone(), it)));
+        let measured = format!(
+            "median {median:.1?}, 99th percentile {tail:.1?}; {share:.1}% of calls within 5 ms"
+        );
+        row(
+            format_args!("Added by admission of a Pod {what}{setting}"),
+            measured,
+            "",
+            "under 5 ms at the 99th",
+        );
     }
     Ok(())
 }
@@ -111,15 +138,26 @@ async fn admission(gated: &Sandbox, plain: &Sandbox, setting: &str) -> Result<()
 fn webhook_calls() -> Result<(f64, f64)> {
     let metrics = kubectl("get --raw /metrics")?;
     let sum = |bound: &str| {
-        let words = ["webhook_admission_duration_seconds_bucket", "name=\"pods.gate.keyrail.dev\"", bound];
-        let lines = metrics.lines().filter(|line| words.iter().all(|word| line.contains(word)));
-        lines.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+        let words = [
+            "webhook_admission_duration_seconds_bucket",
+            "name=\"pods.gate.keyrail.dev\"",
+            bound,
+        ];
+        let lines = metrics
+            .lines()
+            .filter(|line| words.iter().all(|word| line.contains(word)));
+        lines
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .sum()
     };
     Ok((sum("le=\"0.005\""), sum("le=\"+Inf\"")))
 }
 
 async fn memory(sandbox: &Sandbox, count: usize) -> Result<()> {
-    let (gate, secrets) = (Workload::new(&sandbox.cluster, GATE), sandbox.objects(SECRET));
+    let (gate, secrets) = (
+        Workload::new(&sandbox.cluster, GATE),
+        sandbox.objects(SECRET),
+    );
     for size in [50, LARGE_VALUE] {
         let content = json!({"stringData": {"value": "x".repeat(size)}});
         let write = async |n: usize| match size {
@@ -135,11 +173,17 @@ async fn memory(sandbox: &Sandbox, count: usize) -> Result<()> {
         let watched = largest_mib(&gate, "VmRSS").await;
         gate.roll().await;
         let instances = gate.pods().await.len();
-        wait("the Secrets to be listed", async || gate.logs().await.matches(" secrets: ready").count() >= instances)
-            .await;
-        let (listed, peak) = (largest_mib(&gate, "VmRSS").await, largest_mib(&gate, "VmHWM").await);
-        let measured =
-            format!("{watched:.0} MiB as they came; {listed:.0} MiB after a restart, with a peak of {peak:.0} MiB");
+        wait("the Secrets to be listed", async || {
+            gate.logs().await.matches(" secrets: ready").count() >= instances
+        })
+        .await;
+        let (listed, peak) = (
+            largest_mib(&gate, "VmRSS").await,
+            largest_mib(&gate, "VmHWM").await,
+        );
+        let measured = format!(
+            "{watched:.0} MiB as they came; {listed:.0} MiB after a restart, with a peak of {peak:.0} MiB"
+        );
         row(
             format_args!("Resident memory with {count} Secrets of {size} bytes"),
             measured,

@@ -27,22 +27,49 @@ struct Provider;
 
 #[tonic::async_trait]
 impl CsiDriverProvider for Provider {
-    async fn version(&self, _: Request<VersionRequest>) -> Result<Response<VersionResponse>, Status> {
-        Ok(Response::new(VersionResponse { version: "v1alpha1".to_owned(), ..VersionResponse::default() }))
+    async fn version(
+        &self,
+        _: Request<VersionRequest>,
+    ) -> Result<Response<VersionResponse>, Status> {
+        Ok(Response::new(VersionResponse {
+            version: "v1alpha1".to_owned(),
+            ..VersionResponse::default()
+        }))
     }
 
-    async fn mount(&self, request: Request<MountRequest>) -> Result<Response<MountResponse>, Status> {
-        mount(request.into_inner()).await.map(Response::new).map_err(|error| Status::unknown(format!("{error:#}")))
+    async fn mount(
+        &self,
+        request: Request<MountRequest>,
+    ) -> Result<Response<MountResponse>, Status> {
+        mount(request.into_inner())
+            .await
+            .map(Response::new)
+            .map_err(|error| Status::unknown(format!("{error:#}")))
     }
 }
 
 async fn mount(request: MountRequest) -> anyhow::Result<MountResponse> {
     let attributes: HashMap<String, String> = serde_json::from_str(&request.attributes)?;
     let secrets: Value = serde_json::from_str(&request.secrets)?;
-    let store = Path::new(attributes.get("store").context("the parameter `store` is missing")?);
-    let mode = attributes.get("mode").map_or(request.permission.parse(), |mode| u32::from_str_radix(mode, 8))?;
-    let line = format!("{}\n", json!({"attributes": attributes, "secrets": secrets}));
-    fs::File::options().create(true).append(true).open(store.join(".requests"))?.write_all(line.as_bytes())?;
+    let store = Path::new(
+        attributes
+            .get("store")
+            .context("the parameter `store` is missing")?,
+    );
+    let mode = attributes
+        .get("mode")
+        .map_or(request.permission.parse(), |mode| {
+            u32::from_str_radix(mode, 8)
+        })?;
+    let line = format!(
+        "{}\n",
+        json!({"attributes": attributes, "secrets": secrets})
+    );
+    fs::File::options()
+        .create(true)
+        .append(true)
+        .open(store.join(".requests"))?
+        .write_all(line.as_bytes())?;
 
     // Read first, so that a test which edits the store and then ends a failure is seen to have done both.
     let failure = fs::read_to_string(store.join(".fail"));
@@ -53,13 +80,23 @@ async fn mount(request: MountRequest) -> anyhow::Result<MountResponse> {
             continue;
         }
         let contents = fs::read(entry.path())?;
-        response.object_version.push(ObjectVersion { id: path.clone(), version: contents.len().to_string() });
-        if attributes.get("style").is_some_and(|style| style == "itself") {
+        response.object_version.push(ObjectVersion {
+            id: path.clone(),
+            version: contents.len().to_string(),
+        });
+        if attributes
+            .get("style")
+            .is_some_and(|style| style == "itself")
+        {
             let file = Path::new(&request.target_path).join(path);
             fs::write(&file, contents)?;
             fs::set_permissions(file, PermissionsExt::from_mode(mode))?;
         } else {
-            response.files.push(File { path, mode: mode.try_into()?, contents });
+            response.files.push(File {
+                path,
+                mode: mode.try_into()?,
+                contents,
+            });
         }
     }
     // After its writes, which is the worst time for the driver.
@@ -67,7 +104,9 @@ async fn mount(request: MountRequest) -> anyhow::Result<MountResponse> {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     match failure {
-        Ok(text) => anyhow::bail!(text.replace("REQUEST", &format!("{} {secrets}", request.attributes))),
+        Ok(text) => {
+            anyhow::bail!(text.replace("REQUEST", &format!("{} {secrets}", request.attributes)))
+        }
         Err(_) => Ok(response),
     }
 }
@@ -77,5 +116,8 @@ async fn main() -> anyhow::Result<()> {
     let socket = env::args().nth(1).context("usage: test-provider SOCKET")?;
     let _ = fs::remove_file(&socket);
     let calls = UnixListenerStream::new(UnixListener::bind(socket)?);
-    Ok(Server::builder().add_service(CsiDriverProviderServer::new(Provider)).serve_with_incoming(calls).await?)
+    Ok(Server::builder()
+        .add_service(CsiDriverProviderServer::new(Provider))
+        .serve_with_incoming(calls)
+        .await?)
 }

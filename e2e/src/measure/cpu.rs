@@ -29,7 +29,12 @@ impl CpuTimes {
     }
 
     pub fn per(self, rounds: usize) -> Self {
-        Self(self.0.into_iter().map(|(program, time)| (program, time / rounds as u32)).collect())
+        Self(
+            self.0
+                .into_iter()
+                .map(|(program, time)| (program, time / rounds as u32))
+                .collect(),
+        )
     }
 }
 
@@ -37,9 +42,16 @@ impl CpuTimes {
 impl fmt::Display for CpuTimes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total: Duration = self.0.values().sum();
-        let mut large: Vec<_> = self.0.iter().filter(|(_, time)| **time > total / 50).collect();
+        let mut large: Vec<_> = self
+            .0
+            .iter()
+            .filter(|(_, time)| **time > total / 50)
+            .collect();
         large.sort_by_key(|(_, time)| std::cmp::Reverse(**time));
-        let parts: Vec<_> = large.iter().map(|(program, time)| format!("{program} {time:.1?}")).collect();
+        let parts: Vec<_> = large
+            .iter()
+            .map(|(program, time)| format!("{program} {time:.1?}"))
+            .collect();
         write!(f, "{total:.1?}: {}", parts.join(", "))
     }
 }
@@ -49,10 +61,18 @@ fn ticks_by_process() -> HashMap<(u32, String), u32> {
         let pid = entry.file_name().to_str()?.parse().ok()?;
         let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
         let (program, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
-        let ticks = fields.split_whitespace().skip(11).take(4).filter_map(|ticks| ticks.parse::<u32>().ok());
+        let ticks = fields
+            .split_whitespace()
+            .skip(11)
+            .take(4)
+            .filter_map(|ticks| ticks.parse::<u32>().ok());
         Some(((pid, program.to_owned()), ticks.sum()))
     };
-    fs::read_dir("/proc").unwrap().flatten().filter_map(read).collect()
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(read)
+        .collect()
 }
 
 /// Waits until the machine uses under half a core, so that what is measured next does not pay for what came before.
@@ -60,13 +80,25 @@ pub async fn until_idle() {
     const WINDOW: Duration = Duration::from_millis(500);
     let busy = || {
         let stat = fs::read_to_string("/proc/stat").unwrap();
-        TICK * stat.split_whitespace().skip(1).take(3).map(|ticks| ticks.parse::<u32>().unwrap()).sum()
+        TICK * stat
+            .split_whitespace()
+            .skip(1)
+            .take(3)
+            .map(|ticks| ticks.parse::<u32>().unwrap())
+            .sum()
     };
-    eventually_within(Duration::from_secs(600), "the machine to be idle", async || {
-        let before = busy();
-        tokio::time::sleep(WINDOW).await;
-        ensure!(busy() - before < WINDOW / 2, "something else uses its cores: end that, and run this again");
-        Ok(())
-    })
+    eventually_within(
+        Duration::from_secs(600),
+        "the machine to be idle",
+        async || {
+            let before = busy();
+            tokio::time::sleep(WINDOW).await;
+            ensure!(
+                busy() - before < WINDOW / 2,
+                "something else uses its cores: end that, and run this again"
+            );
+            Ok(())
+        },
+    )
     .await;
 }

@@ -22,8 +22,11 @@ async fn start_controller() -> Servers {
     let mut servers = Servers::new();
     let (path, name) = (|name| servers.path(name).display().to_string(), full_name());
     let request = "req -x509 -config /dev/null -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=dc";
-    openssl::run(&servers.path(""), &format!("{request} -keyout key -out ca.crt -addext subjectAltName=DNS:{name}"))
-        .unwrap();
+    openssl::run(
+        &servers.path(""),
+        &format!("{request} -keyout key -out ca.crt -addext subjectAltName=DNS:{name}"),
+    )
+    .unwrap();
     let options = [
         "server services=ldap kdc".to_owned(),
         format!("interfaces={HERE}"),
@@ -43,11 +46,40 @@ async fn start_controller() -> Servers {
         path("")
     );
     let options = options.map(|option| format!("--option={option}"));
-    servers.run(&Vec::from_iter(provision.split_whitespace().chain(options.iter().map(String::as_str)))).await;
-    servers.run(&["samba-tool", "domain", "exportkeytab", "keytab", "--principal=Administrator", CONFIG]).await;
+    servers
+        .run(&Vec::from_iter(
+            provision
+                .split_whitespace()
+                .chain(options.iter().map(String::as_str)),
+        ))
+        .await;
+    servers
+        .run(&[
+            "samba-tool",
+            "domain",
+            "exportkeytab",
+            "keytab",
+            "--principal=Administrator",
+            CONFIG,
+        ])
+        .await;
     // A service that is switched off here would otherwise add this.
-    servers.run(&["samba-tool", "spn", "add", &format!("ldap/{name}"), &format!("{HOST}$"), CONFIG]).await;
-    servers.start(&["samba", "--interactive", "--model=single", CONFIG], &[88, 636]).await;
+    servers
+        .run(&[
+            "samba-tool",
+            "spn",
+            "add",
+            &format!("ldap/{name}"),
+            &format!("{HOST}$"),
+            CONFIG,
+        ])
+        .await;
+    servers
+        .start(
+            &["samba", "--interactive", "--model=single", CONFIG],
+            &[88, 636],
+        )
+        .await;
     servers
 }
 
@@ -83,28 +115,66 @@ async fn keytabs_from_a_samba_domain_pass_kinit() {
     principals_that_share_64_bytes_get_two_accounts(&scene, &controller).await;
     a_password_is_saved_before_its_user_is_created(&scene).await;
     a_user_with_a_lost_password_is_reset_only_on_request(&scene).await;
-    a_password_that_another_tool_saved_is_used_with_the_directorys_key_version(&scene, &controller).await;
+    a_password_that_another_tool_saved_is_used_with_the_directorys_key_version(&scene, &controller)
+        .await;
     a_controller_that_the_ca_does_not_verify_is_not_used(&scene).await;
 }
 
 async fn principals_that_share_64_bytes_get_two_accounts(scene: &Scene, controller: &Servers) {
-    scene.change_class(directory(json!({"generateSamAccountName": {"prefix": "long-", "totalLength": 12}}))).await;
+    scene
+        .change_class(directory(
+            json!({"generateSamAccountName": {"prefix": "long-", "totalLength": 12}}),
+        ))
+        .await;
     let [one, other] = ["1", "2"].map(|end| "a".repeat(62) + end);
-    let (_, mount) = scene.inline("long", &[("scope", &format!("service={one},service={other}"))]).await;
-    assert_works(&mount.publish().await, &[one, other].map(|name| format!("HTTP/{}", scene.service(&name))));
-    let users = controller.run(&["samba-tool", "user", "list", CONFIG]).await;
-    assert_eq!(users.lines().filter(|user| user.starts_with("long-") && user.len() == 12).count(), 2, "{users}");
+    let (_, mount) = scene
+        .inline(
+            "long",
+            &[("scope", &format!("service={one},service={other}"))],
+        )
+        .await;
+    assert_works(
+        &mount.publish().await,
+        &[one, other].map(|name| format!("HTTP/{}", scene.service(&name))),
+    );
+    let users = controller
+        .run(&["samba-tool", "user", "list", CONFIG])
+        .await;
+    assert_eq!(
+        users
+            .lines()
+            .filter(|user| user.starts_with("long-") && user.len() == 12)
+            .count(),
+        2,
+        "{users}"
+    );
 }
 
 async fn a_password_is_saved_before_its_user_is_created(scene: &Scene) {
-    scene.change_class(directory(json!({"ldapServer": format!("{}:{}", full_name(), free_port())}))).await;
-    let (principal, secrets) = (format!("HTTP/{}", scene.service("early")), scene.sandbox.objects(SECRET));
+    scene
+        .change_class(directory(
+            json!({"ldapServer": format!("{}:{}", full_name(), free_port())}),
+        ))
+        .await;
+    let (principal, secrets) = (
+        format!("HTTP/{}", scene.service("early")),
+        scene.sandbox.objects(SECRET),
+    );
     let saved = async || secrets.get("passwords").await["data"][cache_key(&principal)].take();
     let (pod, mount) = scene.inline("early", &[("scope", "service=early")]).await;
     let call = mount.begin();
-    scene.sandbox.event(&pod, "KerberosFailed", &["Can't contact LDAP server", "ldapServer"]).await;
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "KerberosFailed",
+            &["Can't contact LDAP server", "ldapServer"],
+        )
+        .await;
     let before = saved().await;
-    scene.change_class(directory(json!({"ldapServer": full_name()}))).await;
+    scene
+        .change_class(directory(json!({"ldapServer": full_name()})))
+        .await;
     call.await.unwrap().unwrap();
     assert!(before.is_string() && before == saved().await);
     assert_works(&mount.volume, &[principal]);
@@ -113,26 +183,58 @@ async fn a_password_is_saved_before_its_user_is_created(scene: &Scene) {
 /// This is also the state that secret-operator leaves when it crashes between the two steps.
 async fn a_user_with_a_lost_password_is_reset_only_on_request(scene: &Scene) {
     let principals = [format!("HTTP/{}", scene.service("lost"))];
-    let (_, first) = scene.inline("lost-1", &[("scope", "service=lost"), ("keyrail.dev/renewal", "restart")]).await;
+    let (_, first) = scene
+        .inline(
+            "lost-1",
+            &[
+                ("scope", "service=lost"),
+                ("keyrail.dev/renewal", "restart"),
+            ],
+        )
+        .await;
     first.publish().await;
     change_password(scene, &principals[0], None).await;
 
     let (pod, second) = scene.inline("lost-2", &[("scope", "service=lost")]).await;
     let call = second.begin();
-    scene.sandbox.event(&pod, "KerberosFailed", &["another password", "resetUnknownPasswords"]).await;
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "KerberosFailed",
+            &["another password", "resetUnknownPasswords"],
+        )
+        .await;
     assert_works(&first.volume, &principals);
-    scene.change_class(directory(json!({"resetUnknownPasswords": true}))).await;
+    scene
+        .change_class(directory(json!({"resetUnknownPasswords": true})))
+        .await;
     call.await.unwrap().unwrap();
     assert_works(&second.volume, &principals);
     assert!(entries(&second.volume)[0].1 > entries(&first.volume)[0].1);
 }
 
-async fn a_password_that_another_tool_saved_is_used_with_the_directorys_key_version(scene: &Scene, dc: &Servers) {
-    let (principal, password) = (format!("HTTP/{}", scene.service("web")), r"0ld Pa$$word\'(*)");
-    let (user, new) = (format!("--filter=userPrincipalName={principal}@{REALM}"), format!("--newpassword={password}"));
-    dc.run(&["samba-tool", "user", "setpassword", &user, &new, CONFIG]).await;
+async fn a_password_that_another_tool_saved_is_used_with_the_directorys_key_version(
+    scene: &Scene,
+    dc: &Servers,
+) {
+    let (principal, password) = (
+        format!("HTTP/{}", scene.service("web")),
+        r"0ld Pa$$word\'(*)",
+    );
+    let (user, new) = (
+        format!("--filter=userPrincipalName={principal}@{REALM}"),
+        format!("--newpassword={password}"),
+    );
+    dc.run(&["samba-tool", "user", "setpassword", &user, &new, CONFIG])
+        .await;
     change_password(scene, &principal, Some(password)).await;
-    let volume = scene.inline("inherited", &[("scope", "service=web")]).await.1.publish().await;
+    let volume = scene
+        .inline("inherited", &[("scope", "service=web")])
+        .await
+        .1
+        .publish()
+        .await;
     assert_eq!(entries(&volume), [(principal.clone(), 2)]);
     assert_works(&volume, &[principal]);
 }
@@ -140,15 +242,27 @@ async fn a_password_that_another_tool_saved_is_used_with_the_directorys_key_vers
 async fn a_controller_that_the_ca_does_not_verify_is_not_used(scene: &Scene) {
     let other = json!({"stringData": {"ca.crt": openssl::Ca::new("other", 1).certificate}});
     scene.sandbox.objects(SECRET).create("other", other).await;
-    scene.change_class(directory(json!({"ldapTlsCaSecret": {"name": "other"}}))).await;
+    scene
+        .change_class(directory(json!({"ldapTlsCaSecret": {"name": "other"}})))
+        .await;
     let (pod, mount) = scene.inline("wary", &[("scope", "service=wary")]).await;
     let call = mount.begin();
-    scene.sandbox.event(&pod, "KerberosFailed", &["ldapTlsCaSecret"]).await;
+    scene
+        .sandbox
+        .event(&pod, "KerberosFailed", &["ldapTlsCaSecret"])
+        .await;
     assert!(!call.is_finished());
 }
 
 async fn change_password(scene: &Scene, principal: &str, password: Option<&str>) {
     let key = cache_key(principal);
-    let patch = password.map_or(json!({"data": {&key: null}}), |password| json!({"stringData": {&key: password}}));
-    scene.sandbox.objects(SECRET).patch("passwords", patch).await;
+    let patch = password.map_or(
+        json!({"data": {&key: null}}),
+        |password| json!({"stringData": {&key: password}}),
+    );
+    scene
+        .sandbox
+        .objects(SECRET)
+        .patch("passwords", patch)
+        .await;
 }

@@ -20,7 +20,11 @@ struct Scene {
 impl Scene {
     async fn new(sandbox: Sandbox, backend: Value) -> Self {
         let class = sandbox.class(json!({"backend": backend})).await;
-        Self { node: FakeNode::start(&sandbox.cluster).await, sandbox, class }
+        Self {
+            node: FakeNode::start(&sandbox.cluster).await,
+            sandbox,
+            class,
+        }
     }
 
     fn options<'a>(&'a self, options: Options<'a>) -> Vec<(&'a str, &'a str)> {
@@ -35,13 +39,18 @@ impl Scene {
     }
 
     async fn inline(&self, name: &str, options: Options<'_>) -> (Value, Mount) {
-        self.place(PodSpec::new(name).inline("data", &self.options(options))).await
+        self.place(PodSpec::new(name).inline("data", &self.options(options)))
+            .await
     }
 
     async fn change_class(&self, backend: Value) {
         let classes = self.sandbox.cluster.all(CLASS);
-        classes.patch(&self.class, json!({"spec": {"backend": backend}})).await;
-        let is_seen = |it: &Value| it["status"]["conditions"][0]["observedGeneration"] == it["metadata"]["generation"];
+        classes
+            .patch(&self.class, json!({"spec": {"backend": backend}}))
+            .await;
+        let is_seen = |it: &Value| {
+            it["status"]["conditions"][0]["observedGeneration"] == it["metadata"]["generation"]
+        };
         classes.until(&self.class, "to be seen", is_seen).await;
     }
 

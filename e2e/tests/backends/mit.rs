@@ -40,10 +40,16 @@ impl Kdc {
         );
         servers.write("krb5.conf", &config);
         servers.write("acl", &format!("{ADMIN} ae\n"));
-        servers.run(&["kdb5_util", "create", "-s", "-P", "master"]).await;
+        servers
+            .run(&["kdb5_util", "create", "-s", "-P", "master"])
+            .await;
         for admin in [ADMIN, "powerless"] {
-            servers.run(&["kadmin.local", "add_principal", "-randkey", admin]).await;
-            servers.run(&["kadmin.local", "ktadd", "-k", "keytab", admin]).await;
+            servers
+                .run(&["kadmin.local", "add_principal", "-randkey", admin])
+                .await;
+            servers
+                .run(&["kadmin.local", "ktadd", "-k", "keytab", admin])
+                .await;
         }
         servers.start(&["krb5kdc", "-n"], &[kdc]).await;
         servers.start(&["kadmind", "-nofork"], &[kadmin]).await;
@@ -64,7 +70,10 @@ async fn scene(change: impl FnOnce(&mut Value)) -> (Scene, Kdc) {
     let kdc = Kdc::start(&sandbox).await;
     let mut settings = kdc.settings.clone();
     change(&mut settings);
-    (Scene::new(sandbox, json!({"kerberosKeytab": settings})).await, kdc)
+    (
+        Scene::new(sandbox, json!({"kerberosKeytab": settings})).await,
+        kdc,
+    )
 }
 
 #[tokio::test]
@@ -85,47 +94,118 @@ async fn a_real_pod_gets_its_keytab_while_the_first_of_two_kdcs_is_down() {
     .await;
     // A principal that was there before keeps its keys.
     let principals = ["nn", "HTTP"].map(|service| format!("{service}/{}", scene.service("hdfs")));
-    kdc.servers.run(&["kadmin.local", "add_principal", "-randkey", "-kvno", "7", &principals[0]]).await;
-    let options = scene.options(&[("scope", "service=hdfs"), ("kerberos.service.names", "nn, HTTP")]);
-    let pod = scene.sandbox.create(PodSpec::new("real").inline("data", &options)).await;
+    kdc.servers
+        .run(&[
+            "kadmin.local",
+            "add_principal",
+            "-randkey",
+            "-kvno",
+            "7",
+            &principals[0],
+        ])
+        .await;
+    let options = scene.options(&[
+        ("scope", "service=hdfs"),
+        ("kerberos.service.names", "nn, HTTP"),
+    ]);
+    let pod = scene
+        .sandbox
+        .create(PodSpec::new("real").inline("data", &options))
+        .await;
     scene.sandbox.until_ready(&pod).await;
     let volume = Volume::of(&pod, "data");
     assert_works(&volume, &principals);
     assert_eq!(entries(&volume)[0].1, 7);
 
-    scene.change_class(json!({"kerberosKeytab": {"extraKrb5Conf": "[libdefaults]\nforwardable = true"}})).await;
-    let has_setting = async || scene.sandbox.exec(&pod, "grep 'forwardable = true' /data/krb5.conf").is_ok();
+    scene
+        .change_class(
+            json!({"kerberosKeytab": {"extraKrb5Conf": "[libdefaults]\nforwardable = true"}}),
+        )
+        .await;
+    let has_setting = async || {
+        scene
+            .sandbox
+            .exec(&pod, "grep 'forwardable = true' /data/krb5.conf")
+            .is_ok()
+    };
     until("the setting to reach the Pod", has_setting).await;
     assert_works(&volume, &principals);
 
-    let logs = Workload::new(&scene.sandbox.cluster, "keytab-maker").logs().await;
+    let logs = Workload::new(&scene.sandbox.cluster, "keytab-maker")
+        .logs()
+        .await;
     let admin_keytab = scene.sandbox.objects(SECRET).get("admin").await;
-    assert!(logs.contains(&principals[1]) && !logs.contains(&text(&admin_keytab["data"]["keytab"])[..8]));
+    assert!(
+        logs.contains(&principals[1])
+            && !logs.contains(&text(&admin_keytab["data"]["keytab"])[..8])
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn each_fault_of_a_class_is_named_until_it_is_mended() {
     let (scene, kdc) = scene(|class| class["adminKeytabSecret"]["name"] = "absent".into()).await;
-    let (_, public) = scene.inline("public", &[("scope", "node"), ("provision-parts", "public")]).await;
+    let (_, public) = scene
+        .inline(
+            "public",
+            &[("scope", "node"), ("provision-parts", "public")],
+        )
+        .await;
     assert_eq!(public.publish().await.listing(), ["krb5.conf"]);
     let (pod, mount) = scene.inline("waiting", &[("scope", "service=web")]).await;
     let call = mount.begin();
-    scene.sandbox.event(&pod, "WaitingForSecret", &["absent", "adminKeytabSecret", "does not exist"]).await;
-    let is_unready = |class: &Value| class["status"]["conditions"][0]["reason"] == "WaitingForSecret";
-    scene.sandbox.cluster.all(CLASS).until(&scene.class, "to say so", is_unready).await;
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "WaitingForSecret",
+            &["absent", "adminKeytabSecret", "does not exist"],
+        )
+        .await;
+    let is_unready =
+        |class: &Value| class["status"]["conditions"][0]["reason"] == "WaitingForSecret";
+    scene
+        .sandbox
+        .cluster
+        .all(CLASS)
+        .until(&scene.class, "to say so", is_unready)
+        .await;
     for (field, value, reason, words) in [
-        ("adminPrincipal", "nobody".to_owned(), "WaitingForSecret", "no key for nobody@MIT.TEST"),
-        ("adminPrincipal", "powerless".to_owned(), "KerberosFailed", "kadm5.acl"),
-        ("kdc", format!("{HERE}:{}", free_port()), "KerberosFailed", "Cannot contact any KDC"),
-        ("kdc", "two words".to_owned(), "InvalidClass", "kdc is \"two words\""),
+        (
+            "adminPrincipal",
+            "nobody".to_owned(),
+            "WaitingForSecret",
+            "no key for nobody@MIT.TEST",
+        ),
+        (
+            "adminPrincipal",
+            "powerless".to_owned(),
+            "KerberosFailed",
+            "kadm5.acl",
+        ),
+        (
+            "kdc",
+            format!("{HERE}:{}", free_port()),
+            "KerberosFailed",
+            "Cannot contact any KDC",
+        ),
+        (
+            "kdc",
+            "two words".to_owned(),
+            "InvalidClass",
+            "kdc is \"two words\"",
+        ),
     ] {
         let mut settings = kdc.settings.clone();
         settings[field] = value.into();
-        scene.change_class(json!({"kerberosKeytab": settings})).await;
+        scene
+            .change_class(json!({"kerberosKeytab": settings}))
+            .await;
         scene.sandbox.event(&pod, reason, &[words]).await;
     }
-    scene.change_class(json!({"kerberosKeytab": kdc.settings})).await;
+    scene
+        .change_class(json!({"kerberosKeytab": kdc.settings}))
+        .await;
     call.await.unwrap().unwrap();
     assert_works(&mount.volume, &[format!("HTTP/{}", scene.service("web"))]);
 }
@@ -133,58 +213,119 @@ async fn each_fault_of_a_class_is_named_until_it_is_mended() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_pod_gets_no_principal_that_is_not_for_pods() {
-    let (scene, kdc) = scene(|class| class["allowedServiceNames"] = json!(["HTTP", "krbtgt"])).await;
+    let (scene, kdc) =
+        scene(|class| class["allowedServiceNames"] = json!(["HTTP", "krbtgt"])).await;
     for (service, host, words) in [
         ("host", "a.example.com", "allowedServiceNames"),
         ("krbtgt", REALM, "never given to Pods"),
         ("HTTP", "a;getprinc", "a principal's host"),
     ] {
-        let options = [("scope", "listener-volume=listener"), ("kerberos.service.names", service)];
-        let pod = PodSpec::new(service.to_lowercase()).with_listener().inline("data", &scene.options(&options));
+        let options = [
+            ("scope", "listener-volume=listener"),
+            ("kerberos.service.names", service),
+        ];
+        let pod = PodSpec::new(service.to_lowercase())
+            .with_listener()
+            .inline("data", &scene.options(&options));
         let (pod, mount) = scene.place(pod).await;
         scene.sandbox.give_addresses(&pod, &[host]).await;
         let refusal = mount.try_publish().await.unwrap_err();
         assert!(refusal.message().contains(words), "{refusal}");
     }
     let principals = kdc.servers.run(&["kadmin.local", "list_principals"]).await;
-    assert!(principals.contains(ADMIN) && !principals.contains("HTTP/") && !principals.contains("host/"));
+    assert!(
+        principals.contains(ADMIN)
+            && !principals.contains("HTTP/")
+            && !principals.contains("host/")
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_silent_kdc_holds_up_no_other_class_and_no_deletion() {
     let silent = TcpListener::bind((HERE, 0)).unwrap();
-    let (scene, kdc) = scene(|class| class["kdc"] = silent.local_addr().unwrap().to_string().into()).await;
-    let (pod, stuck) = scene.inline("stuck", &[("scope", "node"), ("kerberos.service.names", "a,b,c,d,e")]).await;
+    let (scene, kdc) =
+        scene(|class| class["kdc"] = silent.local_addr().unwrap().to_string().into()).await;
+    let (pod, stuck) = scene
+        .inline(
+            "stuck",
+            &[("scope", "node"), ("kerberos.service.names", "a,b,c,d,e")],
+        )
+        .await;
     let call = stuck.begin();
     scene.sandbox.event(&pod, "WaitingForKdc", &[REALM]).await;
 
-    let working = scene.sandbox.class(json!({"backend": {"kerberosKeytab": kdc.settings}})).await;
-    let (_, keytab) = scene.inline("keytab", &[("class", &working), ("scope", "service=web")]).await;
-    assert_works(&keytab.publish().await, &[format!("HTTP/{}", scene.service("web"))]);
-    scene.inline("tls", &[("class", "tls")]).await.1.publish().await.check().unwrap();
+    let working = scene
+        .sandbox
+        .class(json!({"backend": {"kerberosKeytab": kdc.settings}}))
+        .await;
+    let (_, keytab) = scene
+        .inline("keytab", &[("class", &working), ("scope", "service=web")])
+        .await;
+    assert_works(
+        &keytab.publish().await,
+        &[format!("HTTP/{}", scene.service("web"))],
+    );
+    scene
+        .inline("tls", &[("class", "tls")])
+        .await
+        .1
+        .publish()
+        .await
+        .check()
+        .unwrap();
     assert!(!call.is_finished());
 
     scene.sandbox.pods().delete(name(&pod)).await;
-    promptly("the deleting Pod", call).await.unwrap().unwrap_err();
+    promptly("the deleting Pod", call)
+        .await
+        .unwrap()
+        .unwrap_err();
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn the_keytab_maker_answers_only_with_the_issuers_pass() {
-    let (cluster, directory) = (keyrail_e2e::Cluster::as_admin().await, tempfile::tempdir().unwrap());
-    cluster.copy_secret(SYSTEM, "bus-issuer", directory.path()).await;
+    let (cluster, directory) = (
+        keyrail_e2e::Cluster::as_admin().await,
+        tempfile::tempdir().unwrap(),
+    );
+    cluster
+        .copy_secret(SYSTEM, "bus-issuer", directory.path())
+        .await;
     let bus = keyrail_e2e::bus::connect(&cluster, Identity::Issuer, directory.path()).await;
     let (realm, kadmin) = (REALM.parse().unwrap(), HERE.parse().unwrap());
-    let (admin, database) = (Principal::typed(ADMIN, &realm).unwrap(), Database::Mit { kadmin });
-    let access = Access { realm, kdcs: Vec::new(), admin, admin_keytab: Keytab::default(), database };
+    let (admin, database) = (
+        Principal::typed(ADMIN, &realm).unwrap(),
+        Database::Mit { kadmin },
+    );
+    let access = Access {
+        realm,
+        kdcs: Vec::new(),
+        admin,
+        admin_keytab: Keytab::default(),
+        database,
+    };
     let ask = async || {
-        let question = MakeKeytab { pass: bus.pass()?, access: access.clone(), accounts: Vec::new() };
-        Ok(bus.ask_sealed(&question, Duration::from_secs(2)).await?.into_result())
+        let question = MakeKeytab {
+            pass: bus.pass()?,
+            access: access.clone(),
+            accounts: Vec::new(),
+        };
+        Ok(bus
+            .ask_sealed(&question, Duration::from_secs(2))
+            .await?
+            .into_result())
     };
     assert_eq!(eventually("an answer", ask).await, Ok(Keytab::default()));
     for pass in ["", "outdated"] {
         fs::write(directory.path().join(credentials::PASS), pass).unwrap();
-        assert!(eventually("an answer", ask).await.unwrap_err().message.contains("does not know the issuer's pass"));
+        assert!(
+            eventually("an answer", ask)
+                .await
+                .unwrap_err()
+                .message
+                .contains("does not know the issuer's pass")
+        );
     }
 }

@@ -30,7 +30,11 @@ const WITH_PACKAGES: &str = r#"
 "#;
 
 pub fn free_port() -> u16 {
-    TcpListener::bind((HERE, 0)).unwrap().local_addr().unwrap().port()
+    TcpListener::bind((HERE, 0))
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }
 
 /// A directory and the servers that run from it. All go when this is dropped.
@@ -41,7 +45,10 @@ pub struct Servers {
 
 impl Servers {
     pub fn new() -> Self {
-        Self { running: Vec::new(), directory: TempDir::new_in("/run").unwrap() }
+        Self {
+            running: Vec::new(),
+            directory: TempDir::new_in("/run").unwrap(),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -54,15 +61,23 @@ impl Servers {
 
     fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-ec", WITH_PACKAGES, "sh"]).args(words).current_dir(self.path(""));
-        command.env("KRB5_CONFIG", self.path("krb5.conf")).env("KRB5_KDC_PROFILE", self.path("krb5.conf"));
+        command
+            .args(["--mount", "sh", "-ec", WITH_PACKAGES, "sh"])
+            .args(words)
+            .current_dir(self.path(""));
+        command
+            .env("KRB5_CONFIG", self.path("krb5.conf"))
+            .env("KRB5_KDC_PROFILE", self.path("krb5.conf"));
         command.env("PYTHONDONTWRITEBYTECODE", "1");
         command
     }
 
     pub async fn run(&self, words: &[&str]) -> String {
         let mut command = self.command(words);
-        tokio::task::spawn_blocking(move || output(&mut command)).await.unwrap().unwrap()
+        tokio::task::spawn_blocking(move || output(&mut command))
+            .await
+            .unwrap()
+            .unwrap()
     }
 
     pub async fn start(&mut self, words: &[&str], ports: &[u16]) {
@@ -70,10 +85,15 @@ impl Servers {
         let lines = File::create(&log).unwrap();
         // Samba ends when its standard input does.
         let mut command = self.command(words);
-        command.stdin(std::process::Stdio::piped()).stdout(lines.try_clone().unwrap()).stderr(lines);
+        command
+            .stdin(std::process::Stdio::piped())
+            .stdout(lines.try_clone().unwrap())
+            .stderr(lines);
         self.running.push(command.spawn().unwrap());
         for port in ports {
-            let connect = async || TcpStream::connect((HERE, *port)).with_context(|| fs::read_to_string(&log).unwrap());
+            let connect = async || {
+                TcpStream::connect((HERE, *port)).with_context(|| fs::read_to_string(&log).unwrap())
+            };
             eventually(&format!("{} to listen", words[0]), connect).await;
         }
     }
@@ -81,7 +101,10 @@ impl Servers {
     /// Stores a file as the one key of a new Secret, and returns the reference to that.
     pub async fn share(&self, sandbox: &Sandbox, secret: &str, file: &str) -> Value {
         let content = BASE64_STANDARD.encode(fs::read(self.path(file)).unwrap());
-        sandbox.objects(SECRET).create(secret, json!({"data": {file: content}})).await;
+        sandbox
+            .objects(SECRET)
+            .create(secret, json!({"data": {file: content}}))
+            .await;
         json!({"namespace": sandbox.namespace, "name": secret})
     }
 }
@@ -97,7 +120,10 @@ impl Drop for Servers {
 /// Runs one of MIT's tools with nothing but the volume's own `krb5.conf`.
 fn client(volume: &Volume, cache: &TempDir, words: &[&str]) -> Result<String> {
     let mut command = Command::new(words[0]);
-    command.args(&words[1..]).current_dir(&volume.0).env("KRB5_CONFIG", volume.0.join("krb5.conf"));
+    command
+        .args(&words[1..])
+        .current_dir(&volume.0)
+        .env("KRB5_CONFIG", volume.0.join("krb5.conf"));
     output(command.env("KRB5CCNAME", cache.path().join("tickets")))
 }
 
@@ -106,7 +132,10 @@ pub fn entries(volume: &Volume) -> Vec<(String, u32)> {
     let listing = client(volume, &TempDir::new().unwrap(), &["klist", "-k", "keytab"]).unwrap();
     let entry = |line: &str| {
         let (version, principal) = line.trim().split_once(' ')?;
-        Some((principal.split_once('@')?.0.to_owned(), version.parse().ok()?))
+        Some((
+            principal.split_once('@')?.0.to_owned(),
+            version.parse().ok()?,
+        ))
     };
     let mut entries: Vec<_> = listing.lines().filter_map(entry).collect();
     entries.dedup();
@@ -115,7 +144,10 @@ pub fn entries(volume: &Volume) -> Vec<(String, u32)> {
 
 /// Asserts that the keytab has exactly these principals, and that each can log in and accept a ticket for itself.
 pub fn assert_works(volume: &Volume, principals: &[String]) {
-    assert_eq!(Vec::from_iter(entries(volume).into_iter().map(|(name, _)| name)), principals);
+    assert_eq!(
+        Vec::from_iter(entries(volume).into_iter().map(|(name, _)| name)),
+        principals
+    );
     let cache = TempDir::new().unwrap();
     for principal in principals {
         client(volume, &cache, &["kinit", "-k", "-t", "keytab", principal]).unwrap();
@@ -124,22 +156,51 @@ pub fn assert_works(volume: &Volume, principals: &[String]) {
 }
 
 pub async fn every_scope_works_on_a_dual_stack_node(scene: &Scene) {
-    let addresses = [FakeNode::IP, "2001:db8::7"].map(|ip| json!({"type": "InternalIP", "address": ip}));
-    scene.sandbox.cluster.all(NODE).patch_status(&scene.node.name, json!({"addresses": addresses})).await;
+    let addresses =
+        [FakeNode::IP, "2001:db8::7"].map(|ip| json!({"type": "InternalIP", "address": ip}));
+    scene
+        .sandbox
+        .cluster
+        .all(NODE)
+        .patch_status(&scene.node.name, json!({"addresses": addresses}))
+        .await;
     let options = scene.options(&[("scope", "node,service=web,pod,listener-volume=listener")]);
-    let (pod, mount) =
-        scene.place(PodSpec::new("db-0").with("subdomain", "db").with_listener().inline("data", &options)).await;
-    scene.sandbox.give_addresses(&pod, &["db.example.com"]).await;
+    let (pod, mount) = scene
+        .place(
+            PodSpec::new("db-0")
+                .with("subdomain", "db")
+                .with_listener()
+                .inline("data", &options),
+        )
+        .await;
+    scene
+        .sandbox
+        .give_addresses(&pod, &["db.example.com"])
+        .await;
     let volume = mount.publish().await;
     assert_eq!(volume.listing(), ["keytab", "krb5.conf"]);
     let [web, db, own] = ["web", "db", "db-0.db"].map(|name| scene.service(name));
-    let hosts = [&scene.node.name, FakeNode::IP, "2001:db8::7", &web, &db, &own, "db.example.com"];
+    let hosts = [
+        &scene.node.name,
+        FakeNode::IP,
+        "2001:db8::7",
+        &web,
+        &db,
+        &own,
+        "db.example.com",
+    ];
     assert_works(&volume, &hosts.map(|host| format!("HTTP/{host}")));
 }
 
 pub async fn twenty_pods_share_a_new_principal(scene: &Scene) {
-    let options = [("scope", "service=shared"), ("kerberos.service.names", "kafka")];
-    let pods = join_all((0..20).map(async |number| scene.inline(&format!("sharer-{number}"), &options).await)).await;
+    let options = [
+        ("scope", "service=shared"),
+        ("kerberos.service.names", "kafka"),
+    ];
+    let pods = join_all(
+        (0..20).map(async |number| scene.inline(&format!("sharer-{number}"), &options).await),
+    )
+    .await;
     for volume in join_all(pods.iter().map(|(_, mount)| mount.publish())).await {
         assert_works(&volume, &[format!("kafka/{}", scene.service("shared"))]);
     }

@@ -16,7 +16,11 @@ use tokio::sync::{RwLock, RwLockReadGuard, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 pub const CERTIFICATE: Kind = Kind("cert-manager.io/v1", "Certificate", "certificates");
-pub const REQUEST: Kind = Kind("cert-manager.io/v1", "CertificateRequest", "certificaterequests");
+pub const REQUEST: Kind = Kind(
+    "cert-manager.io/v1",
+    "CertificateRequest",
+    "certificaterequests",
+);
 const CERTIFICATE_NAME: &str = "cert-manager.io/certificate-name";
 
 /// Held for writing by a test that needs the CRDs to be absent.
@@ -25,24 +29,34 @@ pub static CRDS: RwLock<()> = RwLock::const_new(());
 pub async fn install(cluster: &Cluster) {
     for Kind(_, kind, plural) in [CERTIFICATE, REQUEST] {
         let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        let version =
-            json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+        let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
         let names = json!({"kind": kind, "plural": plural});
         let spec = json!({"group": "cert-manager.io", "scope": "Namespaced", "names": names, "versions": [version]});
         let name = format!("{plural}.cert-manager.io");
-        let created = cluster.all(CRD).try_create(&name, json!({"spec": spec})).await;
+        let created = cluster
+            .all(CRD)
+            .try_create(&name, json!({"spec": spec}))
+            .await;
         assert!(created.err().is_none_or(|error| error.is_conflict()));
         cluster
             .all(CRD)
-            .until(&name, "to be served", |crd| crd["status"].to_string().contains("InitialNamesAccepted"))
+            .until(&name, "to be served", |crd| {
+                crd["status"].to_string().contains("InitialNamesAccepted")
+            })
             .await;
     }
 }
 
 pub async fn uninstall(cluster: &Cluster) {
     for Kind(.., plural) in [CERTIFICATE, REQUEST] {
-        cluster.all(CRD).delete(&format!("{plural}.cert-manager.io")).await;
-        cluster.all(CRD).until_gone(&format!("{plural}.cert-manager.io")).await;
+        cluster
+            .all(CRD)
+            .delete(&format!("{plural}.cert-manager.io"))
+            .await;
+        cluster
+            .all(CRD)
+            .until_gone(&format!("{plural}.cert-manager.io"))
+            .await;
     }
 }
 
@@ -66,7 +80,13 @@ impl Signer {
         install(&sandbox.cluster).await;
         let (now, (mood, moods)) = (Timestamp::now(), watch::channel(mood));
         let desk = Desk {
-            ca: Authority::generate("signer", KeyType::P256, now, now + SignedDuration::from_hours(48)).unwrap(),
+            ca: Authority::generate(
+                "signer",
+                KeyType::P256,
+                now,
+                now + SignedDuration::from_hours(48),
+            )
+            .unwrap(),
             certificates: sandbox.objects(CERTIFICATE),
             requests: sandbox.objects(REQUEST),
             secrets: sandbox.objects(SECRET),
@@ -75,13 +95,23 @@ impl Signer {
             let mut ticks = tokio::time::interval(Duration::from_millis(250));
             loop {
                 ticks.tick().await;
-                for certificate in desk.certificates.list().await.iter().filter(|it| is_due(it)) {
+                for certificate in desk
+                    .certificates
+                    .list()
+                    .await
+                    .iter()
+                    .filter(|it| is_due(it))
+                {
                     let mood = *moods.borrow();
                     desk.handle(certificate, mood).await;
                 }
             }
         });
-        Self { mood, _task: AbortOnDropHandle::new(task), _crds: crds }
+        Self {
+            mood,
+            _task: AbortOnDropHandle::new(task),
+            _crds: crds,
+        }
     }
 
     pub fn now(&self, mood: Mood) {
@@ -91,7 +121,9 @@ impl Signer {
 
 fn is_due(certificate: &Value) -> bool {
     let status = &certificate["status"];
-    let is_old = text(&status["renewalTime"]).parse().is_ok_and(|time: Timestamp| time <= Timestamp::now());
+    let is_old = text(&status["renewalTime"])
+        .parse()
+        .is_ok_and(|time: Timestamp| time <= Timestamp::now());
     is_old || status["signedGeneration"] != certificate["metadata"]["generation"]
 }
 
@@ -109,12 +141,19 @@ impl Desk {
         let revision = certificate["status"]["revision"].as_u64().unwrap_or(0) + 1;
         let request = format!("{own}-{revision}");
         if !self.requests.exists(&request).await {
-            let annotations =
-                json!({CERTIFICATE_NAME: own, "cert-manager.io/certificate-revision": revision.to_string()});
-            let metadata = json!({"labels": certificate["metadata"]["labels"], "annotations": annotations});
-            self.requests.create(&request, json!({"metadata": metadata})).await;
+            let annotations = json!({CERTIFICATE_NAME: own, "cert-manager.io/certificate-revision": revision.to_string()});
+            let metadata =
+                json!({"labels": certificate["metadata"]["labels"], "annotations": annotations});
+            self.requests
+                .create(&request, json!({"metadata": metadata}))
+                .await;
         }
-        let unready = condition("Ready", "False", "DoesNotExist", "Issuing certificate as Secret does not exist");
+        let unready = condition(
+            "Ready",
+            "False",
+            "DoesNotExist",
+            "Issuing certificate as Secret does not exist",
+        );
         let (of_request, status) = match mood {
             Mood::Pends(message) => (
                 condition("Ready", "False", "Pending", message),
@@ -125,7 +164,10 @@ impl Desk {
                 json!({"conditions": [unready, condition("Issuing", "False", "Failed", message)]}),
             ),
             Mood::Signs(seconds) => {
-                let (expiry, ready) = (self.sign(certificate, seconds).await, condition("Ready", "True", "Ready", ""));
+                let (expiry, ready) = (
+                    self.sign(certificate, seconds).await,
+                    condition("Ready", "True", "Ready", ""),
+                );
                 let renewal = expiry - SignedDuration::from_secs(seconds * 2 / 3);
                 let status = json!({
                     "conditions": [ready], "notAfter": expiry, "renewalTime": renewal,
@@ -134,7 +176,9 @@ impl Desk {
                 (ready, status)
             }
         };
-        self.requests.patch_status(&request, json!({"conditions": [of_request]})).await;
+        self.requests
+            .patch_status(&request, json!({"conditions": [of_request]}))
+            .await;
         self.certificates.patch_status(own, status).await;
     }
 
@@ -143,7 +187,10 @@ impl Desk {
         let (spec, now) = (&certificate["spec"], Timestamp::now());
         let list = |field: &str| spec[field].as_array().into_iter().flatten().map(text);
         let ips = list("ipAddresses").map(|ip| Address::Ip(ip.parse().unwrap()));
-        let key_type = match (text(&spec["privateKey"]["algorithm"]), spec["privateKey"]["size"].as_u64()) {
+        let key_type = match (
+            text(&spec["privateKey"]["algorithm"]),
+            spec["privateKey"]["size"].as_u64(),
+        ) {
             ("RSA", Some(2048)) => KeyType::Rsa2048,
             ("ECDSA", Some(256)) => KeyType::P256,
             other => panic!("no test asks for {other:?}"),
@@ -153,7 +200,11 @@ impl Desk {
             public_key: &key.public_key(),
             common_name: "leaf",
             domain_components: &[],
-            addresses: &Vec::from_iter(list("dnsNames").map(|name| Address::Dns(name.to_owned())).chain(ips)),
+            addresses: &Vec::from_iter(
+                list("dnsNames")
+                    .map(|name| Address::Dns(name.to_owned()))
+                    .chain(ips),
+            ),
             usage: Usage::Both,
             now,
             not_after: now + SignedDuration::from_secs(seconds),
@@ -162,7 +213,12 @@ impl Desk {
         let files = json!({"tls.crt": leaf.to_pem(), "tls.key": key.expose_secret(), "ca.crt": ca});
         let mut secret = json!({"metadata": spec["secretTemplate"], "type": "kubernetes.io/tls", "stringData": files});
         secret["metadata"]["annotations"][CERTIFICATE_NAME] = name(certificate).into();
-        if self.secrets.try_create(text(&spec["secretName"]), secret.clone()).await.is_err() {
+        if self
+            .secrets
+            .try_create(text(&spec["secretName"]), secret.clone())
+            .await
+            .is_err()
+        {
             self.secrets.patch(text(&spec["secretName"]), secret).await;
         }
         leaf.not_after()

@@ -8,13 +8,19 @@ use serde_json::{Value, json};
 
 /// Makes the API server refuse PersistentVolumes for the sandbox's claims, so that they stay unbound.
 async fn refuse_volumes(sandbox: &Sandbox) {
-    let rule =
-        json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["persistentvolumes"], "operations": ["CREATE"]});
-    let check = format!("object.spec.?claimRef.?namespace.orValue('') != '{}'", sandbox.namespace);
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["persistentvolumes"], "operations": ["CREATE"]});
+    let check = format!(
+        "object.spec.?claimRef.?namespace.orValue('') != '{}'",
+        sandbox.namespace
+    );
     let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": check}]});
     let binding = json!({"policyName": sandbox.namespace, "validationActions": ["Deny"]});
-    sandbox.create_cluster_wide(POLICY, &sandbox.namespace, json!({"spec": policy})).await;
-    sandbox.create_cluster_wide(POLICY_BINDING, &sandbox.namespace, json!({"spec": binding})).await;
+    sandbox
+        .create_cluster_wide(POLICY, &sandbox.namespace, json!({"spec": policy}))
+        .await;
+    sandbox
+        .create_cluster_wide(POLICY_BINDING, &sandbox.namespace, json!({"spec": binding}))
+        .await;
     let probe = json!({"spec": {
         "capacity": {"storage": "1"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": "/none"},
         "claimRef": {"namespace": sandbox.namespace, "name": "probe"},
@@ -33,25 +39,54 @@ async fn refuse_volumes(sandbox: &Sandbox) {
 async fn claims_deleted_before_they_are_bound_cause_no_more_calls() {
     let sandbox = Sandbox::new().await;
     refuse_volumes(&sandbox).await;
-    let pods =
-        join_all((0..200).map(|number| sandbox.create(PodSpec::new(format!("p{number}")).claim("tls", &[])))).await;
-    until("the claims", async || sandbox.objects(CLAIM).list().await.len() == pods.len()).await;
+    let pods = join_all(
+        (0..200).map(|number| sandbox.create(PodSpec::new(format!("p{number}")).claim("tls", &[]))),
+    )
+    .await;
+    until("the claims", async || {
+        sandbox.objects(CLAIM).list().await.len() == pods.len()
+    })
+    .await;
     let deleted = sandbox.objects(CLAIM).list().await;
-    sandbox.event(&sandbox.objects(CLAIM).get("p0-tls").await, "ProvisioningFailed", &[]).await;
+    sandbox
+        .event(
+            &sandbox.objects(CLAIM).get("p0-tls").await,
+            "ProvisioningFailed",
+            &[],
+        )
+        .await;
     sandbox.pods().delete_all().await;
-    until("the claims to go", async || sandbox.objects(CLAIM).list().await.is_empty()).await;
+    until("the claims to go", async || {
+        sandbox.objects(CLAIM).list().await.is_empty()
+    })
+    .await;
 
     // A later claim is the clock: its first try shows that the provisioner has seen the others go,
     // and its next four take as long as theirs would.
-    sandbox.create(PodSpec::new("clock").claim("tls", &[])).await;
-    let clock = sandbox.objects(CLAIM).until("clock-tls", "to be made", |_| true).await;
+    sandbox
+        .create(PodSpec::new("clock").claim("tls", &[]))
+        .await;
+    let clock = sandbox
+        .objects(CLAIM)
+        .until("clock-tls", "to be made", |_| true)
+        .await;
     sandbox.event(&clock, "ProvisioningFailed", &[]).await;
     let mark = audit::Mark::now();
     // Other tests have claims too.
     let tries_for = |claims: &[Value]| {
-        let is_theirs = |call: &&Value| claims.iter().any(|it| call["objectRef"]["name"] == format!("pvc-{}", uid(it)));
-        mark.calls_by("provisioner").iter().filter(is_theirs).count()
+        let is_theirs = |call: &&Value| {
+            claims
+                .iter()
+                .any(|it| call["objectRef"]["name"] == format!("pvc-{}", uid(it)))
+        };
+        mark.calls_by("provisioner")
+            .iter()
+            .filter(is_theirs)
+            .count()
     };
-    until("the clock's tries", async || tries_for(std::slice::from_ref(&clock)) >= 4).await;
+    until("the clock's tries", async || {
+        tries_for(std::slice::from_ref(&clock)) >= 4
+    })
+    .await;
     assert_eq!(tries_for(&deleted), 0);
 }

@@ -25,19 +25,40 @@ static TURN: RwLock<()> = RwLock::const_new(());
 
 /// Runs `kubectl create`. Either way, the result is what it wrote to its standard error.
 fn create(namespace: &str, kind: Kind, name: &str, mut object: Value) -> Result<String, String> {
-    (object["apiVersion"], object["kind"], object["metadata"]["name"]) = (kind.0.into(), kind.1.into(), name.into());
+    (
+        object["apiVersion"],
+        object["kind"],
+        object["metadata"]["name"],
+    ) = (kind.0.into(), kind.1.into(), name.into());
     let mut command = Command::new("kubectl");
     command.args(["create", "--validate=false", "-n", namespace, "-f", "-"]);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(object.to_string().as_bytes()).unwrap();
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    child
+        .stdin
+        .take()
+        .unwrap()
+        .write_all(object.to_string().as_bytes())
+        .unwrap();
     let output = child.wait_with_output().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
-    if output.status.success() { Ok(said) } else { Err(said) }
+    if output.status.success() {
+        Ok(said)
+    } else {
+        Err(said)
+    }
 }
 
 #[track_caller]
 fn assert_says(said: &str, words: &[&str]) {
-    assert!(words.iter().all(|word| said.contains(word)), "{words:?} is not all in: {said}");
+    assert!(
+        words.iter().all(|word| said.contains(word)),
+        "{words:?} is not all in: {said}"
+    );
 }
 
 /// A Deployment, StatefulSet or ReplicaSet of such Pods.
@@ -49,35 +70,70 @@ fn workload(pod: PodSpec, replicas: usize) -> Value {
 
 /// Waits until the Pod's condition has all of `words`, and returns the Pod, which must still be held.
 async fn explained(sandbox: &Sandbox, pod: &str, words: &[&str]) -> Value {
-    let says = |pod: &Value| words.iter().all(|word| text(&condition(pod)["message"]).contains(word));
-    let pod = sandbox.pods().until(pod, &format!("to say {words:?}"), says).await;
-    assert!(is_held(&pod) && condition(&pod)["status"] == "False", "{pod}");
+    let says = |pod: &Value| {
+        words
+            .iter()
+            .all(|word| text(&condition(pod)["message"]).contains(word))
+    };
+    let pod = sandbox
+        .pods()
+        .until(pod, &format!("to say {words:?}"), says)
+        .await;
+    assert!(
+        is_held(&pod) && condition(&pod)["status"] == "False",
+        "{pod}"
+    );
     pod
 }
 
 async fn released(sandbox: &Sandbox, pod: &str) -> Value {
-    sandbox.pods().until(pod, "to be released", |pod| !is_held(pod)).await
+    sandbox
+        .pods()
+        .until(pod, "to be released", |pod| !is_held(pod))
+        .await
 }
 
 /// Creates a CreationGate for the sandbox's namespace, and waits for the reason of its condition.
 async fn policy(sandbox: &Sandbox, mut spec: Value, reason: &str) -> String {
     spec["namespaces"] = json!([sandbox.namespace]);
-    let gate = sandbox.create_cluster_wide(CREATION_GATE, &unique("gate"), json!({"spec": spec})).await;
+    let gate = sandbox
+        .create_cluster_wide(CREATION_GATE, &unique("gate"), json!({"spec": spec}))
+        .await;
     let has_reason = |gate: &Value| gate["status"]["conditions"][0]["reason"] == reason;
-    name(&sandbox.cluster.all(CREATION_GATE).until(name(&gate), reason, has_reason).await).to_owned()
+    name(
+        &sandbox
+            .cluster
+            .all(CREATION_GATE)
+            .until(name(&gate), reason, has_reason)
+            .await,
+    )
+    .to_owned()
 }
 
 /// Installs a CRD that takes any content, unless the kind has one.
 async fn define(sandbox: &Sandbox, kind: Kind) {
     let (group, version) = kind.0.split_once('/').unwrap();
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let version =
-        json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+    let version = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
     let names = json!({"kind": kind.1, "plural": kind.2});
     let crd = json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}});
-    match sandbox.cluster.all(CRD).try_create(&format!("{}.{group}", kind.2), crd).await {
+    match sandbox
+        .cluster
+        .all(CRD)
+        .try_create(&format!("{}.{group}", kind.2), crd)
+        .await
+    {
         Err(error) if !error.is_conflict() => panic!("cannot define {kind:?}: {error}"),
-        _ => until("the CRD", async || sandbox.objects(kind).try_list(&Default::default()).await.is_ok()).await,
+        _ => {
+            until("the CRD", async || {
+                sandbox
+                    .objects(kind)
+                    .try_list(&Default::default())
+                    .await
+                    .is_ok()
+            })
+            .await
+        }
     }
 }
 
@@ -86,7 +142,12 @@ struct Undo(Vec<String>);
 
 impl Undo {
     fn new(arguments: &[&str]) -> Self {
-        Self(arguments.iter().map(|argument| (*argument).to_owned()).collect())
+        Self(
+            arguments
+                .iter()
+                .map(|argument| (*argument).to_owned())
+                .collect(),
+        )
     }
 }
 

@@ -12,29 +12,42 @@ use serde_json::json;
 
 use crate::{TURN, Undo, assert_says, explained, policy, released};
 
-const CLUSTER_ROLE: Kind = Kind("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles");
+const CLUSTER_ROLE: Kind = Kind(
+    "rbac.authorization.k8s.io/v1",
+    "ClusterRole",
+    "clusterroles",
+);
 const ROLE: &str = "keyrail-cluster-gate";
 
 /// The manual's way to release every Pod with kubectl, for one namespace.
 fn documented_release(namespace: &str) -> String {
     let manual = include_str!("../../../docs/gate.md");
-    let block =
-        manual.split("```sh\n").find(|block| block.starts_with("kubectl get pods -A -l keyrail.dev/held -o json"));
-    block.unwrap().split("```").next().unwrap().replace("-A", &format!("-n {namespace}"))
+    let block = manual
+        .split("```sh\n")
+        .find(|block| block.starts_with("kubectl get pods -A -l keyrail.dev/held -o json"));
+    block
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap()
+        .replace("-A", &format!("-n {namespace}"))
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
     let _turn = TURN.write().await;
-    let (sandbox, by_binary, by_kubectl) = tokio::join!(gated_sandbox(), gated_sandbox(), gated_sandbox());
+    let (sandbox, by_binary, by_kubectl) =
+        tokio::join!(gated_sandbox(), gated_sandbox(), gated_sandbox());
     let require = json!([{"kind": "Secret", "name": "login"}]);
-    let strict =
-        json!({"kinds": [{"kind": "ConfigMap"}], "require": require, "action": "Deny", "whenUnavailable": "Deny"});
+    let strict = json!({"kinds": [{"kind": "ConfigMap"}], "require": require, "action": "Deny", "whenUnavailable": "Deny"});
     policy(&sandbox, strict, "InForce").await;
-    for (place, pod, secret) in
-        [(&sandbox, "web", "login"), (&sandbox, "stays", "absent"), (&by_binary, "web", "a"), (&by_kubectl, "web", "a")]
-    {
+    for (place, pod, secret) in [
+        (&sandbox, "web", "login"),
+        (&sandbox, "stays", "absent"),
+        (&by_binary, "web", "a"),
+        (&by_kubectl, "web", "a"),
+    ] {
         place.create(needing(pod, secret)).await;
         explained(place, pod, &["does not exist"]).await;
     }
@@ -43,16 +56,32 @@ async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
     let restart = Undo::new(&["scale", "-n", SYSTEM, "deployment", GATE, "--replicas=2"]);
     gate.scale(0).await;
     supply(&sandbox, "login").await;
-    assert!(!is_held(&rehearse(&sandbox, needing("unchecked", "absent")).await));
+    assert!(!is_held(
+        &rehearse(&sandbox, needing("unchecked", "absent")).await
+    ));
     assert_says(
-        &sandbox.objects(CONFIG_MAP).try_create("map", json!({})).await.unwrap_err().to_string(),
+        &sandbox
+            .objects(CONFIG_MAP)
+            .try_create("map", json!({}))
+            .await
+            .unwrap_err()
+            .to_string(),
         &["failed calling"],
     );
 
     let said = output(Command::new(GATE).args(["release", "-n", &by_binary.namespace])).unwrap();
-    assert_eq!(said, format!("released {}/web\nheld Pods released: 1\n", by_binary.namespace));
+    assert_eq!(
+        said,
+        format!(
+            "released {}/web\nheld Pods released: 1\n",
+            by_binary.namespace
+        )
+    );
     output(Command::new("sh").args(["-ec", &documented_release(&by_kubectl.namespace)])).unwrap();
-    assert!(!is_held(&by_binary.pods().get("web").await) && !is_held(&by_kubectl.pods().get("web").await));
+    assert!(
+        !is_held(&by_binary.pods().get("web").await)
+            && !is_held(&by_kubectl.pods().get("web").await)
+    );
     assert!(is_held(&sandbox.pods().get("web").await));
 
     drop(restart);
@@ -70,17 +99,30 @@ async fn a_secret_that_cannot_be_read_is_neither_missing_nor_present() {
     let roles = sandbox.cluster.all(CLUSTER_ROLE);
     let rules = json!({"rules": roles.get(ROLE).await["rules"]}).to_string();
     let restore = Undo::new(&["patch", "clusterrole", ROLE, "--type=merge", "-p", &rules]);
-    roles.patch(ROLE, serde_json::from_str(&rules.replace(",\"secrets\"", "")).unwrap()).await;
+    roles
+        .patch(
+            ROLE,
+            serde_json::from_str(&rules.replace(",\"secrets\"", "")).unwrap(),
+        )
+        .await;
     // A watch that is open keeps its permission.
     let gate = Workload::new(&sandbox.cluster, GATE);
     for pod in gate.pods().await {
         sandbox.cluster.within(SYSTEM, POD).delete(name(&pod)).await;
     }
     gate.until_settled().await;
-    until("the new gate to be called", async || is_held(&rehearse(&sandbox, needing("probe", "login")).await)).await;
+    until("the new gate to be called", async || {
+        is_held(&rehearse(&sandbox, needing("probe", "login")).await)
+    })
+    .await;
 
     sandbox.create(needing("web", "login")).await;
-    let pod = explained(&sandbox, "web", &["login could not be checked", "forbidden"]).await;
+    let pod = explained(
+        &sandbox,
+        "web",
+        &["login could not be checked", "forbidden"],
+    )
+    .await;
     assert_eq!(condition(&pod)["reason"], "NeedsUnknown");
     drop(restore);
     released(&sandbox, "web").await;

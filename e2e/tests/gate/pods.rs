@@ -2,7 +2,9 @@
 
 use keyrail_e2e::{
     PodSpec, Sandbox, Workload, eventually,
-    gate::{GATE, condition, crowd, gated_sandbox, held_pods, holds_any, idle, is_held, needing, supply},
+    gate::{
+        GATE, condition, crowd, gated_sandbox, held_pods, holds_any, idle, is_held, needing, supply,
+    },
     http_get,
     kinds::{CLASS, CONFIG_MAP, DEPLOYMENT, Kind, POD, SECRET, STATEFUL_SET},
     text, unique, until,
@@ -12,42 +14,76 @@ use serde_json::json;
 use crate::{TURN, assert_says, create, define, explained, released, workload};
 
 const JOB: Kind = Kind("batch/v1", "Job", "jobs");
-const PROVIDER_CLASS: Kind = Kind("secrets-store.csi.x-k8s.io/v1", "SecretProviderClass", "secretproviderclasses");
+const PROVIDER_CLASS: Kind = Kind(
+    "secrets-store.csi.x-k8s.io/v1",
+    "SecretProviderClass",
+    "secretproviderclasses",
+);
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_pod_is_told_all_that_it_lacks_and_runs_when_the_last_of_it_appears() {
     let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
     let (namespace, value) = (&sandbox.namespace, unique("hunter2"));
-    sandbox.objects(SECRET).create("login", json!({"stringData": {"user": value}})).await;
-    let sources =
-        json!({"sources": [{"configMap": {"name": "settings"}}, {"secret": {"name": "extra", "optional": true}}]});
+    sandbox
+        .objects(SECRET)
+        .create("login", json!({"stringData": {"user": value}}))
+        .await;
+    let sources = json!({"sources": [{"configMap": {"name": "settings"}}, {"secret": {"name": "extra", "optional": true}}]});
     let mut pod = PodSpec::new("web").volume("files", "projected", sources);
     let variable = |key: &str| json!({"name": key, "valueFrom": {"secretKeyRef": {"name": "login", "key": key}}});
     pod.manifest["spec"]["containers"][0]["env"] = json!([variable("user"), variable("password")]);
     assert!(is_held(&sandbox.create(pod).await));
 
-    let no_key = format!("Secret {namespace}/login lacks the key password (needed by env password of container main)");
+    let no_key = format!(
+        "Secret {namespace}/login lacks the key password (needed by env password of container main)"
+    );
     let no_map = format!("ConfigMap {namespace}/settings does not exist (needed by volume files)");
     let pod = explained(&sandbox, "web", &[&no_key, &no_map]).await;
     assert!(pod["spec"]["nodeName"].is_null());
-    sandbox.event(&pod, "NeedsMissing", &[&format!("The Pod is held: {no_key}; {no_map}")]).await;
+    sandbox
+        .event(
+            &pod,
+            "NeedsMissing",
+            &[&format!("The Pod is held: {no_key}; {no_map}")],
+        )
+        .await;
     let gate = Workload::new(&sandbox.cluster, GATE);
     eventually("the metric", async || {
         let mut metrics = String::new();
         for instance in gate.pods().await {
-            metrics += &http_get(&format!("{}:8080", text(&instance["status"]["podIP"])), "/metrics").await?;
+            metrics += &http_get(
+                &format!("{}:8080", text(&instance["status"]["podIP"])),
+                "/metrics",
+            )
+            .await?;
         }
-        let series = format!("keyrail_gate_missing{{namespace=\"{namespace}\",kind=\"Secret\",state=\"missing\"");
-        anyhow::ensure!(metrics.contains(&series) && !metrics.contains("login"), "they are {metrics}");
+        let series = format!(
+            "keyrail_gate_missing{{namespace=\"{namespace}\",kind=\"Secret\",state=\"missing\""
+        );
+        anyhow::ensure!(
+            metrics.contains(&series) && !metrics.contains("login"),
+            "they are {metrics}"
+        );
         Ok(())
     })
     .await;
 
-    sandbox.objects(CONFIG_MAP).create("settings", json!({})).await;
-    let rest = sandbox.pods().until("web", "to lack one thing", |pod| condition(pod)["message"] == no_key).await;
+    sandbox
+        .objects(CONFIG_MAP)
+        .create("settings", json!({}))
+        .await;
+    let rest = sandbox
+        .pods()
+        .until("web", "to lack one thing", |pod| {
+            condition(pod)["message"] == no_key
+        })
+        .await;
     assert!(is_held(&rest));
-    sandbox.objects(SECRET).patch("login", json!({"stringData": {"password": value}})).await;
+    sandbox
+        .objects(SECRET)
+        .patch("login", json!({"stringData": {"password": value}}))
+        .await;
     let pod = sandbox.until_ready(&pod).await;
     assert!(condition(&pod)["status"] == "True" && !holds_any(&sandbox).await);
     let logs = gate.logs().await;
@@ -59,20 +95,46 @@ async fn a_pod_is_told_all_that_it_lacks_and_runs_when_the_last_of_it_appears() 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn only_our_own_gate_is_touched_and_only_where_it_was_asked_for() {
-    let (_turn, sandbox, plain) = (TURN.read().await, gated_sandbox().await, Sandbox::new().await);
+    let (_turn, sandbox, plain) = (
+        TURN.read().await,
+        gated_sandbox().await,
+        Sandbox::new().await,
+    );
     assert!(!is_held(&plain.create(needing("elsewhere", "login")).await));
     supply(&plain, "login").await;
-    sandbox.create(needing("twice", "login").with("schedulingGates", json!([{"name": "example.com/theirs"}]))).await;
+    sandbox
+        .create(
+            needing("twice", "login")
+                .with("schedulingGates", json!([{"name": "example.com/theirs"}])),
+        )
+        .await;
     sandbox.create(needing("doomed", "login")).await;
     explained(&sandbox, "twice", &["login does not exist"]).await;
     sandbox.pods().delete("doomed").await;
     sandbox.pods().until_gone("doomed").await;
-    let placed = create(&sandbox.namespace, POD, "placed", needing("", "login").on("none").manifest);
-    assert_says(&placed.unwrap(), &["cannot be held", "login does not exist"]);
+    let placed = create(
+        &sandbox.namespace,
+        POD,
+        "placed",
+        needing("", "login").on("none").manifest,
+    );
+    assert_says(
+        &placed.unwrap(),
+        &["cannot be held", "login does not exist"],
+    );
 
-    sandbox.pods().patch("twice", json!({"metadata": {"labels": {"keyrail.dev/held": null}}})).await;
+    sandbox
+        .pods()
+        .patch(
+            "twice",
+            json!({"metadata": {"labels": {"keyrail.dev/held": null}}}),
+        )
+        .await;
     supply(&sandbox, "login").await;
-    assert_eq!(released(&sandbox, "twice").await["spec"]["schedulingGates"], json!([{"name": "example.com/theirs"}]));
+    assert_eq!(
+        released(&sandbox, "twice").await["spec"]["schedulingGates"],
+        json!([{"name": "example.com/theirs"}])
+    );
 }
 
 #[tokio::test]
@@ -81,11 +143,20 @@ async fn workloads_are_warned_and_their_replicas_make_one_event() {
     let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
     let pod = || needing("web", "login").inline("tls", &[("scope", "nodes")]);
     let job = json!({"spec": {"suspend": true, "template": pod().with("restartPolicy", "Never").manifest}});
-    for (kind, object) in [(STATEFUL_SET, workload(pod(), 0)), (DEPLOYMENT, workload(pod(), 0)), (JOB, job)] {
+    for (kind, object) in [
+        (STATEFUL_SET, workload(pod(), 0)),
+        (DEPLOYMENT, workload(pod(), 0)),
+        (JOB, job),
+    ] {
         let said = create(&sandbox.namespace, kind, "web", object).unwrap();
         assert_says(
             &said,
-            &["Warning: its Pods will wait: Secret", "/login does not exist", "volume tls", "\"nodes\""],
+            &[
+                "Warning: its Pods will wait: Secret",
+                "/login does not exist",
+                "volume tls",
+                "\"nodes\"",
+            ],
         );
     }
     let mut three = workload(needing("db", "login"), 3);
@@ -94,12 +165,27 @@ async fn workloads_are_warned_and_their_replicas_make_one_event() {
     for pod in ["db-0", "db-1", "db-2"] {
         explained(&sandbox, pod, &["login does not exist"]).await;
     }
-    sandbox.event(&set, "NeedsMissing", &["Its Pods are held", "login"]).await;
-    assert_eq!(sandbox.events(&set).await.iter().filter(|(reason, _)| reason == "NeedsMissing").count(), 1);
+    sandbox
+        .event(&set, "NeedsMissing", &["Its Pods are held", "login"])
+        .await;
+    assert_eq!(
+        sandbox
+            .events(&set)
+            .await
+            .iter()
+            .filter(|(reason, _)| reason == "NeedsMissing")
+            .count(),
+        1
+    );
 
     supply(&sandbox, "login").await;
     assert_eq!(
-        create(&sandbox.namespace, DEPLOYMENT, "fine", workload(needing("fine", "login"), 0)),
+        create(
+            &sandbox.namespace,
+            DEPLOYMENT,
+            "fine",
+            workload(needing("fine", "login"), 0)
+        ),
         Ok(String::new())
     );
 }
@@ -108,14 +194,34 @@ async fn workloads_are_warned_and_their_replicas_make_one_event() {
 #[ignore = "needs `cargo xtask test`"]
 async fn a_keyrail_volume_waits_for_its_class_and_then_for_the_ca() {
     let (_turn, sandbox, class) = (TURN.read().await, gated_sandbox().await, unique("class"));
-    sandbox.create(idle("web").inline("tls", &[("class", &class)])).await;
-    explained(&sandbox, "web", &[&format!("SecretClass {class} cannot serve"), "volume tls"]).await;
+    sandbox
+        .create(idle("web").inline("tls", &[("class", &class)]))
+        .await;
+    explained(
+        &sandbox,
+        "web",
+        &[&format!("SecretClass {class} cannot serve"), "volume tls"],
+    )
+    .await;
     let first = condition(&sandbox.pods().get("web").await)["message"].clone();
-    sandbox.create_cluster_wide(CLASS, &class, json!({"spec": sandbox.auto_tls(false)})).await;
+    sandbox
+        .create_cluster_wide(CLASS, &class, json!({"spec": sandbox.auto_tls(false)}))
+        .await;
     assert!(is_held(
-        &sandbox.pods().until("web", "to have a new cause", |pod| condition(pod)["message"] != first).await
+        &sandbox
+            .pods()
+            .until(
+                "web",
+                "to have a new cause",
+                |pod| condition(pod)["message"] != first
+            )
+            .await
     ));
-    sandbox.cluster.all(CLASS).patch(&class, json!({"spec": sandbox.auto_tls(true)})).await;
+    sandbox
+        .cluster
+        .all(CLASS)
+        .patch(&class, json!({"spec": sandbox.auto_tls(true)}))
+        .await;
     released(&sandbox, "web").await;
 }
 
@@ -126,14 +232,22 @@ async fn a_secret_that_the_pods_own_volume_syncs_is_not_waited_for() {
     let store = json!({"driver": "secrets-store.csi.k8s.io", "readOnly": true, "volumeAttributes": {"secretProviderClass": "vault"}});
     let pod = |name: &str| needing(name, "synced").volume("store", "csi", store.clone());
     sandbox.create(pod("early")).await;
-    explained(&sandbox, "early", &["SecretProviderClass", "vault does not exist"]).await;
+    explained(
+        &sandbox,
+        "early",
+        &["SecretProviderClass", "vault does not exist"],
+    )
+    .await;
 
     define(&sandbox, PROVIDER_CLASS).await;
     let synced = json!({"secretName": "synced", "type": "Opaque", "data": [{"objectName": "a", "key": "a"}]});
-    let class = json!({"spec": {"provider": "vault", "parameters": {"a": "b"}, "secretObjects": [synced]}});
+    let class =
+        json!({"spec": {"provider": "vault", "parameters": {"a": "b"}, "secretObjects": [synced]}});
     sandbox.objects(PROVIDER_CLASS).create("vault", class).await;
     assert!(!is_held(&sandbox.create(pod("late")).await));
-    assert!(is_held(&sandbox.create(needing("neighbour", "synced")).await));
+    assert!(is_held(
+        &sandbox.create(needing("neighbour", "synced")).await
+    ));
     released(&sandbox, "early").await;
 }
 

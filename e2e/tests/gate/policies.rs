@@ -14,14 +14,22 @@ const WIDGET: Kind = Kind("test.keyrail.dev/v1", "Widget", "widgets");
 
 async fn until_blocked(sandbox: &Sandbox, policy: &str, count: usize) -> Value {
     let lists = |gate: &Value| gate["status"]["blockedCount"] == count;
-    sandbox.cluster.all(CREATION_GATE).until(policy, &format!("to list {count}"), lists).await["status"]["blocked"]
+    sandbox
+        .cluster
+        .all(CREATION_GATE)
+        .until(policy, &format!("to list {count}"), lists)
+        .await["status"]["blocked"]
         .take()
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_custom_resource_is_denied_until_what_it_names_exists() {
-    let (_turn, sandbox, other) = (TURN.read().await, Sandbox::new().await, Sandbox::new().await);
+    let (_turn, sandbox, other) = (
+        TURN.read().await,
+        Sandbox::new().await,
+        Sandbox::new().await,
+    );
     define(&sandbox, WIDGET).await;
     let (namespace, widgets) = (&sandbox.namespace, sandbox.objects(WIDGET));
     let old = widgets.create("old", json!({"spec": {}})).await;
@@ -30,28 +38,57 @@ async fn a_custom_resource_is_denied_until_what_it_names_exists() {
         {"kind": "ConfigMap", "name": "licence"},
         {"kind": "SecretClass", "name": "tls"},
     ]);
-    let spec =
-        json!({"kinds": [{"group": "test.keyrail.dev", "kind": "Widget"}], "require": require, "action": "Deny"});
+    let spec = json!({"kinds": [{"group": "test.keyrail.dev", "kind": "Widget"}], "require": require, "action": "Deny"});
     let gate = policy(&sandbox, spec, "InForce").await;
 
     let owner = json!({"apiVersion": WIDGET.0, "kind": WIDGET.1, "name": "old", "uid": uid(&old)});
-    let widget =
-        |secret: &str| json!({"metadata": {"ownerReferences": [owner]}, "spec": {"users": [{"secret": secret}]}});
-    let (no_secret, no_map) =
-        (format!("Secret {namespace}/login does not exist"), format!("ConfigMap {namespace}/licence"));
+    let widget = |secret: &str| json!({"metadata": {"ownerReferences": [owner]}, "spec": {"users": [{"secret": secret}]}});
+    let (no_secret, no_map) = (
+        format!("Secret {namespace}/login does not exist"),
+        format!("ConfigMap {namespace}/licence"),
+    );
     for _ in 0..3 {
-        let said = widgets.try_create("new", widget("login")).await.unwrap_err().to_string();
-        assert_says(&said, &[&no_secret, "key user", "spec.users[*].secret", &no_map, &gate]);
+        let said = widgets
+            .try_create("new", widget("login"))
+            .await
+            .unwrap_err()
+            .to_string();
+        assert_says(
+            &said,
+            &[
+                &no_secret,
+                "key user",
+                "spec.users[*].secret",
+                &no_map,
+                &gate,
+            ],
+        );
     }
-    sandbox.event(&old, "NeedsMissing", &["Widget new was denied", &no_secret]).await;
+    sandbox
+        .event(&old, "NeedsMissing", &["Widget new was denied", &no_secret])
+        .await;
     let blocked = until_blocked(&sandbox, &gate, 1).await;
     assert_says(text(&blocked[0]["message"]), &[&no_secret, &no_map]);
-    assert_eq!((text(&blocked[0]["namespace"]), text(&blocked[0]["name"])), (namespace.as_str(), "new"));
-    until("one Event on each of the two", async || sandbox.objects(EVENT).list().await.len() == 2).await;
+    assert_eq!(
+        (text(&blocked[0]["namespace"]), text(&blocked[0]["name"])),
+        (namespace.as_str(), "new")
+    );
+    until("one Event on each of the two", async || {
+        sandbox.objects(EVENT).list().await.len() == 2
+    })
+    .await;
 
-    other.objects(WIDGET).create("uncovered", widget("login")).await;
-    widgets.patch("old", json!({"spec": {"users": [{"secret": "absent"}]}})).await;
-    sandbox.objects(CONFIG_MAP).create("licence", json!({})).await;
+    other
+        .objects(WIDGET)
+        .create("uncovered", widget("login"))
+        .await;
+    widgets
+        .patch("old", json!({"spec": {"users": [{"secret": "absent"}]}}))
+        .await;
+    sandbox
+        .objects(CONFIG_MAP)
+        .create("licence", json!({}))
+        .await;
     supply(&sandbox, "login").await;
     until_blocked(&sandbox, &gate, 0).await;
     widgets.create("new", widget("login")).await;
@@ -59,7 +96,10 @@ async fn a_custom_resource_is_denied_until_what_it_names_exists() {
     // Whether a Secret exists elsewhere makes no difference to the answer.
     let afar = widget(&format!("{}/login", other.namespace));
     let before = widgets.try_create("afar", afar.clone()).await.unwrap_err();
-    other.objects(SECRET).create("login", json!({"stringData": {"user": "u"}})).await;
+    other
+        .objects(SECRET)
+        .create("login", json!({"stringData": {"user": "u"}}))
+        .await;
     assert_eq!(widgets.try_create("afar", afar).await.unwrap_err(), before);
     assert_says(&before.to_string(), &["can never exist", "no namespace"]);
     widgets.delete("old").await;
@@ -75,7 +115,13 @@ async fn a_policy_may_only_warn() {
         &create(&sandbox.namespace, CONFIG_MAP, "map", json!({})).unwrap(),
         &["Warning", "/login does not exist"],
     );
-    sandbox.event(&sandbox.objects(CONFIG_MAP).get("map").await, "NeedsMissing", &["admitted", "login"]).await;
+    sandbox
+        .event(
+            &sandbox.objects(CONFIG_MAP).get("map").await,
+            "NeedsMissing",
+            &["admitted", "login"],
+        )
+        .await;
     assert_eq!(until_blocked(&sandbox, &gate, 1).await[0]["name"], "map");
 }
 
@@ -110,10 +156,31 @@ async fn a_policy_holds_the_pods_that_it_selects_until_it_is_met_or_gone() {
 async fn a_policy_that_cannot_work_says_why() {
     let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
     let spec = |kind: &str, action: &str, requirement: Value| json!({"kinds": [{"group": "apps", "kind": kind}], "require": [requirement], "action": action});
-    policy(&sandbox, spec("StatefulSets", "Deny", json!({"kind": "Secret", "name": "s"})), "UnknownKind").await;
+    policy(
+        &sandbox,
+        spec(
+            "StatefulSets",
+            "Deny",
+            json!({"kind": "Secret", "name": "s"}),
+        ),
+        "UnknownKind",
+    )
+    .await;
     let bad = json!({"spec": spec("StatefulSet", "Hold", json!({"kind": "Secret"}))});
-    let said = sandbox.cluster.all(CREATION_GATE).try_create(&unique("bad"), bad).await.unwrap_err().to_string();
-    assert_says(&said, &["require[0]: give either name or nameFrom", "only Pods can be held"]);
+    let said = sandbox
+        .cluster
+        .all(CREATION_GATE)
+        .try_create(&unique("bad"), bad)
+        .await
+        .unwrap_err()
+        .to_string();
+    assert_says(
+        &said,
+        &[
+            "require[0]: give either name or nameFrom",
+            "only Pods can be held",
+        ],
+    );
 }
 
 #[tokio::test]
@@ -126,13 +193,28 @@ async fn no_policy_reaches_kube_system_or_keyrail() {
         "require": [{"kind": "Secret", "name": "absent"}],
         "action": "Deny",
     });
-    sandbox.create_cluster_wide(CREATION_GATE, &label, json!({"spec": spec})).await;
+    sandbox
+        .create_cluster_wide(CREATION_GATE, &label, json!({"spec": spec}))
+        .await;
     let labelled = json!({"metadata": {"labels": {&label: "x"}}});
     let here = sandbox.objects(CONFIG_MAP);
-    until("a denial", async || here.try_create(&unique("map"), labelled.clone()).await.is_err()).await;
+    until("a denial", async || {
+        here.try_create(&unique("map"), labelled.clone())
+            .await
+            .is_err()
+    })
+    .await;
     here.create("unlabelled", json!({})).await;
     for namespace in ["kube-system", SYSTEM] {
-        sandbox.cluster.within(namespace, CONFIG_MAP).create(&label, labelled.clone()).await;
-        sandbox.cluster.within(namespace, CONFIG_MAP).delete(&label).await;
+        sandbox
+            .cluster
+            .within(namespace, CONFIG_MAP)
+            .create(&label, labelled.clone())
+            .await;
+        sandbox
+            .cluster
+            .within(namespace, CONFIG_MAP)
+            .delete(&label)
+            .await;
     }
 }

@@ -6,27 +6,51 @@ use keyrail_e2e::{Sandbox, kubectl, output};
 use serde_json::{Value, json};
 
 fn examples() -> Vec<Value> {
-    let pages = fs::read_dir("../docs").unwrap().map(|entry| entry.unwrap().path()).chain(["../README.md".into()]);
+    let pages = fs::read_dir("../docs")
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .chain(["../README.md".into()]);
     let blocks = |page: String| {
-        page.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect::<Vec<_>>()
+        page.split("```yaml\n")
+            .skip(1)
+            .map(|rest| rest.split("```").next().unwrap().to_owned())
+            .collect::<Vec<_>>()
     };
     let documents = |block: String| {
-        block.split("\n---\n").map(|text| serde_saphyr::from_str::<Value>(text).unwrap()).collect::<Vec<_>>()
+        block
+            .split("\n---\n")
+            .map(|text| serde_saphyr::from_str::<Value>(text).unwrap())
+            .collect::<Vec<_>>()
     };
-    pages.flat_map(|page| blocks(fs::read_to_string(page).unwrap())).flat_map(documents).collect()
+    pages
+        .flat_map(|page| blocks(fs::read_to_string(page).unwrap()))
+        .flat_map(documents)
+        .collect()
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn every_object_in_the_manual_is_accepted_and_its_pod_runs() {
     let (sandbox, directory) = (Sandbox::new().await, tempfile::tempdir().unwrap());
-    let mut objects: Vec<_> =
-        examples().into_iter().filter(|it| it["kind"].is_string() && it["metadata"].is_object()).collect();
+    let mut objects: Vec<_> = examples()
+        .into_iter()
+        .filter(|it| it["kind"].is_string() && it["metadata"].is_object())
+        .collect();
     assert!(objects.len() >= 6);
-    objects.iter_mut().for_each(|object| object["metadata"]["namespace"] = sandbox.namespace.clone().into());
+    objects
+        .iter_mut()
+        .for_each(|object| object["metadata"]["namespace"] = sandbox.namespace.clone().into());
     let list = directory.path().join("list.json");
-    fs::write(&list, json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).unwrap();
-    kubectl(&format!("apply --server-side --dry-run=server -f {}", list.display())).unwrap();
+    fs::write(
+        &list,
+        json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+    )
+    .unwrap();
+    kubectl(&format!(
+        "apply --server-side --dry-run=server -f {}",
+        list.display()
+    ))
+    .unwrap();
 
     let mut pod = objects
         .into_iter()
@@ -34,17 +58,31 @@ async fn every_object_in_the_manual_is_accepted_and_its_pod_runs() {
         .unwrap();
     pod["spec"]["containers"][0]["image"] = "localhost/busybox:dev".into();
     pod["spec"]["terminationGracePeriodSeconds"] = 1.into();
-    let pod = sandbox.until_ready(&sandbox.pods().create("web", pod).await).await;
-    sandbox.exec(&pod, "test -r /inline/tls.key -a -r /claimed/tls.key").unwrap();
+    let pod = sandbox
+        .until_ready(&sandbox.pods().create("web", pod).await)
+        .await;
+    sandbox
+        .exec(&pod, "test -r /inline/tls.key -a -r /claimed/tls.key")
+        .unwrap();
 }
 
 /// The dev overlay with `components` on top.
 fn build(components: &[&str]) -> String {
-    let (directory, root) = (tempfile::tempdir().unwrap(), Path::new("../deploy/kustomize").canonicalize().unwrap());
+    let (directory, root) = (
+        tempfile::tempdir().unwrap(),
+        Path::new("../deploy/kustomize").canonicalize().unwrap(),
+    );
     let relative = |path: &str| {
-        format!("{}{}/{path}", "../".repeat(directory.path().iter().count()), root.strip_prefix("/").unwrap().display())
+        format!(
+            "{}{}/{path}",
+            "../".repeat(directory.path().iter().count()),
+            root.strip_prefix("/").unwrap().display()
+        )
     };
-    let components: Vec<_> = components.iter().map(|name| relative(&format!("components/{name}"))).collect();
+    let components: Vec<_> = components
+        .iter()
+        .map(|name| relative(&format!("components/{name}")))
+        .collect();
     fs::write(
         directory.path().join("kustomization.yaml"),
         json!({"resources": [relative("overlays/dev")], "components": components}).to_string(),
@@ -69,9 +107,13 @@ async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
             && !built.contains("\nkind: StatefulSet")
             && !built.contains("privileged: true")
     );
-    assert_eq!(built.matches("name: KEYRAIL_BUS_TLS").count(), built.matches("  keyrail.dev/bus-identity: ").count());
+    assert_eq!(
+        built.matches("name: KEYRAIL_BUS_TLS").count(),
+        built.matches("  keyrail.dev/bus-identity: ").count()
+    );
     assert!(
-        built.contains("node-restriction.kubernetes.io/keyrail: trusted") && built.contains("HorizontalPodAutoscaler")
+        built.contains("node-restriction.kubernetes.io/keyrail: trusted")
+            && built.contains("HorizontalPodAutoscaler")
     );
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, built).unwrap();
@@ -86,20 +128,47 @@ async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
 #[ignore = "needs `cargo xtask test`"]
 async fn promtool_accepts_every_alert_and_panel_and_their_metrics_exist() {
     assert!(build(&["monitoring"]).contains("grafana_dashboard"));
-    let read = |file: &str| fs::read_to_string(format!("../deploy/kustomize/components/monitoring/{file}")).unwrap();
+    let read = |file: &str| {
+        fs::read_to_string(format!("../deploy/kustomize/components/monitoring/{file}")).unwrap()
+    };
     let mut rules = serde_saphyr::from_str::<Value>(&read("alerts.yaml")).unwrap()["spec"].take();
-    let dashboard: Value = serde_json::from_str(&read("dashboard.json").replace("$__rate_interval", "1m")).unwrap();
-    let as_rule =
-        |panel: &Value| json!({"record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"]});
-    let panels: Vec<_> = dashboard["panels"].as_array().unwrap().iter().map(as_rule).collect();
-    rules["groups"].as_array_mut().unwrap().push(json!({"name": "panels", "rules": panels}));
+    let dashboard: Value =
+        serde_json::from_str(&read("dashboard.json").replace("$__rate_interval", "1m")).unwrap();
+    let as_rule = |panel: &Value| json!({"record": format!("panel{}", panel["id"]), "expr": panel["targets"][0]["expr"]});
+    let panels: Vec<_> = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(as_rule)
+        .collect();
+    rules["groups"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "panels", "rules": panels}));
     let (file, rules) = (tempfile::NamedTempFile::new().unwrap(), rules.to_string());
     fs::write(&file, &rules).unwrap();
-    output(Command::new("promtool").args(["check", "rules"]).arg(file.path())).unwrap();
+    output(
+        Command::new("promtool")
+            .args(["check", "rules"])
+            .arg(file.path()),
+    )
+    .unwrap();
 
     for rest in rules.split("keyrail_").skip(1) {
-        let name = rest.split(|c: char| !c.is_ascii_lowercase() && c != '_').next().unwrap();
-        let family = name.trim_end_matches("_total").trim_end_matches("_count").trim_end_matches("_bucket");
-        output(Command::new("grep").args(["-rqF", &format!("\"{family}\""), "../bins", "../shared"])).unwrap();
+        let name = rest
+            .split(|c: char| !c.is_ascii_lowercase() && c != '_')
+            .next()
+            .unwrap();
+        let family = name
+            .trim_end_matches("_total")
+            .trim_end_matches("_count")
+            .trim_end_matches("_bucket");
+        output(Command::new("grep").args([
+            "-rqF",
+            &format!("\"{family}\""),
+            "../bins",
+            "../shared",
+        ]))
+        .unwrap();
     }
 }

@@ -9,7 +9,9 @@ use serde_json::json;
 #[ignore = "needs `cargo xtask test`"]
 async fn a_stackable_pod_gets_secret_operators_certificate_and_leaves_nothing_behind() {
     let sandbox = Sandbox::new().await;
-    let pod = PodSpec::new("web-0").with("subdomain", "web").claim("tls", &[("scope", "node,pod,service=front")]);
+    let pod = PodSpec::new("web-0")
+        .with("subdomain", "web")
+        .claim("tls", &[("scope", "node,pod,service=front")]);
     let pod = sandbox.until_ready(&sandbox.create(pod).await).await;
     let inside = |script: &str| sandbox.exec(&pod, &format!("cd /tls; {script}")).unwrap();
     assert_eq!(
@@ -20,9 +22,13 @@ async fn a_stackable_pod_gets_secret_operators_certificate_and_leaves_nothing_be
         "openssl verify -x509_strict -CAfile ca.crt -verify_hostname front.{}.svc.cluster.local",
         sandbox.namespace
     );
-    inside(&format!("{verify} -purpose sslserver tls.crt; {verify} -purpose sslclient tls.crt; echo note > own"));
+    inside(&format!(
+        "{verify} -purpose sslserver tls.crt; {verify} -purpose sslclient tls.crt; echo note > own"
+    ));
 
-    let names = ["web", "web-0.web", "front"].map(|name| sandbox.service_name(name)).join(", ");
+    let names = ["web", "web-0.web", "front"]
+        .map(|name| sandbox.service_name(name))
+        .join(", ");
     let printed = inside("openssl x509 -in tls.crt -noout -text -nameopt oneline");
     let printed = printed.split_whitespace().collect::<Vec<_>>().join(" ");
     for expected in [
@@ -30,25 +36,41 @@ async fn a_stackable_pod_gets_secret_operators_certificate_and_leaves_nothing_be
         "Subject: CN = generated certificate for pod Subject Public Key Info",
         "X509v3 Basic Constraints: critical CA:FALSE X509v3 Key Usage: Digital Signature, Key Encipherment \
          X509v3 Extended Key Usage: TLS Web Server Authentication, TLS Web Client Authentication X509v3 Subject Key",
-        &format!("X509v3 Subject Alternative Name: critical DNS:node1, IP Address:10.200.0.11, {names} Signature"),
+        &format!(
+            "X509v3 Subject Alternative Name: critical DNS:node1, IP Address:10.200.0.11, {names} Signature"
+        ),
     ] {
-        assert!(printed.contains(expected), "{expected:?} is not in {printed}");
+        assert!(
+            printed.contains(expected),
+            "{expected:?} is not in {printed}"
+        );
     }
 
     let claim = sandbox.objects(CLAIM).get("web-0-tls").await;
-    let (volume_name, volume) =
-        (text(&claim["spec"]["volumeName"]), Volume::of(&pod, text(&claim["spec"]["volumeName"])));
+    let (volume_name, volume) = (
+        text(&claim["spec"]["volumeName"]),
+        Volume::of(&pod, text(&claim["spec"]["volumeName"])),
+    );
     assert_eq!(volume.mounts().len(), 1);
     sandbox.pods().delete("web-0").await;
-    sandbox.cluster.all(PERSISTENT_VOLUME).until_gone(volume_name).await;
-    until("the unmount", async || volume.mounts().is_empty() && !volume.0.exists()).await;
+    sandbox
+        .cluster
+        .all(PERSISTENT_VOLUME)
+        .until_gone(volume_name)
+        .await;
+    until("the unmount", async || {
+        volume.mounts().is_empty() && !volume.0.exists()
+    })
+    .await;
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_read_only_inline_volume_on_the_other_node_is_readable_through_its_group() {
     let sandbox = Sandbox::new().await;
-    let mut pod = PodSpec::new("web").on("node2").inline("tls", &[("scope", "node")]);
+    let mut pod = PodSpec::new("web")
+        .on("node2")
+        .inline("tls", &[("scope", "node")]);
     pod.manifest["spec"]["volumes"][0]["csi"]["readOnly"] = true.into();
     let pod = sandbox.until_ready(&sandbox.create(pod).await).await;
     sandbox
@@ -64,12 +86,40 @@ async fn a_read_only_inline_volume_on_the_other_node_is_readable_through_its_gro
 #[ignore = "needs `cargo xtask test`"]
 async fn faults_are_told_on_the_pod_which_does_not_start_and_can_be_deleted() {
     let sandbox = Sandbox::new().await;
-    let pod = PodSpec::new("web").claim("a", &[("scope", "nod")]).inline("b", &[("class", "absent"), ("scop", "pod")]);
+    let pod = PodSpec::new("web")
+        .claim("a", &[("scope", "nod")])
+        .inline("b", &[("class", "absent"), ("scop", "pod")]);
     let pod = sandbox.create(pod).await;
-    sandbox.event(&pod, "InvalidOption", &["volume a", "secrets.stackable.tech/scope", "\"nod\"", "list node"]).await;
-    sandbox.event(&pod, "WaitingForClass", &["volume b", "\"absent\"", "create it"]).await;
-    sandbox.event(&pod, "UnknownOption", &["volume b", "Did you mean secrets.stackable.tech/scope?"]).await;
-    assert_eq!(sandbox.pods().get("web").await["status"]["phase"], "Pending");
+    sandbox
+        .event(
+            &pod,
+            "InvalidOption",
+            &[
+                "volume a",
+                "secrets.stackable.tech/scope",
+                "\"nod\"",
+                "list node",
+            ],
+        )
+        .await;
+    sandbox
+        .event(
+            &pod,
+            "WaitingForClass",
+            &["volume b", "\"absent\"", "create it"],
+        )
+        .await;
+    sandbox
+        .event(
+            &pod,
+            "UnknownOption",
+            &["volume b", "Did you mean secrets.stackable.tech/scope?"],
+        )
+        .await;
+    assert_eq!(
+        sandbox.pods().get("web").await["status"]["phase"],
+        "Pending"
+    );
     sandbox.pods().delete("web").await;
     sandbox.objects(CLAIM).until_gone("web-a").await;
 }
@@ -78,7 +128,17 @@ async fn faults_are_told_on_the_pod_which_does_not_start_and_can_be_deleted() {
 #[ignore = "needs `cargo xtask test`"]
 async fn a_claim_that_no_pod_owns_is_told_why_it_stays_unbound() {
     let sandbox = Sandbox::new().await;
-    let template = PodSpec::new("web").claim("tls", &[]).manifest["spec"]["volumes"][0]["ephemeral"].take();
-    let claim = sandbox.objects(CLAIM).create("alone", json!(template["volumeClaimTemplate"])).await;
-    sandbox.event(&claim, "InvalidClaim", &["no Pod owns this claim", "volumeClaimTemplate"]).await;
+    let template =
+        PodSpec::new("web").claim("tls", &[]).manifest["spec"]["volumes"][0]["ephemeral"].take();
+    let claim = sandbox
+        .objects(CLAIM)
+        .create("alone", json!(template["volumeClaimTemplate"]))
+        .await;
+    sandbox
+        .event(
+            &claim,
+            "InvalidClaim",
+            &["no Pod owns this claim", "volumeClaimTemplate"],
+        )
+        .await;
 }

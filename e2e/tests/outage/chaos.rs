@@ -17,16 +17,30 @@ fn setting(name: &str, default: u64) -> u64 {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn the_promises_hold_through_faults() {
-    let (seed, count) = (setting("KEYRAIL_CHAOS_SEED", 1), setting("KEYRAIL_CHAOS_FAULTS", 10));
+    let (seed, count) = (
+        setting("KEYRAIL_CHAOS_SEED", 1),
+        setting("KEYRAIL_CHAOS_FAULTS", 10),
+    );
     let (sandbox, shared) = (Sandbox::new().await, Starts::new());
-    let (cluster, csi_node) = (&sandbox.cluster, Workload::new(&sandbox.cluster, "csi-node"));
+    let (cluster, csi_node) = (
+        &sandbox.cluster,
+        Workload::new(&sandbox.cluster, "csi-node"),
+    );
     let workloads = Workload::all(cluster).await;
-    let tasks = async || join_all(workloads.iter().map(|workload| workload.metric("keyrail_tasks"))).await;
+    let tasks = async || {
+        join_all(
+            workloads
+                .iter()
+                .map(|workload| workload.metric("keyrail_tasks")),
+        )
+        .await
+    };
     let tasks_before = tasks().await;
     let mut residents = Vec::new();
     for node in ["node1", "node2"] {
-        let pod =
-            churn::checking(node, &shared, false).on(node).inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
+        let pod = churn::checking(node, &shared, false)
+            .on(node)
+            .inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
         residents.push(sandbox.until_ready(&sandbox.create(pod).await).await);
     }
 
@@ -36,26 +50,50 @@ async fn the_promises_hold_through_faults() {
         for number in 1..=count {
             // A Pod's log goes with the Pod.
             logs.check();
-            eprintln!("fault {number}: {}", faults::inflict(cluster, &mut chance).await);
+            eprintln!(
+                "fault {number}: {}",
+                faults::inflict(cluster, &mut chance).await
+            );
         }
         is_over.set(true);
     };
-    let churners = join_all((0..3).map(|number| churn::run(&sandbox, &shared, &logs, seed + number, &is_over)));
+    let churners = join_all(
+        (0..3).map(|number| churn::run(&sandbox, &shared, &logs, seed + number, &is_over)),
+    );
     let mut pods = tokio::join!(disturb, churners).1.concat();
     join_all(workloads.iter().map(Workload::until_settled)).await;
     for resident in &residents {
         sandbox.pods().delete(name(resident)).await;
         pods.push(keyrail_e2e::uid(resident).to_owned());
     }
-    assert_eq!(shared.so_far(), [""; 0], "these Pods found their files missing, mismatched or untrusted");
+    assert_eq!(
+        shared.so_far(),
+        [""; 0],
+        "these Pods found their files missing, mismatched or untrusted"
+    );
 
     eventually("nothing to be left", async || {
-        let is_ours =
-            |volume: &serde_json::Value| text(&volume["spec"]["claimRef"]["namespace"]).starts_with(&sandbox.namespace);
-        ensure!(!cluster.all(PERSISTENT_VOLUME).list().await.iter().any(is_ours), "a PersistentVolume is left");
+        let is_ours = |volume: &serde_json::Value| {
+            text(&volume["spec"]["claimRef"]["namespace"]).starts_with(&sandbox.namespace)
+        };
+        ensure!(
+            !cluster
+                .all(PERSISTENT_VOLUME)
+                .list()
+                .await
+                .iter()
+                .any(is_ours),
+            "a PersistentVolume is left"
+        );
         for node in ["node1", "node2"] {
-            let mounts = fs::read_to_string(format!("/proc/{}/mounts", faults::daemon(node).as_raw_nonzero()))?;
-            ensure!(!pods.iter().any(|pod| mounts.contains(pod)), "a mount is left on {node}");
+            let mounts = fs::read_to_string(format!(
+                "/proc/{}/mounts",
+                faults::daemon(node).as_raw_nonzero()
+            ))?;
+            ensure!(
+                !pods.iter().any(|pod| mounts.contains(pod)),
+                "a mount is left on {node}"
+            );
         }
         let waiting = csi_node.metric("keyrail_mounts_waiting").await;
         ensure!(waiting == [0.0; 2], "{waiting:?} calls are held");
@@ -73,7 +111,12 @@ async fn the_promises_hold_through_faults() {
     })
     .await;
     logs.check();
-    let longest = logs.longest_hold().expect("no call was seen to end for a deleted Pod");
-    eprintln!("seed {seed}: {count} faults, {} Pods, and no promise broken", pods.len());
+    let longest = logs
+        .longest_hold()
+        .expect("no call was seen to end for a deleted Pod");
+    eprintln!(
+        "seed {seed}: {count} faults, {} Pods, and no promise broken",
+        pods.len()
+    );
     eprintln!("the longest that a call outlasted its namespace's deletion: {longest:.1} s");
 }

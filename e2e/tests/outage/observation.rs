@@ -13,9 +13,11 @@ use opentelemetry_proto::tonic::{
 use tonic::{Request, Response, Status};
 
 async fn until_doctor_is_content() -> String {
-    eventually("doctor to be content", async || match plugin::run("doctor").await {
-        (0, table) => Ok(table),
-        (_, table) => anyhow::bail!("{table}"),
+    eventually("doctor to be content", async || {
+        match plugin::run("doctor").await {
+            (0, table) => Ok(table),
+            (_, table) => anyhow::bail!("{table}"),
+        }
     })
     .await
 }
@@ -35,7 +37,9 @@ async fn doctor_is_content_until_the_kubelet_directory_is_wrong() {
         assert!(table.contains(words), "{words} is not in {table}");
     }
     let csi_node = Workload::new(&Cluster::as_admin().await, "csi-node");
-    csi_node.set_variable("KEYRAIL_KUBELET_DIR", Some("/dev/shm/kubelet")).await;
+    csi_node
+        .set_variable("KEYRAIL_KUBELET_DIR", Some("/dev/shm/kubelet"))
+        .await;
     plugin::until_doctor_finds("node/", "--kubelet-dir").await;
     csi_node.set_variable("KEYRAIL_KUBELET_DIR", None).await;
     csi_node.until_settled().await;
@@ -54,7 +58,10 @@ impl TraceService for Collector {
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
         for batch in request.into_inner().resource_spans {
             let spans = batch.scope_spans.into_iter().flat_map(|scope| scope.spans);
-            self.0.lock().unwrap().extend(spans.map(|span| (format!("{:?}", batch.resource), span)));
+            self.0
+                .lock()
+                .unwrap()
+                .extend(spans.map(|span| (format!("{:?}", batch.resource), span)));
         }
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }
@@ -64,7 +71,9 @@ impl TraceService for Collector {
 #[ignore = "needs `cargo xtask test`"]
 async fn one_trace_follows_a_mount_across_three_binaries() {
     let (sandbox, collector) = (Sandbox::new().await, Collector::default());
-    let listener = tokio::net::TcpListener::bind("10.200.0.11:0").await.unwrap();
+    let listener = tokio::net::TcpListener::bind("10.200.0.11:0")
+        .await
+        .unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     let calls = tokio_stream::wrappers::TcpListenerStream::new(listener);
     tokio::spawn(
@@ -82,10 +91,14 @@ async fn one_trace_follows_a_mount_across_three_binaries() {
     };
     export_to(Some(&endpoint)).await;
     let mut node = FakeNode::without_driver(&sandbox.cluster).await;
-    node.start_driver_with(&["--otlp-endpoint", &endpoint]).await;
+    node.start_driver_with(&["--otlp-endpoint", &endpoint])
+        .await;
     let pod = sandbox
         .create(
-            PodSpec::new("web").on(&node.name).with_listener().claim("tls", &[("scope", "listener-volume=listener")]),
+            PodSpec::new("web")
+                .on(&node.name)
+                .with_listener()
+                .claim("tls", &[("scope", "listener-volume=listener")]),
         )
         .await;
     sandbox.give_addresses(&pod, &["web.example"]).await;
@@ -94,18 +107,31 @@ async fn one_trace_follows_a_mount_across_three_binaries() {
     until("the chain of spans", async || {
         let spans = collector.0.lock().unwrap();
         let from = |binary: &'static str| {
-            spans.iter().filter(move |(process, _)| process.contains(binary)).map(|(_, span)| span)
+            spans
+                .iter()
+                .filter(move |(process, _)| process.contains(binary))
+                .map(|(_, span)| span)
         };
-        let follows =
-            |child: &Span, parent: &Span| child.trace_id == parent.trace_id && child.parent_span_id == parent.span_id;
-        from("keyrail-csi-node").filter(|span| span.name == "content").any(|mount| {
-            from("keyrail-issuer")
-                .any(|issue| follows(issue, mount) && from("keyrail-listener-resolver").any(|it| follows(it, issue)))
-        })
+        let follows = |child: &Span, parent: &Span| {
+            child.trace_id == parent.trace_id && child.parent_span_id == parent.span_id
+        };
+        from("keyrail-csi-node")
+            .filter(|span| span.name == "content")
+            .any(|mount| {
+                from("keyrail-issuer").any(|issue| {
+                    follows(issue, mount)
+                        && from("keyrail-listener-resolver").any(|it| follows(it, issue))
+                })
+            })
     })
     .await;
     let exported = format!("{:?}", collector.0.lock().unwrap());
     assert!(!exported.contains("PRIVATE KEY") && !exported.contains(&node.issuer_token));
-    node.driver().until_it_says("/metrics", "keyrail_mount_phase_seconds_count{phase=\"write\"} 1").await;
+    node.driver()
+        .until_it_says(
+            "/metrics",
+            "keyrail_mount_phase_seconds_count{phase=\"write\"} 1",
+        )
+        .await;
     export_to(None).await;
 }

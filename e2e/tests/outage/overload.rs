@@ -16,9 +16,18 @@ async fn the_issuers_work_through_a_crowd_that_keeps_asking() {
     let mut class = sandbox.auto_tls(true);
     class["backend"]["autoTls"]["ca"]["keyGeneration"] = json!({"rsa": {"length": 4096}});
     let class = sandbox.class(class).await;
-    let pod = sandbox.create(PodSpec::new("web").on(&node.name).inline("tls", &[("class", &class)])).await;
+    let pod = sandbox
+        .create(
+            PodSpec::new("web")
+                .on(&node.name)
+                .inline("tls", &[("class", &class)]),
+        )
+        .await;
     let key = PrivateKey::generate(KeyType::Rsa4096).unwrap().public_key();
-    let (bus, question) = (node.bus(&sandbox.cluster).await, bus::question(&node.issuer_token, &pod, &key));
+    let (bus, question) = (
+        node.bus(&sandbox.cluster).await,
+        bus::question(&node.issuer_token, &pod, &key),
+    );
     bus::until_issued(&bus, &question).await;
 
     // Each of these fails the test unless it gets its certificate.

@@ -22,13 +22,18 @@ const ROTATED: [(&str, &str); 5] = [
 
 /// Starts a Pod that needs every server on the bus, and checks that none of the kubelet's calls failed.
 async fn mount_without_failure(sandbox: &Sandbox, node: &str) {
-    let pod =
-        PodSpec::new(unique("web")).on(node).with_listener().inline("tls", &[("scope", "listener-volume=listener")]);
+    let pod = PodSpec::new(unique("web"))
+        .on(node)
+        .with_listener()
+        .inline("tls", &[("scope", "listener-volume=listener")]);
     let pod = sandbox.create(pod).await;
     sandbox.give_addresses(&pod, &["web.example"]).await;
     sandbox.until_ready(&pod).await;
     let events = sandbox.events(&pod).await;
-    assert!(!events.iter().any(|(reason, _)| reason == "FailedMount"), "{events:?}");
+    assert!(
+        !events.iter().any(|(reason, _)| reason == "FailedMount"),
+        "{events:?}"
+    );
     sandbox.pods().delete(name(&pod)).await;
 }
 
@@ -63,13 +68,17 @@ async fn mounts_go_on_through_rotations_and_all_comes_back_after_everything_expi
         keeper.set_variable(LIFETIME, None).await;
     }
     for secret in ["bus-authority", "conversion-webhook-tls"] {
-        let stored = cluster.secret_value(SYSTEM, secret, "generations.json").await;
+        let stored = cluster
+            .secret_value(SYSTEM, secret, "generations.json")
+            .await;
         for generation in serde_json::from_slice::<Vec<serde_json::Value>>(&stored).unwrap() {
             let expiry: Timestamp = keyrail_e2e::text(&generation["expires"]).parse().unwrap();
             until("its expiry", async || Timestamp::now() > expiry).await;
         }
     }
-    let served = Certificate::from_pem(&cluster.secret_value(SYSTEM, "bus-nats", "server.pem").await).unwrap();
+    let served =
+        Certificate::from_pem(&cluster.secret_value(SYSTEM, "bus-nats", "server.pem").await)
+            .unwrap();
     assert!(served.not_after() < Timestamp::now());
     cluster.within(SYSTEM, POD).delete_all().await;
     tokio::join!(keepers[0].scale(2), keepers[1].scale(1));
@@ -77,5 +86,8 @@ async fn mounts_go_on_through_rotations_and_all_comes_back_after_everything_expi
         Workload::new(cluster, name).until_settled().await;
     }
     mount_without_failure(&sandbox, "node1").await;
-    eventually("v1alpha1", async || Ok(cluster.all(OLD_CLASS).try_get("tls").await?)).await;
+    eventually("v1alpha1", async || {
+        Ok(cluster.all(OLD_CLASS).try_get("tls").await?)
+    })
+    .await;
 }

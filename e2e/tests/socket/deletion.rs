@@ -14,13 +14,26 @@ async fn the_open_call_gets_the_addresses_when_they_arrive() {
     let scene = Scene::new().await;
     let (pod, mount) = scene.listening("web", "tls").await;
     let call = mount.begin();
-    scene.sandbox.event(&pod, "WaitingForListener", &["volume tls", "listener volume listener", "PodListeners"]).await;
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "WaitingForListener",
+            &["volume tls", "listener volume listener", "PodListeners"],
+        )
+        .await;
     assert!(!call.is_finished() && !mount.volume.0.exists());
 
-    scene.sandbox.give_addresses(&pod, &["web.example.", "198.51.100.4"]).await;
+    scene
+        .sandbox
+        .give_addresses(&pod, &["web.example.", "198.51.100.4"])
+        .await;
     call.await.unwrap().unwrap();
     let service = scene.sandbox.service_name("web");
-    assert_eq!(mount.volume.names(), [&service, "DNS:web.example", "IP Address:198.51.100.4"]);
+    assert_eq!(
+        mount.volume.names(),
+        [&service, "DNS:web.example", "IP Address:198.51.100.4"]
+    );
 }
 
 #[tokio::test]
@@ -37,7 +50,13 @@ async fn deletion_completes_the_open_call_and_any_later_one_without_listener_nam
     mount.unpublish().await;
     scene.sandbox.give_addresses(&pod, &["late.example"]).await;
     mount.publish().await.assert_throwaway();
-    assert!(mount.volume.names().iter().all(|name| *name == scene.sandbox.service_name("web")));
+    assert!(
+        mount
+            .volume
+            .names()
+            .iter()
+            .all(|name| *name == scene.sandbox.service_name("web"))
+    );
 }
 
 #[tokio::test]
@@ -71,7 +90,13 @@ async fn a_deleting_pod_needs_neither_its_class_nor_its_ca() {
         scene.sandbox.pods().delete(&class).await;
         promptly("the call", call).await.unwrap().unwrap();
         mount.volume.assert_throwaway();
-        assert!(mount.volume.openssl("x509 -in tls.crt -noout -issuer").unwrap().contains("Keyrail throwaway"));
+        assert!(
+            mount
+                .volume
+                .openssl("x509 -in tls.crt -noout -issuer")
+                .unwrap()
+                .contains("Keyrail throwaway")
+        );
     }
 }
 
@@ -87,8 +112,21 @@ async fn a_call_for_a_pod_that_has_vanished_ends() {
     scene.sandbox.pods().delete_now("web").await;
     std::fs::remove_dir(mount.volume.0.parent().unwrap()).unwrap();
     scene.node.api.mend();
-    assert_eq!(promptly("the call", call).await.unwrap().unwrap_err().code(), Code::NotFound);
-    assert_eq!(promptly("a later call", mount.try_publish()).await.unwrap_err().code(), Code::NotFound);
+    assert_eq!(
+        promptly("the call", call)
+            .await
+            .unwrap()
+            .unwrap_err()
+            .code(),
+        Code::NotFound
+    );
+    assert_eq!(
+        promptly("a later call", mount.try_publish())
+            .await
+            .unwrap_err()
+            .code(),
+        Code::NotFound
+    );
     assert!(!mount.volume.0.exists());
 }
 

@@ -19,7 +19,10 @@ impl Drop for Term {
 
 fn stand(name: &'static str, sandbox: &Sandbox, cluster: &Cluster, history: &History) -> Server {
     let (namespace, history) = (sandbox.namespace.clone(), history.clone());
-    let server = Server { namespace, ..Server::default() };
+    let server = Server {
+        namespace,
+        ..Server::default()
+    };
     let election = Election::new(&server, cluster.client.clone(), "test");
     tokio::spawn(async move {
         let work = || async {
@@ -36,16 +39,34 @@ fn stand(name: &'static str, sandbox: &Sandbox, cluster: &Cluster, history: &His
 #[ignore = "needs `cargo xtask test`"]
 async fn a_leader_that_is_cut_off_ends_before_the_next_begins_and_one_that_stops_lets_go() {
     let (sandbox, history) = (Sandbox::new().await, History::default());
-    let reached = async |length| until("the next step", async || history.lock().unwrap().len() >= length).await;
+    let reached = async |length| {
+        until("the next step", async || {
+            history.lock().unwrap().len() >= length
+        })
+        .await
+    };
     let relay = Relay::to(sandbox.cluster.address()).await;
-    stand("a", &sandbox, &Cluster::with(sandbox.cluster.kubeconfig(&relay.address, None)).await, &history);
+    stand(
+        "a",
+        &sandbox,
+        &Cluster::with(sandbox.cluster.kubeconfig(&relay.address, None)).await,
+        &history,
+    );
     reached(1).await;
     let second = stand("b", &sandbox, &sandbox.cluster, &history);
     relay.cut();
     reached(3).await;
     second.stop.cancel();
-    sandbox.objects(LEASE).until("test", "to be released", |lease| lease["spec"]["holderIdentity"].is_null()).await;
+    sandbox
+        .objects(LEASE)
+        .until("test", "to be released", |lease| {
+            lease["spec"]["holderIdentity"].is_null()
+        })
+        .await;
     relay.mend();
     reached(5).await;
-    assert_eq!(*history.lock().unwrap(), ["a begins", "a ends", "b begins", "b ends", "a begins"]);
+    assert_eq!(
+        *history.lock().unwrap(),
+        ["a begins", "a ends", "b begins", "b ends", "a begins"]
+    );
 }

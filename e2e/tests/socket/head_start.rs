@@ -17,14 +17,22 @@ async fn eager() -> (Scene, String, Mount) {
 }
 
 async fn served_ahead(scene: &Scene, class: &str) -> (Value, Mount) {
-    let (pod, mount) = scene.inline(&[("class", class), ("scope", "pod,service=web")]).await;
+    let (pod, mount) = scene
+        .inline(&[("class", class), ("scope", "pod,service=web")])
+        .await;
     let is_served = |line: &str| line.contains(name(&pod)) && line.contains("is_served=true");
-    until("the head start", async || scene.node.driver().log().lines().any(is_served)).await;
+    until("the head start", async || {
+        scene.node.driver().log().lines().any(is_served)
+    })
+    .await;
     (pod, mount)
 }
 
 async fn used(scene: &Scene) -> f64 {
-    series(&scene.node.driver().get("/metrics").await, "keyrail_head_starts_total")
+    series(
+        &scene.node.driver().get("/metrics").await,
+        "keyrail_head_starts_total",
+    )
 }
 
 #[tokio::test]
@@ -43,7 +51,10 @@ async fn a_new_pod_finds_its_certificate_there_and_no_later_mount_gets_it_again(
     assert_eq!(mount.volume.names(), [scene.sandbox.service_name("web")]);
     let first = mount.volume.leaf();
     mount.unpublish().await;
-    assert_ne!(mount.publish().await.leaf().public_key(), first.public_key());
+    assert_ne!(
+        mount.publish().await.leaf().public_key(),
+        first.public_key()
+    );
 }
 
 #[tokio::test]
@@ -52,18 +63,41 @@ async fn a_head_start_is_given_up_when_the_class_or_the_pod_changes() {
     let (scene, class, witness) = eager().await;
     let mount = served_ahead(&scene, &class).await.1;
     let ca = json!({"ca": {"keyGeneration": {"ecdsa": {"curve": "P-384"}}}});
-    scene.sandbox.cluster.all(CLASS).patch(&class, json!({"spec": {"backend": {"autoTls": ca}}})).await;
-    until("the node to hear", async || witness.volume.leaf().public_key().key_type() == Some(KeyType::P384)).await;
-    assert_eq!(mount.publish().await.leaf().public_key().key_type(), Some(KeyType::P384));
+    scene
+        .sandbox
+        .cluster
+        .all(CLASS)
+        .patch(&class, json!({"spec": {"backend": {"autoTls": ca}}}))
+        .await;
+    until("the node to hear", async || {
+        witness.volume.leaf().public_key().key_type() == Some(KeyType::P384)
+    })
+    .await;
+    assert_eq!(
+        mount.publish().await.leaf().public_key().key_type(),
+        Some(KeyType::P384)
+    );
 
-    let [(addressed, with_address), (deleted, deleting)] =
-        [served_ahead(&scene, &class).await, served_ahead(&scene, &class).await];
+    let [(addressed, with_address), (deleted, deleting)] = [
+        served_ahead(&scene, &class).await,
+        served_ahead(&scene, &class).await,
+    ];
     let address = json!({"podIP": "192.0.2.9", "podIPs": [{"ip": "192.0.2.9"}]});
-    scene.sandbox.pods().patch_status(name(&addressed), address).await;
+    scene
+        .sandbox
+        .pods()
+        .patch_status(name(&addressed), address)
+        .await;
     scene.sandbox.pods().delete(name(&deleted)).await;
     // Its watch is in order, so by now it has seen both.
     served_ahead(&scene, &class).await;
-    assert!(with_address.publish().await.names().contains(&"IP Address:192.0.2.9".to_owned()));
+    assert!(
+        with_address
+            .publish()
+            .await
+            .names()
+            .contains(&"IP Address:192.0.2.9".to_owned())
+    );
     deleting.publish().await.assert_throwaway();
     assert_eq!(used(&scene).await, 0.0);
 }

@@ -20,13 +20,21 @@ use serde_json::{Value, json};
 use crate::Scene;
 
 fn question(token: &str, pod: &Value) -> Issue {
-    bus::question(token, pod, &PrivateKey::generate(KeyType::Rsa2048).unwrap().public_key())
+    bus::question(
+        token,
+        pod,
+        &PrivateKey::generate(KeyType::Rsa2048).unwrap().public_key(),
+    )
 }
 
 /// Asks the issuer as `node`'s csi-node would, and returns `issued` or the reason why not.
 async fn outcome(cluster: &Cluster, node: &FakeNode, question: &Issue) -> String {
     let bus = node.bus(cluster).await;
-    match eventually("an answer", async || Ok(bus.ask_sealed(question, Duration::from_secs(10)).await?)).await {
+    match eventually("an answer", async || {
+        Ok(bus.ask_sealed(question, Duration::from_secs(10)).await?)
+    })
+    .await
+    {
         Verdict::Issued(_) => "issued".to_owned(),
         Verdict::Waiting(notice) | Verdict::Refused(notice) => notice.reason,
         other => format!("{other:?}"),
@@ -40,16 +48,30 @@ async fn the_issuer_serves_a_node_only_its_own_pods() {
     let (cluster, node) = (&scene.sandbox.cluster, &scene.node);
     let other = FakeNode::without_driver(cluster).await;
     let (pod, _) = scene.inline(&[]).await;
-    assert_eq!(outcome(cluster, node, &question(&node.issuer_token, &pod)).await, "issued");
-    assert_eq!(outcome(cluster, &other, &question(&other.issuer_token, &pod)).await, "Forbidden");
-    let pretending = Issue { pod_is_deleting: true, ..question(&node.issuer_token, &pod) };
+    assert_eq!(
+        outcome(cluster, node, &question(&node.issuer_token, &pod)).await,
+        "issued"
+    );
+    assert_eq!(
+        outcome(cluster, &other, &question(&other.issuer_token, &pod)).await,
+        "Forbidden"
+    );
+    let pretending = Issue {
+        pod_is_deleting: true,
+        ..question(&node.issuer_token, &pod)
+    };
     assert_eq!(outcome(cluster, node, &pretending).await, "Forbidden");
 
     let for_issuer = json!({"audiences": [AUDIENCE]});
-    let (unbound, foreign) =
-        (cluster.token("csi-node", for_issuer.clone()).await, cluster.token("provisioner", for_issuer).await);
+    let (unbound, foreign) = (
+        cluster.token("csi-node", for_issuer.clone()).await,
+        cluster.token("provisioner", for_issuer).await,
+    );
     for token in [&unbound, &foreign, &node.api_token, "nonsense"] {
-        assert_eq!(outcome(cluster, node, &question(token, &pod)).await, "NodeNotAuthenticated");
+        assert_eq!(
+            outcome(cluster, node, &question(token, &pod)).await,
+            "NodeNotAuthenticated"
+        );
     }
 }
 
@@ -58,8 +80,14 @@ async fn the_issuer_serves_a_node_only_its_own_pods() {
 async fn names_come_from_the_pod_and_never_from_the_call() {
     let scene = Scene::new().await;
     let (_, mut mount) = scene.claim(&[("scope", "service=own")]).await;
-    mount.request.volume_context.insert("secrets.stackable.tech/scope".to_owned(), "service=other,node".to_owned());
-    assert_eq!(mount.publish().await.names(), [scene.sandbox.service_name("own")]);
+    mount.request.volume_context.insert(
+        "secrets.stackable.tech/scope".to_owned(),
+        "service=other,node".to_owned(),
+    );
+    assert_eq!(
+        mount.publish().await.names(),
+        [scene.sandbox.service_name("own")]
+    );
 }
 
 #[tokio::test]
@@ -68,7 +96,10 @@ async fn a_node_neither_overhears_another_nor_speaks_for_a_server() {
     let scene = Scene::new().await;
     let cluster = &scene.sandbox.cluster;
     let other = FakeNode::without_driver(cluster).await;
-    let (files, complaints) = (other.root.path().join("bus"), Arc::new(Mutex::new(String::new())));
+    let (files, complaints) = (
+        other.root.path().join("bus"),
+        Arc::new(Mutex::new(String::new())),
+    );
     let heard = complaints.clone();
     let nats = ConnectOptions::new()
         .add_root_certificates(files.join("ca.crt"))
@@ -81,22 +112,50 @@ async fn a_node_neither_overhears_another_nor_speaks_for_a_server() {
         });
     let nats = nats.connect(cluster.bus_url()).await.unwrap();
     let mut answers = nats.subscribe("keyrail.v1.inbox.csi-node.*").await.unwrap();
-    let refused = async |what: String| until(&what, async || complaints.lock().unwrap().contains(&what)).await;
-    for subject in [">", "$srv.>", "keyrail.v1.issue.*", "keyrail.v1.listeners-ready.*", "keyrail.v1.inbox.issuer.*"] {
+    let refused = async |what: String| {
+        until(&what, async || complaints.lock().unwrap().contains(&what)).await
+    };
+    for subject in [
+        ">",
+        "$srv.>",
+        "keyrail.v1.issue.*",
+        "keyrail.v1.listeners-ready.*",
+        "keyrail.v1.inbox.issuer.*",
+    ] {
         let _subscription = nats.subscribe(subject).await.unwrap();
-        refused(format!("permissions violation for subscription to \"{subject}\"")).await;
+        refused(format!(
+            "permissions violation for subscription to \"{subject}\""
+        ))
+        .await;
     }
-    for subject in ["inbox.csi-node.a", "inbox.issuer.a", "listener-addresses.issuer", "listeners-changed.a"] {
-        nats.publish(format!("keyrail.v1.{subject}"), "{}".into()).await.unwrap();
-        refused(format!("permissions violation for publish to \"keyrail.v1.{subject}\"")).await;
+    for subject in [
+        "inbox.csi-node.a",
+        "inbox.issuer.a",
+        "listener-addresses.issuer",
+        "listeners-changed.a",
+    ] {
+        nats.publish(format!("keyrail.v1.{subject}"), "{}".into())
+            .await
+            .unwrap();
+        refused(format!(
+            "permissions violation for publish to \"keyrail.v1.{subject}\""
+        ))
+        .await;
     }
 
     let (pod, mount) = scene.listening("web", "tls").await;
-    scene.sandbox.give_addresses(&pod, &["private.example"]).await;
+    scene
+        .sandbox
+        .give_addresses(&pod, &["private.example"])
+        .await;
     mount.publish().await;
     // Up to the sealed answer that is long enough to hold certificates.
     loop {
-        let answer = tokio::time::timeout(Duration::from_secs(120), answers.next()).await.unwrap().unwrap().payload;
+        let answer = tokio::time::timeout(Duration::from_secs(120), answers.next())
+            .await
+            .unwrap()
+            .unwrap()
+            .payload;
         let readable = String::from_utf8_lossy(&answer);
         assert!(!readable.contains("CERTIFICATE") && !readable.contains("private.example"));
         if answer.len() > 2000 {
@@ -117,16 +176,40 @@ async fn a_node_reads_no_secret_and_writes_only_about_its_own_pods() {
     let (admin, namespace) = (&scene.sandbox.cluster, &scene.sandbox.namespace);
     let other = FakeNode::without_driver(admin).await;
     let node = Cluster::with(admin.kubeconfig(&admin.address(), Some(&scene.node.api_token))).await;
-    let denied = |outcome: Result<(), CallError>| matches!(outcome, Err(CallError::Status { code: 403 | 422, .. }));
-    assert!(denied(node.within(SYSTEM, SECRET).try_get("bus-csi-node").await.map(drop)));
-    assert!(denied(node.all(SECRET).try_list(&Default::default()).await.map(drop)));
+    let denied = |outcome: Result<(), CallError>| {
+        matches!(
+            outcome,
+            Err(CallError::Status {
+                code: 403 | 422,
+                ..
+            })
+        )
+    };
+    assert!(denied(
+        node.within(SYSTEM, SECRET)
+            .try_get("bus-csi-node")
+            .await
+            .map(drop)
+    ));
+    assert!(denied(
+        node.all(SECRET)
+            .try_list(&Default::default())
+            .await
+            .map(drop)
+    ));
 
     let (own, _) = scene.inline(&[]).await;
-    let foreign = scene.sandbox.create(PodSpec::new("foreign").on(&other.name)).await;
-    let patch =
-        async |pod: &Value, patch: Value| node.within(namespace, POD).try_patch(name(pod), patch).await.map(drop);
-    let restart =
-        json!({"metadata": {"annotations": {"restarter.stackable.tech/expires-at.0": "2030-01-01T00:00:00Z"}}});
+    let foreign = scene
+        .sandbox
+        .create(PodSpec::new("foreign").on(&other.name))
+        .await;
+    let patch = async |pod: &Value, patch: Value| {
+        node.within(namespace, POD)
+            .try_patch(name(pod), patch)
+            .await
+            .map(drop)
+    };
+    let restart = json!({"metadata": {"annotations": {"restarter.stackable.tech/expires-at.0": "2030-01-01T00:00:00Z"}}});
     patch(&own, restart.clone()).await.unwrap();
     assert!(denied(patch(&foreign, restart).await));
     for change in [
@@ -144,10 +227,19 @@ async fn a_node_reads_no_secret_and_writes_only_about_its_own_pods() {
             "involvedObject": {"kind": "Pod", "namespace": namespace, "name": name(pod), "uid": uid(pod)},
             "source": {"component": "keyrail-csi-node", "host": host},
         });
-        node.within(namespace, EVENT).try_create(&unique("event"), event).await.map(drop)
+        node.within(namespace, EVENT)
+            .try_create(&unique("event"), event)
+            .await
+            .map(drop)
     };
-    eventually("its own Event", async || Ok(report(&own, &scene.node.name).await?)).await;
+    eventually("its own Event", async || {
+        Ok(report(&own, &scene.node.name).await?)
+    })
+    .await;
     assert!(denied(report(&foreign, &other.name).await));
     // The policy learns of Pods through a watch.
-    until("the policy to know the Pod", async || denied(report(&foreign, &scene.node.name).await)).await;
+    until("the policy to know the Pod", async || {
+        denied(report(&foreign, &scene.node.name).await)
+    })
+    .await;
 }

@@ -12,33 +12,65 @@ use tonic::Code;
 use crate::Scene;
 
 fn restart_times(pod: &Value) -> Vec<Timestamp> {
-    let annotations = pod["metadata"]["annotations"].as_object().into_iter().flatten();
-    let ours = annotations.filter(|(key, _)| key.starts_with("restarter.stackable.tech/expires-at."));
+    let annotations = pod["metadata"]["annotations"]
+        .as_object()
+        .into_iter()
+        .flatten();
+    let ours =
+        annotations.filter(|(key, _)| key.starts_with("restarter.stackable.tech/expires-at."));
     ours.map(|(_, time)| text(time).parse().unwrap()).collect()
 }
 
 pub async fn restart_time(scene: &Scene, pod: &Value) -> Timestamp {
-    restart_times(&scene.sandbox.pods().until(name(pod), "to be annotated", |pod| !restart_times(pod).is_empty()).await)
-        [0]
+    restart_times(
+        &scene
+            .sandbox
+            .pods()
+            .until(name(pod), "to be annotated", |pod| {
+                !restart_times(pod).is_empty()
+            })
+            .await,
+    )[0]
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn each_kind_of_volume_has_its_layout_and_modes() {
     let mut scene = Scene::new().await;
-    scene.node.start_driver_with(&["--volume-size-limit", "3Mi"]).await;
-    let (inline, claim) = (scene.inline(&[]).await.1.publish().await, scene.claim(&[]).await.1.publish().await);
-    let chosen = scene.claim(&[("keyrail.dev/renewal", "in-place")]).await.1.publish().await;
+    scene
+        .node
+        .start_driver_with(&["--volume-size-limit", "3Mi"])
+        .await;
+    let (inline, claim) = (
+        scene.inline(&[]).await.1.publish().await,
+        scene.claim(&[]).await.1.publish().await,
+    );
+    let chosen = scene
+        .claim(&[("keyrail.dev/renewal", "in-place")])
+        .await
+        .1
+        .publish()
+        .await;
     for (volume, is_swappable) in [(&inline, true), (&claim, false), (&chosen, true)] {
         volume.check().unwrap();
         assert_eq!(volume.listing(), ["ca.crt", "tls.crt", "tls.key"]);
         assert_eq!(volume.0.join("tls.key").is_symlink(), is_swappable);
         assert_eq!((volume.mode("."), volume.mode("tls.key")), (0o2770, 0o660));
-        let is_limited_tmpfs =
-            |line: &String| line.contains(" tmpfs rw,nosuid,nodev,noexec") && line.contains("size=3072k");
-        assert_eq!(volume.mounts().iter().filter(|line| is_limited_tmpfs(line)).count(), usize::from(has_kubelet()));
+        let is_limited_tmpfs = |line: &String| {
+            line.contains(" tmpfs rw,nosuid,nodev,noexec") && line.contains("size=3072k")
+        };
+        assert_eq!(
+            volume
+                .mounts()
+                .iter()
+                .filter(|line| is_limited_tmpfs(line))
+                .count(),
+            usize::from(has_kubelet())
+        );
     }
-    let as_root = PodSpec::new("root").with("securityContext", json!({})).claim("tls", &[]);
+    let as_root = PodSpec::new("root")
+        .with("securityContext", json!({}))
+        .claim("tls", &[]);
     let volume = scene.place(as_root).await.1.publish().await;
     assert_eq!((volume.mode("."), volume.mode("tls.key")), (0o750, 0o640));
 }
@@ -64,7 +96,12 @@ async fn a_repeat_keeps_one_mount_the_same_files_and_the_restart_time() {
     let volume = join_all([(); 4].map(|()| mount.publish())).await.remove(0);
     volume.check().unwrap();
     let (key, restart) = (volume.read("tls.key"), restart_time(&scene, &pod).await);
-    assert!((volume.leaf().not_after().duration_since(restart) - SignedDuration::from_hours(6)).abs().as_secs() < 1);
+    assert!(
+        (volume.leaf().not_after().duration_since(restart) - SignedDuration::from_hours(6))
+            .abs()
+            .as_secs()
+            < 1
+    );
 
     scene.node.start_driver().await;
     mount.publish().await;
@@ -92,10 +129,16 @@ async fn the_restart_time_outlives_a_crash_before_it_was_written() {
     scene.node.api.cut();
     mount.publish().await;
     scene.node.driver_mut().kill();
-    assert_eq!(restart_times(&scene.sandbox.pods().get("web").await).len(), before);
+    assert_eq!(
+        restart_times(&scene.sandbox.pods().get("web").await).len(),
+        before
+    );
     scene.node.api.mend();
     scene.node.start_driver().await;
-    until("the annotation", async || restart_times(&scene.sandbox.pods().get("web").await).len() > before).await;
+    until("the annotation", async || {
+        restart_times(&scene.sandbox.pods().get("web").await).len() > before
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -125,12 +168,24 @@ async fn a_wiped_or_empty_volume_is_filled_with_a_matching_set() {
         // What a driver leaves that is killed between mounting and writing, if it keeps no record.
         fs::create_dir(&target.volume.0).unwrap();
         if has_kubelet() {
-            mount("empty", &target.volume.0, "tmpfs", MountFlags::empty(), None).unwrap();
+            mount(
+                "empty",
+                &target.volume.0,
+                "tmpfs",
+                MountFlags::empty(),
+                None,
+            )
+            .unwrap();
         }
         let volume = target.publish().await;
         volume.check().unwrap();
-        for lost in [&["tls.crt"][..], &["tls.key"], &["ca.crt", "tls.crt", "tls.key"]] {
-            lost.iter().for_each(|file| fs::remove_file(volume.0.join(file)).unwrap());
+        for lost in [
+            &["tls.crt"][..],
+            &["tls.key"],
+            &["ca.crt", "tls.crt", "tls.key"],
+        ] {
+            lost.iter()
+                .for_each(|file| fs::remove_file(volume.0.join(file)).unwrap());
             target.publish().await.check().unwrap();
         }
         assert_eq!(volume.mounts().len(), usize::from(has_kubelet()));
@@ -144,17 +199,35 @@ async fn a_driver_killed_amid_publishes_leaves_no_empty_success() {
     let names: Vec<_> = (0..24).map(|number| format!("v{number}")).collect();
     // With no keys to make, the time goes into mounting and writing, which is where the kill should land.
     let add = |pod: PodSpec, name: &String| pod.inline(name, &[("provision-parts", "public")]);
-    let pod = scene.sandbox.create(names.iter().fold(PodSpec::new("web").on(&scene.node.name), add)).await;
-    let mounts: Vec<_> = names.iter().map(|name| scene.node.mount(&pod, name)).collect();
+    let pod = scene
+        .sandbox
+        .create(
+            names
+                .iter()
+                .fold(PodSpec::new("web").on(&scene.node.name), add),
+        )
+        .await;
+    let mounts: Vec<_> = names
+        .iter()
+        .map(|name| scene.node.mount(&pod, name))
+        .collect();
     for _ in 0..3 {
         let calls: Vec<_> = mounts.iter().map(|mount| mount.begin()).collect();
-        while !mounts.iter().any(|mount| mount.volume.0.exists()) && !calls.iter().all(|call| call.is_finished()) {
+        while !mounts.iter().any(|mount| mount.volume.0.exists())
+            && !calls.iter().all(|call| call.is_finished())
+        {
             tokio::task::yield_now().await;
         }
         scene.node.start_driver().await;
         join_all(calls).await;
         for mount in &mounts {
-            assert!(mount.publish().await.read("ca.crt").ends_with("-----END CERTIFICATE-----\n"));
+            assert!(
+                mount
+                    .publish()
+                    .await
+                    .read("ca.crt")
+                    .ends_with("-----END CERTIFICATE-----\n")
+            );
             assert_eq!(mount.volume.mounts().len(), usize::from(has_kubelet()));
             mount.unpublish().await;
         }
@@ -171,10 +244,19 @@ async fn a_first_publish_that_was_cut_off_leaves_nothing_for_a_deleted_pod() {
     let call = waiting.begin();
     scene.node.until_calls_wait(1).await;
     assert!(scene.node.driver_mut().stop().await);
-    assert_eq!(call.await.unwrap().unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(
+        call.await.unwrap().unwrap_err().code(),
+        Code::FailedPrecondition
+    );
     // The state after a kill between the mount and the record's second write.
     let record = scene.node.records().remove(0);
-    fs::write(&record, fs::read_to_string(&record).unwrap().replace("\"complete\"", "\"creating\"")).unwrap();
+    fs::write(
+        &record,
+        fs::read_to_string(&record)
+            .unwrap()
+            .replace("\"complete\"", "\"creating\""),
+    )
+    .unwrap();
     for pod in ["waiting", name(&half_made_pod)] {
         scene.sandbox.pods().delete_now(pod).await;
     }
@@ -191,13 +273,22 @@ async fn a_target_outside_the_kubelets_directory_is_refused() {
     let (_, mut mount) = scene.claim(&[]).await;
     let elsewhere = tempfile::tempdir().unwrap();
     let inside = mount.request.target_path.clone();
-    for target in [elsewhere.path().join("mount").display().to_string(), format!("{inside}/../../../../../../x")] {
+    for target in [
+        elsewhere.path().join("mount").display().to_string(),
+        format!("{inside}/../../../../../../x"),
+    ] {
         mount.request.target_path = target;
         let refusal = mount.try_publish().await.unwrap_err();
-        assert!(refusal.code() == Code::InvalidArgument && refusal.message().contains("--kubelet-dir"), "{refusal}");
+        assert!(
+            refusal.code() == Code::InvalidArgument && refusal.message().contains("--kubelet-dir"),
+            "{refusal}"
+        );
     }
     assert_eq!(fs::read_dir(&elsewhere).unwrap().count(), 0);
-    assert_eq!(scene.node.socket().metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        scene.node.socket().metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
 }
 
 #[tokio::test]
@@ -209,18 +300,38 @@ async fn a_successor_of_the_same_name_is_another_pod() {
     scene.node.until_calls_wait(1).await;
     scene.sandbox.pods().delete_now("web-0").await;
     let (second, second_mount) = scene.listening("web-0", "tls").await;
-    scene.sandbox.give_addresses(&second, &["second.example"]).await;
+    scene
+        .sandbox
+        .give_addresses(&second, &["second.example"])
+        .await;
 
-    assert!(second_mount.publish().await.names().contains(&"DNS:second.example".to_owned()));
+    assert!(
+        second_mount
+            .publish()
+            .await
+            .names()
+            .contains(&"DNS:second.example".to_owned())
+    );
     // The first was deleting for an instant, which the driver may or may not have seen.
     match call.await.unwrap() {
-        Ok(()) => assert!(!first_mount.volume.names().contains(&"DNS:second.example".to_owned())),
+        Ok(()) => assert!(
+            !first_mount
+                .volume
+                .names()
+                .contains(&"DNS:second.example".to_owned())
+        ),
         Err(status) => assert_eq!(status.code(), Code::NotFound),
     }
     first_mount.unpublish().await;
-    assert_eq!(first_mount.try_publish().await.unwrap_err().code(), Code::NotFound);
+    assert_eq!(
+        first_mount.try_publish().await.unwrap_err().code(),
+        Code::NotFound
+    );
     restart_time(&scene, &second).await;
-    assert_eq!(restart_times(&scene.sandbox.pods().get("web-0").await).len(), 1);
+    assert_eq!(
+        restart_times(&scene.sandbox.pods().get("web-0").await).len(),
+        1
+    );
 }
 
 #[tokio::test]
@@ -231,7 +342,8 @@ async fn a_call_that_must_end_gives_its_cause_and_leaves_nothing() {
     mount.timeout = Duration::from_secs(8);
     let status = mount.try_publish().await.unwrap_err();
     assert!(
-        status.code() == Code::FailedPrecondition && status.message().contains("listener volume listener"),
+        status.code() == Code::FailedPrecondition
+            && status.message().contains("listener volume listener"),
         "{status}"
     );
     assert!(!mount.volume.0.exists() && scene.node.records().is_empty());

@@ -36,7 +36,10 @@ struct Scene {
 impl Scene {
     async fn new() -> Self {
         let sandbox = Sandbox::new().await;
-        Self { node: FakeNode::start(&sandbox.cluster).await, sandbox }
+        Self {
+            node: FakeNode::start(&sandbox.cluster).await,
+            sandbox,
+        }
     }
 
     /// Puts the Pod on the node, and returns it with its volume `tls`.
@@ -47,11 +50,13 @@ impl Scene {
     }
 
     async fn inline(&self, options: Options<'_>) -> (Value, Mount) {
-        self.place(PodSpec::new(keyrail_e2e::unique("pod")).inline("tls", options)).await
+        self.place(PodSpec::new(keyrail_e2e::unique("pod")).inline("tls", options))
+            .await
     }
 
     async fn claim(&self, options: Options<'_>) -> (Value, Mount) {
-        self.place(PodSpec::new(keyrail_e2e::unique("pod")).claim("tls", options)).await
+        self.place(PodSpec::new(keyrail_e2e::unique("pod")).claim("tls", options))
+            .await
     }
 
     /// A class whose CA is a Secret with these keys.
@@ -59,13 +64,18 @@ impl Scene {
         let (secret, mut spec) = (keyrail_e2e::unique("ca"), self.sandbox.auto_tls(false));
         self.sandbox.put_secret(&secret, Value::Null, keys).await;
         spec["backend"]["autoTls"]["ca"]["secret"]["name"] = secret.into();
-        spec["backend"]["autoTls"]["ca"]["keyGeneration"] = serde_json::json!({"ecdsa": {"curve": "P-384"}});
+        spec["backend"]["autoTls"]["ca"]["keyGeneration"] =
+            serde_json::json!({"ecdsa": {"curve": "P-384"}});
         self.sandbox.class(spec).await
     }
 
     /// A Pod whose volume needs the addresses of a listener.
     async fn listening(&self, name: &str, class: &str) -> (Value, Mount) {
-        let options = [("class", class), ("scope", "service=web,listener-volume=listener")];
-        self.place(PodSpec::new(name).with_listener().claim("tls", &options)).await
+        let options = [
+            ("class", class),
+            ("scope", "service=web,listener-volume=listener"),
+        ];
+        self.place(PodSpec::new(name).with_listener().claim("tls", &options))
+            .await
     }
 }

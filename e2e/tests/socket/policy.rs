@@ -9,32 +9,64 @@ async fn a_policy_limits_namespaces_and_addresses_and_grants_extra_names() {
     let scene = Scene::new().await;
     let (namespace, mut spec) = (&scene.sandbox.namespace, scene.sandbox.auto_tls(true));
     spec["policy"] = json!({"namespaces": ["bank"], "ipRanges": ["10.0.0.0/8"], "dnsNames": ["*.{namespace}.example"], "spiffeTrustDomain": "corp.example"});
-    let (class, own) = (scene.sandbox.class(spec).await, format!("web.{namespace}.example"));
-    let (pod, mount) =
-        scene.inline(&[("class", &class), ("keyrail.dev/dns-names", &own), ("keyrail.dev/spiffe", "true")]).await;
+    let (class, own) = (
+        scene.sandbox.class(spec).await,
+        format!("web.{namespace}.example"),
+    );
+    let (pod, mount) = scene
+        .inline(&[
+            ("class", &class),
+            ("keyrail.dev/dns-names", &own),
+            ("keyrail.dev/spiffe", "true"),
+        ])
+        .await;
     let call = mount.begin();
-    scene.sandbox.event(&pod, "NotAllowed", &[namespace, "policy.namespaces"]).await;
+    scene
+        .sandbox
+        .event(&pod, "NotAllowed", &[namespace, "policy.namespaces"])
+        .await;
     scene
         .sandbox
         .cluster
         .all(CLASS)
-        .patch(&class, json!({"spec": {"policy": {"namespaces": ["bank", "test-*"]}}}))
+        .patch(
+            &class,
+            json!({"spec": {"policy": {"namespaces": ["bank", "test-*"]}}}),
+        )
         .await;
     call.await.unwrap().unwrap();
     assert_eq!(
         mount.volume.names(),
-        [format!("DNS:{own}"), format!("URI:spiffe://corp.example/ns/{namespace}/sa/default")]
+        [
+            format!("DNS:{own}"),
+            format!("URI:spiffe://corp.example/ns/{namespace}/sa/default")
+        ]
     );
 
     let refusals: [(Options<'_>, &str, [&str; 2]); 4] = [
-        (&[("class", &class), ("scope", "node")], "NotAllowed", [FakeNode::IP, "policy.ipRanges"]),
         (
-            &[("class", &class), ("keyrail.dev/dns-names", "web.bank.example")],
+            &[("class", &class), ("scope", "node")],
+            "NotAllowed",
+            [FakeNode::IP, "policy.ipRanges"],
+        ),
+        (
+            &[
+                ("class", &class),
+                ("keyrail.dev/dns-names", "web.bank.example"),
+            ],
             "InvalidOption",
             ["web.bank.example", "policy.dnsNames"],
         ),
-        (&[("keyrail.dev/dns-names", &own)], "InvalidOption", [&own, "policy.dnsNames"]),
-        (&[("keyrail.dev/spiffe", "true")], "InvalidOption", ["spiffe", "policy.spiffeTrustDomain"]),
+        (
+            &[("keyrail.dev/dns-names", &own)],
+            "InvalidOption",
+            [&own, "policy.dnsNames"],
+        ),
+        (
+            &[("keyrail.dev/spiffe", "true")],
+            "InvalidOption",
+            ["spiffe", "policy.spiffeTrustDomain"],
+        ),
     ];
     for (options, reason, words) in refusals {
         let (pod, mount) = scene.inline(options).await;

@@ -13,12 +13,25 @@ use tonic::Code;
 use crate::Scene;
 
 async fn class(scene: &Scene) -> String {
-    scene.sandbox.class(json!({"backend": {"k8sSearch": {"searchNamespace": {"pod": {}}}}})).await
+    scene
+        .sandbox
+        .class(json!({"backend": {"k8sSearch": {"searchNamespace": {"pod": {}}}}}))
+        .await
 }
 
 async fn secret(scene: &Scene, name: &str, class: &str, labels: &[(&str, &str)], keys: Value) {
-    let full = |key: &str| if key.contains('/') { key.to_owned() } else { format!("secrets.stackable.tech/{key}") };
-    let labels = [("class", class)].iter().chain(labels).map(|(key, value)| (full(key), *value)).collect();
+    let full = |key: &str| {
+        if key.contains('/') {
+            key.to_owned()
+        } else {
+            format!("secrets.stackable.tech/{key}")
+        }
+    };
+    let labels = [("class", class)]
+        .iter()
+        .chain(labels)
+        .map(|(key, value)| (full(key), *value))
+        .collect();
     scene.sandbox.put_secret(name, labels, keys).await;
 }
 
@@ -41,13 +54,35 @@ async fn a_secret_is_copied_converted_or_cut_to_its_public_part() {
         (&[public], &["ca.crt"]),
         (&[public, ("format", "tls-pem")], &["ca.crt"]),
         (&[public, ("format", "tls-pkcs12")], &["truststore.p12"]),
-        (&[("format", "tls-pem"), ("format.tls-pem.key-name", "key")], &["ca.crt", "key", "tls.crt"]),
+        (
+            &[("format", "tls-pem"), ("format.tls-pem.key-name", "key")],
+            &["ca.crt", "key", "tls.crt"],
+        ),
     ];
     for (options, files) in cases {
-        assert_eq!(scene.claim(&[&[("class", &*class)], options].concat()).await.1.publish().await.listing(), files);
+        assert_eq!(
+            scene
+                .claim(&[&[("class", &*class)], options].concat())
+                .await
+                .1
+                .publish()
+                .await
+                .listing(),
+            files
+        );
     }
-    let stores = scene.claim(&[("class", &class), ("format", "tls-pkcs12")]).await.1.publish().await;
-    assert!(stores.openssl("pkcs12 -in keystore.p12 -passin pass: -nodes").unwrap().contains(&ca.key));
+    let stores = scene
+        .claim(&[("class", &class), ("format", "tls-pkcs12")])
+        .await
+        .1
+        .publish()
+        .await;
+    assert!(
+        stores
+            .openssl("pkcs12 -in keystore.p12 -passin pass: -nodes")
+            .unwrap()
+            .contains(&ca.key)
+    );
 }
 
 #[tokio::test]
@@ -59,9 +94,15 @@ async fn an_inline_volume_follows_its_secret_and_outlives_it() {
     let (pod, mount) = scene.inline(&[("class", &class)]).await;
     let volume = mount.publish().await;
     secret(&scene, "s", &class, &[], json!({"a": "2", "c": "2"})).await;
-    until("the new keys", async || volume.listing() == ["a", "c"] && volume.read("a") == "2").await;
+    until("the new keys", async || {
+        volume.listing() == ["a", "c"] && volume.read("a") == "2"
+    })
+    .await;
     scene.sandbox.objects(SECRET).delete("s").await;
-    scene.sandbox.event(&pod, "RenewalFailed", &["the old files stay", "no Secret"]).await;
+    scene
+        .sandbox
+        .event(&pod, "RenewalFailed", &["the old files stay", "no Secret"])
+        .await;
     assert_eq!(volume.read("c"), "2");
 }
 
@@ -71,15 +112,40 @@ async fn among_several_services_and_secrets_the_choice_is_fixed_and_told() {
     let scene = Scene::new().await;
     let class = class(&scene).await;
     for name in ["b2", "b1"] {
-        secret(&scene, name, &class, &[("service", "b")], json!({"from": name})).await;
-    }
-    let (pod, mount) = scene.inline(&[("class", &class), ("scope", "service=a,service=b")]).await;
-    let volume = mount.publish().await;
-    scene.sandbox.event(&pod, "ScopeNotMatched", &["not labelled for service a", "service.keyrail.dev/a=true"]).await;
-    scene.sandbox.event(&pod, "SeveralSecrets", &["2 Secrets", "/b1 is the first"]).await;
-    assert_eq!(volume.read("from"), "b1");
-    secret(&scene, "both", &class, &[("service", "b"), ("service.keyrail.dev/a", "true")], json!({"from": "both"}))
+        secret(
+            &scene,
+            name,
+            &class,
+            &[("service", "b")],
+            json!({"from": name}),
+        )
         .await;
+    }
+    let (pod, mount) = scene
+        .inline(&[("class", &class), ("scope", "service=a,service=b")])
+        .await;
+    let volume = mount.publish().await;
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "ScopeNotMatched",
+            &["not labelled for service a", "service.keyrail.dev/a=true"],
+        )
+        .await;
+    scene
+        .sandbox
+        .event(&pod, "SeveralSecrets", &["2 Secrets", "/b1 is the first"])
+        .await;
+    assert_eq!(volume.read("from"), "b1");
+    secret(
+        &scene,
+        "both",
+        &class,
+        &[("service", "b"), ("service.keyrail.dev/a", "true")],
+        json!({"from": "both"}),
+    )
+    .await;
     until("the better match", async || volume.read("from") == "both").await;
 }
 
@@ -88,13 +154,37 @@ async fn among_several_services_and_secrets_the_choice_is_fixed_and_told() {
 async fn a_missing_secret_is_named_and_a_deleting_pod_gets_a_final_error() {
     let scene = Scene::new().await;
     let class = class(&scene).await;
-    secret(&scene, "elsewhere", &class, &[("node", "another")], json!({"a": "1"})).await;
+    secret(
+        &scene,
+        "elsewhere",
+        &class,
+        &[("node", "another")],
+        json!({"a": "1"}),
+    )
+    .await;
     let (pod, mount) = scene.inline(&[("class", &class), ("scope", "node")]).await;
     let call = mount.begin();
-    let labels = format!("secrets.stackable.tech/class={class},secrets.stackable.tech/node={}", scene.node.name);
-    scene.sandbox.event(&pod, "WaitingForSecret", &[&format!("namespace {}", scene.sandbox.namespace), &labels]).await;
+    let labels = format!(
+        "secrets.stackable.tech/class={class},secrets.stackable.tech/node={}",
+        scene.node.name
+    );
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "WaitingForSecret",
+            &[&format!("namespace {}", scene.sandbox.namespace), &labels],
+        )
+        .await;
     scene.sandbox.pods().delete(name(&pod)).await;
-    assert_eq!(promptly("the call", call).await.unwrap().unwrap_err().code(), Code::FailedPrecondition);
+    assert_eq!(
+        promptly("the call", call)
+            .await
+            .unwrap()
+            .unwrap_err()
+            .code(),
+        Code::FailedPrecondition
+    );
     assert!(!mount.volume.0.exists());
 }
 
@@ -103,17 +193,40 @@ async fn a_missing_secret_is_named_and_a_deleting_pod_gets_a_final_error() {
 async fn a_node_port_listener_asks_for_its_listeners_and_its_nodes_secret() {
     let scene = Scene::new().await;
     let class = class(&scene).await;
-    scene.sandbox.create_cluster_wide(LISTENER_CLASS, &class, json!({"spec": {"serviceType": "NodePort"}})).await;
-    let spec = json!({"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1"}}});
+    scene
+        .sandbox
+        .create_cluster_wide(
+            LISTENER_CLASS,
+            &class,
+            json!({"spec": {"serviceType": "NodePort"}}),
+        )
+        .await;
+    let spec =
+        json!({"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1"}}});
     let metadata = json!({"annotations": {"listeners.stackable.tech/listener-class": class}});
-    scene.sandbox.objects(CLAIM).create("listener", json!({"metadata": metadata, "spec": spec})).await;
-    for (name, listener, node) in
-        [("a", "listener", "another"), ("b", "other", &*scene.node.name), ("c", "listener", &scene.node.name)]
-    {
-        secret(&scene, name, &class, &[("listener.0", listener), ("node", node)], json!({"from": name})).await;
+    scene
+        .sandbox
+        .objects(CLAIM)
+        .create("listener", json!({"metadata": metadata, "spec": spec}))
+        .await;
+    for (name, listener, node) in [
+        ("a", "listener", "another"),
+        ("b", "other", &*scene.node.name),
+        ("c", "listener", &scene.node.name),
+    ] {
+        secret(
+            &scene,
+            name,
+            &class,
+            &[("listener.0", listener), ("node", node)],
+            json!({"from": name}),
+        )
+        .await;
     }
-    let pod =
-        PodSpec::new("web").with_listener().inline("tls", &[("class", &class), ("scope", "listener-volume=listener")]);
+    let pod = PodSpec::new("web").with_listener().inline(
+        "tls",
+        &[("class", &class), ("scope", "listener-volume=listener")],
+    );
     let (pod, mount) = scene.place(pod).await;
     scene.sandbox.give_addresses(&pod, &["web.example"]).await;
     assert_eq!(mount.publish().await.read("from"), "c");

@@ -12,9 +12,16 @@ use keyrail_e2e::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub const CLASS: Kind = Kind("secrets-store.csi.x-k8s.io/v1", "SecretProviderClass", "secretproviderclasses");
-pub const STATUS: Kind =
-    Kind("secrets-store.csi.x-k8s.io/v1", "SecretProviderClassPodStatus", "secretproviderclasspodstatuses");
+pub const CLASS: Kind = Kind(
+    "secrets-store.csi.x-k8s.io/v1",
+    "SecretProviderClass",
+    "secretproviderclasses",
+);
+pub const STATUS: Kind = Kind(
+    "secrets-store.csi.x-k8s.io/v1",
+    "SecretProviderClassPodStatus",
+    "secretproviderclasspodstatuses",
+);
 pub const STYLES: [&str; 2] = ["answer", "itself"];
 
 /// What `test-provider` reads. At first it has one object, `password`, which is `first`.
@@ -38,12 +45,18 @@ impl Store {
 
     pub fn requests(&self) -> Vec<Value> {
         let lines = fs::read_to_string(self.0.path().join(".requests")).unwrap_or_default();
-        lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+        lines
+            .lines()
+            .filter_map(|line| serde_json::from_str(line).ok())
+            .collect()
     }
 
     pub async fn until_asked(&self, times: usize) {
         let wanted = self.requests().len() + times;
-        until("the provider to be asked", async || self.requests().len() >= wanted).await;
+        until("the provider to be asked", async || {
+            self.requests().len() >= wanted
+        })
+        .await;
     }
 
     pub fn class(&self, provider: &str, secret_objects: Value) -> Value {
@@ -53,7 +66,10 @@ impl Store {
 
 /// An entry of `secretObjects`, from pairs of key and file.
 pub fn synced(name: &str, type_: &str, keys: &[(&str, &str)]) -> Value {
-    let data: Vec<_> = keys.iter().map(|(key, file)| json!({"key": key, "objectName": file})).collect();
+    let data: Vec<_> = keys
+        .iter()
+        .map(|(key, file)| json!({"key": key, "objectName": file}))
+        .collect();
     json!({"secretName": name, "type": type_, "labels": {"team": "a"}, "data": data})
 }
 
@@ -71,7 +87,12 @@ pub fn consumer(name: &str, attributes: Value) -> PodSpec {
 }
 
 pub async fn ask_for_refresh(objects: &Objects, name: &str) {
-    objects.patch(name, json!({"metadata": {"annotations": {REFRESH_ANNOTATION: unique("now")}}})).await;
+    objects
+        .patch(
+            name,
+            json!({"metadata": {"annotations": {REFRESH_ANNOTATION: unique("now")}}}),
+        )
+        .await;
 }
 
 pub struct Scene {
@@ -85,8 +106,16 @@ impl Scene {
     /// With the class `app`.
     pub async fn new(secret_objects: Value) -> Self {
         let (sandbox, store) = (Sandbox::new().await, Store::new());
-        sandbox.objects(CLASS).create("app", store.class("test", secret_objects)).await;
-        let mut scene = Self { provider: None, node: FakeNode::without_driver(&sandbox.cluster).await, sandbox, store };
+        sandbox
+            .objects(CLASS)
+            .create("app", store.class("test", secret_objects))
+            .await;
+        let mut scene = Self {
+            provider: None,
+            node: FakeNode::without_driver(&sandbox.cluster).await,
+            sandbox,
+            store,
+        };
         scene.start_provider("second").await;
         scene.start_driver().await;
         scene
@@ -105,12 +134,26 @@ impl Scene {
     }
 
     pub async fn start_driver_with(&mut self, more: &[&str]) {
-        let directories = format!("{}, {}", self.directory("first").display(), self.directory("second").display());
-        let usual = ["--secrets-store", "--provider-dirs", &directories, "--check-every", "1s"];
+        let directories = format!(
+            "{}, {}",
+            self.directory("first").display(),
+            self.directory("second").display()
+        );
+        let usual = [
+            "--secrets-store",
+            "--provider-dirs",
+            &directories,
+            "--check-every",
+            "1s",
+        ];
         self.node.start_driver_with(&[&usual, more].concat()).await;
         let is_up = || {
             UnixStream::connect(self.socket()).is_ok()
-                && self.node.driver().log().contains("SecretProviderClasses: ready")
+                && self
+                    .node
+                    .driver()
+                    .log()
+                    .contains("SecretProviderClasses: ready")
         };
         until("the driver to listen", async || is_up()).await;
     }
@@ -120,7 +163,10 @@ impl Scene {
         fs::create_dir_all(&directory).unwrap();
         command.arg(directory.join("test.sock"));
         self.provider = Some(Process::start(command, &directory.join("log")));
-        until("the provider to listen", async || UnixStream::connect(directory.join("test.sock")).is_ok()).await;
+        until("the provider to listen", async || {
+            UnixStream::connect(directory.join("test.sock")).is_ok()
+        })
+        .await;
     }
 
     pub async fn place(&self, pod: PodSpec) -> (Value, Mount) {
@@ -132,12 +178,18 @@ impl Scene {
 
     /// A Pod of the class `app`, whose files the provider writes in `style`.
     pub async fn pod(&self, name: &str, style: &str) -> (Value, Mount) {
-        self.place(consumer(name, json!({"secretProviderClass": "app", "style": style}))).await
+        self.place(consumer(
+            name,
+            json!({"secretProviderClass": "app", "style": style}),
+        ))
+        .await
     }
 
     pub async fn rotate(&self, interval: &str) {
         let annotations = json!({"keyrail.dev/rotation-interval": interval});
-        self.classes().patch("app", json!({"metadata": {"annotations": annotations}})).await;
+        self.classes()
+            .patch("app", json!({"metadata": {"annotations": annotations}}))
+            .await;
     }
 
     pub fn classes(&self) -> Objects {
@@ -149,7 +201,9 @@ impl Scene {
     }
 
     pub fn records(&self) -> usize {
-        fs::read_dir(self.socket().with_file_name("volumes")).unwrap().count()
+        fs::read_dir(self.socket().with_file_name("volumes"))
+            .unwrap()
+            .count()
     }
 
     pub fn assert_nothing_is_left(&self, mount: &Mount) {

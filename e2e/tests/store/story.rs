@@ -28,7 +28,11 @@ impl Drop for Dedicated {
 /// As AWS's chart installs its provider: with no tolerations.
 fn daemon_set(provider: &str, store: &Store) -> Value {
     let sockets = "/var/run/secrets-store-csi-providers";
-    let paths = [("sockets", sockets), ("pods", "/var/lib/kubelet/pods"), ("store", store.0.path().to_str().unwrap())];
+    let paths = [
+        ("sockets", sockets),
+        ("pods", "/var/lib/kubelet/pods"),
+        ("store", store.0.path().to_str().unwrap()),
+    ];
     let container = json!({
         "name": "provider",
         "image": "localhost/test-provider:dev",
@@ -45,44 +49,86 @@ fn daemon_set(provider: &str, store: &Store) -> Value {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_files_and_env() {
-    let (sandbox, store, provider, _taint) = (Sandbox::new().await, Store::new(), unique("aws"), Dedicated::new());
+    let (sandbox, store, provider, _taint) = (
+        Sandbox::new().await,
+        Store::new(),
+        unique("aws"),
+        Dedicated::new(),
+    );
     let set = format!("csi-provider-{provider}");
-    sandbox.objects(DAEMON_SET).create(&set, daemon_set(&provider, &store)).await;
-    let mut class = store.class(&provider, json!([synced("db", "Opaque", &[("password", "password")])]));
-    (class["spec"]["parameters"]["style"], class["spec"]["parameters"]["mode"]) = ("itself".into(), "440".into());
+    sandbox
+        .objects(DAEMON_SET)
+        .create(&set, daemon_set(&provider, &store))
+        .await;
+    let mut class = store.class(
+        &provider,
+        json!([synced("db", "Opaque", &[("password", "password")])]),
+    );
+    (
+        class["spec"]["parameters"]["style"],
+        class["spec"]["parameters"]["mode"],
+    ) = ("itself".into(), "440".into());
     sandbox.objects(CLASS).create("app", class).await;
-    sandbox.objects(SECRET).create("login", json!({"stringData": {"clientid": "me-myself"}})).await;
+    sandbox
+        .objects(SECRET)
+        .create("login", json!({"stringData": {"clientid": "me-myself"}}))
+        .await;
 
     let tolerations = json!([{"key": "dedicated", "value": "db", "effect": "NoSchedule"}]);
-    let pod = consumer("web", json!({"secretProviderClass": "app"})).with("tolerations", tolerations.clone());
+    let pod = consumer("web", json!({"secretProviderClass": "app"}))
+        .with("tolerations", tolerations.clone());
     let mut pod = pod.with("nodeSelector", json!({"kubernetes.io/hostname": "node2"}));
     let spec = &mut pod.manifest["spec"];
     spec["volumes"][0]["csi"]["nodePublishSecretRef"] = json!({"name": "login"});
-    spec["containers"][0]["env"] =
-        json!([{"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}}]);
+    spec["containers"][0]["env"] = json!([{"name": "PASSWORD", "valueFrom": {"secretKeyRef": {"name": "db", "key": "password"}}}]);
     let pod = sandbox.create(pod).await;
     let who = format!("provider {provider} on node node2");
     sandbox.event(&pod, "ProviderMissing", &[&who]).await;
-    let cause = format!("DaemonSet {}/{set} does not tolerate the taint dedicated=db:NoSchedule", sandbox.namespace);
+    let cause = format!(
+        "DaemonSet {}/{set} does not tolerate the taint dedicated=db:NoSchedule",
+        sandbox.namespace
+    );
     let fix = r#"{key: "dedicated", value: "db", effect: NoSchedule}"#;
-    sandbox.event(&pod, "NodeNotCovered", &[&format!("node node2 lacks provider {provider}"), &cause, fix]).await;
+    sandbox
+        .event(
+            &pod,
+            "NodeNotCovered",
+            &[
+                &format!("node node2 lacks provider {provider}"),
+                &cause,
+                fix,
+            ],
+        )
+        .await;
 
     store.put(".hang", "");
     store.put(".fail", "AccessDeniedException");
     sandbox
         .objects(DAEMON_SET)
-        .patch(&set, json!({"spec": {"template": {"spec": {"tolerations": tolerations}}}}))
+        .patch(
+            &set,
+            json!({"spec": {"template": {"spec": {"tolerations": tolerations}}}}),
+        )
         .await;
     sandbox.event(&pod, "ProviderSilent", &[&who]).await;
     store.remove(".hang");
-    sandbox.event(&pod, "ProviderFailed", &[&who, "AccessDeniedException"]).await;
+    sandbox
+        .event(&pod, "ProviderFailed", &[&who, "AccessDeniedException"])
+        .await;
     store.remove(".fail");
     sandbox.until_ready(&pod).await;
-    let inside =
-        || sandbox.exec(&pod, "echo $(id -u) $PASSWORD $(cat /store/password) $(stat -c %a:%g /store/password)");
+    let inside = || {
+        sandbox.exec(
+            &pod,
+            "echo $(id -u) $PASSWORD $(cat /store/password) $(stat -c %a:%g /store/password)",
+        )
+    };
     assert_eq!(inside().unwrap(), "1000 first first 440:1000\n");
     let events = sandbox.events(&pod).await;
-    assert!(!events.iter().any(|(reason, _)| reason == "Failed"), "the container's start was retried: {events:#?}");
+    assert!(
+        !events.iter().any(|(reason, _)| reason == "Failed"),
+        "the container's start was retried: {events:#?}"
+    );
 
     store.put("password", "second");
     ask_for_refresh(&sandbox.pods(), "web").await;
@@ -94,13 +140,20 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
 
     let request = &store.requests()[0];
     assert_eq!(request["secrets"]["clientid"], "me-myself");
-    let tokens: Value =
-        serde_json::from_str(request["attributes"]["csi.storage.k8s.io/serviceAccount.tokens"].as_str().unwrap())
-            .unwrap();
+    let tokens: Value = serde_json::from_str(
+        request["attributes"]["csi.storage.k8s.io/serviceAccount.tokens"]
+            .as_str()
+            .unwrap(),
+    )
+    .unwrap();
     let token = tokens["sts.amazonaws.com"]["token"].as_str().unwrap();
     for workload in ["csi-node", "store-sync"] {
         let logs = Workload::new(&sandbox.cluster, workload).logs().await;
-        assert!(logs.contains(&sandbox.namespace) && !logs.contains(token) && !logs.contains("me-myself"));
+        assert!(
+            logs.contains(&sandbox.namespace)
+                && !logs.contains(token)
+                && !logs.contains("me-myself")
+        );
     }
     sandbox.pods().delete("web").await;
     sandbox.objects(SECRET).until_gone("db").await;

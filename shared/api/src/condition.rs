@@ -23,7 +23,9 @@ impl Condition {
     pub fn ready(state: Result<Notice, Notice>, generation: Option<i64>, before: &[Self]) -> Self {
         let status = if state.is_ok() { "True" } else { "False" }.to_owned();
         let (Ok(Notice { reason, message }) | Err(Notice { reason, message })) = state;
-        let unchanged = before.iter().find(|old| old.kind == "Ready" && old.status == status);
+        let unchanged = before
+            .iter()
+            .find(|old| old.kind == "Ready" && old.status == status);
         let last_transition_time = unchanged.and_then(|old| old.last_transition_time.clone());
         Self {
             kind: "Ready".to_owned(),
@@ -37,6 +39,7 @@ impl Condition {
 
     /// Gives `now` to a condition that has just changed.
     pub fn stamp(&mut self, now: k8s_openapi::jiff::Timestamp) {
-        self.last_transition_time.get_or_insert_with(|| format!("{now:.0}"));
+        self.last_transition_time
+            .get_or_insert_with(|| format!("{now:.0}"));
     }
 }

@@ -54,25 +54,43 @@ impl Supplier {
     /// It is known by the host directories that it mounts.
     pub fn of(set: &DaemonSet) -> Option<Self> {
         let pod = set.spec.as_ref()?.template.spec.as_ref()?;
-        let paths = pod.volumes.iter().flatten().filter_map(|volume| volume.host_path.as_ref());
-        let paths: Vec<_> = paths.map(|host| host.path.trim_end_matches('/').to_owned()).collect();
+        let paths = pod
+            .volumes
+            .iter()
+            .flatten()
+            .filter_map(|volume| volume.host_path.as_ref());
+        let paths: Vec<_> = paths
+            .map(|host| host.path.trim_end_matches('/').to_owned())
+            .collect();
         let role = if let Some(provider) = set.labels().get(PROVIDER_LABEL) {
             Role::Provider(provider.clone())
         } else if paths.iter().any(|path| path.ends_with("/plugins_registry")) {
             Role::Drivers(paths)
-        } else if paths.iter().any(|path| path.ends_with("secrets-store-csi-providers")) {
+        } else if paths
+            .iter()
+            .any(|path| path.ends_with("secrets-store-csi-providers"))
+        {
             // Without the registry, whose host often names a cloud.
-            let images = pod.containers.iter().filter_map(|container| container.image.as_ref()?.rsplit('/').next());
+            let images = pod
+                .containers
+                .iter()
+                .filter_map(|container| container.image.as_ref()?.rsplit('/').next());
             Role::SomeProvider(images.chain([set.name_any().as_str()]).map(words).collect())
         } else {
             return None;
         };
         let placement = Placement::new(
             pod.node_selector.clone().unwrap_or_default(),
-            pod.affinity.as_ref().and_then(|affinity| affinity.node_affinity.clone()),
+            pod.affinity
+                .as_ref()
+                .and_then(|affinity| affinity.node_affinity.clone()),
             pod.tolerations.clone().unwrap_or_default(),
         );
-        Some(Self { name: format!("{}/{}", set.namespace()?, set.name_any()), role, placement })
+        Some(Self {
+            name: format!("{}/{}", set.namespace()?, set.name_any()),
+            role,
+            placement,
+        })
     }
 
     pub fn is_provider(&self) -> bool {
@@ -81,9 +99,13 @@ impl Supplier {
 
     pub fn supplies(&self, need: Need<'_>) -> bool {
         match (&self.role, need) {
-            (Role::Drivers(paths), Need::Driver(name)) => paths.iter().any(|it| it.rsplit('/').next() == Some(name)),
+            (Role::Drivers(paths), Need::Driver(name)) => {
+                paths.iter().any(|it| it.rsplit('/').next() == Some(name))
+            }
             (Role::Provider(own), Need::Provider(name)) => own == name,
-            (Role::SomeProvider(texts), Need::Provider(name)) => texts.iter().any(|text| text.contains(&words(name))),
+            (Role::SomeProvider(texts), Need::Provider(name)) => {
+                texts.iter().any(|text| text.contains(&words(name)))
+            }
             _ => false,
         }
     }
@@ -91,32 +113,53 @@ impl Supplier {
 
 /// `text` with a `-` around each word, so that only whole words match.
 fn words(text: &str) -> String {
-    format!("-{}-", text.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-"))
+    format!(
+        "-{}-",
+        text.to_ascii_lowercase()
+            .replace(|c: char| !c.is_ascii_alphanumeric(), "-")
+    )
 }
 
 /// Why a node lacks something. It prints as the cause and the fix.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gap {
-    NotAnswering { daemon_set: String },
-    Untolerated { daemon_set: String, taints: Vec<Taint> },
-    NotSelected { daemon_set: String },
+    NotAnswering {
+        daemon_set: String,
+    },
+    Untolerated {
+        daemon_set: String,
+        taints: Vec<Taint>,
+    },
+    NotSelected {
+        daemon_set: String,
+    },
     NoDaemonSet,
 }
 
 /// The gap of the DaemonSet that comes closest to running on `node`.
-pub fn explain<'a>(need: Need<'_>, node: &NodeFacts, suppliers: impl IntoIterator<Item = &'a Supplier>) -> Gap {
-    let gaps = suppliers.into_iter().filter(|supplier| supplier.supplies(need)).map(|supplier| {
-        let (daemon_set, placement) = (supplier.name.clone(), &supplier.placement);
-        let taints = placement.untolerated(node).filter(|taint| !PASSING_TAINTS.contains(&taint.key.as_str()));
-        let taints: Vec<_> = taints.cloned().collect();
-        let (distance, gap) = match (placement.selects(node), taints.is_empty()) {
-            (true, true) => (0, Gap::NotAnswering { daemon_set }),
-            (true, false) => (1, Gap::Untolerated { daemon_set, taints }),
-            (false, _) => (2, Gap::NotSelected { daemon_set }),
-        };
-        ((distance, &supplier.name), gap)
-    });
-    gaps.min_by_key(|(rank, _)| *rank).map_or(Gap::NoDaemonSet, |(_, gap)| gap)
+pub fn explain<'a>(
+    need: Need<'_>,
+    node: &NodeFacts,
+    suppliers: impl IntoIterator<Item = &'a Supplier>,
+) -> Gap {
+    let gaps = suppliers
+        .into_iter()
+        .filter(|supplier| supplier.supplies(need))
+        .map(|supplier| {
+            let (daemon_set, placement) = (supplier.name.clone(), &supplier.placement);
+            let taints = placement
+                .untolerated(node)
+                .filter(|taint| !PASSING_TAINTS.contains(&taint.key.as_str()));
+            let taints: Vec<_> = taints.cloned().collect();
+            let (distance, gap) = match (placement.selects(node), taints.is_empty()) {
+                (true, true) => (0, Gap::NotAnswering { daemon_set }),
+                (true, false) => (1, Gap::Untolerated { daemon_set, taints }),
+                (false, _) => (2, Gap::NotSelected { daemon_set }),
+            };
+            ((distance, &supplier.name), gap)
+        });
+    gaps.min_by_key(|(rank, _)| *rank)
+        .map_or(Gap::NoDaemonSet, |(_, gap)| gap)
 }
 
 impl fmt::Display for Need<'_> {
@@ -132,7 +175,10 @@ impl fmt::Display for Gap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotAnswering { daemon_set } => {
-                write!(f, "DaemonSet {daemon_set} may run there, so check its Pod on that node")
+                write!(
+                    f,
+                    "DaemonSet {daemon_set} may run there, so check its Pod on that node"
+                )
             }
             Self::Untolerated { daemon_set, taints } => {
                 let (names, tolerations): (Vec<_>, Vec<_>) = taints.iter().map(spell).unzip();
@@ -143,7 +189,10 @@ impl fmt::Display for Gap {
                 )
             }
             Self::NotSelected { daemon_set } => {
-                write!(f, "the nodeSelector or node affinity of DaemonSet {daemon_set} leaves that node out: widen it")
+                write!(
+                    f,
+                    "the nodeSelector or node affinity of DaemonSet {daemon_set} leaves that node out: widen it"
+                )
             }
             Self::NoDaemonSet => {
                 write!(
@@ -156,11 +205,19 @@ impl fmt::Display for Gap {
 }
 
 /// A taint as kubectl writes it, and the toleration for it in YAML.
-fn spell(Taint { key, value, effect, .. }: &Taint) -> (String, String) {
+fn spell(
+    Taint {
+        key, value, effect, ..
+    }: &Taint,
+) -> (String, String) {
     match value.as_deref().filter(|value| !value.is_empty()) {
-        Some(value) => {
-            (format!("{key}={value}:{effect}"), format!("{{key: {key:?}, value: {value:?}, effect: {effect}}}"))
-        }
-        None => (format!("{key}:{effect}"), format!("{{key: {key:?}, operator: Exists, effect: {effect}}}")),
+        Some(value) => (
+            format!("{key}={value}:{effect}"),
+            format!("{{key: {key:?}, value: {value:?}, effect: {effect}}}"),
+        ),
+        None => (
+            format!("{key}:{effect}"),
+            format!("{{key: {key:?}, operator: Exists, effect: {effect}}}"),
+        ),
     }
 }

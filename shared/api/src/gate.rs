@@ -25,7 +25,12 @@ pub const PROMPTED_ANNOTATION: &str = "keyrail.dev/prompted-at";
 
 /// What must exist before objects of some kinds are created.
 #[derive(Clone, Debug, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "keyrail.dev", version = "v1alpha1", kind = "CreationGate", status = "CreationGateStatus")]
+#[kube(
+    group = "keyrail.dev",
+    version = "v1alpha1",
+    kind = "CreationGate",
+    status = "CreationGateStatus"
+)]
 #[kube(doc = "What must exist before objects of some kinds are created.")]
 #[kube(
     printcolumn = r#"{"name":"Action","type":"string","jsonPath":".spec.action"}"#,
@@ -64,7 +69,11 @@ pub struct GroupKind {
 
 impl fmt::Display for GroupKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.group.is_empty() { f.write_str(&self.kind) } else { write!(f, "{}.{}", self.kind, self.group) }
+        if self.group.is_empty() {
+            f.write_str(&self.kind)
+        } else {
+            write!(f, "{}.{}", self.kind, self.group)
+        }
     }
 }
 
@@ -81,7 +90,9 @@ pub struct Requirement {
     pub keys: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Kind {
     Secret,
     ConfigMap,
@@ -151,12 +162,24 @@ pub struct Need {
 
 impl Need {
     pub fn new(kind: Kind, name: impl Into<String>, needed_by: impl Into<String>) -> Self {
-        Self { kind, name: name.into(), key: None, needed_by: needed_by.into(), or_in: None }
+        Self {
+            kind,
+            name: name.into(),
+            key: None,
+            needed_by: needed_by.into(),
+            or_in: None,
+        }
     }
 
     /// A need for each of `keys`, or with none, this one.
     pub fn with_keys<'a>(self, keys: impl IntoIterator<Item = &'a String>) -> Vec<Self> {
-        let keyed: Vec<_> = keys.into_iter().map(|key| Self { key: Some(key.clone()), ..self.clone() }).collect();
+        let keyed: Vec<_> = keys
+            .into_iter()
+            .map(|key| Self {
+                key: Some(key.clone()),
+                ..self.clone()
+            })
+            .collect();
         if keyed.is_empty() { vec![self] } else { keyed }
     }
 }

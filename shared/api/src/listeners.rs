@@ -77,7 +77,12 @@ pub struct ListenerStatus {
 
 /// A way to expose Pods.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "listeners.stackable.tech", version = "v1alpha1", kind = "ListenerClass", plural = "listenerclasses")]
+#[kube(
+    group = "listeners.stackable.tech",
+    version = "v1alpha1",
+    kind = "ListenerClass",
+    plural = "listenerclasses"
+)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerClassSpec {

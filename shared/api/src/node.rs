@@ -35,7 +35,9 @@ impl NodeView {
 
     pub fn ips(&self) -> Vec<IpAddr> {
         let addresses = self.status.addresses.iter();
-        let ips = addresses.filter(|address| matches!(address.type_.as_str(), "InternalIP" | "ExternalIP"));
-        ips.filter_map(|address| address.address.parse().ok()).collect()
+        let ips = addresses
+            .filter(|address| matches!(address.type_.as_str(), "InternalIP" | "ExternalIP"));
+        ips.filter_map(|address| address.address.parse().ok())
+            .collect()
     }
 }

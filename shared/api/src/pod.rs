@@ -58,12 +58,20 @@ impl PodFacts {
     /// The options of `volume`, checked against the rest of the Pod.
     pub fn options(&self, volume: &PodVolume) -> Result<Options, BadOptions> {
         let options = Options::parse(&volume.options)?;
-        let Some(unknown) = options.listener_volumes().find(|name| !self.claims.contains_key(name)) else {
+        let Some(unknown) = options
+            .listener_volumes()
+            .find(|name| !self.claims.contains_key(name))
+        else {
             return Ok(options);
         };
-        let fix =
-            format!("the Pod has no ephemeral or persistentVolumeClaim volume {unknown}: name its listener volume");
-        Err(BadOptions(vec![BadOption::value(keys::SCOPE, format_args!("listener-volume={unknown}"), fix)]))
+        let fix = format!(
+            "the Pod has no ephemeral or persistentVolumeClaim volume {unknown}: name its listener volume"
+        );
+        Err(BadOptions(vec![BadOption::value(
+            keys::SCOPE,
+            format_args!("listener-volume={unknown}"),
+            fix,
+        )]))
     }
 }
 

@@ -16,7 +16,8 @@ pub fn label<'a>(secret: &'a ObjectMeta, key: &str) -> Option<&'a str> {
 }
 
 fn is_for_service(secret: &ObjectMeta, service: &str) -> bool {
-    label(secret, SERVICE) == Some(service) || label(secret, &format!("{ALSO_SERVICE}{service}")) == Some("true")
+    label(secret, SERVICE) == Some(service)
+        || label(secret, &format!("{ALSO_SERVICE}{service}")) == Some("true")
 }
 
 pub struct Listener {
@@ -33,43 +34,87 @@ pub struct Query {
 }
 
 impl Query {
-    pub fn new(namespace: &ObjectName, pod: &ObjectName, options: &Options, listeners: &[Listener]) -> Self {
+    pub fn new(
+        namespace: &ObjectName,
+        pod: &ObjectName,
+        options: &Options,
+        listeners: &[Listener],
+    ) -> Self {
         let mut labels = vec![(CLASS.to_owned(), options.class.to_string())];
-        labels.extend(options.scopes.contains(&Scope::Pod).then(|| (POD.to_owned(), pod.to_string())));
         labels.extend(
-            listeners.iter().enumerate().map(|(position, it)| (format!("{LISTENER}{position}"), it.name.clone())),
+            options
+                .scopes
+                .contains(&Scope::Pod)
+                .then(|| (POD.to_owned(), pod.to_string())),
         );
-        let service = |scope: &Scope| if let Scope::Service(name) = scope { Some(name.clone()) } else { None };
+        labels.extend(
+            listeners
+                .iter()
+                .enumerate()
+                .map(|(position, it)| (format!("{LISTENER}{position}"), it.name.clone())),
+        );
+        let service = |scope: &Scope| {
+            if let Scope::Service(name) = scope {
+                Some(name.clone())
+            } else {
+                None
+            }
+        };
         Self {
             namespace: namespace.clone(),
-            is_node_scoped: options.scopes.contains(&Scope::Node) || listeners.iter().any(|it| it.is_node_port),
+            is_node_scoped: options.scopes.contains(&Scope::Node)
+                || listeners.iter().any(|it| it.is_node_port),
             labels,
             services: options.scopes.iter().filter_map(service).collect(),
         }
     }
 
     pub fn pin_to(&mut self, node: &ObjectName) {
-        self.labels.extend(self.is_node_scoped.then(|| (NODE.to_owned(), node.to_string())));
+        self.labels.extend(
+            self.is_node_scoped
+                .then(|| (NODE.to_owned(), node.to_string())),
+        );
     }
 
     pub fn matches(&self, secret: &ObjectMeta) -> bool {
-        self.labels.iter().all(|(key, value)| label(secret, key) == Some(value))
-            && self.services.last().is_none_or(|service| is_for_service(secret, service))
+        self.labels
+            .iter()
+            .all(|(key, value)| label(secret, key) == Some(value))
+            && self
+                .services
+                .last()
+                .is_none_or(|service| is_for_service(secret, service))
     }
 
     /// The position of the match that is for the most services, and of those the first by name.
     pub fn choose(&self, matches: &[&ObjectMeta]) -> Option<(usize, Vec<Notice>)> {
-        let unmatched =
-            |secret: &ObjectMeta| self.services.iter().filter(|it| !is_for_service(secret, it)).collect::<Vec<_>>();
-        let (position, secret) =
-            matches.iter().enumerate().min_by_key(|(_, secret)| (unmatched(secret).len(), &secret.name))?;
-        let key = format!("{}/{}", self.namespace, secret.name.as_deref().unwrap_or_default());
+        let unmatched = |secret: &ObjectMeta| {
+            self.services
+                .iter()
+                .filter(|it| !is_for_service(secret, it))
+                .collect::<Vec<_>>()
+        };
+        let (position, secret) = matches
+            .iter()
+            .enumerate()
+            .min_by_key(|(_, secret)| (unmatched(secret).len(), &secret.name))?;
+        let key = format!(
+            "{}/{}",
+            self.namespace,
+            secret.name.as_deref().unwrap_or_default()
+        );
         let not_for = |service: &&String| {
             let fix = format!("if it is, label it {ALSO_SERVICE}{service}=true");
-            Notice::new("ScopeNotMatched", format_args!("Secret {key} is not labelled for service {service}: {fix}"))
+            Notice::new(
+                "ScopeNotMatched",
+                format_args!("Secret {key} is not labelled for service {service}: {fix}"),
+            )
         };
         let mut warnings: Vec<_> = unmatched(secret).iter().map(not_for).collect();
-        let equals = matches.iter().filter(|other| unmatched(other).len() == unmatched(secret).len()).count();
+        let equals = matches
+            .iter()
+            .filter(|other| unmatched(other).len() == unmatched(secret).len())
+            .count();
         if equals > 1 {
             let message = format!(
                 "{equals} Secrets have the labels {}, and {key} is the first by name: label only one",
@@ -84,14 +129,27 @@ impl Query {
         let (namespace, selector) = (&self.namespace, self.selector());
         Notice::new(
             "WaitingForSecret",
-            format_args!("no Secret in namespace {namespace} has the labels {selector}: create one"),
+            format_args!(
+                "no Secret in namespace {namespace} has the labels {selector}: create one"
+            ),
         )
     }
 
     pub fn selector(&self) -> String {
-        let mut terms: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        terms.extend(self.services.last().map(|service| format!("{SERVICE}={service}")));
-        terms.extend((self.is_node_scoped && !self.labels.iter().any(|(key, _)| key == NODE)).then(|| NODE.to_owned()));
+        let mut terms: Vec<_> = self
+            .labels
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect();
+        terms.extend(
+            self.services
+                .last()
+                .map(|service| format!("{SERVICE}={service}")),
+        );
+        terms.extend(
+            (self.is_node_scoped && !self.labels.iter().any(|(key, _)| key == NODE))
+                .then(|| NODE.to_owned()),
+        );
         terms.join(",")
     }
 }

@@ -21,7 +21,12 @@ pub use version::Version;
 
 /// A source of certificates, keytabs or secrets that volumes ask for by name.
 #[derive(Clone, Debug, PartialEq, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "secrets.stackable.tech", version = "v1alpha2", kind = "SecretClass", plural = "secretclasses")]
+#[kube(
+    group = "secrets.stackable.tech",
+    version = "v1alpha2",
+    kind = "SecretClass",
+    plural = "secretclasses"
+)]
 #[kube(
     status = "SecretClassStatus",
     doc = "A source of certificates, keytabs or secrets that volumes ask for by name."

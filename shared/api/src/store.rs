@@ -5,7 +5,9 @@ mod definition;
 mod rotation;
 
 pub use class::{BadSecretObject, Class, ProviderName, SyncedSecret, find_class};
-pub use definition::{ObjectStatus, PodStatus, SecretProviderClass, definitions, pod_status_resource};
+pub use definition::{
+    ObjectStatus, PodStatus, SecretProviderClass, definitions, pod_status_resource,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use keyrail_volume::ObjectName;
 pub use rotation::Rotation;
@@ -43,6 +45,10 @@ pub struct StoreVolume {
 
 impl Consumer {
     pub fn class_of(&self, volume: &ObjectName) -> Option<&ObjectName> {
-        self.volumes.iter().find(|it| it.name == *volume)?.class.as_ref()
+        self.volumes
+            .iter()
+            .find(|it| it.name == *volume)?
+            .class
+            .as_ref()
     }
 }

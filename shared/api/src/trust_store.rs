@@ -9,12 +9,32 @@ use crate::condition::Condition;
 
 #[allow(clippy::duplicated_attributes, reason = "each column has a type")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "secrets.stackable.tech", version = "v1alpha1", kind = "TrustStore", namespaced)]
-#[kube(status = "TrustStoreStatus", doc = "Keeps what a SecretClass trusts in a ConfigMap or Secret of the same name.")]
+#[kube(
+    group = "secrets.stackable.tech",
+    version = "v1alpha1",
+    kind = "TrustStore",
+    namespaced
+)]
+#[kube(
+    status = "TrustStoreStatus",
+    doc = "Keeps what a SecretClass trusts in a ConfigMap or Secret of the same name."
+)]
 #[kube(printcolumn(name = "Class", type_ = "string", json_path = ".spec.secretClassName"))]
-#[kube(printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[0].status"))]
-#[kube(printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[0].reason"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Ready",
+    type_ = "string",
+    json_path = ".status.conditions[0].status"
+))]
+#[kube(printcolumn(
+    name = "Reason",
+    type_ = "string",
+    json_path = ".status.conditions[0].reason"
+))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct TrustStoreSpec {
     pub secret_class_name: String,

@@ -44,15 +44,28 @@ impl From<AskError> for Notice {
 
 impl Bus {
     /// Asks in the clear, and waits for at most `patience`.
-    pub async fn ask<Q: Question>(&self, question: &Q, patience: Duration) -> Result<Q::Answer, AskError> {
+    pub async fn ask<Q: Question>(
+        &self,
+        question: &Q,
+        patience: Duration,
+    ) -> Result<Q::Answer, AskError> {
         let payload = serde_json::to_vec(question).map_err(fault::<Q>)?;
-        let answer =
-            self.exchange(Q::SERVICE, self.new_inbox(), payload.into(), patience, |answer| Some(answer.to_vec()));
+        let answer = self.exchange(
+            Q::SERVICE,
+            self.new_inbox(),
+            payload.into(),
+            patience,
+            |answer| Some(answer.to_vec()),
+        );
         decode::<Q>(&answer.await?)
     }
 
     /// Asks so that only the responder can read the question, and only we can read the answer.
-    pub async fn ask_sealed<Q: Question>(&self, question: &Q, patience: Duration) -> Result<Q::Answer, AskError> {
+    pub async fn ask_sealed<Q: Question>(
+        &self,
+        question: &Q,
+        patience: Duration,
+    ) -> Result<Q::Answer, AskError> {
         let key_file = match Q::SERVICE.responder() {
             Identity::KeytabMaker => credentials::KEYTAB_MAKER_KEY,
             _ => credentials::ISSUER_KEY,
@@ -62,7 +75,11 @@ impl Bus {
         let inbox = self.new_inbox();
         let (sealed, answer_key) = seal::seal(&responder, &inbox, &plain).map_err(fault::<Q>)?;
         decode::<Q>(
-            &self.exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| answer_key.open(answer).ok()).await?,
+            &self
+                .exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| {
+                    answer_key.open(answer).ok()
+                })
+                .await?,
         )
     }
 
@@ -81,18 +98,32 @@ impl Bus {
         accept: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<T, AskError> {
         self.ensure_connected()?;
-        let (deadline, responder, digest) = (Instant::now() + patience, service.responder(), header::digest(&question));
+        let (deadline, responder, digest) = (
+            Instant::now() + patience,
+            service.responder(),
+            header::digest(&question),
+        );
         let mut failure = AskError::Silence(responder);
         let attempts = async {
-            let unsent = |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
-            let mut answers = self.client.subscribe(inbox.clone()).await.map_err(|error| unsent(&error))?;
+            let unsent =
+                |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
+            let mut answers = self
+                .client
+                .subscribe(inbox.clone())
+                .await
+                .map_err(|error| unsent(&error))?;
             let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND.max(patience / 10));
             let (mut sent, mut refused) = (0, 0);
             loop {
                 if Instant::now() >= resend_at {
-                    let (subject, headers) = (service.subject(self.identity), headers(deadline, sent > 0));
-                    let sending =
-                        self.client.publish_with_reply_and_headers(subject, inbox.clone(), headers, question.clone());
+                    let (subject, headers) =
+                        (service.subject(self.identity), headers(deadline, sent > 0));
+                    let sending = self.client.publish_with_reply_and_headers(
+                        subject,
+                        inbox.clone(),
+                        headers,
+                        question.clone(),
+                    );
                     sending.await.map_err(|error| unsent(&error))?;
                     sent += 1;
                     (resend_at, pause) = (Instant::now() + pause, pause * 3 / 2);
@@ -113,7 +144,9 @@ impl Bus {
                     match header::get(&message, header::BUSY) {
                         None => failure = AskError::Fault(responder, fault.to_owned()),
                         Some(_) if refused + 1 == sent => return Err(AskError::Busy(responder)),
-                        Some(_) => (refused, resend_at) = (refused + 1, Instant::now() + RESEND_WHEN_BUSY),
+                        Some(_) => {
+                            (refused, resend_at) = (refused + 1, Instant::now() + RESEND_WHEN_BUSY)
+                        }
                     }
                 } else if let Some(answer) = accept(&message.payload) {
                     return Ok(answer);
@@ -121,16 +154,33 @@ impl Bus {
             }
         };
         let outcome = timeout_at(deadline, attempts).await.unwrap_or(Err(failure));
-        let labels =
-            [("service", service.name()), ("outcome", if outcome.is_ok() { "answered" } else { "unanswered" })];
-        self.questions.get_or_create(&labels).observe((Instant::now() + patience - deadline).as_secs_f64());
+        let labels = [
+            ("service", service.name()),
+            (
+                "outcome",
+                if outcome.is_ok() {
+                    "answered"
+                } else {
+                    "unanswered"
+                },
+            ),
+        ];
+        self.questions
+            .get_or_create(&labels)
+            .observe((Instant::now() + patience - deadline).as_secs_f64());
         outcome
     }
 }
 
 fn headers(deadline: Instant, is_repeat: bool) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    headers.insert(header::TIME_LEFT, deadline.duration_since(Instant::now()).as_millis().to_string());
+    headers.insert(
+        header::TIME_LEFT,
+        deadline
+            .duration_since(Instant::now())
+            .as_millis()
+            .to_string(),
+    );
     headers.insert(header::TRACE, TraceId::header());
     if is_repeat {
         headers.insert(header::REPEAT, "true");

@@ -4,7 +4,9 @@ use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
 use futures::StreamExt;
 use keyrail_runtime::{Check, Server, seconds_histogram};
 use keyrail_volume::Uid;
-use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge, histogram::Histogram};
+use prometheus_client::metrics::{
+    counter::Counter, family::Family, gauge::Gauge, histogram::Histogram,
+};
 use tokio::sync::watch;
 
 use crate::{AskError, Identity, credentials, subjects::Topic};
@@ -21,7 +23,11 @@ pub struct BusFlags {
     pub bus_url: Option<ServerAddr>,
 
     /// Directory with this binary's bus identity
-    #[arg(long, env = "KEYRAIL_BUS_CREDENTIALS", default_value = "/var/run/keyrail/bus")]
+    #[arg(
+        long,
+        env = "KEYRAIL_BUS_CREDENTIALS",
+        default_value = "/var/run/keyrail/bus"
+    )]
     pub bus_credentials: PathBuf,
 
     /// Directory with ca.crt, tls.crt and tls.key for a NATS that is not Keyrail's own
@@ -53,9 +59,15 @@ pub struct Bus {
 
 impl Bus {
     /// Returns at once, and connects as soon as the server and the credentials are there.
-    pub async fn connect(identity: Identity, flags: BusFlags, process: &Server) -> Result<Self, ConnectError> {
+    pub async fn connect(
+        identity: Identity,
+        flags: BusFlags,
+        process: &Server,
+    ) -> Result<Self, ConnectError> {
         let namespace = &process.namespace;
-        let server = flags.bus_url.map_or_else(|| format!("tls://nats.{namespace}.svc:4222").parse(), Ok)?;
+        let server = flags
+            .bus_url
+            .map_or_else(|| format!("tls://nats.{namespace}.svc:4222").parse(), Ok)?;
         let (directory, connected) = (flags.bus_credentials, Check::detached("bus"));
         let connections = watch::Sender::new(());
         let (trust, certificate, key) = match &flags.bus_tls {
@@ -67,9 +79,17 @@ impl Bus {
             ),
         };
         let questions = Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
-        let questions = process.metrics.add("bus_question_seconds", "Questions asked on the bus", questions);
+        let questions = process.metrics.add(
+            "bus_question_seconds",
+            "Questions asked on the bus",
+            questions,
+        );
         let observer = Observer {
-            is_connected: process.metrics.add("bus_connected", "1 while connected to NATS", Gauge::default()),
+            is_connected: process.metrics.add(
+                "bus_connected",
+                "1 while connected to NATS",
+                Gauge::default(),
+            ),
             connections: connections.clone(),
             connected: connected.clone(),
             server: format!("{}:{}", server.host(), server.port()),
@@ -91,9 +111,20 @@ impl Bus {
             })
             .connect(server)
             .await?;
-        let turned_away =
-            process.metrics.add("bus_turned_away", "Questions refused as too many or too large", Counter::default());
-        Ok(Self { client, identity, credentials: directory, connected, connections, questions, turned_away })
+        let turned_away = process.metrics.add(
+            "bus_turned_away",
+            "Questions refused as too many or too large",
+            Counter::default(),
+        );
+        Ok(Self {
+            client,
+            identity,
+            credentials: directory,
+            connected,
+            connections,
+            questions,
+            turned_away,
+        })
     }
 
     pub fn connected(&self) -> &Check {
@@ -109,28 +140,38 @@ impl Bus {
     pub(crate) fn ensure_connected(&self) -> Result<(), AskError> {
         match self.client.connection_state() {
             async_nats::connection::State::Connected => Ok(()),
-            _ => Err(AskError::BusDown(self.connected.cause().unwrap_or_else(|| "the connection was lost".to_owned()))),
+            _ => Err(AskError::BusDown(
+                self.connected
+                    .cause()
+                    .unwrap_or_else(|| "the connection was lost".to_owned()),
+            )),
         }
     }
 
     /// Sends news, if it can. Those who wait for it also look by themselves.
     pub async fn announce(&self, topic: Topic, about: &Uid) {
         if self.ensure_connected().is_ok() {
-            let _ = self.client.publish(topic.subject(about), bytes::Bytes::new()).await;
+            let _ = self
+                .client
+                .publish(topic.subject(about), bytes::Bytes::new())
+                .await;
         }
     }
 
     /// The news about one thing from now on, or `None` while there is no connection.
     pub async fn listen(&self, topic: Topic, about: &Uid) -> Option<Notifications> {
         self.ensure_connected().ok()?;
-        let subscribed = tokio::time::timeout(CONNECT_TIME, self.client.subscribe(topic.subject(about))).await;
+        let subscribed =
+            tokio::time::timeout(CONNECT_TIME, self.client.subscribe(topic.subject(about))).await;
         subscribed.ok()?.ok().map(Notifications)
     }
 }
 
 /// Prompt at first, and spread out so that thousands of nodes do not return together.
 fn reconnect_delay(attempts: usize) -> Duration {
-    let longest = (attempts.saturating_sub(1) as u64).saturating_mul(200).min(2000);
+    let longest = (attempts.saturating_sub(1) as u64)
+        .saturating_mul(200)
+        .min(2000);
     Duration::from_millis(fastrand::u64(longest / 2..=longest))
 }
 
@@ -161,14 +202,23 @@ impl Observer {
                 self.connected.pass();
                 self.connections.send_replace(());
             }
-            Event::Disconnected => self.connected.pend(format_args!("the connection to NATS at {server} was lost")),
-            Event::ClientError(error) => match credentials::read(&self.credentials, credentials::IDENTITY) {
-                Ok(_) => self.connected.pend(format_args!("cannot connect to NATS at {server}: {error}")),
-                Err(missing) => self.connected.pend(missing),
-            },
-            Event::ServerError(_) | Event::SlowConsumer(_) => tracing::warn!(%event, "trouble on the bus"),
+            Event::Disconnected => self
+                .connected
+                .pend(format_args!("the connection to NATS at {server} was lost")),
+            Event::ClientError(error) => {
+                match credentials::read(&self.credentials, credentials::IDENTITY) {
+                    Ok(_) => self
+                        .connected
+                        .pend(format_args!("cannot connect to NATS at {server}: {error}")),
+                    Err(missing) => self.connected.pend(missing),
+                }
+            }
+            Event::ServerError(_) | Event::SlowConsumer(_) => {
+                tracing::warn!(%event, "trouble on the bus")
+            }
             _ => {}
         }
-        self.is_connected.set(self.connected.cause().is_none().into());
+        self.is_connected
+            .set(self.connected.cause().is_none().into());
     }
 }

@@ -27,5 +27,10 @@ pub struct NoCredentials {
 /// Blocks, but only on a small file in memory.
 pub(crate) fn read(directory: &Path, file: &str) -> Result<Zeroizing<String>, NoCredentials> {
     let path = directory.join(file);
-    std::fs::read_to_string(&path).map(Zeroizing::new).map_err(|error| NoCredentials { path, cause: error.kind() })
+    std::fs::read_to_string(&path)
+        .map(Zeroizing::new)
+        .map_err(|error| NoCredentials {
+            path,
+            cause: error.kind(),
+        })
 }

@@ -85,6 +85,8 @@ impl Bus {
     /// For the keytab-maker.
     pub fn accepts(&self, Pass(options::Password(shown)): &Pass) -> Result<bool, NoCredentials> {
         let passes = credentials::read(&self.credentials, credentials::PASSES)?;
-        Ok(passes.split_whitespace().any(|pass| verify_slices_are_equal(pass.as_bytes(), shown.as_bytes()).is_ok()))
+        Ok(passes
+            .split_whitespace()
+            .any(|pass| verify_slices_are_equal(pass.as_bytes(), shown.as_bytes()).is_ok()))
     }
 }

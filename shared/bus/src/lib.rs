@@ -49,10 +49,17 @@ mod header {
     pub const TRACE: &str = "traceparent";
 
     pub fn digest(question: &[u8]) -> String {
-        hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, question))
+        hex::encode(aws_lc_rs::digest::digest(
+            &aws_lc_rs::digest::SHA256,
+            question,
+        ))
     }
 
     pub fn get<'a>(message: &'a async_nats::Message, name: &'static str) -> Option<&'a str> {
-        message.headers.as_ref()?.get(name).map(|value| value.as_str())
+        message
+            .headers
+            .as_ref()?
+            .get(name)
+            .map(|value| value.as_str())
     }
 }

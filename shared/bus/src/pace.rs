@@ -60,8 +60,15 @@ mod tests {
             (Ok(()), 2, 1),
         ] {
             pace.note(&outcome);
-            assert_eq!(pace.patience(), Duration::from_secs(patience), "after {outcome:?}");
-            assert!((PAUSE..=Duration::from_secs(longest_pause)).contains(&pace.pause()), "after {outcome:?}");
+            assert_eq!(
+                pace.patience(),
+                Duration::from_secs(patience),
+                "after {outcome:?}"
+            );
+            assert!(
+                (PAUSE..=Duration::from_secs(longest_pause)).contains(&pace.pause()),
+                "after {outcome:?}"
+            );
         }
     }
 }

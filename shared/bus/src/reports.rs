@@ -27,12 +27,19 @@ impl Bus {
     /// Sends a report, if it can. Nothing may depend on its arrival.
     pub async fn report<R: Report>(&self, report: &R) {
         if let (Ok(()), Ok(payload)) = (self.ensure_connected(), serde_json::to_vec(report)) {
-            let _ = self.client.publish(R::TOPIC.report_subject(), payload.into()).await;
+            let _ = self
+                .client
+                .publish(R::TOPIC.report_subject(), payload.into())
+                .await;
         }
     }
 
-    pub async fn reports<R: Report>(&self) -> Result<impl Stream<Item = R> + Unpin + use<R>, SubscribeError> {
+    pub async fn reports<R: Report>(
+        &self,
+    ) -> Result<impl Stream<Item = R> + Unpin + use<R>, SubscribeError> {
         let messages = self.client.subscribe(R::TOPIC.report_subject()).await?;
-        Ok(messages.filter_map(|message| std::future::ready(serde_json::from_slice(&message.payload).ok())))
+        Ok(messages.filter_map(|message| {
+            std::future::ready(serde_json::from_slice(&message.payload).ok())
+        }))
     }
 }

@@ -57,7 +57,11 @@ impl ReturnPath {
             headers.insert(header::FAULT, fault.replace(['\r', '\n'], " "));
             Vec::new()
         });
-        if let Err(error) = self.client.publish_with_headers(self.inbox, headers, payload.into()).await {
+        if let Err(error) = self
+            .client
+            .publish_with_headers(self.inbox, headers, payload.into())
+            .await
+        {
             tracing::warn!(%error, "cannot send an answer");
         }
     }
@@ -77,7 +81,11 @@ impl Bus {
         let answer = Arc::new(answer);
         self.respond(Q::SERVICE, stop, move |message| {
             let answer = answer.clone();
-            async move { in_json(&message.payload, &*answer).await.map_or_else(Reply::Fault, Reply::Answer) }
+            async move {
+                in_json(&message.payload, &*answer)
+                    .await
+                    .map_or_else(Reply::Fault, Reply::Answer)
+            }
         })
         .await
     }
@@ -98,15 +106,18 @@ impl Bus {
             async move {
                 let (answer, opener, directory) = &*shared;
                 let reply = async {
-                    let keys =
-                        credentials::read(directory, credentials::SEALING_KEYS).map_err(|error| error.to_string())?;
+                    let keys = credentials::read(directory, credentials::SEALING_KEYS)
+                        .map_err(|error| error.to_string())?;
                     let inbox = message.reply.as_deref().unwrap_or_default();
                     let (question, answer_key) = match opener.open(&keys, inbox, &message.payload) {
                         Err(seal::Error::Replayed) => return Ok(Reply::Nothing),
                         opened => opened.map_err(|error| error.to_string())?,
                     };
                     let plain = Zeroizing::new(in_json(&question, answer).await?);
-                    answer_key.seal(&plain).map(Reply::Answer).map_err(|error| error.to_string())
+                    answer_key
+                        .seal(&plain)
+                        .map(Reply::Answer)
+                        .map_err(|error| error.to_string())
                 };
                 reply.await.unwrap_or_else(Reply::Fault)
             }
@@ -123,28 +134,54 @@ impl Bus {
     where
         F: Future<Output = Reply> + Send + 'static,
     {
-        let mut questions = self.client.queue_subscribe(service.wildcard(), self.identity.to_string()).await?;
+        let mut questions = self
+            .client
+            .queue_subscribe(service.wildcard(), self.identity.to_string())
+            .await?;
         let in_hand = TaskTracker::new();
         while let Some(message) = stop.run_until_cancelled(questions.next()).await.flatten() {
-            let Some(inbox) = message.reply.clone().filter(|inbox| service.may_answer(&message.subject, inbox)) else {
+            let Some(inbox) = message
+                .reply
+                .clone()
+                .filter(|inbox| service.may_answer(&message.subject, inbox))
+            else {
                 tracing::warn!(subject = %message.subject, "ignored a question that names another's inbox");
                 continue;
             };
             let (client, turned_away) = (self.client.clone(), self.turned_away.clone());
-            let (digest, is_repeat) =
-                (header::digest(&message.payload), header::get(&message, header::REPEAT).is_some());
-            let back = ReturnPath { client, inbox, digest, is_repeat, turned_away };
-            if let Err(refusal) = triage::at_the_door(service, message.payload.len(), in_hand.len()) {
+            let (digest, is_repeat) = (
+                header::digest(&message.payload),
+                header::get(&message, header::REPEAT).is_some(),
+            );
+            let back = ReturnPath {
+                client,
+                inbox,
+                digest,
+                is_repeat,
+                turned_away,
+            };
+            if let Err(refusal) = triage::at_the_door(service, message.payload.len(), in_hand.len())
+            {
                 back.send(Reply::Refused(refusal)).await;
                 continue;
             }
-            let time_left = header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
+            let time_left =
+                header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
             let ticket = Ticket::new(service, time_left.map(Duration::from_millis), is_repeat);
             let parent = header::get(&message, header::TRACE).map(str::to_owned);
-            let span = tracing::info_span!("answer", service = service.name(), trace = tracing::field::Empty);
+            let span = tracing::info_span!(
+                "answer",
+                service = service.name(),
+                trace = tracing::field::Empty
+            );
             let reply = ticket.run(reply_to(message));
             let work = async move {
-                back.send(reply.await.map_or_else(Reply::Refused, |reply| reply.unwrap_or(Reply::Nothing))).await;
+                back.send(
+                    reply
+                        .await
+                        .map_or_else(Reply::Refused, |reply| reply.unwrap_or(Reply::Nothing)),
+                )
+                .await;
             };
             in_hand.spawn(TraceId::follow_from(parent.as_deref(), span, work));
         }

@@ -60,10 +60,19 @@ fn decode_key<K: Deserializable>(text: &str) -> Result<K, Error> {
 
 pub fn seal(issuer_key: &str, inbox: &str, question: &[u8]) -> Result<(Vec<u8>, AnswerKey), Error> {
     let issuer = decode_key(issuer_key)?;
-    let (encapsulated, mut context) = hpke::setup_sender::<Aead, Kdf, Kem>(&OpModeS::Base, &issuer, QUESTION)?;
+    let (encapsulated, mut context) =
+        hpke::setup_sender::<Aead, Kdf, Kem>(&OpModeS::Base, &issuer, QUESTION)?;
     let ciphertext = context.seal(question, inbox.as_bytes())?;
-    let sealed = [&issuer.to_bytes()[..], &encapsulated.to_bytes(), &ciphertext].concat();
-    Ok((sealed, AnswerKey::export(|key| context.export(ANSWER, key))?))
+    let sealed = [
+        &issuer.to_bytes()[..],
+        &encapsulated.to_bytes(),
+        &ciphertext,
+    ]
+    .concat();
+    Ok((
+        sealed,
+        AnswerKey::export(|key| context.export(ANSWER, key))?,
+    ))
 }
 
 /// Opens each question once.
@@ -81,15 +90,26 @@ impl Opener {
         sealed: &[u8],
     ) -> Result<(Zeroizing<Vec<u8>>, AnswerKey), Error> {
         let (recipient, rest) = sealed.split_first_chunk::<KEY_LEN>().ok_or(Error::Broken)?;
-        let (encapsulated, ciphertext) = rest.split_first_chunk::<KEY_LEN>().ok_or(Error::Broken)?;
+        let (encapsulated, ciphertext) =
+            rest.split_first_chunk::<KEY_LEN>().ok_or(Error::Broken)?;
         let recipient = hex::encode(recipient);
-        let private = keys.lines().find_map(|line| line.strip_prefix(&recipient)).ok_or(Error::UnknownKey)?;
+        let private = keys
+            .lines()
+            .find_map(|line| line.strip_prefix(&recipient))
+            .ok_or(Error::UnknownKey)?;
         let exchange = Deserializable::from_bytes(encapsulated)?;
-        let mut context =
-            hpke::setup_receiver::<Aead, Kdf, Kem>(&OpModeR::Base, &decode_key(private)?, &exchange, QUESTION)?;
+        let mut context = hpke::setup_receiver::<Aead, Kdf, Kem>(
+            &OpModeR::Base,
+            &decode_key(private)?,
+            &exchange,
+            QUESTION,
+        )?;
         let question = Zeroizing::new(context.open(ciphertext, inbox.as_bytes())?);
         self.remember(encapsulated)?;
-        Ok((question, AnswerKey::export(|key| context.export(ANSWER, key))?))
+        Ok((
+            question,
+            AnswerKey::export(|key| context.export(ANSWER, key))?,
+        ))
     }
 
     fn remember(&self, exchange: &[u8; KEY_LEN]) -> Result<(), Error> {
@@ -111,20 +131,30 @@ impl AnswerKey {
     fn export(fill: impl FnOnce(&mut [u8]) -> Result<(), HpkeError>) -> Result<Self, Error> {
         let mut key = Zeroizing::new([0; KEY_LEN]);
         fill(key.as_mut())?;
-        RandomizedNonceKey::new(&AES_256_GCM, key.as_ref()).map(Self).map_err(|_| Error::Broken)
+        RandomizedNonceKey::new(&AES_256_GCM, key.as_ref())
+            .map(Self)
+            .map_err(|_| Error::Broken)
     }
 
     pub(crate) fn seal(&self, answer: &[u8]) -> Result<Vec<u8>, Error> {
         let mut ciphertext = answer.to_vec();
-        let nonce = self.0.seal_in_place_append_tag(Aad::empty(), &mut ciphertext).map_err(|_| Error::Broken)?;
+        let nonce = self
+            .0
+            .seal_in_place_append_tag(Aad::empty(), &mut ciphertext)
+            .map_err(|_| Error::Broken)?;
         Ok([&nonce.as_ref()[..], &ciphertext].concat())
     }
 
     pub fn open(&self, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
-        let (nonce, ciphertext) = sealed.split_first_chunk::<NONCE_LEN>().ok_or(Error::Broken)?;
+        let (nonce, ciphertext) = sealed
+            .split_first_chunk::<NONCE_LEN>()
+            .ok_or(Error::Broken)?;
         let mut answer = Zeroizing::new(ciphertext.to_vec());
-        let length =
-            self.0.open_in_place(Nonce::from(nonce), Aad::empty(), &mut answer).map_err(|_| Error::Broken)?.len();
+        let length = self
+            .0
+            .open_in_place(Nonce::from(nonce), Aad::empty(), &mut answer)
+            .map_err(|_| Error::Broken)?
+            .len();
         answer.truncate(length);
         Ok(answer)
     }
@@ -143,16 +173,28 @@ mod tests {
         let (sealed, node_key) = seal(&public, "inbox", b"question").unwrap();
         let (question, issuer_key) = opener.open(&keys, "inbox", &sealed).unwrap();
         assert_eq!(*question, b"question");
-        assert_eq!(*node_key.open(&issuer_key.seal(b"answer").unwrap()).unwrap(), b"answer");
-        assert_eq!(opener.open(&keys, "inbox", &sealed).err(), Some(Error::Replayed));
+        assert_eq!(
+            *node_key.open(&issuer_key.seal(b"answer").unwrap()).unwrap(),
+            b"answer"
+        );
+        assert_eq!(
+            opener.open(&keys, "inbox", &sealed).err(),
+            Some(Error::Replayed)
+        );
     }
 
     #[test]
     fn a_question_that_is_redirected_changed_or_cut_short_does_not_open() {
         let ((public, keys), opener) = (generate_key(), Opener::default());
         let (sealed, _) = seal(&public, "inbox", b"question").unwrap();
-        assert_eq!(opener.open(&keys, "another inbox", &sealed).err(), Some(Error::Broken));
-        assert_eq!(opener.open(&generate_key().1, "inbox", &sealed).err(), Some(Error::UnknownKey));
+        assert_eq!(
+            opener.open(&keys, "another inbox", &sealed).err(),
+            Some(Error::Broken)
+        );
+        assert_eq!(
+            opener.open(&generate_key().1, "inbox", &sealed).err(),
+            Some(Error::UnknownKey)
+        );
         for position in 0..sealed.len() {
             let mut changed = sealed.clone();
             changed[position] ^= 1;
@@ -165,8 +207,12 @@ mod tests {
     #[test]
     fn an_answer_from_another_exchange_does_not_open() {
         let (public, _) = generate_key();
-        let [(_, ours), (_, theirs)] = [(); 2].map(|()| seal(&public, "inbox", b"question").unwrap());
-        assert_eq!(ours.open(&theirs.seal(b"answer").unwrap()).err(), Some(Error::Broken));
+        let [(_, ours), (_, theirs)] =
+            [(); 2].map(|()| seal(&public, "inbox", b"question").unwrap());
+        assert_eq!(
+            ours.open(&theirs.seal(b"answer").unwrap()).err(),
+            Some(Error::Broken)
+        );
     }
 
     proptest! {

@@ -72,11 +72,21 @@ impl Identity {
     }
 
     pub fn may_publish(self) -> Vec<String> {
-        let asked = Service::ALL.into_iter().filter(|service| service.callers().contains(&self));
-        let answered = Service::ALL.into_iter().filter(|service| service.responder() == self);
-        let announced = Topic::ALL.into_iter().filter(|topic| topic.announcer() == self);
+        let asked = Service::ALL
+            .into_iter()
+            .filter(|service| service.callers().contains(&self));
+        let answered = Service::ALL
+            .into_iter()
+            .filter(|service| service.responder() == self);
+        let announced = Topic::ALL
+            .into_iter()
+            .filter(|topic| topic.announcer() == self);
         let mut subjects: Vec<String> = (asked.map(|service| service.subject(self)))
-            .chain(answered.flat_map(Service::callers).map(|caller| format!("{}.*", caller.inbox())))
+            .chain(
+                answered
+                    .flat_map(Service::callers)
+                    .map(|caller| format!("{}.*", caller.inbox())),
+            )
             .chain(announced.map(Topic::wildcard))
             .collect();
         subjects.sort();
@@ -85,11 +95,21 @@ impl Identity {
     }
 
     pub fn may_subscribe(self) -> Vec<String> {
-        let asks = Service::ALL.iter().any(|service| service.callers().contains(&self));
-        let answered = Service::ALL.into_iter().filter(|service| service.responder() == self);
-        let heard = Topic::ALL.into_iter().filter(|topic| topic.listeners().contains(&self));
+        let asks = Service::ALL
+            .iter()
+            .any(|service| service.callers().contains(&self));
+        let answered = Service::ALL
+            .into_iter()
+            .filter(|service| service.responder() == self);
+        let heard = Topic::ALL
+            .into_iter()
+            .filter(|topic| topic.listeners().contains(&self));
         let inbox = asks.then(|| format!("{}.*", self.inbox()));
-        inbox.into_iter().chain(answered.map(Service::wildcard)).chain(heard.map(Topic::wildcard)).collect()
+        inbox
+            .into_iter()
+            .chain(answered.map(Service::wildcard))
+            .chain(heard.map(Topic::wildcard))
+            .collect()
     }
 }
 
@@ -149,19 +169,39 @@ impl Service {
         let (inbox, token) = reply.rsplit_once('.').unwrap_or_default();
         (1..=64).contains(&token.len())
             && token.chars().all(|c| c.is_ascii_alphanumeric())
-            && self.callers().iter().any(|caller| self.subject(*caller) == subject && caller.inbox() == inbox)
+            && self
+                .callers()
+                .iter()
+                .any(|caller| self.subject(*caller) == subject && caller.inbox() == inbox)
     }
 }
 
 impl Topic {
-    const ALL: [Self; 4] = [Self::ClassChanged, Self::ConversionState, Self::ListenersChanged, Self::NodeCoverage];
+    const ALL: [Self; 4] = [
+        Self::ClassChanged,
+        Self::ConversionState,
+        Self::ListenersChanged,
+        Self::NodeCoverage,
+    ];
 
     fn route(self) -> (&'static str, Identity, &'static [Identity]) {
         match self {
-            Self::ConversionState => ("conversion-state", Identity::ConversionWebhook, &[Identity::Issuer]),
+            Self::ConversionState => (
+                "conversion-state",
+                Identity::ConversionWebhook,
+                &[Identity::Issuer],
+            ),
             Self::NodeCoverage => ("node-coverage", Identity::CsiNode, &[Identity::StoreSync]),
-            Self::ClassChanged => ("class-changed", Identity::Issuer, &[Identity::ClusterGate, Identity::CsiNode]),
-            Self::ListenersChanged => ("listeners-changed", Identity::ListenerResolver, &[Identity::CsiNode]),
+            Self::ClassChanged => (
+                "class-changed",
+                Identity::Issuer,
+                &[Identity::ClusterGate, Identity::CsiNode],
+            ),
+            Self::ListenersChanged => (
+                "listeners-changed",
+                Identity::ListenerResolver,
+                &[Identity::CsiNode],
+            ),
         }
     }
 
@@ -206,21 +246,49 @@ mod tests {
         );
         assert_eq!(
             Identity::CsiNode.may_subscribe(),
-            ["keyrail.v1.inbox.csi-node.*", "keyrail.v1.class-changed.*", "keyrail.v1.listeners-changed.*"]
+            [
+                "keyrail.v1.inbox.csi-node.*",
+                "keyrail.v1.class-changed.*",
+                "keyrail.v1.listeners-changed.*"
+            ]
         );
     }
 
     #[test]
     fn an_answer_goes_only_to_the_callers_own_inbox() {
         for (subject, reply, may_answer) in [
-            ("keyrail.v1.listeners-ready.csi-node", "keyrail.v1.inbox.csi-node.a1", true),
-            ("keyrail.v1.listeners-ready.csi-node", "keyrail.v1.inbox.issuer.a1", false),
-            ("keyrail.v1.listeners-ready.csi-node", "keyrail.v1.listeners-changed.a1", false),
-            ("keyrail.v1.listeners-ready.csi-node", "keyrail.v1.inbox.csi-node.*", false),
+            (
+                "keyrail.v1.listeners-ready.csi-node",
+                "keyrail.v1.inbox.csi-node.a1",
+                true,
+            ),
+            (
+                "keyrail.v1.listeners-ready.csi-node",
+                "keyrail.v1.inbox.issuer.a1",
+                false,
+            ),
+            (
+                "keyrail.v1.listeners-ready.csi-node",
+                "keyrail.v1.listeners-changed.a1",
+                false,
+            ),
+            (
+                "keyrail.v1.listeners-ready.csi-node",
+                "keyrail.v1.inbox.csi-node.*",
+                false,
+            ),
             ("keyrail.v1.listeners-ready.csi-node", "", false),
-            ("keyrail.v1.listeners-ready.issuer", "keyrail.v1.inbox.issuer.a1", false),
+            (
+                "keyrail.v1.listeners-ready.issuer",
+                "keyrail.v1.inbox.issuer.a1",
+                false,
+            ),
         ] {
-            assert_eq!(Service::ListenersReady.may_answer(subject, reply), may_answer, "{subject} to {reply}");
+            assert_eq!(
+                Service::ListenersReady.may_answer(subject, reply),
+                may_answer,
+                "{subject} to {reply}"
+            );
         }
     }
 

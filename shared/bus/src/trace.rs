@@ -22,9 +22,14 @@ impl TraceId {
         span: Span,
         work: F,
     ) -> impl Future<Output = F::Output> + use<F> {
-        let parent = header.and_then(parse).inspect(|parent| traces::continue_from(&span, *parent));
-        let trace =
-            Self(parent.or_else(|| traces::position_of(&span)).map_or_else(|| fastrand::u128(1..), |it| it.trace));
+        let parent = header
+            .and_then(parse)
+            .inspect(|parent| traces::continue_from(&span, *parent));
+        let trace = Self(
+            parent
+                .or_else(|| traces::position_of(&span))
+                .map_or_else(|| fastrand::u128(1..), |it| it.trace),
+        );
         span.record("trace", tracing::field::display(trace));
         CURRENT.scope(trace, work).instrument(span)
     }
@@ -32,24 +37,42 @@ impl TraceId {
     /// Keeps `work`, which is to be a task of its own, in the current trace.
     pub fn carry<F: Future>(work: F) -> impl Future<Output = F::Output> {
         CURRENT
-            .scope(CURRENT.try_with(|trace| *trace).unwrap_or_else(|_| Self(fastrand::u128(1..))), work)
+            .scope(
+                CURRENT
+                    .try_with(|trace| *trace)
+                    .unwrap_or_else(|_| Self(fastrand::u128(1..))),
+                work,
+            )
             .in_current_span()
     }
 
     pub(crate) fn header() -> String {
         let unrecorded = || Position {
-            trace: CURRENT.try_with(|trace| trace.0).unwrap_or_else(|_| fastrand::u128(1..)),
+            trace: CURRENT
+                .try_with(|trace| trace.0)
+                .unwrap_or_else(|_| fastrand::u128(1..)),
             span: fastrand::u64(1..),
             is_sampled: false,
         };
-        let Position { trace, span, is_sampled } = traces::position_of(&Span::current()).unwrap_or_else(unrecorded);
+        let Position {
+            trace,
+            span,
+            is_sampled,
+        } = traces::position_of(&Span::current()).unwrap_or_else(unrecorded);
         format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled))
     }
 }
 
 fn parse(header: &str) -> Option<Position> {
-    let mut parts = header.split('-').skip(1).map(|part| u128::from_str_radix(part, 16).ok());
-    Some(Position { trace: parts.next()??, span: parts.next()??.try_into().ok()?, is_sampled: parts.next()?? & 1 == 1 })
+    let mut parts = header
+        .split('-')
+        .skip(1)
+        .map(|part| u128::from_str_radix(part, 16).ok());
+    Some(Position {
+        trace: parts.next()??,
+        span: parts.next()??.try_into().ok()?,
+        is_sampled: parts.next()?? & 1 == 1,
+    })
 }
 
 impl fmt::Display for TraceId {
@@ -67,8 +90,12 @@ mod tests {
     #[tokio::test]
     async fn a_question_carries_the_trace_of_the_one_that_led_to_it() {
         let asked = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-        let passed_on = TraceId::follow_from(Some(asked), Span::none(), async { TraceId::header() }).await;
-        assert_eq!(parse(&passed_on).unwrap().trace, 0x0af7651916cd43dd8448eb211c80319c);
+        let passed_on =
+            TraceId::follow_from(Some(asked), Span::none(), async { TraceId::header() }).await;
+        assert_eq!(
+            parse(&passed_on).unwrap().trace,
+            0x0af7651916cd43dd8448eb211c80319c
+        );
         assert_eq!(["", "00-x-y-z", "00-1"].map(parse), [None; 3]);
     }
 

@@ -30,7 +30,11 @@ pub(crate) fn at_the_door(service: Service, length: usize, in_hand: usize) -> Re
     if length > LONGEST_QUESTION && !matches!(service, Service::Sync | Service::Keytab) {
         return Err(Refusal::TooLarge);
     }
-    if in_hand >= MAX_IN_HAND { Err(Refusal::Busy) } else { Ok(()) }
+    if in_hand >= MAX_IN_HAND {
+        Err(Refusal::Busy)
+    } else {
+        Ok(())
+    }
 }
 
 /// A question that was let in.
@@ -48,7 +52,10 @@ impl Ticket {
             _ => LONGEST_WORK,
         };
         let now = Instant::now();
-        Self { begin_by: now + queue, end_by: now + time_left.unwrap_or(LONGEST_WORK).min(LONGEST_WORK) }
+        Self {
+            begin_by: now + queue,
+            end_by: now + time_left.unwrap_or(LONGEST_WORK).min(LONGEST_WORK),
+        }
     }
 
     /// The outcome of `work`, or `None` once the caller has stopped waiting.
@@ -75,7 +82,12 @@ mod tests {
     fn only_an_oversized_question_or_one_too_many_is_left_at_the_door() {
         for (service, length, in_hand, expected) in [
             (Service::Issue, LONGEST_QUESTION, MAX_IN_HAND - 1, Ok(())),
-            (Service::Issue, LONGEST_QUESTION + 1, 0, Err(Refusal::TooLarge)),
+            (
+                Service::Issue,
+                LONGEST_QUESTION + 1,
+                0,
+                Err(Refusal::TooLarge),
+            ),
             (Service::Sync, crate::MAX_MESSAGE, 0, Ok(())),
             (Service::Sync, 1, MAX_IN_HAND, Err(Refusal::Busy)),
         ] {
@@ -99,7 +111,10 @@ mod tests {
             let ticket = Ticket::new(Service::Issue, time_left.map(millis), is_repeat);
             advance(millis(queued)).await;
             let outcome = ticket.run(async { sleep(millis(takes)).await }).await;
-            assert_eq!(outcome, expected, "{time_left:?}, queued for {queued} ms, taking {takes} ms");
+            assert_eq!(
+                outcome, expected,
+                "{time_left:?}, queued for {queued} ms, taking {takes} ms"
+            );
         }
     }
 

@@ -23,7 +23,9 @@ pub enum Unknown {
     Invalid,
     #[error("the token is not one of {0}: check --node-service-account")]
     OtherAccount(String),
-    #[error("csi-node's token names no node: it must be bound to its Pod, on Kubernetes 1.32 or later")]
+    #[error(
+        "csi-node's token names no node: it must be bound to its Pod, on Kubernetes 1.32 or later"
+    )]
     NoNode,
 }
 
@@ -36,7 +38,11 @@ pub struct Callers {
 impl Callers {
     pub fn new(client: Client, namespace: &str, account: &ObjectName) -> Self {
         let account = format!("system:serviceaccount:{namespace}:{account}");
-        Self { api: Api::all(client), account, reviews: Reviews::new() }
+        Self {
+            api: Api::all(client),
+            account,
+            reviews: Reviews::new(),
+        }
     }
 
     pub async fn node_of(&self, token: &SecretString) -> Result<ObjectName, Unknown> {
@@ -48,20 +54,43 @@ impl Callers {
     }
 }
 
-async fn review(api: &Api<TokenReview>, token: &SecretString) -> Result<TokenReviewStatus, CallError> {
-    let spec =
-        TokenReviewSpec { token: Some(token.expose_secret().to_owned()), audiences: Some(vec![AUDIENCE.to_owned()]) };
-    let review = call(api.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() })).await?;
+async fn review(
+    api: &Api<TokenReview>,
+    token: &SecretString,
+) -> Result<TokenReviewStatus, CallError> {
+    let spec = TokenReviewSpec {
+        token: Some(token.expose_secret().to_owned()),
+        audiences: Some(vec![AUDIENCE.to_owned()]),
+    };
+    let review = call(api.create(
+        &PostParams::default(),
+        &TokenReview {
+            spec,
+            ..TokenReview::default()
+        },
+    ))
+    .await?;
     Ok(review.status.unwrap_or_default())
 }
 
 fn judge(status: TokenReviewStatus, account: &str) -> Result<ObjectName, Unknown> {
     // An authenticator that knows nothing of audiences says "authenticated" and lists none.
-    if status.authenticated != Some(true) || !status.audiences.iter().flatten().any(|audience| audience == AUDIENCE) {
+    if status.authenticated != Some(true)
+        || !status
+            .audiences
+            .iter()
+            .flatten()
+            .any(|audience| audience == AUDIENCE)
+    {
         return Err(Unknown::Invalid);
     }
-    let user = status.user.filter(|user| user.username.as_deref() == Some(account));
-    let extra = user.ok_or_else(|| Unknown::OtherAccount(account.to_owned()))?.extra.unwrap_or_default();
+    let user = status
+        .user
+        .filter(|user| user.username.as_deref() == Some(account));
+    let extra = user
+        .ok_or_else(|| Unknown::OtherAccount(account.to_owned()))?
+        .extra
+        .unwrap_or_default();
     match extra.get(NODE_NAME).map(Vec::as_slice) {
         Some([node]) => node.parse().map_err(|_| Unknown::NoNode),
         _ => Err(Unknown::NoNode),
@@ -77,15 +106,38 @@ mod tests {
     #[test]
     fn only_a_node_bound_token_of_our_account_and_audience_names_a_node() {
         for (authenticated, audiences, username, nodes, expected) in [
-            (true, vec![AUDIENCE], "ours", vec!["node1"], Ok("node1".parse().unwrap())),
-            (false, vec![AUDIENCE], "ours", vec!["node1"], Err(Unknown::Invalid)),
+            (
+                true,
+                vec![AUDIENCE],
+                "ours",
+                vec!["node1"],
+                Ok("node1".parse().unwrap()),
+            ),
+            (
+                false,
+                vec![AUDIENCE],
+                "ours",
+                vec!["node1"],
+                Err(Unknown::Invalid),
+            ),
             (true, vec![], "ours", vec!["node1"], Err(Unknown::Invalid)),
-            (true, vec![AUDIENCE], "theirs", vec!["node1"], Err(Unknown::OtherAccount("ours".into()))),
+            (
+                true,
+                vec![AUDIENCE],
+                "theirs",
+                vec!["node1"],
+                Err(Unknown::OtherAccount("ours".into())),
+            ),
             (true, vec![AUDIENCE], "ours", vec![], Err(Unknown::NoNode)),
         ] {
             let user = json!({"username": username, "extra": {NODE_NAME: nodes}});
-            let status = json!({"authenticated": authenticated, "audiences": audiences, "user": user});
-            assert_eq!(judge(serde_json::from_value(status.clone()).unwrap(), "ours"), expected, "{status}");
+            let status =
+                json!({"authenticated": authenticated, "audiences": audiences, "user": user});
+            assert_eq!(
+                judge(serde_json::from_value(status.clone()).unwrap(), "ours"),
+                expected,
+                "{status}"
+            );
         }
     }
 }

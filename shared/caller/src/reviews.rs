@@ -30,7 +30,12 @@ struct Review {
 
 impl Review {
     fn is_fresh(&self) -> bool {
-        self.at.elapsed() < if self.outcome.is_ok() { REMEMBER_FOR } else { REFUSE_FOR }
+        self.at.elapsed()
+            < if self.outcome.is_ok() {
+                REMEMBER_FOR
+            } else {
+                REFUSE_FOR
+            }
     }
 }
 
@@ -42,10 +47,17 @@ pub(crate) struct Reviews {
 
 impl Reviews {
     pub(crate) fn new() -> Self {
-        Self { turns: Arc::new(Semaphore::new(MAX_UNDER_REVIEW)), slots: Mutex::default() }
+        Self {
+            turns: Arc::new(Semaphore::new(MAX_UNDER_REVIEW)),
+            slots: Mutex::default(),
+        }
     }
 
-    pub(crate) async fn outcome<F>(&self, token: &SecretString, review: impl FnOnce() -> F) -> Outcome
+    pub(crate) async fn outcome<F>(
+        &self,
+        token: &SecretString,
+        review: impl FnOnce() -> F,
+    ) -> Outcome
     where
         F: Future<Output = Result<Outcome, CallError>> + Send + 'static,
     {
@@ -57,17 +69,29 @@ impl Reviews {
         // A review outlives its question, or a slow API server would be asked the same for ever.
         let reviewing = tokio::spawn(async move {
             let (_turn, outcome) = (turn, review.await?);
-            slot.insert(Review { at: Instant::now(), outcome }).outcome.clone()
+            slot.insert(Review {
+                at: Instant::now(),
+                outcome,
+            })
+            .outcome
+            .clone()
         });
-        reviewing.await.map_err(|stopped| CallError::Unreachable(stopped.to_string()))?
+        reviewing
+            .await
+            .map_err(|stopped| CallError::Unreachable(stopped.to_string()))?
     }
 
     fn slot(&self, token: &SecretString) -> Slot {
-        let key = digest(&SHA256, token.expose_secret().as_bytes()).as_ref().to_vec();
+        let key = digest(&SHA256, token.expose_secret().as_bytes())
+            .as_ref()
+            .to_vec();
         let mut slots = self.slots.lock();
         if slots.len() >= MAX_REMEMBERED {
             let is_good = |review: &Review| review.is_fresh() && review.outcome.is_ok();
-            slots.retain(|_, slot| slot.try_lock().map_or(true, |known| known.as_ref().is_some_and(is_good)));
+            slots.retain(|_, slot| {
+                slot.try_lock()
+                    .map_or(true, |known| known.as_ref().is_some_and(is_good))
+            });
         }
         slots.entry(key).or_default().clone()
     }
@@ -92,7 +116,10 @@ mod tests {
 
     impl Slow {
         fn new() -> Self {
-            Self { reviews: Reviews::new(), calls: Cell::default() }
+            Self {
+                reviews: Reviews::new(),
+                calls: Cell::default(),
+            }
         }
 
         async fn ask(&self, token: &str) -> Outcome {
@@ -113,9 +140,16 @@ mod tests {
         for (token, remembered_for) in [("node1", REMEMBER_FOR), ("made up", REFUSE_FOR)] {
             let api = Slow::new();
             let first = api.ask(token).await;
-            for (wait, calls) in [(remembered_for - Duration::from_secs(1), 1), (Duration::from_secs(1), 2)] {
+            for (wait, calls) in [
+                (remembered_for - Duration::from_secs(1), 1),
+                (Duration::from_secs(1), 2),
+            ] {
                 advance(wait).await;
-                assert_eq!((api.ask(token).await, api.calls.get()), (first.clone(), calls), "{token}");
+                assert_eq!(
+                    (api.ask(token).await, api.calls.get()),
+                    (first.clone(), calls),
+                    "{token}"
+                );
             }
         }
     }
@@ -133,8 +167,16 @@ mod tests {
             let (api, start) = (Slow::new(), Instant::now());
             let others = (0..other_nodes).map(|number| format!("node{number}"));
             let tokens = Vec::from_iter(std::iter::repeat_n("busy".to_owned(), 100).chain(others));
-            assert!(join_all(tokens.iter().map(|token| api.ask(token))).await.iter().all(Result::is_ok));
-            assert_eq!((api.calls.get(), start.elapsed()), (other_nodes + 1, SLOW * rounds));
+            assert!(
+                join_all(tokens.iter().map(|token| api.ask(token)))
+                    .await
+                    .iter()
+                    .all(Result::is_ok)
+            );
+            assert_eq!(
+                (api.calls.get(), start.elapsed()),
+                (other_nodes + 1, SLOW * rounds)
+            );
         }
     }
 }

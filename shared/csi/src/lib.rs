@@ -19,6 +19,8 @@ pub mod registration {
 /// The volume context may hold a password or a token.
 impl fmt::Debug for NodePublishVolumeRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NodePublishVolumeRequest").field("target_path", &self.target_path).finish_non_exhaustive()
+        f.debug_struct("NodePublishVolumeRequest")
+            .field("target_path", &self.target_path)
+            .finish_non_exhaustive()
     }
 }

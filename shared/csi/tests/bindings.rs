@@ -7,8 +7,11 @@ use std::{env, fs, path::Path};
 fn the_bindings_match_the_proto_files() {
     let crate_dir = Path::new(env!("CARGO_MANIFEST_DIR"));
     let fresh = tempfile::tempdir().unwrap();
-    let descriptors =
-        protox::compile(["csi.proto", "provider.proto", "registration.proto"], [crate_dir.join("proto")]).unwrap();
+    let descriptors = protox::compile(
+        ["csi.proto", "provider.proto", "registration.proto"],
+        [crate_dir.join("proto")],
+    )
+    .unwrap();
     tonic_prost_build::configure()
         .out_dir(fresh.path())
         .build_transport(false)
@@ -27,6 +30,9 @@ fn the_bindings_match_the_proto_files() {
         if env::var_os("KEYRAIL_REGENERATE").is_some() {
             fs::write(&committed, &generated).unwrap();
         }
-        assert!(fs::read_to_string(committed).unwrap() == generated, "{file} is stale: run with KEYRAIL_REGENERATE=1");
+        assert!(
+            fs::read_to_string(committed).unwrap() == generated,
+            "{file} is stale: run with KEYRAIL_REGENERATE=1"
+        );
     }
 }

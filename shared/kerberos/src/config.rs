@@ -35,7 +35,10 @@ pub enum BadConfig {
 const DEEPEST: usize = 8;
 
 fn text(name: &str, value: impl ToString) -> Setting {
-    Setting { name: name.to_owned(), value: Value::Text(value.to_string()) }
+    Setting {
+        name: name.to_owned(),
+        value: Value::Text(value.to_string()),
+    }
 }
 
 impl Config {
@@ -48,11 +51,27 @@ impl Config {
             text("dns_canonicalize_hostname", false),
             text("udp_preference_limit", 1),
         ];
-        let servers = kdcs.iter().map(|kdc| text("kdc", kdc)).chain(kadmin.map(|it| text("admin_server", it)));
-        let realms = vec![Setting { name: realm.to_string(), value: Value::Block(servers.collect()) }];
-        let hosts = domains.iter().flat_map(|domain| [text(domain, realm), text(&format!(".{domain}"), realm)]);
-        let sections = [("libdefaults", defaults), ("realms", realms), ("domain_realm", hosts.collect())];
-        Self(sections.map(|(name, settings)| (name.to_owned(), settings)).into())
+        let servers = kdcs
+            .iter()
+            .map(|kdc| text("kdc", kdc))
+            .chain(kadmin.map(|it| text("admin_server", it)));
+        let realms = vec![Setting {
+            name: realm.to_string(),
+            value: Value::Block(servers.collect()),
+        }];
+        let hosts = domains
+            .iter()
+            .flat_map(|domain| [text(domain, realm), text(&format!(".{domain}"), realm)]);
+        let sections = [
+            ("libdefaults", defaults),
+            ("realms", realms),
+            ("domain_realm", hosts.collect()),
+        ];
+        Self(
+            sections
+                .map(|(name, settings)| (name.to_owned(), settings))
+                .into(),
+        )
     }
 
     /// Adds the settings of `extra`, which replace ours of the same name.
@@ -64,19 +83,32 @@ impl Config {
     }
 
     fn section(&mut self, name: &str) -> &mut Vec<Setting> {
-        let position = self.0.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
-            self.0.push((name.to_owned(), Vec::new()));
-            self.0.len() - 1
-        });
+        let position = self
+            .0
+            .iter()
+            .position(|(known, _)| known == name)
+            .unwrap_or_else(|| {
+                self.0.push((name.to_owned(), Vec::new()));
+                self.0.len() - 1
+            });
         &mut self.0[position].1
     }
 }
 
 fn merge(own: &mut Vec<Setting>, extra: &[Setting]) {
     let is_block = |setting: &Setting| matches!(setting.value, Value::Block(_));
-    own.retain(|old| !extra.iter().any(|new| new.name == old.name && !(is_block(old) && is_block(new))));
+    own.retain(|old| {
+        !extra
+            .iter()
+            .any(|new| new.name == old.name && !(is_block(old) && is_block(new)))
+    });
     for new in extra {
-        match (own.iter_mut().find(|old| old.name == new.name).map(|old| &mut old.value), &new.value) {
+        match (
+            own.iter_mut()
+                .find(|old| old.name == new.name)
+                .map(|old| &mut old.value),
+            &new.value,
+        ) {
             (Some(Value::Block(old)), Value::Block(new)) => merge(old, new),
             _ => own.push(new.clone()),
         }
@@ -87,31 +119,58 @@ impl FromStr for Config {
     type Err = BadConfig;
 
     fn from_str(text: &str) -> Result<Self, BadConfig> {
-        let mut lines = text.lines().map(crate::trim).filter(|line| !line.is_empty() && !line.starts_with(['#', ';']));
+        let mut lines = text
+            .lines()
+            .map(crate::trim)
+            .filter(|line| !line.is_empty() && !line.starts_with(['#', ';']));
         let (mut config, mut section) = (Self::default(), None);
         while let Some(line) = lines.next() {
-            match line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+            match line
+                .strip_prefix('[')
+                .and_then(|rest| rest.strip_suffix(']'))
+            {
                 Some(name) => section = Some(name.trim()),
-                None => config.section(section.ok_or(BadConfig::NoSection)?).push(setting(line, &mut lines, 0)?),
+                None => config
+                    .section(section.ok_or(BadConfig::NoSection)?)
+                    .push(setting(line, &mut lines, 0)?),
             }
         }
         Ok(config)
     }
 }
 
-fn setting<'a>(line: &str, rest: &mut impl Iterator<Item = &'a str>, depth: usize) -> Result<Setting, BadConfig> {
-    let halves = line.split_once('=').map(|(name, value)| (name.trim(), value.trim()));
+fn setting<'a>(
+    line: &str,
+    rest: &mut impl Iterator<Item = &'a str>,
+    depth: usize,
+) -> Result<Setting, BadConfig> {
+    let halves = line
+        .split_once('=')
+        .map(|(name, value)| (name.trim(), value.trim()));
     let is_whole = |(name, value): &(&str, &str)| {
-        !name.is_empty() && !name.contains(char::is_whitespace) && (*value == "{" || value.starts_with(|c| c != '{'))
+        !name.is_empty()
+            && !name.contains(char::is_whitespace)
+            && (*value == "{" || value.starts_with(|c| c != '{'))
     };
-    let (name, value) = halves.filter(is_whole).ok_or_else(|| BadConfig::Line(line.to_owned()))?;
+    let (name, value) = halves
+        .filter(is_whole)
+        .ok_or_else(|| BadConfig::Line(line.to_owned()))?;
     if value != "{" {
         return Ok(text(name, value));
     }
     let mut block = Vec::new();
     loop {
-        match rest.next().filter(|line| !line.starts_with('[')).ok_or_else(|| BadConfig::Unclosed(name.to_owned()))? {
-            "}" => return Ok(Setting { name: name.to_owned(), value: Value::Block(block) }),
+        match rest
+            .next()
+            .filter(|line| !line.starts_with('['))
+            .ok_or_else(|| BadConfig::Unclosed(name.to_owned()))?
+        {
+            "}" => {
+                return Ok(Setting {
+                    name: name.to_owned(),
+                    value: Value::Block(block),
+                });
+            }
             _ if depth >= DEEPEST => return Err(BadConfig::TooDeep),
             line => block.push(setting(line, rest, depth + 1)?),
         }
@@ -129,14 +188,16 @@ impl fmt::Display for Config {
 }
 
 fn write_settings(f: &mut fmt::Formatter<'_>, settings: &[Setting], indent: &str) -> fmt::Result {
-    settings.iter().try_for_each(|Setting { name, value }| match value {
-        Value::Text(text) => writeln!(f, "{indent}{name} = {text}"),
-        Value::Block(block) => {
-            writeln!(f, "{indent}{name} = {{")?;
-            write_settings(f, block, &format!("{indent}  "))?;
-            writeln!(f, "{indent}}}")
-        }
-    })
+    settings
+        .iter()
+        .try_for_each(|Setting { name, value }| match value {
+            Value::Text(text) => writeln!(f, "{indent}{name} = {text}"),
+            Value::Block(block) => {
+                writeln!(f, "{indent}{name} = {{")?;
+                write_settings(f, block, &format!("{indent}  "))?;
+                writeln!(f, "{indent}}}")
+            }
+        })
 }
 
 #[cfg(test)]
@@ -148,7 +209,12 @@ mod tests {
     #[test]
     fn extra_settings_join_their_section_and_replace_ours() {
         let [one, two] = ["one", "two:750"].map(|kdc| kdc.parse::<Server>().unwrap());
-        let own = Config::new(&"R".parse().unwrap(), &[one.clone(), two], Some(&one), &["cluster.local"]);
+        let own = Config::new(
+            &"R".parse().unwrap(),
+            &[one.clone(), two],
+            Some(&one),
+            &["cluster.local"],
+        );
         let extra = "# ours\r\n[realms]\n R = {\n auth_to_local = A\n auth_to_local=B\n }\n[libdefaults]\nrdns=true\n[capaths]\nA = {\nR = .\n}";
         let expected = "\
             [libdefaults]\ndefault_realm = R\ndns_canonicalize_hostname = false\nudp_preference_limit = 1\nrdns = true\n\n\
@@ -162,11 +228,20 @@ mod tests {
     fn text_that_would_break_every_client_is_refused() {
         for (text, fault) in [
             ("forwardable = true", BadConfig::NoSection),
-            ("[a]\nforwardable: true", BadConfig::Line("forwardable: true".to_owned())),
-            ("[a]\nb = { c = d }", BadConfig::Line("b = { c = d }".to_owned())),
+            (
+                "[a]\nforwardable: true",
+                BadConfig::Line("forwardable: true".to_owned()),
+            ),
+            (
+                "[a]\nb = { c = d }",
+                BadConfig::Line("b = { c = d }".to_owned()),
+            ),
             ("[a]\n}", BadConfig::Line("}".to_owned())),
             ("[a]\nb = {\n[c]", BadConfig::Unclosed("b".to_owned())),
-            (&format!("[a]\n{}", "b = {\n".repeat(100)), BadConfig::TooDeep),
+            (
+                &format!("[a]\n{}", "b = {\n".repeat(100)),
+                BadConfig::TooDeep,
+            ),
         ] {
             assert_eq!(text.parse::<Config>(), Err(fault), "{text:?}");
         }

@@ -23,7 +23,9 @@ struct Entry {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("it is not a keytab in MIT's format: store the file itself, as `kubectl create secret --from-file` does")]
+#[error(
+    "it is not a keytab in MIT's format: store the file itself, as `kubectl create secret --from-file` does"
+)]
 pub struct BadKeytab;
 
 impl Keytab {
@@ -31,12 +33,17 @@ impl Keytab {
         let (mut rest, mut entries) = (bytes.strip_prefix(&HEADER).ok_or(BadKeytab)?, Vec::new());
         while let Some((length, after)) = rest.split_first_chunk() {
             let length = i32::from_be_bytes(*length);
-            let (entry, after) = after.split_at_checked(length.unsigned_abs() as usize).ok_or(BadKeytab)?;
+            let (entry, after) = after
+                .split_at_checked(length.unsigned_abs() as usize)
+                .ok_or(BadKeytab)?;
             match length {
                 0 => break,
                 // A hole, where an entry was removed.
                 ..0 => {}
-                _ => entries.push(Entry { principal: owner(entry).ok_or(BadKeytab)?, bytes: entry.to_vec().into() }),
+                _ => entries.push(Entry {
+                    principal: owner(entry).ok_or(BadKeytab)?,
+                    bytes: entry.to_vec().into(),
+                }),
             }
             rest = after;
         }
@@ -44,11 +51,22 @@ impl Keytab {
     }
 
     /// The one AES-256 key that a directory derives from `password`.
-    pub fn from_password(principal: &Principal, password: &Password, version: u32) -> Result<Self, NoKey> {
+    pub fn from_password(
+        principal: &Principal,
+        password: &Password,
+        version: u32,
+    ) -> Result<Self, NoKey> {
         // Every part is far shorter than 65536 bytes.
         let counted = |part: &[u8]| [&(part.len() as u16).to_be_bytes(), part].concat();
-        let mut bytes = Zeroizing::new((principal.components().count() as u16).to_be_bytes().to_vec());
-        for part in [principal.realm()].into_iter().chain(principal.components()) {
+        let mut bytes = Zeroizing::new(
+            (principal.components().count() as u16)
+                .to_be_bytes()
+                .to_vec(),
+        );
+        for part in [principal.realm()]
+            .into_iter()
+            .chain(principal.components())
+        {
             bytes.extend(counted(part.as_bytes()));
         }
         let (written_at, [.., short_version]) = (0_u32, version.to_be_bytes());
@@ -57,18 +75,31 @@ impl Keytab {
         bytes.extend(AES256_CTS_HMAC_SHA1_96.to_be_bytes());
         bytes.extend(Zeroizing::new(counted(&*password.key(principal)?)).iter());
         bytes.extend(version.to_be_bytes());
-        Ok(Self(vec![Entry { principal: principal.to_string(), bytes }]))
+        Ok(Self(vec![Entry {
+            principal: principal.to_string(),
+            bytes,
+        }]))
     }
 
     /// The entries of `principal`, if there are any.
     pub fn of(&self, principal: &Principal) -> Option<Self> {
         let wanted = principal.to_string();
-        let entries: Vec<_> = self.0.iter().filter(|entry| entry.principal == wanted).cloned().collect();
+        let entries: Vec<_> = self
+            .0
+            .iter()
+            .filter(|entry| entry.principal == wanted)
+            .cloned()
+            .collect();
         (!entries.is_empty()).then_some(Self(entries))
     }
 
     pub fn to_bytes(&self) -> Zeroizing<Vec<u8>> {
-        let size = HEADER.len() + self.0.iter().map(|entry| 4 + entry.bytes.len()).sum::<usize>();
+        let size = HEADER.len()
+            + self
+                .0
+                .iter()
+                .map(|entry| 4 + entry.bytes.len())
+                .sum::<usize>();
         let mut bytes = Zeroizing::new(Vec::with_capacity(size));
         bytes.extend(HEADER);
         for entry in &self.0 {
@@ -89,7 +120,9 @@ fn owner(entry: &[u8]) -> Option<String> {
         Some(String::from_utf8_lossy(text))
     };
     let realm = next()?;
-    let components = (0..u16::from_be_bytes(*count)).map(|_| next()).collect::<Option<Vec<_>>>()?;
+    let components = (0..u16::from_be_bytes(*count))
+        .map(|_| next())
+        .collect::<Option<Vec<_>>>()?;
     Some(format!("{}@{realm}", components.join("/")))
 }
 
@@ -101,7 +134,9 @@ impl FromIterator<Self> for Keytab {
 
 impl fmt::Debug for Keytab {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.iter().map(|entry| &entry.principal)).finish()
+        f.debug_list()
+            .entries(self.0.iter().map(|entry| &entry.principal))
+            .finish()
     }
 }
 
@@ -114,8 +149,13 @@ impl Serialize for Keytab {
 impl<'de> Deserialize<'de> for Keytab {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let text = Zeroizing::new(String::deserialize(deserializer)?);
-        let bytes = BASE64_STANDARD.decode(&text).map(Zeroizing::new).map_err(|_| BadKeytab);
-        bytes.and_then(|bytes| Self::parse(&bytes)).map_err(D::Error::custom)
+        let bytes = BASE64_STANDARD
+            .decode(&text)
+            .map(Zeroizing::new)
+            .map_err(|_| BadKeytab);
+        bytes
+            .and_then(|bytes| Self::parse(&bytes))
+            .map_err(D::Error::custom)
     }
 }
 
@@ -127,17 +167,23 @@ mod tests {
 
     fn keytab(name: &str) -> (Principal, Keytab) {
         let principal = Principal::try_from(name.to_owned()).unwrap();
-        let keytab = Keytab::from_password(&principal, &Password::from("password".to_owned()), 300).unwrap();
+        let keytab =
+            Keytab::from_password(&principal, &Password::from("password".to_owned()), 300).unwrap();
         (principal, keytab)
     }
 
     #[test]
     fn merged_keytabs_read_back_past_a_hole_and_split_by_principal() {
         let [(a, of_a), (b, of_b)] = ["HTTP/a@R", "b@R"].map(keytab);
-        let mut bytes = Keytab::from_iter([of_a.clone(), of_b.clone()]).to_bytes().to_vec();
+        let mut bytes = Keytab::from_iter([of_a.clone(), of_b.clone()])
+            .to_bytes()
+            .to_vec();
         bytes.splice(2..2, [255, 255, 255, 254, 0, 0]);
         let read = Keytab::parse(&bytes).unwrap();
-        assert_eq!((read.of(&a), read.of(&b), of_a.of(&b)), (Some(of_a), Some(of_b), None));
+        assert_eq!(
+            (read.of(&a), read.of(&b), of_a.of(&b)),
+            (Some(of_a), Some(of_b), None)
+        );
         assert_eq!(format!("{read:?}"), r#"["HTTP/a@R", "b@R"]"#);
     }
 

@@ -19,5 +19,9 @@ fn trim(text: &str) -> &str {
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(88), failure_persistence: None, ..Config::default() }
+    Config {
+        rng_seed: RngSeed::Fixed(88),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -31,8 +31,10 @@ impl FromStr for Realm {
 
     fn from_str(text: &str) -> Result<Self, BadName> {
         let text = trim(text);
-        let fits =
-            (1..=253).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let fits = (1..=253).contains(&text.len())
+            && text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         fits.then(|| Self(text.to_owned())).ok_or(BadName::Realm)
     }
 }
@@ -71,8 +73,10 @@ impl Principal {
     pub fn of_service(service: &str, host: &str, realm: &Realm) -> Result<Self, BadName> {
         let principal = Self::new(&format!("{service}/{host}"), realm.clone())?;
         // `*/admin` is how kadm5.acl usually names administrators.
-        let is_reserved =
-            KDC_SERVICES.iter().any(|own| own.eq_ignore_ascii_case(service)) || host.eq_ignore_ascii_case("admin");
+        let is_reserved = KDC_SERVICES
+            .iter()
+            .any(|own| own.eq_ignore_ascii_case(service))
+            || host.eq_ignore_ascii_case("admin");
         match principal.components().count() {
             2 if is_reserved => Err(BadName::Reserved),
             2 => Ok(principal),
@@ -84,8 +88,14 @@ impl Principal {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-$:".contains(c);
         let fits = name.len() <= LONGEST_PRINCIPAL
             && !name.starts_with('-')
-            && name.split('/').all(|part| !part.is_empty() && part.chars().all(is_plain));
-        fits.then(|| Self { name: name.to_owned(), realm }).ok_or(BadName::Principal)
+            && name
+                .split('/')
+                .all(|part| !part.is_empty() && part.chars().all(is_plain));
+        fits.then(|| Self {
+            name: name.to_owned(),
+            realm,
+        })
+        .ok_or(BadName::Principal)
     }
 
     /// Without the realm.
@@ -106,9 +116,13 @@ impl Principal {
         if spelling.len() <= longest {
             return spelling.to_owned();
         }
-        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, self.to_string().as_bytes());
+        let digest =
+            aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, self.to_string().as_bytes());
         let tail = format!("-{}", hex::encode(&digest.as_ref()[..8]));
-        format!("{}{tail}", &spelling[..spelling.floor_char_boundary(longest.saturating_sub(tail.len()))])
+        format!(
+            "{}{tail}",
+            &spelling[..spelling.floor_char_boundary(longest.saturating_sub(tail.len()))]
+        )
     }
 }
 
@@ -156,7 +170,11 @@ mod tests {
             ("a@", Err(BadName::Realm)),
             ("a@b@c", Err(BadName::Realm)),
         ] {
-            assert_eq!(Principal::typed(typed, &realm()).map(String::from), read.map(str::to_owned), "{typed:?}");
+            assert_eq!(
+                Principal::typed(typed, &realm()).map(String::from),
+                read.map(str::to_owned),
+                "{typed:?}"
+            );
         }
     }
 
@@ -172,7 +190,11 @@ mod tests {
             ("K", "M", Some(BadName::Reserved)),
             ("alice", "Admin", Some(BadName::Reserved)),
         ] {
-            assert_eq!(Principal::of_service(service, host, &realm()).err(), fault, "{service}/{host}");
+            assert_eq!(
+                Principal::of_service(service, host, &realm()).err(),
+                fault,
+                "{service}/{host}"
+            );
         }
     }
 

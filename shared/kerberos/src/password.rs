@@ -45,21 +45,38 @@ impl Password {
     /// Trying it out could lock the user. With 192 random bits, the digest gives nothing away.
     pub fn stamp(&self) -> Option<String> {
         let tag = || hex::encode(&digest(&SHA256, self.0.as_bytes()).as_ref()[..12]);
-        self.0.starts_with(OWN).then(|| format!("Keyrail password {}", tag()))
+        self.0
+            .starts_with(OWN)
+            .then(|| format!("Keyrail password {}", tag()))
     }
 
     /// The `aes256-cts-hmac-sha1-96` key, with the principal's default salt.
     pub(crate) fn key(&self, principal: &Principal) -> Result<Zeroizing<[u8; 32]>, NoKey> {
-        let salt: String = [principal.realm()].into_iter().chain(principal.components()).collect();
+        let salt: String = [principal.realm()]
+            .into_iter()
+            .chain(principal.components())
+            .collect();
         string_to_key(self.0.as_bytes(), salt.as_bytes(), ROUNDS)
     }
 }
 
 /// RFC 3962, section 4.
-fn string_to_key(password: &[u8], salt: &[u8], rounds: NonZeroU32) -> Result<Zeroizing<[u8; 32]>, NoKey> {
+fn string_to_key(
+    password: &[u8],
+    salt: &[u8],
+    rounds: NonZeroU32,
+) -> Result<Zeroizing<[u8; 32]>, NoKey> {
     let mut key = Zeroizing::new([0; 32]);
-    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA1, rounds, salt, password, key.as_mut());
-    let cipher = UnboundCipherKey::new(&AES_256, key.as_ref()).and_then(EncryptingKey::ecb).map_err(|_| NoKey)?;
+    pbkdf2::derive(
+        pbkdf2::PBKDF2_HMAC_SHA1,
+        rounds,
+        salt,
+        password,
+        key.as_mut(),
+    );
+    let cipher = UnboundCipherKey::new(&AES_256, key.as_ref())
+        .and_then(EncryptingKey::ecb)
+        .map_err(|_| NoKey)?;
     let mut block = Zeroizing::new(FOLDED_CONSTANT);
     for half in key.chunks_exact_mut(block.len()) {
         cipher.encrypt(block.as_mut()).map_err(|_| NoKey)?;
@@ -92,14 +109,25 @@ mod tests {
 
     #[test]
     fn keys_are_those_of_rfc_3962() {
-        let key = string_to_key(b"password", b"ATHENA.MIT.EDUraeburn", NonZeroU32::new(1200).unwrap()).unwrap();
-        assert_eq!(hex::encode(*key), "55a6ac740ad17b4846941051e1e8b0a7548d93b0ab30a8bc3ff16280382b8c2a");
+        let key = string_to_key(
+            b"password",
+            b"ATHENA.MIT.EDUraeburn",
+            NonZeroU32::new(1200).unwrap(),
+        )
+        .unwrap();
+        assert_eq!(
+            hex::encode(*key),
+            "55a6ac740ad17b4846941051e1e8b0a7548d93b0ab30a8bc3ff16280382b8c2a"
+        );
     }
 
     #[test]
     fn only_our_own_passwords_have_a_stamp_and_each_has_another() {
         let [one, other] = [(); 2].map(|()| Password::generate().unwrap().stamp().unwrap());
         assert_ne!(one, other);
-        assert_eq!(Password::from("chosen by a person".to_owned()).stamp(), None);
+        assert_eq!(
+            Password::from("chosen by a person".to_owned()).stamp(),
+            None
+        );
     }
 }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 pub struct Server(String);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("write a host name or IP address with an optional port, such as `kdc.example.com` or `[2001:db8::1]:88`")]
+#[error(
+    "write a host name or IP address with an optional port, such as `kdc.example.com` or `[2001:db8::1]:88`"
+)]
 pub struct BadServer;
 
 impl FromStr for Server {
@@ -20,20 +22,32 @@ impl FromStr for Server {
             return Ok(Self(host));
         }
         let (host, port) = match text.rsplit_once(':') {
-            Some((host, port)) => (host, format!(":{}", port.parse::<NonZeroU16>().map_err(|_| BadServer)?)),
+            Some((host, port)) => (
+                host,
+                format!(":{}", port.parse::<NonZeroU16>().map_err(|_| BadServer)?),
+            ),
             None => (text, String::new()),
         };
         let name = host.strip_suffix('.').unwrap_or(host);
         let is_label = |label: &str| {
-            label.starts_with(|c| c != '-') && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+            label.starts_with(|c| c != '-')
+                && label
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         };
         let named = (name.len() <= 253 && name.split('.').all(is_label)).then(|| host.to_owned());
-        named.or_else(|| ipv6(host).filter(|_| host.starts_with('['))).map(|host| Self(host + &port)).ok_or(BadServer)
+        named
+            .or_else(|| ipv6(host).filter(|_| host.starts_with('[')))
+            .map(|host| Self(host + &port))
+            .ok_or(BadServer)
     }
 }
 
 fn ipv6(text: &str) -> Option<String> {
-    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    let bare = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'))
+        .unwrap_or(text);
     bare.parse::<Ipv6Addr>().ok().map(|ip| format!("[{ip}]"))
 }
 
@@ -69,7 +83,19 @@ mod tests {
             assert_eq!(typed.parse(), Ok(Server(read.to_owned())));
             assert_eq!(read.parse(), Ok(Server(read.to_owned())));
         }
-        for typed in ["", ":88", "kdc:", "kdc:0", "kdc:65536", "-s", "a b", "a,b", "a..b", "ldaps://dc", "a\nb = c"] {
+        for typed in [
+            "",
+            ":88",
+            "kdc:",
+            "kdc:0",
+            "kdc:65536",
+            "-s",
+            "a b",
+            "a,b",
+            "a..b",
+            "ldaps://dc",
+            "a\nb = c",
+        ] {
             assert_eq!(typed.parse::<Server>(), Err(BadServer), "{typed:?}");
         }
     }

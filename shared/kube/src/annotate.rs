@@ -23,9 +23,16 @@ pub struct Seen<'a> {
 }
 
 /// Sets annotations on exactly this Pod. It fails if the Pod is being deleted, or is no longer as it was seen.
-pub async fn annotate(pods: &Api<Pod>, pod: Seen<'_>, annotations: &BTreeMap<String, String>) -> Result<(), CallError> {
-    let patch = serde_json::from_value(steps(&pod, annotations)).map_err(|_| CallError::Unreadable)?;
-    match call(pods.patch_metadata(pod.name, &PatchParams::default(), &Patch::Json::<()>(patch))).await {
+pub async fn annotate(
+    pods: &Api<Pod>,
+    pod: Seen<'_>,
+    annotations: &BTreeMap<String, String>,
+) -> Result<(), CallError> {
+    let patch =
+        serde_json::from_value(steps(&pod, annotations)).map_err(|_| CallError::Unreadable)?;
+    match call(pods.patch_metadata(pod.name, &PatchParams::default(), &Patch::Json::<()>(patch)))
+        .await
+    {
         Err(error) if !error.is_not_found() => Err(error),
         _ => Ok(()),
     }
@@ -34,11 +41,21 @@ pub async fn annotate(pods: &Api<Pod>, pod: Seen<'_>, annotations: &BTreeMap<Str
 fn steps(pod: &Seen<'_>, annotations: &BTreeMap<String, String>) -> Value {
     let step = |op, path: &str, value| json!({"op": op, "path": format!("/metadata/{path}"), "value": value});
     // The API server takes a test for null to mean "absent".
-    let mut steps = vec![step("test", "uid", json!(pod.uid)), step("test", "deletionTimestamp", Value::Null)];
+    let mut steps = vec![
+        step("test", "uid", json!(pod.uid)),
+        step("test", "deletionTimestamp", Value::Null),
+    ];
     if !pod.has_annotations {
-        steps.extend([step("test", "annotations", Value::Null), step("add", "annotations", json!({}))]);
+        steps.extend([
+            step("test", "annotations", Value::Null),
+            step("add", "annotations", json!({})),
+        ]);
     }
     let path = |key: &str| format!("annotations/{}", key.replace('~', "~0").replace('/', "~1"));
-    steps.extend(annotations.iter().map(|(key, value)| step("add", &path(key), json!(value))));
+    steps.extend(
+        annotations
+            .iter()
+            .map(|(key, value)| step("add", &path(key), json!(value))),
+    );
     steps.into()
 }

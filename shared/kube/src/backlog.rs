@@ -37,8 +37,14 @@ pub async fn work_off<Job, Failure>(
             if still_due.contains_key(&job) {
                 continue;
             }
-            let rest = rests.remove(&job).unwrap_or(Rest { until: Instant::now(), next_retry: FIRST_RETRY });
-            if rest.until <= Instant::now() && running.len() < AT_ONCE && running.insert(job.clone()) {
+            let rest = rests.remove(&job).unwrap_or(Rest {
+                until: Instant::now(),
+                next_retry: FIRST_RETRY,
+            });
+            if rest.until <= Instant::now()
+                && running.len() < AT_ONCE
+                && running.insert(job.clone())
+            {
                 let job = job.clone();
                 outcomes.push(async move { (perform(&job).await, job) });
             }
@@ -68,8 +74,17 @@ struct Rest {
 
 impl Rest {
     fn begin(&mut self, succeeded: bool) {
-        self.until = Instant::now() + if succeeded { REST_AFTER_SUCCESS } else { self.next_retry };
-        self.next_retry = if succeeded { FIRST_RETRY } else { LAST_RETRY.min(self.next_retry * 2) };
+        self.until = Instant::now()
+            + if succeeded {
+                REST_AFTER_SUCCESS
+            } else {
+                self.next_retry
+            };
+        self.next_retry = if succeeded {
+            FIRST_RETRY
+        } else {
+            LAST_RETRY.min(self.next_retry * 2)
+        };
     }
 }
 
@@ -88,24 +103,39 @@ mod tests {
             log.borrow_mut().push((*job, start.elapsed().as_secs()));
             if *job == 0 { Err("broken") } else { Ok(()) }
         };
-        let work = work_off(|| due(start.elapsed().as_secs()), async || pending().await, perform);
-        timeout(Duration::from_secs(seconds), work).await.unwrap_err();
+        let work = work_off(
+            || due(start.elapsed().as_secs()),
+            async || pending().await,
+            perform,
+        );
+        timeout(Duration::from_secs(seconds), work)
+            .await
+            .unwrap_err();
         log.into_inner()
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_failing_job_backs_off_and_delays_no_other() {
         let due = |second| if second == 5 { vec![0, 1] } else { vec![0] };
-        assert_eq!(attempts(due, 10).await, [(0, 0), (0, 1), (0, 2), (0, 4), (1, 5), (0, 8)]);
+        assert_eq!(
+            attempts(due, 10).await,
+            [(0, 0), (0, 1), (0, 2), (0, 4), (1, 5), (0, 8)]
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_job_that_is_no_longer_due_is_forgotten() {
-        assert_eq!(attempts(|second| if second < 1 { vec![0] } else { vec![] }, 60).await, [(0, 0)]);
+        assert_eq!(
+            attempts(|second| if second < 1 { vec![0] } else { vec![] }, 60).await,
+            [(0, 0)]
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_job_is_not_repeated_while_the_cache_catches_up() {
-        assert_eq!(attempts(|second| if second < 3 { vec![1, 1] } else { vec![] }, 60).await, [(1, 0)]);
+        assert_eq!(
+            attempts(|second| if second < 3 { vec![1, 1] } else { vec![] }, 60).await,
+            [(1, 0)]
+        );
     }
 }

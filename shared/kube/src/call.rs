@@ -11,11 +11,15 @@ pub struct NoCluster(String);
 
 /// A client for the cluster of `KUBECONFIG`, or else the one that we run in.
 pub async fn connect() -> Result<kube::Client, NoCluster> {
-    let mut config = kube::Config::infer().await.map_err(|error| NoCluster(error.to_string()))?;
+    let mut config = kube::Config::infer()
+        .await
+        .map_err(|error| NoCluster(error.to_string()))?;
     // Callers retry, and know how long they can afford to.
     config.default_retry = false;
     config.connect_timeout = Some(DEADLINE);
-    config.try_into().map_err(|error: kube::Error| NoCluster(error.to_string()))
+    config
+        .try_into()
+        .map_err(|error: kube::Error| NoCluster(error.to_string()))
 }
 
 /// A failed call, in words that are fit for an Event.
@@ -44,10 +48,14 @@ impl CallError {
 impl From<kube::Error> for CallError {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::Status { code: status.code, message: status.message },
+            kube::Error::Api(status) => Self::Status {
+                code: status.code,
+                message: status.message,
+            },
             kube::Error::SerdeError(_) => Self::Unreadable,
             other => {
-                let causes = std::iter::successors(Some(&other as &dyn Error), |&error| error.source());
+                let causes =
+                    std::iter::successors(Some(&other as &dyn Error), |&error| error.source());
                 Self::Unreachable(causes.last().map(ToString::to_string).unwrap_or_default())
             }
         }

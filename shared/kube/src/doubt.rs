@@ -32,7 +32,10 @@ impl Currency {
     }
 
     pub fn current(&self) {
-        *self.0.lock() = State { is_listed: true, failure: None };
+        *self.0.lock() = State {
+            is_listed: true,
+            failure: None,
+        };
     }
 
     pub fn failed(&self, error: &CallError) {
@@ -44,8 +47,13 @@ impl Currency {
 
     pub fn doubt(&self) -> Option<Doubt> {
         let state = self.0.lock();
-        let recent = state.failure.as_ref().filter(|(_, when)| when.elapsed() < FAILS_AGAIN_WITHIN);
-        recent.map(|(error, _)| Doubt::Broken(error.clone())).or((!state.is_listed).then_some(Doubt::Listing))
+        let recent = state
+            .failure
+            .as_ref()
+            .filter(|(_, when)| when.elapsed() < FAILS_AGAIN_WITHIN);
+        recent
+            .map(|(error, _)| Doubt::Broken(error.clone()))
+            .or((!state.is_listed).then_some(Doubt::Listing))
     }
 }
 
@@ -63,7 +71,10 @@ mod tests {
         assert_eq!(currency.doubt(), Some(Doubt::Broken(CallError::Unreadable)));
         tokio::time::advance(FAILS_AGAIN_WITHIN).await;
         assert_eq!(currency.doubt(), None);
-        currency.failed(&CallError::Status { code: 410, message: String::new() });
+        currency.failed(&CallError::Status {
+            code: 410,
+            message: String::new(),
+        });
         assert_eq!(currency.doubt(), Some(Doubt::Listing));
     }
 }

@@ -34,7 +34,12 @@ pub struct Reporter {
 
 impl Reporter {
     /// Records a warning. Its name follows from its content, so a repeat adds nothing.
-    pub async fn warn(&self, about: &ObjectReference, reason: &str, message: &str) -> Result<(), CallError> {
+    pub async fn warn(
+        &self,
+        about: &ObjectReference,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), CallError> {
         self.warn_on(0, about, reason, message).await
     }
 
@@ -54,20 +59,29 @@ impl Reporter {
         let event = Event {
             metadata: ObjectMeta {
                 name: Some(format!("{stem}.{:016x}", content.finish())),
-                labels: self.node.as_ref().map(|_| [(FROM_NODE.to_owned(), "true".to_owned())].into()),
+                labels: self
+                    .node
+                    .as_ref()
+                    .map(|_| [(FROM_NODE.to_owned(), "true".to_owned())].into()),
                 ..ObjectMeta::default()
             },
             involved_object: about.clone(),
             type_: Some("Warning".to_owned()),
             reason: Some(reason.to_owned()),
             message: Some(message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned()),
-            source: Some(EventSource { component: Some(self.component.to_owned()), host: self.node.clone() }),
+            source: Some(EventSource {
+                component: Some(self.component.to_owned()),
+                host: self.node.clone(),
+            }),
             count: Some(1),
             first_timestamp: now.clone(),
             last_timestamp: now,
             ..Event::default()
         };
-        let events = Api::namespaced(self.client.clone(), about.namespace.as_deref().unwrap_or("default"));
+        let events = Api::namespaced(
+            self.client.clone(),
+            about.namespace.as_deref().unwrap_or("default"),
+        );
         match call(events.create(&PostParams::default(), &event)).await {
             Err(error) if !error.is_conflict() => Err(error),
             _ => Ok(()),
@@ -88,7 +102,9 @@ impl Told {
     }
 
     pub fn is_recent(&self) -> bool {
-        self.0.lock().is_some_and(|told| told.elapsed() < Self::LASTS)
+        self.0
+            .lock()
+            .is_some_and(|told| told.elapsed() < Self::LASTS)
     }
 }
 

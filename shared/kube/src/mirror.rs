@@ -26,7 +26,10 @@ pub struct Key {
 
 impl Key {
     pub fn new(namespace: impl fmt::Display, name: impl fmt::Display) -> Self {
-        Self { namespace: namespace.to_string(), name: name.to_string() }
+        Self {
+            namespace: namespace.to_string(),
+            name: name.to_string(),
+        }
     }
 
     pub fn global(name: impl fmt::Display) -> Self {
@@ -34,13 +37,20 @@ impl Key {
     }
 
     fn of(object: &impl Resource) -> Self {
-        Self { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
+        Self {
+            namespace: object.namespace().unwrap_or_default(),
+            name: object.name_any(),
+        }
     }
 }
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.namespace.is_empty() { f.write_str(&self.name) } else { write!(f, "{}/{}", self.namespace, self.name) }
+        if self.namespace.is_empty() {
+            f.write_str(&self.name)
+        } else {
+            write!(f, "{}/{}", self.namespace, self.name)
+        }
     }
 }
 
@@ -76,13 +86,19 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
     {
         let shared = Arc::new(Shared {
-            contents: RwLock::new(Contents { values: BTreeMap::new(), kind_is_missing: false }),
+            contents: RwLock::new(Contents {
+                values: BTreeMap::new(),
+                kind_is_missing: false,
+            }),
             loaded: Check::detached(name),
             currency: Currency::default(),
             changes: broadcast::Sender::new(256),
         });
         let task = tokio::spawn(shared.clone().follow(api, config, keep));
-        Self { shared, _task: AbortOnDropHandle::new(task) }
+        Self {
+            shared,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<V>> {
@@ -90,7 +106,13 @@ impl<V: Send + Sync + 'static> Mirror<V> {
     }
 
     pub fn values(&self) -> Vec<Arc<V>> {
-        self.shared.contents.read().values.values().cloned().collect()
+        self.shared
+            .contents
+            .read()
+            .values
+            .values()
+            .cloned()
+            .collect()
     }
 
     pub fn entries(&self) -> Vec<(Key, Arc<V>)> {
@@ -110,8 +132,13 @@ impl<V: Send + Sync + 'static> Mirror<V> {
     /// The same within one namespace, at a cost that the others do not add to.
     pub fn select_in(&self, namespace: &str, is_wanted: impl Fn(&V) -> bool) -> Vec<(Key, Arc<V>)> {
         let contents = self.shared.contents.read();
-        let here = contents.values.range(Key::new(namespace, "")..).take_while(|(key, _)| key.namespace == namespace);
-        here.filter(|(_, value)| is_wanted(value)).map(|(key, value)| (key.clone(), value.clone())).collect()
+        let here = contents
+            .values
+            .range(Key::new(namespace, "")..)
+            .take_while(|(key, _)| key.namespace == namespace);
+        here.filter(|(_, value)| is_wanted(value))
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect()
     }
 
     /// Pending until the first list is complete. Before that, "not here" does not mean "absent".
@@ -143,8 +170,12 @@ impl<V: Send + Sync + 'static> Mirror<V> {
 }
 
 impl<V> Shared<V> {
-    async fn follow<K>(self: Arc<Self>, api: Api<K>, config: watcher::Config, keep: impl Fn(K) -> Option<V>)
-    where
+    async fn follow<K>(
+        self: Arc<Self>,
+        api: Api<K>,
+        config: watcher::Config,
+        keep: impl Fn(K) -> Option<V>,
+    ) where
         K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
     {
         let mut pause = SHORTEST_PAUSE;
@@ -165,7 +196,10 @@ impl<V> Shared<V> {
                         listed.extend(keep(object).map(|value| (key, Arc::new(value))));
                     }
                     Ok(Event::InitDone) => {
-                        self.replace(Contents { values: std::mem::take(&mut listed), kind_is_missing: false });
+                        self.replace(Contents {
+                            values: std::mem::take(&mut listed),
+                            kind_is_missing: false,
+                        });
                         pause = SHORTEST_PAUSE;
                     }
                     Ok(Event::Apply(object)) => self.update(Key::of(&object), keep(object)),
@@ -180,7 +214,10 @@ impl<V> Shared<V> {
                 }
             }
             if !self.contents.read().kind_is_missing {
-                self.replace(Contents { values: BTreeMap::new(), kind_is_missing: true });
+                self.replace(Contents {
+                    values: BTreeMap::new(),
+                    kind_is_missing: true,
+                });
             }
             tokio::time::sleep(LONGEST_PAUSE).await;
         }
@@ -196,7 +233,10 @@ impl<V> Shared<V> {
     fn update(&self, key: Key, value: Option<V>) {
         let changed = match value {
             Some(value) => {
-                self.contents.write().values.insert(key.clone(), Arc::new(value));
+                self.contents
+                    .write()
+                    .values
+                    .insert(key.clone(), Arc::new(value));
                 true
             }
             None => self.contents.write().values.remove(&key).is_some(),
@@ -211,14 +251,18 @@ impl<V> Shared<V> {
         self.currency.failed(error);
         match error {
             _ if self.loaded.cause().is_some() => self.loaded.pend(error),
-            CallError::Status { code: 410, .. } => tracing::debug!(url, "the watch is too old, and is listed anew"),
+            CallError::Status { code: 410, .. } => {
+                tracing::debug!(url, "the watch is too old, and is listed anew")
+            }
             _ => tracing::warn!(url, %error, "the watch broke, and is tried again"),
         }
     }
 }
 
 fn call_error(error: watcher::Error) -> CallError {
-    use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
+    use watcher::Error::{
+        InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed,
+    };
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
         WatchError(status) => kube::Error::Api(status).into(),

@@ -38,7 +38,10 @@ pub struct Election {
 
 impl Election {
     pub fn new(server: &Server, client: Client, name: &'static str) -> Self {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
         Self {
             leases: Api::namespaced(client, &server.namespace),
             name,
@@ -46,7 +49,11 @@ impl Election {
             identity: format!("{host}_{:08x}", fastrand::u32(..)),
             server: server.clone(),
             reachable: Check::detached(format!("Lease {name}")),
-            held: server.metrics.add("lease_held", "1 while this process holds its Lease", Gauge::default()),
+            held: server.metrics.add(
+                "lease_held",
+                "1 while this process holds its Lease",
+                Gauge::default(),
+            ),
         }
     }
 
@@ -97,7 +104,10 @@ impl Election {
         }
     }
 
-    async fn try_to_take(&self, observer: &mut Observer) -> Result<Option<(Lease, Instant)>, CallError> {
+    async fn try_to_take(
+        &self,
+        observer: &mut Observer,
+    ) -> Result<Option<(Lease, Instant)>, CallError> {
         let current = call(self.leases.get_opt(self.name)).await?;
         let asked = Instant::now();
         let won = if observer.may_take(current.as_ref(), &self.identity, asked) {
@@ -133,10 +143,12 @@ impl Election {
     async fn renew(&self, lease: Lease) -> Result<Option<Lease>, CallError> {
         match self.claim(Some(lease)).await {
             // A renewal whose answer was lost looks like a rival's write.
-            Err(error) if error.is_conflict() || error.is_not_found() => match self.fetch_if_ours().await? {
-                Some(lease) => self.claim(Some(lease)).await.map(Some),
-                None => Ok(None),
-            },
+            Err(error) if error.is_conflict() || error.is_not_found() => {
+                match self.fetch_if_ours().await? {
+                    Some(lease) => self.claim(Some(lease)).await.map(Some),
+                    None => Ok(None),
+                }
+            }
             renewed => renewed.map(Some),
         }
     }
@@ -145,17 +157,37 @@ impl Election {
     async fn claim(&self, current: Option<Lease>) -> Result<Lease, CallError> {
         let now = Some(MicroTime(jiff::Timestamp::now()));
         let is_ours = current.as_ref().and_then(observer::holder) == Some(&self.identity);
-        let old = current.as_ref().and_then(|lease| lease.spec.clone()).unwrap_or_default();
+        let old = current
+            .as_ref()
+            .and_then(|lease| lease.spec.clone())
+            .unwrap_or_default();
         let spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
             lease_duration_seconds: LEASE_DURATION.as_secs().try_into().ok(),
-            acquire_time: if is_ours { old.acquire_time } else { now.clone() },
+            acquire_time: if is_ours {
+                old.acquire_time
+            } else {
+                now.clone()
+            },
             renew_time: now,
-            lease_transitions: Some(old.lease_transitions.map_or(0, |count| count.saturating_add(i32::from(!is_ours)))),
+            lease_transitions: Some(
+                old.lease_transitions
+                    .map_or(0, |count| count.saturating_add(i32::from(!is_ours))),
+            ),
             ..old
         });
-        let unborn = || ObjectMeta { name: Some(self.name.to_owned()), ..ObjectMeta::default() };
-        save(&self.leases, &Lease { metadata: current.map_or_else(unborn, |lease| lease.metadata), spec }).await
+        let unborn = || ObjectMeta {
+            name: Some(self.name.to_owned()),
+            ..ObjectMeta::default()
+        };
+        save(
+            &self.leases,
+            &Lease {
+                metadata: current.map_or_else(unborn, |lease| lease.metadata),
+                spec,
+            },
+        )
+        .await
     }
 
     async fn release(&self) -> Result<(), CallError> {
@@ -170,7 +202,9 @@ impl Election {
             }
             Ok(())
         };
-        timeout_at(Instant::now() + TERM, attempts).await.unwrap_or(Ok(()))
+        timeout_at(Instant::now() + TERM, attempts)
+            .await
+            .unwrap_or(Ok(()))
     }
 
     async fn fetch_if_ours(&self) -> Result<Option<Lease>, CallError> {

@@ -8,7 +8,12 @@ use tokio::time::Instant;
 use crate::LEASE_DURATION;
 
 pub(crate) fn holder(lease: &Lease) -> Option<&String> {
-    lease.spec.as_ref()?.holder_identity.as_ref().filter(|holder| !holder.is_empty())
+    lease
+        .spec
+        .as_ref()?
+        .holder_identity
+        .as_ref()
+        .filter(|holder| !holder.is_empty())
 }
 
 /// Remembers since when another's Lease has stood still. The times written in it are never read.
@@ -24,7 +29,12 @@ struct Sighting {
 }
 
 impl Observer {
-    pub(crate) fn may_take(&mut self, lease: Option<&Lease>, candidate: &str, now: Instant) -> bool {
+    pub(crate) fn may_take(
+        &mut self,
+        lease: Option<&Lease>,
+        candidate: &str,
+        now: Instant,
+    ) -> bool {
         let is_free = match lease {
             Some(lease) => holder(lease).is_none_or(|holder| holder == candidate),
             // The holder of a deleted Lease works on until it notices.
@@ -38,15 +48,21 @@ impl Observer {
         if let Some(last) = self.last.as_ref().filter(|last| last.version == version) {
             return now >= last.expires;
         }
-        let seconds = lease.and_then(|lease| lease.spec.as_ref()?.lease_duration_seconds?.try_into().ok());
-        self.last = Some(Sighting { version, expires: now + seconds.map_or(LEASE_DURATION, Duration::from_secs) });
+        let seconds =
+            lease.and_then(|lease| lease.spec.as_ref()?.lease_duration_seconds?.try_into().ok());
+        self.last = Some(Sighting {
+            version,
+            expires: now + seconds.map_or(LEASE_DURATION, Duration::from_secs),
+        });
         false
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::{api::coordination::v1::LeaseSpec, apimachinery::pkg::apis::meta::v1::MicroTime};
+    use k8s_openapi::{
+        api::coordination::v1::LeaseSpec, apimachinery::pkg::apis::meta::v1::MicroTime,
+    };
 
     use super::*;
 
@@ -68,16 +84,48 @@ mod tests {
         let start = Instant::now();
         for (story, sightings) in [
             ("never created", vec![(0, None, true)]),
-            ("released", vec![(0, lease("a", 1), false), (1, lease("", 2), true)]),
-            ("ours, but the answer was lost", vec![(0, lease("me", 1), true)]),
-            ("abandoned", vec![(0, lease("a", 1), false), (14, lease("a", 1), false), (15, lease("a", 1), true)]),
-            ("renewed", vec![(0, lease("a", 1), false), (99, lease("a", 2), false), (113, lease("a", 2), false)]),
-            ("deleted", vec![(0, lease("a", 1), false), (1, None, false), (15, None, false), (16, None, true)]),
+            (
+                "released",
+                vec![(0, lease("a", 1), false), (1, lease("", 2), true)],
+            ),
+            (
+                "ours, but the answer was lost",
+                vec![(0, lease("me", 1), true)],
+            ),
+            (
+                "abandoned",
+                vec![
+                    (0, lease("a", 1), false),
+                    (14, lease("a", 1), false),
+                    (15, lease("a", 1), true),
+                ],
+            ),
+            (
+                "renewed",
+                vec![
+                    (0, lease("a", 1), false),
+                    (99, lease("a", 2), false),
+                    (113, lease("a", 2), false),
+                ],
+            ),
+            (
+                "deleted",
+                vec![
+                    (0, lease("a", 1), false),
+                    (1, None, false),
+                    (15, None, false),
+                    (16, None, true),
+                ],
+            ),
         ] {
             let mut observer = Observer::default();
             for (second, lease, may_take) in sightings {
                 let now = start + Duration::from_secs(second);
-                assert_eq!(observer.may_take(lease.as_ref(), "me", now), may_take, "{story}, at {second}");
+                assert_eq!(
+                    observer.may_take(lease.as_ref(), "me", now),
+                    may_take,
+                    "{story}, at {second}"
+                );
             }
         }
     }

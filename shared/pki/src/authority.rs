@@ -1,11 +1,13 @@
 use jiff::Timestamp;
 use keyrail_volume::address::Address;
-use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyUsagePurpose,
+};
 use secrecy::ExposeSecret;
 
 use crate::{
-    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, constraints, random_serial, rollover::Window,
-    x509_time,
+    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, constraints, random_serial,
+    rollover::Window, x509_time,
 };
 
 /// A CA certificate with the key that belongs to it.
@@ -19,45 +21,68 @@ pub struct Authority {
 
 impl Authority {
     pub fn new(certificate: Certificate, key: PrivateKey) -> Result<Self, Error> {
-        if matches!(certificate.parsed()?.basic_constraints(), Ok(Some(constraints)) if !constraints.value.ca) {
+        if matches!(certificate.parsed()?.basic_constraints(), Ok(Some(constraints)) if !constraints.value.ca)
+        {
             return Err(Error::NotAnAuthority);
         }
         if *certificate.public_key() != key.public_key() {
             return Err(Error::KeyMismatch);
         }
-        Ok(Self { certificate, key, parents: Vec::new() })
+        Ok(Self {
+            certificate,
+            key,
+            parents: Vec::new(),
+        })
     }
 
     pub fn from_pem(certificates: &[u8], key: &[u8]) -> Result<Self, Error> {
-        Self::among(Certificate::all_from_pem(certificates)?, PrivateKey::from_pem(key)?)
+        Self::among(
+            Certificate::all_from_pem(certificates)?,
+            PrivateKey::from_pem(key)?,
+        )
     }
 
     /// The one of `certificates` that has this key, with those above it. Their order does not matter.
     pub fn among(mut certificates: Vec<Certificate>, key: PrivateKey) -> Result<Self, Error> {
-        let own = certificates.iter().position(|certificate| *certificate.public_key() == key.public_key());
-        let own = own.ok_or(if certificates.is_empty() { Error::Certificate } else { Error::KeyMismatch })?;
+        let own = certificates
+            .iter()
+            .position(|certificate| *certificate.public_key() == key.public_key());
+        let own = own.ok_or(if certificates.is_empty() {
+            Error::Certificate
+        } else {
+            Error::KeyMismatch
+        })?;
         let mut authority = Self::new(certificates.remove(own), key)?;
         loop {
             let top = authority.parents.last().unwrap_or(&authority.certificate);
-            let parent = certificates.iter().position(|parent| !top.is_issued_by(top) && top.is_issued_by(parent));
-            let Some(parent) = parent else { return Ok(authority) };
+            let parent = certificates
+                .iter()
+                .position(|parent| !top.is_issued_by(top) && top.is_issued_by(parent));
+            let Some(parent) = parent else {
+                return Ok(authority);
+            };
             authority.parents.push(certificates.remove(parent));
         }
     }
 
     /// What a leaf is sent with, so that it verifies against the root. The root is no part of that.
     pub fn chain(&self) -> impl Iterator<Item = &Certificate> {
-        self.and_parents().filter(|certificate| !certificate.is_issued_by(certificate))
+        self.and_parents()
+            .filter(|certificate| !certificate.is_issued_by(certificate))
     }
 
     /// When it, or a CA above it, expires.
     pub fn expiry(&self) -> Timestamp {
-        self.parents.iter().map(Certificate::not_after).fold(self.certificate.not_after(), Timestamp::min)
+        self.parents
+            .iter()
+            .map(Certificate::not_after)
+            .fold(self.certificate.not_after(), Timestamp::min)
     }
 
     /// Whether the name constraints of this CA, and of those above it, let a leaf have `name`.
     pub fn permits(&self, name: &Address) -> bool {
-        self.and_parents().all(|certificate| constraints::permit_name(certificate, name))
+        self.and_parents()
+            .all(|certificate| constraints::permit_name(certificate, name))
     }
 
     /// Whether they leave a leaf's subject free.
@@ -70,19 +95,32 @@ impl Authority {
     }
 
     /// Makes a self-signed CA. Blocks for as long as [`PrivateKey::generate`].
-    pub fn generate(common_name: &str, key_type: KeyType, now: Timestamp, not_after: Timestamp) -> Result<Self, Error> {
+    pub fn generate(
+        common_name: &str,
+        key_type: KeyType,
+        now: Timestamp,
+        not_after: Timestamp,
+    ) -> Result<Self, Error> {
         let key = PrivateKey::generate(key_type)?;
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
-        params.distinguished_name.push(DnType::CommonName, common_name);
+        params
+            .distinguished_name
+            .push(DnType::CommonName, common_name);
         params.serial_number = Some(random_serial()?.to_vec().into());
         params.not_before = x509_time(now - CLOCK_SKEW)?;
         params.not_after = x509_time(not_after)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages =
-            vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        params.key_usages = vec![
+            KeyUsagePurpose::DigitalSignature,
+            KeyUsagePurpose::KeyCertSign,
+            KeyUsagePurpose::CrlSign,
+        ];
         params.use_authority_key_identifier_extension = true;
-        Self::new(Certificate::from_der(params.self_signed(key.pair())?.der().to_vec())?, key)
+        Self::new(
+            Certificate::from_der(params.self_signed(key.pair())?.der().to_vec())?,
+            key,
+        )
     }
 
     pub fn certificate(&self) -> &Certificate {
@@ -107,8 +145,15 @@ impl Authority {
     ) -> Result<String, Error> {
         let key = PrivateKey::generate(KeyType::P256)?;
         let (public_key, now, not_after) = (&key.public_key(), window.born, window.expires);
-        let certificate =
-            self.sign(&Leaf { public_key, common_name, domain_components: &[], addresses, usage, now, not_after })?;
+        let certificate = self.sign(&Leaf {
+            public_key,
+            common_name,
+            domain_components: &[],
+            addresses,
+            usage,
+            now,
+            not_after,
+        })?;
         Ok(certificate.to_pem() + key.to_pem().expose_secret())
     }
 }

@@ -23,9 +23,13 @@ impl Certificate {
 
     /// Reads every certificate in `text`. Only text that is blank may have none.
     pub fn all_from_pem(text: &[u8]) -> Result<Vec<Self>, Error> {
-        let blocks =
-            crate::pem_blocks(text, "CERTIFICATE").filter(|blocks| !blocks.is_empty() || text.trim_ascii().is_empty());
-        blocks.ok_or(Error::Certificate)?.into_iter().map(|block| Self::from_der(block.into_contents())).collect()
+        let blocks = crate::pem_blocks(text, "CERTIFICATE")
+            .filter(|blocks| !blocks.is_empty() || text.trim_ascii().is_empty());
+        blocks
+            .ok_or(Error::Certificate)?
+            .into_iter()
+            .map(|block| Self::from_der(block.into_contents()))
+            .collect()
     }
 
     pub fn from_der(mut der: Vec<u8>) -> Result<Self, Error> {
@@ -36,8 +40,16 @@ impl Certificate {
         // "No expiry" is written as the last second of 9999, which is past the end of `Timestamp`.
         let time = |seconds| Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
         let public_key = PublicKey(parsed.public_key().raw.to_vec());
-        let (not_before, not_after) = (parsed.validity.not_before.timestamp(), parsed.validity.not_after.timestamp());
-        Ok(Self { der, public_key, not_before: time(not_before), not_after: time(not_after) })
+        let (not_before, not_after) = (
+            parsed.validity.not_before.timestamp(),
+            parsed.validity.not_after.timestamp(),
+        );
+        Ok(Self {
+            der,
+            public_key,
+            not_before: time(not_before),
+            not_after: time(not_after),
+        })
     }
 
     pub fn to_pem(&self) -> String {
@@ -46,7 +58,9 @@ impl Certificate {
     }
 
     pub fn issuer(&self) -> String {
-        self.parsed().map(|parsed| parsed.issuer().to_string()).unwrap_or_default()
+        self.parsed()
+            .map(|parsed| parsed.issuer().to_string())
+            .unwrap_or_default()
     }
 
     pub fn der(&self) -> &[u8] {
@@ -55,7 +69,9 @@ impl Certificate {
 
     /// The start of its SHA-256 fingerprint.
     pub fn fingerprint(&self) -> String {
-        hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.der).as_ref()[..16])
+        hex::encode(
+            &aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.der).as_ref()[..16],
+        )
     }
 
     pub(crate) fn is_issued_by(&self, issuer: &Self) -> bool {
@@ -64,18 +80,26 @@ impl Certificate {
 
     /// Its alternative names, as far as they can be read.
     pub fn names(&self) -> Vec<Address> {
-        let Ok(parsed) = self.parsed() else { return Vec::new() };
+        let Ok(parsed) = self.parsed() else {
+            return Vec::new();
+        };
         let address = |name: &GeneralName<'_>| match *name {
             GeneralName::DNSName(name) => Some(Address::Dns(name.to_owned())),
             GeneralName::URI(uri) => Some(Address::Uri(uri.to_owned())),
             GeneralName::IPAddress(bytes) => {
                 let v4 = <[u8; 4]>::try_from(bytes).map(Into::into);
-                v4.or(<[u8; 16]>::try_from(bytes).map(Into::into)).ok().map(Address::Ip)
+                v4.or(<[u8; 16]>::try_from(bytes).map(Into::into))
+                    .ok()
+                    .map(Address::Ip)
             }
             _ => None,
         };
         let extension = parsed.subject_alternative_name().ok().flatten();
-        extension.iter().flat_map(|it| &it.value.general_names).filter_map(address).collect()
+        extension
+            .iter()
+            .flat_map(|it| &it.value.general_names)
+            .filter_map(address)
+            .collect()
     }
 
     pub fn public_key(&self) -> &PublicKey {
@@ -96,7 +120,9 @@ impl Certificate {
 }
 
 fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
-    X509Certificate::from_der(der).map(|(_, certificate)| certificate).map_err(|_| Error::Certificate)
+    X509Certificate::from_der(der)
+        .map(|(_, certificate)| certificate)
+        .map_err(|_| Error::Certificate)
 }
 
 /// The PEM of several certificates, as in a `ca.crt`.

@@ -9,23 +9,40 @@ use crate::Certificate;
 
 fn check(ca: &Certificate, permit: impl Fn(&NameConstraints<'_>) -> bool) -> bool {
     let Ok(parsed) = ca.parsed() else { return true };
-    parsed.name_constraints().ok().flatten().is_none_or(|constraints| permit(constraints.value))
+    parsed
+        .name_constraints()
+        .ok()
+        .flatten()
+        .is_none_or(|constraints| permit(constraints.value))
 }
 
 pub fn permit_name(ca: &Certificate, name: &Address) -> bool {
     let verdicts = |subtrees: &Option<Vec<GeneralSubtree<'_>>>| -> Vec<bool> {
-        subtrees.iter().flatten().filter_map(|subtree| contains(&subtree.base, name)).collect()
+        subtrees
+            .iter()
+            .flatten()
+            .filter_map(|subtree| contains(&subtree.base, name))
+            .collect()
     };
     check(ca, |constraints| {
-        let (permitted, excluded) =
-            (verdicts(&constraints.permitted_subtrees), verdicts(&constraints.excluded_subtrees));
+        let (permitted, excluded) = (
+            verdicts(&constraints.permitted_subtrees),
+            verdicts(&constraints.excluded_subtrees),
+        );
         (permitted.is_empty() || permitted.contains(&true)) && !excluded.contains(&true)
     })
 }
 
 pub fn permit_any_subject(ca: &Certificate) -> bool {
-    let is_for_subjects = |subtree: &GeneralSubtree<'_>| matches!(subtree.base, GeneralName::DirectoryName(_));
-    check(ca, |constraints| !constraints.permitted_subtrees.iter().flatten().any(is_for_subjects))
+    let is_for_subjects =
+        |subtree: &GeneralSubtree<'_>| matches!(subtree.base, GeneralName::DirectoryName(_));
+    check(ca, |constraints| {
+        !constraints
+            .permitted_subtrees
+            .iter()
+            .flatten()
+            .any(is_for_subjects)
+    })
 }
 
 /// `None` when the subtree is about another kind of name.
@@ -34,9 +51,15 @@ fn contains(subtree: &GeneralName<'_>, name: &Address) -> Option<bool> {
         (GeneralName::DNSName(domain), Address::Dns(name)) => {
             domain.is_empty() || is_named(name, domain) || is_named(name, &format!(".{domain}"))
         }
-        (GeneralName::URI(domain), Address::Uri(uri)) => is_named(uri.split('/').nth(2).unwrap_or_default(), domain),
-        (GeneralName::IPAddress(range), Address::Ip(IpAddr::V4(ip))) => is_in_range(&ip.octets(), range),
-        (GeneralName::IPAddress(range), Address::Ip(IpAddr::V6(ip))) => is_in_range(&ip.octets(), range),
+        (GeneralName::URI(domain), Address::Uri(uri)) => {
+            is_named(uri.split('/').nth(2).unwrap_or_default(), domain)
+        }
+        (GeneralName::IPAddress(range), Address::Ip(IpAddr::V4(ip))) => {
+            is_in_range(&ip.octets(), range)
+        }
+        (GeneralName::IPAddress(range), Address::Ip(IpAddr::V6(ip))) => {
+            is_in_range(&ip.octets(), range)
+        }
         _ => return None,
     })
 }
@@ -44,14 +67,22 @@ fn contains(subtree: &GeneralName<'_>, name: &Address) -> Option<bool> {
 /// A pattern with a leading dot means any host below it.
 fn is_named(host: &str, pattern: &str) -> bool {
     let (host, pattern) = (host.to_ascii_lowercase(), pattern.to_ascii_lowercase());
-    if pattern.starts_with('.') { host.ends_with(&pattern) } else { host == pattern }
+    if pattern.starts_with('.') {
+        host.ends_with(&pattern)
+    } else {
+        host == pattern
+    }
 }
 
 /// A range is an address and a mask of the same length.
 fn is_in_range(ip: &[u8], range: &[u8]) -> bool {
     let (network, mask) = range.split_at(range.len() / 2);
     network.len() == ip.len()
-        && ip.iter().zip(network).zip(mask).all(|((ip, network), mask)| ip & mask == network & mask)
+        && ip
+            .iter()
+            .zip(network)
+            .zip(mask)
+            .all(|((ip, network), mask)| ip & mask == network & mask)
 }
 
 #[cfg(test)]

@@ -45,14 +45,23 @@ impl PrivateKey {
         let block = crate::pem_blocks(text, "PRIVATE KEY")
             .and_then(|blocks| blocks.into_iter().next())
             .ok_or(Error::PrivateKey)?;
-        let (is_pkcs8, der) = (block.tag() == "PRIVATE KEY", Zeroizing::new(block.into_contents()));
+        let (is_pkcs8, der) = (
+            block.tag() == "PRIVATE KEY",
+            Zeroizing::new(block.into_contents()),
+        );
         let key = Self::from_der(&der)?;
         // rcgen keeps a key in the form that it came in, and a keystore needs PKCS#8.
-        if is_pkcs8 { Ok(key) } else { Self::from_der(&key.wrap_in_pkcs8(&der)?) }
+        if is_pkcs8 {
+            Ok(key)
+        } else {
+            Self::from_der(&key.wrap_in_pkcs8(&der)?)
+        }
     }
 
     fn from_der(der: &[u8]) -> Result<Self, Error> {
-        KeyPair::try_from(der).map(|pair| Self(Zeroizing::new(pair))).map_err(|_| Error::PrivateKey)
+        KeyPair::try_from(der)
+            .map(|pair| Self(Zeroizing::new(pair)))
+            .map_err(|_| Error::PrivateKey)
     }
 
     fn wrap_in_pkcs8(&self, bare: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
@@ -125,7 +134,12 @@ impl PublicKey {
     /// The key identifier of RFC 5280, section 4.2.1.2. It is a label: nothing rests on SHA-1's strength.
     pub(crate) fn identifier(&self) -> Result<Vec<u8>, Error> {
         use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
-        Ok(digest(&SHA1_FOR_LEGACY_USE_ONLY, &self.parsed()?.subject_public_key.data).as_ref().to_vec())
+        Ok(digest(
+            &SHA1_FOR_LEGACY_USE_ONLY,
+            &self.parsed()?.subject_public_key.data,
+        )
+        .as_ref()
+        .to_vec())
     }
 
     fn parsed(&self) -> Result<SubjectPublicKeyInfo<'_>, Error> {
@@ -140,9 +154,11 @@ impl TryFrom<String> for PublicKey {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self, Error> {
-        let given = crate::first_pem_block(text.as_bytes(), "PUBLIC KEY").ok_or(Error::PublicKey)?;
+        let given =
+            crate::first_pem_block(text.as_bytes(), "PUBLIC KEY").ok_or(Error::PublicKey)?;
         // The key is copied into a certificate, so it must be a key and nothing more.
-        let canonical = rcgen::SubjectPublicKeyInfo::from_der(&given).map_err(|_| Error::PublicKey)?;
+        let canonical =
+            rcgen::SubjectPublicKeyInfo::from_der(&given).map_err(|_| Error::PublicKey)?;
         let key = Self(canonical.subject_public_key_info());
         key.key_type().map(|_| key).ok_or(Error::PublicKey)
     }

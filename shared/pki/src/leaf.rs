@@ -13,7 +13,9 @@ use yasna::{
     models::{GeneralizedTime, ObjectIdentifier, UTCTime},
 };
 
-use crate::{CLOCK_SKEW, Certificate, Error, KeyType, PrivateKey, PublicKey, random_serial, x509_time};
+use crate::{
+    CLOCK_SKEW, Certificate, Error, KeyType, PrivateKey, PublicKey, random_serial, x509_time,
+};
 
 mod oid {
     pub const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
@@ -53,19 +55,31 @@ pub struct Leaf<'a> {
 }
 
 impl Leaf<'_> {
-    pub(crate) fn signed_by(&self, issuer: &X509Certificate<'_>, key: &PrivateKey) -> Result<Certificate, Error> {
+    pub(crate) fn signed_by(
+        &self,
+        issuer: &X509Certificate<'_>,
+        key: &PrivateKey,
+    ) -> Result<Certificate, Error> {
         self.check_names()?;
         let algorithm = signature_algorithm(key)?;
         let serial = random_serial()?;
-        let validity = [x509_time(self.now - CLOCK_SKEW)?, x509_time(self.not_after)?];
+        let validity = [
+            x509_time(self.now - CLOCK_SKEW)?,
+            x509_time(self.not_after)?,
+        ];
         let key_identifier = self.public_key.identifier()?;
         let to_be_signed = yasna::construct_der(|der| {
             der.write_sequence(|der| {
-                der.next().write_tagged(Tag::context(0), |version_3| version_3.write_u8(2));
+                der.next()
+                    .write_tagged(Tag::context(0), |version_3| version_3.write_u8(2));
                 der.next().write_bigint_bytes(&serial, true);
                 der.next().write_der(&algorithm);
                 der.next().write_der(issuer.subject().as_raw());
-                der.next().write_sequence(|der| validity.into_iter().for_each(|time| write_time(der.next(), time)));
+                der.next().write_sequence(|der| {
+                    validity
+                        .into_iter()
+                        .for_each(|time| write_time(der.next(), time))
+                });
                 der.next().write_sequence(|der| self.write_subject(der));
                 der.next().write_der(&self.public_key.0);
                 der.next().write_tagged(Tag::context(3), |der| {
@@ -78,7 +92,8 @@ impl Leaf<'_> {
             der.write_sequence(|der| {
                 der.next().write_der(&to_be_signed);
                 der.next().write_der(&algorithm);
-                der.next().write_bitvec_bytes(&signature, signature.len() * 8);
+                der.next()
+                    .write_bitvec_bytes(&signature, signature.len() * 8);
             });
         }))
     }
@@ -89,25 +104,43 @@ impl Leaf<'_> {
             Address::Dns(name) | Address::Uri(name) => Some(name),
             Address::Ip(_) => None,
         });
-        match dns_names.chain(self.domain_components).find(|name| !name.is_ascii()) {
+        match dns_names
+            .chain(self.domain_components)
+            .find(|name| !name.is_ascii())
+        {
             Some(name) => Err(Error::NotAscii(name.clone())),
             None => Ok(()),
         }
     }
 
     fn write_subject(&self, der: &mut DERWriterSeq<'_>) {
-        write_attribute(der.next(), oid::COMMON_NAME, |der| der.write_utf8_string(self.common_name));
+        write_attribute(der.next(), oid::COMMON_NAME, |der| {
+            der.write_utf8_string(self.common_name)
+        });
         for component in self.domain_components {
-            write_attribute(der.next(), oid::DOMAIN_COMPONENT, |der| der.write_ia5_string(component));
+            write_attribute(der.next(), oid::DOMAIN_COMPONENT, |der| {
+                der.write_ia5_string(component)
+            });
         }
     }
 
-    fn write_extensions(&self, der: &mut DERWriterSeq<'_>, key_identifier: &[u8], issuer: &X509Certificate<'_>) {
-        write_extension(der, oid::BASIC_CONSTRAINTS, true, |not_a_ca| not_a_ca.write_sequence(|_| {}));
-        write_extension(der, oid::KEY_USAGE, false, |der| match self.public_key.key_type() {
-            // digitalSignature, and for RSA also keyEncipherment, which RFC 8813 forbids for EC keys.
-            Some(KeyType::P256 | KeyType::P384) | None => der.write_bitvec_bytes(&[0b1000_0000], 1),
-            Some(_) => der.write_bitvec_bytes(&[0b1010_0000], 3),
+    fn write_extensions(
+        &self,
+        der: &mut DERWriterSeq<'_>,
+        key_identifier: &[u8],
+        issuer: &X509Certificate<'_>,
+    ) {
+        write_extension(der, oid::BASIC_CONSTRAINTS, true, |not_a_ca| {
+            not_a_ca.write_sequence(|_| {})
+        });
+        write_extension(der, oid::KEY_USAGE, false, |der| {
+            match self.public_key.key_type() {
+                // digitalSignature, and for RSA also keyEncipherment, which RFC 8813 forbids for EC keys.
+                Some(KeyType::P256 | KeyType::P384) | None => {
+                    der.write_bitvec_bytes(&[0b1000_0000], 1)
+                }
+                Some(_) => der.write_bitvec_bytes(&[0b1010_0000], 3),
+            }
         });
         let purposes: &[_] = match self.usage {
             Usage::Server => &[oid::SERVER_AUTH],
@@ -115,13 +148,25 @@ impl Leaf<'_> {
             Usage::Both => &[oid::SERVER_AUTH, oid::CLIENT_AUTH],
         };
         write_extension(der, oid::EXTENDED_KEY_USAGE, false, |der| {
-            der.write_sequence(|der| purposes.iter().for_each(|purpose| write_oid(der.next(), purpose)));
+            der.write_sequence(|der| {
+                purposes
+                    .iter()
+                    .for_each(|purpose| write_oid(der.next(), purpose))
+            });
         });
-        write_extension(der, oid::SUBJECT_KEY_IDENTIFIER, false, |der| der.write_bytes(key_identifier));
-        write_extension(der, oid::AUTHORITY_KEY_IDENTIFIER, false, |der| write_authority_identifier(der, issuer));
+        write_extension(der, oid::SUBJECT_KEY_IDENTIFIER, false, |der| {
+            der.write_bytes(key_identifier)
+        });
+        write_extension(der, oid::AUTHORITY_KEY_IDENTIFIER, false, |der| {
+            write_authority_identifier(der, issuer)
+        });
         if !self.addresses.is_empty() {
             write_extension(der, oid::SUBJECT_ALT_NAME, true, |der| {
-                der.write_sequence(|der| self.addresses.iter().for_each(|address| write_address(der.next(), address)));
+                der.write_sequence(|der| {
+                    self.addresses
+                        .iter()
+                        .for_each(|address| write_address(der.next(), address))
+                });
             });
         }
     }
@@ -135,7 +180,10 @@ fn signature_algorithm(key: &PrivateKey) -> Result<Vec<u8>, Error> {
         (&rcgen::PKCS_ECDSA_P521_SHA512, oid::ECDSA_SHA512),
         (&rcgen::PKCS_ED25519, oid::ED25519),
     ];
-    let (_, oid) = known.into_iter().find(|(known, _)| *known == key.pair().algorithm()).ok_or(Error::PrivateKey)?;
+    let (_, oid) = known
+        .into_iter()
+        .find(|(known, _)| *known == key.pair().algorithm())
+        .ok_or(Error::PrivateKey)?;
     Ok(yasna::construct_der(|der| {
         der.write_sequence(|der| {
             write_oid(der.next(), oid);
@@ -167,7 +215,12 @@ fn write_attribute(der: DERWriter<'_>, oid: &[u64], value: impl FnOnce(DERWriter
     });
 }
 
-fn write_extension(der: &mut DERWriterSeq<'_>, oid: &[u64], critical: bool, value: impl FnOnce(DERWriter<'_>)) {
+fn write_extension(
+    der: &mut DERWriterSeq<'_>,
+    oid: &[u64],
+    critical: bool,
+    value: impl FnOnce(DERWriter<'_>),
+) {
     der.next().write_sequence(|der| {
         write_oid(der.next(), oid);
         if critical {
@@ -179,29 +232,46 @@ fn write_extension(der: &mut DERWriterSeq<'_>, oid: &[u64], critical: bool, valu
 
 /// Every generation of a CA has the same subject, so this is what tells verifiers which one signed.
 fn write_authority_identifier(der: DERWriter<'_>, issuer: &X509Certificate<'_>) {
-    let key_identifier = issuer.extensions().iter().find_map(|extension| match extension.parsed_extension() {
-        ParsedExtension::SubjectKeyIdentifier(identifier) => Some(identifier.0),
-        _ => None,
-    });
+    let key_identifier =
+        issuer
+            .extensions()
+            .iter()
+            .find_map(|extension| match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(identifier) => Some(identifier.0),
+                _ => None,
+            });
     der.write_sequence(|der| match key_identifier {
-        Some(identifier) => der.next().write_tagged_implicit(Tag::context(0), |der| der.write_bytes(identifier)),
+        Some(identifier) => der
+            .next()
+            .write_tagged_implicit(Tag::context(0), |der| der.write_bytes(identifier)),
         // Only as a fallback: a serial number would tie the leaf to one issue of the CA's certificate.
         None => {
             der.next().write_tagged_implicit(Tag::context(1), |der| {
                 der.write_sequence(|der| {
-                    der.next().write_tagged(Tag::context(4), |der| der.write_der(issuer.issuer().as_raw()))
+                    der.next().write_tagged(Tag::context(4), |der| {
+                        der.write_der(issuer.issuer().as_raw())
+                    })
                 });
             });
-            der.next().write_tagged_implicit(Tag::context(2), |der| der.write_bytes(issuer.raw_serial()));
+            der.next()
+                .write_tagged_implicit(Tag::context(2), |der| der.write_bytes(issuer.raw_serial()));
         }
     });
 }
 
 fn write_address(der: DERWriter<'_>, address: &Address) {
     match address {
-        Address::Dns(name) => der.write_tagged_implicit(Tag::context(2), |der| der.write_ia5_string(name)),
-        Address::Uri(uri) => der.write_tagged_implicit(Tag::context(6), |der| der.write_ia5_string(uri)),
-        Address::Ip(IpAddr::V4(ip)) => der.write_tagged_implicit(Tag::context(7), |der| der.write_bytes(&ip.octets())),
-        Address::Ip(IpAddr::V6(ip)) => der.write_tagged_implicit(Tag::context(7), |der| der.write_bytes(&ip.octets())),
+        Address::Dns(name) => {
+            der.write_tagged_implicit(Tag::context(2), |der| der.write_ia5_string(name))
+        }
+        Address::Uri(uri) => {
+            der.write_tagged_implicit(Tag::context(6), |der| der.write_ia5_string(uri))
+        }
+        Address::Ip(IpAddr::V4(ip)) => {
+            der.write_tagged_implicit(Tag::context(7), |der| der.write_bytes(&ip.octets()))
+        }
+        Address::Ip(IpAddr::V6(ip)) => {
+            der.write_tagged_implicit(Tag::context(7), |der| der.write_bytes(&ip.octets()))
+        }
     }
 }

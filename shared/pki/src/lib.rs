@@ -47,16 +47,30 @@ impl From<rcgen::Error> for Error {
 
 /// The PEM blocks whose label ends in `label`, whatever text surrounds them. A damaged block hides all.
 fn pem_blocks(text: &[u8], label: &str) -> Option<Vec<pem::Pem>> {
-    Some(pem::parse_many(text).ok()?.into_iter().filter(|block| block.tag().ends_with(label)).collect())
+    Some(
+        pem::parse_many(text)
+            .ok()?
+            .into_iter()
+            .filter(|block| block.tag().ends_with(label))
+            .collect(),
+    )
 }
 
 fn first_pem_block(text: &[u8], label: &str) -> Option<Vec<u8>> {
-    pem_blocks(text, label)?.into_iter().next().map(pem::Pem::into_contents)
+    pem_blocks(text, label)?
+        .into_iter()
+        .next()
+        .map(pem::Pem::into_contents)
 }
 
 fn x509_time(time: jiff::Timestamp) -> Result<time::OffsetDateTime, Error> {
-    let time = time::OffsetDateTime::from_unix_timestamp(time.as_second()).map_err(|_| Error::Validity)?;
-    if time.year() < 1950 { Err(Error::Validity) } else { Ok(time) }
+    let time =
+        time::OffsetDateTime::from_unix_timestamp(time.as_second()).map_err(|_| Error::Validity)?;
+    if time.year() < 1950 {
+        Err(Error::Validity)
+    } else {
+        Ok(time)
+    }
 }
 
 /// A positive serial number of 126 random bits.

@@ -37,27 +37,48 @@ mod oid {
 
 /// One trusted entry for each root. Certificates are not encrypted, so Java sees them even with no password.
 pub fn truststore(roots: &[Certificate], password: &str) -> Vec<u8> {
-    let trusted = attribute(oid::JAVA_TRUSTED_FOR, |der| write_oid(der, oid::ANY_PURPOSE));
-    store(roots.iter().map(|root| certificate_bag(root, Some(&trusted))).collect(), password)
+    let trusted = attribute(oid::JAVA_TRUSTED_FOR, |der| {
+        write_oid(der, oid::ANY_PURPOSE)
+    });
+    store(
+        roots
+            .iter()
+            .map(|root| certificate_bag(root, Some(&trusted)))
+            .collect(),
+        password,
+    )
 }
 
 /// One key entry. `certificates` start with the key's own, and Java picks its chain from the rest.
-pub fn keystore(key: &PrivateKey, certificates: &[&Certificate], password: &str) -> Result<Vec<u8>, Error> {
+pub fn keystore(
+    key: &PrivateKey,
+    certificates: &[&Certificate],
+    password: &str,
+) -> Result<Vec<u8>, Error> {
     let identifier = key.public_key().identifier()?;
     let pairing = attribute(oid::LOCAL_KEY_ID, |der| der.write_bytes(&identifier));
-    let shrouded =
-        shroud(key.pair().serialized_der(), password).map_err(|_| Error::Crypto("cannot encrypt the key".into()))?;
-    let certificates =
-        certificates.iter().enumerate().map(|(position, it)| certificate_bag(it, (position == 0).then_some(&pairing)));
+    let shrouded = shroud(key.pair().serialized_der(), password)
+        .map_err(|_| Error::Crypto("cannot encrypt the key".into()))?;
+    let certificates = certificates
+        .iter()
+        .enumerate()
+        .map(|(position, it)| certificate_bag(it, (position == 0).then_some(&pairing)));
     Ok(store(
-        [bag(oid::SHROUDED_KEY_BAG, &shrouded, Some(&pairing))].into_iter().chain(certificates).collect(),
+        [bag(oid::SHROUDED_KEY_BAG, &shrouded, Some(&pairing))]
+            .into_iter()
+            .chain(certificates)
+            .collect(),
         password,
     ))
 }
 
 fn store(bags: Vec<Vec<u8>>, password: &str) -> Vec<u8> {
-    let contents = construct_der(|der| der.write_sequence(|der| bags.iter().for_each(|bag| der.next().write_der(bag))));
-    let safe = construct_der(|der| der.write_sequence(|der| write_typed_bytes(der.next(), oid::DATA, &contents)));
+    let contents = construct_der(|der| {
+        der.write_sequence(|der| bags.iter().for_each(|bag| der.next().write_der(bag)))
+    });
+    let safe = construct_der(|der| {
+        der.write_sequence(|der| write_typed_bytes(der.next(), oid::DATA, &contents))
+    });
     let mac = hmac::sign(&mac_key(password), &safe);
     construct_der(|der| {
         der.write_sequence(|der| {
@@ -79,18 +100,44 @@ fn store(bags: Vec<Vec<u8>>, password: &str) -> Vec<u8> {
 fn mac_key(password: &str) -> hmac::Key {
     const BLOCK: usize = 64;
     const FOR_A_MAC: [u8; BLOCK] = [3; BLOCK];
-    let password = Zeroizing::new(password.encode_utf16().chain([0]).flat_map(u16::to_be_bytes).collect::<Vec<_>>());
-    let fill =
-        |bytes: &[u8]| bytes.iter().copied().cycle().take(bytes.len().next_multiple_of(BLOCK)).collect::<Vec<_>>();
-    let first = digest(&SHA256, &Zeroizing::new([FOR_A_MAC.to_vec(), fill(&MAC_SALT), fill(&password)].concat()));
-    hmac::Key::new(hmac::HMAC_SHA256, (1..ROUNDS.get()).fold(first, |last, _| digest(&SHA256, last.as_ref())).as_ref())
+    let password = Zeroizing::new(
+        password
+            .encode_utf16()
+            .chain([0])
+            .flat_map(u16::to_be_bytes)
+            .collect::<Vec<_>>(),
+    );
+    let fill = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .copied()
+            .cycle()
+            .take(bytes.len().next_multiple_of(BLOCK))
+            .collect::<Vec<_>>()
+    };
+    let first = digest(
+        &SHA256,
+        &Zeroizing::new([FOR_A_MAC.to_vec(), fill(&MAC_SALT), fill(&password)].concat()),
+    );
+    hmac::Key::new(
+        hmac::HMAC_SHA256,
+        (1..ROUNDS.get())
+            .fold(first, |last, _| digest(&SHA256, last.as_ref()))
+            .as_ref(),
+    )
 }
 
 /// An EncryptedPrivateKeyInfo with PBES2.
 fn shroud(pkcs8: &[u8], password: &str) -> Result<Vec<u8>, Unspecified> {
     let (mut salt, mut iv, mut key) = ([0; 16], [0; 16], Zeroizing::new([0; 32]));
     rand::fill(&mut salt).and(rand::fill(&mut iv))?;
-    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ROUNDS, &salt, password.as_bytes(), key.as_mut());
+    pbkdf2::derive(
+        pbkdf2::PBKDF2_HMAC_SHA256,
+        ROUNDS,
+        &salt,
+        password.as_bytes(),
+        key.as_mut(),
+    );
     let mut encrypted = Vec::with_capacity(pkcs8.len() + iv.len());
     encrypted.extend(pkcs8);
     PaddedBlockEncryptingKey::cbc_pkcs7(UnboundCipherKey::new(&AES_256, key.as_ref())?)?
@@ -101,12 +148,18 @@ fn shroud(pkcs8: &[u8], password: &str) -> Result<Vec<u8>, Unspecified> {
         write_typed(der.next(), oid::HMAC_SHA256, |der| der.next().write_null());
     };
     let scheme = |der: &mut DERWriterSeq<'_>| {
-        write_typed(der.next(), oid::PBKDF2, |der| der.next().write_sequence(derivation));
-        write_typed(der.next(), oid::AES_256_CBC, |der| der.next().write_bytes(&iv));
+        write_typed(der.next(), oid::PBKDF2, |der| {
+            der.next().write_sequence(derivation)
+        });
+        write_typed(der.next(), oid::AES_256_CBC, |der| {
+            der.next().write_bytes(&iv)
+        });
     };
     Ok(construct_der(|der| {
         der.write_sequence(|der| {
-            write_typed(der.next(), oid::PBES2, |der| der.next().write_sequence(scheme));
+            write_typed(der.next(), oid::PBES2, |der| {
+                der.next().write_sequence(scheme)
+            });
             der.next().write_bytes(&encrypted);
         });
     }))
@@ -123,16 +176,22 @@ fn certificate_bag(certificate: &Certificate, attribute: Option<&Vec<u8>>) -> Ve
 fn bag(kind: &[u64], value: &[u8], attribute: Option<&Vec<u8>>) -> Vec<u8> {
     construct_der(|der| {
         write_typed(der, kind, |der| {
-            der.next().write_tagged(Tag::context(0), |der| der.write_der(value));
+            der.next()
+                .write_tagged(Tag::context(0), |der| der.write_der(value));
             if let Some(attribute) = attribute {
-                der.next().write_set_of(|der| der.next().write_der(attribute));
+                der.next()
+                    .write_set_of(|der| der.next().write_der(attribute));
             }
         });
     })
 }
 
 fn attribute(kind: &[u64], value: impl FnOnce(DERWriter<'_>)) -> Vec<u8> {
-    construct_der(|der| write_typed(der, kind, |der| der.next().write_set_of(|der| value(der.next()))))
+    construct_der(|der| {
+        write_typed(der, kind, |der| {
+            der.next().write_set_of(|der| value(der.next()))
+        })
+    })
 }
 
 /// A sequence that starts with an identifier of what follows.
@@ -144,5 +203,8 @@ fn write_typed(der: DERWriter<'_>, kind: &[u64], rest: impl FnOnce(&mut DERWrite
 }
 
 fn write_typed_bytes(der: DERWriter<'_>, kind: &[u64], bytes: &[u8]) {
-    write_typed(der, kind, |der| der.next().write_tagged(Tag::context(0), |der| der.write_bytes(bytes)));
+    write_typed(der, kind, |der| {
+        der.next()
+            .write_tagged(Tag::context(0), |der| der.write_bytes(bytes))
+    });
 }

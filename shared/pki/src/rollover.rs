@@ -49,7 +49,10 @@ impl<T> Generations<T> {
     }
 
     fn position_in_use(&self, now: Timestamp) -> usize {
-        self.0.iter().rposition(|generation| generation.window.used_from <= now).unwrap_or(0)
+        self.0
+            .iter()
+            .rposition(|generation| generation.window.used_from <= now)
+            .unwrap_or(0)
     }
 
     /// Calls `mint` for a successor if one is due, and then drops all but the one in use.
@@ -63,17 +66,32 @@ impl<T> Generations<T> {
         // Born in the future means that a clock was wrong, and that nobody accepts it yet.
         let is_valid = |window: &Window| window.born - CLOCK_SKEW <= now && now < window.expires;
         let is_young = |window: &Window| {
-            now.duration_since(window.born) < window.expires.duration_since(window.born).min(lifetime) / 2
+            now.duration_since(window.born)
+                < window.expires.duration_since(window.born).min(lifetime) / 2
         };
-        if self.0.last().is_some_and(|newest| is_valid(&newest.window) && is_young(&newest.window)) {
+        if self
+            .0
+            .last()
+            .is_some_and(|newest| is_valid(&newest.window) && is_young(&newest.window))
+        {
             return Ok(());
         }
-        let in_use = self.in_use(now).map(|generation| generation.window).filter(is_valid);
-        let notice = in_use.map_or(SignedDuration::ZERO, |old| (old.expires.duration_since(now) / 2).min(lifetime / 4));
+        let in_use = self
+            .in_use(now)
+            .map(|generation| generation.window)
+            .filter(is_valid);
+        let notice = in_use.map_or(SignedDuration::ZERO, |old| {
+            (old.expires.duration_since(now) / 2).min(lifetime / 4)
+        });
         let expires = now.checked_add(lifetime).map_err(|_| Error::Validity)?;
-        let window = Window { born: now, used_from: now + notice, expires };
+        let window = Window {
+            born: now,
+            used_from: now + notice,
+            expires,
+        };
         let material = mint(&window)?;
-        self.0.retain(|generation| Some(generation.window) == in_use);
+        self.0
+            .retain(|generation| Some(generation.window) == in_use);
         self.0.push(Generation { window, material });
         Ok(())
     }
@@ -88,19 +106,37 @@ mod tests {
     /// Rolls at `second`, and gives the births of the generation in use and of those trusted.
     fn roll(generations: &mut Generations<i64>, lifetime: u64, second: i64) -> (i64, Vec<i64>) {
         let now = Timestamp::from_second(second).unwrap();
-        generations.roll(Duration::from_secs(lifetime), now, |_| Ok::<_, Error>(second)).unwrap();
+        generations
+            .roll(Duration::from_secs(lifetime), now, |_| {
+                Ok::<_, Error>(second)
+            })
+            .unwrap();
         let in_use = generations.in_use(now).unwrap();
         assert!(in_use.window.born <= now && now < in_use.window.expires);
-        (in_use.material, generations.trusted().map(|generation| generation.material).collect())
+        (
+            in_use.material,
+            generations
+                .trusted()
+                .map(|generation| generation.material)
+                .collect(),
+        )
     }
 
     #[test]
     fn a_successor_is_trusted_before_it_is_used() {
         let mut generations = Generations::default();
-        for (second, in_use, trusted) in
-            [(0, 0, vec![0]), (29, 0, vec![0]), (30, 0, vec![0, 30]), (45, 30, vec![0, 30]), (60, 30, vec![30, 60])]
-        {
-            assert_eq!(roll(&mut generations, 60, second), (in_use, trusted), "at {second}");
+        for (second, in_use, trusted) in [
+            (0, 0, vec![0]),
+            (29, 0, vec![0]),
+            (30, 0, vec![0, 30]),
+            (45, 30, vec![0, 30]),
+            (60, 30, vec![30, 60]),
+        ] {
+            assert_eq!(
+                roll(&mut generations, 60, second),
+                (in_use, trusted),
+                "at {second}"
+            );
         }
     }
 

@@ -31,10 +31,17 @@ pub fn read(data: &Data) -> Result<Vec<Authority>, BadStore> {
     let is_tls = data.contains_key(TLS_KEY) && !is_legacy(data);
     let tls = is_tls.then(|| read_entries(data, TLS_CERTIFICATE, TLS_KEY, data.get(CERTIFICATE)));
     // Beside other pairs, or as the blanks that such a Secret must have, they are just foreign keys.
-    let is_foreign = !prefixes(data).is_empty() || data.get(TLS_KEY).is_some_and(|key| key.trim_ascii().is_empty());
+    let is_foreign = !prefixes(data).is_empty()
+        || data
+            .get(TLS_KEY)
+            .is_some_and(|key| key.trim_ascii().is_empty());
     tls.filter(|read| read.is_ok() || !is_foreign)
         .into_iter()
-        .chain(prefixes(data).into_iter().map(|prefix| read_pair(data, prefix)))
+        .chain(
+            prefixes(data)
+                .into_iter()
+                .map(|prefix| read_pair(data, prefix)),
+        )
         .collect()
 }
 
@@ -53,22 +60,41 @@ pub fn can_drop(data: &Data, authority: &Authority) -> bool {
 /// Rewrites `data` in the current layout, with `added` as one more CA, and without those that are dead.
 ///
 /// Pairs are numbered by expiry and keep their bytes. Keys that are no CA stay as they are.
-pub fn rewrite(data: &Data, added: Option<&Authority>, is_dead: impl Fn(&Authority) -> bool) -> Result<Data, BadStore> {
+pub fn rewrite(
+    data: &Data,
+    added: Option<&Authority>,
+    is_dead: impl Fn(&Authority) -> bool,
+) -> Result<Data, BadStore> {
     let mut rewritten = data.clone();
     let mut pairs = Vec::new();
     for prefix in prefixes(data) {
         let authority = read_pair(data, prefix)?;
-        let mut take = |entry| rewritten.remove(&format!("{prefix}{entry}")).unwrap_or_default();
-        let pair = (authority.certificate().not_after(), take(CERTIFICATE), take(KEY));
+        let mut take = |entry| {
+            rewritten
+                .remove(&format!("{prefix}{entry}"))
+                .unwrap_or_default()
+        };
+        let pair = (
+            authority.certificate().not_after(),
+            take(CERTIFICATE),
+            take(KEY),
+        );
         pairs.extend((!is_dead(&authority)).then_some(pair));
     }
     if let Some(added) = added {
         let (certificate, key) = (added.certificate(), added.key().to_pem());
-        pairs.push((certificate.not_after(), certificate.to_pem().into(), key.expose_secret().into()));
+        pairs.push((
+            certificate.not_after(),
+            certificate.to_pem().into(),
+            key.expose_secret().into(),
+        ));
     }
     pairs.sort_by_key(|(expiry, ..)| *expiry);
-    let is_free =
-        |number: &usize| [CERTIFICATE, KEY].iter().all(|entry| !rewritten.contains_key(&format!("{number}.{entry}")));
+    let is_free = |number: &usize| {
+        [CERTIFICATE, KEY]
+            .iter()
+            .all(|entry| !rewritten.contains_key(&format!("{number}.{entry}")))
+    };
     let numbers: Vec<usize> = (0..).filter(is_free).take(pairs.len()).collect();
     for (number, (_, certificate, key)) in numbers.into_iter().zip(pairs) {
         rewritten.insert(format!("{number}.{CERTIFICATE}"), certificate);
@@ -82,24 +108,51 @@ fn prefixes(data: &Data) -> Vec<&str> {
     if is_legacy(data) {
         return vec![""];
     }
-    data.keys().filter_map(|entry| entry.strip_suffix(CERTIFICATE)).filter(|prefix| prefix.ends_with('.')).collect()
+    data.keys()
+        .filter_map(|entry| entry.strip_suffix(CERTIFICATE))
+        .filter(|prefix| prefix.ends_with('.'))
+        .collect()
 }
 
 fn read_pair(data: &Data, prefix: &str) -> Result<Authority, BadStore> {
-    read_entries(data, &format!("{prefix}{CERTIFICATE}"), &format!("{prefix}{KEY}"), None)
+    read_entries(
+        data,
+        &format!("{prefix}{CERTIFICATE}"),
+        &format!("{prefix}{KEY}"),
+        None,
+    )
 }
 
-fn read_entries(data: &Data, certificate: &str, key: &str, parents: Option<&Vec<u8>>) -> Result<Authority, BadStore> {
-    let missing = |has: &str, lacks: &str| BadStore::HalfAPair { has: has.to_owned(), lacks: lacks.to_owned() };
-    let certificate_pem = data.get(certificate).ok_or_else(|| missing(key, certificate))?;
+fn read_entries(
+    data: &Data,
+    certificate: &str,
+    key: &str,
+    parents: Option<&Vec<u8>>,
+) -> Result<Authority, BadStore> {
+    let missing = |has: &str, lacks: &str| BadStore::HalfAPair {
+        has: has.to_owned(),
+        lacks: lacks.to_owned(),
+    };
+    let certificate_pem = data
+        .get(certificate)
+        .ok_or_else(|| missing(key, certificate))?;
     let key_pem = data.get(key).ok_or_else(|| missing(certificate, key))?;
     let unusable = |entry: &str| {
         let entry = entry.to_owned();
         move |cause| BadStore::Unusable { entry, cause }
     };
-    let mut certificates = Certificate::all_from_pem(certificate_pem).map_err(unusable(certificate))?;
-    certificates.extend(parents.and_then(|pem| Certificate::all_from_pem(pem).ok()).unwrap_or_default());
-    Authority::among(certificates, PrivateKey::from_pem(key_pem).map_err(unusable(key))?).map_err(unusable(certificate))
+    let mut certificates =
+        Certificate::all_from_pem(certificate_pem).map_err(unusable(certificate))?;
+    certificates.extend(
+        parents
+            .and_then(|pem| Certificate::all_from_pem(pem).ok())
+            .unwrap_or_default(),
+    );
+    Authority::among(
+        certificates,
+        PrivateKey::from_pem(key_pem).map_err(unusable(key))?,
+    )
+    .map_err(unusable(certificate))
 }
 
 #[cfg(test)]
@@ -111,34 +164,64 @@ mod tests {
 
     fn authority(hours: i64) -> Authority {
         let now = Timestamp::UNIX_EPOCH;
-        Authority::generate("test", KeyType::P256, now, now + SignedDuration::from_hours(hours)).unwrap()
+        Authority::generate(
+            "test",
+            KeyType::P256,
+            now,
+            now + SignedDuration::from_hours(hours),
+        )
+        .unwrap()
     }
 
     fn pair(prefix: &str, hours: i64) -> Data {
         let stored = rewrite(&Data::new(), Some(&authority(hours)), |_| false).unwrap();
-        stored.into_iter().map(|(entry, value)| (entry.replace("0.", prefix), value)).collect()
+        stored
+            .into_iter()
+            .map(|(entry, value)| (entry.replace("0.", prefix), value))
+            .collect()
     }
 
     fn hours(data: &Data) -> Vec<i64> {
-        read(data).unwrap().iter().map(|ca| ca.certificate().not_after().as_second() / 3600).collect()
+        read(data)
+            .unwrap()
+            .iter()
+            .map(|ca| ca.certificate().not_after().as_second() / 3600)
+            .collect()
     }
 
     #[test]
     fn any_prefix_is_read_and_other_keys_are_ignored() {
         let notes = Data::from([("notes".into(), vec![1]), ("rootca.crt".into(), vec![2])]);
-        assert_eq!(hours(&[pair("b.", 1), pair("a.", 2), notes].into_iter().flatten().collect()), [2, 1]);
+        assert_eq!(
+            hours(
+                &[pair("b.", 1), pair("a.", 2), notes]
+                    .into_iter()
+                    .flatten()
+                    .collect()
+            ),
+            [2, 1]
+        );
     }
 
     #[test]
     fn a_legacy_pair_hides_the_others() {
-        assert_eq!(hours(&[pair("", 1), pair("0.", 2)].into_iter().flatten().collect()), [1]);
+        assert_eq!(
+            hours(&[pair("", 1), pair("0.", 2)].into_iter().flatten().collect()),
+            [1]
+        );
     }
 
     #[test]
     fn a_rewrite_numbers_by_expiry_and_loses_nothing() {
-        let before: Data = pair("", 5).into_iter().chain([("notes".into(), vec![1])]).collect();
+        let before: Data = pair("", 5)
+            .into_iter()
+            .chain([("notes".into(), vec![1])])
+            .collect();
         let after = rewrite(&before, Some(&authority(3)), |_| false).unwrap();
-        assert_eq!(after.keys().collect::<Vec<_>>(), ["0.ca.crt", "0.ca.key", "1.ca.crt", "1.ca.key", "notes"]);
+        assert_eq!(
+            after.keys().collect::<Vec<_>>(),
+            ["0.ca.crt", "0.ca.key", "1.ca.crt", "1.ca.key", "notes"]
+        );
         assert_eq!(hours(&after), [3, 5]);
         assert_eq!(after["1.ca.key"], before["ca.key"]);
     }
@@ -151,16 +234,33 @@ mod tests {
 
     #[test]
     fn dead_pairs_are_dropped_but_a_tls_pair_never_is() {
-        let tls = pair("", 1).into_iter().map(|(entry, value)| (entry.replace("ca.", "tls."), value));
-        let before: Data = [pair("0.", 2), pair("1.", 3)].into_iter().flatten().chain(tls).collect();
+        let tls = pair("", 1)
+            .into_iter()
+            .map(|(entry, value)| (entry.replace("ca.", "tls."), value));
+        let before: Data = [pair("0.", 2), pair("1.", 3)]
+            .into_iter()
+            .flatten()
+            .chain(tls)
+            .collect();
         assert_eq!(hours(&before), [1, 2, 3]);
-        assert_eq!(hours(&rewrite(&before, None, |ca| ca.expiry().as_second() <= 2 * 3600).unwrap()), [1, 3]);
+        assert_eq!(
+            hours(&rewrite(&before, None, |ca| ca.expiry().as_second() <= 2 * 3600).unwrap()),
+            [1, 3]
+        );
     }
 
     #[test]
     fn tls_keys_that_are_no_ca_hide_nothing() {
-        let tls = |key: &[u8]| [(TLS_KEY.to_owned(), key.to_vec()), (TLS_CERTIFICATE.to_owned(), Vec::new())];
-        assert_eq!(hours(&pair("0.", 1).into_iter().chain(tls(b"other")).collect()), [1]);
+        let tls = |key: &[u8]| {
+            [
+                (TLS_KEY.to_owned(), key.to_vec()),
+                (TLS_CERTIFICATE.to_owned(), Vec::new()),
+            ]
+        };
+        assert_eq!(
+            hours(&pair("0.", 1).into_iter().chain(tls(b"other")).collect()),
+            [1]
+        );
         assert!(hours(&tls(b"").into()).is_empty() && read(&tls(b"other").into()).is_err());
     }
 
@@ -175,6 +275,9 @@ mod tests {
         assert_eq!(fault("0.ca.key", None), "it has 0.ca.crt but not 0.ca.key");
         assert!(fault("0.ca.key", Some(vec![0])).starts_with("its key 0.ca.key is unusable"));
         assert!(fault("0.ca.crt", Some(vec![0])).starts_with("its key 0.ca.crt is unusable"));
-        assert!(fault("0.ca.key", pair("0.", 1).remove("0.ca.key")).ends_with("does not belong to the certificate"));
+        assert!(
+            fault("0.ca.key", pair("0.", 1).remove("0.ca.key"))
+                .ends_with("does not belong to the certificate")
+        );
     }
 }

@@ -10,14 +10,21 @@ use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed}
 use secrecy::ExposeSecret;
 
 static CA: LazyLock<Authority> = LazyLock::new(|| {
-    Authority::generate("ca", KeyType::P256, Timestamp::now(), Timestamp::now() + SignedDuration::from_hours(1))
-        .unwrap()
+    Authority::generate(
+        "ca",
+        KeyType::P256,
+        Timestamp::now(),
+        Timestamp::now() + SignedDuration::from_hours(1),
+    )
+    .unwrap()
 });
 
 fn damaged(text: &str, changes: &[(Index, u8)]) -> String {
     let block = pem::parse(text).unwrap();
     let mut bytes = block.contents().to_vec();
-    changes.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
+    changes
+        .iter()
+        .for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
     pem::encode(&pem::Pem::new(block.tag(), bytes))
 }
 

@@ -30,7 +30,10 @@ impl Pages {
     }
 }
 
-async fn page(State(server): State<Server>, Path((kind, name)): Path<(String, String)>) -> Result<String, StatusCode> {
+async fn page(
+    State(server): State<Server>,
+    Path((kind, name)): Path<(String, String)>,
+) -> Result<String, StatusCode> {
     server
         .pages
         .0
@@ -52,9 +55,17 @@ pub async fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub(crate) async fn serve(listener: TcpListener, server: Server) {
-    let tasks: Gauge = server.metrics.add("tasks", "Async tasks that are alive", Gauge::default());
+    let tasks: Gauge = server
+        .metrics
+        .add("tasks", "Async tasks that are alive", Gauge::default());
     let metrics = move |server| {
-        tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks().try_into().unwrap_or(i64::MAX));
+        tasks.set(
+            tokio::runtime::Handle::current()
+                .metrics()
+                .num_alive_tasks()
+                .try_into()
+                .unwrap_or(i64::MAX),
+        );
         metrics(server)
     };
     let routes = Router::new()
@@ -69,7 +80,11 @@ pub(crate) async fn serve(listener: TcpListener, server: Server) {
 }
 
 async fn ready(State(server): State<Server>) -> (StatusCode, String) {
-    let pending = if server.stop.is_cancelled() { vec!["stopping".to_owned()] } else { server.readiness.pending() };
+    let pending = if server.stop.is_cancelled() {
+        vec!["stopping".to_owned()]
+    } else {
+        server.readiness.pending()
+    };
     if pending.is_empty() {
         (StatusCode::OK, "ok\n".to_owned())
     } else {
@@ -78,6 +93,13 @@ async fn ready(State(server): State<Server>) -> (StatusCode, String) {
 }
 
 async fn metrics(State(server): State<Server>) -> impl IntoResponse {
-    let content_type = [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")];
-    server.metrics.encode().map(|text| (content_type, text)).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+    let content_type = [(
+        header::CONTENT_TYPE,
+        "application/openmetrics-text; version=1.0.0; charset=utf-8",
+    )];
+    server
+        .metrics
+        .encode()
+        .map(|text| (content_type, text))
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }

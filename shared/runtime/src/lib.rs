@@ -79,7 +79,9 @@ pub fn run(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Result
 
 fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
     // A thread for each core of a large node would cost memory, and have nothing to do.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+    let threads = std::thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(8);
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(threads)
         .enable_all()
@@ -87,17 +89,28 @@ fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
         .context("cannot start threads")
 }
 
-async fn live(flags: ServerFlags, serve: impl AsyncFnOnce(Server) -> anyhow::Result<()>) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+async fn live(
+    flags: ServerFlags,
+    serve: impl AsyncFnOnce(Server) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let mut signalled = async || {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
     };
-    let server = Server { namespace: flags.namespace, ..Server::default() };
+    let server = Server {
+        namespace: flags.namespace,
+        ..Server::default()
+    };
     let address = flags.admin_address;
-    let listener = listen(address).await.with_context(|| format!("cannot listen on {address}: set --admin-address"))?;
+    let listener = listen(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}: set --admin-address"))?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), admin = %listener.local_addr()?, "starting");
     tokio::spawn(admin::serve(listener, server.clone()));
 

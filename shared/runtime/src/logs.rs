@@ -3,12 +3,19 @@ use std::io::{self, IsTerminal};
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing::Level;
-use tracing_subscriber::{Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt,
+};
 
 #[derive(Clone, Debug, clap::Args)]
 pub(crate) struct LogFlags {
     /// How log lines are written
-    #[arg(long, env = "KEYRAIL_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    #[arg(
+        long,
+        env = "KEYRAIL_LOG_FORMAT",
+        default_value = "text",
+        ignore_case = true
+    )]
     log_format: Format,
 
     /// One of error, warn, info, debug and trace
@@ -27,22 +34,52 @@ enum Format {
 }
 
 /// Libraries that see requests and responses, and may print them when they are chatty.
-const TRANSPORTS: [&str; 10] =
-    ["async_nats", "axum", "h2", "hyper", "kube_runtime", "loona_hpack", "rustls", "tokio_rustls", "tonic", "tower"];
+const TRANSPORTS: [&str; 10] = [
+    "async_nats",
+    "axum",
+    "h2",
+    "hyper",
+    "kube_runtime",
+    "loona_hpack",
+    "rustls",
+    "tokio_rustls",
+    "tonic",
+    "tower",
+];
 
 impl LogFlags {
     /// Logs work even if this fails.
     pub(crate) fn install(&self) -> anyhow::Result<Option<SdkTracerProvider>> {
-        let lines = fmt::layer().with_writer(io::stderr).with_ansi(io::stderr().is_terminal());
+        let lines = fmt::layer()
+            .with_writer(io::stderr)
+            .with_ansi(io::stderr().is_terminal());
         let lines = match self.log_format {
             Format::Text => lines.boxed(),
-            Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+            Format::Json => lines
+                .json()
+                .flatten_event(true)
+                .with_span_list(false)
+                .boxed(),
         };
-        let exporter = self.otlp_endpoint.as_deref().map(crate::traces::exporter).transpose();
-        let tracer = exporter.iter().flatten().next().map(|exporter| exporter.tracer("keyrail"));
-        let spans =
-            tracer.map(|tracer| tracing_opentelemetry::layer().with_tracer(tracer).with_filter(filter(Level::INFO)));
-        tracing_subscriber::registry().with(lines.with_filter(filter(self.log_level))).with(spans).init();
+        let exporter = self
+            .otlp_endpoint
+            .as_deref()
+            .map(crate::traces::exporter)
+            .transpose();
+        let tracer = exporter
+            .iter()
+            .flatten()
+            .next()
+            .map(|exporter| exporter.tracer("keyrail"));
+        let spans = tracer.map(|tracer| {
+            tracing_opentelemetry::layer()
+                .with_tracer(tracer)
+                .with_filter(filter(Level::INFO))
+        });
+        tracing_subscriber::registry()
+            .with(lines.with_filter(filter(self.log_level)))
+            .with(spans)
+            .init();
         exporter
     }
 }

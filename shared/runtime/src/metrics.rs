@@ -16,7 +16,11 @@ pub struct Metrics(Arc<Mutex<Registry>>);
 impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("keyrail");
-        registry.register("build", "The running release", Info::new([("version", env!("CARGO_PKG_VERSION"))]));
+        registry.register(
+            "build",
+            "The running release",
+            Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+        );
         Self(Arc::new(Mutex::new(registry)))
     }
 }

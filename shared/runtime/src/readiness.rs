@@ -20,8 +20,14 @@ impl Readiness {
 
     pub(crate) fn pending(&self) -> Vec<String> {
         let checks = self.0.lock();
-        let lines = checks.iter().filter_map(|check| Some(format!("{}: {}", check.0.name, check.cause()?)));
-        if checks.is_empty() { vec![STARTING.to_owned()] } else { lines.collect() }
+        let lines = checks
+            .iter()
+            .filter_map(|check| Some(format!("{}: {}", check.0.name, check.cause()?)));
+        if checks.is_empty() {
+            vec![STARTING.to_owned()]
+        } else {
+            lines.collect()
+        }
     }
 }
 
@@ -39,7 +45,10 @@ struct State {
 impl Check {
     /// A check that readiness does not depend on.
     pub fn detached(name: impl Into<String>) -> Self {
-        Self(Arc::new(State { name: name.into(), cause: Mutex::new(Some(STARTING.to_owned())) }))
+        Self(Arc::new(State {
+            name: name.into(),
+            cause: Mutex::new(Some(STARTING.to_owned())),
+        }))
     }
 
     pub fn pass(&self) {

@@ -30,17 +30,33 @@ pub fn position_of(span: &Span) -> Option<Position> {
 /// Makes `span`, which has not been entered yet, the child of one in another process.
 pub fn continue_from(span: &Span, parent: Position) {
     let flags = TraceFlags::default().with_sampled(parent.is_sampled);
-    let parent =
-        SpanContext::new(TraceId::from(parent.trace), SpanId::from(parent.span), flags, true, TraceState::default());
+    let parent = SpanContext::new(
+        TraceId::from(parent.trace),
+        SpanId::from(parent.span),
+        flags,
+        true,
+        TraceState::default(),
+    );
     // It fails only when nothing is recorded.
     let _ = span.set_parent(Context::new().with_remote_span_context(parent));
 }
 
 /// Call this inside the runtime, which the exporter's connection runs on.
 pub(crate) fn exporter(endpoint: &str) -> anyhow::Result<SdkTracerProvider> {
-    let exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint.trim()).build();
-    let exporter = exporter.context("cannot export traces: write --otlp-endpoint as http://HOST:4317")?;
-    let program = std::env::current_exe().ok().and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
-    let resource = Resource::builder().with_service_name(format!("keyrail-{}", program.unwrap_or_default())).build();
-    Ok(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build())
+    let exporter = SpanExporter::builder()
+        .with_tonic()
+        .with_endpoint(endpoint.trim())
+        .build();
+    let exporter =
+        exporter.context("cannot export traces: write --otlp-endpoint as http://HOST:4317")?;
+    let program = std::env::current_exe()
+        .ok()
+        .and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
+    let resource = Resource::builder()
+        .with_service_name(format!("keyrail-{}", program.unwrap_or_default()))
+        .build();
+    Ok(SdkTracerProvider::builder()
+        .with_batch_exporter(exporter)
+        .with_resource(resource)
+        .build())
 }

@@ -79,25 +79,42 @@ impl Whereabouts<'_> {
     }
 
     fn addresses_of(&self, scope: &Scope) -> Vec<Address> {
-        let service = |name: &str| Address::Dns(format!("{name}.{}.svc.{}", self.pod.namespace, self.domain));
+        let service =
+            |name: &str| Address::Dns(format!("{name}.{}.svc.{}", self.pod.namespace, self.domain));
         let with_ips = |names: Vec<Address>, ips: &[IpAddr]| {
-            names.into_iter().chain(ips.iter().copied().map(Address::Ip)).collect()
+            names
+                .into_iter()
+                .chain(ips.iter().copied().map(Address::Ip))
+                .collect()
         };
         match scope {
             Scope::Node => with_ips(vec![Address::Dns(self.node.to_string())], self.node_ips),
             Scope::Pod => {
-                let names = self.subdomain.map(|sub| vec![service(sub), service(&format!("{}.{sub}", self.pod.name))]);
+                let names = self
+                    .subdomain
+                    .map(|sub| vec![service(sub), service(&format!("{}.{sub}", self.pod.name))]);
                 with_ips(names.unwrap_or_default(), self.pod_ips)
             }
             Scope::Service(name) => vec![service(name)],
-            Scope::ListenerVolume(volume) => self.listeners.get(volume).cloned().unwrap_or_default(),
+            Scope::ListenerVolume(volume) => {
+                self.listeners.get(volume).cloned().unwrap_or_default()
+            }
         }
     }
 
     /// The `DC` attributes of a subject, for `domain-components-in-subject-dn`.
     pub fn domain_components(&self) -> Vec<String> {
-        let own = [Some(self.pod.name.as_str()), self.subdomain, Some(self.pod.namespace.as_str()), Some("svc")];
-        own.into_iter().flatten().chain(self.domain.0.as_str().split('.')).map(str::to_owned).collect()
+        let own = [
+            Some(self.pod.name.as_str()),
+            self.subdomain,
+            Some(self.pod.namespace.as_str()),
+            Some("svc"),
+        ];
+        own.into_iter()
+            .flatten()
+            .chain(self.domain.0.as_str().split('.'))
+            .map(str::to_owned)
+            .collect()
     }
 }
 
@@ -109,7 +126,10 @@ mod tests {
     use crate::scope;
 
     fn with_web_0<T>(subdomain: Option<&str>, look: impl FnOnce(Whereabouts<'_>) -> T) -> T {
-        let listener = vec![Address::host_name("lb.example.com.").unwrap(), Address::Ip([192, 0, 2, 1].into())];
+        let listener = vec![
+            Address::host_name("lb.example.com.").unwrap(),
+            Address::Ip([192, 0, 2, 1].into()),
+        ];
         look(Whereabouts {
             pod: &PodId {
                 namespace: "demo".parse().unwrap(),
@@ -130,12 +150,30 @@ mod tests {
         for (scopes, subdomain, expected) in [
             ("node", None, "node1 10.88.0.1 fd00::1"),
             ("pod", None, ""),
-            ("pod", Some("web"), "web.demo.svc.cluster.local web-0.web.demo.svc.cluster.local"),
-            ("service=*.Hl,service=b", None, "*.Hl.demo.svc.cluster.local b.demo.svc.cluster.local"),
-            ("listener-volume=in,node", None, "lb.example.com 192.0.2.1 node1 10.88.0.1 fd00::1"),
-            ("service=web,pod", Some("web"), "web.demo.svc.cluster.local web-0.web.demo.svc.cluster.local"),
+            (
+                "pod",
+                Some("web"),
+                "web.demo.svc.cluster.local web-0.web.demo.svc.cluster.local",
+            ),
+            (
+                "service=*.Hl,service=b",
+                None,
+                "*.Hl.demo.svc.cluster.local b.demo.svc.cluster.local",
+            ),
+            (
+                "listener-volume=in,node",
+                None,
+                "lb.example.com 192.0.2.1 node1 10.88.0.1 fd00::1",
+            ),
+            (
+                "service=web,pod",
+                Some("web"),
+                "web.demo.svc.cluster.local web-0.web.demo.svc.cluster.local",
+            ),
         ] {
-            let addresses = with_web_0(subdomain, |pod| pod.addresses(&scope::parse(scopes).unwrap()));
+            let addresses = with_web_0(subdomain, |pod| {
+                pod.addresses(&scope::parse(scopes).unwrap())
+            });
             let text = addresses.into_iter().map(|address| match address {
                 Address::Dns(name) | Address::Uri(name) => name,
                 Address::Ip(ip) => ip.to_string(),
@@ -147,8 +185,14 @@ mod tests {
     #[test]
     fn domain_components_run_from_the_pod_to_the_domain() {
         let components = |subdomain| with_web_0(subdomain, |pod| pod.domain_components());
-        assert_eq!(components(Some("web")), ["web-0", "web", "demo", "svc", "cluster", "local"]);
-        assert_eq!(components(None), ["web-0", "demo", "svc", "cluster", "local"]);
+        assert_eq!(
+            components(Some("web")),
+            ["web-0", "web", "demo", "svc", "cluster", "local"]
+        );
+        assert_eq!(
+            components(None),
+            ["web-0", "demo", "svc", "cluster", "local"]
+        );
     }
 
     #[test]

@@ -8,12 +8,19 @@ pub const MINUTE: Duration = Duration::from_secs(60);
 pub const HOUR: Duration = Duration::from_secs(60 * 60);
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-const UNITS: [(&str, Duration); 5] =
-    [("d", DAY), ("h", HOUR), ("m", MINUTE), ("s", Duration::from_secs(1)), ("ms", Duration::from_millis(1))];
+const UNITS: [(&str, Duration); 5] = [
+    ("d", DAY),
+    ("h", HOUR),
+    ("m", MINUTE),
+    ("s", Duration::from_secs(1)),
+    ("ms", Duration::from_millis(1)),
+];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadDuration {
-    #[error("write numbers with the units d, h, m, s or ms, largest first, such as `1d` or `1h30m`")]
+    #[error(
+        "write numbers with the units d, h, m, s or ms, largest first, such as `1d` or `1h30m`"
+    )]
     Malformed,
     #[error("`M` could mean minutes or months: write `m` for minutes, or count days with `d`")]
     MinutesOrMonths,
@@ -34,9 +41,13 @@ pub fn parse(text: &str) -> Result<Duration, BadDuration> {
         if unit == "M" && units_left.len() == UNITS.len() {
             return Err(BadDuration::MinutesOrMonths);
         }
-        let position = units_left.iter().position(|(name, _)| name.eq_ignore_ascii_case(unit));
+        let position = units_left
+            .iter()
+            .position(|(name, _)| name.eq_ignore_ascii_case(unit));
         let position = position.ok_or(BadDuration::Malformed)?;
-        millis = millis.checked_add(scale(number, units_left[position].1)?).ok_or(BadDuration::TooLong)?;
+        millis = millis
+            .checked_add(scale(number, units_left[position].1)?)
+            .ok_or(BadDuration::TooLong)?;
         units_left = &units_left[position + 1..];
         rest = after.trim_start();
         if rest.is_empty() {
@@ -47,7 +58,9 @@ pub fn parse(text: &str) -> Result<Duration, BadDuration> {
 
 /// Reads the lifetime of Keyrail's own credentials, which must leave time to hand out their successors.
 pub fn parse_internal_lifetime(text: &str) -> Result<Duration, BadDuration> {
-    Some(parse(text)?).filter(|lifetime| (MINUTE..=DAY * 3650).contains(lifetime)).ok_or(BadDuration::NoLifetime)
+    Some(parse(text)?)
+        .filter(|lifetime| (MINUTE..=DAY * 3650).contains(lifetime))
+        .ok_or(BadDuration::NoLifetime)
 }
 
 fn split_while(text: &str, belongs: impl Fn(char) -> bool) -> (&str, &str) {
@@ -60,9 +73,12 @@ fn scale(number: &str, unit: Duration) -> Result<u64, BadDuration> {
     if whole.is_empty() || fraction.is_empty() {
         return Err(BadDuration::Malformed);
     }
-    let fraction: f64 = format!("0.{fraction}").parse().map_err(|_| BadDuration::Malformed)?;
+    let fraction: f64 = format!("0.{fraction}")
+        .parse()
+        .map_err(|_| BadDuration::Malformed)?;
     let whole: u64 = whole.parse().map_err(|_| BadDuration::TooLong)?;
-    let millis = u128::from(whole) * unit.as_millis() + (fraction * unit.as_millis() as f64).round() as u128;
+    let millis =
+        u128::from(whole) * unit.as_millis() + (fraction * unit.as_millis() as f64).round() as u128;
     millis.try_into().map_err(|_| BadDuration::TooLong)
 }
 
@@ -113,7 +129,9 @@ mod tests {
 
     #[test]
     fn nonsense_and_ambiguity_are_refused() {
-        for text in ["", "12", "h", "-1h", "1w", "1y", "1m1h", "1h1h", "1.h", ".5h", "1.2.3h", "1,5h", "١h"] {
+        for text in [
+            "", "12", "h", "-1h", "1w", "1y", "1m1h", "1h1h", "1.h", ".5h", "1.2.3h", "1,5h", "١h",
+        ] {
             assert_eq!(parse(text), Err(BadDuration::Malformed), "{text:?}");
         }
         assert_eq!(parse("3M"), Err(BadDuration::MinutesOrMonths));

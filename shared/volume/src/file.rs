@@ -19,11 +19,18 @@ pub struct File {
 
 impl File {
     pub fn new(name: &FileName, bytes: impl Into<Vec<u8>>) -> Self {
-        Self { name: name.clone(), bytes: Zeroizing::new(bytes.into()), is_key: false }
+        Self {
+            name: name.clone(),
+            bytes: Zeroizing::new(bytes.into()),
+            is_key: false,
+        }
     }
 
     pub fn key(name: &FileName, bytes: impl Into<Vec<u8>>) -> Self {
-        Self { is_key: true, ..Self::new(name, bytes) }
+        Self {
+            is_key: true,
+            ..Self::new(name, bytes)
+        }
     }
 }
 
@@ -39,5 +46,8 @@ fn to_base64<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Err
 
 fn from_base64<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Zeroizing<Vec<u8>>, D::Error> {
     let text = Zeroizing::new(String::deserialize(deserializer)?);
-    BASE64_STANDARD.decode(&text).map(Zeroizing::new).map_err(|_| D::Error::custom("a file is not base64"))
+    BASE64_STANDARD
+        .decode(&text)
+        .map(Zeroizing::new)
+        .map_err(|_| D::Error::custom("a file is not base64"))
 }

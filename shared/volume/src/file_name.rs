@@ -18,7 +18,9 @@ pub enum BadFileName {
     NoFile,
     #[error("it starts with `/`: write a path relative to the volume")]
     Absolute,
-    #[error("a part of it starts with `..`: write a path inside the volume, such as `certs/server.pem`")]
+    #[error(
+        "a part of it starts with `..`: write a path inside the volume, such as `certs/server.pem`"
+    )]
     Dots,
     #[error("it holds a control character: remove it")]
     Control,
@@ -52,7 +54,10 @@ impl FromStr for FileName {
 
     fn from_str(text: &str) -> Result<Self, BadFileName> {
         let text = crate::options::trim(text);
-        let parts: Vec<&str> = text.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        let parts: Vec<&str> = text
+            .split('/')
+            .filter(|part| !matches!(*part, "" | "."))
+            .collect();
         if text.starts_with('/') {
             Err(BadFileName::Absolute)
         } else if parts.iter().any(|part| part.starts_with("..")) {
@@ -105,7 +110,11 @@ mod tests {
             ("a\0b", Err(BadFileName::Control)),
             (&"a".repeat(256), Err(BadFileName::TooLong)),
         ] {
-            assert_eq!(text.parse::<FileName>(), result.map(FileName::known), "{text:?}");
+            assert_eq!(
+                text.parse::<FileName>(),
+                result.map(FileName::known),
+                "{text:?}"
+            );
         }
     }
 

@@ -12,7 +12,8 @@ pub const CA_NAME: &str = "secrets.stackable.tech/format.tls-pem.ca-name";
 pub const LIFETIME: &str = "secrets.stackable.tech/backend.autotls.cert.lifetime";
 pub const RESTART_BUFFER: &str = "secrets.stackable.tech/backend.autotls.cert.restart-buffer";
 pub const JITTER: &str = "secrets.stackable.tech/backend.autotls.cert.jitter-factor";
-pub const DOMAIN_COMPONENTS: &str = "secrets.stackable.tech/backend.autotls.cert.domain-components-in-subject-dn";
+pub const DOMAIN_COMPONENTS: &str =
+    "secrets.stackable.tech/backend.autotls.cert.domain-components-in-subject-dn";
 pub const KEYSTORE_NAME: &str = "secrets.stackable.tech/format.tls-pkcs12.keystore-name";
 pub const TRUSTSTORE_NAME: &str = "secrets.stackable.tech/format.tls-pkcs12.truststore-name";
 pub const PASSWORD: &str = "secrets.stackable.tech/format.compatibility.tls-pkcs12.password";
@@ -57,8 +58,14 @@ const PREFIXES: [&str; 2] = ["secrets.stackable.tech/", "keyrail.dev/"];
 
 /// Whether `key` is one of our options, or was meant to be. Claims carry other annotations too.
 pub fn is_meant_for_us(key: &str) -> bool {
-    let prefix = key.split_inclusive('/').next().unwrap_or(key).to_ascii_lowercase();
-    PREFIXES.iter().any(|ours| strsim::damerau_levenshtein(&prefix, ours) <= 2)
+    let prefix = key
+        .split_inclusive('/')
+        .next()
+        .unwrap_or(key)
+        .to_ascii_lowercase();
+    PREFIXES
+        .iter()
+        .any(|ours| strsim::damerau_levenshtein(&prefix, ours) <= 2)
 }
 
 /// The warning for a key that is not an option. It leaves out the value, which may be a password.
@@ -68,11 +75,25 @@ pub(crate) fn misspelling(key: &str) -> Option<Notice> {
     }
     let lower = key.to_ascii_lowercase();
     let last_word = lower.rsplit(['/', '.']).next().unwrap_or_default();
-    let nearest = KNOWN.iter().map(|known| (strsim::damerau_levenshtein(&lower, known), known)).min();
-    let meant = nearest.filter(|(distance, _)| *distance <= 4).map(|(_, known)| known);
-    let meant = meant.or_else(|| KNOWN.iter().find(|known| known.rsplit(['/', '.']).next() == Some(last_word)));
-    let fix = meant.map_or("Remove it or correct it.".to_owned(), |meant| format!("Did you mean {meant}?"));
-    Some(Notice::new("UnknownOption", format_args!("{key:?} is not a volume option, and is ignored. {fix}")))
+    let nearest = KNOWN
+        .iter()
+        .map(|known| (strsim::damerau_levenshtein(&lower, known), known))
+        .min();
+    let meant = nearest
+        .filter(|(distance, _)| *distance <= 4)
+        .map(|(_, known)| known);
+    let meant = meant.or_else(|| {
+        KNOWN
+            .iter()
+            .find(|known| known.rsplit(['/', '.']).next() == Some(last_word))
+    });
+    let fix = meant.map_or("Remove it or correct it.".to_owned(), |meant| {
+        format!("Did you mean {meant}?")
+    });
+    Some(Notice::new(
+        "UnknownOption",
+        format_args!("{key:?} is not a volume option, and is ignored. {fix}"),
+    ))
 }
 
 #[cfg(test)]
@@ -89,13 +110,23 @@ mod tests {
             ("keyrail.dev/renewl", RENEWAL),
         ] {
             assert!(is_meant_for_us(key), "{key}");
-            assert!(misspelling(key).unwrap().message.ends_with(&format!("Did you mean {meant}?")), "{key}");
+            assert!(
+                misspelling(key)
+                    .unwrap()
+                    .message
+                    .ends_with(&format!("Did you mean {meant}?")),
+                "{key}"
+            );
         }
     }
 
     #[test]
     fn other_tools_keys_are_not_ours() {
-        for key in ["listeners.stackable.tech/listener-class", "volume.kubernetes.io/storage-provisioner", "team"] {
+        for key in [
+            "listeners.stackable.tech/listener-class",
+            "volume.kubernetes.io/storage-provisioner",
+            "team",
+        ] {
             assert!(!is_meant_for_us(key), "{key}");
         }
     }

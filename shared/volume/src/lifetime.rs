@@ -32,7 +32,10 @@ impl FromStr for Jitter {
     type Err = BadJitter;
 
     fn from_str(text: &str) -> Result<Self, BadJitter> {
-        let share = trim(text).parse().ok().filter(|share| (0.0..1.0).contains(share));
+        let share = trim(text)
+            .parse()
+            .ok()
+            .filter(|share| (0.0..1.0).contains(share));
         share.map(|share: f64| Self(share.abs())).ok_or(BadJitter)
     }
 }
@@ -66,7 +69,10 @@ impl Lifetime {
     pub fn renew_after(&self, renewal: Renewal) -> Duration {
         match renewal {
             Renewal::InPlace => self.valid_for * 2 / 3,
-            Renewal::Restart => self.valid_for - ((self.valid_for - self.restart_after) / 3).max(self.valid_for / 50),
+            Renewal::Restart => {
+                self.valid_for
+                    - ((self.valid_for - self.restart_after) / 3).max(self.valid_for / 50)
+            }
         }
     }
 }
@@ -80,24 +86,56 @@ impl Wishes {
     pub fn grant(&self, cap: &Cap, chance: f64) -> Result<Lifetime, BadOption> {
         let wanted = self.wanted();
         if wanted < SHORTEST_LIFETIME {
-            return Err(BadOption::value(keys::LIFETIME, Spelled(wanted), "ask for at least 1s"));
+            return Err(BadOption::value(
+                keys::LIFETIME,
+                Spelled(wanted),
+                "ask for at least 1s",
+            ));
         }
         let granted = wanted.min(cap.longest);
         let buffer = self.restart_buffer.unwrap_or_default();
         if buffer >= granted && !buffer.is_zero() {
-            let limit = if granted < wanted { cap.set_by.as_str() } else { keys::LIFETIME };
-            let fix = format!("make it shorter than the lifetime, which is {} by {limit}", Spelled(granted));
+            let limit = if granted < wanted {
+                cap.set_by.as_str()
+            } else {
+                keys::LIFETIME
+            };
+            let fix = format!(
+                "make it shorter than the lifetime, which is {} by {limit}",
+                Spelled(granted)
+            );
             return Err(BadOption::value(keys::RESTART_BUFFER, Spelled(buffer), fix));
         }
         // Chance alone must never put the restart in the past.
-        let room = if buffer.is_zero() { granted.saturating_sub(SHORTEST_LIFETIME) } else { (granted - buffer) / 2 };
-        let valid_for = granted - granted.mul_f64(self.jitter.0).min(room).mul_f64(chance.clamp(0.0, 1.0)).min(room);
-        let buffer = self.restart_buffer.unwrap_or(DEFAULT_RESTART_BUFFER.min(valid_for / 2));
+        let room = if buffer.is_zero() {
+            granted.saturating_sub(SHORTEST_LIFETIME)
+        } else {
+            (granted - buffer) / 2
+        };
+        let valid_for = granted
+            - granted
+                .mul_f64(self.jitter.0)
+                .min(room)
+                .mul_f64(chance.clamp(0.0, 1.0))
+                .min(room);
+        let buffer = self
+            .restart_buffer
+            .unwrap_or(DEFAULT_RESTART_BUFFER.min(valid_for / 2));
         let cut = self.lifetime.filter(|_| granted < wanted).map(|wanted| {
             let (key, wanted, granted) = (keys::LIFETIME, Spelled(wanted), Spelled(granted));
-            Notice::new("LifetimeCut", format_args!("option {key} is {wanted}, cut to {granted} by {}", cap.set_by))
+            Notice::new(
+                "LifetimeCut",
+                format_args!(
+                    "option {key} is {wanted}, cut to {granted} by {}",
+                    cap.set_by
+                ),
+            )
         });
-        Ok(Lifetime { valid_for, restart_after: valid_for - buffer, cut })
+        Ok(Lifetime {
+            valid_for,
+            restart_after: valid_for - buffer,
+            cut,
+        })
     }
 }
 
@@ -109,13 +147,25 @@ mod tests {
     use crate::duration::parse;
 
     fn cap(longest: Duration) -> Cap {
-        Cap { longest, set_by: "the class".into() }
+        Cap {
+            longest,
+            set_by: "the class".into(),
+        }
     }
 
-    fn grant(lifetime: &str, buffer: &str, jitter: &str, chance: f64) -> Result<Lifetime, BadOption> {
+    fn grant(
+        lifetime: &str,
+        buffer: &str,
+        jitter: &str,
+        chance: f64,
+    ) -> Result<Lifetime, BadOption> {
         let jitter = jitter.parse().unwrap_or_default();
-        Wishes { lifetime: parse(lifetime).ok(), restart_buffer: parse(buffer).ok(), jitter }
-            .grant(&cap(DAY * 15), chance)
+        Wishes {
+            lifetime: parse(lifetime).ok(),
+            restart_buffer: parse(buffer).ok(),
+            jitter,
+        }
+        .grant(&cap(DAY * 15), chance)
     }
 
     #[test]
@@ -130,21 +180,43 @@ mod tests {
             ("90d", "", "0", 0.0, "15d", "14d18h"),
         ] {
             let granted = grant(lifetime, buffer, jitter, chance).unwrap();
-            let spelled = [granted.valid_for, granted.restart_after].map(|time| Spelled(time).to_string());
-            assert_eq!(spelled, [valid_for, restart_after], "{lifetime} {buffer} {jitter} {chance}");
+            let spelled =
+                [granted.valid_for, granted.restart_after].map(|time| Spelled(time).to_string());
+            assert_eq!(
+                spelled,
+                [valid_for, restart_after],
+                "{lifetime} {buffer} {jitter} {chance}"
+            );
         }
     }
 
     #[test]
     fn only_a_lifetime_that_was_spelt_out_is_reported_as_cut() {
-        assert!(grant("90d", "", "", 0.0).unwrap().cut.unwrap().message.ends_with("is 90d, cut to 15d by the class"));
+        assert!(
+            grant("90d", "", "", 0.0)
+                .unwrap()
+                .cut
+                .unwrap()
+                .message
+                .ends_with("is 90d, cut to 15d by the class")
+        );
         assert_eq!(Wishes::default().grant(&cap(HOUR), 0.0).unwrap().cut, None);
     }
 
     #[test]
     fn impossible_wishes_name_their_option() {
-        assert!(grant("1h", "2h", "", 0.0).unwrap_err().to_string().contains(keys::RESTART_BUFFER));
-        assert!(grant("0s", "", "", 0.0).unwrap_err().to_string().contains(keys::LIFETIME));
+        assert!(
+            grant("1h", "2h", "", 0.0)
+                .unwrap_err()
+                .to_string()
+                .contains(keys::RESTART_BUFFER)
+        );
+        assert!(
+            grant("0s", "", "", 0.0)
+                .unwrap_err()
+                .to_string()
+                .contains(keys::LIFETIME)
+        );
     }
 
     proptest! {

@@ -13,7 +13,10 @@ pub struct Notice {
 
 impl Notice {
     pub fn new(reason: &'static str, message: impl fmt::Display) -> Self {
-        Self { reason: reason.to_owned(), message: message.to_string() }
+        Self {
+            reason: reason.to_owned(),
+            message: message.to_string(),
+        }
     }
 }
 

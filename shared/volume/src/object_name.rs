@@ -99,7 +99,9 @@ mod tests {
 
     #[test]
     fn text_that_means_something_in_a_path_selector_or_subject_is_refused() {
-        for text in ["", "..", "a/b", "a?b", "a,b=c", "a b", "*", ">", "a\r\nPUB", "é"] {
+        for text in [
+            "", "..", "a/b", "a?b", "a,b=c", "a b", "*", ">", "a\r\nPUB", "é",
+        ] {
             assert_eq!(text.parse::<ObjectName>(), Err(BadName::Name), "{text:?}");
             assert_eq!(text.parse::<Uid>(), Err(BadName::Uid), "{text:?}");
         }

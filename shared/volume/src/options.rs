@@ -28,8 +28,14 @@ pub struct RawOptions(BTreeMap<String, String>);
 
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for RawOptions {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
-        let entries = entries.into_iter().map(|(key, value)| (key.into(), value.into()));
-        Self(entries.filter(|(key, _)| keys::is_meant_for_us(key) && key != keys::CLAIM_NAME).collect())
+        let entries = entries
+            .into_iter()
+            .map(|(key, value)| (key.into(), value.into()));
+        Self(
+            entries
+                .filter(|(key, _)| keys::is_meant_for_us(key) && key != keys::CLAIM_NAME)
+                .collect(),
+        )
     }
 }
 
@@ -82,16 +88,27 @@ pub struct Options {
 /// One option that cannot be used, with its value and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadOption {
-    #[error("option {} is missing: set it to the name of a SecretClass, such as `tls`", keys::CLASS)]
+    #[error(
+        "option {} is missing: set it to the name of a SecretClass, such as `tls`",
+        keys::CLASS
+    )]
     NoClass,
     #[error("option {key} is {value:?}: {fix}")]
-    Value { key: &'static str, value: String, fix: String },
+    Value {
+        key: &'static str,
+        value: String,
+        fix: String,
+    },
 }
 
 impl BadOption {
     pub fn value(key: &'static str, value: impl fmt::Display, fix: impl fmt::Display) -> Self {
         // The fix comes last, and must still fit in an Event.
-        Self::Value { key, value: value.to_string().chars().take(200).collect(), fix: fix.to_string() }
+        Self::Value {
+            key,
+            value: value.to_string().chars().take(200).collect(),
+            fix: fix.to_string(),
+        }
     }
 }
 
@@ -114,7 +131,10 @@ impl From<BadOptions> for Notice {
 
 impl Options {
     pub fn parse(raw: &RawOptions) -> Result<Self, BadOptions> {
-        let mut reader = Reader { raw, faults: Vec::new() };
+        let mut reader = Reader {
+            raw,
+            faults: Vec::new(),
+        };
         if !raw.0.contains_key(keys::CLASS) {
             reader.faults.push(BadOption::NoClass);
         }
@@ -124,16 +144,30 @@ impl Options {
         let lifetime = Wishes {
             lifetime: reader.read(keys::LIFETIME, duration::parse),
             restart_buffer: reader.read(keys::RESTART_BUFFER, duration::parse),
-            jitter: reader.read(keys::JITTER, str::parse::<Jitter>).unwrap_or_default(),
+            jitter: reader
+                .read(keys::JITTER, str::parse::<Jitter>)
+                .unwrap_or_default(),
         };
-        let (domain_components, spiffe) = (reader.flag(keys::DOMAIN_COMPONENTS), reader.flag(keys::SPIFFE));
-        let renewal = reader.choose(keys::RENEWAL, &[("restart", Renewal::Restart), ("in-place", Renewal::InPlace)]);
+        let (domain_components, spiffe) = (
+            reader.flag(keys::DOMAIN_COMPONENTS),
+            reader.flag(keys::SPIFFE),
+        );
+        let renewal = reader.choose(
+            keys::RENEWAL,
+            &[
+                ("restart", Renewal::Restart),
+                ("in-place", Renewal::InPlace),
+            ],
+        );
         let dns_names = reader.list(keys::DNS_NAMES, dns_name).unwrap_or_default();
         let cert_manager_lifetime = reader.read(keys::CERT_MANAGER_LIFETIME, duration::parse);
-        let kerberos_services =
-            reader.list(keys::KERBEROS_SERVICES, kerberos_service).filter(|names| !names.is_empty());
+        let kerberos_services = reader
+            .list(keys::KERBEROS_SERVICES, kerberos_service)
+            .filter(|names| !names.is_empty());
         let kerberos_services = kerberos_services.unwrap_or_else(|| vec!["HTTP".to_owned()]);
-        let Some(class) = class.filter(|_| reader.faults.is_empty()) else { return Err(BadOptions(reader.faults)) };
+        let Some(class) = class.filter(|_| reader.faults.is_empty()) else {
+            return Err(BadOptions(reader.faults));
+        };
         Ok(Self {
             class,
             scopes,
@@ -160,25 +194,44 @@ impl Options {
 impl Renewal {
     /// For a volume that does not choose, of a class that does not either.
     pub fn by_default(is_inline: bool) -> Self {
-        if is_inline { Self::InPlace } else { Self::Restart }
+        if is_inline {
+            Self::InPlace
+        } else {
+            Self::Restart
+        }
     }
 }
 
 fn dns_name(text: &str) -> Result<String, String> {
     let name = text.trim_end_matches('.').to_ascii_lowercase();
     let is_label = |label: &str| {
-        (1..=63).contains(&label.len()) && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+        (1..=63).contains(&label.len())
+            && label
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
     };
-    let is_name = name.len() <= 253 && name.strip_prefix("*.").unwrap_or(&name).split('.').all(is_label);
-    is_name.then_some(name).ok_or_else(|| format!("{text:?} is not a DNS name: list ASCII names with commas between"))
+    let is_name = name.len() <= 253
+        && name
+            .strip_prefix("*.")
+            .unwrap_or(&name)
+            .split('.')
+            .all(is_label);
+    is_name
+        .then_some(name)
+        .ok_or_else(|| format!("{text:?} is not a DNS name: list ASCII names with commas between"))
 }
 
 fn kerberos_service(text: &str) -> Result<String, String> {
     let is_name = text.len() <= 64
         && !text.starts_with('-')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    let fix =
-        || format!("{text:?} is not a service name: use up to 64 letters, digits, `-`, `_` and `.`, such as `HTTP`");
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let fix = || {
+        format!(
+            "{text:?} is not a service name: use up to 64 letters, digits, `-`, `_` and `.`, such as `HTTP`"
+        )
+    };
     is_name.then(|| text.to_owned()).ok_or_else(fix)
 }
 

@@ -15,7 +15,9 @@ pub enum Scope {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadScope {
-    #[error("{0:?} is not a scope: list node, pod, service=<name> or listener-volume=<volume>, with commas between")]
+    #[error(
+        "{0:?} is not a scope: list node, pod, service=<name> or listener-volume=<volume>, with commas between"
+    )]
     Unknown(String),
     #[error(
         "{0:?} is not a service name: write 1 to 253 ASCII characters with no space or `=`, and commas between scopes"
@@ -30,8 +32,15 @@ pub enum BadScope {
 /// Reads a comma-separated list. Spaces, capitals in a scope's word and empty items are harmless.
 pub fn parse(text: &str) -> Result<Vec<Scope>, BadScope> {
     let items = text.split(',').map(trim).filter(|item| !item.is_empty());
-    let scopes = items.take(MAX_SCOPES + 1).map(parse_one).collect::<Result<Vec<_>, _>>()?;
-    if scopes.len() > MAX_SCOPES { Err(BadScope::TooMany) } else { Ok(scopes) }
+    let scopes = items
+        .take(MAX_SCOPES + 1)
+        .map(parse_one)
+        .collect::<Result<Vec<_>, _>>()?;
+    if scopes.len() > MAX_SCOPES {
+        Err(BadScope::TooMany)
+    } else {
+        Ok(scopes)
+    }
 }
 
 fn parse_one(item: &str) -> Result<Scope, BadScope> {
@@ -44,9 +53,9 @@ fn parse_one(item: &str) -> Result<Scope, BadScope> {
         ("pod", None) => Ok(Scope::Pod),
         ("service", Some(name)) if is_service(name) => Ok(Scope::Service(name.to_owned())),
         ("service", Some(name)) => Err(BadScope::Service(name.to_owned())),
-        ("listener-volume", Some(name)) => {
-            ObjectName::typed(name).map(Scope::ListenerVolume).map_err(|_| BadScope::Volume(name.to_owned()))
-        }
+        ("listener-volume", Some(name)) => ObjectName::typed(name)
+            .map(Scope::ListenerVolume)
+            .map_err(|_| BadScope::Volume(name.to_owned())),
         _ => Err(BadScope::Unknown(item.to_owned())),
     }
 }
@@ -72,7 +81,10 @@ mod tests {
             ("Node,\r\nPOD\r\n", vec![Scope::Node, Scope::Pod]),
             ("service=a ,node", vec![service("a"), Scope::Node]),
             ("service = a", vec![service("a")]),
-            ("listener-volume=in", vec![Scope::ListenerVolume("in".parse().unwrap())]),
+            (
+                "listener-volume=in",
+                vec![Scope::ListenerVolume("in".parse().unwrap())],
+            ),
         ] {
             assert_eq!(parse(text), Ok(meant), "{text:?}");
         }
@@ -104,7 +116,13 @@ mod tests {
 
     #[test]
     fn the_list_has_a_limit() {
-        assert_eq!(parse(&"node,".repeat(MAX_SCOPES)).unwrap().len(), MAX_SCOPES);
-        assert_eq!(parse(&"node,".repeat(MAX_SCOPES + 1)), Err(BadScope::TooMany));
+        assert_eq!(
+            parse(&"node,".repeat(MAX_SCOPES)).unwrap().len(),
+            MAX_SCOPES
+        );
+        assert_eq!(
+            parse(&"node,".repeat(MAX_SCOPES + 1)),
+            Err(BadScope::TooMany)
+        );
     }
 }

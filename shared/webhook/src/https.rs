@@ -26,22 +26,40 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// A conversion carries a whole list of objects.
 const MAX_BODY: usize = 32 << 20;
 
-pub async fn serve(tcp: TcpListener, serving: Arc<Serving>, routes: Router, stop: CancellationToken) {
+pub async fn serve(
+    tcp: TcpListener,
+    serving: Arc<Serving>,
+    routes: Router,
+    stop: CancellationToken,
+) {
     let stopping = stop.clone();
     // The API server would go on using an open connection, and lose the call that crosses its end.
     let send_away = move |mut response: Response| {
         if stopping.is_cancelled() {
-            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            response
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
         }
         std::future::ready(response)
     };
-    let routes = routes.layer(DefaultBodyLimit::max(MAX_BODY)).layer(map_response(send_away));
+    let routes = routes
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(map_response(send_away));
     let drained = async move {
         stop.cancelled().await;
         sleep(LAME_DUCK).await;
     };
     // It retries every error of the listener, and so has none of its own.
-    let _ = axum::serve(Tls { tcp, serving, handshakes: JoinSet::new() }, routes).with_graceful_shutdown(drained).await;
+    let _ = axum::serve(
+        Tls {
+            tcp,
+            serving,
+            handshakes: JoinSet::new(),
+        },
+        routes,
+    )
+    .with_graceful_shutdown(drained)
+    .await;
 }
 
 struct Tls {
@@ -81,6 +99,16 @@ async fn shake_hands(
     peer: SocketAddr,
 ) -> Option<(TlsStream<TcpStream>, SocketAddr)> {
     stream.set_nodelay(true).ok()?;
-    let shaken = timeout(HANDSHAKE_TIME, TlsAcceptor::from(serving.config()?).accept(stream)).await.ok()?;
-    Some((shaken.inspect_err(|error| tracing::debug!(%peer, %error, "a TLS handshake failed")).ok()?, peer))
+    let shaken = timeout(
+        HANDSHAKE_TIME,
+        TlsAcceptor::from(serving.config()?).accept(stream),
+    )
+    .await
+    .ok()?;
+    Some((
+        shaken
+            .inspect_err(|error| tracing::debug!(%peer, %error, "a TLS handshake failed"))
+            .ok()?,
+        peer,
+    ))
 }

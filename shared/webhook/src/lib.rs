@@ -63,18 +63,32 @@ pub struct Webhook {
 impl Webhook {
     /// The webhook behind the Service `service` in Keyrail's namespace. It is ready once it has a certificate.
     pub fn start(server: &Server, client: Client, service: &str, flags: WebhookFlags) -> Self {
-        let (key, secrets) =
-            (Key::new(&server.namespace, format_args!("{service}-tls")), Api::namespaced(client, &server.namespace));
+        let (key, secrets) = (
+            Key::new(&server.namespace, format_args!("{service}-tls")),
+            Api::namespaced(client, &server.namespace),
+        );
         let by_name = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
         let mirror = Mirror::start(format!("Secret {key}"), secrets.clone(), by_name, Some);
-        let serving = Arc::new(Serving::new(key, mirror, server.readiness.check("serving certificate")));
-        Self { server: server.clone(), flags, host: format!("{service}.{}.svc", server.namespace), secrets, serving }
+        let serving = Arc::new(Serving::new(
+            key,
+            mirror,
+            server.readiness.check("serving certificate"),
+        ));
+        Self {
+            server: server.clone(),
+            flags,
+            host: format!("{service}.{}.svc", server.namespace),
+            secrets,
+            serving,
+        }
     }
 
     /// Serves until the process is told to stop, and then for as long as calls may still be sent here.
     pub async fn serve(&self, routes: Router) -> Result<(), ServeError> {
         let address = self.flags.webhook_address;
-        let listener = keyrail_runtime::listen(address).await.map_err(|error| ServeError::Listen(address, error))?;
+        let listener = keyrail_runtime::listen(address)
+            .await
+            .map_err(|error| ServeError::Listen(address, error))?;
         tokio::select! {
             () = https::serve(listener, self.serving.clone(), routes, self.server.stop.clone()) => {}
             () = self.serving.follow() => {}
@@ -87,7 +101,10 @@ impl Webhook {
     /// `trust` puts a CA bundle wherever the API server looks for it, and says whether it was there
     /// already. It is called every second, and no certificate is served before its CA is trusted.
     pub async fn keep_certificate(&self, trust: impl AsyncFn(&str) -> Result<bool, CallError>) {
-        let (kept, mut changes) = (Check::detached("certificate upkeep"), self.serving.secrets.changes());
+        let (kept, mut changes) = (
+            Check::detached("certificate upkeep"),
+            self.serving.secrets.changes(),
+        );
         let mut trusted_since = None;
         self.serving.secrets.until_loaded().await;
         loop {
@@ -105,7 +122,13 @@ impl Webhook {
         trust: impl AsyncFn(&str) -> Result<bool, CallError>,
         trusted_since: &mut Option<Instant>,
     ) -> Result<(), UpkeepError> {
-        let mut secret = Secret::clone(&*self.serving.secrets.get(&self.serving.key).ok_or(UpkeepError::NoSecret)?);
+        let mut secret = Secret::clone(
+            &*self
+                .serving
+                .secrets
+                .get(&self.serving.key)
+                .ok_or(UpkeepError::NoSecret)?,
+        );
         let (mut stored, now) = (Stored::read(&secret), Timestamp::now());
         let was_trusted_since = trusted_since.take();
         if !stored.roll(&self.host, self.flags.internal_lifetime, now)? {

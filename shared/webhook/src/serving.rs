@@ -31,18 +31,28 @@ struct Identity {
 
 impl Serving {
     pub fn new(key: Key, secrets: Mirror<Secret>, is_valid: Check) -> Self {
-        Self { key, secrets, current: watch::Sender::new(None), is_valid }
+        Self {
+            key,
+            secrets,
+            current: watch::Sender::new(None),
+            is_valid,
+        }
     }
 
     pub fn config(&self) -> Option<Arc<ServerConfig>> {
-        self.current.borrow().as_ref().map(|identity| identity.config.clone())
+        self.current
+            .borrow()
+            .as_ref()
+            .map(|identity| identity.config.clone())
     }
 
     pub async fn follow(&self) {
         let mut changes = self.secrets.changes();
         loop {
-            if let Some(identity) =
-                self.secrets.get(&self.key).and_then(|secret| Identity::read(entry(&secret, IDENTITY)))
+            if let Some(identity) = self
+                .secrets
+                .get(&self.key)
+                .and_then(|secret| Identity::read(entry(&secret, IDENTITY)))
             {
                 self.current.send_replace(Some(identity));
             }
@@ -56,11 +66,19 @@ impl Serving {
     }
 
     fn report(&self) {
-        let pend = |cause: &dyn fmt::Display| self.is_valid.pend(format_args!("Secret {} {cause}", self.key));
-        match (self.current.borrow().as_ref(), self.secrets.loaded().cause()) {
+        let pend = |cause: &dyn fmt::Display| {
+            self.is_valid
+                .pend(format_args!("Secret {} {cause}", self.key))
+        };
+        match (
+            self.current.borrow().as_ref(),
+            self.secrets.loaded().cause(),
+        ) {
             (Some(identity), _) if Timestamp::now() < identity.expires => self.is_valid.pass(),
             (_, Some(cause)) => pend(&format_args!("has not been read yet ({cause})")),
-            _ if self.secrets.get(&self.key).is_none() => pend(&"does not exist: apply Keyrail's kustomization again"),
+            _ if self.secrets.get(&self.key).is_none() => {
+                pend(&"does not exist: apply Keyrail's kustomization again")
+            }
             _ => pend(&"has no valid certificate yet: the Lease holder writes one"),
         }
     }
@@ -68,14 +86,22 @@ impl Serving {
 
 impl Identity {
     fn read(pem: &[u8]) -> Option<Self> {
-        let (certificate, key) = (CertificateDer::from_pem_slice(pem).ok()?, PrivateKeyDer::from_pem_slice(pem).ok()?);
-        let builder = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+        let (certificate, key) = (
+            CertificateDer::from_pem_slice(pem).ok()?,
+            PrivateKeyDer::from_pem_slice(pem).ok()?,
+        );
+        let builder = ServerConfig::builder_with_provider(Arc::new(
+            rustls::crypto::aws_lc_rs::default_provider(),
+        ));
         let config = builder
             .with_safe_default_protocol_versions()
             .ok()?
             .with_no_client_auth()
             .with_single_cert(vec![certificate], key)
             .ok()?;
-        Some(Self { config: Arc::new(config), expires: Certificate::from_pem(pem).ok()?.not_after() })
+        Some(Self {
+            config: Arc::new(config),
+            expires: Certificate::from_pem(pem).ok()?.not_after(),
+        })
     }
 }

@@ -18,9 +18,13 @@ use crate::{files, wait};
 
 pub fn check_writable() -> Result<()> {
     let hierarchies = hierarchies()?;
-    ensure!(!hierarchies.is_empty(), "no cgroups are mounted under /sys/fs/cgroup");
+    ensure!(
+        !hierarchies.is_empty(),
+        "no cgroups are mounted under /sys/fs/cgroup"
+    );
     hierarchies.iter().try_for_each(|root| {
-        access(root, Access::WRITE_OK).with_context(|| format!("cannot write to {}", root.display()))
+        access(root, Access::WRITE_OK)
+            .with_context(|| format!("cannot write to {}", root.display()))
     })
 }
 
@@ -50,10 +54,13 @@ pub fn remove(state: &State) -> Result<()> {
     for root in hierarchies()? {
         let parent = root.join(parent_name(state));
         // A cgroup stays busy for a moment after its last process was killed.
-        let removal = wait::until(&format!("{} to empty", parent.display()), || match remove_tree(&parent) {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => Err(error.into()),
-            finished => Ok(finished),
-        })?;
+        let removal = wait::until(
+            &format!("{} to empty", parent.display()),
+            || match remove_tree(&parent) {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => Err(error.into()),
+                finished => Ok(finished),
+            },
+        )?;
         removal.with_context(|| format!("cannot remove {}", parent.display()))?;
     }
     Ok(())
@@ -85,7 +92,8 @@ fn cgroup_mounts(mounts: &str) -> Vec<PathBuf> {
     let cgroup_mount = |line: &str| {
         let mut fields = line.split(' ').skip(1);
         let (path, kind) = (Path::new(fields.next()?), fields.next()?);
-        let is_hierarchy = matches!(kind, "cgroup" | "cgroup2") && path.starts_with("/sys/fs/cgroup");
+        let is_hierarchy =
+            matches!(kind, "cgroup" | "cgroup2") && path.starts_with("/sys/fs/cgroup");
         is_hierarchy.then(|| path.to_owned())
     };
     mounts.lines().filter_map(cgroup_mount).collect()

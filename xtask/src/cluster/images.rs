@@ -18,7 +18,9 @@ pub fn load(cluster: &Cluster, images: &[&Image]) -> Result<()> {
         for image in images {
             if !present.contains(&(&image.reference, image.digest())) {
                 eprintln!("Loading {} on {}", image.reference, node.name());
-                ctr(cluster, node, "import")?.arg("-").feed(&image.archive()?)?;
+                ctr(cluster, node, "import")?
+                    .arg("-")
+                    .feed(&image.archive()?)?;
             }
         }
     }
@@ -40,23 +42,39 @@ pub fn prune(cluster: &Cluster) -> Result<()> {
 fn ctr(cluster: &Cluster, node: Node, verb: &str) -> Result<Command> {
     let tools = &cluster.state.tools;
     let mut command = tools.command("nsenter");
-    command.args(cluster.namespaces_of(node, &["pid", "mnt"])?).arg(tools.path("ctr"));
+    command
+        .args(cluster.namespaces_of(node, &["pid", "mnt"])?)
+        .arg(tools.path("ctr"));
     // Named outright, so that no variable of the user's can point ctr at another daemon.
-    command.args(["--address=/run/containerd/containerd.sock", "--namespace=k8s.io", "images", verb]);
+    command.args([
+        "--address=/run/containerd/containerd.sock",
+        "--namespace=k8s.io",
+        "images",
+        verb,
+    ]);
     Ok(command)
 }
 
 /// The reference and digest in each row of `ctr images list`.
 fn parse(listing: &str) -> Vec<(&str, &str)> {
     let rows = listing.lines().skip(1).map(str::split_whitespace);
-    rows.filter_map(|mut columns| Some((columns.next()?, columns.nth(1)?))).collect()
+    rows.filter_map(|mut columns| Some((columns.next()?, columns.nth(1)?)))
+        .collect()
 }
 
 /// containerd also lists each image under its id, and keeps that entry when the tag moves on.
 fn untagged<'a>(images: &[(&'a str, &str)]) -> Vec<&'a str> {
     let is_id = |reference: &str| reference.starts_with("sha256:");
-    let is_tagged = |digest| images.iter().any(|other| other.1 == digest && !is_id(other.0));
-    images.iter().filter(|image| !is_tagged(image.1)).map(|image| image.0).collect()
+    let is_tagged = |digest| {
+        images
+            .iter()
+            .any(|other| other.1 == digest && !is_id(other.0))
+    };
+    images
+        .iter()
+        .filter(|image| !is_tagged(image.1))
+        .map(|image| image.0)
+        .collect()
 }
 
 #[cfg(test)]

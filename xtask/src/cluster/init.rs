@@ -15,7 +15,10 @@ use crate::state::State;
 use crate::wait;
 
 pub fn run(state: &State) -> Result<()> {
-    ensure!(std::process::id() == 1, "only `cargo xtask up` can start this, in new namespaces");
+    ensure!(
+        std::process::id() == 1,
+        "only `cargo xtask up` can start this, in new namespaces"
+    );
     // While /proc is still the host's, so that the pid means something to `down`.
     ProcessId::own()?.save(&state.path(INIT_ID))?;
     rustix::system::sethostname(b"control-plane")?;
@@ -39,10 +42,18 @@ pub fn run(state: &State) -> Result<()> {
     let credentials = control_plane.credentials();
     credentials.add_user("kube-proxy", "/CN=system:kube-proxy", None)?;
     credentials.add_user("coredns", "/O=system:masters/CN=system:coredns", None)?;
-    let mut api_clients = vec![control_plane.controller_manager(), control_plane.scheduler(), dns(state)?];
+    let mut api_clients = vec![
+        control_plane.controller_manager(),
+        control_plane.scheduler(),
+        dns(state)?,
+    ];
     for node in Node::ALL {
         let subject = format!("/O=system:nodes/CN=system:node:{}", node.name());
-        credentials.add_user(node.name(), &subject, Some(&format!("IP:{}", node.address())))?;
+        credentials.add_user(
+            node.name(),
+            &subject,
+            Some(&format!("IP:{}", node.address())),
+        )?;
         let running = node.create(state)?;
         supervisor.start(running.host(node_daemons::containerd(state, node)?))?;
         api_clients.push(running.host(node_daemons::kubelet(state, node)?));

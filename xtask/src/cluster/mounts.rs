@@ -28,19 +28,34 @@ pub fn prepare_cluster(state: &State) -> Result<()> {
     mount("proc", "/proc", "proc", MountFlags::empty(), None).context("cannot mount /proc")?;
     tmpfs("/run")?;
     for (setting, value) in KUBELET_SETTINGS {
-        cover(state, &format!("/proc/sys/{setting}"), &format!("{value}\n"))?;
+        cover(
+            state,
+            &format!("/proc/sys/{setting}"),
+            &format!("{value}\n"),
+        )?;
     }
     let nodes = Node::ALL.map(|node| format!("{} {}\n", node.address(), node.name()));
-    cover(state, "/etc/hosts", &format!("127.0.0.1 localhost\n{}", nodes.concat()))?;
-    cover(state, "/etc/resolv.conf", &format!("nameserver {}\nsearch cluster.local\n", network::HUB))
+    cover(
+        state,
+        "/etc/hosts",
+        &format!("127.0.0.1 localhost\n{}", nodes.concat()),
+    )?;
+    cover(
+        state,
+        "/etc/resolv.conf",
+        &format!("nameserver {}\nsearch cluster.local\n", network::HUB),
+    )
 }
 
 pub fn prepare_node() -> Result<()> {
     NODE_DIRS.into_iter().try_for_each(tmpfs)?;
     // A CSI driver's mounts must reach the kubelet. The host is cut off already: unshare made
     // every mount private.
-    mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC)
-        .context("cannot make / a shared mount")
+    mount_change(
+        "/",
+        MountPropagationFlags::SHARED | MountPropagationFlags::REC,
+    )
+    .context("cannot make / a shared mount")
 }
 
 fn tmpfs(dir: &str) -> Result<()> {

@@ -49,20 +49,26 @@ pub fn connect(state: &State, node: Node, holder: u32) -> Result<()> {
     configure(state.tools.command("ip"), &hub_side)?;
 
     let mut ip = state.tools.command("nsenter");
-    ip.args([&format!("--target={holder}"), "--net"]).arg(state.tools.path("ip"));
+    ip.args([&format!("--target={holder}"), "--net"])
+        .arg(state.tools.path("ip"));
     let node_side = [
         "link set lo up",
         &format!("address add {address}/24 dev eth0"),
         "link set eth0 up",
         &format!("route add default via {HUB}"),
         // The Pods' bridge, made here for the sake of a MAC address that stays.
-        &format!("link add cni0 address 02:00:00:00:01:{:02x} type bridge", node as u8),
+        &format!(
+            "link add cni0 address 02:00:00:00:01:{:02x} type bridge",
+            node as u8
+        ),
     ];
     configure(ip, &node_side)
 }
 
 fn configure(mut ip: Command, steps: &[&str]) -> Result<()> {
     let batch = steps.join("\n") + "\n";
-    ip.args(["-batch", "-"]).feed(batch.as_bytes()).with_context(|| format!("cannot apply:\n{batch}"))?;
+    ip.args(["-batch", "-"])
+        .feed(batch.as_bytes())
+        .with_context(|| format!("cannot apply:\n{batch}"))?;
     Ok(())
 }

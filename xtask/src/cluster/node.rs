@@ -39,18 +39,34 @@ impl Node {
     /// Makes the node's namespaces and plugs it into the cluster's network.
     pub(super) fn create(self, state: &State) -> Result<RunningNode<'_>> {
         let mut holder = Daemon::new(self.name(), state.path("xtask"))
-            .args(["cluster-node".as_ref(), state.dir.as_os_str(), state.tools.dir.as_os_str()])
+            .args([
+                "cluster-node".as_ref(),
+                state.dir.as_os_str(),
+                state.tools.dir.as_os_str(),
+            ])
             .args([self.name()])
             .through(state.tools.path("unshare"), &["--net", "--mount", "--uts"])
             .spawn(state)?;
         let prepared = wait::until(self.name(), || {
             let prepared = state.path(&self.prepared_mark()).exists();
-            ensure!(prepared || holder.try_wait()?.is_some(), "it is still mounting");
+            ensure!(
+                prepared || holder.try_wait()?.is_some(),
+                "it is still mounting"
+            );
             Ok(prepared)
         })?;
-        ensure!(prepared, "cannot prepare {}; {}", self.name(), state.log_tail(self.name()));
+        ensure!(
+            prepared,
+            "cannot prepare {}; {}",
+            self.name(),
+            state.log_tail(self.name())
+        );
         network::connect(state, self, holder.id())?;
-        Ok(RunningNode { state, node: self, holder: holder.id() })
+        Ok(RunningNode {
+            state,
+            node: self,
+            holder: holder.id(),
+        })
     }
 
     /// The holder's life: prepares the namespaces that it was started in, and stays.
@@ -84,6 +100,9 @@ impl RunningNode<'_> {
     pub fn host(&self, mut daemon: Daemon) -> Daemon {
         daemon.name = format!("{}-{}", daemon.name, self.node.name());
         let target = format!("--target={}", self.holder);
-        daemon.through(self.state.tools.path("nsenter"), &[&target, "--net", "--mount", "--uts"])
+        daemon.through(
+            self.state.tools.path("nsenter"),
+            &[&target, "--net", "--mount", "--uts"],
+        )
     }
 }

@@ -82,7 +82,10 @@ pub fn kubelet(state: &State, node: Node) -> Result<Daemon> {
         "evictionHard": { "memory.available": "0%", "nodefs.available": "0%", "imagefs.available": "0%" },
     });
     Ok(Daemon::tool(state, "kubelet").args([
-        format!("--config={}", state.write(&format!("{name}/kubelet.json"), config)?),
+        format!(
+            "--config={}",
+            state.write(&format!("{name}/kubelet.json"), config)?
+        ),
         format!("--kubeconfig={}", state.kubeconfig(name).display()),
         format!("--node-ip={}", node.address()),
     ]))

@@ -27,7 +27,11 @@ impl ProcessId {
     fn of(pid: i32) -> Option<Self> {
         let start_ticks = start_ticks(&fs::read_to_string(format!("/proc/{pid}/stat")).ok()?)?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        Some(Self { pid, start_ticks, boot })
+        Some(Self {
+            pid,
+            start_ticks,
+            boot,
+        })
     }
 
     pub fn load(path: &Path) -> Option<Self> {
@@ -46,8 +50,13 @@ impl ProcessId {
     pub fn kill(&self) -> Result<()> {
         let pid = Pid::from_raw(self.pid).context("not a process id")?;
         // The descriptor is opened before the check, so the pid cannot change hands in between.
-        let sent = pidfd_open(pid, PidfdFlags::empty())
-            .and_then(|process| if self.is_alive() { pidfd_send_signal(process, Signal::KILL) } else { Ok(()) });
+        let sent = pidfd_open(pid, PidfdFlags::empty()).and_then(|process| {
+            if self.is_alive() {
+                pidfd_send_signal(process, Signal::KILL)
+            } else {
+                Ok(())
+            }
+        });
         if sent != Err(Errno::SRCH) {
             sent.with_context(|| format!("cannot kill process {}; is it root's?", self.pid))?;
         }
@@ -83,7 +92,11 @@ mod tests {
     fn process_that_reuses_the_pid_is_spared() {
         let mut child = Command::new("sleep").arg("60").spawn().unwrap();
         let id = ProcessId::of(child.id().try_into().unwrap()).unwrap();
-        let earlier = ProcessId { pid: id.pid, start_ticks: 0, boot: id.boot.clone() };
+        let earlier = ProcessId {
+            pid: id.pid,
+            start_ticks: 0,
+            boot: id.boot.clone(),
+        };
         earlier.kill().unwrap();
         assert!(id.is_alive());
         id.kill().unwrap();

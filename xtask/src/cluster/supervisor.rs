@@ -21,12 +21,16 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     pub fn new(state: &'a State) -> Self {
-        Self { state, running: HashMap::new() }
+        Self {
+            state,
+            running: HashMap::new(),
+        }
     }
 
     pub fn start(&mut self, daemon: Daemon) -> Result<()> {
         let child = daemon.spawn(self.state)?;
-        self.running.insert(Pid::from_child(&child), (daemon, Instant::now()));
+        self.running
+            .insert(Pid::from_child(&child), (daemon, Instant::now()));
         Ok(())
     }
 
@@ -34,10 +38,15 @@ impl<'a> Supervisor<'a> {
     pub fn run(mut self) -> Result<()> {
         loop {
             let ended = retry_on_intr(|| wait(WaitOptions::empty())).context("cannot wait")?;
-            let Some((daemon, started)) = ended.and_then(|(pid, _)| self.running.remove(&pid)) else {
+            let Some((daemon, started)) = ended.and_then(|(pid, _)| self.running.remove(&pid))
+            else {
                 continue;
             };
-            eprintln!("{} ended after {:.1?}; starting it again", daemon.name, started.elapsed());
+            eprintln!(
+                "{} ended after {:.1?}; starting it again",
+                daemon.name,
+                started.elapsed()
+            );
             thread::sleep(LEAST_TIME_BETWEEN_STARTS.saturating_sub(started.elapsed()));
             self.start(daemon)?;
         }

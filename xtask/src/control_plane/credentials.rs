@@ -77,14 +77,21 @@ impl Credentials<'_> {
         openssl
             .args(["req", "-x509", "-noenc", "-days", "3650", "-subj", subject])
             .args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"])
-            .args(["-keyout", &format!("{name}.key"), "-out", &format!("{name}.crt")]);
+            .args([
+                "-keyout",
+                &format!("{name}.key"),
+                "-out",
+                &format!("{name}.crt"),
+            ]);
         openssl
     }
 
     fn openssl(&self) -> Command {
         let mut openssl = self.state.tools.command("openssl");
         // The usual configuration file would make every certificate a CA.
-        openssl.env("OPENSSL_CONF", "/dev/null").current_dir(self.state.path("pki"));
+        openssl
+            .env("OPENSSL_CONF", "/dev/null")
+            .current_dir(self.state.path("pki"));
         openssl
     }
 }

@@ -23,11 +23,22 @@ enum Entry {
 
 impl Layer {
     pub fn add_file(&mut self, path: &str, content: &[u8]) {
-        self.add(path, Entry::File { mode: 0o644, content: content.to_vec() });
+        self.add(
+            path,
+            Entry::File {
+                mode: 0o644,
+                content: content.to_vec(),
+            },
+        );
     }
 
     pub fn add_symlink(&mut self, path: &str, target: &str) {
-        self.add(path, Entry::Symlink { target: target.to_owned() });
+        self.add(
+            path,
+            Entry::Symlink {
+                target: target.to_owned(),
+            },
+        );
     }
 
     pub fn add_scratch_dir(&mut self, path: &str) {
@@ -36,22 +47,43 @@ impl Layer {
 
     /// Adds `program` as `path`, with the shared libraries that it loads.
     pub fn add_program(&mut self, tools: &Tools, program: &Path, path: &str) -> Result<()> {
-        self.add(path, Entry::File { mode: 0o755, content: files::read(program)? });
+        self.add(
+            path,
+            Entry::File {
+                mode: 0o755,
+                content: files::read(program)?,
+            },
+        );
         // The status is no guide: ldd also fails for a static program, which needs nothing.
-        let ldd = Command::new("ldd").envs(tools.library_env()).arg(program).output();
+        let ldd = Command::new("ldd")
+            .envs(tools.library_env())
+            .arg(program)
+            .output();
         let listing = ldd.context("cannot start `ldd`")?.stdout;
         let listing = String::from_utf8_lossy(&listing);
         for library in libraries(&listing).with_context(|| format!("cannot pack {path}"))? {
             let content = files::read(Path::new(library.source))?;
-            self.add(&library.destination, Entry::File { mode: 0o755, content });
+            self.add(
+                &library.destination,
+                Entry::File {
+                    mode: 0o755,
+                    content,
+                },
+            );
         }
         Ok(())
     }
 
     fn add(&mut self, path: &str, entry: Entry) {
         let path = Path::new(path.trim_start_matches('/'));
-        for parent in path.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty()) {
-            self.entries.entry(parent.to_owned()).or_insert(Entry::Dir { mode: 0o755 });
+        for parent in path
+            .ancestors()
+            .skip(1)
+            .filter(|parent| !parent.as_os_str().is_empty())
+        {
+            self.entries
+                .entry(parent.to_owned())
+                .or_insert(Entry::Dir { mode: 0o755 });
         }
         self.entries.insert(path.to_owned(), entry);
     }
@@ -60,12 +92,16 @@ impl Layer {
         let mut tar = tar::Builder::new(Vec::new());
         for (path, entry) in &self.entries {
             match entry {
-                Entry::Dir { mode } => tar.append_data(&mut header(EntryType::Directory, *mode, 0), path, &[][..]),
+                Entry::Dir { mode } => {
+                    tar.append_data(&mut header(EntryType::Directory, *mode, 0), path, &[][..])
+                }
                 Entry::File { mode, content } => {
                     let mut header = header(EntryType::Regular, *mode, content.len());
                     tar.append_data(&mut header, path, content.as_slice())
                 }
-                Entry::Symlink { target } => tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target),
+                Entry::Symlink { target } => {
+                    tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)
+                }
             }?;
         }
         Ok(tar.into_inner()?)
@@ -92,18 +128,30 @@ struct Library<'a> {
 /// Reads ldd's output. The image has no loader cache, so a library from an unusual place moves
 /// next to libc, where the loader looks by itself.
 fn libraries(listing: &str) -> Result<Vec<Library<'_>>> {
-    let lines = listing.lines().map(|line| line.split(" (0x").next().unwrap_or(line).trim());
-    let pairs: Vec<_> = lines.map(|line| line.split_once(" => ").unwrap_or((line, line))).collect();
+    let lines = listing
+        .lines()
+        .map(|line| line.split(" (0x").next().unwrap_or(line).trim());
+    let pairs: Vec<_> = lines
+        .map(|line| line.split_once(" => ").unwrap_or((line, line)))
+        .collect();
     let libc = pairs.iter().find(|(name, _)| name.starts_with("libc.so"));
-    let system_dir = libc.and_then(|(_, path)| path.rsplit_once('/')).map_or("/lib", |(dir, _)| dir);
+    let system_dir = libc
+        .and_then(|(_, path)| path.rsplit_once('/'))
+        .map_or("/lib", |(dir, _)| dir);
     let mut found = Vec::new();
     for (name, source) in pairs {
         if source == "not found" {
             bail!("it needs {name}, which is not installed");
         } else if name.starts_with('/') {
-            found.push(Library { source, destination: name.to_owned() });
+            found.push(Library {
+                source,
+                destination: name.to_owned(),
+            });
         } else if source.starts_with('/') {
-            found.push(Library { source, destination: format!("{system_dir}/{name}") });
+            found.push(Library {
+                source,
+                destination: format!("{system_dir}/{name}"),
+            });
         }
     }
     Ok(found)
@@ -117,7 +165,9 @@ mod tests {
     fn order_of_adding_does_not_change_the_archive() {
         let pack = |paths: [&str; 2]| {
             let mut layer = Layer::default();
-            paths.iter().for_each(|path| layer.add_file(path, b"content"));
+            paths
+                .iter()
+                .for_each(|path| layer.add_file(path, b"content"));
             layer.to_tar().unwrap()
         };
         assert_eq!(pack(["/a/b", "/c"]), pack(["/c", "/a/b"]));
@@ -129,7 +179,10 @@ mod tests {
                        \tlibssl.so.3 => /my tools/libssl.so.3 (0x02)\n\
                        \tlibc.so.6 => /lib/gnu/libc.so.6 (0x03)\n\
                        \t/lib64/ld.so.2 (0x04)\n";
-        let library = |source, destination: &str| Library { source, destination: destination.into() };
+        let library = |source, destination: &str| Library {
+            source,
+            destination: destination.into(),
+        };
         assert_eq!(
             libraries(listing).unwrap(),
             [

@@ -23,7 +23,10 @@ impl Image {
             "config": runtime,
             "rootfs": { "type": "layers", "diff_ids": [layer.digest] },
         });
-        let config = Blob::new("application/vnd.oci.image.config.v1+json", config.to_string().into());
+        let config = Blob::new(
+            "application/vnd.oci.image.config.v1+json",
+            config.to_string().into(),
+        );
         let manifest_type = "application/vnd.oci.image.manifest.v1+json";
         let manifest = json!({
             "schemaVersion": 2,
@@ -32,7 +35,12 @@ impl Image {
             "layers": [layer.descriptor()],
         });
         let manifest = Blob::new(manifest_type, manifest.to_string().into());
-        Self { reference: reference.to_owned(), layer, config, manifest }
+        Self {
+            reference: reference.to_owned(),
+            layer,
+            config,
+            manifest,
+        }
     }
 
     pub fn digest(&self) -> &str {
@@ -51,7 +59,10 @@ impl Image {
         layout.add_file("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#);
         layout.add_file("index.json", index.to_string().as_bytes());
         for blob in [&self.layer, &self.config, &self.manifest] {
-            layout.add_file(&format!("blobs/{}", blob.digest.replace(':', "/")), &blob.content);
+            layout.add_file(
+                &format!("blobs/{}", blob.digest.replace(':', "/")),
+                &blob.content,
+            );
         }
         layout.to_tar()
     }
@@ -65,7 +76,11 @@ struct Blob {
 
 impl Blob {
     fn new(media_type: &'static str, content: Vec<u8>) -> Self {
-        Self { media_type, digest: format!("sha256:{}", sha256(&content)), content }
+        Self {
+            media_type,
+            digest: format!("sha256:{}", sha256(&content)),
+            content,
+        }
     }
 
     fn descriptor(&self) -> Value {
@@ -93,7 +108,13 @@ mod tests {
     #[test]
     fn digest_follows_content_and_not_name() {
         let image = |name, layer: &[u8]| Image::new(name, layer.to_vec(), &json!({}));
-        assert_eq!(image("a:1", b"same").digest(), image("b:2", b"same").digest());
-        assert_ne!(image("a:1", b"same").digest(), image("a:1", b"other").digest());
+        assert_eq!(
+            image("a:1", b"same").digest(),
+            image("b:2", b"same").digest()
+        );
+        assert_ne!(
+            image("a:1", b"same").digest(),
+            image("a:1", b"other").digest()
+        );
     }
 }

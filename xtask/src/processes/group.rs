@@ -17,19 +17,30 @@ pub struct Group {
 
 impl Group {
     pub fn new(state: &State) -> Self {
-        Self { state: state.clone(), children: Vec::new() }
+        Self {
+            state: state.clone(),
+            children: Vec::new(),
+        }
     }
 
     pub fn start(&mut self, daemon: Daemon) -> Result<()> {
         // Unlike its path, this link survives a build that replaces xtask.
-        let daemon = daemon.through("/proc/self/exe", &["tethered", &std::process::id().to_string(), "--"]);
+        let daemon = daemon.through(
+            "/proc/self/exe",
+            &["tethered", &std::process::id().to_string(), "--"],
+        );
         let child = daemon.spawn(&self.state)?;
         self.children.push((daemon.name, child));
         Ok(())
     }
 
     /// Waits for the daemon `name` to do something, and gives up at once if any daemon ends.
-    pub fn wait_for<T>(&mut self, name: &str, to_do: &str, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    pub fn wait_for<T>(
+        &mut self,
+        name: &str,
+        to_do: &str,
+        attempt: impl Fn() -> Result<T>,
+    ) -> Result<T> {
         let outcome = wait::until(&format!("{name} {to_do}"), || match self.check_running() {
             Ok(()) => attempt().map(Ok),
             Err(ended) => Ok(Err(ended)),
@@ -39,7 +50,11 @@ impl Group {
 
     fn check_running(&mut self) -> Result<()> {
         for (name, child) in &mut self.children {
-            ensure!(child.try_wait()?.is_none(), "{name} has ended; {}", self.state.log_tail(name));
+            ensure!(
+                child.try_wait()?.is_none(),
+                "{name} has ended; {}",
+                self.state.log_tail(name)
+            );
         }
         Ok(())
     }
@@ -57,6 +72,9 @@ impl Drop for Group {
 /// Becomes `command`, after asking the kernel to kill it when the process `parent` ends.
 pub fn run_tethered(parent: u32, command: &mut Command) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    ensure!(std::os::unix::process::parent_id() == parent, "process {parent} has already ended");
+    ensure!(
+        std::os::unix::process::parent_id() == parent,
+        "process {parent} has already ended"
+    );
     Err(command.exec()).with_context(|| format!("cannot start {}", command.get_program().display()))
 }

@@ -29,8 +29,14 @@ pub fn check_ready(port: u16) -> Result<()> {
 }
 
 fn verdict(response: &str) -> Result<()> {
-    let (head, body) = response.split_once("\r\n\r\n").context("the answer is not HTTP")?;
-    ensure!(head.split(' ').nth(1) == Some("200"), "/readyz says: {}", body.trim());
+    let (head, body) = response
+        .split_once("\r\n\r\n")
+        .context("the answer is not HTTP")?;
+    ensure!(
+        head.split(' ').nth(1) == Some("200"),
+        "/readyz says: {}",
+        body.trim()
+    );
     Ok(())
 }
 

@@ -63,7 +63,11 @@ pub const KERBEROS_CLIENTS: &[Tool] = &[
     tool("kinit", Debian("krb5-user")),
     tool("ldapmodify", Debian("ldap-utils")),
     tool("ldapsearch", Debian("ldap-utils")),
-    file(SASL_PLUGIN, "/usr/lib/{triplet}/sasl2", "libsasl2-modules-gssapi-mit"),
+    file(
+        SASL_PLUGIN,
+        "/usr/lib/{triplet}/sasl2",
+        "libsasl2-modules-gssapi-mit",
+    ),
 ];
 pub const SASL_PLUGIN: &str = "libgssapiv2.so";
 
@@ -75,8 +79,16 @@ pub const KERBEROS_SERVERS: &[Tool] = &[
     tool("kadmind", Debian("krb5-admin-server")),
     tool("samba", Debian("samba")),
     tool("samba-tool", Debian("samba-common-bin")),
-    file("samba_dsdb.so", "/usr/lib/{triplet}/samba/ldb", "samba-ad-dc"),
-    file("provision.ldif", "/usr/share/samba/setup", "samba-ad-provision"),
+    file(
+        "samba_dsdb.so",
+        "/usr/lib/{triplet}/samba/ldb",
+        "samba-ad-dc",
+    ),
+    file(
+        "provision.ldif",
+        "/usr/share/samba/setup",
+        "samba-ad-provision",
+    ),
 ];
 
 pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
@@ -104,28 +116,58 @@ pub struct Requirement {
 }
 
 const fn tool(name: &'static str, source: Source) -> Tool {
-    Tool { name, source, version: None, is_cni_plugin: false, dir: None }
+    Tool {
+        name,
+        source,
+        version: None,
+        is_cni_plugin: false,
+        dir: None,
+    }
 }
 
 const fn file(name: &'static str, dir: &'static str, package: &'static str) -> Tool {
-    Tool { dir: Some(dir), ..tool(name, Debian(package)) }
+    Tool {
+        dir: Some(dir),
+        ..tool(name, Debian(package))
+    }
 }
 
 const fn cni_plugin(name: &'static str) -> Tool {
-    Tool { is_cni_plugin: true, ..tool(name, Debian("containernetworking-plugins")) }
+    Tool {
+        is_cni_plugin: true,
+        ..tool(name, Debian("containernetworking-plugins"))
+    }
 }
 
 impl Tool {
     const fn at_least(self, version: Version, probe: &'static [&'static str]) -> Self {
-        Self { version: Some(Requirement { probe, version, or_later: true }), ..self }
+        Self {
+            version: Some(Requirement {
+                probe,
+                version,
+                or_later: true,
+            }),
+            ..self
+        }
     }
 
     const fn kubernetes(self, probe: &'static [&'static str]) -> Self {
-        Self { version: Some(Requirement { probe, version: KUBERNETES, or_later: false }), ..self }
+        Self {
+            version: Some(Requirement {
+                probe,
+                version: KUBERNETES,
+                or_later: false,
+            }),
+            ..self
+        }
     }
 
     pub fn fixed_path(&self) -> Option<String> {
-        Some(format!("{}/{}", self.dir?.replace("{triplet}", &super::triplet()), self.name))
+        Some(format!(
+            "{}/{}",
+            self.dir?.replace("{triplet}", &super::triplet()),
+            self.name
+        ))
     }
 
     /// The program's name in its package. Debian makes the plain iptables names on installation.
@@ -137,8 +179,17 @@ impl Tool {
 impl fmt::Display for Tool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)?;
-        if let Some(Requirement { version: (major, minor), or_later, .. }) = self.version {
-            write!(f, " {major}.{minor}{}", if or_later { " or later" } else { "" })?;
+        if let Some(Requirement {
+            version: (major, minor),
+            or_later,
+            ..
+        }) = self.version
+        {
+            write!(
+                f,
+                " {major}.{minor}{}",
+                if or_later { " or later" } else { "" }
+            )?;
         }
         if self.is_cni_plugin {
             f.write_str(", a CNI plugin, in /opt/cni/bin")?;
@@ -152,15 +203,18 @@ impl fmt::Display for Tool {
 
 impl Requirement {
     pub fn is_met_by(&self, banner: &str) -> bool {
-        first_version(banner).is_some_and(|found| found == self.version || (self.or_later && found > self.version))
+        first_version(banner)
+            .is_some_and(|found| found == self.version || (self.or_later && found > self.version))
     }
 }
 
 fn first_version(banner: &str) -> Option<Version> {
-    banner.split(|c: char| !c.is_ascii_digit() && c != '.').find_map(|word| {
-        let mut parts = word.split('.');
-        Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
-    })
+    banner
+        .split(|c: char| !c.is_ascii_digit() && c != '.')
+        .find_map(|word| {
+            let mut parts = word.split('.');
+            Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+        })
 }
 
 #[cfg(test)]
@@ -170,8 +224,14 @@ mod tests {
     #[test]
     fn versions_are_found_in_banners() {
         for (banner, version) in [
-            ("Client Version: v1.32.4-dispatcher\nKustomize Version: v5.5.0", Some((1, 32))),
-            ("containerd github.com/containerd/containerd/v2 1.6.20~ds1", Some((1, 6))),
+            (
+                "Client Version: v1.32.4-dispatcher\nKustomize Version: v5.5.0",
+                Some((1, 32)),
+            ),
+            (
+                "containerd github.com/containerd/containerd/v2 1.6.20~ds1",
+                Some((1, 6)),
+            ),
             ("CoreDNS-1.11.4\nlinux/amd64, go1.17", Some((1, 11))),
             ("unknown flag", None),
         ] {
@@ -181,7 +241,11 @@ mod tests {
 
     #[test]
     fn only_open_requirements_accept_later_versions() {
-        let requirement = |or_later| Requirement { probe: &[], version: (1, 9), or_later };
+        let requirement = |or_later| Requirement {
+            probe: &[],
+            version: (1, 9),
+            or_later,
+        };
         assert!(requirement(false).is_met_by("v1.9.3"));
         assert!(!requirement(false).is_met_by("v1.10.0"));
         assert!(requirement(true).is_met_by("v1.10.0"));

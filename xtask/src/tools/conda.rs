@@ -18,7 +18,10 @@ pub fn fetch(packages: &BTreeSet<&str>, prefix: &Path) -> Result<()> {
         .into_iter()
         .find_map(on_path)
         .context("none of micromamba, mamba and conda is on PATH; any of them would do")?;
-    eprintln!("Fetching from conda-forge: {}", Vec::from_iter(packages.iter().copied()).join(", "));
+    eprintln!(
+        "Fetching from conda-forge: {}",
+        Vec::from_iter(packages.iter().copied()).join(", ")
+    );
     let exists = prefix.join("conda-meta/history").exists();
     if !exists {
         // An interrupted `create` leaves a directory that the clients refuse.
@@ -26,7 +29,14 @@ pub fn fetch(packages: &BTreeSet<&str>, prefix: &Path) -> Result<()> {
     }
     Command::new(client)
         .arg(if exists { "install" } else { "create" })
-        .args(["--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"])
+        .args([
+            "--yes",
+            "--quiet",
+            "--override-channels",
+            "--channel",
+            "conda-forge",
+            "--prefix",
+        ])
         .arg(prefix)
         .args(packages)
         .read()?;

@@ -19,7 +19,10 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
         return Ok(());
     }
     let apt_get = on_path("apt-get").context("apt-get is not on PATH")?;
-    eprintln!("Fetching with apt-get: {}", Vec::from_iter(packages.iter().copied()).join(", "));
+    eprintln!(
+        "Fetching with apt-get: {}",
+        Vec::from_iter(packages.iter().copied()).join(", ")
+    );
     let work = dir.join("apt");
     let downloads = work.join("downloads");
     files::remove_dir(&work)?;
@@ -32,9 +35,17 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
     let apt = |verb: &str| {
         let mut apt = Command::new(&apt_get);
         apt.current_dir(&downloads).env("LC_ALL", "C").arg(verb);
-        apt.arg("-c").arg(work.join("apt.conf")).args(["-o", "Debug::NoLocking=true"]);
-        apt.args(["-o", &format!("Dir::State::Lists={}", work.join("lists").display())]);
-        apt.args(["-o", &format!("Dir::Cache={}", work.join("cache").display())]);
+        apt.arg("-c")
+            .arg(work.join("apt.conf"))
+            .args(["-o", "Debug::NoLocking=true"]);
+        apt.args([
+            "-o",
+            &format!("Dir::State::Lists={}", work.join("lists").display()),
+        ]);
+        apt.args([
+            "-o",
+            &format!("Dir::Cache={}", work.join("cache").display()),
+        ]);
         apt
     };
 
@@ -42,11 +53,22 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
     if let Err(error) = apt("update").read() {
         eprintln!("warning: {error}");
     }
-    let plan = apt("install").args(["--simulate", "--no-install-recommends"]).args(packages).read()?;
-    let wanted: BTreeSet<_> = packages.iter().copied().chain(new_packages(&plan)).collect();
+    let plan = apt("install")
+        .args(["--simulate", "--no-install-recommends"])
+        .args(packages)
+        .read()?;
+    let wanted: BTreeSet<_> = packages
+        .iter()
+        .copied()
+        .chain(new_packages(&plan))
+        .collect();
     apt("download").args(wanted).read()?;
     for archive in fs::read_dir(&downloads)? {
-        Command::new("dpkg").arg("-x").arg(archive?.path()).arg(dir.join("root")).read()?;
+        Command::new("dpkg")
+            .arg("-x")
+            .arg(archive?.path())
+            .arg(dir.join("root"))
+            .read()?;
     }
     files::remove_dir(&work)
 }

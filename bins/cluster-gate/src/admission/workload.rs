@@ -6,23 +6,45 @@ use super::{Answer, Request};
 use crate::{gate::Gate, pods};
 
 pub(super) async fn review(gate: &Gate, Request { subject, old, .. }: &Request) -> Answer {
-    let Some(spec) = pod_spec(&subject.object).filter(|spec| Some(spec) != pod_spec(old).as_ref()) else {
+    let Some(spec) = pod_spec(&subject.object).filter(|spec| Some(spec) != pod_spec(old).as_ref())
+    else {
         return Answer::default();
     };
-    let Some(own) = pods::references(&spec) else { return Answer::warn([pods::UNREADABLE.to_owned()]) };
-    let verdict = gate.inventory.judge_now(&subject.about.namespace, &own.needs, &own.providers).await;
-    let missing = verdict.lines().into_iter().map(|line| format!("its Pods will wait: {line}"));
+    let Some(own) = pods::references(&spec) else {
+        return Answer::warn([pods::UNREADABLE.to_owned()]);
+    };
+    let verdict = gate
+        .inventory
+        .judge_now(&subject.about.namespace, &own.needs, &own.providers)
+        .await;
+    let missing = verdict
+        .lines()
+        .into_iter()
+        .map(|line| format!("its Pods will wait: {line}"));
     Answer::warn(own.mistakes.into_iter().chain(missing))
 }
 
 /// The spec that its Pods will have.
 fn pod_spec(workload: &Value) -> Option<Value> {
-    let spec = workload.pointer("/spec/jobTemplate/spec").unwrap_or(&workload["spec"]);
+    let spec = workload
+        .pointer("/spec/jobTemplate/spec")
+        .unwrap_or(&workload["spec"]);
     let mut pod = spec["template"]["spec"].as_object()?.clone();
     // A StatefulSet's claims become volumes, which a listener scope may name.
-    let claims = spec["volumeClaimTemplates"].as_array().into_iter().flatten();
-    let claims = claims.map(|claim| json!({"name": claim["metadata"]["name"], "persistentVolumeClaim": {}}));
-    let volumes = pod.get("volumes").and_then(Value::as_array).into_iter().flatten().cloned().chain(claims).collect();
+    let claims = spec["volumeClaimTemplates"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let claims =
+        claims.map(|claim| json!({"name": claim["metadata"]["name"], "persistentVolumeClaim": {}}));
+    let volumes = pod
+        .get("volumes")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+        .cloned()
+        .chain(claims)
+        .collect();
     pod.insert("volumes".to_owned(), volumes);
     Some(pod.into())
 }
@@ -37,9 +59,18 @@ mod tests {
         for (spec, volumes) in [
             (json!({"template": template}), 1),
             (json!({"jobTemplate": {"spec": {"template": template}}}), 1),
-            (json!({"template": template, "volumeClaimTemplates": [{"metadata": {"name": "listener"}}]}), 2),
+            (
+                json!({"template": template, "volumeClaimTemplates": [{"metadata": {"name": "listener"}}]}),
+                2,
+            ),
         ] {
-            assert_eq!(pod_spec(&json!({"spec": spec})).unwrap()["volumes"].as_array().unwrap().len(), volumes);
+            assert_eq!(
+                pod_spec(&json!({"spec": spec})).unwrap()["volumes"]
+                    .as_array()
+                    .unwrap()
+                    .len(),
+                volumes
+            );
         }
         assert_eq!(pod_spec(&Value::Null), None);
     }

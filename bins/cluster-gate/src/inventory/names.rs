@@ -42,16 +42,34 @@ fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D:
         name: Option<String>,
         resource_version: Option<String>,
     }
-    let Identity { namespace, name, resource_version } = Identity::deserialize(deserializer)?;
-    Ok(ObjectMeta { namespace, name, resource_version, ..ObjectMeta::default() })
+    let Identity {
+        namespace,
+        name,
+        resource_version,
+    } = Identity::deserialize(deserializer)?;
+    Ok(ObjectMeta {
+        namespace,
+        name,
+        resource_version,
+        ..ObjectMeta::default()
+    })
 }
 
 impl NamesView {
     pub fn into_names(self) -> Names {
-        let keys = self.data.into_iter().chain(self.binary_data).flat_map(BTreeMap::into_keys);
-        let synced = self.spec.and_then(|spec| spec.secret_objects).into_iter().flatten();
+        let keys = self
+            .data
+            .into_iter()
+            .chain(self.binary_data)
+            .flat_map(BTreeMap::into_keys);
+        let synced = self
+            .spec
+            .and_then(|spec| spec.secret_objects)
+            .into_iter()
+            .flatten();
         // The driver trims these too.
-        keys.chain(synced.filter_map(|it| Some(it.secret_name?.trim().to_owned()))).collect()
+        keys.chain(synced.filter_map(|it| Some(it.secret_name?.trim().to_owned())))
+            .collect()
     }
 }
 
@@ -94,8 +112,7 @@ mod tests {
     fn only_names_survive_reading() {
         let metadata = json!({"name": "s", "annotations": {"last-applied": "hunter2"}, "labels": {"a": "hunter2"}});
         let synced = json!({"secretObjects": [{"secretName": " c\n"}, {}], "parameters": {"token": "hunter2"}});
-        let object =
-            json!({"metadata": metadata, "data": {"a": "hunter2"}, "binaryData": {"b": "hunter2"}, "spec": synced});
+        let object = json!({"metadata": metadata, "data": {"a": "hunter2"}, "binaryData": {"b": "hunter2"}, "spec": synced});
         let view: NamesView = serde_json::from_value(object).unwrap();
         assert!(!format!("{view:?}").contains("hunter2"));
         assert_eq!(Vec::from_iter(view.into_names()), ["a", "b", "c"]);

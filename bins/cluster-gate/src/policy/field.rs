@@ -21,7 +21,9 @@ enum Step {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("write a path such as `spec.tls.secretName`, `spec.users[*].secret` or `metadata.labels['a.b/c']`")]
+#[error(
+    "write a path such as `spec.tls.secretName`, `spec.users[*].secret` or `metadata.labels['a.b/c']`"
+)]
 pub struct BadField;
 
 impl FromStr for Field {
@@ -30,8 +32,15 @@ impl FromStr for Field {
     fn from_str(typed: &str) -> Result<Self, BadField> {
         // People know paths from kubectl, as `{.spec.a}`, and from JSONPath, as `$.spec.a`.
         let text = super::trim(typed);
-        let text = text.strip_prefix('{').and_then(|inner| inner.strip_suffix('}')).unwrap_or(text).trim();
-        let text = text.strip_prefix("$.").or(text.strip_prefix('.')).unwrap_or(text);
+        let text = text
+            .strip_prefix('{')
+            .and_then(|inner| inner.strip_suffix('}'))
+            .unwrap_or(text)
+            .trim();
+        let text = text
+            .strip_prefix("$.")
+            .or(text.strip_prefix('.'))
+            .unwrap_or(text);
         let (dotted, mut steps) = (format!(".{text}"), Vec::new());
         let mut rest = dotted.as_str();
         while !rest.is_empty() {
@@ -39,14 +48,19 @@ impl FromStr for Field {
             (step, rest) = Step::first(rest).ok_or(BadField)?;
             steps.push(step);
         }
-        Ok(Self { text: text.to_owned(), steps })
+        Ok(Self {
+            text: text.to_owned(),
+            steps,
+        })
     }
 }
 
 impl Step {
     fn first(path: &str) -> Option<(Self, &str)> {
         if let Some(path) = path.strip_prefix('.') {
-            let end = path.find(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c)).unwrap_or(path.len());
+            let end = path
+                .find(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c))
+                .unwrap_or(path.len());
             let (key, rest) = path.split_at(end);
             return (!key.is_empty()).then(|| (Self::Key(key.to_owned()), rest));
         }
@@ -75,13 +89,18 @@ fn collect(value: &Value, path: &[Step], names: &mut Vec<String>) {
         (Value::Null, _) => {}
         (Value::String(name), []) => names.extend((!name.is_empty()).then(|| name.clone())),
         (Value::Array(items), [Step::Index(at), rest @ ..]) => {
-            items.get(*at).into_iter().for_each(|item| collect(item, rest, names));
+            items
+                .get(*at)
+                .into_iter()
+                .for_each(|item| collect(item, rest, names));
         }
         // A forgotten `[*]` must not turn the rule off.
         (Value::Array(items), [Step::Each, rest @ ..] | rest) => {
             items.iter().for_each(|item| collect(item, rest, names))
         }
-        (Value::Object(fields), [Step::Each, rest @ ..]) => fields.values().for_each(|item| collect(item, rest, names)),
+        (Value::Object(fields), [Step::Each, rest @ ..]) => {
+            fields.values().for_each(|item| collect(item, rest, names))
+        }
         (Value::Object(_), [Step::Key(key), rest @ ..]) => collect(&value[key], rest, names),
         (_, []) => names.push(NOT_TEXT.to_owned()),
         _ => {}
@@ -123,13 +142,28 @@ mod tests {
             ("spec.n", &[NOT_TEXT]),
             ("spec.map", &[NOT_TEXT]),
         ] {
-            assert_eq!(path.parse::<Field>().unwrap().names(&object()), names, "{path}");
+            assert_eq!(
+                path.parse::<Field>().unwrap().names(&object()),
+                names,
+                "{path}"
+            );
         }
     }
 
     #[test]
     fn other_syntax_is_refused() {
-        for path in ["", ".", "spec.", "spec..a", "spec a", "spec[", "spec[a]", "spec[?(@.a)]", "spec/a", "spec[']"] {
+        for path in [
+            "",
+            ".",
+            "spec.",
+            "spec..a",
+            "spec a",
+            "spec[",
+            "spec[a]",
+            "spec[?(@.a)]",
+            "spec/a",
+            "spec[']",
+        ] {
             assert!(path.parse::<Field>().is_err(), "{path}");
         }
     }

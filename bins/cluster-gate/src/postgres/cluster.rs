@@ -34,12 +34,21 @@ impl Cluster {
         let (object, annotations) = (&subject.object, &subject.object["metadata"]["annotations"]);
         let state = object["status"]["PostgresClusterStatus"].as_str();
         Self {
-            resource_version: subject.metadata("resourceVersion").unwrap_or_default().to_owned(),
-            controller_id: annotations["acid.zalan.do/controller"].as_str().unwrap_or_default().to_owned(),
+            resource_version: subject
+                .metadata("resourceVersion")
+                .unwrap_or_default()
+                .to_owned(),
+            controller_id: annotations["acid.zalan.do/controller"]
+                .as_str()
+                .unwrap_or_default()
+                .to_owned(),
             own: references(&object["spec"]),
             has_run: state == Some("Running")
                 || (matches!(state, Some("Updating" | "UpdateFailed" | "SyncFailed"))
-                    && subject.labels.get(HELD_LABEL).is_none_or(|it| it != NEVER_RAN)),
+                    && subject
+                        .labels
+                        .get(HELD_LABEL)
+                        .is_none_or(|it| it != NEVER_RAN)),
             is_marked: subject.labels.contains_key(HELD_LABEL),
             is_deleting: subject.metadata("deletionTimestamp").is_some(),
             occasion: digest(&annotations[PROMPTED_ANNOTATION].as_str()),
@@ -50,8 +59,13 @@ impl Cluster {
     }
 
     pub fn needs(&self, settings: &Settings) -> Vec<Need> {
-        let backup = settings.of_logical_backups.iter().filter(|_| self.has_logical_backup);
-        let is_made = |need: &Need| need.kind == Kind::Secret && settings.is_credential(&need.name, &self.about.name);
+        let backup = settings
+            .of_logical_backups
+            .iter()
+            .filter(|_| self.has_logical_backup);
+        let is_made = |need: &Need| {
+            need.kind == Kind::Secret && settings.is_credential(&need.name, &self.about.name)
+        };
         settings
             .of_every_cluster
             .iter()
@@ -66,32 +80,61 @@ impl Cluster {
 fn references(spec: &Value) -> References {
     let list = |field: &str| spec[field].as_array().into_iter().flatten();
     let environment = |name: &Value, of: &Value| json!({"name": name, "env": of["env"], "envFrom": of["envFrom"]});
-    let others = ["sidecars", "initContainers"].into_iter().flat_map(list).map(|it| environment(&it["name"], it));
+    let others = ["sidecars", "initContainers"]
+        .into_iter()
+        .flat_map(list)
+        .map(|it| environment(&it["name"], it));
     let volumes = list("additionalVolumes").map(|volume| {
-        let mut source = volume["volumeSource"].as_object().cloned().unwrap_or_default();
+        let mut source = volume["volumeSource"]
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
         source.insert("name".to_owned(), volume["name"].clone());
         source.into()
     });
 
     let mut mistakes = Vec::new();
-    let containers = [environment(&"postgres".into(), spec)].into_iter().chain(others);
+    let containers = [environment(&"postgres".into(), spec)]
+        .into_iter()
+        .chain(others);
     let containers: Vec<Container> = readable("container", containers, &mut mistakes);
     let volumes: Vec<Volume> = readable("volume", volumes, &mut mistakes);
-    let mut found = References::of(&PodSpec { containers, volumes: Some(volumes), ..PodSpec::default() });
+    let mut found = References::of(&PodSpec {
+        containers,
+        volumes: Some(volumes),
+        ..PodSpec::default()
+    });
     found.mistakes.extend(mistakes);
 
     let tls = |field: &str| spec["tls"][field].as_str().filter(|text| !text.is_empty());
-    let secret = |field: &str| tls(field).map(|name| Need::new(Kind::Secret, name, format!("spec.tls.{field}")));
+    let secret = |field: &str| {
+        tls(field).map(|name| Need::new(Kind::Secret, name, format!("spec.tls.{field}")))
+    };
     // Without a `caFile`, the operator does not mount the CA.
-    found.needs.extend(secret("secretName").into_iter().chain(tls("caFile").and(secret("caSecretName"))));
+    found.needs.extend(
+        secret("secretName")
+            .into_iter()
+            .chain(tls("caFile").and(secret("caSecretName"))),
+    );
     found
 }
 
 /// The CRD leaves these parts unchecked, and one that is malformed must not hide the others.
-fn readable<T: DeserializeOwned>(what: &str, parts: impl Iterator<Item = Value>, mistakes: &mut Vec<String>) -> Vec<T> {
+fn readable<T: DeserializeOwned>(
+    what: &str,
+    parts: impl Iterator<Item = Value>,
+    mistakes: &mut Vec<String>,
+) -> Vec<T> {
     let read = |part: Value| {
-        let mistake = || format!("{what} {} cannot be read, and is not checked: write it as in a Pod", part["name"]);
-        T::deserialize(&part).map_err(|_| mistakes.push(mistake())).ok()
+        let mistake = || {
+            format!(
+                "{what} {} cannot be read, and is not checked: write it as in a Pod",
+                part["name"]
+            )
+        };
+        T::deserialize(&part)
+            .map_err(|_| mistakes.push(mistake()))
+            .ok()
     };
     parts.filter_map(read).collect()
 }
@@ -117,21 +160,44 @@ mod tests {
         for (spec, names) in [
             (json!(null), &[][..]),
             (json!({"enableLogicalBackup": true}), &["backup"]),
-            (json!({"tls": {"secretName": "a", "caSecretName": "b"}}), &["a"]),
-            (json!({"tls": {"secretName": "a", "caSecretName": "b", "caFile": "ca.crt"}}), &["a", "b"]),
-            (json!({"env": env("a"), "envFrom": [{"configMapRef": {"name": "b"}}]}), &["a", "b"]),
-            (json!({"sidecars": [{"name": "s", "env": env("a")}], "initContainers": [{"env": env("b")}]}), &["a", "b"]),
-            (json!({"additionalVolumes": [{"name": "v", "volumeSource": {"secret": {"secretName": "a"}}}]}), &["a"]),
-            (json!({"env": env("postgres.db.credentials.postgresql.acid.zalan.do")}), &[]),
+            (
+                json!({"tls": {"secretName": "a", "caSecretName": "b"}}),
+                &["a"],
+            ),
+            (
+                json!({"tls": {"secretName": "a", "caSecretName": "b", "caFile": "ca.crt"}}),
+                &["a", "b"],
+            ),
+            (
+                json!({"env": env("a"), "envFrom": [{"configMapRef": {"name": "b"}}]}),
+                &["a", "b"],
+            ),
+            (
+                json!({"sidecars": [{"name": "s", "env": env("a")}], "initContainers": [{"env": env("b")}]}),
+                &["a", "b"],
+            ),
+            (
+                json!({"additionalVolumes": [{"name": "v", "volumeSource": {"secret": {"secretName": "a"}}}]}),
+                &["a"],
+            ),
+            (
+                json!({"env": env("postgres.db.credentials.postgresql.acid.zalan.do")}),
+                &[],
+            ),
         ] {
-            let needs: Vec<_> = cluster(spec.clone()).needs(&settings).into_iter().map(|need| need.name).collect();
+            let needs: Vec<_> = cluster(spec.clone())
+                .needs(&settings)
+                .into_iter()
+                .map(|need| need.name)
+                .collect();
             assert_eq!(needs, [&["all"], names].concat(), "{spec}");
         }
     }
 
     #[test]
     fn a_malformed_part_is_named_and_hides_no_other() {
-        let volume = |name: &str, secret: Value| json!({"name": name, "volumeSource": {"secret": secret}});
+        let volume =
+            |name: &str, secret: Value| json!({"name": name, "volumeSource": {"secret": secret}});
         let own = cluster(
             json!({"additionalVolumes": [volume("bad", json!("a")), volume("good", json!({"secretName": "b"}))]}),
         )

@@ -27,10 +27,14 @@ impl Settings {
     /// Reads an OperatorConfiguration or a ConfigMap that is in the operator's `namespace`.
     pub fn read(object: &Value, namespace: &str) -> Self {
         let text = |section: &str, key: &str| {
-            let value = object["configuration"][section][key].as_str().or(object["data"][key].as_str());
+            let value = object["configuration"][section][key]
+                .as_str()
+                .or(object["data"][key].as_str());
             value.map(trim).filter(|text| !text.is_empty())
         };
-        let need = |kind, name: &str, key: &str| Need::new(kind, name, format!("postgres-operator's {key}"));
+        let need = |kind, name: &str, key: &str| {
+            Need::new(kind, name, format!("postgres-operator's {key}"))
+        };
         let secret = |section, key| text(section, key).map(|name| need(Kind::Secret, name, key));
         let placed = |kind, name: &str, key: &str, default: &str| {
             let (namespace, name) = name.split_once('/').unwrap_or((default, name));
@@ -38,28 +42,53 @@ impl Settings {
         };
 
         let key = "pod_environment_configmap";
-        let config_map = text("kubernetes", key).map(|name| placed(Kind::ConfigMap, name, key, namespace));
+        let config_map =
+            text("kubernetes", key).map(|name| placed(Kind::ConfigMap, name, key, namespace));
         let of_every_cluster = [
             secret("kubernetes", "pod_environment_secret"),
-            config_map.map(|(namespace, need)| Need { or_in: Some(namespace), ..need }),
+            config_map.map(|(namespace, need)| Need {
+                or_in: Some(namespace),
+                ..need
+            }),
             secret("aws_or_gcp", "additional_secret_mount"),
         ];
 
-        let (one, many) = ("infrastructure_roles_secret_name", "infrastructure_roles_secrets");
-        let listed = object["configuration"]["kubernetes"][many].as_array().into_iter().flatten();
-        let listed = listed.filter_map(|role| role["secretname"].as_str()).map(|name| (name, many, namespace));
-        let pairs =
-            text("kubernetes", many).into_iter().flat_map(|it| it.split(',')).filter_map(|it| it.split_once(':'));
+        let (one, many) = (
+            "infrastructure_roles_secret_name",
+            "infrastructure_roles_secrets",
+        );
+        let listed = object["configuration"]["kubernetes"][many]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let listed = listed
+            .filter_map(|role| role["secretname"].as_str())
+            .map(|name| (name, many, namespace));
+        let pairs = text("kubernetes", many)
+            .into_iter()
+            .flat_map(|it| it.split(','))
+            .filter_map(|it| it.split_once(':'));
         let inline = pairs.filter(|(key, _)| trim(key) == "secretname");
-        let inline = inline.map(|(_, name)| (trim(name).trim_matches(['"', '\'']), many, "default"));
-        let roles = text("kubernetes", one).map(|name| (name, one, namespace)).into_iter().chain(listed).chain(inline);
+        let inline =
+            inline.map(|(_, name)| (trim(name).trim_matches(['"', '\'']), many, "default"));
+        let roles = text("kubernetes", one)
+            .map(|name| (name, one, namespace))
+            .into_iter()
+            .chain(listed)
+            .chain(inline);
 
-        let name_label = text("kubernetes", "cluster_name_label").filter(|label| is_label_key(label));
+        let name_label =
+            text("kubernetes", "cluster_name_label").filter(|label| is_label_key(label));
         Self {
             name_label: name_label.unwrap_or("cluster-name").to_owned(),
             of_every_cluster: of_every_cluster.into_iter().flatten().collect(),
-            of_logical_backups: secret("logical_backup", "logical_backup_cronjob_environment_secret"),
-            of_operator: roles.map(|(name, key, default)| placed(Kind::Secret, name, key, default)).collect(),
+            of_logical_backups: secret(
+                "logical_backup",
+                "logical_backup_cronjob_environment_secret",
+            ),
+            of_operator: roles
+                .map(|(name, key, default)| placed(Kind::Secret, name, key, default))
+                .collect(),
             credentials_template: text("kubernetes", "secret_name_template").map(str::to_owned),
         }
     }
@@ -70,8 +99,13 @@ impl Settings {
             let pattern = (template.replace("{cluster}", cluster))
                 .replace("{tprkind}", "postgresql")
                 .replace("{tprgroup}", "acid.zalan.do");
-            let Some((before, after)) = pattern.split_once("{username}") else { return pattern == secret };
-            secret.strip_prefix(before).and_then(|rest| rest.strip_suffix(after)).is_some_and(|user| !user.is_empty())
+            let Some((before, after)) = pattern.split_once("{username}") else {
+                return pattern == secret;
+            };
+            secret
+                .strip_prefix(before)
+                .and_then(|rest| rest.strip_suffix(after))
+                .is_some_and(|user| !user.is_empty())
         };
         secret.ends_with(CREDENTIALS_SUFFIX) || self.credentials_template.iter().any(fits)
     }
@@ -108,10 +142,23 @@ mod tests {
         }});
         let settings = Settings::read(&flat, "ops");
         assert_eq!(settings, Settings::read(&nested, "ops"));
-        let needs: Vec<_> =
-            settings.of_every_cluster.iter().map(|it| (it.name.as_str(), it.or_in.as_deref())).collect();
-        assert_eq!(needs, [("pod-config", None), ("shared", Some("ops")), ("cloud", None)]);
-        assert_eq!((settings.name_label.as_str(), settings.of_operator.len()), ("db", 2));
+        let needs: Vec<_> = settings
+            .of_every_cluster
+            .iter()
+            .map(|it| (it.name.as_str(), it.or_in.as_deref()))
+            .collect();
+        assert_eq!(
+            needs,
+            [
+                ("pod-config", None),
+                ("shared", Some("ops")),
+                ("cloud", None)
+            ]
+        );
+        assert_eq!(
+            (settings.name_label.as_str(), settings.of_operator.len()),
+            ("db", 2)
+        );
     }
 
     #[test]
@@ -122,15 +169,21 @@ mod tests {
 
     #[test]
     fn the_operators_credentials_are_known_by_their_template() {
-        let settings =
-            Settings::read(&json!({"data": {"secret_name_template": "{cluster}-{username}-{tprkind}"}}), "ops");
+        let settings = Settings::read(
+            &json!({"data": {"secret_name_template": "{cluster}-{username}-{tprkind}"}}),
+            "ops",
+        );
         for (secret, is_credential) in [
             ("standby.other.credentials.postgresql.acid.zalan.do", true),
             ("db-app-user-postgresql", true),
             ("db-postgresql", false),
             ("pod-config", false),
         ] {
-            assert_eq!(settings.is_credential(secret, "db"), is_credential, "{secret}");
+            assert_eq!(
+                settings.is_credential(secret, "db"),
+                is_credential,
+                "{secret}"
+            );
         }
     }
 

@@ -25,7 +25,8 @@ const PRIORITY: u8 = 0x20;
 pub fn mended(mut client: UnixStream) -> DuplexStream {
     let (ours, servers) = tokio::io::duplex(MAX_LENGTH);
     tokio::spawn(async move {
-        let ((from_client, mut to_client), (mut from_server, to_server)) = (client.split(), tokio::io::split(ours));
+        let ((from_client, mut to_client), (mut from_server, to_server)) =
+            (client.split(), tokio::io::split(ours));
         tokio::select! {
             _ = relay(from_client, to_server) => {}
             _ = tokio::io::copy(&mut from_server, &mut to_client) => {}
@@ -34,7 +35,10 @@ pub fn mended(mut client: UnixStream) -> DuplexStream {
     servers
 }
 
-async fn relay(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite + Unpin) -> io::Result<()> {
+async fn relay(
+    mut client: impl AsyncRead + Unpin,
+    mut server: impl AsyncWrite + Unpin,
+) -> io::Result<()> {
     let mut preface = [0; PREFACE_LENGTH];
     client.read_exact(&mut preface).await?;
     server.write_all(&preface).await?;
@@ -44,10 +48,11 @@ async fn relay(mut client: impl AsyncRead + Unpin, mut server: impl AsyncWrite +
         if frame.kind == HEADERS {
             let block = frame.header_block(&mut client).await?;
             let headers = decoder.decode(&block).map_err(io::Error::other)?;
-            frame.payload = encoder.encode(headers.iter().map(|(name, value)| match name.as_slice() {
-                b":authority" => (&name[..], &b"localhost"[..]),
-                _ => (&name[..], &value[..]),
-            }));
+            frame.payload =
+                encoder.encode(headers.iter().map(|(name, value)| match name.as_slice() {
+                    b":authority" => (&name[..], &b"localhost"[..]),
+                    _ => (&name[..], &value[..]),
+                }));
             frame.flags = frame.flags & END_STREAM | END_HEADERS;
         }
         server.write_all(&frame.to_bytes()).await?;
@@ -63,18 +68,38 @@ struct Frame {
 
 impl Frame {
     async fn read(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
-        let (length_and_kind, flags, stream) = (from.read_u32().await?, from.read_u8().await?, from.read_u32().await?);
+        let (length_and_kind, flags, stream) = (
+            from.read_u32().await?,
+            from.read_u8().await?,
+            from.read_u32().await?,
+        );
         let mut payload = vec![0; within_limit((length_and_kind >> 8) as usize)?];
         from.read_exact(&mut payload).await?;
-        Ok(Self { kind: length_and_kind as u8, flags, stream, payload })
+        Ok(Self {
+            kind: length_and_kind as u8,
+            flags,
+            stream,
+            payload,
+        })
     }
 
     /// This frame's part of the headers, and the parts in the frames that continue it.
     async fn header_block(&self, rest: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
         let (is_padded, has_priority) = (self.flags & PADDED != 0, self.flags & PRIORITY != 0);
-        let padding = self.payload.first().filter(|_| is_padded).map_or(0, |length| usize::from(*length));
-        let inner = usize::from(is_padded) + 5 * usize::from(has_priority)..self.payload.len().saturating_sub(padding);
-        let (mut block, mut flags) = (self.payload.get(inner).ok_or(io::ErrorKind::InvalidData)?.to_vec(), self.flags);
+        let padding = self
+            .payload
+            .first()
+            .filter(|_| is_padded)
+            .map_or(0, |length| usize::from(*length));
+        let inner = usize::from(is_padded) + 5 * usize::from(has_priority)
+            ..self.payload.len().saturating_sub(padding);
+        let (mut block, mut flags) = (
+            self.payload
+                .get(inner)
+                .ok_or(io::ErrorKind::InvalidData)?
+                .to_vec(),
+            self.flags,
+        );
         while flags & END_HEADERS == 0 {
             let more = Self::read(rest).await?;
             within_limit(block.len() + more.payload.len())?;
@@ -86,12 +111,22 @@ impl Frame {
 
     fn to_bytes(&self) -> Vec<u8> {
         let length = (self.payload.len() as u32).to_be_bytes();
-        [&length[1..], &[self.kind, self.flags], &self.stream.to_be_bytes(), &self.payload].concat()
+        [
+            &length[1..],
+            &[self.kind, self.flags],
+            &self.stream.to_be_bytes(),
+            &self.payload,
+        ]
+        .concat()
     }
 }
 
 fn within_limit(length: usize) -> io::Result<usize> {
-    if length > MAX_LENGTH { Err(io::ErrorKind::InvalidData.into()) } else { Ok(length) }
+    if length > MAX_LENGTH {
+        Err(io::ErrorKind::InvalidData.into())
+    } else {
+        Ok(length)
+    }
 }
 
 #[cfg(test)]
@@ -102,20 +137,45 @@ mod tests {
 
     fn relayed(frames: &[u8]) -> Vec<u8> {
         let (sent, mut received) = ([&[0; PREFACE_LENGTH], frames].concat(), Vec::new());
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        runtime.block_on(relay(sent.as_slice(), &mut received)).unwrap_err();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap();
+        runtime
+            .block_on(relay(sent.as_slice(), &mut received))
+            .unwrap_err();
         received.split_off(PREFACE_LENGTH)
     }
 
     #[test]
     fn only_the_authority_changes_however_the_headers_are_framed() {
-        let block = Encoder::new().encode([(&b":authority"[..], &b"/var/lib/a.sock"[..]), (b"te", b"trailers")]);
+        let block = Encoder::new().encode([
+            (&b":authority"[..], &b"/var/lib/a.sock"[..]),
+            (b"te", b"trailers"),
+        ]);
         let padded = [&[2, 0, 0, 0, 0, 0], &block[..3], &[0, 0]].concat();
-        let frame = |kind, flags, payload: &[u8]| Frame { kind, flags, stream: 1, payload: payload.into() }.to_bytes();
+        let frame = |kind, flags, payload: &[u8]| {
+            Frame {
+                kind,
+                flags,
+                stream: 1,
+                payload: payload.into(),
+            }
+            .to_bytes()
+        };
         let data = frame(0, END_STREAM, b"body");
-        let sent = [frame(HEADERS, PADDED | PRIORITY, &padded), frame(0x9, END_HEADERS, &block[3..]), data.clone()];
-        let mended = Encoder::new().encode([(&b":authority"[..], &b"localhost"[..]), (b"te", b"trailers")]);
-        assert_eq!(relayed(&sent.concat()), [frame(HEADERS, END_HEADERS, &mended), data].concat());
+        let sent = [
+            frame(HEADERS, PADDED | PRIORITY, &padded),
+            frame(0x9, END_HEADERS, &block[3..]),
+            data.clone(),
+        ];
+        let mended = Encoder::new().encode([
+            (&b":authority"[..], &b"localhost"[..]),
+            (b"te", b"trailers"),
+        ]);
+        assert_eq!(
+            relayed(&sent.concat()),
+            [frame(HEADERS, END_HEADERS, &mended), data].concat()
+        );
     }
 
     proptest! {

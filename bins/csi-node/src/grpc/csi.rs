@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::TraceId;
 use keyrail_csi::{
-    self as csi, identity_server::Identity, node_server::Node, node_service_capability, plugin_capability,
+    self as csi, identity_server::Identity, node_server::Node, node_service_capability,
+    plugin_capability,
 };
 use keyrail_volume::{DRIVER, ObjectName};
 use tokio::time::Instant;
@@ -46,9 +47,15 @@ impl Volumes {
 
 #[tonic::async_trait]
 impl Identity for Driver {
-    async fn get_plugin_info(&self, _: Request<csi::GetPluginInfoRequest>) -> Answer<csi::GetPluginInfoResponse> {
+    async fn get_plugin_info(
+        &self,
+        _: Request<csi::GetPluginInfoRequest>,
+    ) -> Answer<csi::GetPluginInfoResponse> {
         let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
-        Ok(Response::new(csi::GetPluginInfoResponse { name: self.volumes.driver().to_owned(), vendor_version }))
+        Ok(Response::new(csi::GetPluginInfoResponse {
+            name: self.volumes.driver().to_owned(),
+            vendor_version,
+        }))
     }
 
     async fn get_plugin_capabilities(
@@ -56,12 +63,18 @@ impl Identity for Driver {
         _: Request<csi::GetPluginCapabilitiesRequest>,
     ) -> Answer<csi::GetPluginCapabilitiesResponse> {
         let r#type = plugin_capability::service::Type::VolumeAccessibilityConstraints.into();
-        let topology = csi::PluginCapability { service: Some(plugin_capability::Service { r#type }) };
-        Ok(Response::new(csi::GetPluginCapabilitiesResponse { capabilities: vec![topology] }))
+        let topology = csi::PluginCapability {
+            service: Some(plugin_capability::Service { r#type }),
+        };
+        Ok(Response::new(csi::GetPluginCapabilitiesResponse {
+            capabilities: vec![topology],
+        }))
     }
 
     async fn probe(&self, _: Request<csi::ProbeRequest>) -> Answer<csi::ProbeResponse> {
-        Ok(Response::new(csi::ProbeResponse { ready: Some(csi::probe_response::Ready { value: true }) }))
+        Ok(Response::new(csi::ProbeResponse {
+            ready: Some(csi::probe_response::Ready { value: true }),
+        }))
     }
 }
 
@@ -71,11 +84,17 @@ impl Node for Driver {
         &self,
         call: Request<csi::NodePublishVolumeRequest>,
     ) -> Answer<csi::NodePublishVolumeResponse> {
-        let allowed = call.metadata().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
+        let allowed = call
+            .metadata()
+            .get("grpc-timeout")
+            .and_then(|value| parse_timeout(value.to_str().ok()?));
         let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
         let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
         let mut call = call.into_inner();
-        let (context, secrets) = (call.volume_context.clone(), std::mem::take(&mut call.secrets));
+        let (context, secrets) = (
+            call.volume_context.clone(),
+            std::mem::take(&mut call.secrets),
+        );
         let is_read_only = call.readonly;
         let request = request::Request::parse(call, &self.kubelet)
             .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
@@ -83,11 +102,25 @@ impl Node for Driver {
             match &self.volumes {
                 Volumes::Issued(publisher) => publisher.publish(request, deadline).await,
                 Volumes::Provided(outside) => {
-                    outside.publish(Handover { request, is_read_only, context, secrets }, deadline).await
+                    outside
+                        .publish(
+                            Handover {
+                                request,
+                                is_read_only,
+                                context,
+                                secrets,
+                            },
+                            deadline,
+                        )
+                        .await
                 }
             }
         };
-        TraceId::follow(tracing::info_span!("publish", trace = tracing::field::Empty), publishing).await?;
+        TraceId::follow(
+            tracing::info_span!("publish", trace = tracing::field::Empty),
+            publishing,
+        )
+        .await?;
         Ok(Response::new(csi::NodePublishVolumeResponse {}))
     }
 
@@ -97,7 +130,9 @@ impl Node for Driver {
     ) -> Answer<csi::NodeUnpublishVolumeResponse> {
         let call = call.into_inner();
         if call.volume_id.is_empty() || call.target_path.is_empty() {
-            return Err(Status::invalid_argument("the call needs a volume id and a target path"));
+            return Err(Status::invalid_argument(
+                "the call needs a volume id and a target path",
+            ));
         }
         match self.kubelet.target(&call.target_path) {
             Ok(target) => {
@@ -119,17 +154,27 @@ impl Node for Driver {
         _: Request<csi::NodeGetCapabilitiesRequest>,
     ) -> Answer<csi::NodeGetCapabilitiesResponse> {
         let r#type = node_service_capability::rpc::Type::VolumeMountGroup.into();
-        let mount_group = csi::NodeServiceCapability { rpc: Some(node_service_capability::Rpc { r#type }) };
-        Ok(Response::new(csi::NodeGetCapabilitiesResponse { capabilities: vec![mount_group] }))
+        let mount_group = csi::NodeServiceCapability {
+            rpc: Some(node_service_capability::Rpc { r#type }),
+        };
+        Ok(Response::new(csi::NodeGetCapabilitiesResponse {
+            capabilities: vec![mount_group],
+        }))
     }
 
-    async fn node_get_info(&self, _: Request<csi::NodeGetInfoRequest>) -> Answer<csi::NodeGetInfoResponse> {
+    async fn node_get_info(
+        &self,
+        _: Request<csi::NodeGetInfoRequest>,
+    ) -> Answer<csi::NodeGetInfoResponse> {
         // The kubelet makes the segment a label of the Node, and fails to register us if it cannot be one.
         let fits_a_label = self.node.as_str().len() <= 63;
         let segments = [(format!("{DRIVER}/node"), self.node.to_string())].into();
         let accessible_topology =
             (fits_a_label && self.volumes.driver() == DRIVER).then_some(csi::Topology { segments });
-        Ok(Response::new(csi::NodeGetInfoResponse { node_id: self.node.to_string(), accessible_topology }))
+        Ok(Response::new(csi::NodeGetInfoResponse {
+            node_id: self.node.to_string(),
+            accessible_topology,
+        }))
     }
 }
 
@@ -156,10 +201,19 @@ mod tests {
 
     #[test]
     fn timeouts_are_read_in_every_unit() {
-        for (header, millis) in [("119999m", 119_999), ("2M", 120_000), ("3S", 3000), ("5000u", 5), ("1H", 3_600_000)] {
+        for (header, millis) in [
+            ("119999m", 119_999),
+            ("2M", 120_000),
+            ("3S", 3000),
+            ("5000u", 5),
+            ("1H", 3_600_000),
+        ] {
             assert_eq!(parse_timeout(header), Some(Duration::from_millis(millis)));
         }
-        assert_eq!(["", "S", "5", "5s", "-1S", "1é"].map(parse_timeout), [None; 6]);
+        assert_eq!(
+            ["", "S", "5", "5s", "-1S", "1é"].map(parse_timeout),
+            [None; 6]
+        );
     }
 
     proptest! {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use keyrail_csi::registration::{
-    InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse, registration_server::Registration,
+    InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
+    registration_server::Registration,
 };
 use keyrail_runtime::{Check, Server};
 use tonic::{Request, Response, Status};
@@ -39,8 +40,13 @@ impl Registration for Registrar {
         status: Request<RegistrationStatus>,
     ) -> Result<Response<RegistrationStatusResponse>, Status> {
         match status.into_inner() {
-            RegistrationStatus { plugin_registered: true, .. } => self.registered.pass(),
-            RegistrationStatus { error, .. } => self.registered.pend(format_args!("the kubelet refused: {error}")),
+            RegistrationStatus {
+                plugin_registered: true,
+                ..
+            } => self.registered.pass(),
+            RegistrationStatus { error, .. } => self
+                .registered
+                .pend(format_args!("the kubelet refused: {error}")),
         }
         Ok(Response::new(RegistrationStatusResponse {}))
     }

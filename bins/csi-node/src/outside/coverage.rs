@@ -17,7 +17,12 @@ pub async fn report(providers: &Providers, bus: &Bus) {
         let found = providers.sockets();
         if found != sockets || due <= Instant::now() {
             let (node, drivers) = (providers.node.clone(), drivers.clone().into());
-            bus.report(&NodeCoverage { node, drivers, providers: providers.answering(&found).await }).await;
+            bus.report(&NodeCoverage {
+                node,
+                drivers,
+                providers: providers.answering(&found).await,
+            })
+            .await;
             (sockets, due) = (found, Instant::now() + NodeCoverage::EVERY);
         }
         if timeout(LOOK_EVERY, connections.changed()).await.is_ok() {

@@ -15,7 +15,11 @@ pub const DEFAULT_MODE: u32 = 0o644;
 const TOKENS: &str = "csi.storage.k8s.io/serviceAccount.tokens";
 /// What our CSIDriver asks for on behalf of other providers. GCP's fails if it is given only such tokens,
 /// and mints its own if it is given none.
-const NOT_FOR_GCP: [&str; 3] = ["sts.amazonaws.com", "pods.eks.amazonaws.com", "api://AzureADTokenExchange"];
+const NOT_FOR_GCP: [&str; 3] = [
+    "sts.amazonaws.com",
+    "pods.eks.amazonaws.com",
+    "api://AzureADTokenExchange",
+];
 /// Hiding every `1` or `yes` would only garble a message.
 const SHORTEST_HIDDEN: usize = 4;
 
@@ -32,8 +36,13 @@ pub struct Handover {
 impl Handover {
     pub fn mount_request(&self, class: &Class, target: &Path) -> MountRequest {
         MountRequest {
-            attributes: json!(attributes(class.provider.as_str(), &class.parameters, &self.context, &self.secrets))
-                .to_string(),
+            attributes: json!(attributes(
+                class.provider.as_str(),
+                &class.parameters,
+                &self.context,
+                &self.secrets
+            ))
+            .to_string(),
             secrets: json!(self.secrets).to_string(),
             target_path: target.display().to_string(),
             permission: DEFAULT_MODE.to_string(),
@@ -50,7 +59,11 @@ impl Handover {
 
 /// Newer kubelets put the tokens among the secrets. Providers look for them only in the attributes.
 fn tokens(context: &Strings, secrets: &Strings) -> BTreeMap<String, Value> {
-    secrets.get(TOKENS).or(context.get(TOKENS)).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    secrets
+        .get(TOKENS)
+        .or(context.get(TOKENS))
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default()
 }
 
 fn attributes(
@@ -70,13 +83,17 @@ fn attributes(
 fn redact(message: &str, context: &Strings, secrets: &Strings) -> String {
     let tokens = tokens(context, secrets);
     let tokens = tokens.values().filter_map(|entry| entry["token"].as_str());
-    let mut hidden: Vec<_> = tokens.chain(secrets.values().map(|value| value.trim())).collect();
+    let mut hidden: Vec<_> = tokens
+        .chain(secrets.values().map(|value| value.trim()))
+        .collect();
     hidden.retain(|secret| secret.len() >= SHORTEST_HIDDEN);
     // The longest first, since one may hold another.
     hidden.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     hidden.iter().fold(message.to_owned(), |message, secret| {
         let quoted = json!(secret).to_string();
-        message.replace(secret, "[hidden]").replace(&quoted, "[hidden]")
+        message
+            .replace(secret, "[hidden]")
+            .replace(&quoted, "[hidden]")
     })
 }
 
@@ -85,12 +102,18 @@ mod tests {
     use super::*;
 
     fn strings<T: FromIterator<(String, String)>>(pairs: &[(&str, &str)]) -> T {
-        pairs.iter().map(|(key, value)| ((*key).to_owned(), (*value).to_owned())).collect()
+        pairs
+            .iter()
+            .map(|(key, value)| ((*key).to_owned(), (*value).to_owned()))
+            .collect()
     }
 
     #[test]
     fn the_volume_overrides_the_class_and_tokens_come_from_either_place() {
-        let (aws, pool) = (r#"{"sts.amazonaws.com":{"token":"a"}}"#, r#"{"p.svc.id.goog":{"token":"g"}}"#);
+        let (aws, pool) = (
+            r#"{"sts.amazonaws.com":{"token":"a"}}"#,
+            r#"{"p.svc.id.goog":{"token":"g"}}"#,
+        );
         for (provider, in_context, in_secrets, passed) in [
             ("aws", Some(aws), None, Some(aws)),
             ("aws", Some(pool), Some(aws), Some(aws)),
@@ -98,19 +121,37 @@ mod tests {
             ("gcp", Some(aws), None, None),
             ("gcp", None, Some(pool), Some(pool)),
         ] {
-            let holding = |tokens: Option<&str>| strings::<Strings>(tokens.map(|it| (TOKENS, it)).as_slice());
+            let holding =
+                |tokens: Option<&str>| strings::<Strings>(tokens.map(|it| (TOKENS, it)).as_slice());
             let mut context = holding(in_context);
             context.insert("role".to_owned(), "pod's".to_owned());
-            let all = attributes(provider, &strings(&[("role", "class's")]), &context, &holding(in_secrets));
-            assert_eq!((all["role"].as_str(), all.get(TOKENS).map(String::as_str)), ("pod's", passed));
+            let all = attributes(
+                provider,
+                &strings(&[("role", "class's")]),
+                &context,
+                &holding(in_secrets),
+            );
+            assert_eq!(
+                (all["role"].as_str(), all.get(TOKENS).map(String::as_str)),
+                ("pod's", passed)
+            );
         }
     }
 
     #[test]
     fn credentials_are_hidden_also_when_quoted() {
         let context = strings(&[(TOKENS, r#"{"vault":{"token":"eyJ.abc"}}"#)]);
-        let secrets = strings(&[("id", "hunter"), ("password", "hunter2\n"), ("key", "a\"b\nc"), ("tries", "3")]);
-        let said = redact(r#"403 for eyJ.abc, hunter2 and "a\"b\nc""#, &context, &secrets);
+        let secrets = strings(&[
+            ("id", "hunter"),
+            ("password", "hunter2\n"),
+            ("key", "a\"b\nc"),
+            ("tries", "3"),
+        ]);
+        let said = redact(
+            r#"403 for eyJ.abc, hunter2 and "a\"b\nc""#,
+            &context,
+            &secrets,
+        );
         assert_eq!(said, "403 for [hidden], [hidden] and [hidden]");
     }
 }

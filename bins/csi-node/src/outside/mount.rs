@@ -35,8 +35,15 @@ const NOT_IN_SPEC: Failure =
 
 impl Outside {
     /// Ends by `deadline`, so that the kubelet's own Event gives the cause rather than a timeout.
-    pub async fn publish(self: &Arc<Self>, handover: Handover, deadline: Instant) -> Result<(), Failure> {
-        let (slot, hung_up) = (self.store.slot(&handover.request.target), self.node.stop.child_token());
+    pub async fn publish(
+        self: &Arc<Self>,
+        handover: Handover,
+        deadline: Instant,
+    ) -> Result<(), Failure> {
+        let (slot, hung_up) = (
+            self.store.slot(&handover.request.target),
+            self.node.stop.child_token(),
+        );
         let _on_hang_up = hung_up.clone().drop_guard();
         let call = Call {
             outside: self.clone(),
@@ -48,12 +55,17 @@ impl Outside {
         };
         // A task of its own, which clears up also when the kubelet hangs up.
         let answer = tokio::spawn(TraceId::carry(call.answer()));
-        answer.await.unwrap_or_else(|_| Err(Failure::StillWaiting(ended_early())))
+        answer
+            .await
+            .unwrap_or_else(|_| Err(Failure::StillWaiting(ended_early())))
     }
 }
 
 fn ended_early() -> Notice {
-    Notice::new(UNAVAILABLE, "csi-node had to end the call early: the kubelet calls again")
+    Notice::new(
+        UNAVAILABLE,
+        "csi-node had to end the call early: the kubelet calls again",
+    )
 }
 
 struct Call {
@@ -84,7 +96,13 @@ impl Call {
                 failure.notice().inspect(|notice| self.tell(notice));
             }
         }
-        self.outside.node.metrics.finished(outcome.as_ref().copied().unwrap_or_else(Failure::metric_label), started);
+        self.outside.node.metrics.finished(
+            outcome
+                .as_ref()
+                .copied()
+                .unwrap_or_else(Failure::metric_label),
+            started,
+        );
         outcome.map(drop)
     }
 
@@ -101,7 +119,9 @@ impl Call {
             return Ok("adopted");
         }
         let outcome = async {
-            let _turn = self.held(async { Ok(self.slot.turn_to_fetch().await) }).await?;
+            let _turn = self
+                .held(async { Ok(self.slot.turn_to_fetch().await) })
+                .await?;
             let filled = self.held(self.fill(record)).await;
             if filled.is_err() {
                 self.slot.give_up().await;
@@ -124,7 +144,8 @@ impl Call {
                 if let Err(failure) = self.live_pod().await {
                     return failure;
                 }
-                pods.until_departure(&self.handover.request.pod, changes).await;
+                pods.until_departure(&self.handover.request.pod, changes)
+                    .await;
             }
         };
         tokio::select! {
@@ -135,19 +156,31 @@ impl Call {
             () = sleep_until(self.deadline) => {}
             () = self.hung_up.cancelled() => {}
         }
-        Err(Failure::StillWaiting(self.waiting.lock().take().map_or_else(ended_early, |(cause, _)| cause)))
+        Err(Failure::StillWaiting(
+            self.waiting
+                .lock()
+                .take()
+                .map_or_else(ended_early, |(cause, _)| cause),
+        ))
     }
 
     async fn live_pod(&self) -> Result<Arc<PodFacts>, Failure> {
         loop {
-            match self.outside.node.pods.find(&self.handover.request.pod).await {
+            match self
+                .outside
+                .node
+                .pods
+                .find(&self.handover.request.pod)
+                .await
+            {
                 Ok(Found::Pod(pod)) if pod.is_deleting => return Err(Failure::PodIsDeleting),
                 Ok(Found::Pod(pod)) => return Ok(pod),
                 Ok(Found::NotOurs) => return Err(NOT_IN_SPEC),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
-                Err(error) => {
-                    self.wait_for(Notice::new(UNAVAILABLE, format_args!("csi-node cannot read the Pod: {error}")))
-                }
+                Err(error) => self.wait_for(Notice::new(
+                    UNAVAILABLE,
+                    format_args!("csi-node cannot read the Pod: {error}"),
+                )),
             }
             sleep(ASK_EVERY).await;
         }
@@ -159,24 +192,39 @@ impl Call {
             return Ok("kept");
         }
         let pod = self.live_pod().await?;
-        let volume =
-            pod.outside.iter().flat_map(|it| &it.volumes).find(|it| it.name == *self.volume()).ok_or(NOT_IN_SPEC)?;
+        let volume = pod
+            .outside
+            .iter()
+            .flat_map(|it| &it.volumes)
+            .find(|it| it.name == *self.volume())
+            .ok_or(NOT_IN_SPEC)?;
         let name = volume.class.as_ref().ok_or_else(|| {
             let fix =
                 format_args!("set volumeAttributes.{CLASS_ATTRIBUTE} to the name of a class in the Pod's namespace");
             Failure::BadOptions(Notice::new("InvalidOption", fix))
         })?;
         let (class, fetched) = self.obtain(name, &record).await;
-        let private = fetched.files.iter().find(|(_, file)| file.mode & 0o004 == 0);
+        let private = fetched
+            .files
+            .iter()
+            .find(|(_, file)| file.mode & 0o004 == 0);
         if let Some((container, (file, _))) = volume.locked_out_container.as_ref().zip(private) {
-            let fix = "set securityContext.fsGroup on the Pod, and give the file a mode such as 0440";
+            let fix =
+                "set securityContext.fsGroup on the Pod, and give the file a mode such as 0440";
             let cause = format!("container {container} is not root, and cannot read {file}: {fix}");
             self.tell(&Notice::new("UnreadableFiles", cause));
         }
         let asked = upkeep::asked(&pod, &class);
-        record.fetch = Some(Fetch { at: Timestamp::now(), asked, objects: fetched.objects, ..Fetch::default() });
+        record.fetch = Some(Fetch {
+            at: Timestamp::now(),
+            asked,
+            objects: fetched.objects,
+            ..Fetch::default()
+        });
         record.waited_until = self.waiting.lock().is_some().then(Timestamp::now);
-        self.slot.provide(record, fetched.files, fetched.wants_links).await?;
+        self.slot
+            .provide(record, fetched.files, fetched.wants_links)
+            .await?;
         Ok("provided")
     }
 
@@ -194,7 +242,10 @@ impl Call {
                     Some((_, fetched)) => fetched,
                     None => self.fetch(&class, record).await?,
                 };
-                match outside.sync_secrets(record, &class, &fetched.files, |_| true).await {
+                match outside
+                    .sync_secrets(record, &class, &fetched.files, |_| true)
+                    .await
+                {
                     Ok(_) => Ok((class, fetched)),
                     Err(cause) => {
                         kept = Some((class.version.clone(), fetched));
@@ -206,7 +257,11 @@ impl Call {
                 Ok(obtained) => return obtained,
                 Err(cause) => cause,
             };
-            let pause = if cause.reason == FAILED { backoff } else { ASK_EVERY };
+            let pause = if cause.reason == FAILED {
+                backoff
+            } else {
+                ASK_EVERY
+            };
             backoff = LONGEST_PAUSE.min(pause * 2);
             self.wait_for(cause);
             let _ = timeout(pause, changes.of(&key)).await;
@@ -218,7 +273,12 @@ impl Call {
         let say_if_slow = async {
             sleep(SLOW.min(self.deadline.duration_since(Instant::now()) / 2)).await;
             // The provider's own error from an earlier try says more.
-            if self.waiting.lock().as_ref().is_none_or(|(cause, _)| cause.reason != FAILED) {
+            if self
+                .waiting
+                .lock()
+                .as_ref()
+                .is_none_or(|(cause, _)| cause.reason != FAILED)
+            {
                 let what = "has not answered yet: check its log, and its way to the store";
                 self.wait_for(providers.notice(SILENT, &class.provider, what));
             }
@@ -235,17 +295,30 @@ impl Call {
         let before = waiting.take();
         // Stores put request ids into their errors, which must not make an Event of each try.
         let without_ids = |notice: &Notice| {
-            let words = notice.message.split_whitespace().filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
+            let words = notice
+                .message
+                .split_whitespace()
+                .filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
             words.collect::<String>()
         };
-        if before.as_ref().is_none_or(|(said, _)| without_ids(said) != without_ids(&cause)) {
-            node.events.tell_wait(&self.handover.request.pod, self.volume(), &cause);
+        if before
+            .as_ref()
+            .is_none_or(|(said, _)| without_ids(said) != without_ids(&cause))
+        {
+            node.events
+                .tell_wait(&self.handover.request.pod, self.volume(), &cause);
         }
-        *waiting = Some((cause, before.map_or_else(|| node.metrics.waiting(), |(_, counted)| counted)));
+        *waiting = Some((
+            cause,
+            before.map_or_else(|| node.metrics.waiting(), |(_, counted)| counted),
+        ));
     }
 
     fn tell(&self, notice: &Notice) {
-        self.outside.node.events.tell(&self.handover.request.pod, self.volume(), notice);
+        self.outside
+            .node
+            .events
+            .tell(&self.handover.request.pod, self.volume(), notice);
     }
 
     fn volume(&self) -> &ObjectName {

@@ -10,7 +10,9 @@ use std::{
 
 use futures::future::join_all;
 use keyrail_api::store::{Class, ProviderName};
-use keyrail_csi::provider::{File, MountResponse, VersionRequest, csi_driver_provider_client::CsiDriverProviderClient};
+use keyrail_csi::provider::{
+    File, MountResponse, VersionRequest, csi_driver_provider_client::CsiDriverProviderClient,
+};
 use keyrail_volume::{Notice, ObjectName, file_name::FileName};
 use tokio::time::{Instant, timeout};
 use tonic::{
@@ -43,8 +45,16 @@ pub struct Fetched {
 }
 
 impl Providers {
-    pub fn notice(&self, reason: &'static str, provider: &ProviderName, what: impl fmt::Display) -> Notice {
-        Notice::new(reason, format_args!("provider {provider} on node {} {what}", self.node))
+    pub fn notice(
+        &self,
+        reason: &'static str,
+        provider: &ProviderName,
+        what: impl fmt::Display,
+    ) -> Notice {
+        Notice::new(
+            reason,
+            format_args!("provider {provider} on node {} {what}", self.node),
+        )
     }
 
     /// One call. Nothing that the volume's readers see is touched.
@@ -57,23 +67,45 @@ impl Providers {
     ) -> Result<Fetched, Notice> {
         let failed = |what: String| {
             let what = handover.redact(&what);
-            self.notice(FAILED, &class.provider, &what[..what.floor_char_boundary(LONGEST_MESSAGE)])
+            self.notice(
+                FAILED,
+                &class.provider,
+                &what[..what.floor_char_boundary(LONGEST_MESSAGE)],
+            )
         };
         let mut client = self.connect(&class.provider).await?;
-        let inbox = slot.open_inbox(record.clone()).await.map_err(|error| Notice::new("WriteFailed", error))?;
+        let inbox = slot
+            .open_inbox(record.clone())
+            .await
+            .map_err(|error| Notice::new("WriteFailed", error))?;
         let mut request = tonic::Request::new(handover.mount_request(class, &inbox));
         request.set_timeout(PATIENCE);
         let started = Instant::now();
-        let MountResponse { object_version, error, files } = match client.mount(request).await {
+        let MountResponse {
+            object_version,
+            error,
+            files,
+        } = match client.mount(request).await {
             Ok(response) => response.into_inner(),
             Err(status) if status.code() == Code::Cancelled && started.elapsed() >= PATIENCE => {
-                let what = format_args!("gave no answer in {PATIENCE:?}: check its log, and its way to the store");
+                let what = format_args!(
+                    "gave no answer in {PATIENCE:?}: check its log, and its way to the store"
+                );
                 return Err(self.notice(SILENT, &class.provider, what));
             }
-            Err(status) => return Err(failed(format!("failed ({:?}): {}", status.code(), status.message()))),
+            Err(status) => {
+                return Err(failed(format!(
+                    "failed ({:?}): {}",
+                    status.code(),
+                    status.message()
+                )));
+            }
         };
         if let Some(error) = error.filter(|error| !error.code.is_empty()) {
-            return Err(failed(format!("failed with the code {}: check its log", error.code)));
+            return Err(failed(format!(
+                "failed with the code {}: check its log",
+                error.code
+            )));
         }
         let wants_links = !files.is_empty();
         let files = match wants_links {
@@ -86,15 +118,28 @@ impl Providers {
         if files.is_empty() || object_version.is_empty() {
             let fix = "check the class's parameters and, if it writes files itself, that it mounts the kubelet's \
                        pods directory with HostToContainer propagation";
-            return Err(failed(format!("gave no files, or no versions of them: {fix}")));
+            return Err(failed(format!(
+                "gave no files, or no versions of them: {fix}"
+            )));
         }
-        let objects = object_version.into_iter().map(|object| (object.id, object.version)).collect();
-        Ok(Fetched { files, objects, wants_links })
+        let objects = object_version
+            .into_iter()
+            .map(|object| (object.id, object.version))
+            .collect();
+        Ok(Fetched {
+            files,
+            objects,
+            wants_links,
+        })
     }
 
     /// The first socket that has a listener, so that a leftover one does not hide a provider that has moved.
     async fn connect(&self, provider: &ProviderName) -> Result<Client, Notice> {
-        let sockets: Vec<_> = self.directories.iter().map(|it| it.join(format!("{provider}.sock"))).collect();
+        let sockets: Vec<_> = self
+            .directories
+            .iter()
+            .map(|it| it.join(format!("{provider}.sock")))
+            .collect();
         let mut dead = None;
         for socket in sockets.iter().filter(|socket| socket.exists()) {
             match dial(socket).await {
@@ -103,10 +148,18 @@ impl Providers {
             }
         }
         let what = match dead {
-            Some(socket) => format!("does not listen on its socket {socket}: check its Pod on that node"),
+            Some(socket) => {
+                format!("does not listen on its socket {socket}: check its Pod on that node")
+            }
             None => {
-                let sockets: Vec<_> = sockets.iter().map(|socket| socket.to_string_lossy()).collect();
-                format!("has no socket at {}: run its DaemonSet on that node", sockets.join(" or "))
+                let sockets: Vec<_> = sockets
+                    .iter()
+                    .map(|socket| socket.to_string_lossy())
+                    .collect();
+                format!(
+                    "has no socket at {}: run its DaemonSet on that node",
+                    sockets.join(" or ")
+                )
             }
         };
         Err(self.notice("ProviderMissing", provider, what))
@@ -114,10 +167,22 @@ impl Providers {
 
     /// Each socket's name, and when it was made, which shows a provider's restart.
     pub fn sockets(&self) -> Vec<(ProviderName, [i64; 2])> {
-        let entries = self.directories.iter().filter_map(|directory| fs::read_dir(directory).ok()).flatten().flatten();
+        let entries = self
+            .directories
+            .iter()
+            .filter_map(|directory| fs::read_dir(directory).ok())
+            .flatten()
+            .flatten();
         let socket = |entry: fs::DirEntry| {
-            let (name, file) =
-                (entry.file_name().to_str()?.strip_suffix(".sock")?.parse().ok()?, entry.metadata().ok()?);
+            let (name, file) = (
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_suffix(".sock")?
+                    .parse()
+                    .ok()?,
+                entry.metadata().ok()?,
+            );
             Some((name, [file.mtime(), file.mtime_nsec()]))
         };
         entries.filter_map(socket).collect()
@@ -126,10 +191,19 @@ impl Providers {
     pub async fn answering(&self, sockets: &[(ProviderName, [i64; 2])]) -> BTreeSet<String> {
         let probes = sockets.iter().map(async |(name, _)| {
             let mut client = self.connect(name).await.ok()?;
-            let answer =
-                timeout(PROBE_PATIENCE, client.version(VersionRequest { version: "v1alpha1".to_owned() })).await;
+            let answer = timeout(
+                PROBE_PATIENCE,
+                client.version(VersionRequest {
+                    version: "v1alpha1".to_owned(),
+                }),
+            )
+            .await;
             // No mount needs this method, so to lack it is an answer too.
-            answer.ok()?.err().is_none_or(|status| status.code() == Code::Unimplemented).then(|| name.to_string())
+            answer
+                .ok()?
+                .err()
+                .is_none_or(|status| status.code() == Code::Unimplemented)
+                .then(|| name.to_string())
         });
         join_all(probes).await.into_iter().flatten().collect()
     }
@@ -139,7 +213,10 @@ async fn dial(socket: &Path) -> Option<Client> {
     let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).ok()?;
     // Some providers insist on this authority.
     let endpoint = endpoint.origin(Uri::from_static("http://localhost"));
-    let channel = timeout(PROBE_PATIENCE, endpoint.connect()).await.ok()?.ok()?;
+    let channel = timeout(PROBE_PATIENCE, endpoint.connect())
+        .await
+        .ok()?
+        .ok()?;
     Some(Client::new(channel).max_decoding_message_size(MAX_BYTES))
 }
 
@@ -156,7 +233,12 @@ enum BadFile {
 /// Of two files with one path, the last counts.
 fn checked(given: Vec<File>) -> Result<Provided, BadFile> {
     let mut files = Provided::new();
-    for File { path, mode, contents } in given {
+    for File {
+        path,
+        mode,
+        contents,
+    } in given
+    {
         let name: FileName = path.parse().map_err(|fault| BadFile::Name(path, fault))?;
         let mode = match u32::try_from(mode) {
             // On the wire, this is also a mode that was never set.
@@ -164,9 +246,18 @@ fn checked(given: Vec<File>) -> Result<Provided, BadFile> {
             Ok(mode @ ..=0o777) => mode,
             _ => return Err(BadFile::Mode(name, mode)),
         };
-        files.insert(name, ProvidedFile { mode, bytes: contents.into() });
+        files.insert(
+            name,
+            ProvidedFile {
+                mode,
+                bytes: contents.into(),
+            },
+        );
     }
-    let folders: BTreeSet<_> = files.keys().flat_map(|name| name.as_path().ancestors().skip(1)).collect();
+    let folders: BTreeSet<_> = files
+        .keys()
+        .flat_map(|name| name.as_path().ancestors().skip(1))
+        .collect();
     match files.keys().find(|name| folders.contains(name.as_path())) {
         Some(both) => Err(BadFile::Collision(both.to_string())),
         None => Ok(files),
@@ -188,11 +279,21 @@ mod tests {
             (&[("", 0o644)], "names no file"),
             (&[("a", 0o4755)], "from 0 to 511"),
             (&[("a", -1)], "from 0 to 511"),
-            (&[("a", 0), ("a.b", 0), ("a/b/c", 0)], "a both as a file and as a folder"),
+            (
+                &[("a", 0), ("a.b", 0), ("a/b/c", 0)],
+                "a both as a file and as a folder",
+            ),
         ] {
-            let files = given.iter().map(|&(path, mode)| File { path: path.to_owned(), mode, contents: vec![1] });
+            let files = given.iter().map(|&(path, mode)| File {
+                path: path.to_owned(),
+                mode,
+                contents: vec![1],
+            });
             let said = match checked(files.collect()) {
-                Ok(files) => files.iter().map(|(name, file)| format!("{name} {:o}", file.mode)).collect(),
+                Ok(files) => files
+                    .iter()
+                    .map(|(name, file)| format!("{name} {:o}", file.mode))
+                    .collect(),
                 Err(fault) => fault.to_string(),
             };
             assert!(said.contains(outcome), "{given:?}: {said}");

@@ -23,23 +23,45 @@ impl Outside {
     ) -> Result<Vec<ObjectName>, Notice> {
         let (mut outcome, mut still_owed) = (Ok(()), Vec::new());
         for secret in &class.secrets {
-            let wanted = files.iter().filter(|(name, _)| secret.keys.values().any(|wanted| wanted == *name));
-            let files: Vec<_> = wanted.map(|(name, file)| File::new(name, file.bytes.as_slice())).collect();
+            let wanted = files
+                .iter()
+                .filter(|(name, _)| secret.keys.values().any(|wanted| wanted == *name));
+            let files: Vec<_> = wanted
+                .map(|(name, file)| File::new(name, file.bytes.as_slice()))
+                .collect();
             if files.iter().map(|file| file.bytes.len()).sum::<usize>() > LARGEST_SECRET {
-                let cause = format!("Secret {} would hold over 1 MiB: sync fewer or smaller files", secret.name);
-                self.node.events.tell(&record.pod, &record.volume, &Notice::new("SecretNotSynced", cause));
+                let cause = format!(
+                    "Secret {} would hold over 1 MiB: sync fewer or smaller files",
+                    secret.name
+                );
+                self.node.events.tell(
+                    &record.pod,
+                    &record.volume,
+                    &Notice::new("SecretNotSynced", cause),
+                );
                 continue;
             }
-            let part = Part::Secret { name: secret.name.clone(), files, is_fresh: is_owed(&secret.name) };
+            let part = Part::Secret {
+                name: secret.name.clone(),
+                files,
+                is_fresh: is_owed(&secret.name),
+            };
             let accepted = self.sync(record, class, part).await;
-            still_owed.extend((accepted == Ok(false) && is_owed(&secret.name)).then(|| secret.name.clone()));
+            still_owed.extend(
+                (accepted == Ok(false) && is_owed(&secret.name)).then(|| secret.name.clone()),
+            );
             outcome = outcome.and(accepted.map(drop));
         }
         outcome.map(|()| still_owed)
     }
 
     /// False if it was refused.
-    pub(super) async fn sync(&self, record: &Record, class: &Class, part: Part) -> Result<bool, Notice> {
+    pub(super) async fn sync(
+        &self,
+        record: &Record,
+        class: &Class,
+        part: Part,
+    ) -> Result<bool, Notice> {
         let question = SyncVolume {
             token: self.node.source.token()?,
             pod: record.pod.clone(),

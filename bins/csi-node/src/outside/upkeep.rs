@@ -30,24 +30,37 @@ const SAY_AGAIN_AFTER: Duration = Duration::from_secs(600);
 type Asked = [Option<String>; 2];
 
 pub fn asked(pod: &PodFacts, class: &Class) -> Asked {
-    [pod.outside.as_ref().and_then(|consumer| consumer.refresh.clone()), class.refresh.clone()]
+    [
+        pod.outside
+            .as_ref()
+            .and_then(|consumer| consumer.refresh.clone()),
+        class.refresh.clone(),
+    ]
 }
 
 /// How long until the volume is to be fetched again, if ever.
 fn time_left(last: &Fetch, asked: &Asked, rotation: Rotation, now: Timestamp) -> Option<Duration> {
-    let is_asked = asked.iter().zip(&last.asked).any(|(now, then)| now.is_some() && now != then);
+    let is_asked = asked
+        .iter()
+        .zip(&last.asked)
+        .any(|(now, then)| now.is_some() && now != then);
     match rotation {
         _ if is_asked => Some(Duration::ZERO),
         Rotation::Never => None,
         // Unsigned, so that a clock that was set back does not hold rotation up.
-        Rotation::Every(interval) => Some(interval.saturating_sub(now.duration_since(last.at).unsigned_abs())),
+        Rotation::Every(interval) => {
+            Some(interval.saturating_sub(now.duration_since(last.at).unsigned_abs()))
+        }
     }
 }
 
 /// Gives the volume's task the newest credentials, and starts it if need be.
 pub fn hand_over(outside: &Arc<Outside>, slot: &Slot, handover: Arc<Handover>) {
     let (target, mut all) = (handover.request.target.clone(), outside.handovers.lock());
-    if all.get(&target).is_some_and(|task| task.send(handover.clone()).is_ok()) {
+    if all
+        .get(&target)
+        .is_some_and(|task| task.send(handover.clone()).is_ok())
+    {
         return;
     }
     let (sender, handovers) = watch::channel(handover);
@@ -55,7 +68,14 @@ pub fn hand_over(outside: &Arc<Outside>, slot: &Slot, handover: Arc<Handover>) {
     let (outside, slot) = (outside.clone(), slot.clone());
     tokio::spawn(async move {
         let (refresh, sync) = (Schedule::new(), Schedule::new());
-        let upkeep = Upkeep { outside: &outside, slot: &slot, handovers, refresh, sync, seen: None };
+        let upkeep = Upkeep {
+            outside: &outside,
+            slot: &slot,
+            handovers,
+            refresh,
+            sync,
+            seen: None,
+        };
         slot.unpublished().run_until_cancelled(upkeep.run()).await;
         outside.handovers.lock().retain(|_, task| !task.is_closed());
     });
@@ -70,7 +90,11 @@ struct Schedule {
 
 impl Schedule {
     fn new() -> Self {
-        Self { not_before: Instant::now(), failures: 0, told: None }
+        Self {
+            not_before: Instant::now(),
+            failures: 0,
+            told: None,
+        }
     }
 
     fn left(&self) -> Duration {
@@ -79,8 +103,10 @@ impl Schedule {
 
     /// Backs off to about a minute.
     fn fail(&mut self) {
-        let pause = Duration::from_secs(1 << self.failures.min(6)).mul_f64(1.0 - fastrand::f64() / 4.0);
-        (self.not_before, self.failures) = (Instant::now() + pause, self.failures.saturating_add(1));
+        let pause =
+            Duration::from_secs(1 << self.failures.min(6)).mul_f64(1.0 - fastrand::f64() / 4.0);
+        (self.not_before, self.failures) =
+            (Instant::now() + pause, self.failures.saturating_add(1));
     }
 
     fn may_tell(&mut self) -> bool {
@@ -102,12 +128,29 @@ struct Upkeep<'a> {
 impl Upkeep<'_> {
     async fn run(mut self) {
         let (outside, target) = (self.outside, self.handovers.borrow().request.target.clone());
-        while self.slot.forget_if_gone().await.is_ok_and(|is_gone| !is_gone) {
-            let Some(record) = outside.store.record(&target) else { return };
-            let (mut pod_changes, mut class_changes) = (outside.node.pods.changes(), outside.classes.changes());
-            let pod = outside.node.pods.cached(&record.pod).filter(|pod| !pod.is_deleting && !pod.is_finished);
-            let name = pod.as_ref().and_then(|pod| pod.outside.as_ref()?.class_of(&record.volume));
-            let pause = match pod.as_ref().zip(name.map(|name| outside.class(&record.pod.namespace, name))) {
+        while self
+            .slot
+            .forget_if_gone()
+            .await
+            .is_ok_and(|is_gone| !is_gone)
+        {
+            let Some(record) = outside.store.record(&target) else {
+                return;
+            };
+            let (mut pod_changes, mut class_changes) =
+                (outside.node.pods.changes(), outside.classes.changes());
+            let pod = outside
+                .node
+                .pods
+                .cached(&record.pod)
+                .filter(|pod| !pod.is_deleting && !pod.is_finished);
+            let name = pod
+                .as_ref()
+                .and_then(|pod| pod.outside.as_ref()?.class_of(&record.volume));
+            let pause = match pod
+                .as_ref()
+                .zip(name.map(|name| outside.class(&record.pod.namespace, name)))
+            {
                 Some((pod, Ok(class))) => self.look_after(&record, pod, &class).await,
                 Some((_, Err(cause))) if cause.reason != UNAVAILABLE => {
                     self.complain(&record, &cause);
@@ -130,13 +173,22 @@ impl Upkeep<'_> {
     async fn look_after(&mut self, record: &Record, pod: &PodFacts, class: &Class) -> Duration {
         let now = (class.version.clone(), asked(pod, class));
         if self.seen.as_ref() != Some(&now) {
-            (self.refresh, self.sync, self.seen) = (Schedule::new(), Schedule::new(), Some(now.clone()));
+            (self.refresh, self.sync, self.seen) =
+                (Schedule::new(), Schedule::new(), Some(now.clone()));
         }
-        class.warnings.iter().for_each(|warning| self.tell(record, warning));
-        let (last, rotation) =
-            (record.fetch.clone().unwrap_or_default(), class.rotation.unwrap_or(self.outside.rotation));
-        let left =
-            if record.is_whole() { time_left(&last, &now.1, rotation, Timestamp::now()) } else { Some(Duration::ZERO) };
+        class
+            .warnings
+            .iter()
+            .for_each(|warning| self.tell(record, warning));
+        let (last, rotation) = (
+            record.fetch.clone().unwrap_or_default(),
+            class.rotation.unwrap_or(self.outside.rotation),
+        );
+        let left = if record.is_whole() {
+            time_left(&last, &now.1, rotation, Timestamp::now())
+        } else {
+            Some(Duration::ZERO)
+        };
         let until_refresh = left.map_or(Duration::MAX, |left| left.max(self.refresh.left()));
         // The Secrets come first, so that a provider that hangs does not hold them up.
         if self.sync.left().is_zero() && record.is_whole() {
@@ -144,9 +196,22 @@ impl Upkeep<'_> {
         } else if until_refresh.is_zero() {
             // Whoever asks for a refresh also wants the Secrets put right, whether or not the files change.
             let is_unsynced = last.is_unsynced || last.asked != now.1;
-            self.keep_fresh(record, class, Fetch { asked: now.1, is_unsynced, ..last }).await;
+            self.keep_fresh(
+                record,
+                class,
+                Fetch {
+                    asked: now.1,
+                    is_unsynced,
+                    ..last
+                },
+            )
+            .await;
         } else {
-            return if record.is_whole() { until_refresh.min(self.sync.left()) } else { until_refresh };
+            return if record.is_whole() {
+                until_refresh.min(self.sync.left())
+            } else {
+                until_refresh
+            };
         }
         Duration::ZERO
     }
@@ -155,11 +220,21 @@ impl Upkeep<'_> {
         let _turn = self.slot.turn_to_fetch().await;
         let handover = self.handovers.borrow().clone();
         let refreshed = async {
-            let fetched = self.outside.providers.fetch(class, &handover, self.slot, record).await?;
+            let fetched = self
+                .outside
+                .providers
+                .fetch(class, &handover, self.slot, record)
+                .await?;
             let needs_sync = fetched.objects != last.objects || last.is_unsynced;
             let mut record = record.clone();
-            record.fetch = Some(Fetch { at: Timestamp::now(), objects: fetched.objects, ..last });
-            let provided = self.slot.provide(record, fetched.files, fetched.wants_links);
+            record.fetch = Some(Fetch {
+                at: Timestamp::now(),
+                objects: fetched.objects,
+                ..last
+            });
+            let provided = self
+                .slot
+                .provide(record, fetched.files, fetched.wants_links);
             Ok(provided.await.map_err(write_failed)? || needs_sync)
         };
         let outcome = match refreshed.await {
@@ -179,7 +254,10 @@ impl Upkeep<'_> {
                 "failed"
             }
         };
-        self.outside.refreshes.get_or_create(&[("outcome", outcome)]).inc();
+        self.outside
+            .refreshes
+            .get_or_create(&[("outcome", outcome)])
+            .inc();
     }
 
     async fn keep_synced(&mut self, record: &Record, class: &Class, last: Fetch) {
@@ -189,12 +267,18 @@ impl Upkeep<'_> {
                 let files = self.slot.read_provided(None).await.map_err(write_failed)?;
                 owed = self
                     .outside
-                    .sync_secrets(record, class, &files, |name| last.is_unsynced || last.owed.contains(name))
+                    .sync_secrets(record, class, &files, |name| {
+                        last.is_unsynced || last.owed.contains(name)
+                    })
                     .await?;
             }
             if last.is_unsynced || owed != last.owed {
                 let note = |record: &mut Record| {
-                    record.fetch = Some(Fetch { is_unsynced: false, owed, ..record.fetch.take().unwrap_or_default() })
+                    record.fetch = Some(Fetch {
+                        is_unsynced: false,
+                        owed,
+                        ..record.fetch.take().unwrap_or_default()
+                    })
                 };
                 self.slot.amend(note).await.map_err(write_failed)?;
             }
@@ -202,18 +286,29 @@ impl Upkeep<'_> {
             if last.objects.is_empty() {
                 return Ok(());
             }
-            let status = Part::Status { target_path: self.slot.path().display().to_string(), objects: last.objects };
+            let status = Part::Status {
+                target_path: self.slot.path().display().to_string(),
+                objects: last.objects,
+            };
             self.outside.sync(record, class, status).await.map(drop)
         };
         match synced.await {
-            Ok(()) => self.sync = Schedule { not_before: Instant::now() + self.outside.check_every, ..Schedule::new() },
+            Ok(()) => {
+                self.sync = Schedule {
+                    not_before: Instant::now() + self.outside.check_every,
+                    ..Schedule::new()
+                }
+            }
             Err(cause) => {
                 self.sync.fail();
                 // One failure is usually only a watch that is a moment behind.
                 if self.sync.failures > 2 && self.sync.may_tell() {
                     self.tell(
                         record,
-                        &Notice::new("SyncDelayed", format_args!("its Secrets or status are behind: {cause}")),
+                        &Notice::new(
+                            "SyncDelayed",
+                            format_args!("its Secrets or status are behind: {cause}"),
+                        ),
                     );
                 }
             }
@@ -222,12 +317,18 @@ impl Upkeep<'_> {
 
     fn complain(&mut self, record: &Record, cause: &Notice) {
         if self.refresh.may_tell() {
-            self.tell(record, &Notice::new("RefreshFailed", format_args!("the old files stay: {cause}")));
+            self.tell(
+                record,
+                &Notice::new("RefreshFailed", format_args!("the old files stay: {cause}")),
+            );
         }
     }
 
     fn tell(&self, record: &Record, notice: &Notice) {
-        self.outside.node.events.tell(&record.pod, &record.volume, notice);
+        self.outside
+            .node
+            .events
+            .tell(&record.pod, &record.volume, notice);
     }
 }
 
@@ -241,8 +342,15 @@ mod tests {
 
     #[test]
     fn a_refresh_is_due_by_its_interval_or_a_new_wish() {
-        let (time, wish) = (|seconds| Timestamp::from_second(seconds).unwrap(), |it: &str| Some(it.to_owned()));
-        let last = Fetch { at: time(1000), asked: [wish("1"), None], ..Fetch::default() };
+        let (time, wish) = (
+            |seconds| Timestamp::from_second(seconds).unwrap(),
+            |it: &str| Some(it.to_owned()),
+        );
+        let last = Fetch {
+            at: time(1000),
+            asked: [wish("1"), None],
+            ..Fetch::default()
+        };
         let minute = Rotation::Every(Duration::from_secs(60));
         for (asked, rotation, now, left) in [
             ([wish("1"), None], minute, 1020, Some(40)),

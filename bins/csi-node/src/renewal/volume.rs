@@ -42,21 +42,42 @@ struct News {
 
 pub async fn tend(renewer: Arc<Renewer>, target: Target) {
     let (node, store) = (&renewer.node, &renewer.node.store);
-    let (pods, classes, connections) = (node.pods.changes(), node.source.class_news(), node.source.bus.connections());
-    let mut news = News { pods, classes, listeners: None, connections };
+    let (pods, classes, connections) = (
+        node.pods.changes(),
+        node.source.class_news(),
+        node.source.bus.connections(),
+    );
+    let mut news = News {
+        pods,
+        classes,
+        listeners: None,
+        connections,
+    };
     // A Pod's IP is the one piece of news that often does come that soon.
-    let has_ips = store.record(&target).and_then(|it| node.pods.cached(&it.pod)).is_some_and(|it| !it.ips.is_empty());
-    let (mut next_check, mut failures) = (Instant::now() + if has_ips { Duration::ZERO } else { FIRST_LOOK }, 0);
+    let has_ips = store
+        .record(&target)
+        .and_then(|it| node.pods.cached(&it.pod))
+        .is_some_and(|it| !it.ips.is_empty());
+    let (mut next_check, mut failures) = (
+        Instant::now() + if has_ips { Duration::ZERO } else { FIRST_LOOK },
+        0,
+    );
     while let Some(record) = store.record(&target) {
         let pod = node.pods.cached(&record.pod).filter(|pod| !pod.is_finished);
-        let options = pod.as_ref().and_then(|pod| pod.options(pod.volume(&record.volume)?).ok());
+        let options = pod
+            .as_ref()
+            .and_then(|pod| pod.options(pod.volume(&record.volume)?).ok());
         let Some((pod, options)) = pod.zip(options) else {
             // The kubelet unpublishes it, unless the Pod's directory went while we were away.
             let _ = store.slot(&target).forget_if_gone().await;
-            let _ = tokio::time::timeout(LONGEST_SLEEP, news.pods.of(&pods::key(&record.pod))).await;
+            let _ =
+                tokio::time::timeout(LONGEST_SLEEP, news.pods.of(&pods::key(&record.pod))).await;
             continue;
         };
-        let mut order = Order { in_use_by: Some(&pod), ..Order::new(&record.pod, &record.volume, &options) };
+        let mut order = Order {
+            in_use_by: Some(&pod),
+            ..Order::new(&record.pod, &record.volume, &options)
+        };
         if news.listeners.is_none() && record.renewal == Renewal::InPlace {
             news.listeners = node.source.news(&order).await;
         }
@@ -68,9 +89,15 @@ pub async fn tend(renewer: Arc<Renewer>, target: Target) {
                 renewer.complain(&record, &cause);
             }
         }
-        let renew_at = store.record(&target).and_then(|record| record.times.renew_at).filter(|_| failures == 0);
-        let until_due = renew_at
-            .map_or(Duration::MAX, |time| time.duration_since(Timestamp::now()).try_into().unwrap_or(FIRST_RETRY));
+        let renew_at = store
+            .record(&target)
+            .and_then(|record| record.times.renew_at)
+            .filter(|_| failures == 0);
+        let until_due = renew_at.map_or(Duration::MAX, |time| {
+            time.duration_since(Timestamp::now())
+                .try_into()
+                .unwrap_or(FIRST_RETRY)
+        });
         tokio::select! {
             () = sleep_until(next_check.min(Instant::now() + until_due.min(LONGEST_SLEEP))) => {}
             () = news.about(&renewer, &pod, &options) => next_check = Instant::now(),
@@ -79,7 +106,11 @@ pub async fn tend(renewer: Arc<Renewer>, target: Target) {
 }
 
 fn is_due(record: &Record) -> bool {
-    !record.is_whole() || record.times.renew_at.is_some_and(|time| time <= Timestamp::now())
+    !record.is_whole()
+        || record
+            .times
+            .renew_at
+            .is_some_and(|time| time <= Timestamp::now())
 }
 
 impl News {
@@ -88,17 +119,29 @@ impl News {
             loop {
                 self.pods.of(&pods::key(&pod.id)).await;
                 if options.scopes.contains(&Scope::Pod)
-                    && renewer.node.pods.cached(&pod.id).is_none_or(|now| now.ips != pod.ips)
+                    && renewer
+                        .node
+                        .pods
+                        .cached(&pod.id)
+                        .is_none_or(|now| now.ips != pod.ips)
                 {
                     return;
                 }
             }
         };
         let concerns_us = |change: ClassChanged| {
-            change.class == options.class && change.namespace.is_none_or(|it| it == pod.id.namespace)
+            change.class == options.class
+                && change.namespace.is_none_or(|it| it == pod.id.namespace)
         };
         // An error means that news was dropped.
-        let of_class = async { while self.classes.recv().await.is_ok_and(|change| !concerns_us(change)) {} };
+        let of_class = async {
+            while self
+                .classes
+                .recv()
+                .await
+                .is_ok_and(|change| !concerns_us(change))
+            {}
+        };
         tokio::select! {
             () = of_pod => {}
             () = of_class => {}
@@ -114,7 +157,14 @@ type Failure = Option<Notice>;
 impl Renewer {
     async fn look_after(&self, record: &Record, order: &mut Order<'_>) -> Result<(), Failure> {
         let _turn = self.turns.acquire().await;
-        if self.node.store.slot(&record.target).forget_if_gone().await.map_err(write_failed)? {
+        if self
+            .node
+            .store
+            .slot(&record.target)
+            .forget_if_gone()
+            .await
+            .map_err(write_failed)?
+        {
             return Ok(());
         }
         if is_due(record) {
@@ -124,9 +174,14 @@ impl Renewer {
         if order.in_use_by.is_some_and(|pod| pod.is_deleting) {
             return Ok(());
         }
-        match (self.node.source.check(order, &record.revision).await, record.renewal) {
+        match (
+            self.node.source.check(order, &record.revision).await,
+            record.renewal,
+        ) {
             (Ok(Freshness::Stale { .. }), Renewal::InPlace) => self.renew(record, order).await,
-            (Ok(Freshness::Stale { by: Some(by) }), Renewal::Restart) => self.bring_restart_forward(record, by).await,
+            (Ok(Freshness::Stale { by: Some(by) }), Renewal::Restart) => {
+                self.bring_restart_forward(record, by).await
+            }
             (Ok(_) | Err(NotServed::PodIsDeleting), _) => Ok(()),
             // Its source has gone, which is worth knowing before the files run out.
             (Err(NotServed::Waiting(cause) | NotServed::Refused(cause)), Renewal::InPlace)
@@ -149,7 +204,9 @@ impl Renewer {
         // A Pod that was due for a restart still is.
         record.times.restart_at = old.times.restart_at;
         let slot = self.node.store.slot(&old.target);
-        let Filled::Done { overwritten: lost } = slot.renew(record, filling).await.map_err(write_failed)? else {
+        let Filled::Done { overwritten: lost } =
+            slot.renew(record, filling).await.map_err(write_failed)?
+        else {
             return Ok(());
         };
         let is_last_resort = old.renewal == Renewal::Restart && old.is_whole();
@@ -162,48 +219,90 @@ impl Renewer {
                 ),
             )
         });
-        for notice in material.content.warnings.into_iter().chain(lost.iter().map(overwritten)).chain(last_resort) {
+        for notice in material
+            .content
+            .warnings
+            .into_iter()
+            .chain(lost.iter().map(overwritten))
+            .chain(last_resort)
+        {
             self.node.events.tell(&old.pod, &old.volume, &notice);
         }
         tracing::info!(pod = %old.pod, volume = %old.volume, "renewed");
-        self.count(if is_last_resort { "last_resort" } else { "renewed" });
+        self.count(if is_last_resort {
+            "last_resort"
+        } else {
+            "renewed"
+        });
         Ok(())
     }
 
     /// A `restart` volume never sees a new bundle, so its Pod must go before a new CA signs.
     async fn bring_restart_forward(&self, record: &Record, by: Timestamp) -> Result<(), Failure> {
         let now = Timestamp::now();
-        let share = |share: f64| now + by.duration_since(now).max(jiff::SignedDuration::ZERO).mul_f64(share);
+        let share = |share: f64| {
+            now + by
+                .duration_since(now)
+                .max(jiff::SignedDuration::ZERO)
+                .mul_f64(share)
+        };
         if record.times.renew_at.is_some_and(|time| time <= by) {
             return Ok(());
         }
         // Spread out, so that a cluster's Pods do not all go together.
         let (restart_at, renew_at) = (share(fastrand::f64() * 0.6), share(0.9));
         let hasten = move |record: &mut Record| {
-            record.times.restart_at = Some(record.times.restart_at.map_or(restart_at, |time| time.min(restart_at)));
+            record.times.restart_at = Some(
+                record
+                    .times
+                    .restart_at
+                    .map_or(restart_at, |time| time.min(restart_at)),
+            );
             record.times.renew_at = Some(renew_at);
         };
-        self.node.store.slot(&record.target).amend(hasten).await.map_err(write_failed)?;
-        let message = format!("the restart time is brought forward, because a new CA signs from {by:.0}");
-        self.node.events.tell(&record.pod, &record.volume, &Notice::new("RestartHastened", message));
+        self.node
+            .store
+            .slot(&record.target)
+            .amend(hasten)
+            .await
+            .map_err(write_failed)?;
+        let message =
+            format!("the restart time is brought forward, because a new CA signs from {by:.0}");
+        self.node.events.tell(
+            &record.pod,
+            &record.volume,
+            &Notice::new("RestartHastened", message),
+        );
         Ok(())
     }
 
     fn complain(&self, record: &Record, cause: &Notice) {
         self.count("failed");
-        let until = record.times.expires_at.map(|time| format!(", and expire at {time:.0}")).unwrap_or_default();
-        let notice = Notice::new("RenewalFailed", format_args!("the old files stay{until}: {cause}"));
+        let until = record
+            .times
+            .expires_at
+            .map(|time| format!(", and expire at {time:.0}"))
+            .unwrap_or_default();
+        let notice = Notice::new(
+            "RenewalFailed",
+            format_args!("the old files stay{until}: {cause}"),
+        );
         self.node.events.tell(&record.pod, &record.volume, &notice);
     }
 
     /// Until the next look. Failures back off, but leave several more tries before the files expire.
     fn pause(&self, record: &Record, failures: u32) -> Duration {
-        let left =
-            record.times.expires_at.and_then(|time| Duration::try_from(time.duration_since(Timestamp::now())).ok());
+        let left = record
+            .times
+            .expires_at
+            .and_then(|time| Duration::try_from(time.duration_since(Timestamp::now())).ok());
         let pause = match failures {
             0 => self.check_every,
-            _ => (FIRST_RETRY * (1 << (failures - 1).min(8)))
-                .min(left.map_or(LAST_RETRY, |left| (left / 4).clamp(FIRST_RETRY / 2, LAST_RETRY))),
+            _ => {
+                (FIRST_RETRY * (1 << (failures - 1).min(8))).min(left.map_or(LAST_RETRY, |left| {
+                    (left / 4).clamp(FIRST_RETRY / 2, LAST_RETRY)
+                }))
+            }
         };
         pause.mul_f64(1.0 - fastrand::f64() / 4.0)
     }

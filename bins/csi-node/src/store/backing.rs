@@ -50,13 +50,20 @@ impl Backing {
 /// secret-operator's 0750, or what the kubelet makes of that for an `fsGroup`.
 pub(super) fn open_to(path: &Path, group: Option<u32>) -> Result<(), StoreError> {
     let mode = if group.is_some() { 0o2770 } else { 0o750 };
-    let opened = chown(path, None, group).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)));
+    let opened = chown(path, None, group)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)));
     opened.map_err(StoreError::of("set the group of", path))
 }
 
 fn mount_tmpfs(path: &Path, size_limit: u64) -> io::Result<()> {
     let options = CString::new(format!("size={size_limit},mode=0700"))?;
-    Ok(mount("keyrail", path, "tmpfs", MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID, &*options)?)
+    Ok(mount(
+        "keyrail",
+        path,
+        "tmpfs",
+        MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID,
+        &*options,
+    )?)
 }
 
 /// Removes the volume at `path`, whoever made it. It is fine if there is none.
@@ -68,12 +75,20 @@ pub(super) fn remove(path: &Path) -> Result<(), StoreError> {
         unmounted.map_err(|error| StoreError::of("unmount", path)(error.into()))?;
     }
     match fs::remove_dir_all(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(StoreError::of("remove", path)(error)),
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(StoreError::of("remove", path)(error))
+        }
         _ => Ok(()),
     }
 }
 
 pub(super) fn is_mount_point(path: &Path) -> bool {
-    let device = |path: &Path| fs::symlink_metadata(path).ok().map(|metadata| metadata.dev());
-    device(path).zip(path.parent().and_then(device)).is_some_and(|(own, parents)| own != parents)
+    let device = |path: &Path| {
+        fs::symlink_metadata(path)
+            .ok()
+            .map(|metadata| metadata.dev())
+    };
+    device(path)
+        .zip(path.parent().and_then(device))
+        .is_some_and(|(own, parents)| own != parents)
 }

@@ -23,8 +23,12 @@ use crate::{request::Request, target::Target};
 
 const VERSION: u32 = 1;
 
-pub(super) static BOOT: LazyLock<String> =
-    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned());
+pub(super) static BOOT: LazyLock<String> = LazyLock::new(|| {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -114,10 +118,17 @@ pub(super) struct Records {
 
 impl Records {
     pub fn load(directory: PathBuf) -> Result<Self, StoreError> {
-        let listed =
-            DirBuilder::new().recursive(true).mode(0o700).create(&directory).and_then(|()| fs::read_dir(&directory));
+        let listed = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&directory)
+            .and_then(|()| fs::read_dir(&directory));
         let mut known = HashMap::new();
-        for path in listed.map_err(StoreError::of("open", &directory))?.flatten().map(|entry| entry.path()) {
+        for path in listed
+            .map_err(StoreError::of("open", &directory))?
+            .flatten()
+            .map(|entry| entry.path())
+        {
             match read(&path) {
                 Ok(record) => drop(known.insert(record.target.clone(), Arc::new(record))),
                 // As after a power cut. The volume is then judged by its files.
@@ -127,7 +138,11 @@ impl Records {
                 }
             }
         }
-        Ok(Self { directory, known: RwLock::new(known), changes: watch::Sender::new(()) })
+        Ok(Self {
+            directory,
+            known: RwLock::new(known),
+            changes: watch::Sender::new(()),
+        })
     }
 
     pub fn get(&self, target: &Target) -> Option<Arc<Record>> {
@@ -146,10 +161,15 @@ impl Records {
     pub fn save(&self, record: Record) -> Result<(), StoreError> {
         let path = self.path_of(&record.target);
         let partial = path.with_extension("partial");
-        let write = || fs::write(&partial, serde_json::to_vec(&record)?).and_then(|()| fs::rename(&partial, &path));
+        let write = || {
+            fs::write(&partial, serde_json::to_vec(&record)?)
+                .and_then(|()| fs::rename(&partial, &path))
+        };
         write().map_err(StoreError::of("write", &path))?;
         let is_news = record.stage == Stage::Complete;
-        self.known.write().insert(record.target.clone(), Arc::new(record));
+        self.known
+            .write()
+            .insert(record.target.clone(), Arc::new(record));
         self.changes.send_if_modified(|()| is_news);
         Ok(())
     }
@@ -159,15 +179,24 @@ impl Records {
         self.changes.send_replace(());
         let path = self.path_of(target);
         match fs::remove_file(&path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(StoreError::of("remove", &path)(error)),
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(StoreError::of("remove", &path)(error))
+            }
             _ => Ok(()),
         }
     }
 
     /// Named by a digest, because a PersistentVolume's name alone can be as long as a file name may be.
     fn path_of(&self, target: &Target) -> PathBuf {
-        let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, target.directory.as_str().as_bytes());
-        self.directory.join(format!("{}_{}.json", target.pod, hex::encode(&digest.as_ref()[..16])))
+        let digest = aws_lc_rs::digest::digest(
+            &aws_lc_rs::digest::SHA256,
+            target.directory.as_str().as_bytes(),
+        );
+        self.directory.join(format!(
+            "{}_{}.json",
+            target.pod,
+            hex::encode(&digest.as_ref()[..16])
+        ))
     }
 }
 

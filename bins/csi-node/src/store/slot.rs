@@ -54,7 +54,13 @@ pub struct Slot {
 impl Slot {
     pub(super) fn new(store: Arc<Store>, target: Target, turn: Arc<Turn>) -> Self {
         let unpublished = turn.unpublished.lock().clone();
-        Self { path: store.kubelet.path_of(&target), store, target, turn, unpublished }
+        Self {
+            path: store.kubelet.path_of(&target),
+            store,
+            target,
+            turn,
+            unpublished,
+        }
     }
 
     pub fn unpublished(&self) -> &CancellationToken {
@@ -67,17 +73,31 @@ impl Slot {
 
     /// Whether a container may have been given anything from it.
     pub async fn has_content(&self) -> Result<bool, StoreError> {
-        self.in_turn(|slot| Ok(slot.inspect() != Condition::Unfinished && files::has_any(&slot.path))).await
+        self.in_turn(|slot| {
+            Ok(slot.inspect() != Condition::Unfinished && files::has_any(&slot.path))
+        })
+        .await
     }
 
     /// Takes an unrecorded volume as it is, if it has all of `names`.
-    pub async fn adopt(&self, mut record: Record, names: Vec<FileName>) -> Result<bool, StoreError> {
+    pub async fn adopt(
+        &self,
+        mut record: Record,
+        names: Vec<FileName>,
+    ) -> Result<bool, StoreError> {
         self.in_turn(move |slot| {
             if slot.inspect() != Condition::Unrecorded || !files::are_filled(&slot.path, &names) {
                 return Ok(false);
             }
-            files::survey(&slot.path, &names, &mut record).map_err(StoreError::of("read", &slot.path))?;
-            slot.store.records.save(Record { stage: Stage::Complete, ..record }).map(|()| true)
+            files::survey(&slot.path, &names, &mut record)
+                .map_err(StoreError::of("read", &slot.path))?;
+            slot.store
+                .records
+                .save(Record {
+                    stage: Stage::Complete,
+                    ..record
+                })
+                .map(|()| true)
         })
         .await
     }
@@ -86,27 +106,42 @@ impl Slot {
     pub async fn publish(&self, record: Record, filling: Filling) -> Result<Filled, StoreError> {
         self.in_turn(move |slot| match slot.inspect() {
             _ if slot.unpublished.is_cancelled() => Ok(Filled::Unpublished),
-            Condition::Complete => Ok(Filled::Done { overwritten: Vec::new() }),
+            Condition::Complete => Ok(Filled::Done {
+                overwritten: Vec::new(),
+            }),
             Condition::Absent | Condition::Unfinished => slot.create(record, &filling),
             // A container may be using it, so it stays mounted whatever happens.
             Condition::Damaged => slot.refill(record, &filling),
-            Condition::Unrecorded => {
-                backing::open_to(&slot.path, record.group).and_then(|()| slot.refill(record, &filling))
-            }
+            Condition::Unrecorded => backing::open_to(&slot.path, record.group)
+                .and_then(|()| slot.refill(record, &filling)),
         })
         .await
     }
 
     /// Replaces the files of a volume that is in use.
     pub async fn renew(&self, record: Record, filling: Filling) -> Result<Filled, StoreError> {
-        self.in_turn(move |slot| if slot.is_in_use() { slot.refill(record, &filling) } else { Ok(Filled::Unpublished) })
-            .await
+        self.in_turn(move |slot| {
+            if slot.is_in_use() {
+                slot.refill(record, &filling)
+            } else {
+                Ok(Filled::Unpublished)
+            }
+        })
+        .await
     }
 
     /// Changes the record alone.
-    pub async fn amend(&self, change: impl FnOnce(&mut Record) + Send + 'static) -> Result<(), StoreError> {
+    pub async fn amend(
+        &self,
+        change: impl FnOnce(&mut Record) + Send + 'static,
+    ) -> Result<(), StoreError> {
         self.in_turn(move |slot| {
-            let Some(mut record) = slot.store.records.get(&slot.target).map(Arc::unwrap_or_clone) else {
+            let Some(mut record) = slot
+                .store
+                .records
+                .get(&slot.target)
+                .map(Arc::unwrap_or_clone)
+            else {
                 return Ok(());
             };
             change(&mut record);
@@ -117,9 +152,13 @@ impl Slot {
 
     /// Drops the record of a volume that someone else has removed, and says whether it is gone.
     pub async fn forget_if_gone(&self) -> Result<bool, StoreError> {
-        self.in_turn(
-            |slot| if slot.is_in_use() { Ok(false) } else { slot.store.records.forget(&slot.target).map(|()| true) },
-        )
+        self.in_turn(|slot| {
+            if slot.is_in_use() {
+                Ok(false)
+            } else {
+                slot.store.records.forget(&slot.target).map(|()| true)
+            }
+        })
         .await
     }
 
@@ -136,8 +175,13 @@ impl Slot {
         if !self.store.backing.is_present(&self.path) {
             return Condition::Absent;
         }
-        let Some(record) = self.store.records.get(&self.target) else { return Condition::Unrecorded };
-        match (record.stage, files::count_present(&self.path, &record.files)) {
+        let Some(record) = self.store.records.get(&self.target) else {
+            return Condition::Unrecorded;
+        };
+        match (
+            record.stage,
+            files::count_present(&self.path, &record.files),
+        ) {
             (Stage::Creating, _) => Condition::Unfinished,
             (Stage::Complete, present) if present == record.files.len() => Condition::Complete,
             (_, 0) => Condition::Unrecorded,
@@ -147,25 +191,44 @@ impl Slot {
 
     /// The kubelet sends no unpublish after a failed first publish, so a failure leaves nothing.
     fn create(&self, record: Record, filling: &Filling) -> Result<Filled, StoreError> {
-        let created = self.store.records.save(Record { stage: Stage::Creating, ..record.clone() });
+        let created = self.store.records.save(Record {
+            stage: Stage::Creating,
+            ..record.clone()
+        });
         let created = created.and_then(|()| self.store.backing.create(&self.path, record.group));
-        created.and_then(|()| self.fill(None, record, filling)).inspect_err(|_| {
-            if let Err(error) = self.store.remove(&self.target) {
-                tracing::warn!(%error, "a half-made volume stays until csi-node next starts");
-            }
-        })
+        created
+            .and_then(|()| self.fill(None, record, filling))
+            .inspect_err(|_| {
+                if let Err(error) = self.store.remove(&self.target) {
+                    tracing::warn!(%error, "a half-made volume stays until csi-node next starts");
+                }
+            })
     }
 
     fn refill(&self, record: Record, filling: &Filling) -> Result<Filled, StoreError> {
         let before = self.store.records.get(&self.target);
-        self.store.records.save(Record { stage: Stage::Refilling, ..before.as_deref().unwrap_or(&record).clone() })?;
+        self.store.records.save(Record {
+            stage: Stage::Refilling,
+            ..before.as_deref().unwrap_or(&record).clone()
+        })?;
         self.fill(before.as_deref(), record, filling)
     }
 
-    fn fill(&self, before: Option<&Record>, mut record: Record, filling: &Filling) -> Result<Filled, StoreError> {
-        let overwritten =
-            files::write(&self.path, filling, before, &mut record).map_err(StoreError::of("write to", &self.path))?;
-        self.store.records.save(Record { stage: Stage::Complete, ..record }).map(|()| Filled::Done { overwritten })
+    fn fill(
+        &self,
+        before: Option<&Record>,
+        mut record: Record,
+        filling: &Filling,
+    ) -> Result<Filled, StoreError> {
+        let overwritten = files::write(&self.path, filling, before, &mut record)
+            .map_err(StoreError::of("write to", &self.path))?;
+        self.store
+            .records
+            .save(Record {
+                stage: Stage::Complete,
+                ..record
+            })
+            .map(|()| Filled::Done { overwritten })
     }
 
     /// Off the async threads, where a step also runs to its end if its call is cancelled.
@@ -178,6 +241,7 @@ impl Slot {
             let _turn = slot.turn.working.lock();
             step(&slot)
         });
-        done.await.map_err(|stopping| StoreError::of("work on", &self.path)(stopping.into()))?
+        done.await
+            .map_err(|stopping| StoreError::of("work on", &self.path)(stopping.into()))?
     }
 }

@@ -23,12 +23,19 @@ impl Node {
     fn new(renewal: Renewal) -> Self {
         let root = TempDir::new().unwrap();
         let kubelet: KubeletDir = root.path().to_str().unwrap().parse().unwrap();
-        let pod = PodId { namespace: "ns".parse().unwrap(), name: "web".parse().unwrap(), uid: "u1".parse().unwrap() };
+        let pod = PodId {
+            namespace: "ns".parse().unwrap(),
+            name: "web".parse().unwrap(),
+            uid: "u1".parse().unwrap(),
+        };
         let record = Record {
             version: 1,
             boot: record::BOOT.clone(),
             stage: Stage::Creating,
-            target: Target { pod: pod.uid.clone(), directory: "tls".parse().unwrap() },
+            target: Target {
+                pod: pod.uid.clone(),
+                directory: "tls".parse().unwrap(),
+            },
             volume_id: "id".to_owned(),
             pod,
             volume: "tls".parse().unwrap(),
@@ -44,7 +51,12 @@ impl Node {
         };
         let path = kubelet.path_of(&record.target);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        Self { root, store: Arc::new(Store::open(&kubelet, Backing::Disk).unwrap()), record, path }
+        Self {
+            root,
+            store: Arc::new(Store::open(&kubelet, Backing::Disk).unwrap()),
+            record,
+            path,
+        }
     }
 
     fn slot(&self) -> Slot {
@@ -70,7 +82,10 @@ fn files(text: &str) -> Filling {
 
 fn named(names: &[&str], text: &str) -> Filling {
     Filling {
-        files: names.iter().map(|name| File::new(&name.parse().unwrap(), text)).collect(),
+        files: names
+            .iter()
+            .map(|name| File::new(&name.parse().unwrap(), text))
+            .collect(),
         key_access: Default::default(),
     }
 }
@@ -84,9 +99,15 @@ async fn a_repeat_keeps_the_files_even_across_a_restart() {
         assert_eq!(node.slot().condition().await.unwrap(), Condition::Complete);
         node.publish("second").await.unwrap();
         assert_eq!(node.read(), ["first", "first"]);
-        assert_eq!(node.path.join("tls.key").is_symlink(), layout == Renewal::InPlace);
+        assert_eq!(
+            node.path.join("tls.key").is_symlink(),
+            layout == Renewal::InPlace
+        );
         let mode = |name| fs::metadata(node.path.join(name)).unwrap().mode() & 0o7777;
-        assert_eq!([".", "certs", "certs/tls.crt"].map(mode), [0o2770, 0o2775, 0o660]);
+        assert_eq!(
+            [".", "certs", "certs/tls.crt"].map(mode),
+            [0o2770, 0o2775, 0o660]
+        );
     }
 }
 
@@ -108,8 +129,17 @@ async fn a_volume_that_lost_a_file_gets_a_whole_new_set_and_keeps_what_the_pod_a
 async fn a_first_publish_that_was_cut_off_is_removed_at_the_next_start() {
     let mut node = Node::new(Renewal::Restart);
     node.publish("first").await.unwrap();
-    node.store.records.save(Record { stage: Stage::Creating, ..(*node.store.records()[0]).clone() }).unwrap();
-    assert_eq!(node.slot().condition().await.unwrap(), Condition::Unfinished);
+    node.store
+        .records
+        .save(Record {
+            stage: Stage::Creating,
+            ..(*node.store.records()[0]).clone()
+        })
+        .unwrap();
+    assert_eq!(
+        node.slot().condition().await.unwrap(),
+        Condition::Unfinished
+    );
     node.restart();
     assert!(!node.path.exists() && node.store.records.all().is_empty());
 }
@@ -118,7 +148,10 @@ async fn a_first_publish_that_was_cut_off_is_removed_at_the_next_start() {
 async fn a_failed_first_publish_leaves_nothing() {
     let node = Node::new(Renewal::Restart);
     let twice = named(&["a", "a"], "text");
-    node.slot().publish(node.record.clone(), twice).await.unwrap_err();
+    node.slot()
+        .publish(node.record.clone(), twice)
+        .await
+        .unwrap_err();
     assert!(!node.path.exists() && node.store.records.all().is_empty());
 }
 
@@ -142,7 +175,13 @@ async fn an_unpublish_ends_the_publishes_before_it_but_not_those_after() {
     let node = Node::new(Renewal::Restart);
     let earlier = node.slot();
     node.slot().unpublish().await.unwrap();
-    assert_eq!(earlier.publish(node.record.clone(), files("late")).await.unwrap(), Filled::Unpublished);
+    assert_eq!(
+        earlier
+            .publish(node.record.clone(), files("late"))
+            .await
+            .unwrap(),
+        Filled::Unpublished
+    );
     assert!(!node.path.exists());
     assert_ne!(node.publish("new").await.unwrap(), Filled::Unpublished);
 }
@@ -161,16 +200,36 @@ async fn a_renewal_carries_modes_forward_drops_old_files_and_names_what_it_overw
     for layout in LAYOUTS {
         let node = Node::new(layout);
         node.slot()
-            .publish(node.record.clone(), named(&["ca.crt", "tls.key", "certs/tls.crt", "old"], "first"))
+            .publish(
+                node.record.clone(),
+                named(&["ca.crt", "tls.key", "certs/tls.crt", "old"], "first"),
+            )
             .await
             .unwrap();
-        fs::set_permissions(node.path.join("tls.key"), std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        fs::set_permissions(
+            node.path.join("tls.key"),
+            std::os::unix::fs::PermissionsExt::from_mode(0o600),
+        )
+        .unwrap();
         fs::write(node.path.join("certs/tls.crt"), "the Pod's").unwrap();
-        let renewed =
-            node.slot().renew(node.record.clone(), named(&["ca.crt", "tls.key", "certs/tls.crt"], "second")).await;
-        assert_eq!(renewed.unwrap(), Filled::Done { overwritten: vec!["certs/tls.crt".parse().unwrap()] });
+        let renewed = node
+            .slot()
+            .renew(
+                node.record.clone(),
+                named(&["ca.crt", "tls.key", "certs/tls.crt"], "second"),
+            )
+            .await;
+        assert_eq!(
+            renewed.unwrap(),
+            Filled::Done {
+                overwritten: vec!["certs/tls.crt".parse().unwrap()]
+            }
+        );
         assert_eq!(node.read(), ["second", "second"]);
-        assert_eq!(fs::metadata(node.path.join("tls.key")).unwrap().mode() & 0o777, 0o600);
+        assert_eq!(
+            fs::metadata(node.path.join("tls.key")).unwrap().mode() & 0o777,
+            0o600
+        );
         assert!(fs::symlink_metadata(node.path.join("old")).is_err());
     }
 }
@@ -179,13 +238,22 @@ async fn a_renewal_carries_modes_forward_drops_old_files_and_names_what_it_overw
 async fn a_truststore_that_the_pod_added_to_is_kept_until_the_trust_changes() {
     let mut node = Node::new(Renewal::Restart);
     let (names, path) = (["truststore", "keystore"], node.path.join("truststore"));
-    node.slot().publish(node.record.clone(), named(&names, "ours")).await.unwrap();
+    node.slot()
+        .publish(node.record.clone(), named(&names, "ours"))
+        .await
+        .unwrap();
     fs::write(&path, "ours and the Pod's").unwrap();
-    for (trust, left, lost) in
-        [("same", "ours and the Pod's", 0), ("same", "ours and the Pod's", 0), ("other", "ours", 1)]
-    {
+    for (trust, left, lost) in [
+        ("same", "ours and the Pod's", 0),
+        ("same", "ours and the Pod's", 0),
+        ("other", "ours", 1),
+    ] {
         node.record.trust = Some(trust.to_owned());
-        let renewed = node.slot().renew(node.record.clone(), named(&names, "ours")).await.unwrap();
+        let renewed = node
+            .slot()
+            .renew(node.record.clone(), named(&names, "ours"))
+            .await
+            .unwrap();
         assert!(matches!(renewed, Filled::Done { overwritten } if overwritten.len() == lost));
         assert_eq!(fs::read_to_string(&path).unwrap(), left);
     }

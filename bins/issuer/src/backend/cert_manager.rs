@@ -74,36 +74,72 @@ impl Certificates {
         }
     }
 
-    pub async fn deliver(&self, settings: &CertManager, mut order: Order<'_>) -> Result<Content, Verdict> {
-        let request = Request::new(settings, &order.pod.id, &order.question.volume, &order.options, &order.names);
+    pub async fn deliver(
+        &self,
+        settings: &CertManager,
+        mut order: Order<'_>,
+    ) -> Result<Content, Verdict> {
+        let request = Request::new(
+            settings,
+            &order.pod.id,
+            &order.question.volume,
+            &order.options,
+            &order.names,
+        );
         let request = request.map_err(|fault| Verdict::Refused(fault.into()))?;
-        let (watched, key, now) = (self.loaded().map_err(Verdict::Waiting)?, &request.key, Timestamp::now());
+        let (watched, key, now) = (
+            self.loaded().map_err(Verdict::Waiting)?,
+            &request.key,
+            Timestamp::now(),
+        );
         let (certificate, secret) = (watched.certificates.get(key), watched.secrets.get(key));
-        let signings = watched.requests.select_in(&key.namespace, |it| it.is_for(&key.name));
-        let newest = signings.iter().map(|(_, signing)| &**signing).max_by_key(|signing| signing.age_order());
-        let signed = match progress::judge(&request, certificate.as_deref(), newest, secret.as_deref(), now) {
+        let signings = watched
+            .requests
+            .select_in(&key.namespace, |it| it.is_for(&key.name));
+        let newest = signings
+            .iter()
+            .map(|(_, signing)| &**signing)
+            .max_by_key(|signing| signing.age_order());
+        let signed = match progress::judge(
+            &request,
+            certificate.as_deref(),
+            newest,
+            secret.as_deref(),
+            now,
+        ) {
             Ok(signed) => signed,
             Err(NotYet::Failing(cause)) => return Err(Verdict::Waiting(cause)),
             Err(NotYet::Signing(cause)) => return Err(order.in_progress(cause)),
             Err(NotYet::Unasked(cause)) => {
                 if !order.pod.is_deleting {
-                    self.ask_once(&request, certificate.as_deref()).await.map_err(Verdict::Waiting)?;
+                    self.ask_once(&request, certificate.as_deref())
+                        .await
+                        .map_err(Verdict::Waiting)?;
                 }
                 return Err(order.in_progress(cause));
             }
         };
         // Of the public parts alone, because a revision is written to the node's disk.
-        let public = ["tls.crt", "ca.crt"].map(|name| signed.secret.data.get(name).map_or(&[][..], Vec::as_slice));
+        let public = ["tls.crt", "ca.crt"]
+            .map(|name| signed.secret.data.get(name).map_or(&[][..], Vec::as_slice));
         let revision = order.revision(&crate::order::digest(public));
         order.answer_check(&revision, |_| None)?;
-        let files = stored_files::files(&signed.secret.data, &order.options.output, &order.password);
-        let files = files
-            .map_err(|fault| Verdict::Waiting(Notice::new("WaitingForSecret", format_args!("Secret {key} {fault}"))))?;
+        let files =
+            stored_files::files(&signed.secret.data, &order.options.output, &order.password);
+        let files = files.map_err(|fault| {
+            Verdict::Waiting(Notice::new(
+                "WaitingForSecret",
+                format_args!("Secret {key} {fault}"),
+            ))
+        })?;
         if signed.term.is_overdue(now) {
             let expiry = signed.term.expires;
-            let message =
-                format!("cert-manager has not renewed Certificate {key}, which expires at {expiry:.0}: describe it");
-            order.warnings.push(Notice::new("CertificateOverdue", message));
+            let message = format!(
+                "cert-manager has not renewed Certificate {key}, which expires at {expiry:.0}: describe it"
+            );
+            order
+                .warnings
+                .push(Notice::new("CertificateOverdue", message));
         }
         let times = signed.term.times(order.renewal, now);
         Ok(order.content(Body::Files(files), revision, times))
@@ -121,16 +157,24 @@ impl Certificates {
 
     /// Tells the nodes of each Certificate or Secret that changes, so that renewals reach volumes at once.
     pub async fn announce_changes(&self, bus: &Bus) {
-        let Watched { certificates, secrets, .. } = self.watched().await;
+        let Watched {
+            certificates,
+            secrets,
+            ..
+        } = self.watched().await;
         let (mut of_certificates, mut of_secrets) = (certificates.changes(), secrets.changes());
         loop {
             let changed = tokio::select! {
                 key = of_certificates.next() => key,
                 key = of_secrets.next() => key,
             };
-            let affected = secrets.select(|key, _| changed.as_ref().is_none_or(|changed| changed == key));
+            let affected =
+                secrets.select(|key, _| changed.as_ref().is_none_or(|changed| changed == key));
             let news = affected.iter().filter_map(|(key, secret)| {
-                Some(ClassChanged { class: Holder::of(&secret.metadata)?.class, namespace: key.namespace.parse().ok() })
+                Some(ClassChanged {
+                    class: Holder::of(&secret.metadata)?.class,
+                    namespace: key.namespace.parse().ok(),
+                })
             });
             for change in std::collections::HashSet::<_>::from_iter(news) {
                 bus.report(&change).await;
@@ -140,14 +184,20 @@ impl Certificates {
 
     fn start(&self) -> &Watched {
         let watched = self.watched.get_or_init(|| {
-            let (client, ours) = (|| self.client.clone(), || watcher::Config::default().labels(MANAGED));
+            let (client, ours) = (
+                || self.client.clone(),
+                || watcher::Config::default().labels(MANAGED),
+            );
             Watched {
                 certificates: Mirror::start("Certificates", Api::all(client()), ours(), |it| {
                     Some(Certificate::slim(it))
                 }),
-                secrets: Mirror::start("cert-manager's Secrets", Api::all(client()), ours(), |it: Secret| {
-                    Some(it.into())
-                }),
+                secrets: Mirror::start(
+                    "cert-manager's Secrets",
+                    Api::all(client()),
+                    ours(),
+                    |it: Secret| Some(it.into()),
+                ),
                 requests: Mirror::start("CertificateRequests", Api::all(client()), ours(), Some),
             }
         });
@@ -158,27 +208,42 @@ impl Certificates {
     fn loaded(&self) -> Result<&Watched, Notice> {
         let watched = self.start();
         if watched.certificates.kind_is_missing() {
-            let cause =
-                "cert-manager is not installed (the API server has no cert-manager.io/v1 Certificates): install it";
+            let cause = "cert-manager is not installed (the API server has no cert-manager.io/v1 Certificates): install it";
             return Err(Notice::new("CertManagerMissing", cause));
         }
         for check in [watched.certificates.loaded(), watched.secrets.loaded()] {
             if let Some(cause) = check.cause() {
-                let reason = if check.is_starting() { STARTING } else { UNAVAILABLE };
-                return Err(Notice::new(reason, format_args!("the issuer has not listed Certificates yet ({cause})")));
+                let reason = if check.is_starting() {
+                    STARTING
+                } else {
+                    UNAVAILABLE
+                };
+                return Err(Notice::new(
+                    reason,
+                    format_args!("the issuer has not listed Certificates yet ({cause})"),
+                ));
             }
         }
         Ok(watched)
     }
 
-    async fn ask_once(&self, request: &Request<'_>, stored: Option<&Certificate>) -> Result<(), Notice> {
+    async fn ask_once(
+        &self,
+        request: &Request<'_>,
+        stored: Option<&Certificate>,
+    ) -> Result<(), Notice> {
         let id = format!(
             "{} {} {:?}",
             request.key,
             request.digest(),
             stored.map(|it| (&it.metadata.uid, it.metadata.generation))
         );
-        if let Some((_, outcome)) = self.asked.lock().get(&id).filter(|(at, _)| at.elapsed() < ASK_AGAIN_AFTER) {
+        if let Some((_, outcome)) = self
+            .asked
+            .lock()
+            .get(&id)
+            .filter(|(at, _)| at.elapsed() < ASK_AGAIN_AFTER)
+        {
             return outcome.clone();
         }
         let outcome = self.ask(request).await;
@@ -192,15 +257,24 @@ impl Certificates {
     async fn ask(&self, request: &Request<'_>) -> Result<(), Notice> {
         let key @ Key { namespace, name } = &request.key;
         let failed = |error: CallError| {
-            Notice::new("CertificateFailed", format_args!("cannot write Certificate {key}: {error}"))
+            Notice::new(
+                "CertificateFailed",
+                format_args!("cannot write Certificate {key}: {error}"),
+            )
         };
         let taken = |kind: &str| {
             let fix = "delete it, or rename the Pod or the volume";
-            Notice::new("NameTaken", format_args!("{kind} {key} exists and is not this volume's: {fix}"))
+            Notice::new(
+                "NameTaken",
+                format_args!("{kind} {key} exists and is not this volume's: {fix}"),
+            )
         };
         let certificates = Api::<Certificate>::namespaced(self.client.clone(), namespace);
         let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace);
-        let found = tokio::try_join!(call(certificates.get_opt(name)), call(secrets.get_metadata_opt(name)));
+        let found = tokio::try_join!(
+            call(certificates.get_opt(name)),
+            call(secrets.get_metadata_opt(name))
+        );
         let (certificate, secret) = found.map_err(failed)?;
         if certificate.is_some_and(|it| !request.holder.may_take(&it.metadata)) {
             return Err(taken("Certificate"));
@@ -209,7 +283,13 @@ impl Certificates {
         if secret.is_some_and(|it| !is_secret_of(&it.metadata, name)) {
             return Err(taken("Secret"));
         }
-        let (forced, manifest) = (PatchParams::apply(FIELD_MANAGER).force(), Patch::Apply(request.manifest()));
-        call(certificates.patch(name, &forced, &manifest)).await.map(drop).map_err(failed)
+        let (forced, manifest) = (
+            PatchParams::apply(FIELD_MANAGER).force(),
+            Patch::Apply(request.manifest()),
+        );
+        call(certificates.patch(name, &forced, &manifest))
+            .await
+            .map(drop)
+            .map_err(failed)
     }
 }

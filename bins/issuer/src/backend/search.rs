@@ -40,9 +40,14 @@ impl Search {
             SearchNamespace::Pod {} => None,
             SearchNamespace::Name(name) => Some(class::name("searchNamespace.name", name)?),
         };
-        let trust_config_map =
-            spec.trust_store_config_map_name.as_ref().map(|it| class::name("trustStoreConfigMapName", it));
-        Ok(Self { namespace, trust_config_map: trust_config_map.transpose()? })
+        let trust_config_map = spec
+            .trust_store_config_map_name
+            .as_ref()
+            .map(|it| class::name("trustStoreConfigMapName", it));
+        Ok(Self {
+            namespace,
+            trust_config_map: trust_config_map.transpose()?,
+        })
     }
 }
 
@@ -55,27 +60,53 @@ pub struct Searcher {
 
 impl Searcher {
     pub fn start(server: &Server, client: &Client) -> Self {
-        let labelled = watcher::Config::default().labels(CLASS).page_size(labelled::PAGE);
-        let secrets =
-            Mirror::start("labelled Secrets", Api::all(client.clone()), labelled, |it| Some(Labelled::new(it)));
+        let labelled = watcher::Config::default()
+            .labels(CLASS)
+            .page_size(labelled::PAGE);
+        let secrets = Mirror::start(
+            "labelled Secrets",
+            Api::all(client.clone()),
+            labelled,
+            |it| Some(Labelled::new(it)),
+        );
         server.readiness.require(secrets.loaded());
-        Self { client: client.clone(), secrets, trust: Watches::new(client, |contents| contents) }
+        Self {
+            client: client.clone(),
+            secrets,
+            trust: Watches::new(client, |contents| contents),
+        }
     }
 
-    pub async fn deliver(&self, settings: &Search, mut order: Order<'_>) -> Result<Content, Verdict> {
-        let mut query = self.query(settings, order.pod, &order.options).await.map_err(Verdict::Waiting)?;
+    pub async fn deliver(
+        &self,
+        settings: &Search,
+        mut order: Order<'_>,
+    ) -> Result<Content, Verdict> {
+        let mut query = self
+            .query(settings, order.pod, &order.options)
+            .await
+            .map_err(Verdict::Waiting)?;
         query.pin_to(order.node);
         let candidates = self.candidates(&query).map_err(Verdict::Waiting)?;
-        let chosen = query.choose(&Vec::from_iter(candidates.iter().map(|(_, secret)| secret.metadata())));
+        let chosen = query.choose(&Vec::from_iter(
+            candidates.iter().map(|(_, secret)| secret.metadata()),
+        ));
         let (position, warnings) = chosen.ok_or_else(|| Verdict::Waiting(query.no_match()))?;
         let (key, secret) = &candidates[position];
         let revision = order.revision(&secret.version());
         order.answer_check(&revision, |_| None)?;
         order.warnings.extend(warnings);
-        let contents = secret.contents(&self.client, key).await.map_err(Verdict::Waiting)?;
+        let contents = secret
+            .contents(&self.client, key)
+            .await
+            .map_err(Verdict::Waiting)?;
         let files = stored_files::files(&contents.data, &order.options.output, &order.password);
-        let files = files
-            .map_err(|fault| Verdict::Waiting(Notice::new("WaitingForSecret", format_args!("Secret {key} {fault}"))))?;
+        let files = files.map_err(|fault| {
+            Verdict::Waiting(Notice::new(
+                "WaitingForSecret",
+                format_args!("Secret {key} {fault}"),
+            ))
+        })?;
         Ok(order.content(Body::Files(files), revision, Times::default()))
     }
 
@@ -96,7 +127,11 @@ impl Searcher {
             .collect();
         nodes.sort();
         nodes.dedup();
-        if nodes.is_empty() { Err(query.no_match()) } else { Ok(Some(nodes)) }
+        if nodes.is_empty() {
+            Err(query.no_match())
+        } else {
+            Ok(Some(nodes))
+        }
     }
 
     pub fn trust_files(
@@ -109,14 +144,24 @@ impl Searcher {
         let unset = || {
             Notice::new(
                 "InvalidClass",
-                format_args!("SecretClass {} has no trust to give: set its trustStoreConfigMapName", class.name),
+                format_args!(
+                    "SecretClass {} has no trust to give: set its trustStoreConfigMapName",
+                    class.name
+                ),
             )
         };
         let name = settings.trust_config_map.as_ref().ok_or_else(unset)?;
-        let place = Place::ConfigMap(Key::new(settings.namespace.as_ref().unwrap_or(namespace), name));
-        let waiting =
-            |cause: &dyn std::fmt::Display| Notice::new("WaitingForTrustRoot", format_args!("{place} {cause}"));
-        let source = self.trust.peek(&place)?.ok_or_else(|| waiting(&"does not exist: create it"))?;
+        let place = Place::ConfigMap(Key::new(
+            settings.namespace.as_ref().unwrap_or(namespace),
+            name,
+        ));
+        let waiting = |cause: &dyn std::fmt::Display| {
+            Notice::new("WaitingForTrustRoot", format_args!("{place} {cause}"))
+        };
+        let source = self
+            .trust
+            .peek(&place)?
+            .ok_or_else(|| waiting(&"does not exist: create it"))?;
         // All of a ConfigMap is public.
         let files = match output.format {
             None => stored_files::as_they_are(&source.data, true),
@@ -130,7 +175,12 @@ impl Searcher {
         let mut versions: HashMap<_, Vec<_>> = HashMap::new();
         for (key, secret) in self.secrets.entries() {
             versions
-                .entry((label(secret.metadata(), CLASS).unwrap_or_default().to_owned(), key.namespace))
+                .entry((
+                    label(secret.metadata(), CLASS)
+                        .unwrap_or_default()
+                        .to_owned(),
+                    key.namespace,
+                ))
                 .or_default()
                 .push(secret.version());
         }
@@ -138,9 +188,19 @@ impl Searcher {
         versions
     }
 
-    async fn query(&self, settings: &Search, pod: &PodFacts, options: &Options) -> Result<Query, Notice> {
+    async fn query(
+        &self,
+        settings: &Search,
+        pod: &PodFacts,
+        options: &Options,
+    ) -> Result<Query, Notice> {
         let listeners = listeners::describe(&self.client, pod, options).await?;
-        Ok(Query::new(settings.namespace.as_ref().unwrap_or(&pod.id.namespace), &pod.id.name, options, &listeners))
+        Ok(Query::new(
+            settings.namespace.as_ref().unwrap_or(&pod.id.namespace),
+            &pod.id.name,
+            options,
+            &listeners,
+        ))
     }
 
     fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Labelled>)>, Notice> {
@@ -150,6 +210,8 @@ impl Searcher {
                 format_args!("the issuer has not listed Secrets yet ({cause})"),
             ));
         }
-        Ok(self.secrets.select_in(query.namespace.as_str(), |secret| query.matches(secret.metadata())))
+        Ok(self.secrets.select_in(query.namespace.as_str(), |secret| {
+            query.matches(secret.metadata())
+        }))
     }
 }

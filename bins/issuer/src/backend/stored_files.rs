@@ -29,36 +29,81 @@ pub enum Unusable {
 }
 
 pub fn files(data: &Data, output: &Output, password: &Password) -> Result<Vec<File>, Unusable> {
-    let Some(wanted) = output.format else { return as_they_are(data, output.private_parts) };
+    let Some(wanted) = output.format else {
+        return as_they_are(data, output.private_parts);
+    };
     let has = |format: &Format| data.contains_key(format.file_names()[0]);
-    let stored = [wanted].into_iter().chain(Format::ALL).find(has).ok_or(Unusable::Lacks(wanted.file_names()[0]))?;
+    let stored = [wanted]
+        .into_iter()
+        .chain(Format::ALL)
+        .find(has)
+        .ok_or(Unusable::Lacks(wanted.file_names()[0]))?;
     let entry = |key: &'static str| data.get(key).ok_or(Unusable::Lacks(key));
     if stored == wanted {
         let copy = |(key, name): (&&'static str, FileName)| Ok(file(key, &name, entry(key)?));
-        return wanted.file_names().iter().zip(output.file_names(wanted)).map(copy).collect();
+        return wanted
+            .file_names()
+            .iter()
+            .zip(output.file_names(wanted))
+            .map(copy)
+            .collect();
     }
     if (stored, wanted) != (Format::TlsPem, Format::TlsPkcs12) {
         return Err(Unusable::NoConversion(stored, wanted));
     }
-    let certificates = |key| Certificate::all_from_pem(entry(key)?).map_err(|cause| Unusable::Entry(key, cause));
-    let key = || PrivateKey::from_pem(entry("tls.key")?).map_err(|cause| Unusable::Entry("tls.key", cause));
-    let (chain, key) = if output.private_parts { (certificates("tls.crt")?, Some(key()?)) } else { (Vec::new(), None) };
-    let tls = Tls { trust: &certificates("ca.crt")?, chain: &chain, key: key.as_ref() };
-    tls.files(output, password).map_err(|cause| Unusable::Entry("tls.key", cause))
+    let certificates =
+        |key| Certificate::all_from_pem(entry(key)?).map_err(|cause| Unusable::Entry(key, cause));
+    let key = || {
+        PrivateKey::from_pem(entry("tls.key")?).map_err(|cause| Unusable::Entry("tls.key", cause))
+    };
+    let (chain, key) = if output.private_parts {
+        (certificates("tls.crt")?, Some(key()?))
+    } else {
+        (Vec::new(), None)
+    };
+    let tls = Tls {
+        trust: &certificates("ca.crt")?,
+        chain: &chain,
+        key: key.as_ref(),
+    };
+    tls.files(output, password)
+        .map_err(|cause| Unusable::Entry("tls.key", cause))
 }
 
 /// A key that we know nothing about may be private, so public parts are only those that we know.
 pub fn as_they_are(data: &Data, private_parts: bool) -> Result<Vec<File>, Unusable> {
-    let is_public = |key: &str| Format::ALL.iter().any(|format| format.file_names()[0] == key);
-    let copy = |(key, bytes): (&String, &Vec<u8>)| {
-        Ok(file(key, &key.parse().map_err(|_| Unusable::Name(key.clone()))?, bytes))
+    let is_public = |key: &str| {
+        Format::ALL
+            .iter()
+            .any(|format| format.file_names()[0] == key)
     };
-    match data.iter().filter(|(key, _)| private_parts || is_public(key)).map(copy).collect::<Result<Vec<_>, _>>()? {
-        none if none.is_empty() => Err(if private_parts { Unusable::Empty } else { Unusable::NothingPublic }),
+    let copy = |(key, bytes): (&String, &Vec<u8>)| {
+        Ok(file(
+            key,
+            &key.parse().map_err(|_| Unusable::Name(key.clone()))?,
+            bytes,
+        ))
+    };
+    match data
+        .iter()
+        .filter(|(key, _)| private_parts || is_public(key))
+        .map(copy)
+        .collect::<Result<Vec<_>, _>>()?
+    {
+        none if none.is_empty() => Err(if private_parts {
+            Unusable::Empty
+        } else {
+            Unusable::NothingPublic
+        }),
         files => Ok(files),
     }
 }
 
 fn file(key: &str, name: &FileName, bytes: &[u8]) -> File {
-    File { is_key: Format::ALL.iter().any(|format| format.file_names().last() == Some(&key)), ..File::new(name, bytes) }
+    File {
+        is_key: Format::ALL
+            .iter()
+            .any(|format| format.file_names().last() == Some(&key)),
+        ..File::new(name, bytes)
+    }
 }

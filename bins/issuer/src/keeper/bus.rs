@@ -27,8 +27,11 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let ours = |secret: Secret| secret.name_any().starts_with(PREFIX).then_some(secret);
-    let secrets =
-        Secrets { mirror: Mirror::start("bus Secrets", api.clone(), watcher::Config::default(), ours), api, namespace };
+    let secrets = Secrets {
+        mirror: Mirror::start("bus Secrets", api.clone(), watcher::Config::default(), ours),
+        api,
+        namespace,
+    };
     let (revisions, watched_revisions) = watch::channel(delivery::Revisions::new());
     let upkeep = async {
         let (current, mut changes) = (Check::detached("bus credentials"), secrets.mirror.changes());
@@ -36,7 +39,9 @@ pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
         loop {
             match secrets.update(lifetime).await {
                 Ok(written) => {
-                    revisions.send_if_modified(|known| std::mem::replace(known, written.clone()) != written);
+                    revisions.send_if_modified(|known| {
+                        std::mem::replace(known, written.clone()) != written
+                    });
                     current.pass();
                 }
                 // Our own last write has not come back through the watch yet.
@@ -46,7 +51,10 @@ pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
             let _ = timeout(LOOK_EVERY, changes.any()).await;
         }
     };
-    tokio::join!(upkeep, delivery::deliver(client, namespace, watched_revisions));
+    tokio::join!(
+        upkeep,
+        delivery::deliver(client, namespace, watched_revisions)
+    );
 }
 
 struct Secrets<'a> {
@@ -60,14 +68,25 @@ impl Secrets<'_> {
         let now = Timestamp::now();
         let authority = self.get(AUTHORITY);
         // Nothing outside depends on these keys, so damaged ones are replaced.
-        let stored = authority.data.as_ref().and_then(|data| serde_json::from_slice(&data.get(KEYRING)?.0).ok());
+        let stored = authority
+            .data
+            .as_ref()
+            .and_then(|data| serde_json::from_slice(&data.get(KEYRING)?.0).ok());
         let mut keyring: Keyring = stored.unwrap_or_default();
         keyring.refresh(self.namespace, lifetime, now)?;
-        self.put(authority, &Files::from([(KEYRING, serde_json::to_string(&keyring)?)])).await?;
+        self.put(
+            authority,
+            &Files::from([(KEYRING, serde_json::to_string(&keyring)?)]),
+        )
+        .await?;
 
-        let clients = Identity::ALL.map(|identity| (identity.name(), keyring.client_files(identity, now)));
+        let clients =
+            Identity::ALL.map(|identity| (identity.name(), keyring.client_files(identity, now)));
         let mut revisions = delivery::Revisions::new();
-        for (owner, files) in clients.into_iter().chain([(NATS, keyring.server_files(now))]) {
+        for (owner, files) in clients
+            .into_iter()
+            .chain([(NATS, keyring.server_files(now))])
+        {
             self.put(self.get(owner), &files).await?;
             revisions.insert(owner, material::revision(&files));
         }
@@ -76,17 +95,29 @@ impl Secrets<'_> {
 
     fn get(&self, owner: &str) -> Secret {
         let name = format!("{PREFIX}{owner}");
-        let mut secret = self.mirror.get(&Key::new(self.namespace, &name)).as_deref().cloned().unwrap_or_default();
+        let mut secret = self
+            .mirror
+            .get(&Key::new(self.namespace, &name))
+            .as_deref()
+            .cloned()
+            .unwrap_or_default();
         secret.metadata.name = Some(name);
         secret
     }
 
     async fn put(&self, mut secret: Secret, files: &Files) -> Result<(), CallError> {
-        let data =
-            Some(files.iter().map(|(name, text)| ((*name).to_owned(), ByteString(text.clone().into()))).collect());
+        let data = Some(
+            files
+                .iter()
+                .map(|(name, text)| ((*name).to_owned(), ByteString(text.clone().into())))
+                .collect(),
+        );
         if secret.data != data {
             secret.data = data;
-            secret.labels_mut().insert("app.kubernetes.io/managed-by".to_owned(), "keyrail".to_owned());
+            secret.labels_mut().insert(
+                "app.kubernetes.io/managed-by".to_owned(),
+                "keyrail".to_owned(),
+            );
             save(&self.api, &secret).await?;
             tracing::info!(secret = secret.name_any(), "wrote bus credentials");
         }

@@ -34,21 +34,41 @@ impl fmt::Display for Job {
 
 pub async fn keep(known: &Knowledge) {
     let api = Api::<DeserializeGuard<TrustStore>>::all(known.client.clone());
-    let live =
-        |store: DeserializeGuard<TrustStore>| store.0.ok().filter(|store| store.metadata.deletion_timestamp.is_none());
-    let (stores, targets) =
-        (Mirror::start("TrustStores", api, watcher::Config::default(), live), Targets::watch(&known.client));
+    let live = |store: DeserializeGuard<TrustStore>| {
+        store
+            .0
+            .ok()
+            .filter(|store| store.metadata.deletion_timestamp.is_none())
+    };
+    let (stores, targets) = (
+        Mirror::start("TrustStores", api, watcher::Config::default(), live),
+        Targets::watch(&known.client),
+    );
     targets.until_loaded().await;
     let due = || {
         let mut made = HashMap::new();
         let mut job = |key: Key, store: &TrustStore| {
-            let class = known.classes.get(&ObjectName::typed(&store.spec.secret_class_name).ok()?).ok();
+            let class = known
+                .classes
+                .get(&ObjectName::typed(&store.spec.secret_class_name).ok()?)
+                .ok();
             // An autoTls class that is open to a namespace gives each the same, which is worth making only once.
             let is_alike = class.is_some_and(|it| {
-                it.auto_tls().is_some() && key.namespace.parse().is_ok_and(|ns| it.policy.admit(&it.name, &ns).is_ok())
+                it.auto_tls().is_some()
+                    && key
+                        .namespace
+                        .parse()
+                        .is_ok_and(|ns| it.policy.admit(&it.name, &ns).is_ok())
             });
-            let kind = (store.spec.clone(), (!is_alike).then(|| key.namespace.clone()));
-            Some(made.entry(kind).or_insert_with(|| wanted(known, store)).clone())
+            let kind = (
+                store.spec.clone(),
+                (!is_alike).then(|| key.namespace.clone()),
+            );
+            Some(
+                made.entry(kind)
+                    .or_insert_with(|| wanted(known, store))
+                    .clone(),
+            )
         };
         let unsettled = |(key, store): (Key, std::sync::Arc<TrustStore>)| {
             let wanted = job(key.clone(), &store).unwrap_or_else(|| wanted(known, &store));
@@ -58,8 +78,16 @@ pub async fn keep(known: &Knowledge) {
                 Err(cause) => (cause.message.clone(), true),
             };
             let is_settled = is_written && new_condition(&store, wanted.map(drop)).is_none();
-            (!is_settled)
-                .then(|| Job(key.clone(), format!("{state} {:?} {}", store.resource_version(), targets.versions(&key))))
+            (!is_settled).then(|| {
+                Job(
+                    key.clone(),
+                    format!(
+                        "{state} {:?} {}",
+                        store.resource_version(),
+                        targets.versions(&key)
+                    ),
+                )
+            })
         };
         if known.classes.is_loaded() {
             stores.entries().into_iter().filter_map(unsettled).collect()
@@ -68,7 +96,9 @@ pub async fn keep(known: &Knowledge) {
         }
     };
     let write = async |Job(key, _): &Job| {
-        let Some(store) = stores.get(key) else { return Ok(()) };
+        let Some(store) = stores.get(key) else {
+            return Ok(());
+        };
         let outcome = match wanted(known, &store) {
             Ok(wanted) => targets.write(key, &store, &wanted).await?,
             // What was written before stays: old trust is better than none.
@@ -84,36 +114,56 @@ fn wanted(known: &Knowledge, store: &TrustStore) -> Result<Wanted, Notice> {
     let invalid = |field: &str, value: &str, fix: &dyn fmt::Display| {
         Notice::new("InvalidSpec", format_args!("{field} is {value:?}: {fix}"))
     };
-    let name = |field, text: &str| ObjectName::typed(text).map_err(|fix| invalid(field, text, &fix));
+    let name =
+        |field, text: &str| ObjectName::typed(text).map_err(|fix| invalid(field, text, &fix));
     let (class, namespace) = (
         name("secretClassName", &store.spec.secret_class_name)?,
         name("namespace", &store.namespace().unwrap_or_default())?,
     );
     let ca_name = &store.spec.tls_pem_ca_name;
-    let is_key = ca_name.trim().chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    let ca_name = ca_name
-        .parse()
-        .ok()
-        .filter(|_| is_key)
-        .ok_or_else(|| invalid("tlsPemCaName", ca_name, &"use letters, digits, `-`, `_` and `.`"))?;
+    let is_key = ca_name
+        .trim()
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let ca_name = ca_name.parse().ok().filter(|_| is_key).ok_or_else(|| {
+        invalid(
+            "tlsPemCaName",
+            ca_name,
+            &"use letters, digits, `-`, `_` and `.`",
+        )
+    })?;
     let absent = |cause: Notice| match cause.reason.as_str() {
         "WaitingForClass" => Notice {
-            message: format!("SecretClass {class} does not exist: create it, or correct secretClassName"),
+            message: format!(
+                "SecretClass {class} does not exist: create it, or correct secretClassName"
+            ),
             ..cause
         },
         _ => cause,
     };
     let class = known.classes.get_for(&class, &namespace).map_err(absent)?;
-    let files: Vec<File> = known.backends.trust(&class, &namespace, &Output::public(store.spec.format, ca_name))?;
+    let files: Vec<File> = known.backends.trust(
+        &class,
+        &namespace,
+        &Output::public(store.spec.format, ca_name),
+    )?;
     Ok(Wanted::new(files))
 }
 
 /// The condition that says `outcome`, unless the TrustStore has it already.
 fn new_condition(store: &TrustStore, outcome: Result<(), Notice>) -> Option<Condition> {
-    let kind = if store.spec.target_kind == TargetKind::Secret { "Secret" } else { "ConfigMap" };
+    let kind = if store.spec.target_kind == TargetKind::Secret {
+        "Secret"
+    } else {
+        "ConfigMap"
+    };
     let state = outcome.map(|()| Notice::new("Written", format_args!("the {kind} is current")));
-    let before = store.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    Some(Condition::ready(state, store.metadata.generation, before)).filter(|condition| !before.contains(condition))
+    let before = store
+        .status
+        .as_ref()
+        .map_or(&[][..], |status| &status.conditions);
+    Some(Condition::ready(state, store.metadata.generation, before))
+        .filter(|condition| !before.contains(condition))
 }
 
 async fn report(
@@ -122,11 +172,15 @@ async fn report(
     store: &TrustStore,
     outcome: Result<(), Notice>,
 ) -> Result<(), CallError> {
-    let Some(mut condition) = new_condition(store, outcome) else { return Ok(()) };
+    let Some(mut condition) = new_condition(store, outcome) else {
+        return Ok(());
+    };
     condition.stamp(Timestamp::now());
     let (api, patch) = (
         Api::<TrustStore>::namespaced(known.client.clone(), &key.namespace),
         json!({"status": {"conditions": [condition]}}),
     );
-    call(api.patch_status(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await.map(drop)
+    call(api.patch_status(&key.name, &PatchParams::default(), &Patch::Merge(patch)))
+        .await
+        .map(drop)
 }

@@ -29,17 +29,27 @@ impl User {
 
     /// The first entry in ldapsearch's output, whose lines must not be wrapped.
     pub fn read(ldif: &str) -> Option<Self> {
-        let entry = ldif.lines().skip_while(|line| !line.starts_with("dn:")).take_while(|line| !line.is_empty());
+        let entry = ldif
+            .lines()
+            .skip_while(|line| !line.starts_with("dn:"))
+            .take_while(|line| !line.is_empty());
         let get = |wanted: &str| {
             let mut attributes = entry.clone().filter_map(|line| line.split_once(':'));
             let (_, value) = attributes.find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
             match value.strip_prefix(':') {
-                Some(encoded) => String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok(),
+                Some(encoded) => {
+                    String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()
+                }
                 None => Some(value.trim_start().to_owned()),
             }
         };
         let key_version = get(KEY_VERSION).and_then(|version| version.parse().ok());
-        Some(Self { name: get("dn")?, principal: get(PRINCIPAL)?, key_version, stamp: get(STAMP) })
+        Some(Self {
+            name: get("dn")?,
+            principal: get(PRINCIPAL)?,
+            key_version,
+            stamp: get(STAMP),
+        })
     }
 }
 
@@ -56,20 +66,32 @@ pub fn create(
     let common_name = principal.shortened(&principal.to_string(), LONGEST_COMMON_NAME);
     let account_name = directory.account_names.as_ref().map(|names| {
         let random = std::iter::repeat_with(random_character).take(names.random_characters.into());
-        line("sAMAccountName", names.prefix.chars().chain(random).collect::<String>())
+        line(
+            "sAMAccountName",
+            names.prefix.chars().chain(random).collect::<String>(),
+        )
     });
     let lines = [
-        line("dn", format!("CN={},{}", escaped(&common_name), directory.users)),
+        line(
+            "dn",
+            format!("CN={},{}", escaped(&common_name), directory.users),
+        ),
         "changetype: add\n".to_owned(),
         line("objectClass", "user"),
         line("instanceType", "4"),
-        line("objectCategory", format!("CN=Container,{}", directory.schema)),
+        line(
+            "objectCategory",
+            format!("CN=Container,{}", directory.schema),
+        ),
         line("userAccountControl", ACCOUNT_CONTROL),
         line("msDS-SupportedEncryptionTypes", ENCRYPTION_TYPES),
         line(PRINCIPAL, principal.to_string()),
         line("servicePrincipalName", principal.name()),
         account_name.unwrap_or_default(),
-        password.stamp().map(|stamp| line(STAMP, stamp)).unwrap_or_default(),
+        password
+            .stamp()
+            .map(|stamp| line(STAMP, stamp))
+            .unwrap_or_default(),
         password_line(password),
     ];
     Zeroizing::new(lines).concat().into()
@@ -81,9 +103,15 @@ pub fn reset(user: &User, password: &Password) -> Zeroizing<String> {
         "changetype: modify\nreplace: unicodePwd\n".to_owned(),
         password_line(password),
         // Not `replace`: this fails if another replica was first, whose key version would otherwise go stale.
-        user.stamp.as_ref().map(|old| format!("-\ndelete: {STAMP}\n{}", line(STAMP, old))).unwrap_or_default(),
+        user.stamp
+            .as_ref()
+            .map(|old| format!("-\ndelete: {STAMP}\n{}", line(STAMP, old)))
+            .unwrap_or_default(),
         format!("-\nadd: {STAMP}\n"),
-        password.stamp().map(|stamp| line(STAMP, stamp)).unwrap_or_default(),
+        password
+            .stamp()
+            .map(|stamp| line(STAMP, stamp))
+            .unwrap_or_default(),
     ];
     Zeroizing::new(lines).concat().into()
 }
@@ -94,8 +122,13 @@ pub fn sets(change: &str, stamp: &str) -> bool {
 }
 
 fn password_line(password: &Password) -> String {
-    let quoted = ["\"", password.expose(), "\""].into_iter().flat_map(str::encode_utf16);
-    line("unicodePwd", Zeroizing::new(quoted.flat_map(u16::to_le_bytes).collect::<Vec<_>>()))
+    let quoted = ["\"", password.expose(), "\""]
+        .into_iter()
+        .flat_map(str::encode_utf16);
+    line(
+        "unicodePwd",
+        Zeroizing::new(quoted.flat_map(u16::to_le_bytes).collect::<Vec<_>>()),
+    )
 }
 
 fn line(name: &str, value: impl AsRef<[u8]>) -> String {
@@ -105,7 +138,9 @@ fn line(name: &str, value: impl AsRef<[u8]>) -> String {
 /// Filters (RFC 4515) and distinguished names (RFC 4514) both read a backslash and two digits as one byte.
 fn escaped(text: &str) -> String {
     let spell = |byte: u8| match byte {
-        _ if byte.is_ascii_alphanumeric() || b"-._/@:".contains(&byte) => char::from(byte).to_string(),
+        _ if byte.is_ascii_alphanumeric() || b"-._/@:".contains(&byte) => {
+            char::from(byte).to_string()
+        }
         _ => format!("\\{byte:02x}"),
     };
     text.bytes().map(spell).collect()
@@ -121,7 +156,12 @@ mod tests {
     #[test]
     fn entries_are_read_whether_plain_or_encoded() {
         let ldif = "# refldaps://x\n\ndn:: Q049w6k=\nuserPrincipalName: HTTP/::1@R\nmsds-keyversionnumber: 300\n\ndn: b\nadminDescription: b\n";
-        let user = User { name: "CN=é".into(), principal: "HTTP/::1@R".into(), key_version: Some(300), stamp: None };
+        let user = User {
+            name: "CN=é".into(),
+            principal: "HTTP/::1@R".into(),
+            key_version: Some(300),
+            stamp: None,
+        };
         assert_eq!(User::read(ldif), Some(user));
         assert_eq!(User::read("# refldaps://x\n\n"), None);
     }

@@ -15,7 +15,13 @@ use crate::{
     output::{self, Finding, State},
 };
 
-const REQUIRED: [&str; 5] = ["csi-node", "issuer", "listener-resolver", "provisioner", "conversion-webhook"];
+const REQUIRED: [&str; 5] = [
+    "csi-node",
+    "issuer",
+    "listener-resolver",
+    "provisioner",
+    "conversion-webhook",
+];
 /// In a large cluster, a sample of the nodes says as much as all.
 const MAX_ASKED: usize = 60;
 /// Long enough for a takeover, and for this machine's clock to be a little off.
@@ -32,10 +38,19 @@ struct Workload {
 }
 
 pub async fn workloads(cluster: &Cluster) -> Findings {
-    let (system, ours) = (&cluster.system, || ListParams::default().labels("app.kubernetes.io/part-of=keyrail"));
+    let (system, ours) = (&cluster.system, || {
+        ListParams::default().labels("app.kubernetes.io/part-of=keyrail")
+    });
     let mut found = Vec::new();
-    for it in cluster.list(cluster.within::<DaemonSet>(system), ours()).await? {
-        let (name, spec, status) = (it.name_any(), it.spec.unwrap_or_default(), it.status.unwrap_or_default());
+    for it in cluster
+        .list(cluster.within::<DaemonSet>(system), ours())
+        .await?
+    {
+        let (name, spec, status) = (
+            it.name_any(),
+            it.spec.unwrap_or_default(),
+            it.status.unwrap_or_default(),
+        );
         found.push(Workload {
             kind: "daemonset",
             name,
@@ -44,9 +59,15 @@ pub async fn workloads(cluster: &Cluster) -> Findings {
             template: spec.template,
         });
     }
-    for it in cluster.list(cluster.within::<Deployment>(system), ours()).await? {
-        let (name, spec, ready) =
-            (it.name_any(), it.spec.unwrap_or_default(), it.status.and_then(|it| it.ready_replicas));
+    for it in cluster
+        .list(cluster.within::<Deployment>(system), ours())
+        .await?
+    {
+        let (name, spec, ready) = (
+            it.name_any(),
+            it.spec.unwrap_or_default(),
+            it.status.and_then(|it| it.ready_replicas),
+        );
         found.push(Workload {
             kind: "deployment",
             name,
@@ -55,9 +76,15 @@ pub async fn workloads(cluster: &Cluster) -> Findings {
             template: spec.template,
         });
     }
-    for it in cluster.list(cluster.within::<StatefulSet>(system), ours()).await? {
-        let (name, spec, ready) =
-            (it.name_any(), it.spec.unwrap_or_default(), it.status.and_then(|it| it.ready_replicas));
+    for it in cluster
+        .list(cluster.within::<StatefulSet>(system), ours())
+        .await?
+    {
+        let (name, spec, ready) = (
+            it.name_any(),
+            it.spec.unwrap_or_default(),
+            it.status.and_then(|it| it.ready_replicas),
+        );
         found.push(Workload {
             kind: "statefulset",
             name,
@@ -66,7 +93,9 @@ pub async fn workloads(cluster: &Cluster) -> Findings {
             template: spec.template,
         });
     }
-    let missing = REQUIRED.into_iter().filter(|name| found.iter().all(|it| it.name != *name));
+    let missing = REQUIRED
+        .into_iter()
+        .filter(|name| found.iter().all(|it| it.name != *name));
     let missing = missing.map(|name| {
         Finding::stuck(
             name,
@@ -75,54 +104,116 @@ pub async fn workloads(cluster: &Cluster) -> Findings {
         )
     });
     let mut findings: Vec<_> = missing.collect();
-    findings.extend(futures::future::join_all(found.iter().map(|workload| judge(cluster, workload))).await);
+    findings.extend(
+        futures::future::join_all(found.iter().map(|workload| judge(cluster, workload))).await,
+    );
     Ok(findings)
 }
 
-async fn judge(cluster: &Cluster, Workload { kind, name, ready, wanted, template }: &Workload) -> Finding {
-    let image = template.spec.as_ref().and_then(|spec| spec.containers.first()?.image.as_deref()).unwrap_or_default();
-    let (summary, system) =
-        (format!("{ready}/{wanted} ready, {}", image.rsplit('/').next().unwrap_or(image)), &cluster.system);
+async fn judge(
+    cluster: &Cluster,
+    Workload {
+        kind,
+        name,
+        ready,
+        wanted,
+        template,
+    }: &Workload,
+) -> Finding {
+    let image = template
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.containers.first()?.image.as_deref())
+        .unwrap_or_default();
+    let (summary, system) = (
+        format!(
+            "{ready}/{wanted} ready, {}",
+            image.rsplit('/').next().unwrap_or(image)
+        ),
+        &cluster.system,
+    );
     if ready >= wanted {
-        let idle =
-            || Finding::stuck(name, &summary, format_args!("kubectl -n {system} scale {kind}/{name} --replicas=2"));
-        return if *ready == 0 { idle() } else { Finding::new(name, State::Ok, &summary) };
+        let idle = || {
+            Finding::stuck(
+                name,
+                &summary,
+                format_args!("kubectl -n {system} scale {kind}/{name} --replicas=2"),
+            )
+        };
+        return if *ready == 0 {
+            idle()
+        } else {
+            Finding::new(name, State::Ok, &summary)
+        };
     }
     let pods = cluster.pods_of(name, None).await.unwrap_or_default();
     let Some(pod) = pods.iter().find(|pod| !is_ready(pod)) else {
-        return Finding::stuck(name, summary, format_args!("kubectl -n {system} describe {kind}/{name}"));
+        return Finding::stuck(
+            name,
+            summary,
+            format_args!("kubectl -n {system} describe {kind}/{name}"),
+        );
     };
     let said = cluster
         .page(pod, "readyz")
         .await
         .map(|said| format!(". {} says: {}", pod.name_any(), said.trim()))
         .unwrap_or_default();
-    Finding::stuck(name, summary + &said, format_args!("kubectl -n {system} describe pod {}", pod.name_any()))
+    Finding::stuck(
+        name,
+        summary + &said,
+        format_args!("kubectl -n {system} describe pod {}", pod.name_any()),
+    )
 }
 
 pub async fn bus(cluster: &Cluster) -> Findings {
     let mut pods = cluster
-        .list(cluster.within::<Pod>(&cluster.system), ListParams::default().labels("keyrail.dev/bus-identity"))
+        .list(
+            cluster.within::<Pod>(&cluster.system),
+            ListParams::default().labels("keyrail.dev/bus-identity"),
+        )
         .await?;
     pods.retain(|pod| {
         pod.metadata.deletion_timestamp.is_none()
-            && pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Running"))
+            && pod
+                .status
+                .as_ref()
+                .is_some_and(|it| it.phase.as_deref() == Some("Running"))
     });
     pods.sort_by_key(|pod| pod.name_any().starts_with("csi-node"));
     let ask = async |pod: &Pod| {
-        cluster.page(pod, "metrics").await.map(|page| (pod.name_any(), page.contains("keyrail_bus_connected 0")))
+        cluster
+            .page(pod, "metrics")
+            .await
+            .map(|page| (pod.name_any(), page.contains("keyrail_bus_connected 0")))
     };
-    let answers: Vec<_> = stream::iter(pods.iter().take(MAX_ASKED)).map(ask).buffered(16).collect().await;
-    let cut_off: Vec<_> =
-        answers.iter().flatten().filter(|(_, is_cut_off)| *is_cut_off).map(|(name, _)| name.as_str()).collect();
+    let answers: Vec<_> = stream::iter(pods.iter().take(MAX_ASKED))
+        .map(ask)
+        .buffered(16)
+        .collect()
+        .await;
+    let cut_off: Vec<_> = answers
+        .iter()
+        .flatten()
+        .filter(|(_, is_cut_off)| *is_cut_off)
+        .map(|(name, _)| name.as_str())
+        .collect();
     let finding = match (cut_off.first(), answers.iter().flatten().count()) {
         (Some(first), _) => Finding::stuck(
             "bus",
             format_args!("not connected: {}", cut_off.join(", ")),
             format_args!("kubectl -n {} logs {first}", cluster.system),
         ),
-        (None, 0) => Finding::new("bus", State::Warning, "no Pod could be asked: that needs `get` on pods/proxy"),
-        (None, asked) => Finding::new("bus", State::Ok, format_args!("the {asked} Pods that were asked are connected")),
+        (None, 0) => Finding::new(
+            "bus",
+            State::Warning,
+            "no Pod could be asked: that needs `get` on pods/proxy",
+        ),
+        (None, asked) => Finding::new(
+            "bus",
+            State::Ok,
+            format_args!("the {asked} Pods that were asked are connected"),
+        ),
     };
     Ok(vec![finding])
 }
@@ -130,16 +221,28 @@ pub async fn bus(cluster: &Cluster) -> Findings {
 pub async fn leases(cluster: &Cluster) -> Findings {
     let judge = |lease: Lease| {
         let (name, spec) = (lease.name_any(), lease.spec.unwrap_or_default());
-        let (subject, fix) = (format!("lease/{name}"), format!("kubectl -n {} logs deployment/{name}", cluster.system));
+        let (subject, fix) = (
+            format!("lease/{name}"),
+            format!("kubectl -n {} logs deployment/{name}", cluster.system),
+        );
         match (spec.holder_identity, spec.renew_time.map(|time| time.0)) {
-            (Some(holder), Some(renewed)) if renewed.duration_until(Timestamp::now()) < STALE_LEASE => {
+            (Some(holder), Some(renewed))
+                if renewed.duration_until(Timestamp::now()) < STALE_LEASE =>
+            {
                 Finding::new(subject, State::Ok, format_args!("held by {holder}"))
             }
-            (Some(holder), Some(renewed)) => {
-                Finding::stuck(subject, format_args!("{holder} last renewed it {}", output::relative(renewed)), fix)
-            }
+            (Some(holder), Some(renewed)) => Finding::stuck(
+                subject,
+                format_args!("{holder} last renewed it {}", output::relative(renewed)),
+                fix,
+            ),
             _ => Finding::stuck(subject, "nobody holds it", fix),
         }
     };
-    Ok(cluster.list(cluster.within(&cluster.system), ListParams::default()).await?.into_iter().map(judge).collect())
+    Ok(cluster
+        .list(cluster.within(&cluster.system), ListParams::default())
+        .await?
+        .into_iter()
+        .map(judge)
+        .collect())
 }

@@ -38,16 +38,29 @@ pub struct Provider {
 
 pub async fn providers(cluster: &Cluster) -> Result<Vec<Provider>, CallError> {
     let mut providers = Vec::new();
-    for set in cluster.list(cluster.all::<DaemonSet>(), ListParams::default()).await? {
-        let (namespace, supplier) =
-            (set.namespace().unwrap_or_default(), Supplier::of(&set).filter(Supplier::is_provider));
-        if let Some((supplier, selector)) =
-            supplier.zip(set.spec.and_then(|spec| Selector::try_from(spec.selector).ok()))
-        {
-            let pods =
-                cluster.list(cluster.within::<Pod>(&namespace), ListParams::default().labels_from(&selector)).await?;
-            let nodes =
-                pods.iter().filter(|pod| is_ready(pod)).filter_map(|pod| node_of(pod).map(str::to_owned)).collect();
+    for set in cluster
+        .list(cluster.all::<DaemonSet>(), ListParams::default())
+        .await?
+    {
+        let (namespace, supplier) = (
+            set.namespace().unwrap_or_default(),
+            Supplier::of(&set).filter(Supplier::is_provider),
+        );
+        if let Some((supplier, selector)) = supplier.zip(
+            set.spec
+                .and_then(|spec| Selector::try_from(spec.selector).ok()),
+        ) {
+            let pods = cluster
+                .list(
+                    cluster.within::<Pod>(&namespace),
+                    ListParams::default().labels_from(&selector),
+                )
+                .await?;
+            let nodes = pods
+                .iter()
+                .filter(|pod| is_ready(pod))
+                .filter_map(|pod| node_of(pod).map(str::to_owned))
+                .collect();
             providers.push(Provider { supplier, nodes });
         }
     }
@@ -58,15 +71,28 @@ pub async fn survey(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallE
     let drivers = |node: CSINode| {
         (
             node.name_any(),
-            node.spec.drivers.into_iter().map(|it| it.name).filter(|it| it.starts_with("secrets")).collect(),
+            node.spec
+                .drivers
+                .into_iter()
+                .map(|it| it.name)
+                .filter(|it| it.starts_with("secrets"))
+                .collect(),
         )
     };
-    let mut drivers: HashMap<_, Vec<_>> =
-        cluster.list(cluster.all(), ListParams::default()).await?.into_iter().map(drivers).collect();
+    let mut drivers: HashMap<_, Vec<_>> = cluster
+        .list(cluster.all(), ListParams::default())
+        .await?
+        .into_iter()
+        .map(drivers)
+        .collect();
     let providers = providers(cluster).await?;
     let row = |node: Node| {
         let name = node.name_any();
-        let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default().into_iter();
+        let taints = node
+            .spec
+            .and_then(|spec| spec.taints)
+            .unwrap_or_default()
+            .into_iter();
         Row {
             drivers: drivers.remove(&name).unwrap_or_default(),
             providers: providers
@@ -76,31 +102,60 @@ pub async fn survey(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallE
                 .collect(),
             taints: taints
                 .map(|it| {
-                    format!("{}{}:{}", it.key, it.value.map(|value| format!("={value}")).unwrap_or_default(), it.effect)
+                    format!(
+                        "{}{}:{}",
+                        it.key,
+                        it.value
+                            .map(|value| format!("={value}"))
+                            .unwrap_or_default(),
+                        it.effect
+                    )
                 })
                 .collect(),
             name,
         }
     };
     let rows: Vec<_> = cluster
-        .list(cluster.all(), ListParams::default().labels("kubernetes.io/os!=windows"))
+        .list(
+            cluster.all(),
+            ListParams::default().labels("kubernetes.io/os!=windows"),
+        )
         .await?
         .into_iter()
         .map(row)
         .collect();
     let mut findings = Vec::new();
-    for bare in rows.iter().filter(|row| !row.drivers.iter().any(|driver| driver == DRIVER)).take(MAX_EXPLAINED) {
-        findings
-            .push(Finding { subject: format!("node/{}", bare.name), ..driver_on(cluster, &bare.name, DRIVER).await? });
+    for bare in rows
+        .iter()
+        .filter(|row| !row.drivers.iter().any(|driver| driver == DRIVER))
+        .take(MAX_EXPLAINED)
+    {
+        findings.push(Finding {
+            subject: format!("node/{}", bare.name),
+            ..driver_on(cluster, &bare.name, DRIVER).await?
+        });
     }
-    findings.extend(
-        findings
-            .is_empty()
-            .then(|| Finding::new("nodes", State::Ok, format_args!("all {} have the driver", rows.len()))),
-    );
-    for provider in providers.iter().filter(|provider| provider.nodes.len() < rows.len()) {
-        let detail = format!("it runs on {} of {} nodes", provider.nodes.len(), rows.len());
-        findings.push(Finding::new(format_args!("provider/{}", provider.supplier.name), State::Warning, detail));
+    findings.extend(findings.is_empty().then(|| {
+        Finding::new(
+            "nodes",
+            State::Ok,
+            format_args!("all {} have the driver", rows.len()),
+        )
+    }));
+    for provider in providers
+        .iter()
+        .filter(|provider| provider.nodes.len() < rows.len())
+    {
+        let detail = format!(
+            "it runs on {} of {} nodes",
+            provider.nodes.len(),
+            rows.len()
+        );
+        findings.push(Finding::new(
+            format_args!("provider/{}", provider.supplier.name),
+            State::Warning,
+            detail,
+        ));
     }
     Ok((rows, findings))
 }

@@ -3,7 +3,9 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{
     ByteString,
-    api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+    api::admissionregistration::v1::{
+        MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+    },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use keyrail_api::secret_class::{Backend, SecretClass};
@@ -22,7 +24,12 @@ use crate::{
 const SOON: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
-    let crd = cluster.get(cluster.all::<CustomResourceDefinition>(), SecretClass::crd_name()).await?;
+    let crd = cluster
+        .get(
+            cluster.all::<CustomResourceDefinition>(),
+            SecretClass::crd_name(),
+        )
+        .await?;
     let bundle = crd.and_then(|crd| crd.spec.conversion?.webhook?.client_config?.ca_bundle);
     let mut conversion = judge(cluster, "conversion-webhook", bundle);
     let old = ApiResource {
@@ -31,7 +38,10 @@ pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         ..SecretClass::api_resource()
     };
     let through_it = cluster
-        .call(Api::<DynamicObject>::all_with(cluster.client.clone(), &old).list(&ListParams::default().limit(1)))
+        .call(
+            Api::<DynamicObject>::all_with(cluster.client.clone(), &old)
+                .list(&ListParams::default().limit(1)),
+        )
         .await;
     if let (Err(error), State::Ok) = (through_it, conversion.state) {
         conversion = Finding::stuck(
@@ -40,10 +50,20 @@ pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
             logs(cluster, "conversion-webhook"),
         );
     }
-    let mutating =
-        cluster.get(cluster.all::<MutatingWebhookConfiguration>(), "keyrail-gate").await?.and_then(|it| it.webhooks);
-    let validating =
-        cluster.get(cluster.all::<ValidatingWebhookConfiguration>(), "keyrail-gate").await?.and_then(|it| it.webhooks);
+    let mutating = cluster
+        .get(
+            cluster.all::<MutatingWebhookConfiguration>(),
+            "keyrail-gate",
+        )
+        .await?
+        .and_then(|it| it.webhooks);
+    let validating = cluster
+        .get(
+            cluster.all::<ValidatingWebhookConfiguration>(),
+            "keyrail-gate",
+        )
+        .await?
+        .and_then(|it| it.webhooks);
     let configs = mutating
         .into_iter()
         .flatten()
@@ -56,12 +76,16 @@ pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
 }
 
 fn judge(cluster: &Cluster, component: &str, bundle: Option<ByteString>) -> Finding {
-    let (subject, cas) =
-        (format!("trust/{component}"), Certificate::all_from_pem(&bundle.unwrap_or_default().0).unwrap_or_default());
+    let (subject, cas) = (
+        format!("trust/{component}"),
+        Certificate::all_from_pem(&bundle.unwrap_or_default().0).unwrap_or_default(),
+    );
     match cas.iter().map(Certificate::not_after).max() {
-        Some(expiry) if expiry > Timestamp::now() => {
-            Finding::new(subject, State::Ok, format_args!("its CA expires {}", output::relative(expiry)))
-        }
+        Some(expiry) if expiry > Timestamp::now() => Finding::new(
+            subject,
+            State::Ok,
+            format_args!("its CA expires {}", output::relative(expiry)),
+        ),
         _ => Finding::stuck(
             subject,
             "its caBundle has no valid CA. The Lease holder writes one",
@@ -76,24 +100,47 @@ fn logs(cluster: &Cluster, component: &str) -> String {
 
 pub async fn classes(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
     let judge = |class: SecretClass| {
-        let (subject, status) = (format!("secretclass/{}", class.name_any()), class.status.clone().unwrap_or_default());
-        let is_generated = matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
-        let expiry = status.ca_expires_at.and_then(|time| time.parse::<Timestamp>().ok());
+        let (subject, status) = (
+            format!("secretclass/{}", class.name_any()),
+            class.status.clone().unwrap_or_default(),
+        );
+        let is_generated =
+            matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
+        let expiry = status
+            .ca_expires_at
+            .and_then(|time| time.parse::<Timestamp>().ok());
         let (expires, fix) = (
             expiry.map(|time| format!("its CA expires {}", output::relative(time))),
             format!("kubectl describe {subject}"),
         );
-        match status.conditions.iter().find(|condition| condition.kind == "Ready") {
+        match status
+            .conditions
+            .iter()
+            .find(|condition| condition.kind == "Ready")
+        {
             None => Finding::new(subject, State::Warning, "no issuer has looked at it yet"),
             Some(ready) if ready.status != "True" => Finding::stuck(subject, &ready.message, fix),
             Some(_) if expiry.is_some_and(|time| time < Timestamp::now()) => {
                 Finding::stuck(subject, expires.unwrap_or_default(), fix)
             }
-            Some(_) if !is_generated && expiry.is_some_and(|time| time < Timestamp::now() + SOON) => {
-                Finding::new(subject, State::Warning, expires.unwrap_or_default() + ": supply its successor")
+            Some(_)
+                if !is_generated && expiry.is_some_and(|time| time < Timestamp::now() + SOON) =>
+            {
+                Finding::new(
+                    subject,
+                    State::Warning,
+                    expires.unwrap_or_default() + ": supply its successor",
+                )
             }
-            Some(ready) => Finding::new(subject, State::Ok, expires.unwrap_or(ready.message.clone())),
+            Some(ready) => {
+                Finding::new(subject, State::Ok, expires.unwrap_or(ready.message.clone()))
+            }
         }
     };
-    Ok(cluster.list(cluster.all(), ListParams::default()).await?.into_iter().map(judge).collect())
+    Ok(cluster
+        .list(cluster.all(), ListParams::default())
+        .await?
+        .into_iter()
+        .map(judge)
+        .collect())
 }

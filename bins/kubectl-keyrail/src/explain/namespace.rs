@@ -21,7 +21,12 @@ const TIME_TO_FINALIZE: SignedDuration = SignedDuration::from_secs(10);
 /// The timestamp is the end of the grace period, not its start.
 pub fn deleted_at(metadata: &ObjectMeta) -> Option<Timestamp> {
     let grace = SignedDuration::from_secs(metadata.deletion_grace_period_seconds.unwrap_or(0));
-    metadata.deletion_timestamp.as_ref()?.0.checked_sub(grace).ok()
+    metadata
+        .deletion_timestamp
+        .as_ref()?
+        .0
+        .checked_sub(grace)
+        .ok()
 }
 
 pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
@@ -33,20 +38,39 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
         return Ok(Path::new(
             "it".to_owned(),
             None,
-            vec![Finding::new("deletion", State::Ok, "it is not being deleted")],
+            vec![Finding::new(
+                "deletion",
+                State::Ok,
+                "it is not being deleted",
+            )],
         ));
     };
     let mut steps = Vec::new();
-    for left in cluster.list(cluster.within::<Pod>(name.as_str()), ListParams::default().limit(MAX_PODS)).await? {
+    for left in cluster
+        .list(
+            cluster.within::<Pod>(name.as_str()),
+            ListParams::default().limit(MAX_PODS),
+        )
+        .await?
+    {
         steps.push(pod(cluster, &left).await);
     }
     let claims = cluster
-        .list(cluster.within::<PersistentVolumeClaim>(name.as_str()), ListParams::default().limit(MAX_PODS))
+        .list(
+            cluster.within::<PersistentVolumeClaim>(name.as_str()),
+            ListParams::default().limit(MAX_PODS),
+        )
         .await?;
     let has_pods = !steps.is_empty();
     steps.extend(claims.iter().map(|claim| {
-        match claim.finalizers().iter().find(|it| *it != "kubernetes.io/pvc-protection") {
-            Some(finalizer) if !has_pods && is_overdue(&claim.metadata) => finalized("pvc", &claim.metadata, finalizer),
+        match claim
+            .finalizers()
+            .iter()
+            .find(|it| *it != "kubernetes.io/pvc-protection")
+        {
+            Some(finalizer) if !has_pods && is_overdue(&claim.metadata) => {
+                finalized("pvc", &claim.metadata, finalizer)
+            }
             _ => Finding::new(
                 format_args!("pvc/{}", claim.name_any()),
                 State::Waiting,
@@ -54,42 +78,70 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
             ),
         }
     }));
-    for condition in namespace.status.and_then(|status| status.conditions).unwrap_or_default() {
+    for condition in namespace
+        .status
+        .and_then(|status| status.conditions)
+        .unwrap_or_default()
+    {
         let message = condition.message.unwrap_or_default();
         match condition.type_.as_str() {
             _ if condition.status != "True" => {}
-            "NamespaceDeletionDiscoveryFailure" => {
-                steps.push(Finding::stuck("discovery", message, "kubectl get apiservices | grep False"))
-            }
+            "NamespaceDeletionDiscoveryFailure" => steps.push(Finding::stuck(
+                "discovery",
+                message,
+                "kubectl get apiservices | grep False",
+            )),
             "NamespaceDeletionContentFailure" if steps.is_empty() => {
                 steps.push(Finding::stuck("content", message, "kubectl keyrail doctor"))
             }
             _ => steps.push(Finding::new("content", State::Waiting, message)),
         }
     }
-    steps.push(Finding::new("namespace", State::Waiting, "it goes once it is empty"));
+    steps.push(Finding::new(
+        "namespace",
+        State::Waiting,
+        "it goes once it is empty",
+    ));
     Ok(Path::new("its deletion".to_owned(), Some(since), steps))
 }
 
 pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
     let subject = format!("pod/{}", pod.name_any());
-    if let Some(ends) =
-        pod.metadata.deletion_timestamp.as_ref().map(|time| time.0).filter(|ends| *ends > Timestamp::now())
+    if let Some(ends) = pod
+        .metadata
+        .deletion_timestamp
+        .as_ref()
+        .map(|time| time.0)
+        .filter(|ends| *ends > Timestamp::now())
     {
-        return Finding::new(subject, State::Waiting, format_args!("its grace period ends {}", output::relative(ends)));
+        return Finding::new(
+            subject,
+            State::Waiting,
+            format_args!("its grace period ends {}", output::relative(ends)),
+        );
     }
     let has_ended = pod.metadata.deletion_grace_period_seconds == Some(0);
-    if let Some(finalizer) = pod.finalizers().first().filter(|_| has_ended && is_overdue(&pod.metadata)) {
+    if let Some(finalizer) = pod
+        .finalizers()
+        .first()
+        .filter(|_| has_ended && is_overdue(&pod.metadata))
+    {
         return finalized("pod", &pod.metadata, finalizer);
     }
     let driver = match node_of(pod).filter(|_| !has_ended) {
-        Some(node) => driver_on(cluster, node, DRIVER).await.ok().filter(|driver| driver.state == State::Stuck),
+        Some(node) => driver_on(cluster, node, DRIVER)
+            .await
+            .ok()
+            .filter(|driver| driver.state == State::Stuck),
         None => None,
     };
     match driver {
         Some(fault) => Finding {
             subject,
-            detail: format!("nothing can stop it or unmount its volumes, because {}", fault.detail),
+            detail: format!(
+                "nothing can stop it or unmount its volumes, because {}",
+                fault.detail
+            ),
             ..fault
         },
         None => Finding::new(subject, State::Waiting, "its kubelet is stopping it"),
@@ -97,14 +149,22 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
 }
 
 fn is_overdue(metadata: &ObjectMeta) -> bool {
-    metadata.deletion_timestamp.as_ref().is_some_and(|time| time.0.duration_until(Timestamp::now()) > TIME_TO_FINALIZE)
+    metadata
+        .deletion_timestamp
+        .as_ref()
+        .is_some_and(|time| time.0.duration_until(Timestamp::now()) > TIME_TO_FINALIZE)
 }
 
 fn finalized(kind: &str, metadata: &ObjectMeta, finalizer: &str) -> Finding {
-    let (namespace, name) =
-        (metadata.namespace.as_deref().unwrap_or_default(), metadata.name.as_deref().unwrap_or_default());
-    let cause = format!("the controller of {finalizer} has not let go of it. Only if that is gone for good:");
-    let patch = serde_json::json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}});
+    let (namespace, name) = (
+        metadata.namespace.as_deref().unwrap_or_default(),
+        metadata.name.as_deref().unwrap_or_default(),
+    );
+    let cause = format!(
+        "the controller of {finalizer} has not let go of it. Only if that is gone for good:"
+    );
+    let patch =
+        serde_json::json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}});
     Finding::stuck(
         format_args!("{kind}/{name}"),
         cause,

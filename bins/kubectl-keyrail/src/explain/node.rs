@@ -24,43 +24,85 @@ pub const STORE_DRIVER: &str = "secrets-store.csi.k8s.io";
 pub async fn step(cluster: &Cluster, pod: &Pod, driver: &str) -> Finding {
     let Some(node) = node_of(pod) else {
         let cause = condition(pod, "PodScheduled").map_or("", |(_, message)| message);
-        let is_held = pod.spec.as_ref().is_some_and(|spec| spec.scheduling_gates.iter().flatten().next().is_some());
+        let is_held = pod
+            .spec
+            .as_ref()
+            .is_some_and(|spec| spec.scheduling_gates.iter().flatten().next().is_some());
         // The scheduler waits for claims, whose own steps say why.
         if is_held || cause.is_empty() || cause.to_lowercase().contains("persistentvolumeclaim") {
             return Finding::new("node", State::Waiting, "not scheduled yet");
         }
-        return Finding::stuck("node", format_args!("no node fits: {cause}"), "kubectl describe nodes");
+        return Finding::stuck(
+            "node",
+            format_args!("no node fits: {cause}"),
+            "kubectl describe nodes",
+        );
     };
     Finding::or_unknown("node", driver_on(cluster, node, driver).await)
 }
 
 pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Looked {
-    let (system, stuck) = (&cluster.system, |cause: String, fix: String| Ok(Finding::stuck("node", cause, fix)));
+    let (system, stuck) = (&cluster.system, |cause: String, fix: String| {
+        Ok(Finding::stuck("node", cause, fix))
+    });
     let Some(node) = cluster.get(cluster.all::<Node>(), name).await? else {
-        return stuck(format!("Node {name} does not exist"), "kubectl get nodes".to_owned());
+        return stuck(
+            format!("Node {name} does not exist"),
+            "kubectl get nodes".to_owned(),
+        );
     };
-    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    if !conditions.into_iter().any(|condition| condition.type_ == "Ready" && condition.status == "True") {
-        return stuck(format!("Node {name} is not ready"), format!("kubectl describe node {name}"));
+    let conditions = node
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    if !conditions
+        .into_iter()
+        .any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    {
+        return stuck(
+            format!("Node {name} is not ready"),
+            format!("kubectl describe node {name}"),
+        );
     }
-    let drivers = cluster.get(cluster.all::<CSINode>(), name).await?.map(|node| node.spec.drivers).unwrap_or_default();
+    let drivers = cluster
+        .get(cluster.all::<CSINode>(), name)
+        .await?
+        .map(|node| node.spec.drivers)
+        .unwrap_or_default();
     let is_registered = drivers.iter().any(|registered| registered.name == driver);
     let pods = cluster.pods_of("csi-node", Some(name)).await?;
     let Some(pod) = pods.iter().find(|pod| is_ready(pod)).or(pods.first()) else {
-        let cause = format!("no csi-node runs on {name}: the DaemonSet's node selector or tolerations leave it out");
-        return stuck(cause, format!("kubectl -n {system} edit daemonset csi-node"));
+        let cause = format!(
+            "no csi-node runs on {name}: the DaemonSet's node selector or tolerations leave it out"
+        );
+        return stuck(
+            cause,
+            format!("kubectl -n {system} edit daemonset csi-node"),
+        );
     };
     match (is_ready(pod), is_registered) {
-        (true, true) => Ok(Finding::new("node", State::Ok, format_args!("{name} has the driver"))),
+        (true, true) => Ok(Finding::new(
+            "node",
+            State::Ok,
+            format_args!("{name} has the driver"),
+        )),
         (true, false) => stuck(
             format!("csi-node on {name} does not serve {driver}: add its component"),
             "kubectl apply -k OVERLAY".to_owned(),
         ),
         (false, _) => {
-            let said = if pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending") {
+            let said = if pod
+                .status
+                .as_ref()
+                .and_then(|status| status.phase.as_deref())
+                == Some("Pending")
+            {
                 "it does not run, perhaps for want of a host path".to_owned()
             } else {
-                cluster.page(pod, "readyz").await.unwrap_or_else(|error| format!("it cannot be asked why: {error}"))
+                cluster
+                    .page(pod, "readyz")
+                    .await
+                    .unwrap_or_else(|error| format!("it cannot be asked why: {error}"))
             };
             let hint = if is_registered {
                 ""
@@ -78,33 +120,66 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Looked {
 pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) -> Finding {
     let look = async {
         let namespace = pod.namespace().unwrap_or_default();
-        let Some(name) = volume.volume_attributes.as_ref().and_then(|attributes| attributes.get("secretProviderClass"))
+        let Some(name) = volume
+            .volume_attributes
+            .as_ref()
+            .and_then(|attributes| attributes.get("secretProviderClass"))
         else {
-            return Ok(Finding::stuck("class", "the volume names no secretProviderClass", super::steps::edit(pod)));
+            return Ok(Finding::stuck(
+                "class",
+                "the volume names no secretProviderClass",
+                super::steps::edit(pod),
+            ));
         };
         let kind = GroupVersionKind::gvk("secrets-store.csi.x-k8s.io", "v1", "SecretProviderClass");
         let kind = ApiResource::from_gvk_with_plural(&kind, "secretproviderclasses");
-        let classes = Api::<DynamicObject>::namespaced_with(cluster.client.clone(), &namespace, &kind);
+        let classes =
+            Api::<DynamicObject>::namespaced_with(cluster.client.clone(), &namespace, &kind);
         let Some(class) = cluster.call(classes.get_opt(name)).await? else {
             let fix = format!("kubectl -n {namespace} get secretproviderclasses");
-            return Ok(Finding::stuck("class", format_args!("SecretProviderClass {name} does not exist"), fix));
+            return Ok(Finding::stuck(
+                "class",
+                format_args!("SecretProviderClass {name} does not exist"),
+                fix,
+            ));
         };
         let provider = class.data["spec"]["provider"].as_str().unwrap_or_default();
         let Some(node) = node_of(pod) else {
-            return Ok(Finding::new("class", State::Ok, format_args!("{name} uses provider {provider}")));
+            return Ok(Finding::new(
+                "class",
+                State::Ok,
+                format_args!("{name} uses provider {provider}"),
+            ));
         };
-        let (mut providers, need) = (crate::doctor::providers(cluster).await?, Need::Provider(provider));
+        let (mut providers, need) = (
+            crate::doctor::providers(cluster).await?,
+            Need::Provider(provider),
+        );
         providers.retain(|it| it.supplier.supplies(need));
-        let facts = cluster.get(cluster.all::<NodeView>(), node).await?.as_ref().map(NodeFacts::from);
-        let Some(facts) = facts.filter(|_| providers.iter().all(|it| !it.nodes.iter().any(|served| served == node)))
-        else {
-            return Ok(Finding::new("provider", State::Ok, format_args!("{provider} runs on {node}")));
+        let facts = cluster
+            .get(cluster.all::<NodeView>(), node)
+            .await?
+            .as_ref()
+            .map(NodeFacts::from);
+        let Some(facts) = facts.filter(|_| {
+            providers
+                .iter()
+                .all(|it| !it.nodes.iter().any(|served| served == node))
+        }) else {
+            return Ok(Finding::new(
+                "provider",
+                State::Ok,
+                format_args!("{provider} runs on {node}"),
+            ));
         };
         let gap = coverage::explain(need, &facts, providers.iter().map(|it| &it.supplier));
-        let set = providers.first().and_then(|it| it.supplier.name.split_once('/'));
-        let fix = set.map_or("kubectl get daemonsets -A".to_owned(), |(namespace, name)| {
-            format!("kubectl -n {namespace} edit daemonset {name}")
-        });
+        let set = providers
+            .first()
+            .and_then(|it| it.supplier.name.split_once('/'));
+        let fix = set.map_or(
+            "kubectl get daemonsets -A".to_owned(),
+            |(namespace, name)| format!("kubectl -n {namespace} edit daemonset {name}"),
+        );
         Ok::<_, keyrail_kube::CallError>(Finding::stuck(
             "provider",
             format_args!("{need} does not run on {node}: {gap}"),

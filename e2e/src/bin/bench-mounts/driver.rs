@@ -27,15 +27,27 @@ impl Driver {
     /// Pods with claim-backed volumes, once Kubernetes has nothing left to do for them.
     pub async fn prepare(&self, count: usize, options: Options<'_>) -> Vec<Mount> {
         let pod = |_| {
-            let pod = PodSpec::new(unique("web")).on(&self.node).with("subdomain", "web");
-            self.sandbox.create(pod.with_listener().claim("tls", options))
+            let pod = PodSpec::new(unique("web"))
+                .on(&self.node)
+                .with("subdomain", "web");
+            self.sandbox
+                .create(pod.with_listener().claim("tls", options))
         };
-        let (pods, claims) = (join_all((0..count).map(pod)).await, self.sandbox.objects(CLAIM));
+        let (pods, claims) = (
+            join_all((0..count).map(pod)).await,
+            self.sandbox.objects(CLAIM),
+        );
         for pod in &pods {
-            claims.until(&format!("{}-tls", name(pod)), "to be bound", |it| it["status"]["phase"] == "Bound").await;
+            claims
+                .until(&format!("{}-tls", name(pod)), "to be bound", |it| {
+                    it["status"]["phase"] == "Bound"
+                })
+                .await;
         }
         until_idle().await;
-        pods.iter().map(|pod| Mount::new(&self.kubelet, &self.socket, pod, "tls")).collect()
+        pods.iter()
+            .map(|pod| Mount::new(&self.kubelet, &self.socket, pod, "tls"))
+            .collect()
     }
 
     pub async fn remove(&self, mounts: &[Mount]) {

@@ -21,12 +21,20 @@ fn time_of<T>(work: impl FnOnce() -> T) -> Duration {
 pub fn key(key_type: KeyType) -> String {
     format!(
         "{:.2?}, a key",
-        percentile((0..ONE_BY_ONE).map(|_| time_of(|| PrivateKey::generate(key_type))).collect(), 50)
+        percentile(
+            (0..ONE_BY_ONE)
+                .map(|_| time_of(|| PrivateKey::generate(key_type)))
+                .collect(),
+            50
+        )
     )
 }
 
 pub fn keys_on_all_cores() -> Duration {
-    let (cores, made) = (thread::available_parallelism().map_or(1, usize::from), AtomicUsize::new(0));
+    let (cores, made) = (
+        thread::available_parallelism().map_or(1, usize::from),
+        AtomicUsize::new(0),
+    );
     let make = || {
         while made.fetch_add(1, Ordering::Relaxed) < BURST {
             drop(PrivateKey::generate(KeyType::Rsa2048));
@@ -47,5 +55,10 @@ pub fn signature() -> Result<Duration> {
         now,
         not_after: now,
     };
-    Ok(percentile((0..ONE_BY_ONE).map(|_| time_of(|| ca.sign(&leaf))).collect(), 50))
+    Ok(percentile(
+        (0..ONE_BY_ONE)
+            .map(|_| time_of(|| ca.sign(&leaf)))
+            .collect(),
+        50,
+    ))
 }

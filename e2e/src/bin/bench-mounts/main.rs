@@ -41,8 +41,15 @@ struct Flags {
 async fn main() -> Result<()> {
     let flags = Flags::parse();
     heading("Mounts");
-    if let (Some(socket), Some(kubelet), Some(node)) = (flags.socket, flags.kubelet_dir, flags.node) {
-        calls::of_another_driver(&Driver { sandbox: Sandbox::new().await, node, kubelet, socket }).await;
+    if let (Some(socket), Some(kubelet), Some(node)) = (flags.socket, flags.kubelet_dir, flags.node)
+    {
+        calls::of_another_driver(&Driver {
+            sandbox: Sandbox::new().await,
+            node,
+            kubelet,
+            socket,
+        })
+        .await;
         return Ok(());
     }
     if !flags.pods_only {

@@ -28,22 +28,36 @@ type Variant = (&'static str, &'static str, fn(PodSpec) -> PodSpec);
 
 const VARIANTS: [Variant; 4] = [
     ("no volume", "", |pod| pod),
-    ("inline", "1.15×", |pod| pod.inline("tls", &[("scope", "node,service=web")])),
+    ("inline", "1.15×", |pod| {
+        pod.inline("tls", &[("scope", "node,service=web")])
+    }),
     // Each of these is issued twice, the second time with the Pod's IP.
-    ("inline with scope pod", "1.15×", |pod| pod.inline("tls", &[SCOPE])),
+    ("inline with scope pod", "1.15×", |pod| {
+        pod.inline("tls", &[SCOPE])
+    }),
     ("claims", "1.5×", |pod| pod.claim("tls", &[SCOPE])),
 ];
 
 pub async fn starts() {
-    let (sandbox, mut samples) = (Sandbox::new().await, VARIANTS.map(|_| (Vec::new(), CpuTimes::default())));
+    let (sandbox, mut samples) = (
+        Sandbox::new().await,
+        VARIANTS.map(|_| (Vec::new(), CpuTimes::default())),
+    );
     for _ in 0..ROUNDS {
         for ((.., add), (times, cpu)) in VARIANTS.iter().zip(&mut samples) {
             until_keys_are_ready(&sandbox).await;
             until_idle().await;
-            let create = join_all((0..PODS).map(|_| sandbox.create(add(PodSpec::new(unique("web"))))));
-            times.push(cpu.during(timed(join(create, until_running(&sandbox, PODS)))).await);
+            let create =
+                join_all((0..PODS).map(|_| sandbox.create(add(PodSpec::new(unique("web"))))));
+            times.push(
+                cpu.during(timed(join(create, until_running(&sandbox, PODS))))
+                    .await,
+            );
             sandbox.pods().delete_all().await;
-            until("the Pods to go", async || sandbox.pods().list().await.is_empty()).await;
+            until("the Pods to go", async || {
+                sandbox.pods().list().await.is_empty()
+            })
+            .await;
         }
     }
     let floor = percentile(samples[0].0.clone(), 50);
@@ -51,7 +65,10 @@ pub async fn starts() {
         let [least, median, most] = [0, 50, 100].map(|percent| percentile(times.clone(), percent));
         row(
             format_args!("{PODS} Pods to Running, {variant}, median of {ROUNDS}"),
-            format!("{median:.2?} ({least:.1?} to {most:.1?}), {:.2}×", median.div_duration_f64(floor)),
+            format!(
+                "{median:.2?} ({least:.1?} to {most:.1?}), {:.2}×",
+                median.div_duration_f64(floor)
+            ),
             format!("{floor:.2?}, no volume"),
             target,
         );
@@ -62,11 +79,26 @@ pub async fn starts() {
 pub async fn late_address() {
     let sandbox = Sandbox::new().await;
     sandbox.provide_listener_claim().await;
-    let pod = sandbox.create(PodSpec::new("late").with_listener().claim("tls", &[LISTENER])).await;
+    let pod = sandbox
+        .create(
+            PodSpec::new("late")
+                .with_listener()
+                .claim("tls", &[LISTENER]),
+        )
+        .await;
     // The lateness is what is measured.
     tokio::time::sleep(Duration::from_secs(18)).await;
-    let late = timed(join(sandbox.give_addresses(&pod, &["web.example"]), until_running(&sandbox, 1))).await;
-    row("Running after an address that came 18 s late", format!("{late:.2?}"), "", "2 s");
+    let late = timed(join(
+        sandbox.give_addresses(&pod, &["web.example"]),
+        until_running(&sandbox, 1),
+    ))
+    .await;
+    row(
+        "Running after an address that came 18 s late",
+        format!("{late:.2?}"),
+        "",
+        "2 s",
+    );
 }
 
 /// By a watch, since polling would load the API server that is being measured.

@@ -38,10 +38,23 @@ impl Fleet {
         let cluster = &sandboxes[0].cluster;
         let connect = async |_| {
             let name = unique("simulated");
-            Node { token: FakeNode::register(cluster, &name).await.1, name, bus: real.bus(cluster).await }
+            Node {
+                token: FakeNode::register(cluster, &name).await.1,
+                name,
+                bus: real.bus(cluster).await,
+            }
         };
-        let nodes = stream::iter(0..nodes).map(connect).buffered(16).collect().await;
-        Ok(Self { nodes, sandboxes, questions: Vec::new(), key: PrivateKey::generate(KeyType::Rsa2048)?.public_key() })
+        let nodes = stream::iter(0..nodes)
+            .map(connect)
+            .buffered(16)
+            .collect()
+            .await;
+        Ok(Self {
+            nodes,
+            sandboxes,
+            questions: Vec::new(),
+            key: PrivateKey::generate(KeyType::Rsa2048)?.public_key(),
+        })
     }
 
     pub fn size(&self) -> usize {
@@ -53,23 +66,46 @@ impl Fleet {
         let new: Vec<_> = new.buffered(32).collect().await;
         self.questions.extend(new);
         let are_bound = async || {
-            let claims = join_all(self.sandboxes.iter().map(async |it| it.objects(CLAIM).list().await)).await.concat();
-            let bound = claims.iter().filter(|claim| claim["status"]["phase"] == "Bound").count();
-            (bound >= pods.div_ceil(ONE_CLAIM_IN)).then_some(()).with_context(|| format!("only {bound} are"))
+            let claims = join_all(
+                self.sandboxes
+                    .iter()
+                    .map(async |it| it.objects(CLAIM).list().await),
+            )
+            .await
+            .concat();
+            let bound = claims
+                .iter()
+                .filter(|claim| claim["status"]["phase"] == "Bound")
+                .count();
+            (bound >= pods.div_ceil(ONE_CLAIM_IN))
+                .then_some(())
+                .with_context(|| format!("only {bound} are"))
         };
-        eventually_within(Duration::from_secs(600), "the claims to be bound", are_bound).await;
+        eventually_within(
+            Duration::from_secs(600),
+            "the claims to be bound",
+            are_bound,
+        )
+        .await;
     }
 
     async fn place(&self, number: usize) -> Issue {
-        let (sandbox, has_claim) = (&self.sandboxes[number % NAMESPACES], number.is_multiple_of(ONE_CLAIM_IN));
+        let (sandbox, has_claim) = (
+            &self.sandboxes[number % NAMESPACES],
+            number.is_multiple_of(ONE_CLAIM_IN),
+        );
         let pod = PodSpec::new(format!("web-{number}")).on(&self.node_of(number).name);
         let pod = match has_claim {
-            true => pod.with_listener().claim("tls", &[("scope", "node,listener-volume=listener")]),
+            true => pod
+                .with_listener()
+                .claim("tls", &[("scope", "node,listener-volume=listener")]),
             false => pod.inline("tls", &[SCOPE]),
         };
         let pod = sandbox.create(pod).await;
         if has_claim {
-            sandbox.give_addresses(&pod, &["web.example", "192.0.2.1"]).await;
+            sandbox
+                .give_addresses(&pod, &["web.example", "192.0.2.1"])
+                .await;
         }
         bus::question(&self.node_of(number).token, &pod, &self.key)
     }
@@ -86,7 +122,10 @@ impl Fleet {
     /// In a task for each Pod, so that no node waits for another's turn in this process.
     pub async fn serve_first(&self, pods: usize) {
         let ask = |number: usize| {
-            let (bus, question) = (self.node_of(number).bus.clone(), self.questions[number].clone());
+            let (bus, question) = (
+                self.node_of(number).bus.clone(),
+                self.questions[number].clone(),
+            );
             async move { bus::until_issued(&bus, &question).await }
         };
         JoinSet::from_iter((0..pods).map(ask)).join_all().await;

@@ -40,13 +40,21 @@ struct Flags {
 #[tokio::main]
 async fn main() -> Result<()> {
     let (flags, files) = (Flags::parse(), getrlimit(Resource::Nofile));
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    )?;
     let (cluster, probe) = (Cluster::as_admin().await, Probe::start().await);
     let mut fleet = ManuallyDrop::new(Fleet::connect(flags.nodes.into(), &probe.node).await?);
 
     heading(&format!("{} nodes", flags.nodes));
     for per_node in [(flags.pods_per_node / 10).max(1), flags.pods_per_node] {
-        fleet.grow_to(usize::from(per_node) * usize::from(flags.nodes)).await;
+        fleet
+            .grow_to(usize::from(per_node) * usize::from(flags.nodes))
+            .await;
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
             let mounts = probe.prepare().await;
@@ -54,21 +62,49 @@ async fn main() -> Result<()> {
             times.extend(probe.time(&mounts).await);
         }
         let median = percentile(times, 50);
-        row(format_args!("{} Pods: one mount, median", fleet.questions.len()), format!("{median:.2?}"), "", "flat");
-        row("A node's memory", format!("{:.1} MiB", resident_mib(probe.node.driver().id())), "", "flat");
-        row("The largest Pod of each, in MiB", memory(&cluster, "VmRSS").await, "", "issuer 150");
+        row(
+            format_args!("{} Pods: one mount, median", fleet.questions.len()),
+            format!("{median:.2?}"),
+            "",
+            "flat",
+        );
+        row(
+            "A node's memory",
+            format!("{:.1} MiB", resident_mib(probe.node.driver().id())),
+            "",
+            "flat",
+        );
+        row(
+            "The largest Pod of each, in MiB",
+            memory(&cluster, "VmRSS").await,
+            "",
+            "issuer 150",
+        );
     }
 
     let issuers = Workload::new(&cluster, "issuer");
     everyone_at_once(&fleet, &issuers).await;
     beside_a_flood("a node", &fleet, &[1], &probe).await;
-    beside_a_flood("a namespace", &fleet, &Vec::from_iter((1..fleet.questions.len()).step_by(NAMESPACES)), &probe)
-        .await;
-    row("The peak of each so far, in MiB", memory(&cluster, "VmHWM").await, "", "issuer 150");
+    beside_a_flood(
+        "a namespace",
+        &fleet,
+        &Vec::from_iter((1..fleet.questions.len()).step_by(NAMESPACES)),
+        &probe,
+    )
+    .await;
+    row(
+        "The peak of each so far, in MiB",
+        memory(&cluster, "VmHWM").await,
+        "",
+        "issuer 150",
+    );
     let roll = timed(issuers.roll()).await;
     row(
         "A roll of the issuers",
-        format!("{roll:.1?}, peak {:.0} MiB", largest_mib(&issuers, "VmHWM").await),
+        format!(
+            "{roll:.1?}, peak {:.0} MiB",
+            largest_mib(&issuers, "VmHWM").await
+        ),
         "",
         "150 MiB",
     );
@@ -76,23 +112,50 @@ async fn main() -> Result<()> {
 }
 
 async fn memory(cluster: &Cluster, field: &str) -> String {
-    let size = async |workload: &Workload| format!("{} {:.0}", workload.name, largest_mib(workload, field).await);
-    join_all(Workload::all(cluster).await.iter().map(size)).await.join(", ")
+    let size = async |workload: &Workload| {
+        format!(
+            "{} {:.0}",
+            workload.name,
+            largest_mib(workload, field).await
+        )
+    };
+    join_all(Workload::all(cluster).await.iter().map(size))
+        .await
+        .join(", ")
 }
 
 async fn everyone_at_once(fleet: &Fleet, issuers: &Workload) {
-    for (what, each) in [("tokens unknown", 1), ("tokens known", 1), ("for 5 Pods each", 5)] {
+    for (what, each) in [
+        ("tokens unknown", 1),
+        ("tokens known", 1),
+        ("for 5 Pods each", 5),
+    ] {
         until_idle().await;
         let (before, mut cpu) = (issuers.metric(ISSUED).await, CpuTimes::default());
         let questions = (each * fleet.size()).min(fleet.questions.len());
         let time = cpu.during(timed(fleet.serve_first(questions))).await;
         until_idle().await;
         let after = issuers.metric(ISSUED).await;
-        let shares: Vec<_> = after.iter().zip(before).map(|(after, before)| (after - before).to_string()).collect();
-        let turned_away: f64 = issuers.metric("keyrail_bus_turned_away_total").await.iter().sum();
-        let measured =
-            format!("{time:.2?}; the issuers signed {}, and have turned away {turned_away}", shares.join(" and "));
-        row(format_args!("Every node asks at once, {what}"), measured, "", "shared");
+        let shares: Vec<_> = after
+            .iter()
+            .zip(before)
+            .map(|(after, before)| (after - before).to_string())
+            .collect();
+        let turned_away: f64 = issuers
+            .metric("keyrail_bus_turned_away_total")
+            .await
+            .iter()
+            .sum();
+        let measured = format!(
+            "{time:.2?}; the issuers signed {}, and have turned away {turned_away}",
+            shares.join(" and ")
+        );
+        row(
+            format_args!("Every node asks at once, {what}"),
+            measured,
+            "",
+            "shared",
+        );
         row("CPU for each of those", cpu.per(questions), "", "");
     }
 }
@@ -102,11 +165,17 @@ async fn beside_a_flood(source: &str, fleet: &Fleet, pods: &[usize], probe: &Pro
     let (mounts, [served, refused, unanswered]) = (probe.prepare().await, [0; 3].map(Cell::new));
     until_idle().await;
     let flood = stream::iter(pods.iter().cycle()).for_each_concurrent(FLOOD, async |number| {
-        let outcome = fleet.ask(*number).await.map(|is_served| if is_served { &served } else { &refused });
+        let outcome = fleet
+            .ask(*number)
+            .await
+            .map(|is_served| if is_served { &served } else { &refused });
         outcome.unwrap_or(&unanswered).update(|count| count + 1);
     });
     let beside_it = async {
-        until("the flood to be in full flow", async || served.get() + refused.get() > 10_000).await;
+        until("the flood to be in full flow", async || {
+            served.get() + refused.get() > 10_000
+        })
+        .await;
         probe.time(&mounts).await
     };
     let times = tokio::select! {

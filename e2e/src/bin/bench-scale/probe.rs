@@ -22,14 +22,29 @@ impl Probe {
         let sandbox = Sandbox::new().await;
         let mut node = FakeNode::without_driver(&sandbox.cluster).await;
         // Nothing is done ahead, or a mount would show nothing of the bus and the issuer.
-        node.start_driver_with(&["--log-level=info", "--ready-keys=0"]).await;
-        Self { node, class: sandbox.quick_class(json!({})).await, sandbox }
+        node.start_driver_with(&["--log-level=info", "--ready-keys=0"])
+            .await;
+        Self {
+            node,
+            class: sandbox.quick_class(json!({})).await,
+            sandbox,
+        }
     }
 
     pub async fn prepare(&self) -> Vec<Mount> {
         let options = [SCOPE, ("class", &self.class)];
-        let pod = |_| self.sandbox.create(PodSpec::new(unique("probe")).on(&self.node.name).inline("tls", &options));
-        join_all((0..SAMPLES).map(pod)).await.iter().map(|pod| self.node.mount(pod, "tls")).collect()
+        let pod = |_| {
+            self.sandbox.create(
+                PodSpec::new(unique("probe"))
+                    .on(&self.node.name)
+                    .inline("tls", &options),
+            )
+        };
+        join_all((0..SAMPLES).map(pod))
+            .await
+            .iter()
+            .map(|pod| self.node.mount(pod, "tls"))
+            .collect()
     }
 
     /// Mounts one after another, and then removes the volumes and their Pods.

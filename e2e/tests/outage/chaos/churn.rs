@@ -27,44 +27,78 @@ pub fn checking(name: &str, shared: &Starts, has_listener: bool) -> PodSpec {
     };
     PodSpec::new(name)
         .sharing(shared.directory())
-        .running(&format!("while :; do ({check}) || touch /host/$HOSTNAME; sleep 4; done"))
+        .running(&format!(
+            "while :; do ({check}) || touch /host/$HOSTNAME; sleep 4; done"
+        ))
 }
 
 async fn create(objects: &Objects, name: &str, object: &Value) -> Value {
-    eventually(name, async || match objects.try_create(name, object.clone()).await {
-        Err(error) if error.is_conflict() => Ok(objects.try_get(name).await?),
-        created => Ok(created?),
+    eventually(name, async || {
+        match objects.try_create(name, object.clone()).await {
+            Err(error) if error.is_conflict() => Ok(objects.try_get(name).await?),
+            created => Ok(created?),
+        }
     })
     .await
 }
 
 /// Returns the UIDs of its Pods, all of which have gone by then.
-pub async fn run(sandbox: &Sandbox, shared: &Starts, logs: &Logs, seed: u64, is_over: &Cell<bool>) -> Vec<String> {
-    let (cluster, mut chance, mut uids) = (&sandbox.cluster, fastrand::Rng::with_seed(seed), Vec::new());
+pub async fn run(
+    sandbox: &Sandbox,
+    shared: &Starts,
+    logs: &Logs,
+    seed: u64,
+    is_over: &Cell<bool>,
+) -> Vec<String> {
+    let (cluster, mut chance, mut uids) =
+        (&sandbox.cluster, fastrand::Rng::with_seed(seed), Vec::new());
     while !is_over.get() {
         let namespace = unique(&sandbox.namespace);
         create(&cluster.all(NAMESPACE), &namespace, &json!({})).await;
         let pods = cluster.within(&namespace, POD);
         for gets_addresses in [true, false, true, false] {
             // A deleted Pod can start with its throwaway certificate if its kubelet is the one that is frozen.
-            let pod =
-                if gets_addresses { checking(&unique("live"), shared, true) } else { PodSpec::new(unique("doomed")) };
-            let pod = pod.on(["node1", "node2"][chance.usize(..2)]).claim("listener", &[("provision-parts", "public")]);
-            let pod = if chance.bool() { pod.claim("tls", &[SCOPE]) } else { pod.inline("tls", &[SCOPE]) };
+            let pod = if gets_addresses {
+                checking(&unique("live"), shared, true)
+            } else {
+                PodSpec::new(unique("doomed"))
+            };
+            let pod = pod
+                .on(["node1", "node2"][chance.usize(..2)])
+                .claim("listener", &[("provision-parts", "public")]);
+            let pod = if chance.bool() {
+                pod.claim("tls", &[SCOPE])
+            } else {
+                pod.inline("tls", &[SCOPE])
+            };
             let created = create(&pods, &pod.name, &pod.manifest).await;
             uids.push(uid(&created).to_owned());
             if gets_addresses {
                 let listener = json!({"scope": "Cluster", "ingressAddresses": [{"address": "a.example", "addressType": "Hostname", "ports": {}}]});
                 let listeners = json!({"spec": {"listeners": {"listener": listener}}});
-                create(&cluster.within(&namespace, POD_LISTENERS), &format!("pod-{}", uid(&created)), &listeners).await;
-                eventually_within(TO_START, &format!("{namespace}/{} to start", pod.name), async || {
-                    is_ready(&pods.try_get(&pod.name).await?).then_some(()).context("it is not ready")
-                })
+                create(
+                    &cluster.within(&namespace, POD_LISTENERS),
+                    &format!("pod-{}", uid(&created)),
+                    &listeners,
+                )
+                .await;
+                eventually_within(
+                    TO_START,
+                    &format!("{namespace}/{} to start", pod.name),
+                    async || {
+                        is_ready(&pods.try_get(&pod.name).await?)
+                            .then_some(())
+                            .context("it is not ready")
+                    },
+                )
                 .await;
             }
         }
         eventually("the deletion", async || {
-            Ok(cluster.all(NAMESPACE).try_delete(&namespace, &Default::default()).await?)
+            Ok(cluster
+                .all(NAMESPACE)
+                .try_delete(&namespace, &Default::default())
+                .await?)
         })
         .await;
         logs.note_deletion(&namespace);

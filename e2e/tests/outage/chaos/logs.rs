@@ -26,7 +26,9 @@ pub struct Logs {
 
 impl Logs {
     pub fn note_deletion(&self, namespace: &str) {
-        self.deletions.borrow_mut().insert(namespace.to_owned(), Timestamp::now());
+        self.deletions
+            .borrow_mut()
+            .insert(namespace.to_owned(), Timestamp::now());
     }
 
     pub fn longest_hold(&self) -> Option<f64> {
@@ -35,16 +37,40 @@ impl Logs {
 
     pub fn check(&self) {
         for node in ["node1", "node2"] {
-            let pods = entries(format!("/proc/{}/root/var/log/pods", daemon(node).as_raw_nonzero()));
-            let is_ours = |pod: &PathBuf| pod.file_name().unwrap().to_string_lossy().starts_with(SYSTEM);
-            let logs: Vec<_> = pods.filter(is_ours).flat_map(entries).flat_map(entries).collect();
+            let pods = entries(format!(
+                "/proc/{}/root/var/log/pods",
+                daemon(node).as_raw_nonzero()
+            ));
+            let is_ours = |pod: &PathBuf| {
+                pod.file_name()
+                    .unwrap()
+                    .to_string_lossy()
+                    .starts_with(SYSTEM)
+            };
+            let logs: Vec<_> = pods
+                .filter(is_ours)
+                .flat_map(entries)
+                .flat_map(entries)
+                .collect();
             assert!(!logs.is_empty(), "{node} has no log of Keyrail's");
             for log in logs {
                 let text = fs::read_to_string(&log).unwrap_or_default();
-                assert_eq!(NEVER_LOGGED.iter().find(|words| text.contains(*words)), None, "in {}", log.display());
-                for (line, held) in text.lines().filter_map(|line| Some((line, self.held_after_deletion(line)?))) {
-                    assert!(held < LONGEST_HOLD, "a deleting Pod waited for {held} s: {line}");
-                    self.longest_hold.update(|longest| Some(longest.unwrap_or(0.0).max(held)));
+                assert_eq!(
+                    NEVER_LOGGED.iter().find(|words| text.contains(*words)),
+                    None,
+                    "in {}",
+                    log.display()
+                );
+                for (line, held) in text
+                    .lines()
+                    .filter_map(|line| Some((line, self.held_after_deletion(line)?)))
+                {
+                    assert!(
+                        held < LONGEST_HOLD,
+                        "a deleting Pod waited for {held} s: {line}"
+                    );
+                    self.longest_hold
+                        .update(|longest| Some(longest.unwrap_or(0.0).max(held)));
                 }
             }
         }
@@ -54,14 +80,25 @@ impl Logs {
     fn held_after_deletion(&self, line: &str) -> Option<f64> {
         let (namespace, rest) = line.split_once("published pod=")?.1.split_once('/')?;
         let ended: Timestamp = line.split(' ').next()?.parse().ok()?;
-        let since_deletion = ended.duration_since(*self.deletions.borrow().get(namespace)?).as_secs_f64();
+        let since_deletion = ended
+            .duration_since(*self.deletions.borrow().get(namespace)?)
+            .as_secs_f64();
         // Any smaller unit counts as nothing.
-        let elapsed = rest.rsplit_once("elapsed=")?.1.trim_end_matches('s').parse().unwrap_or(0.0);
+        let elapsed = rest
+            .rsplit_once("elapsed=")?
+            .1
+            .trim_end_matches('s')
+            .parse()
+            .unwrap_or(0.0);
         (since_deletion >= 0.0).then_some(since_deletion.min(elapsed))
     }
 }
 
 /// The kubelet may remove any of them meanwhile.
 fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration};
+use k8s_openapi::api::core::v1::{
+    NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, Taint, Toleration,
+};
 use kube::ResourceExt;
 
 use super::STARTUP_TAINT;
@@ -17,7 +19,11 @@ pub struct NodeFacts {
 
 impl From<&NodeView> for NodeFacts {
     fn from(node: &NodeView) -> Self {
-        Self { name: node.name_any(), labels: node.labels().clone(), taints: node.taints().to_vec() }
+        Self {
+            name: node.name_any(),
+            labels: node.labels().clone(),
+            taints: node.taints().to_vec(),
+        }
     }
 }
 
@@ -36,8 +42,13 @@ impl Placement {
         affinity: Option<NodeAffinity>,
         tolerations: Vec<Toleration>,
     ) -> Self {
-        let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution);
-        Self { selector, terms: required.map(|required| required.node_selector_terms), tolerations }
+        let required = affinity
+            .and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution);
+        Self {
+            selector,
+            terms: required.map(|required| required.node_selector_terms),
+            tolerations,
+        }
     }
 
     pub fn admits(&self, node: &NodeFacts) -> bool {
@@ -46,25 +57,54 @@ impl Placement {
 
     pub fn selects(&self, node: &NodeFacts) -> bool {
         let fits = |term: &NodeSelectorTerm| {
-            let labels = term.match_expressions.iter().flatten().map(|it| holds(it, node.labels.get(&it.key)));
+            let labels = term
+                .match_expressions
+                .iter()
+                .flatten()
+                .map(|it| holds(it, node.labels.get(&it.key)));
             // The only field that may be named is the node's name.
-            let fields = term.match_fields.iter().flatten().map(|it| holds(it, Some(&node.name)));
-            labels.chain(fields).reduce(|one, other| one && other).unwrap_or(false)
+            let fields = term
+                .match_fields
+                .iter()
+                .flatten()
+                .map(|it| holds(it, Some(&node.name)));
+            labels
+                .chain(fields)
+                .reduce(|one, other| one && other)
+                .unwrap_or(false)
         };
-        self.selector.iter().all(|(key, value)| node.labels.get(key) == Some(value))
-            && self.terms.as_ref().is_none_or(|terms| terms.iter().any(fits))
+        self.selector
+            .iter()
+            .all(|(key, value)| node.labels.get(key) == Some(value))
+            && self
+                .terms
+                .as_ref()
+                .is_none_or(|terms| terms.iter().any(fits))
     }
 
     /// The taints that keep it off `node`. The start-up taint is not one, since it goes by itself.
     pub fn untolerated<'a>(&'a self, node: &'a NodeFacts) -> impl Iterator<Item = &'a Taint> {
-        let binding = node.taints.iter().filter(|it| it.effect != "PreferNoSchedule" && it.key != STARTUP_TAINT);
-        binding.filter(|taint| !self.tolerations.iter().any(|toleration| tolerates(toleration, taint)))
+        let binding = node
+            .taints
+            .iter()
+            .filter(|it| it.effect != "PreferNoSchedule" && it.key != STARTUP_TAINT);
+        binding.filter(|taint| {
+            !self
+                .tolerations
+                .iter()
+                .any(|toleration| tolerates(toleration, taint))
+        })
     }
 }
 
 fn holds(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     let listed = requirement.values.as_deref().unwrap_or_default();
-    let numbers = || Some((value?.parse::<i64>().ok()?, listed.first()?.parse::<i64>().ok()?));
+    let numbers = || {
+        Some((
+            value?.parse::<i64>().ok()?,
+            listed.first()?.parse::<i64>().ok()?,
+        ))
+    };
     match requirement.operator.as_str() {
         "In" => value.is_some_and(|value| listed.contains(value)),
         "NotIn" => value.is_none_or(|value| !listed.contains(value)),

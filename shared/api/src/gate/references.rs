@@ -26,10 +26,18 @@ impl References {
     pub fn of(pod: &PodSpec) -> Self {
         let mut found = Self::default();
         for container in pod.init_containers.iter().flatten().chain(&pod.containers) {
-            found.environment(&container.name, container.env.as_deref(), container.env_from.as_deref());
+            found.environment(
+                &container.name,
+                container.env.as_deref(),
+                container.env_from.as_deref(),
+            );
         }
         for container in pod.ephemeral_containers.iter().flatten() {
-            found.environment(&container.name, container.env.as_deref(), container.env_from.as_deref());
+            found.environment(
+                &container.name,
+                container.env.as_deref(),
+                container.env_from.as_deref(),
+            );
         }
         for volume in pod.volumes.iter().flatten() {
             let by = format!("volume {}", volume.name);
@@ -54,9 +62,16 @@ impl References {
         }
     }
 
-    fn environment(&mut self, container: &str, variables: Option<&[EnvVar]>, sources: Option<&[EnvFromSource]>) {
+    fn environment(
+        &mut self,
+        container: &str,
+        variables: Option<&[EnvVar]>,
+        sources: Option<&[EnvFromSource]>,
+    ) {
         for variable in variables.unwrap_or_default() {
-            let Some(from) = &variable.value_from else { continue };
+            let Some(from) = &variable.value_from else {
+                continue;
+            };
             let by = format!("env {} of container {container}", variable.name);
             if let Some(it) = &from.secret_key_ref {
                 self.add(Kind::Secret, &it.name, [&it.key], it.optional, &by);
@@ -81,12 +96,22 @@ impl References {
             items.iter().flatten().map(|item| &item.key)
         }
         if let Some(it) = &volume.secret {
-            self.add(Kind::Secret, it.secret_name.as_deref().unwrap_or_default(), keys(&it.items), it.optional, by);
+            self.add(
+                Kind::Secret,
+                it.secret_name.as_deref().unwrap_or_default(),
+                keys(&it.items),
+                it.optional,
+                by,
+            );
         }
         if let Some(it) = &volume.config_map {
             self.add(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
         }
-        for source in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+        for source in volume
+            .projected
+            .iter()
+            .flat_map(|projected| projected.sources.iter().flatten())
+        {
             if let Some(it) = &source.secret {
                 self.add(Kind::Secret, &it.name, keys(&it.items), it.optional, by);
             }
@@ -98,44 +123,78 @@ impl References {
 
     fn storage_credentials(&mut self, volume: &Volume, by: &str) {
         let references = [
-            volume.csi.as_ref().and_then(|it| it.node_publish_secret_ref.as_ref()),
-            volume.flex_volume.as_ref().and_then(|it| it.secret_ref.as_ref()),
+            volume
+                .csi
+                .as_ref()
+                .and_then(|it| it.node_publish_secret_ref.as_ref()),
+            volume
+                .flex_volume
+                .as_ref()
+                .and_then(|it| it.secret_ref.as_ref()),
             volume.iscsi.as_ref().and_then(|it| it.secret_ref.as_ref()),
         ];
-        let names = references.into_iter().flatten().map(|reference| &reference.name);
+        let names = references
+            .into_iter()
+            .flatten()
+            .map(|reference| &reference.name);
         for name in names.chain(volume.azure_file.iter().map(|it| &it.secret_name)) {
             self.add(Kind::Secret, name, [], None, by);
         }
     }
 
     fn secrets_store(&mut self, volume: &Volume, by: &str) {
-        let Some(csi) = volume.csi.as_ref().filter(|csi| csi.driver == SECRETS_STORE) else { return };
-        match csi.volume_attributes.as_ref().and_then(|attributes| attributes.get("secretProviderClass")) {
+        let Some(csi) = volume
+            .csi
+            .as_ref()
+            .filter(|csi| csi.driver == SECRETS_STORE)
+        else {
+            return;
+        };
+        match csi
+            .volume_attributes
+            .as_ref()
+            .and_then(|attributes| attributes.get("secretProviderClass"))
+        {
             Some(class) => {
                 self.add(Kind::SecretProviderClass, class, [], None, by);
                 self.providers.push(class.clone());
             }
-            None => self.mistakes.push(format!("{by}: set the attribute secretProviderClass to the name of a class")),
+            None => self.mistakes.push(format!(
+                "{by}: set the attribute secretProviderClass to the name of a class"
+            )),
         }
     }
 
     fn keyrail(&mut self, pod: &PodSpec, volume: &Volume, by: &str) {
-        let Some(typed) = keyrail_options(volume) else { return };
+        let Some(typed) = keyrail_options(volume) else {
+            return;
+        };
         // Also beside other mistakes, so that one look shows all that is wrong.
-        if let Some(class) = typed.get(keys::CLASS).and_then(|class| ObjectName::typed(class).ok()) {
+        if let Some(class) = typed
+            .get(keys::CLASS)
+            .and_then(|class| ObjectName::typed(class).ok())
+        {
             self.add(Kind::SecretClass, class.as_str(), [], None, by);
         }
         let raw: RawOptions = typed.iter().collect();
         let mut mistakes: Vec<_> = raw.misspellings().map(|notice| notice.message).collect();
-        let is_claim = |it: &&Volume| it.ephemeral.is_some() || it.persistent_volume_claim.is_some();
-        let has_claim = |name: &str| pod.volumes.iter().flatten().filter(is_claim).any(|claim| claim.name == name);
+        let is_claim =
+            |it: &&Volume| it.ephemeral.is_some() || it.persistent_volume_claim.is_some();
+        let has_claim = |name: &str| {
+            pod.volumes
+                .iter()
+                .flatten()
+                .filter(is_claim)
+                .any(|claim| claim.name == name)
+        };
         match Options::parse(&raw) {
             Err(faults) => mistakes.extend(faults.0.iter().map(ToString::to_string)),
             Ok(options) => mistakes.extend(options.listener_volumes().filter(|it| !has_claim(it.as_str())).map(|it| {
                 format!("its scope has listener-volume={it}, and no volume of that name has a claim: name the listener volume")
             })),
         }
-        self.mistakes.extend(mistakes.iter().map(|mistake| format!("{by}: {mistake}")));
+        self.mistakes
+            .extend(mistakes.iter().map(|mistake| format!("{by}: {mistake}")));
     }
 }
 
@@ -144,7 +203,11 @@ fn keyrail_options(volume: &Volume) -> Option<BTreeMap<String, String>> {
         return (csi.driver == DRIVER).then(|| csi.volume_attributes.clone().unwrap_or_default());
     }
     let claim = volume.ephemeral.as_ref()?.volume_claim_template.as_ref()?;
-    let annotations = claim.metadata.as_ref().and_then(|metadata| metadata.annotations.clone()).unwrap_or_default();
+    let annotations = claim
+        .metadata
+        .as_ref()
+        .and_then(|metadata| metadata.annotations.clone())
+        .unwrap_or_default();
     // Users may have StorageClasses of their own for our driver.
     let has_options = !annotations.iter().collect::<RawOptions>().is_empty();
     (has_options || claim.spec.storage_class_name.as_deref() == Some(DRIVER)).then_some(annotations)
@@ -161,29 +224,60 @@ mod tests {
     }
 
     fn needs(spec: Value) -> Vec<String> {
-        let line = |it: &Need| format!("{} {}/{}: {}", it.kind, it.name, it.key.as_deref().unwrap_or(""), it.needed_by);
+        let line = |it: &Need| {
+            format!(
+                "{} {}/{}: {}",
+                it.kind,
+                it.name,
+                it.key.as_deref().unwrap_or(""),
+                it.needed_by
+            )
+        };
         read(spec).needs.iter().map(line).collect()
     }
 
     /// Every place that takes `optional`, with what it needs without that.
     fn places(optional: Value) -> Vec<(Value, &'static str)> {
-        let (whole, key) =
-            (json!({"name": "n", "optional": optional}), json!({"name": "n", "key": "k", "optional": optional}));
+        let (whole, key) = (
+            json!({"name": "n", "optional": optional}),
+            json!({"name": "n", "key": "k", "optional": optional}),
+        );
         let items = json!({"name": "n", "secretName": "n", "items": [{"key": "k", "path": "p"}], "optional": optional});
-        let env =
-            |list: &str, from: &str| json!({list: [{"name": "c", "env": [{"name": "E", "valueFrom": {from: key}}]}]});
-        let env_from = |list: &str, from: &str| json!({list: [{"name": "c", "envFrom": [{from: whole}]}]});
+        let env = |list: &str, from: &str| json!({list: [{"name": "c", "env": [{"name": "E", "valueFrom": {from: key}}]}]});
+        let env_from =
+            |list: &str, from: &str| json!({list: [{"name": "c", "envFrom": [{from: whole}]}]});
         let volume = |kind: &str, source: &Value| json!({"volumes": [{"name": "v", kind: source}]});
         vec![
-            (env("containers", "secretKeyRef"), "Secret n/k: env E of container c"),
-            (env("initContainers", "configMapKeyRef"), "ConfigMap n/k: env E of container c"),
-            (env("ephemeralContainers", "secretKeyRef"), "Secret n/k: env E of container c"),
-            (env_from("containers", "secretRef"), "Secret n/: envFrom of container c"),
-            (env_from("initContainers", "configMapRef"), "ConfigMap n/: envFrom of container c"),
+            (
+                env("containers", "secretKeyRef"),
+                "Secret n/k: env E of container c",
+            ),
+            (
+                env("initContainers", "configMapKeyRef"),
+                "ConfigMap n/k: env E of container c",
+            ),
+            (
+                env("ephemeralContainers", "secretKeyRef"),
+                "Secret n/k: env E of container c",
+            ),
+            (
+                env_from("containers", "secretRef"),
+                "Secret n/: envFrom of container c",
+            ),
+            (
+                env_from("initContainers", "configMapRef"),
+                "ConfigMap n/: envFrom of container c",
+            ),
             (volume("secret", &items), "Secret n/k: volume v"),
             (volume("configMap", &whole), "ConfigMap n/: volume v"),
-            (volume("projected", &json!({"sources": [{"secret": whole}]})), "Secret n/: volume v"),
-            (volume("projected", &json!({"sources": [{"configMap": items}]})), "ConfigMap n/k: volume v"),
+            (
+                volume("projected", &json!({"sources": [{"secret": whole}]})),
+                "Secret n/: volume v",
+            ),
+            (
+                volume("projected", &json!({"sources": [{"configMap": items}]})),
+                "ConfigMap n/k: volume v",
+            ),
         ]
     }
 
@@ -199,8 +293,7 @@ mod tests {
 
     #[test]
     fn drivers_need_their_classes_and_credentials() {
-        let claim =
-            |annotations: Value| json!({"volumeClaimTemplate": {"metadata": {"annotations": annotations}, "spec": {}}});
+        let claim = |annotations: Value| json!({"volumeClaimTemplate": {"metadata": {"annotations": annotations}, "spec": {}}});
         let store = json!({"driver": SECRETS_STORE, "volumeAttributes": {"secretProviderClass": "vault"}, "nodePublishSecretRef": {"name": "login"}});
         let spec = json!({"imagePullSecrets": [{"name": "pull"}], "volumes": [
             {"name": "a", "csi": {"driver": DRIVER, "volumeAttributes": {keys::CLASS: " TLS\r\n"}}},
@@ -215,7 +308,11 @@ mod tests {
             "SecretProviderClass vault/: volume d",
         ];
         assert_eq!(needs(spec.clone()), expected);
-        let References { providers, mistakes, .. } = read(spec);
+        let References {
+            providers,
+            mistakes,
+            ..
+        } = read(spec);
         assert_eq!((providers, mistakes), (vec!["vault".to_owned()], vec![]));
     }
 
@@ -223,12 +320,22 @@ mod tests {
     fn mistakes_in_options_are_named() {
         for (options, words) in [
             (json!({}), "class is missing"),
-            (json!({keys::CLASS: "tls", keys::SCOPE: "nodes"}), "\"nodes\""),
-            (json!({keys::CLASS: "tls", "secrets.stackable.tech/scopes": "node"}), "Did you mean"),
-            (json!({keys::CLASS: "tls", keys::SCOPE: "listener-volume=in"}), "listener-volume=in"),
+            (
+                json!({keys::CLASS: "tls", keys::SCOPE: "nodes"}),
+                "\"nodes\"",
+            ),
+            (
+                json!({keys::CLASS: "tls", "secrets.stackable.tech/scopes": "node"}),
+                "Did you mean",
+            ),
+            (
+                json!({keys::CLASS: "tls", keys::SCOPE: "listener-volume=in"}),
+                "listener-volume=in",
+            ),
         ] {
-            let found =
-                read(json!({"volumes": [{"name": "v", "csi": {"driver": DRIVER, "volumeAttributes": options}}]}));
+            let found = read(
+                json!({"volumes": [{"name": "v", "csi": {"driver": DRIVER, "volumeAttributes": options}}]}),
+            );
             assert!(
                 matches!(&found.mistakes[..], [it] if it.starts_with("volume v: ") && it.contains(words)),
                 "{found:?}"

@@ -29,7 +29,10 @@ pub enum Operator {
 
 impl Selector {
     pub fn into_expressions(self) -> Vec<Expression> {
-        let labels = self.match_labels.into_iter().map(|(key, value)| Expression::new(key, Operator::In, [value]));
+        let labels = self
+            .match_labels
+            .into_iter()
+            .map(|(key, value)| Expression::new(key, Operator::In, [value]));
         labels.chain(self.match_expressions).collect()
     }
 }
@@ -40,7 +43,11 @@ impl Expression {
         operator: Operator,
         values: impl IntoIterator<Item = V>,
     ) -> Self {
-        Self { key: key.into(), operator, values: values.into_iter().map(Into::into).collect() }
+        Self {
+            key: key.into(),
+            operator,
+            values: values.into_iter().map(Into::into).collect(),
+        }
     }
 
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
@@ -61,7 +68,8 @@ mod tests {
 
     #[test]
     fn expressions_mean_what_they_do_in_kubernetes() {
-        let labels = [[("a", "1")], [("a", "2")], [("b", "1")]].map(|it| it.map(|(k, v)| (k.into(), v.into())).into());
+        let labels = [[("a", "1")], [("a", "2")], [("b", "1")]]
+            .map(|it| it.map(|(k, v)| (k.into(), v.into())).into());
         for (operator, expected) in [
             (In, [true, false, false]),
             (NotIn, [false, true, true]),
@@ -69,7 +77,11 @@ mod tests {
             (DoesNotExist, [false, false, true]),
         ] {
             let expression = Expression::new("a", operator, ["1"]);
-            assert_eq!(labels.each_ref().map(|labels| expression.matches(labels)), expected, "{operator:?}");
+            assert_eq!(
+                labels.each_ref().map(|labels| expression.matches(labels)),
+                expected,
+                "{operator:?}"
+            );
         }
     }
 }

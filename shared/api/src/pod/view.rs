@@ -111,19 +111,31 @@ impl fmt::Debug for PodView {
 impl PodView {
     /// `None` for a Pod that has no Keyrail volume.
     pub fn facts(&self) -> Option<PodFacts> {
-        self.facts_with_outside().filter(|pod| !pod.volumes.is_empty())
+        self.facts_with_outside()
+            .filter(|pod| !pod.volumes.is_empty())
     }
 
     /// The same, but a volume from an outside store counts too.
     pub fn facts_with_outside(&self) -> Option<PodFacts> {
         let outside = self.consumer().map(Box::new);
-        let volumes: Vec<_> = self.spec.volumes.iter().filter_map(|volume| self.keyrail_volume(volume)).collect();
+        let volumes: Vec<_> = self
+            .spec
+            .volumes
+            .iter()
+            .filter_map(|volume| self.keyrail_volume(volume))
+            .collect();
         if volumes.is_empty() && outside.is_none() {
             return None;
         }
         let claim = |volume: &Volume| {
-            let ephemeral = volume.ephemeral.as_ref().map(|_| format!("{}-{}", self.name_any(), volume.name));
-            let claim = ephemeral.or(volume.persistent_volume_claim.as_ref().map(|claim| claim.claim_name.clone()));
+            let ephemeral = volume
+                .ephemeral
+                .as_ref()
+                .map(|_| format!("{}-{}", self.name_any(), volume.name));
+            let claim = ephemeral.or(volume
+                .persistent_volume_claim
+                .as_ref()
+                .map(|claim| claim.claim_name.clone()));
             volume.name.parse().ok().zip(claim)
         };
         let annotations = self
@@ -139,14 +151,23 @@ impl PodView {
             node: self.spec.node_name.parse().ok(),
             service_account: self.spec.service_account_name.clone(),
             subdomain: self.spec.subdomain.clone(),
-            ips: self.status.pod_ips.iter().filter_map(|ip| ip.ip.parse().ok()).collect(),
+            ips: self
+                .status
+                .pod_ips
+                .iter()
+                .filter_map(|ip| ip.ip.parse().ok())
+                .collect(),
             is_deleting: self.metadata.deletion_timestamp.is_some(),
             is_finished: matches!(self.status.phase.as_str(), "Succeeded" | "Failed"),
-            is_mirror: self.annotations().contains_key("kubernetes.io/config.mirror"),
+            is_mirror: self
+                .annotations()
+                .contains_key("kubernetes.io/config.mirror"),
             volumes,
             outside,
             claims: self.spec.volumes.iter().filter_map(claim).collect(),
-            annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
+            annotations: annotations
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect(),
             has_annotations: !self.annotations().is_empty(),
         })
     }
@@ -154,10 +175,16 @@ impl PodView {
     fn keyrail_volume(&self, volume: &Volume) -> Option<PodVolume> {
         let options = match (&volume.csi, &volume.ephemeral) {
             (Some(csi), _) if csi.driver == DRIVER => csi.volume_attributes.iter().collect(),
-            (_, Some(Ephemeral { volume_claim_template: claim })) => {
+            (
+                _,
+                Some(Ephemeral {
+                    volume_claim_template: claim,
+                }),
+            ) => {
                 let options: RawOptions = claim.metadata.annotations.iter().flatten().collect();
                 // Users may have StorageClasses of their own for our driver.
-                let is_ours = claim.spec.storage_class_name.as_deref() == Some(DRIVER) || !options.is_empty();
+                let is_ours =
+                    claim.spec.storage_class_name.as_deref() == Some(DRIVER) || !options.is_empty();
                 is_ours.then_some(options)?
             }
             _ => return None,
@@ -171,9 +198,17 @@ impl PodView {
     }
 
     fn locked_out_of(&self, volume: &Volume) -> Option<String> {
-        let mut containers = self.spec.init_containers.iter().chain(&self.spec.containers);
+        let mut containers = self
+            .spec
+            .init_containers
+            .iter()
+            .chain(&self.spec.containers);
         let locked_out = containers.find(|container| {
-            container.volume_mounts.iter().any(|mount| mount.name == volume.name) && self.is_locked_out(container)
+            container
+                .volume_mounts
+                .iter()
+                .any(|mount| mount.name == volume.name)
+                && self.is_locked_out(container)
         });
         locked_out.map(|container| container.name.clone())
     }
@@ -184,7 +219,8 @@ impl PodView {
             Some(user) => user != 0,
             None => own.run_as_non_root.or(pod.run_as_non_root) == Some(true),
         };
-        let in_root_group = own.run_as_group.or(pod.run_as_group) == Some(0) || pod.supplemental_groups.contains(&0);
+        let in_root_group = own.run_as_group.or(pod.run_as_group) == Some(0)
+            || pod.supplemental_groups.contains(&0);
         is_non_root && !in_root_group && pod.fs_group.is_none()
     }
 }
@@ -215,28 +251,49 @@ mod tests {
 
     #[test]
     fn only_keyrail_volumes_are_kept() {
-        let listener = claim("in", "listeners", json!({"listeners.stackable.tech/listener-class": "x"}));
-        assert_eq!(facts(json!({}), json!([listener, {"name": "other", "csi": {"driver": "other"}}])), None);
+        let listener = claim(
+            "in",
+            "listeners",
+            json!({"listeners.stackable.tech/listener-class": "x"}),
+        );
+        assert_eq!(
+            facts(
+                json!({}),
+                json!([listener, {"name": "other", "csi": {"driver": "other"}}])
+            ),
+            None
+        );
         let volumes = json!([
             listener,
             claim("bare", DRIVER, json!({})),
             claim("own-class", "mine", json!({"secrets.stackable.tech/class": "tls"})),
             {"name": "inline", "csi": {"driver": DRIVER}},
         ]);
-        let names: Vec<_> = facts(json!({}), volumes).unwrap().volumes.iter().map(|v| v.name.to_string()).collect();
+        let names: Vec<_> = facts(json!({}), volumes)
+            .unwrap()
+            .volumes
+            .iter()
+            .map(|v| v.name.to_string())
+            .collect();
         assert_eq!(names, ["bare", "own-class", "inline"]);
     }
 
     #[test]
     fn a_listener_scope_must_name_a_claim_of_the_pod() {
-        let options =
-            json!({"secrets.stackable.tech/class": "tls", "secrets.stackable.tech/scope": "listener-volume=in"});
+        let options = json!({"secrets.stackable.tech/class": "tls", "secrets.stackable.tech/scope": "listener-volume=in"});
         for (listener, is_valid) in [
-            (json!({"name": "in", "persistentVolumeClaim": {"claimName": "c"}}), true),
+            (
+                json!({"name": "in", "persistentVolumeClaim": {"claimName": "c"}}),
+                true,
+            ),
             (json!({"name": "in", "emptyDir": {}}), false),
             (claim("out", "listeners", json!({})), false),
         ] {
-            let pod = facts(json!({}), json!([claim("tls", DRIVER, options.clone()), listener])).unwrap();
+            let pod = facts(
+                json!({}),
+                json!([claim("tls", DRIVER, options.clone()), listener]),
+            )
+            .unwrap();
             assert_eq!(pod.options(&pod.volumes[0]).is_ok(), is_valid, "{listener}");
         }
     }
@@ -252,7 +309,11 @@ mod tests {
             (json!({"runAsUser": 1000, "runAsGroup": 0}), false),
         ] {
             let pod = facts(context.clone(), json!([claim("tls", DRIVER, json!({}))])).unwrap();
-            assert_eq!(pod.volumes[0].locked_out_container.is_some(), is_locked_out, "{context}");
+            assert_eq!(
+                pod.volumes[0].locked_out_container.is_some(),
+                is_locked_out,
+                "{context}"
+            );
         }
     }
 }

@@ -56,7 +56,11 @@ impl AutoTls {
             ca_certificate_retirement_duration: one_hour(),
             key_generation: KeyGeneration::default(),
         };
-        Self { ca, additional_trust_roots: Vec::new(), max_certificate_lifetime: fifteen_days() }
+        Self {
+            ca,
+            additional_trust_roots: Vec::new(),
+            max_certificate_lifetime: fifteen_days(),
+        }
     }
 }
 
@@ -92,7 +96,9 @@ pub enum Curve {
 
 impl Default for KeyGeneration {
     fn default() -> Self {
-        Self::Rsa { length: RsaLength::Bits2048 }
+        Self::Rsa {
+            length: RsaLength::Bits2048,
+        }
     }
 }
 
@@ -122,7 +128,10 @@ impl TryFrom<u16> for RsaLength {
     type Error = &'static str;
 
     fn try_from(bits: u16) -> Result<Self, Self::Error> {
-        Self::ALL.into_iter().find(|length| u16::from(*length) == bits).ok_or("the length must be 2048, 3072 or 4096")
+        Self::ALL
+            .into_iter()
+            .find(|length| u16::from(*length) == bits)
+            .ok_or("the length must be 2048, 3072 or 4096")
     }
 }
 

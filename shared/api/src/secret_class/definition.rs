@@ -20,15 +20,28 @@ pub fn definition() -> serde_json::Result<CustomResourceDefinition> {
         {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
         {"name": "Message", "type": "string", "jsonPath": ready("message"), "priority": 1},
     ]))?;
-    let stored = CustomResourceDefinitionVersion { additional_printer_columns: columns, ..crd.spec.versions.remove(0) };
-    let respell =
-        |text: String, (_, old, new): &(&str, &str, &str)| text.replace(&format!("\"{new}\""), &format!("\"{old}\""));
-    let old = serde_json::from_str(&RENAMED.iter().fold(serde_json::to_string(&stored)?, respell))?;
-    let old = CustomResourceDefinitionVersion { name: Version::V1Alpha1.name().to_owned(), storage: false, ..old };
+    let stored = CustomResourceDefinitionVersion {
+        additional_printer_columns: columns,
+        ..crd.spec.versions.remove(0)
+    };
+    let respell = |text: String, (_, old, new): &(&str, &str, &str)| {
+        text.replace(&format!("\"{new}\""), &format!("\"{old}\""))
+    };
+    let old = serde_json::from_str(
+        &RENAMED
+            .iter()
+            .fold(serde_json::to_string(&stored)?, respell),
+    )?;
+    let old = CustomResourceDefinitionVersion {
+        name: Version::V1Alpha1.name().to_owned(),
+        storage: false,
+        ..old
+    };
     crd.spec.versions = vec![stored, old];
 
     let service = json!({"namespace": "keyrail-system", "name": "conversion-webhook", "path": "/convert", "port": 443});
     let webhook = json!({"conversionReviewVersions": ["v1"], "clientConfig": {"service": service}});
-    crd.spec.conversion = serde_json::from_value(json!({"strategy": "Webhook", "webhook": webhook}))?;
+    crd.spec.conversion =
+        serde_json::from_value(json!({"strategy": "Webhook", "webhook": webhook}))?;
     Ok(crd)
 }

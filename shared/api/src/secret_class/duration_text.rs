@@ -22,9 +22,17 @@ impl DurationText {
     /// A rule for an object: the duration in `field` is at least `margin` longer than that in `other`, or than zero.
     pub(super) fn rule(field: &str, other: Option<&str>, margin: Duration, message: &str) -> Value {
         let seconds = |field: &str| {
-            let units = [("d", 86400.0), ("h", 3600.0), ("m([^s]|$)", 60.0), ("s", 1.0), ("ms", 0.001)];
+            let units = [
+                ("d", 86400.0),
+                ("h", 3600.0),
+                ("m([^s]|$)", 60.0),
+                ("s", 1.0),
+                ("ms", 0.001),
+            ];
             let term = |(unit, seconds): (&str, f64)| {
-                format!(r"double('0' + self.{field}.find(r'(?i){NUMBER}\s*{unit}').find(r'{NUMBER}')) * {seconds:?}")
+                format!(
+                    r"double('0' + self.{field}.find(r'(?i){NUMBER}\s*{unit}').find(r'{NUMBER}')) * {seconds:?}"
+                )
             };
             units.map(term).join(" + ")
         };
@@ -32,15 +40,23 @@ impl DurationText {
         // A malformed duration has its own message.
         let unless: String = [field].into_iter().chain(other).map(is_wrong).collect();
         let least = other.map_or("0.0".to_owned(), seconds);
-        let rule = format!("{unless}{} >= {least} + {:?}", seconds(field), margin.as_secs_f64());
+        let rule = format!(
+            "{unless}{} >= {least} + {:?}",
+            seconds(field),
+            margin.as_secs_f64()
+        );
         json!({"rule": rule, "message": message, "fieldPath": format!(".{}", other.unwrap_or(field))})
     }
 }
 
 /// CEL for what [`duration::parse`] reads. A leading `M` could mean months.
 fn is_well_formed(text: &str) -> String {
-    let groups = ["d", "h", "m", "s", "ms"].map(|unit| format!(r"({NUMBER}\s*{unit}\s*)?")).concat();
-    format!(r"{text}.matches(r'(?i)^{SPACE}{groups}{SPACE}$') && !{text}.matches(r'^{SPACE}([0-9.]+\s*M([^sS]|$)|$)')")
+    let groups = ["d", "h", "m", "s", "ms"]
+        .map(|unit| format!(r"({NUMBER}\s*{unit}\s*)?"))
+        .concat();
+    format!(
+        r"{text}.matches(r'(?i)^{SPACE}{groups}{SPACE}$') && !{text}.matches(r'^{SPACE}([0-9.]+\s*M([^sS]|$)|$)')"
+    )
 }
 
 impl JsonSchema for DurationText {
@@ -49,7 +65,8 @@ impl JsonSchema for DurationText {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        let rule = json!({"rule": is_well_formed("self"), "message": BadDuration::Malformed.to_string()});
+        let rule =
+            json!({"rule": is_well_formed("self"), "message": BadDuration::Malformed.to_string()});
         json_schema!({"type": "string", "maxLength": 128, "x-kubernetes-validations": [rule]})
     }
 }

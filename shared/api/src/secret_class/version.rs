@@ -31,7 +31,9 @@ impl Version {
     }
 
     pub fn of(api_version: &str) -> Option<Self> {
-        [Self::V1Alpha1, Self::V1Alpha2].into_iter().find(|version| version.api_version() == api_version)
+        [Self::V1Alpha1, Self::V1Alpha2]
+            .into_iter()
+            .find(|version| version.api_version() == api_version)
     }
 
     fn api_version(self) -> String {
@@ -48,7 +50,11 @@ impl Version {
             if let Some(Value::Object(fields)) = object.pointer_mut(parent) {
                 // Swapped rather than renamed, which also keeps a stray key of the other version.
                 let swapped = [(new, fields.remove(old)), (old, fields.remove(new))];
-                fields.extend(swapped.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
+                fields.extend(
+                    swapped
+                        .into_iter()
+                        .filter_map(|(key, value)| Some((key.to_owned(), value?))),
+                );
             }
         }
         object
@@ -57,16 +63,25 @@ impl Version {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{collection::btree_map, option, prelude::*, sample::select, test_runner::RngSeed};
+    use proptest::{
+        collection::btree_map, option, prelude::*, sample::select, test_runner::RngSeed,
+    };
     use serde_json::json;
 
     use super::{Version::*, *};
     use crate::secret_class::{Backend, SecretClass};
 
     fn anything() -> impl Strategy<Value = Value> {
-        let keys = RENAMED.iter().flat_map(|(_, old, new)| [*old, *new]).chain(["backend", "renewal", "unknown"]);
+        let keys = RENAMED
+            .iter()
+            .flat_map(|(_, old, new)| [*old, *new])
+            .chain(["backend", "renewal", "unknown"]);
         let keys: Vec<_> = keys.map(str::to_owned).collect();
-        let plain = prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), ".{0,6}".prop_map(Value::from)];
+        let plain = prop_oneof![
+            Just(Value::Null),
+            any::<i64>().prop_map(Value::from),
+            ".{0,6}".prop_map(Value::from)
+        ];
         plain.prop_recursive(2, 12, 4, move |inner| {
             btree_map(select(keys.clone()), inner, 0..4).prop_map(|map| json!(map))
         })
@@ -105,7 +120,8 @@ mod tests {
 
     #[test]
     fn an_old_class_is_readable_once_converted() {
-        let backend = json!({"experimentalCertManager": {"issuer": {"kind": "Issuer", "name": "ca"}}});
+        let backend =
+            json!({"experimentalCertManager": {"issuer": {"kind": "Issuer", "name": "ca"}}});
         let old = json!({"apiVersion": V1Alpha1.api_version(), "kind": "SecretClass", "metadata": {}, "spec": {"backend": backend}});
         let class: SecretClass = serde_json::from_value(V1Alpha2.convert(old)).unwrap();
         assert!(matches!(class.spec.backend, Backend::CertManager(_)));

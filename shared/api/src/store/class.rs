@@ -32,8 +32,12 @@ impl FromStr for ProviderName {
 
     fn from_str(text: &str) -> Result<Self, BadProviderName> {
         let text = text.trim();
-        let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'));
-        (is_plain && (1..=30).contains(&text.len())).then(|| Self(text.to_owned())).ok_or(BadProviderName)
+        let is_plain = text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'));
+        (is_plain && (1..=30).contains(&text.len()))
+            .then(|| Self(text.to_owned()))
+            .ok_or(BadProviderName)
     }
 }
 
@@ -87,33 +91,62 @@ pub enum BadSecretObject {
 impl Class {
     pub fn parse(class: &SecretProviderClass) -> Result<Arc<Self>, Notice> {
         let (name, spec) = (class.name_any(), &class.spec);
-        let fault = |reason, fault: String| Notice::new(reason, format_args!("SecretProviderClass {name}: {fault}"));
+        let fault = |reason, fault: String| {
+            Notice::new(reason, format_args!("SecretProviderClass {name}: {fault}"))
+        };
         let provider = spec.provider.as_deref().unwrap_or_default();
-        let provider =
-            provider.parse().map_err(|fix| fault("InvalidClass", format!("spec.provider is {provider:?}: {fix}")))?;
-        let parameters = spec.parameters.clone().filter(|parameters| !parameters.is_empty());
+        let provider = provider.parse().map_err(|fix| {
+            fault(
+                "InvalidClass",
+                format!("spec.provider is {provider:?}: {fix}"),
+            )
+        })?;
+        let parameters = spec
+            .parameters
+            .clone()
+            .filter(|parameters| !parameters.is_empty());
         let parameters = parameters.ok_or_else(|| {
-            fault("InvalidClass", "spec.parameters is empty: say what the provider is to fetch".into())
+            fault(
+                "InvalidClass",
+                "spec.parameters is empty: say what the provider is to fetch".into(),
+            )
         })?;
 
         let (mut secrets, mut warnings) = (Vec::new(), Vec::new());
         for (position, object) in spec.secret_objects.iter().flatten().enumerate() {
             match SyncedSecret::parse(object, &secrets) {
                 Ok(secret) => secrets.push(secret),
-                Err(cause) => warnings.push(fault("SecretNotSynced", format!("secretObjects[{position}]: {cause}"))),
+                Err(cause) => warnings.push(fault(
+                    "SecretNotSynced",
+                    format!("secretObjects[{position}]: {cause}"),
+                )),
             }
         }
         // Off is the safe reading, since some stores mint credentials on each read.
         let rotation = class.annotations().get(ROTATION_ANNOTATION).map(|text| {
             text.parse().unwrap_or_else(|fix| {
-                let cause = format!("rotation is off, because {ROTATION_ANNOTATION} is {text:?}: {fix}");
+                let cause =
+                    format!("rotation is off, because {ROTATION_ANNOTATION} is {text:?}: {fix}");
                 warnings.push(fault("InvalidRotation", cause));
                 Rotation::Never
             })
         });
-        let version = format!("{}/{}", class.uid().unwrap_or_default(), class.metadata.generation.unwrap_or_default());
+        let version = format!(
+            "{}/{}",
+            class.uid().unwrap_or_default(),
+            class.metadata.generation.unwrap_or_default()
+        );
         let refresh = class.annotations().get(REFRESH_ANNOTATION).cloned();
-        Ok(Arc::new(Self { name, version, provider, parameters, rotation, refresh, secrets, warnings }))
+        Ok(Arc::new(Self {
+            name,
+            version,
+            provider,
+            parameters,
+            rotation,
+            refresh,
+            secrets,
+            warnings,
+        }))
     }
 
     pub fn secret(&self, name: &ObjectName) -> Option<&SyncedSecret> {
@@ -122,9 +155,14 @@ impl Class {
 }
 
 /// The class called `name`, from what a cache holds under that name.
-pub fn find_class(name: &ObjectName, cached: Option<&Result<Arc<Class>, Notice>>) -> Result<Arc<Class>, Notice> {
+pub fn find_class(
+    name: &ObjectName,
+    cached: Option<&Result<Arc<Class>, Notice>>,
+) -> Result<Arc<Class>, Notice> {
     cached.cloned().unwrap_or_else(|| {
-        let cause = format_args!("there is no SecretProviderClass {name} in the Pod's namespace: create it");
+        let cause = format_args!(
+            "there is no SecretProviderClass {name} in the Pod's namespace: create it"
+        );
         Err(Notice::new("WaitingForClass", cause))
     })
 }
@@ -137,25 +175,41 @@ impl SyncedSecret {
             return Err(BadSecretObject::Repeated);
         }
         let type_ = match trimmed(&object.type_) {
-            type_ if type_.eq_ignore_ascii_case(TOKEN_TYPE) => return Err(BadSecretObject::TokenType),
+            type_ if type_.eq_ignore_ascii_case(TOKEN_TYPE) => {
+                return Err(BadSecretObject::TokenType);
+            }
             type_ if type_.is_empty() => "Opaque".to_owned(),
             type_ => type_,
         };
         let mut keys = BTreeMap::new();
         for entry in object.data.iter().flatten() {
             let key = trimmed(&entry.key);
-            if !(1..=253).contains(&key.len()) || !key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+            if !(1..=253).contains(&key.len())
+                || !key
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            {
                 return Err(BadSecretObject::Key(key));
             }
-            let file = trimmed(&entry.object_name).parse().map_err(|fix| BadSecretObject::File(key.clone(), fix))?;
+            let file = trimmed(&entry.object_name)
+                .parse()
+                .map_err(|fix| BadSecretObject::File(key.clone(), fix))?;
             keys.insert(key, file);
         }
         if keys.is_empty() {
             return Err(BadSecretObject::NoData);
         }
-        let (labels, annotations) =
-            (object.labels.clone().unwrap_or_default(), object.annotations.clone().unwrap_or_default());
-        Ok(Self { name, type_, labels, annotations, keys })
+        let (labels, annotations) = (
+            object.labels.clone().unwrap_or_default(),
+            object.annotations.clone().unwrap_or_default(),
+        );
+        Ok(Self {
+            name,
+            type_,
+            labels,
+            annotations,
+            keys,
+        })
     }
 }
 
@@ -167,15 +221,24 @@ mod tests {
     use super::*;
 
     fn parse(spec: Value) -> Result<Arc<Class>, Notice> {
-        Class::parse(&SecretProviderClass::new("app", serde_json::from_value(spec).unwrap()))
+        Class::parse(&SecretProviderClass::new(
+            "app",
+            serde_json::from_value(spec).unwrap(),
+        ))
     }
 
     #[test]
     fn a_class_needs_a_provider_that_is_no_path_and_parameters() {
         for (spec, words) in [
             (json!({"parameters": {"a": "b"}}), "spec.provider"),
-            (json!({"provider": "../csi", "parameters": {"a": "b"}}), "spec.provider"),
-            (json!({"provider": "vault", "parameters": {}}), "spec.parameters"),
+            (
+                json!({"provider": "../csi", "parameters": {"a": "b"}}),
+                "spec.provider",
+            ),
+            (
+                json!({"provider": "vault", "parameters": {}}),
+                "spec.parameters",
+            ),
         ] {
             assert!(parse(spec).err().unwrap().message.contains(words));
         }
@@ -186,17 +249,38 @@ mod tests {
         let data = json!([{"objectName": " a/b ", "key": " k "}]);
         for (bad, words) in [
             (json!({"data": data}), "secretName"),
-            (json!({"secretName": "good", "data": data}), "same secretName"),
-            (json!({"secretName": "s", "type": format!(" {TOKEN_TYPE}"), "data": data}), "never synced"),
+            (
+                json!({"secretName": "good", "data": data}),
+                "same secretName",
+            ),
+            (
+                json!({"secretName": "s", "type": format!(" {TOKEN_TYPE}"), "data": data}),
+                "never synced",
+            ),
             (json!({"secretName": "s"}), "no data"),
-            (json!({"secretName": "s", "data": [{"objectName": "a", "key": "a/b"}]}), "no key"),
-            (json!({"secretName": "s", "data": [{"objectName": "../a", "key": "a"}]}), "objectName"),
+            (
+                json!({"secretName": "s", "data": [{"objectName": "a", "key": "a/b"}]}),
+                "no key",
+            ),
+            (
+                json!({"secretName": "s", "data": [{"objectName": "../a", "key": "a"}]}),
+                "objectName",
+            ),
         ] {
             let objects = json!([{"secretName": " good ", "data": data}, bad]);
-            let class = parse(json!({"provider": "p", "parameters": {"a": "b"}, "secretObjects": objects})).unwrap();
-            assert_eq!((class.secrets.len(), class.secrets[0].type_.as_str()), (1, "Opaque"));
+            let class =
+                parse(json!({"provider": "p", "parameters": {"a": "b"}, "secretObjects": objects}))
+                    .unwrap();
+            assert_eq!(
+                (class.secrets.len(), class.secrets[0].type_.as_str()),
+                (1, "Opaque")
+            );
             assert_eq!(class.secrets[0].keys["k"].to_string(), "a/b");
-            assert!(class.warnings[0].message.contains(words), "{:?}", class.warnings);
+            assert!(
+                class.warnings[0].message.contains(words),
+                "{:?}",
+                class.warnings
+            );
         }
     }
 

@@ -10,10 +10,22 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "secrets-store.csi.x-k8s.io", version = "v1", kind = "SecretProviderClass", namespaced)]
-#[kube(plural = "secretproviderclasses", doc = "Says what a provider fetches from an outside store into a volume.")]
+#[kube(
+    group = "secrets-store.csi.x-k8s.io",
+    version = "v1",
+    kind = "SecretProviderClass",
+    namespaced
+)]
+#[kube(
+    plural = "secretproviderclasses",
+    doc = "Says what a provider fetches from an outside store into a volume."
+)]
 #[kube(printcolumn(name = "Provider", type_ = "string", json_path = ".spec.provider"))]
-#[kube(printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"))]
+#[kube(printcolumn(
+    name = "Age",
+    type_ = "date",
+    json_path = ".metadata.creationTimestamp"
+))]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
     /// The name of the provider's socket, without `.sock`.
@@ -46,8 +58,16 @@ pub struct SecretObjectData {
 /// What is mounted.
 // The kind has a `status` and no `spec`. kube derives only the reverse, so `definitions` renames the field.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
-#[kube(group = "secrets-store.csi.x-k8s.io", version = "v1", kind = "SecretProviderClassPodStatus", namespaced)]
-#[kube(plural = "secretproviderclasspodstatuses", doc = "Says which versions of a class's objects a Pod has.")]
+#[kube(
+    group = "secrets-store.csi.x-k8s.io",
+    version = "v1",
+    kind = "SecretProviderClassPodStatus",
+    namespaced
+)]
+#[kube(
+    plural = "secretproviderclasspodstatuses",
+    doc = "Says which versions of a class's objects a Pod has."
+)]
 #[serde(rename_all = "camelCase")]
 pub struct PodStatus {
     pub pod_name: Option<String>,
@@ -75,7 +95,9 @@ pub fn definitions() -> [CustomResourceDefinition; 2] {
             x_kubernetes_preserve_unknown_fields: Some(true),
             ..JSONSchemaProps::default()
         };
-        root.properties.get_or_insert_default().insert("status".to_owned(), status);
+        root.properties
+            .get_or_insert_default()
+            .insert("status".to_owned(), status);
     });
     let status = reshaped(SecretProviderClassPodStatus::crd(), |root| {
         let fields = root.properties.get_or_insert_default();
@@ -87,15 +109,24 @@ pub fn definitions() -> [CustomResourceDefinition; 2] {
 }
 
 /// Also serves the same schema as `v1alpha1`, which old manifests name.
-fn reshaped(mut crd: CustomResourceDefinition, reshape: impl Fn(&mut JSONSchemaProps)) -> CustomResourceDefinition {
+fn reshaped(
+    mut crd: CustomResourceDefinition,
+    reshape: impl Fn(&mut JSONSchemaProps),
+) -> CustomResourceDefinition {
     let versions = &mut crd.spec.versions;
-    versions.iter_mut().filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut()).for_each(reshape);
-    let old = versions.first().cloned().map(|current| CustomResourceDefinitionVersion {
-        name: "v1alpha1".to_owned(),
-        storage: false,
-        deprecated: Some(true),
-        ..current
-    });
+    versions
+        .iter_mut()
+        .filter_map(|version| version.schema.as_mut()?.open_api_v3_schema.as_mut())
+        .for_each(reshape);
+    let old = versions
+        .first()
+        .cloned()
+        .map(|current| CustomResourceDefinitionVersion {
+            name: "v1alpha1".to_owned(),
+            storage: false,
+            deprecated: Some(true),
+            ..current
+        });
     versions.extend(old);
     crd
 }

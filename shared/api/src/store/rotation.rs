@@ -17,12 +17,17 @@ impl FromStr for Rotation {
     type Err = BadRotation;
 
     fn from_str(text: &str) -> Result<Self, BadRotation> {
-        if ["never", "off", "none", "false", "0"].iter().any(|word| word.eq_ignore_ascii_case(text.trim())) {
+        if ["never", "off", "none", "false", "0"]
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case(text.trim()))
+        {
             return Ok(Self::Never);
         }
         match duration::parse(text).map_err(|_| BadRotation)? {
             Duration::ZERO => Ok(Self::Never),
-            interval if (Duration::from_secs(1)..=duration::DAY * 365).contains(&interval) => Ok(Self::Every(interval)),
+            interval if (Duration::from_secs(1)..=duration::DAY * 365).contains(&interval) => {
+                Ok(Self::Every(interval))
+            }
             _ => Err(BadRotation),
         }
     }

@@ -89,8 +89,17 @@ pub struct Output {
 impl Output {
     /// Trust alone, as a TrustStore has it.
     pub fn public(format: Option<Format>, ca_name: FileName) -> Self {
-        let (password, renamed) = (PasswordSource::Typed(Password::default()), vec![(keys::CA_NAME, ca_name)]);
-        Self { format, private_parts: false, password, key_access: KeyAccess::default(), renamed }
+        let (password, renamed) = (
+            PasswordSource::Typed(Password::default()),
+            vec![(keys::CA_NAME, ca_name)],
+        );
+        Self {
+            format,
+            private_parts: false,
+            password,
+            key_access: KeyAccess::default(),
+            renamed,
+        }
     }
 
     pub(super) fn read(reader: &mut Reader<'_>) -> Self {
@@ -103,13 +112,24 @@ impl Output {
             false => password_secret(text),
         };
         let output = Self {
-            format: reader.choose(keys::FORMAT, &Format::ALL.map(|format| (format.name(), format))),
-            private_parts: reader.choose(keys::PARTS, &[("public-private", true), ("public", false)]).unwrap_or(true),
+            format: reader.choose(
+                keys::FORMAT,
+                &Format::ALL.map(|format| (format.name(), format)),
+            ),
+            private_parts: reader
+                .choose(keys::PARTS, &[("public-private", true), ("public", false)])
+                .unwrap_or(true),
             password: reader
                 .read(keys::PASSWORD_SECRET, from_secret)
                 .unwrap_or(PasswordSource::Typed(typed.unwrap_or_default())),
-            key_access: KeyAccess { mode: reader.read(keys::KEY_MODE, mode), user, group: group.flatten() },
-            renamed: name_options.filter_map(|key| Some((*key, reader.read(key, str::parse)?))).collect(),
+            key_access: KeyAccess {
+                mode: reader.read(keys::KEY_MODE, mode),
+                user,
+                group: group.flatten(),
+            },
+            renamed: name_options
+                .filter_map(|key| Some((*key, reader.read(key, str::parse)?)))
+                .collect(),
         };
         reader.faults.extend(output.collision());
         output
@@ -117,9 +137,16 @@ impl Output {
 
     /// The files that the volume has in `format`, in the order of [`Format::file_names`].
     pub fn file_names(&self, format: Format) -> Vec<FileName> {
-        let usual = format.file_names().iter().take(if self.private_parts { usize::MAX } else { 1 });
+        let usual =
+            format
+                .file_names()
+                .iter()
+                .take(if self.private_parts { usize::MAX } else { 1 });
         let name = |(position, usual): (usize, &&'static str)| {
-            let given = self.renamed.iter().find(|(key, _)| Some(key) == format.name_options().get(position));
+            let given = self
+                .renamed
+                .iter()
+                .find(|(key, _)| Some(key) == format.name_options().get(position));
             given.map_or(FileName::known(usual), |(_, name)| name.clone())
         };
         usual.enumerate().map(name).collect()
@@ -127,28 +154,42 @@ impl Output {
 
     fn collision(&self) -> Option<BadOption> {
         let format = self.format.unwrap_or(Format::TlsPem);
-        let named: Vec<_> = format.name_options().iter().zip(self.file_names(format)).collect();
+        let named: Vec<_> = format
+            .name_options()
+            .iter()
+            .zip(self.file_names(format))
+            .collect();
         let mut pairs = named
             .iter()
             .enumerate()
             .flat_map(|(position, one)| named[..position].iter().map(move |other| (one, other)));
-        let ((key, name), (other_key, other)) = pairs.find(|((_, one), (_, other))| one.collides_with(other))?;
+        let ((key, name), (other_key, other)) =
+            pairs.find(|((_, one), (_, other))| one.collides_with(other))?;
         Some(BadOption::value(
             key,
             name,
-            format!("it collides with {other_key}, which is \"{other}\": give each file a name of its own"),
+            format!(
+                "it collides with {other_key}, which is \"{other}\": give each file a name of its own"
+            ),
         ))
     }
 }
 
 fn mode(text: &str) -> Result<u32, &'static str> {
     let digits = trim(text).trim_start_matches("0o");
-    let mode = u32::from_str_radix(digits, 8).ok().filter(|mode| (0o400..=0o777).contains(mode));
+    let mode = u32::from_str_radix(digits, 8)
+        .ok()
+        .filter(|mode| (0o400..=0o777).contains(mode));
     mode.ok_or("write a mode in octal that lets the owner read, such as \"0600\" or \"0640\"")
 }
 
 fn owner(text: &str) -> Result<(u32, Option<u32>), &'static str> {
-    let id = |text: &str| trim(text).parse::<i32>().ok().and_then(|id| u32::try_from(id).ok());
+    let id = |text: &str| {
+        trim(text)
+            .parse::<i32>()
+            .ok()
+            .and_then(|id| u32::try_from(id).ok())
+    };
     let ids = match text.split_once(':') {
         Some((user, group)) => id(user).zip(id(group).map(Some)),
         None => id(text).map(|user| (user, None)),
@@ -157,8 +198,16 @@ fn owner(text: &str) -> Result<(u32, Option<u32>), &'static str> {
 }
 
 fn password_secret(text: &str) -> Result<PasswordSource, String> {
-    let (name, key) = text.split_once('/').map_or((text, "password"), |(name, key)| (name, trim(key)));
-    let name = ObjectName::typed(name).ok().filter(|_| !key.is_empty() && !key.contains('/'));
+    let (name, key) = text
+        .split_once('/')
+        .map_or((text, "password"), |(name, key)| (name, trim(key)));
+    let name = ObjectName::typed(name)
+        .ok()
+        .filter(|_| !key.is_empty() && !key.contains('/'));
     let fix = "write the name of a Secret in the Pod's namespace, or `<name>/<key>` for another key than `password`";
-    name.map(|name| PasswordSource::Secret { name, key: key.to_owned() }).ok_or(fix.to_owned())
+    name.map(|name| PasswordSource::Secret {
+        name,
+        key: key.to_owned(),
+    })
+    .ok_or(fix.to_owned())
 }

@@ -3,18 +3,32 @@ use crate::duration::DAY;
 use crate::lifetime::Cap;
 
 fn parse(entries: &[(&str, &str)]) -> Result<Options, BadOptions> {
-    Options::parse(&[(keys::CLASS, "tls")].iter().chain(entries).copied().collect())
+    Options::parse(
+        &[(keys::CLASS, "tls")]
+            .iter()
+            .chain(entries)
+            .copied()
+            .collect(),
+    )
 }
 
 fn names(options: &Options) -> Vec<String> {
-    options.output.file_names(Format::TlsPem).iter().map(ToString::to_string).collect()
+    options
+        .output
+        .file_names(Format::TlsPem)
+        .iter()
+        .map(ToString::to_string)
+        .collect()
 }
 
 #[test]
 fn a_class_is_all_that_is_needed() {
     let options = parse(&[]).unwrap();
     assert_eq!(names(&options), ["ca.crt", "tls.crt", "tls.key"]);
-    assert_eq!((options.scopes.len(), options.output.format, options.renewal), (0, None, None));
+    assert_eq!(
+        (options.scopes.len(), options.output.format, options.renewal),
+        (0, None, None)
+    );
     assert!(!options.domain_components);
 }
 
@@ -59,21 +73,30 @@ fn a_fault_names_the_option_the_value_and_the_fix() {
         (keys::RENEWAL, "never", "restart, in-place"),
     ] {
         let message = parse(&[(key, value)]).unwrap_err().to_string();
-        assert!([key, value, fix].iter().all(|part| message.contains(part)), "{message}");
+        assert!(
+            [key, value, fix].iter().all(|part| message.contains(part)),
+            "{message}"
+        );
     }
 }
 
 #[test]
 fn all_faults_are_reported_together() {
-    let raw = [(keys::SCOPE, "x"), (keys::LIFETIME, "x")].into_iter().collect();
+    let raw = [(keys::SCOPE, "x"), (keys::LIFETIME, "x")]
+        .into_iter()
+        .collect();
     let BadOptions(faults) = Options::parse(&raw).unwrap_err();
     assert_eq!((faults.len(), &faults[0]), (3, &BadOption::NoClass));
 }
 
 #[test]
 fn a_password_is_never_printed_even_under_a_misspelt_key() {
-    let raw: RawOptions =
-        [("secrets.stackable.tech/format.compatibility.tls-pkcs12.pasword", "hunter2")].into_iter().collect();
+    let raw: RawOptions = [(
+        "secrets.stackable.tech/format.compatibility.tls-pkcs12.pasword",
+        "hunter2",
+    )]
+    .into_iter()
+    .collect();
     let warnings: Vec<_> = raw.misspellings().collect();
     assert_eq!(warnings.len(), 1);
     assert!(!format!("{raw:?} {warnings:?} {:?}", Options::parse(&raw)).contains("hunter2"));
@@ -89,11 +112,37 @@ fn our_own_options_are_read_as_meant() {
     for typed in ["0640", "640", " 0o640\r\n"] {
         assert_eq!(access(keys::KEY_MODE, typed).mode, Some(0o640));
     }
-    assert_eq!(access(keys::KEY_OWNER, "26 : 27"), KeyAccess { mode: None, user: Some(26), group: Some(27) });
-    assert_eq!(with(keys::DNS_NAMES, "A.Example., *.b.example,").unwrap().dns_names, ["a.example", "*.b.example"]);
-    assert_eq!(with(keys::KERBEROS_SERVICES, "HTTP, kafka").unwrap().kerberos_services, ["HTTP", "kafka"]);
-    let from_secret = PasswordSource::Secret { name: "stores".parse().unwrap(), key: "password".into() };
-    assert_eq!(with(keys::PASSWORD_SECRET, " Stores").unwrap().output.password, from_secret);
+    assert_eq!(
+        access(keys::KEY_OWNER, "26 : 27"),
+        KeyAccess {
+            mode: None,
+            user: Some(26),
+            group: Some(27)
+        }
+    );
+    assert_eq!(
+        with(keys::DNS_NAMES, "A.Example., *.b.example,")
+            .unwrap()
+            .dns_names,
+        ["a.example", "*.b.example"]
+    );
+    assert_eq!(
+        with(keys::KERBEROS_SERVICES, "HTTP, kafka")
+            .unwrap()
+            .kerberos_services,
+        ["HTTP", "kafka"]
+    );
+    let from_secret = PasswordSource::Secret {
+        name: "stores".parse().unwrap(),
+        key: "password".into(),
+    };
+    assert_eq!(
+        with(keys::PASSWORD_SECRET, " Stores")
+            .unwrap()
+            .output
+            .password,
+        from_secret
+    );
     assert_eq!(
         with(keys::PASSWORD, " as typed ").unwrap().output.password,
         PasswordSource::Typed(Password(" as typed ".into()))
@@ -114,7 +163,12 @@ fn our_own_options_refuse_what_is_ambiguous_or_unsafe() {
         (keys::KERBEROS_SERVICES, "-x"),
         (keys::PASSWORD_SECRET, "other/stores/password"),
     ] {
-        assert!(with(key, value).unwrap_err().to_string().starts_with(&format!("option {key} is {value:?}")));
+        assert!(
+            with(key, value)
+                .unwrap_err()
+                .to_string()
+                .starts_with(&format!("option {key} is {value:?}"))
+        );
     }
 }
 

@@ -37,7 +37,9 @@ pub type Provided = BTreeMap<FileName, ProvidedFile>;
 pub fn new_inbox(volume: &Path) -> io::Result<PathBuf> {
     clear_inboxes(volume)?;
     let inbox = volume.join(format!("{INBOX_PREFIX}{:016x}", fastrand::u64(..)));
-    std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700).create(&inbox).map(|()| inbox)
+    std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700)
+        .create(&inbox)
+        .map(|()| inbox)
 }
 
 pub fn clear_inboxes(volume: &Path) -> io::Result<()> {
@@ -60,14 +62,30 @@ pub fn read(path: &Path) -> io::Result<Provided> {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 found => found?,
             };
-            (entries, bytes) = (entries + 1, bytes.saturating_add(if metadata.is_file() { metadata.len() } else { 0 }));
+            (entries, bytes) = (
+                entries + 1,
+                bytes.saturating_add(if metadata.is_file() {
+                    metadata.len()
+                } else {
+                    0
+                }),
+            );
             if entries > MAX_ENTRIES || bytes > MAX_BYTES as u64 {
-                return Err(io::Error::other(format!("it has over {MAX_ENTRIES} files or {} MiB", MAX_BYTES >> 20)));
+                return Err(io::Error::other(format!(
+                    "it has over {MAX_ENTRIES} files or {} MiB",
+                    MAX_BYTES >> 20
+                )));
             } else if metadata.is_dir() {
                 folders.push(path);
             } else if metadata.is_file() {
-                let file = ProvidedFile { mode: metadata.mode() & 0o777, bytes: root.read(&path)?.into() };
-                files.insert(path.to_string_lossy().parse().map_err(io::Error::other)?, file);
+                let file = ProvidedFile {
+                    mode: metadata.mode() & 0o777,
+                    bytes: root.read(&path)?.into(),
+                };
+                files.insert(
+                    path.to_string_lossy().parse().map_err(io::Error::other)?,
+                    file,
+                );
             }
         }
     }
@@ -76,7 +94,10 @@ pub fn read(path: &Path) -> io::Result<Provided> {
 
 pub fn describe(path: &Path, files: &Provided) -> io::Result<Vec<Written>> {
     let volume = open(path)?;
-    Ok(files.keys().map(|name| Written::now(&volume, name)).collect())
+    Ok(files
+        .keys()
+        .map(|name| Written::now(&volume, name))
+        .collect())
 }
 
 /// Replaces `old` by `new`: behind `..data` if `wants_links`, unless the volume has a layout already.
@@ -89,28 +110,48 @@ pub fn write(
     wants_links: bool,
     before_swap: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<()> {
-    let writer = Writer { volume: open(path)?, group, key_access: KeyAccess::default() };
+    let writer = Writer {
+        volume: open(path)?,
+        group,
+        key_access: KeyAccess::default(),
+    };
     let previous = writer.volume.read_link(DATA).ok();
     let set = PathBuf::from(format!("{SET_PREFIX}{:016x}", fastrand::u64(..)));
-    let staged = new.iter().try_for_each(|(name, file)| writer.put(&set.join(name.as_path()), file));
-    staged.and_then(|()| before_swap()).inspect_err(|_| drop(writer.volume.remove_dir_all(&set)))?;
+    let staged = new
+        .iter()
+        .try_for_each(|(name, file)| writer.put(&set.join(name.as_path()), file));
+    staged
+        .and_then(|()| before_swap())
+        .inspect_err(|_| drop(writer.volume.remove_dir_all(&set)))?;
 
     let tops: BTreeSet<_> = new.keys().map(FileName::top).collect();
     if previous.is_some() || (old.is_empty() && wants_links) {
         writer.link(Path::new(DATA), &set)?;
         for top in &tops {
-            if writer.volume.symlink_metadata(top).is_ok_and(|entry| entry.is_dir()) {
+            if writer
+                .volume
+                .symlink_metadata(top)
+                .is_ok_and(|entry| entry.is_dir())
+            {
                 writer.volume.remove_dir_all(top)?;
             }
             writer.link(Path::new(top), &Path::new(DATA).join(top))?;
         }
         // The set before stays for one more round, for a reader that has just resolved the link.
         let is_set = |name: &Path| name == set || Some(name) == previous.as_deref();
-        return sweep(&writer.volume, |name| name == DATA || tops.contains(name) || is_set(Path::new(name)));
+        return sweep(&writer.volume, |name| {
+            name == DATA || tops.contains(name) || is_set(Path::new(name))
+        });
     }
-    for gone in old.keys().filter(|name| !new.contains_key(name)).map(FileName::as_path) {
+    for gone in old
+        .keys()
+        .filter(|name| !new.contains_key(name))
+        .map(FileName::as_path)
+    {
         writer.volume.remove_file(gone)?;
-        gone.ancestors().skip(1).for_each(|folder| drop(writer.volume.remove_dir(folder)));
+        gone.ancestors()
+            .skip(1)
+            .for_each(|folder| drop(writer.volume.remove_dir(folder)));
     }
     for path in new.keys().map(FileName::as_path) {
         writer.make_folders_for(path)?;
@@ -122,7 +163,9 @@ pub fn write(
 fn sweep(volume: &Dir, stays: impl Fn(&str) -> bool) -> io::Result<()> {
     for name in volume.entries()?.flatten().map(|entry| entry.file_name()) {
         if !stays(&name.to_string_lossy()) {
-            let _ = volume.remove_file(&name).or_else(|_| volume.remove_dir_all(&name));
+            let _ = volume
+                .remove_file(&name)
+                .or_else(|_| volume.remove_dir_all(&name));
         }
     }
     Ok(())
@@ -131,8 +174,13 @@ fn sweep(volume: &Dir, stays: impl Fn(&str) -> bool) -> io::Result<()> {
 impl Writer {
     fn put(&self, path: &Path, file: &ProvidedFile) -> io::Result<()> {
         self.make_folders_for(path)?;
-        let mut made =
-            self.volume.open_with(path, OpenOptions::new().write(true).create_new(true).mode(0o600))?.into_std();
+        let mut made = self
+            .volume
+            .open_with(
+                path,
+                OpenOptions::new().write(true).create_new(true).mode(0o600),
+            )?
+            .into_std();
         made.write_all(&file.bytes)?;
         fchown(&made, None, self.group)?;
         made.set_permissions(PermissionsExt::from_mode(file.mode))
@@ -151,7 +199,13 @@ mod tests {
             for (name, byte) in entries {
                 let name: FileName = name.parse().unwrap();
                 files.retain(|other, _| !other.collides_with(&name));
-                files.insert(name, ProvidedFile { mode: 0o400 | u32::from(byte & 0o77), bytes: vec![byte].into() });
+                files.insert(
+                    name,
+                    ProvidedFile {
+                        mode: 0o400 | u32::from(byte & 0o77),
+                        bytes: vec![byte].into(),
+                    },
+                );
             }
             files
         })

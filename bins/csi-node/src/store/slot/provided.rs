@@ -22,11 +22,17 @@ impl Slot {
     /// Takes over what another driver has mounted, if that has files.
     pub async fn adopt_provided(&self, record: Record) -> Result<bool, StoreError> {
         self.in_turn(move |slot| {
-            if slot.inspect() != Condition::Unrecorded || slot.store.records.get(&slot.target).is_some() {
+            if slot.inspect() != Condition::Unrecorded
+                || slot.store.records.get(&slot.target).is_some()
+            {
                 return Ok(false);
             }
             let files = provided::read(&slot.path).map_err(StoreError::of("read", &slot.path))?;
-            if files.is_empty() { Ok(false) } else { slot.complete(record, &files).map(|()| true) }
+            if files.is_empty() {
+                Ok(false)
+            } else {
+                slot.complete(record, &files).map(|()| true)
+            }
         })
         .await
     }
@@ -36,13 +42,18 @@ impl Slot {
         self.in_turn(move |slot| {
             slot.ensure_wanted()?;
             if slot.inspect() == Condition::Absent {
-                slot.store.records.save(Record { stage: Stage::Creating, ..record.clone() })?;
+                slot.store.records.save(Record {
+                    stage: Stage::Creating,
+                    ..record.clone()
+                })?;
                 slot.store.backing.create(&slot.path, record.group)?;
             }
             // The files' own modes decide who reads them.
             let opened = chown(&slot.path, None, record.group)
                 .and_then(|()| fs::set_permissions(&slot.path, PermissionsExt::from_mode(0o755)));
-            opened.and_then(|()| provided::new_inbox(&slot.path)).map_err(StoreError::of("write to", &slot.path))
+            opened
+                .and_then(|()| provided::new_inbox(&slot.path))
+                .map_err(StoreError::of("write to", &slot.path))
         })
         .await
     }
@@ -57,18 +68,36 @@ impl Slot {
     }
 
     /// Makes `files` the volume's content, and says whether that changed it.
-    pub async fn provide(&self, mut record: Record, files: Provided, wants_links: bool) -> Result<bool, StoreError> {
+    pub async fn provide(
+        &self,
+        mut record: Record,
+        files: Provided,
+        wants_links: bool,
+    ) -> Result<bool, StoreError> {
         self.in_turn(move |slot| {
             slot.ensure_wanted()?;
             let old = provided::read(&slot.path).map_err(StoreError::of("read", &slot.path))?;
             let is_change = old != files;
             let written = match slot.store.record(&slot.target) {
                 _ if !is_change => provided::clear_inboxes(&slot.path),
-                None => provided::write(&slot.path, record.group, (&old, &files), wants_links, || Ok(())),
+                None => provided::write(
+                    &slot.path,
+                    record.group,
+                    (&old, &files),
+                    wants_links,
+                    || Ok(()),
+                ),
                 Some(in_use) => {
                     record.fetch.get_or_insert_default().is_unsynced = true;
-                    let fetch = Some(Fetch { is_unsynced: true, ..in_use.fetch.clone().unwrap_or_default() });
-                    let refilling = Record { stage: Stage::Refilling, fetch, ..Record::clone(&in_use) };
+                    let fetch = Some(Fetch {
+                        is_unsynced: true,
+                        ..in_use.fetch.clone().unwrap_or_default()
+                    });
+                    let refilling = Record {
+                        stage: Stage::Refilling,
+                        fetch,
+                        ..Record::clone(&in_use)
+                    };
                     let note = || slot.store.records.save(refilling).map_err(io::Error::other);
                     provided::write(&slot.path, record.group, (&old, &files), wants_links, note)
                 }
@@ -93,12 +122,22 @@ impl Slot {
     }
 
     fn complete(&self, record: Record, files: &Provided) -> Result<(), StoreError> {
-        let files = provided::describe(&self.path, files).map_err(StoreError::of("read", &self.path))?;
-        self.store.records.save(Record { stage: Stage::Complete, files, ..record })
+        let files =
+            provided::describe(&self.path, files).map_err(StoreError::of("read", &self.path))?;
+        self.store.records.save(Record {
+            stage: Stage::Complete,
+            files,
+            ..record
+        })
     }
 
     fn ensure_wanted(&self) -> Result<(), StoreError> {
-        let unpublished = || StoreError::of("fill", &self.path)(io::Error::other("it was unpublished meanwhile"));
-        if self.unpublished.is_cancelled() { Err(unpublished()) } else { Ok(()) }
+        let unpublished =
+            || StoreError::of("fill", &self.path)(io::Error::other("it was unpublished meanwhile"));
+        if self.unpublished.is_cancelled() {
+            Err(unpublished())
+        } else {
+            Ok(())
+        }
     }
 }

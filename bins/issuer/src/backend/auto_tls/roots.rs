@@ -14,11 +14,16 @@ impl Roots {
     pub fn read(Contents { data, .. }: Contents) -> Self {
         let (mut certificates, mut skipped) = (Vec::new(), Vec::new());
         for (key, value) in data {
-            let found = match key.rsplit('.').next().unwrap_or_default().to_ascii_lowercase().as_str() {
+            let found = match key
+                .rsplit('.')
+                .next()
+                .unwrap_or_default()
+                .to_ascii_lowercase()
+                .as_str()
+            {
                 // Windows saves DER as `.crt` too.
-                "crt" | "der" => {
-                    Certificate::all_from_pem(&value).or_else(|_| Certificate::from_der(value).map(|one| vec![one]))
-                }
+                "crt" | "der" => Certificate::all_from_pem(&value)
+                    .or_else(|_| Certificate::from_der(value).map(|one| vec![one])),
                 _ => {
                     skipped.push(key);
                     continue;
@@ -26,12 +31,17 @@ impl Roots {
             };
             let Ok(found) = found else {
                 return Self {
-                    certificates: Err(format!("its key {key} holds no certificate that can be read")),
+                    certificates: Err(format!(
+                        "its key {key} holds no certificate that can be read"
+                    )),
                     skipped,
                 };
             };
             certificates.extend(found);
         }
-        Self { certificates: Ok(certificates), skipped }
+        Self {
+            certificates: Ok(certificates),
+            skipped,
+        }
     }
 }

@@ -59,12 +59,20 @@ impl Timing {
     }
 
     pub fn retires(&self, term: &Term) -> Timestamp {
-        let by_age = term.expires.saturating_sub(self.retirement).unwrap_or(term.expires);
-        term.hastened.retires.map_or(by_age, |hastened| hastened.min(by_age))
+        let by_age = term
+            .expires
+            .saturating_sub(self.retirement)
+            .unwrap_or(term.expires);
+        term.hastened
+            .retires
+            .map_or(by_age, |hastened| hastened.min(by_age))
     }
 
     fn time_left(&self, term: &Term, now: Timestamp) -> Duration {
-        self.retires(term).duration_since(now).try_into().unwrap_or_default()
+        self.retires(term)
+            .duration_since(now)
+            .try_into()
+            .unwrap_or_default()
     }
 
     pub fn is_trusted(&self, term: &Term, now: Timestamp) -> bool {
@@ -75,21 +83,37 @@ impl Timing {
     /// and a quarter for the last leaves.
     pub fn needs_successor(&self, terms: &[Term], now: Timestamp) -> bool {
         let due_at = self.active_life() / 2 + self.margin() * 2;
-        terms.iter().all(|term| self.time_left(term, now) < due_at || now < term.starts)
+        terms
+            .iter()
+            .all(|term| self.time_left(term, now) < due_at || now < term.starts)
     }
 
     /// When `term` may first sign, if no leaf lasts longer than `in_use`.
-    pub fn signs_from(&self, term: &Term, terms: &[Term], now: Timestamp, in_use: Duration) -> Timestamp {
-        let older = terms
-            .iter()
-            .filter(|other| other.published < term.published && other.starts <= now && self.is_trusted(other, now));
-        let Some(last_chance) = older.map(|other| self.retires(other)).max() else { return term.starts };
-        if let Some(chosen) = term.hastened.signs_from.filter(|chosen| *chosen < last_chance) {
+    pub fn signs_from(
+        &self,
+        term: &Term,
+        terms: &[Term],
+        now: Timestamp,
+        in_use: Duration,
+    ) -> Timestamp {
+        let older = terms.iter().filter(|other| {
+            other.published < term.published && other.starts <= now && self.is_trusted(other, now)
+        });
+        let Some(last_chance) = older.map(|other| self.retires(other)).max() else {
+            return term.starts;
+        };
+        if let Some(chosen) = term
+            .hastened
+            .signs_from
+            .filter(|chosen| *chosen < last_chance)
+        {
             return chosen;
         }
         // To wait until the older CAs end would make every leaf end with them, in the same second.
         let halfway = term.published + last_chance.duration_since(term.published) / 2;
-        term.published.checked_add(in_use + self.margin()).map_or(halfway, |waited| waited.min(halfway))
+        term.published
+            .checked_add(in_use + self.margin())
+            .map_or(halfway, |waited| waited.min(halfway))
     }
 
     /// The CA that ends first among those that may sign and outlast the certificate. Failing that, the
@@ -102,8 +126,11 @@ impl Timing {
         longest_in_use: impl FnOnce() -> Duration,
     ) -> Option<Choice> {
         let (longest, longest_in_use) = (self.longest_certificate(), LazyCell::new(longest_in_use));
-        let mut trusted: Vec<_> =
-            terms.iter().enumerate().filter(|(_, it)| it.starts <= now && self.is_trusted(it, now)).collect();
+        let mut trusted: Vec<_> = terms
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.starts <= now && self.is_trusted(it, now))
+            .collect();
         trusted.sort_by_key(|(_, term)| (self.retires(term), term.published));
         let may_sign = |term| {
             self.signs_from(term, terms, now, longest) <= now
@@ -114,8 +141,17 @@ impl Timing {
             let left = self.time_left(term, now);
             if left.as_secs() > 0 && may_sign(term) {
                 let is_cut = left < wanted.min(longest);
-                let longest = if is_cut { Duration::from_secs(left.as_secs()) } else { longest };
-                best = Some(Choice { position: *position, longest, is_cut, has_successor: rank + 1 < trusted.len() });
+                let longest = if is_cut {
+                    Duration::from_secs(left.as_secs())
+                } else {
+                    longest
+                };
+                best = Some(Choice {
+                    position: *position,
+                    longest,
+                    is_cut,
+                    has_successor: rank + 1 < trusted.len(),
+                });
                 if !is_cut {
                     break;
                 }
@@ -125,7 +161,12 @@ impl Timing {
     }
 
     /// The times of a rotation on demand: when the successor signs, and when the others retire.
-    pub fn hasten(&self, longest_in_use: Duration, within: Option<Duration>, now: Timestamp) -> (Timestamp, Timestamp) {
+    pub fn hasten(
+        &self,
+        longest_in_use: Duration,
+        within: Option<Duration>,
+        now: Timestamp,
+    ) -> (Timestamp, Timestamp) {
         let unhurried = longest_in_use + self.margin();
         let step = within.map_or(unhurried, |within| (within / 2).min(unhurried));
         (now + step, now + step * 2)

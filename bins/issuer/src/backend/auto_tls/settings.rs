@@ -34,18 +34,32 @@ pub struct Rotation {
 }
 
 impl AutoTls {
-    pub fn parse(spec: &api::AutoTls, annotations: &BTreeMap<String, String>) -> Result<Self, BadClass> {
+    pub fn parse(
+        spec: &api::AutoTls,
+        annotations: &BTreeMap<String, String>,
+    ) -> Result<Self, BadClass> {
         let root = |root: &TrustRoot| match root {
-            TrustRoot::ConfigMap(reference) => class::key("additionalTrustRoots", reference).map(Place::ConfigMap),
-            TrustRoot::Secret(reference) => class::key("additionalTrustRoots", reference).map(Place::Secret),
+            TrustRoot::ConfigMap(reference) => {
+                class::key("additionalTrustRoots", reference).map(Place::ConfigMap)
+            }
+            TrustRoot::Secret(reference) => {
+                class::key("additionalTrustRoots", reference).map(Place::Secret)
+            }
         };
-        let rotation = |request: &String| Rotation { request: request.clone(), within: within(spec, annotations) };
+        let rotation = |request: &String| Rotation {
+            request: request.clone(),
+            within: within(spec, annotations),
+        };
         Ok(Self {
             secret: class::key("ca.secret", &spec.ca.secret)?,
             is_generated: spec.ca.auto_generate,
             key_type: class::key_type(spec.ca.key_generation),
             timing: timing(spec)?,
-            roots: spec.additional_trust_roots.iter().map(root).collect::<Result<_, _>>()?,
+            roots: spec
+                .additional_trust_roots
+                .iter()
+                .map(root)
+                .collect::<Result<_, _>>()?,
             rotation: annotations.get(ROTATE_CA).map(rotation),
         })
     }
@@ -55,11 +69,16 @@ impl AutoTls {
     }
 }
 
-fn within(spec: &api::AutoTls, annotations: &BTreeMap<String, String>) -> Result<Option<Duration>, String> {
+fn within(
+    spec: &api::AutoTls,
+    annotations: &BTreeMap<String, String>,
+) -> Result<Option<Duration>, String> {
     if !spec.ca.auto_generate {
         return Err("the CA is not generated: add a successor to its Secret yourself".to_owned());
     }
-    let parse = |text: &String| duration::parse(text).map_err(|fix| format!("{ROTATE_CA_WITHIN} is {text:?}: {fix}"));
+    let parse = |text: &String| {
+        duration::parse(text).map_err(|fix| format!("{ROTATE_CA_WITHIN} is {text:?}: {fix}"))
+    };
     annotations.get(ROTATE_CA_WITHIN).map(parse).transpose()
 }
 
@@ -84,9 +103,17 @@ fn timing(spec: &api::AutoTls) -> Result<Timing, BadClass> {
             Spelled(SHORTEST_ACTIVE_LIFE),
             Spelled(timing.lifetime)
         );
-        Err(BadClass::field(RETIREMENT, &spec.ca.ca_certificate_retirement_duration, fix))
+        Err(BadClass::field(
+            RETIREMENT,
+            &spec.ca.ca_certificate_retirement_duration,
+            fix,
+        ))
     } else if timing.longest_allowed < Duration::from_secs(1) {
-        Err(BadClass::field(LONGEST, &spec.max_certificate_lifetime, "allow at least 1s"))
+        Err(BadClass::field(
+            LONGEST,
+            &spec.max_certificate_lifetime,
+            "allow at least 1s",
+        ))
     } else {
         Ok(timing)
     }

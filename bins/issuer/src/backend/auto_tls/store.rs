@@ -38,12 +38,26 @@ pub struct Cas {
     pub can_drop: Vec<bool>,
 }
 
-pub fn read(Contents { metadata, data, last_write }: &Contents) -> Store {
-    let ledger =
-        metadata.annotations.as_ref().and_then(|annotations| serde_json::from_str(annotations.get(LEDGER)?).ok());
+pub fn read(
+    Contents {
+        metadata,
+        data,
+        last_write,
+    }: &Contents,
+) -> Store {
+    let ledger = metadata
+        .annotations
+        .as_ref()
+        .and_then(|annotations| serde_json::from_str(annotations.get(LEDGER)?).ok());
     let (ledger, authorities): (Ledger, _) = (ledger.unwrap_or_default(), stored::read(data)?);
-    let terms = authorities.iter().map(|authority| term(authority, &ledger)).collect();
-    let can_drop = authorities.iter().map(|authority| stored::can_drop(data, authority)).collect();
+    let terms = authorities
+        .iter()
+        .map(|authority| term(authority, &ledger))
+        .collect();
+    let can_drop = authorities
+        .iter()
+        .map(|authority| stored::can_drop(data, authority))
+        .collect();
     Ok(Arc::new(Cas {
         authorities,
         terms,
@@ -61,7 +75,11 @@ pub fn term(authority: &Authority, ledger: &Ledger) -> Term {
         // A generated CA is backdated by this much. Of a supplied one, its start is all that is known.
         published: starts.saturating_add(CLOCK_SKEW).unwrap_or(starts),
         expires: authority.expiry(),
-        hastened: ledger.cas.get(&authority.certificate().fingerprint()).copied().unwrap_or_default(),
+        hastened: ledger
+            .cas
+            .get(&authority.certificate().fingerprint())
+            .copied()
+            .unwrap_or_default(),
     }
 }
 
@@ -69,7 +87,11 @@ impl Cas {
     /// A CA that someone supplies may have been made long before it was put in the Secret.
     pub fn terms(&self, is_generated: bool) -> Vec<Term> {
         let mut terms = self.terms.clone();
-        if let Some(newest) = terms.iter_mut().max_by_key(|term| term.starts).filter(|_| !is_generated) {
+        if let Some(newest) = terms
+            .iter_mut()
+            .max_by_key(|term| term.starts)
+            .filter(|_| !is_generated)
+        {
             newest.published = newest.published.max(self.last_write);
         }
         terms

@@ -88,7 +88,9 @@ pub struct Condition {
 
 impl Status {
     pub fn condition(&self, kind: &str, holds: bool) -> Option<&Condition> {
-        self.conditions.iter().find(|it| it.r#type == kind && it.status == if holds { "True" } else { "False" })
+        self.conditions
+            .iter()
+            .find(|it| it.r#type == kind && it.status == if holds { "True" } else { "False" })
     }
 
     pub fn is_blank(&self) -> bool {
@@ -106,7 +108,13 @@ impl Status {
 
 impl Certificate {
     pub fn slim(self) -> Self {
-        Self { metadata: ObjectMeta { managed_fields: None, ..self.metadata }, ..self }
+        Self {
+            metadata: ObjectMeta {
+                managed_fields: None,
+                ..self.metadata
+            },
+            ..self
+        }
     }
 }
 
@@ -117,8 +125,12 @@ impl CertificateRequest {
 
     /// Greater for a later request.
     pub fn age_order(&self) -> (Option<u64>, Option<Timestamp>) {
-        let revision = annotation(&self.metadata, REVISION).and_then(|revision| revision.parse().ok());
-        (revision, self.metadata.creation_timestamp.as_ref().map(|time| time.0))
+        let revision =
+            annotation(&self.metadata, REVISION).and_then(|revision| revision.parse().ok());
+        (
+            revision,
+            self.metadata.creation_timestamp.as_ref().map(|time| time.0),
+        )
     }
 }
 
@@ -145,21 +157,38 @@ impl Holder {
     pub fn of(object: &ObjectMeta) -> Option<Self> {
         let name = |key| annotation(object, key)?.parse().ok();
         let retention = duration::parse(annotation(object, RETENTION)?).ok()?;
-        Some(Self { pod: name(POD)?, volume: name(VOLUME)?, class: name(CLASS)?, retention })
+        Some(Self {
+            pod: name(POD)?,
+            volume: name(VOLUME)?,
+            class: name(CLASS)?,
+            retention,
+        })
     }
 
     pub fn annotations(&self) -> BTreeMap<&'static str, String> {
-        let names = [(POD, &self.pod), (VOLUME, &self.volume), (CLASS, &self.class)];
+        let names = [
+            (POD, &self.pod),
+            (VOLUME, &self.volume),
+            (CLASS, &self.class),
+        ];
         let names = names.into_iter().map(|(key, name)| (key, name.to_string()));
-        names.chain([(RETENTION, Spelled(self.retention).to_string())]).collect()
+        names
+            .chain([(RETENTION, Spelled(self.retention).to_string())])
+            .collect()
     }
 
     /// Whether an existing Certificate of our name is this volume's, from Keyrail or from secret-operator.
     pub fn may_take(&self, certificate: &ObjectMeta) -> bool {
-        let mut managers = certificate.managed_fields.iter().flatten().filter_map(|entry| entry.manager.as_deref());
+        let mut managers = certificate
+            .managed_fields
+            .iter()
+            .flatten()
+            .filter_map(|entry| entry.manager.as_deref());
         match Self::of(certificate) {
             Some(other) => (&other.pod, &other.volume) == (&self.pod, &self.volume),
-            None => managers.any(|it| it.starts_with(keyrail_volume::DRIVER) && it.ends_with("backend.cert-manager")),
+            None => managers.any(|it| {
+                it.starts_with(keyrail_volume::DRIVER) && it.ends_with("backend.cert-manager")
+            }),
         }
     }
 }

@@ -33,32 +33,57 @@ pub fn judge<'a>(
     now: Timestamp,
 ) -> Result<Signed<'a>, NotYet> {
     let (key, issuer) = (&request.key, request.issuer());
-    let waiting =
-        |detail: &str| Notice::new(WAITING, format_args!("waiting for {issuer} to sign Certificate {key}{detail}"));
+    let waiting = |detail: &str| {
+        Notice::new(
+            WAITING,
+            format_args!("waiting for {issuer} to sign Certificate {key}{detail}"),
+        )
+    };
     let unseen = || waiting(": if this lasts, check that cert-manager's controller runs");
-    let certificate = certificate.filter(|it| annotation(&it.metadata, REQUEST) == Some(&request.digest()));
+    let certificate =
+        certificate.filter(|it| annotation(&it.metadata, REQUEST) == Some(&request.digest()));
     let Certificate { metadata, status } = certificate.ok_or_else(|| NotYet::Unasked(unseen()))?;
     let is_current = |condition: &&Condition| condition.observed_generation == metadata.generation;
 
     if status.condition("Ready", true).filter(is_current).is_some() {
-        let secret = secret.ok_or_else(|| NotYet::Signing(waiting(": its Secret is not there yet")))?;
-        let unfit = |fault: &str| Notice::new(WAITING, format_args!("the certificate in Secret {key} {fault}"));
-        let leaf = leaf(secret).map_err(|fault| NotYet::Failing(unfit(&format!("is unusable: {fault}"))))?;
+        let secret =
+            secret.ok_or_else(|| NotYet::Signing(waiting(": its Secret is not there yet")))?;
+        let unfit = |fault: &str| {
+            Notice::new(
+                WAITING,
+                format_args!("the certificate in Secret {key} {fault}"),
+            )
+        };
+        let leaf = leaf(secret)
+            .map_err(|fault| NotYet::Failing(unfit(&format!("is unusable: {fault}"))))?;
         // The two watches do not move in step.
-        if status.not_after().is_some_and(|expiry| expiry != leaf.not_after()) {
-            return Err(NotYet::Signing(unfit("is not yet the one that its Certificate describes")));
+        if status
+            .not_after()
+            .is_some_and(|expiry| expiry != leaf.not_after())
+        {
+            return Err(NotYet::Signing(unfit(
+                "is not yet the one that its Certificate describes",
+            )));
         }
         // Writing the Certificate again undoes any edit that caused this.
         if let Some(fault) = shortfall(request, &leaf) {
-            return Err(NotYet::Unasked(unfit(&format!("{fault}: check what {issuer} allows"))));
+            return Err(NotYet::Unasked(unfit(&format!(
+                "{fault}: check what {issuer} allows"
+            ))));
         }
         if leaf.not_after() <= now {
-            return Err(NotYet::Failing(unfit("has expired: check that cert-manager's controller runs")));
+            return Err(NotYet::Failing(unfit(
+                "has expired: check that cert-manager's controller runs",
+            )));
         }
-        return Ok(Signed { secret, term: Term::new(leaf.not_before(), status.renewal_time(), leaf.not_after()) });
+        return Ok(Signed {
+            secret,
+            term: Term::new(leaf.not_before(), status.renewal_time(), leaf.not_after()),
+        });
     }
 
-    let of_signing = |kind, holds| signing.and_then(|signing| signing.status.condition(kind, holds));
+    let of_signing =
+        |kind, holds| signing.and_then(|signing| signing.status.condition(kind, holds));
     let failure = (status.condition("Issuing", false).filter(is_current))
         .or(of_signing("Denied", true))
         .or(of_signing("InvalidRequest", true))
@@ -77,8 +102,15 @@ pub fn judge<'a>(
 
 fn leaf(secret: &Contents) -> Result<pki::Certificate, pki::Error> {
     let entry = |key| secret.data.get(key).map_or(&[][..], Vec::as_slice);
-    let (leaf, key) = (pki::Certificate::from_pem(entry("tls.crt"))?, PrivateKey::from_pem(entry("tls.key"))?);
-    if *leaf.public_key() == key.public_key() { Ok(leaf) } else { Err(pki::Error::KeyMismatch) }
+    let (leaf, key) = (
+        pki::Certificate::from_pem(entry("tls.crt"))?,
+        PrivateKey::from_pem(entry("tls.key"))?,
+    );
+    if *leaf.public_key() == key.public_key() {
+        Ok(leaf)
+    } else {
+        Err(pki::Error::KeyMismatch)
+    }
 }
 
 fn shortfall(request: &Request<'_>, leaf: &pki::Certificate) -> Option<String> {
@@ -86,8 +118,16 @@ fn shortfall(request: &Request<'_>, leaf: &pki::Certificate) -> Option<String> {
         return Some("has another type of key than the class asks for".to_owned());
     }
     let names = leaf.names();
-    let has = |wanted: &Address| names.iter().any(|name| name.to_string().eq_ignore_ascii_case(&wanted.to_string()));
-    request.names.iter().find(|wanted| !has(wanted)).map(|missing| format!("lacks the name {missing}"))
+    let has = |wanted: &Address| {
+        names
+            .iter()
+            .any(|name| name.to_string().eq_ignore_ascii_case(&wanted.to_string()))
+    };
+    request
+        .names
+        .iter()
+        .find(|wanted| !has(wanted))
+        .map(|missing| format!("lacks the name {missing}"))
 }
 
 #[cfg(test)]
@@ -112,25 +152,51 @@ mod tests {
             public_key: &key.public_key(),
             common_name: "leaf",
             domain_components: &[],
-            addresses: &[Address::Dns(name.to_owned()), Address::Ip([192, 0, 2, 1].into())],
+            addresses: &[
+                Address::Dns(name.to_owned()),
+                Address::Ip([192, 0, 2, 1].into()),
+            ],
             usage: Usage::Both,
             now: at(0),
             not_after: at(expiry),
         });
-        let data = [("tls.crt", leaf.unwrap().to_pem()), ("tls.key", key.to_pem().expose_secret().to_owned())];
-        Contents { data: data.map(|(key, text)| (key.to_owned(), text.into())).into(), ..Contents::default() }
+        let data = [
+            ("tls.crt", leaf.unwrap().to_pem()),
+            ("tls.key", key.to_pem().expose_secret().to_owned()),
+        ];
+        Contents {
+            data: data.map(|(key, text)| (key.to_owned(), text.into())).into(),
+            ..Contents::default()
+        }
     }
 
-    fn verdict(condition: &Value, of_signing: &Value, secret: Option<&Contents>, now: i64) -> String {
+    fn verdict(
+        condition: &Value,
+        of_signing: &Value,
+        secret: Option<&Contents>,
+        now: i64,
+    ) -> String {
         let issuer = json!({"kind": "Issuer", "name": "ca"});
-        let class = class(json!({"issuer": issuer, "keyGeneration": {"ecdsa": {"curve": "P-256"}}})).unwrap();
-        let names = [Address::Dns("web".to_owned()), Address::Ip([192, 0, 2, 1].into())];
+        let class =
+            class(json!({"issuer": issuer, "keyGeneration": {"ecdsa": {"curve": "P-256"}}}))
+                .unwrap();
+        let names = [
+            Address::Dns("web".to_owned()),
+            Address::Ip([192, 0, 2, 1].into()),
+        ];
         let request = request(&class, "pod", &names);
         let mut certificate = request.manifest();
         certificate["metadata"]["generation"] = 2.into();
         certificate["status"] = json!({"conditions": [condition], "notAfter": at(3600)});
-        let signing = from_value(json!({"metadata": {}, "status": {"conditions": [of_signing]}})).unwrap();
-        match judge(&request, Some(&from_value(certificate).unwrap()), Some(&signing), secret, at(now)) {
+        let signing =
+            from_value(json!({"metadata": {}, "status": {"conditions": [of_signing]}})).unwrap();
+        match judge(
+            &request,
+            Some(&from_value(certificate).unwrap()),
+            Some(&signing),
+            secret,
+            at(now),
+        ) {
             Ok(_) => "signed".to_owned(),
             Err(NotYet::Unasked(cause)) => format!("unasked: {cause}"),
             Err(NotYet::Signing(cause)) => format!("signing: {cause}"),
@@ -142,20 +208,49 @@ mod tests {
     fn only_a_secret_that_answers_this_very_request_is_used() {
         let good = || secret("WEB", KeyType::P256, 3600);
         let mut torn = good();
-        torn.data.insert("tls.key".to_owned(), good().data["tls.key"].clone());
+        torn.data
+            .insert("tls.key".to_owned(), good().data["tls.key"].clone());
         for (generation, secret, now, start, words) in [
             (2, Some(good()), 0, "signed", ""),
-            (1, Some(good()), 0, "signing", "Issuer ca to sign Certificate ns/pod-tls"),
+            (
+                1,
+                Some(good()),
+                0,
+                "signing",
+                "Issuer ca to sign Certificate ns/pod-tls",
+            ),
             (2, None, 0, "signing", "not there yet"),
-            (2, Some(secret("web", KeyType::P256, 1800)), 0, "signing", "not yet the one"),
-            (2, Some(secret("old", KeyType::P256, 3600)), 0, "unasked", "lacks the name web"),
-            (2, Some(secret("web", KeyType::P384, 3600)), 0, "unasked", "another type of key"),
+            (
+                2,
+                Some(secret("web", KeyType::P256, 1800)),
+                0,
+                "signing",
+                "not yet the one",
+            ),
+            (
+                2,
+                Some(secret("old", KeyType::P256, 3600)),
+                0,
+                "unasked",
+                "lacks the name web",
+            ),
+            (
+                2,
+                Some(secret("web", KeyType::P384, 3600)),
+                0,
+                "unasked",
+                "another type of key",
+            ),
             (2, Some(torn), 0, "failing", "does not belong"),
             (2, Some(good()), 3600, "failing", "has expired"),
         ] {
-            let ready = json!({"type": "Ready", "status": "True", "observedGeneration": generation});
+            let ready =
+                json!({"type": "Ready", "status": "True", "observedGeneration": generation});
             let verdict = verdict(&ready, &json!({}), secret.as_ref(), now);
-            assert!(verdict.starts_with(start) && verdict.contains(words), "{verdict}");
+            assert!(
+                verdict.starts_with(start) && verdict.contains(words),
+                "{verdict}"
+            );
         }
     }
 
@@ -169,7 +264,10 @@ mod tests {
             (json!({}), says("Ready", "False", "Pending"), "signing"),
         ] {
             let verdict = verdict(&of_certificate, &of_signing, None, 0);
-            assert!(verdict.starts_with(start) && verdict.ends_with(": why"), "{verdict}");
+            assert!(
+                verdict.starts_with(start) && verdict.ends_with(": why"),
+                "{verdict}"
+            );
         }
     }
 }

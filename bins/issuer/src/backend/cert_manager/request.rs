@@ -37,12 +37,21 @@ pub struct CertManager {
 
 impl CertManager {
     pub fn parse(spec: &api::CertManager) -> Result<Self, BadClass> {
-        let lifetime = class::duration("defaultCertificateLifetime", &spec.default_certificate_lifetime)?;
+        let lifetime = class::duration(
+            "defaultCertificateLifetime",
+            &spec.default_certificate_lifetime,
+        )?;
         if !LIFETIMES.contains(&lifetime) {
-            return Err(BadClass::field("defaultCertificateLifetime", Spelled(lifetime), LIFETIME_FIX));
+            return Err(BadClass::field(
+                "defaultCertificateLifetime",
+                Spelled(lifetime),
+                LIFETIME_FIX,
+            ));
         }
         let retention = spec.unused_certificate_retention.as_ref();
-        let retention = retention.map(|text| class::duration("unusedCertificateRetention", text)).transpose()?;
+        let retention = retention
+            .map(|text| class::duration("unusedCertificateRetention", text))
+            .transpose()?;
         Ok(Self {
             issuer: issuer(&spec.issuer)?,
             lifetime,
@@ -52,16 +61,29 @@ impl CertManager {
     }
 }
 
-fn issuer(CertManagerIssuer { kind, name, group }: &CertManagerIssuer) -> Result<CertManagerIssuer, BadClass> {
+fn issuer(
+    CertManagerIssuer { kind, name, group }: &CertManagerIssuer,
+) -> Result<CertManagerIssuer, BadClass> {
     let group = group.as_deref().filter(|group| !group.trim().is_empty());
-    let group = group.map(|group| class::name("issuer.group", group).map(|it| it.to_string())).transpose()?;
+    let group = group
+        .map(|group| class::name("issuer.group", group).map(|it| it.to_string()))
+        .transpose()?;
     let known = match group.as_deref() {
-        None | Some(OWN_GROUP) => OWN_KINDS.into_iter().find(|own| own.eq_ignore_ascii_case(kind.trim())),
+        None | Some(OWN_GROUP) => OWN_KINDS
+            .into_iter()
+            .find(|own| own.eq_ignore_ascii_case(kind.trim())),
         Some(_) => Some(kind.trim()).filter(|kind| !kind.is_empty()),
     };
-    let fix = "write Issuer or ClusterIssuer, or an outside issuer's kind together with issuer.group";
-    let kind = known.ok_or_else(|| BadClass::field("issuer.kind", kind, fix))?.to_owned();
-    Ok(CertManagerIssuer { kind, name: class::name("issuer.name", name)?.to_string(), group })
+    let fix =
+        "write Issuer or ClusterIssuer, or an outside issuer's kind together with issuer.group";
+    let kind = known
+        .ok_or_else(|| BadClass::field("issuer.kind", kind, fix))?
+        .to_owned();
+    Ok(CertManagerIssuer {
+        kind,
+        name: class::name("issuer.name", name)?.to_string(),
+        group,
+    })
 }
 
 pub struct Request<'a> {
@@ -83,16 +105,29 @@ impl<'a> Request<'a> {
         names: &'a [Address],
     ) -> Result<Self, BadOption> {
         if options.output.format == Some(Format::Kerberos) {
-            return Err(BadOption::value(keys::FORMAT, "kerberos", "a certManager class gives tls-pem or tls-pkcs12"));
+            return Err(BadOption::value(
+                keys::FORMAT,
+                "kerberos",
+                "a certManager class gives tls-pem or tls-pkcs12",
+            ));
         }
         let lifetime = options.cert_manager_lifetime.unwrap_or(class.lifetime);
         if !LIFETIMES.contains(&lifetime) {
-            return Err(BadOption::value(keys::CERT_MANAGER_LIFETIME, Spelled(lifetime), LIFETIME_FIX));
+            return Err(BadOption::value(
+                keys::CERT_MANAGER_LIFETIME,
+                Spelled(lifetime),
+                LIFETIME_FIX,
+            ));
         }
         let (class_name, retention) = (options.class.clone(), class.retention);
         Ok(Self {
             key: Key::new(&pod.namespace, object_name(&pod.name, volume)),
-            holder: Holder { pod: pod.name.clone(), volume: volume.clone(), class: class_name, retention },
+            holder: Holder {
+                pod: pod.name.clone(),
+                volume: volume.clone(),
+                class: class_name,
+                retention,
+            },
             names,
             key_type: class.key_type,
             issuer: &class.issuer,
@@ -111,7 +146,8 @@ impl<'a> Request<'a> {
 
     pub fn manifest(&self) -> Value {
         let mut metadata = self.marks();
-        (metadata["name"], metadata["annotations"][REQUEST]) = (self.key.name.as_str().into(), self.digest().into());
+        (metadata["name"], metadata["annotations"][REQUEST]) =
+            (self.key.name.as_str().into(), self.digest().into());
         json!({"apiVersion": "cert-manager.io/v1", "kind": "Certificate", "metadata": metadata, "spec": self.spec()})
     }
 
@@ -141,7 +177,13 @@ impl<'a> Request<'a> {
                 Address::Ip(_) => "ipAddresses",
                 Address::Uri(_) => "uris",
             }];
-            *list = list.as_array().into_iter().flatten().cloned().chain([name.to_string().into()]).collect();
+            *list = list
+                .as_array()
+                .into_iter()
+                .flatten()
+                .cloned()
+                .chain([name.to_string().into()])
+                .collect();
         }
         // cert-manager refuses a Certificate that names nothing.
         if self.names.is_empty() {
@@ -169,16 +211,22 @@ pub(super) mod tests {
     }
 
     pub fn request<'a>(class: &'a CertManager, pod: &str, names: &'a [Address]) -> Request<'a> {
-        let pod = serde_json::from_value(json!({"namespace": "ns", "name": pod, "uid": "u"})).unwrap();
+        let pod =
+            serde_json::from_value(json!({"namespace": "ns", "name": pod, "uid": "u"})).unwrap();
         let options = Options::parse(&[(keys::CLASS, "c")].into_iter().collect()).unwrap();
         Request::new(class, &pod, &"tls".parse().unwrap(), &options, names).unwrap()
     }
 
     #[test]
     fn a_certificate_has_the_fields_of_cert_managers_schema() {
-        let issuer = json!({"kind": "AWSPCAIssuer", "name": "pca", "group": "awspca.cert-manager.io"});
+        let issuer =
+            json!({"kind": "AWSPCAIssuer", "name": "pca", "group": "awspca.cert-manager.io"});
         let class = class(json!({"issuer": issuer})).unwrap();
-        let names = [Address::Dns("a".into()), Address::Ip([192, 0, 2, 1].into()), Address::Dns("b".into())];
+        let names = [
+            Address::Dns("a".into()),
+            Address::Ip([192, 0, 2, 1].into()),
+            Address::Dns("b".into()),
+        ];
         let annotations = json!({
             "keyrail.dev/pod": "web-0", "keyrail.dev/volume": "tls", "keyrail.dev/class": "c",
             "keyrail.dev/unused-retention": "1h",
@@ -192,26 +240,48 @@ pub(super) mod tests {
             "dnsNames": ["a", "b"],
             "ipAddresses": ["192.0.2.1"],
         });
-        assert_eq!(request(&class, "web-0", &names).manifest()["spec"], expected);
+        assert_eq!(
+            request(&class, "web-0", &names).manifest()["spec"],
+            expected
+        );
         assert!(request(&class, "web-0", &[]).manifest()["spec"]["commonName"].is_string());
     }
 
     #[test]
     fn long_pod_names_give_valid_names_that_differ() {
         let class = class(json!({"issuer": {"kind": "issuer", "name": "ca"}})).unwrap();
-        let [one, other] = ["1", "2"].map(|end| request(&class, &("a.".repeat(126) + end), &[]).key.name);
+        let [one, other] =
+            ["1", "2"].map(|end| request(&class, &("a.".repeat(126) + end), &[]).key.name);
         assert!(one != other && one.parse::<ObjectName>().is_ok() && !one.contains(".-"));
     }
 
     #[test]
     fn a_fault_names_its_field() {
         for (spec, field) in [
-            (json!({"issuer": {"kind": "AWSPCAIssuer", "name": "a"}}), "issuer.kind"),
-            (json!({"issuer": {"kind": "Issuer", "name": "a b"}}), "issuer.name"),
-            (json!({"issuer": {"kind": "X", "name": "a", "group": "example.com/v1"}}), "issuer.group"),
-            (json!({"issuer": {"kind": "Issuer", "name": "a"}, "defaultCertificateLifetime": "59m"}), "defaultCert"),
+            (
+                json!({"issuer": {"kind": "AWSPCAIssuer", "name": "a"}}),
+                "issuer.kind",
+            ),
+            (
+                json!({"issuer": {"kind": "Issuer", "name": "a b"}}),
+                "issuer.name",
+            ),
+            (
+                json!({"issuer": {"kind": "X", "name": "a", "group": "example.com/v1"}}),
+                "issuer.group",
+            ),
+            (
+                json!({"issuer": {"kind": "Issuer", "name": "a"}, "defaultCertificateLifetime": "59m"}),
+                "defaultCert",
+            ),
         ] {
-            assert!(class(spec.clone()).unwrap_err().to_string().starts_with(field), "{spec}");
+            assert!(
+                class(spec.clone())
+                    .unwrap_err()
+                    .to_string()
+                    .starts_with(field),
+                "{spec}"
+            );
         }
     }
 }

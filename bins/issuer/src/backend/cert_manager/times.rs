@@ -14,12 +14,18 @@ pub struct Term {
 }
 
 fn between(from: Timestamp, to: Timestamp, sixths: i32) -> Timestamp {
-    from.checked_add(to.duration_since(from) / 6 * sixths).unwrap_or(to)
+    from.checked_add(to.duration_since(from) / 6 * sixths)
+        .unwrap_or(to)
 }
 
 impl Term {
     pub fn new(starts: Timestamp, replaced: Option<Timestamp>, expires: Timestamp) -> Self {
-        Self { replaced: replaced.filter(|time| *time < expires).unwrap_or(between(starts, expires, 4)), expires }
+        Self {
+            replaced: replaced
+                .filter(|time| *time < expires)
+                .unwrap_or(between(starts, expires, 4)),
+            expires,
+        }
     }
 
     pub fn is_overdue(&self, now: Timestamp) -> bool {
@@ -34,7 +40,11 @@ impl Term {
             Renewal::InPlace => (None, after(3)),
             Renewal::Restart => (Some(after(3)), after(5)),
         };
-        Times { restart_at, renew_at: Some(renew_at.max(now + SOONEST_RETRY)), expires_at: Some(self.expires) }
+        Times {
+            restart_at,
+            renew_at: Some(renew_at.max(now + SOONEST_RETRY)),
+            expires_at: Some(self.expires),
+        }
     }
 }
 
@@ -51,7 +61,10 @@ mod tests {
     #[test]
     fn a_day_is_renewed_after_16_hours_and_its_pod_restarted_after_20() {
         let term = Term::new(hour(0), None, hour(24));
-        assert_eq!(term.times(Renewal::Restart, hour(1)).restart_at, Some(hour(20)));
+        assert_eq!(
+            term.times(Renewal::Restart, hour(1)).restart_at,
+            Some(hour(20))
+        );
         assert_eq!(term.times(Renewal::InPlace, hour(1)).restart_at, None);
         assert!(!term.is_overdue(hour(19)) && term.is_overdue(hour(20)));
     }

@@ -24,10 +24,18 @@ impl Labelled {
     pub fn new(mut secret: Secret) -> Self {
         // `kubectl apply` puts a second copy of the data there.
         secret.metadata.annotations = None;
-        let size: usize = secret.data.iter().flatten().map(|(key, value)| key.len() + value.0.len()).sum();
+        let size: usize = secret
+            .data
+            .iter()
+            .flatten()
+            .map(|(key, value)| key.len() + value.0.len())
+            .sum();
         let is_whole = size <= LARGEST_KEPT;
         secret.data.take_if(|_| !is_whole);
-        Self { kept: Arc::new(secret.into()), is_whole }
+        Self {
+            kept: Arc::new(secret.into()),
+            is_whole,
+        }
     }
 
     pub fn metadata(&self) -> &ObjectMeta {
@@ -43,12 +51,25 @@ impl Labelled {
         if self.is_whole {
             return Ok(self.kept.clone());
         }
-        let read = call(Api::<Secret>::namespaced(client.clone(), &key.namespace).get_opt(&key.name)).await;
-        let read = read
-            .map_err(|error| Notice::new(UNAVAILABLE, format_args!("the issuer cannot read Secret {key}: {error}")))?;
-        let changed =
-            || Notice::new("WaitingForSecret", format_args!("Secret {key} has just changed, and is read again"));
-        read.map(Contents::from).filter(|read| read.version() == self.version()).map(Arc::new).ok_or_else(changed)
+        let read =
+            call(Api::<Secret>::namespaced(client.clone(), &key.namespace).get_opt(&key.name))
+                .await;
+        let read = read.map_err(|error| {
+            Notice::new(
+                UNAVAILABLE,
+                format_args!("the issuer cannot read Secret {key}: {error}"),
+            )
+        })?;
+        let changed = || {
+            Notice::new(
+                "WaitingForSecret",
+                format_args!("Secret {key} has just changed, and is read again"),
+            )
+        };
+        read.map(Contents::from)
+            .filter(|read| read.version() == self.version())
+            .map(Arc::new)
+            .ok_or_else(changed)
     }
 }
 
@@ -62,7 +83,16 @@ mod tests {
     fn only_a_small_secrets_data_is_kept() {
         for (size, keys_kept) in [(LARGEST_KEPT - 1, 1), (LARGEST_KEPT, 0)] {
             let data = Some([("k".to_owned(), ByteString(vec![0; size]))].into());
-            assert_eq!(Labelled::new(Secret { data, ..Secret::default() }).kept.data.len(), keys_kept);
+            assert_eq!(
+                Labelled::new(Secret {
+                    data,
+                    ..Secret::default()
+                })
+                .kept
+                .data
+                .len(),
+                keys_kept
+            );
         }
     }
 }

@@ -13,26 +13,55 @@ use kube::{Api, Client, ResourceExt};
 const NAME: &str = "listeners.stackable.tech/listener-name";
 const CLASS: &str = "listeners.stackable.tech/listener-class";
 
-pub async fn describe(client: &Client, pod: &PodFacts, options: &Options) -> Result<Vec<Listener>, Notice> {
-    let claims = options.listener_volumes().filter_map(|volume| pod.claims.get(volume));
-    futures::future::try_join_all(claims.map(|claim| behind(client, pod.id.namespace.as_str(), claim))).await
+pub async fn describe(
+    client: &Client,
+    pod: &PodFacts,
+    options: &Options,
+) -> Result<Vec<Listener>, Notice> {
+    let claims = options
+        .listener_volumes()
+        .filter_map(|volume| pod.claims.get(volume));
+    futures::future::try_join_all(
+        claims.map(|claim| behind(client, pod.id.namespace.as_str(), claim)),
+    )
+    .await
 }
 
 async fn behind(client: &Client, namespace: &str, claim: &str) -> Result<Listener, Notice> {
     let waiting = |cause: String| {
-        Notice::new("WaitingForListener", format_args!("waiting for the listener of claim {claim}: {cause}"))
+        Notice::new(
+            "WaitingForListener",
+            format_args!("waiting for the listener of claim {claim}: {cause}"),
+        )
     };
     let unread = |error: CallError| waiting(error.to_string());
-    let checked = |name: &str| name.parse::<ObjectName>().map_err(|fix| waiting(format!("{name:?} is no name: {fix}")));
+    let checked = |name: &str| {
+        name.parse::<ObjectName>()
+            .map_err(|fix| waiting(format!("{name:?} is no name: {fix}")))
+    };
     let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
-    let found = call(claims.get_metadata(checked(claim)?.as_str())).await.map_err(unread)?;
-    let (name, mut class) = (found.annotations().get(NAME), found.annotations().get(CLASS).cloned());
+    let found = call(claims.get_metadata(checked(claim)?.as_str()))
+        .await
+        .map_err(unread)?;
+    let (name, mut class) = (
+        found.annotations().get(NAME),
+        found.annotations().get(CLASS).cloned(),
+    );
     if let (Some(name), None) = (name, &class) {
         let listeners = Api::<api::Listener>::namespaced(client.clone(), namespace);
-        class = call(listeners.get(checked(name)?.as_str())).await.map_err(unread)?.spec.class_name;
+        class = call(listeners.get(checked(name)?.as_str()))
+            .await
+            .map_err(unread)?
+            .spec
+            .class_name;
     }
-    let class = checked(&class.ok_or_else(|| waiting(format!("it has no ListenerClass: annotate it with {CLASS}")))?)?;
-    let class = call(Api::<ListenerClass>::all(client.clone()).get(class.as_str())).await.map_err(unread)?;
+    let class =
+        checked(&class.ok_or_else(|| {
+            waiting(format!("it has no ListenerClass: annotate it with {CLASS}"))
+        })?)?;
+    let class = call(Api::<ListenerClass>::all(client.clone()).get(class.as_str()))
+        .await
+        .map_err(unread)?;
     Ok(Listener {
         name: name.map_or(claim, String::as_str).to_owned(),
         is_node_port: class.spec.service_type == ServiceType::NodePort,

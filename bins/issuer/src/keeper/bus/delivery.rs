@@ -64,23 +64,56 @@ struct Consumer {
 }
 
 impl Consumer {
-    fn new(object: &impl ResourceExt, owner: &str, annotations: Option<&BTreeMap<String, String>>) -> Option<Self> {
-        let revision = annotations.and_then(|annotations| annotations.get(REVISION)).cloned().unwrap_or_default();
+    fn new(
+        object: &impl ResourceExt,
+        owner: &str,
+        annotations: Option<&BTreeMap<String, String>>,
+    ) -> Option<Self> {
+        let revision = annotations
+            .and_then(|annotations| annotations.get(REVISION))
+            .cloned()
+            .unwrap_or_default();
         let has_annotations = !object.annotations().is_empty();
-        let told = Stamp { name: object.name_any(), uid: object.uid()?, has_annotations, revision };
-        object.meta().deletion_timestamp.is_none().then(|| Self { owner: owner.to_owned(), told })
+        let told = Stamp {
+            name: object.name_any(),
+            uid: object.uid()?,
+            has_annotations,
+            revision,
+        };
+        object.meta().deletion_timestamp.is_none().then(|| Self {
+            owner: owner.to_owned(),
+            told,
+        })
     }
 }
 
 async fn prompt_clients(client: &Client, namespace: &str, revisions: watch::Receiver<Revisions>) {
     let metadata = Api::<PartialObjectMeta<Pod>>::namespaced(client.clone(), namespace);
     let pods = Api::namespaced(client.clone(), namespace);
-    let consumers = Mirror::start("bus clients", metadata, watcher::Config::default().labels(IDENTITY_LABEL), |pod| {
-        Consumer::new(&pod, pod.labels().get(IDENTITY_LABEL)?, Some(pod.annotations()))
-    });
+    let consumers = Mirror::start(
+        "bus clients",
+        metadata,
+        watcher::Config::default().labels(IDENTITY_LABEL),
+        |pod| {
+            Consumer::new(
+                &pod,
+                pod.labels().get(IDENTITY_LABEL)?,
+                Some(pod.annotations()),
+            )
+        },
+    );
     keep_told(&consumers, revisions, async |stamp| {
-        let pod = Seen { name: &stamp.name, uid: &stamp.uid, has_annotations: stamp.has_annotations };
-        annotate(&pods, pod, &[(REVISION.to_owned(), stamp.revision.clone())].into()).await
+        let pod = Seen {
+            name: &stamp.name,
+            uid: &stamp.uid,
+            has_annotations: stamp.has_annotations,
+        };
+        annotate(
+            &pods,
+            pod,
+            &[(REVISION.to_owned(), stamp.revision.clone())].into(),
+        )
+        .await
     })
     .await;
 }
@@ -88,7 +121,17 @@ async fn prompt_clients(client: &Client, namespace: &str, revisions: watch::Rece
 async fn roll_nats(sets: Api<StatefulSet>, revisions: watch::Receiver<Revisions>) {
     let by_name = watcher::Config::default().fields(&format!("metadata.name={NATS}"));
     let consumers = Mirror::start("NATS StatefulSet", sets.clone(), by_name, |set| {
-        Consumer::new(&set, NATS, set.spec.as_ref()?.template.metadata.as_ref()?.annotations.as_ref())
+        Consumer::new(
+            &set,
+            NATS,
+            set.spec
+                .as_ref()?
+                .template
+                .metadata
+                .as_ref()?
+                .annotations
+                .as_ref(),
+        )
     });
     keep_told(&consumers, revisions, async |stamp| {
         let patch =
@@ -106,10 +149,19 @@ async fn keep_told(
     let due = || {
         let revisions = revisions.borrow();
         let stale = |consumer: &Consumer| {
-            let revision = revisions.get(&*consumer.owner).filter(|revision| **revision != consumer.told.revision)?;
-            Some(Stamp { revision: revision.clone(), ..consumer.told.clone() })
+            let revision = revisions
+                .get(&*consumer.owner)
+                .filter(|revision| **revision != consumer.told.revision)?;
+            Some(Stamp {
+                revision: revision.clone(),
+                ..consumer.told.clone()
+            })
         };
-        consumers.values().iter().filter_map(|consumer| stale(consumer)).collect()
+        consumers
+            .values()
+            .iter()
+            .filter_map(|consumer| stale(consumer))
+            .collect()
     };
     let (mut objects, mut secrets) = (consumers.changes(), revisions.clone());
     let changed = async || {

@@ -21,7 +21,9 @@ pub type Files = BTreeMap<&'static str, String>;
 /// A short digest that changes whenever `files` do.
 pub fn revision(files: &Files) -> String {
     let mut digest = Context::new(&SHA256);
-    files.values().for_each(|text| digest.update(text.as_bytes()));
+    files
+        .values()
+        .for_each(|text| digest.update(text.as_bytes()));
     hex::encode(&digest.finish().as_ref()[..8])
 }
 
@@ -55,31 +57,52 @@ struct KeytabMaker {
 
 impl KeytabMaker {
     fn mint() -> Self {
-        let ((sealing_public, sealing_private), (_, random)) = (seal::generate_key(), seal::generate_key());
-        Self { sealing_public, sealing_private, pass: format!("{}\n", crate::order::digest([random])) }
+        let ((sealing_public, sealing_private), (_, random)) =
+            (seal::generate_key(), seal::generate_key());
+        Self {
+            sealing_public,
+            sealing_private,
+            pass: format!("{}\n", crate::order::digest([random])),
+        }
     }
 }
 
 impl Keyring {
-    pub fn refresh(&mut self, namespace: &str, lifetime: Duration, now: Timestamp) -> Result<(), Error> {
-        self.0.roll(lifetime, now, |window| Material::mint(namespace, window))?;
+    pub fn refresh(
+        &mut self,
+        namespace: &str,
+        lifetime: Duration,
+        now: Timestamp,
+    ) -> Result<(), Error> {
+        self.0
+            .roll(lifetime, now, |window| Material::mint(namespace, window))?;
         // A new release may bring a new binary, which cannot wait for the next generation.
-        self.0.trusted_mut().try_for_each(|generation| generation.material.add_missing_clients(&generation.window))
+        self.0
+            .trusted_mut()
+            .try_for_each(|generation| generation.material.add_missing_clients(&generation.window))
     }
 
     pub fn client_files(&self, identity: Identity, now: Timestamp) -> Files {
         let mut files = Files::from([
-            (credentials::TRUST, self.of_all(|material| &material.client_ca)),
-            (credentials::IDENTITY, self.in_use(now, |material| material.clients.get(identity.name()))),
+            (
+                credentials::TRUST,
+                self.of_all(|material| &material.client_ca),
+            ),
+            (
+                credentials::IDENTITY,
+                self.in_use(now, |material| material.clients.get(identity.name())),
+            ),
         ]);
         files.extend(match identity {
-            Identity::CsiNode => {
-                Some((credentials::ISSUER_KEY, self.in_use(now, |material| Some(&material.sealing_public))))
-            }
+            Identity::CsiNode => Some((
+                credentials::ISSUER_KEY,
+                self.in_use(now, |material| Some(&material.sealing_public)),
+            )),
             // Both are trusted with every Secret, so a key of its own would protect neither from the other.
-            Identity::Issuer | Identity::StoreSync => {
-                Some((credentials::SEALING_KEYS, self.of_all(|material| &material.sealing_private)))
-            }
+            Identity::Issuer | Identity::StoreSync => Some((
+                credentials::SEALING_KEYS,
+                self.of_all(|material| &material.sealing_private),
+            )),
             _ => None,
         });
         files.extend(self.keytab_files(identity, now));
@@ -88,13 +111,21 @@ impl Keyring {
 
     fn keytab_files(&self, identity: Identity, now: Timestamp) -> Files {
         type Part = fn(&KeytabMaker) -> &String;
-        let in_use = |part: Part| self.in_use(now, |material| material.keytab_maker.as_ref().map(part));
+        let in_use =
+            |part: Part| self.in_use(now, |material| material.keytab_maker.as_ref().map(part));
         let of_all = |part: Part| {
-            self.0.trusted().filter_map(|it| it.material.keytab_maker.as_ref()).map(|it| part(it).as_str()).collect()
+            self.0
+                .trusted()
+                .filter_map(|it| it.material.keytab_maker.as_ref())
+                .map(|it| part(it).as_str())
+                .collect()
         };
         match identity {
             Identity::Issuer => Files::from([
-                (credentials::KEYTAB_MAKER_KEY, in_use(|it| &it.sealing_public)),
+                (
+                    credentials::KEYTAB_MAKER_KEY,
+                    in_use(|it| &it.sealing_public),
+                ),
                 (credentials::PASS, in_use(|it| &it.pass)),
             ]),
             Identity::KeytabMaker => Files::from([
@@ -108,27 +139,51 @@ impl Keyring {
     pub fn server_files(&self, now: Timestamp) -> Files {
         Files::from([
             (nats_config::FILE, nats_config::render()),
-            (nats_config::CLIENT_TRUST, self.of_all(|material| &material.client_ca)),
-            (nats_config::ROUTE_TRUST, self.of_all(|material| &material.route_ca)),
-            (nats_config::SERVER_IDENTITY, self.in_use(now, |material| Some(&material.server))),
-            (nats_config::ROUTE_IDENTITY, self.in_use(now, |material| Some(&material.route))),
+            (
+                nats_config::CLIENT_TRUST,
+                self.of_all(|material| &material.client_ca),
+            ),
+            (
+                nats_config::ROUTE_TRUST,
+                self.of_all(|material| &material.route_ca),
+            ),
+            (
+                nats_config::SERVER_IDENTITY,
+                self.in_use(now, |material| Some(&material.server)),
+            ),
+            (
+                nats_config::ROUTE_IDENTITY,
+                self.in_use(now, |material| Some(&material.route)),
+            ),
         ])
     }
 
     fn of_all(&self, part: impl Fn(&Material) -> &String) -> String {
-        self.0.trusted().map(|generation| part(&generation.material).as_str()).collect()
+        self.0
+            .trusted()
+            .map(|generation| part(&generation.material).as_str())
+            .collect()
     }
 
     fn in_use(&self, now: Timestamp, part: impl Fn(&Material) -> Option<&String>) -> String {
-        self.0.in_use(now).and_then(|generation| part(&generation.material)).cloned().unwrap_or_default()
+        self.0
+            .in_use(now)
+            .and_then(|generation| part(&generation.material))
+            .cloned()
+            .unwrap_or_default()
     }
 }
 
 impl Material {
     fn mint(namespace: &str, window: &Window) -> Result<Self, Error> {
-        let authority = |name| Authority::generate(name, KeyType::P256, window.born, window.expires);
-        let (client_ca, route_ca) = (authority("Keyrail bus clients")?, authority("Keyrail bus routes")?);
-        let server_names = [format!("nats.{namespace}.svc"), "localhost".to_owned()].map(Address::Dns);
+        let authority =
+            |name| Authority::generate(name, KeyType::P256, window.born, window.expires);
+        let (client_ca, route_ca) = (
+            authority("Keyrail bus clients")?,
+            authority("Keyrail bus routes")?,
+        );
+        let server_names =
+            [format!("nats.{namespace}.svc"), "localhost".to_owned()].map(Address::Dns);
         let route_names = [Address::Dns(format!("*.nats-routes.{namespace}.svc"))];
         let (sealing_public, sealing_private) = seal::generate_key();
         Ok(Self {
@@ -148,9 +203,14 @@ impl Material {
         self.keytab_maker.get_or_insert_with(KeytabMaker::mint);
         for identity in Identity::ALL {
             if !self.clients.contains_key(identity.name()) {
-                let authority = Authority::from_pem(self.client_ca.as_bytes(), self.client_ca_key.as_bytes())?;
-                let pem =
-                    authority.new_identity(identity.name(), &[Address::Dns(identity.user())], Usage::Client, window)?;
+                let authority =
+                    Authority::from_pem(self.client_ca.as_bytes(), self.client_ca_key.as_bytes())?;
+                let pem = authority.new_identity(
+                    identity.name(),
+                    &[Address::Dns(identity.user())],
+                    Usage::Client,
+                    window,
+                )?;
                 self.clients.insert(identity.name().to_owned(), pem);
             }
         }
@@ -178,8 +238,16 @@ mod tests {
     #[test]
     fn a_node_gets_one_private_key_and_it_is_its_own() {
         let [node, ..] = files_at(&mut Keyring::default(), 0);
-        assert_eq!(node.keys().copied().collect::<Vec<_>>(), ["ca.crt", "identity.pem", "issuer.pub"]);
-        assert_eq!(node.values().map(|text| text.matches("BEGIN PRIVATE KEY").count()).sum::<usize>(), 1);
+        assert_eq!(
+            node.keys().copied().collect::<Vec<_>>(),
+            ["ca.crt", "identity.pem", "issuer.pub"]
+        );
+        assert_eq!(
+            node.values()
+                .map(|text| text.matches("BEGIN PRIVATE KEY").count())
+                .sum::<usize>(),
+            1
+        );
     }
 
     #[test]
@@ -187,12 +255,18 @@ mod tests {
         let mut keyring = Keyring::default();
         let [_, first_issuer, _] = files_at(&mut keyring, 0);
         files_at(&mut keyring, 30);
-        let maker = keyring.client_files(Identity::KeytabMaker, Timestamp::from_second(30).unwrap());
+        let maker =
+            keyring.client_files(Identity::KeytabMaker, Timestamp::from_second(30).unwrap());
         let [node, next_issuer, _] = files_at(&mut keyring, 45);
-        assert_ne!(first_issuer[credentials::PASS], next_issuer[credentials::PASS]);
+        assert_ne!(
+            first_issuer[credentials::PASS],
+            next_issuer[credentials::PASS]
+        );
         for issuer in [first_issuer, next_issuer] {
             assert!(maker[credentials::PASSES].contains(&issuer[credentials::PASS]));
-            assert!(maker[credentials::SEALING_KEYS].contains(&issuer[credentials::KEYTAB_MAKER_KEY]));
+            assert!(
+                maker[credentials::SEALING_KEYS].contains(&issuer[credentials::KEYTAB_MAKER_KEY])
+            );
         }
         assert!(!maker[credentials::SEALING_KEYS].contains(&node[credentials::ISSUER_KEY]));
     }

@@ -12,8 +12,13 @@ pub const ROUTE_IDENTITY: &str = "route.pem";
 /// NATS reads JSON too. File names are relative to the server's working directory.
 pub fn render() -> String {
     // An empty allow-list would allow everything.
-    let only =
-        |subjects: Vec<String>| if subjects.is_empty() { json!({"deny": [">"]}) } else { json!({"allow": subjects}) };
+    let only = |subjects: Vec<String>| {
+        if subjects.is_empty() {
+            json!({"deny": [">"]})
+        } else {
+            json!({"allow": subjects})
+        }
+    };
     let users = Identity::ALL.map(|identity| {
         let permissions = json!({"publish": only(identity.may_publish()), "subscribe": only(identity.may_subscribe())});
         json!({"user": identity.user(), "permissions": permissions})

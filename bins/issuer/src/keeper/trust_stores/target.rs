@@ -31,8 +31,14 @@ pub struct Wanted {
 
 impl Wanted {
     pub fn new(files: Vec<File>) -> Self {
-        let data: Data = files.iter().map(|file| (file.name.to_string(), file.bytes.to_vec())).collect();
-        Self { digest: digest_of(&data), data: Arc::new(data) }
+        let data: Data = files
+            .iter()
+            .map(|file| (file.name.to_string(), file.bytes.to_vec()))
+            .collect();
+        Self {
+            digest: digest_of(&data),
+            data: Arc::new(data),
+        }
     }
 }
 
@@ -67,14 +73,23 @@ fn controller(metadata: &ObjectMeta) -> Option<String> {
 }
 
 trait Target:
-    Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Default + Serialize + DeserializeOwned + fmt::Debug
+    Resource<DynamicType = (), Scope = NamespaceResourceScope>
+    + Clone
+    + Default
+    + Serialize
+    + DeserializeOwned
+    + fmt::Debug
 {
     fn fill(&mut self, data: &Data);
 }
 
 impl Target for Secret {
     fn fill(&mut self, data: &Data) {
-        self.data = Some(data.iter().map(|(key, value)| (key.clone(), ByteString(value.clone()))).collect());
+        self.data = Some(
+            data.iter()
+                .map(|(key, value)| (key.clone(), ByteString(value.clone())))
+                .collect(),
+        );
     }
 }
 
@@ -84,7 +99,11 @@ impl Target for ConfigMap {
         for (key, value) in data {
             match String::from_utf8(value.clone()) {
                 Ok(text) => drop(self.data.get_or_insert_default().insert(key.clone(), text)),
-                Err(_) => drop(self.binary_data.get_or_insert_default().insert(key.clone(), ByteString(value.clone()))),
+                Err(_) => drop(
+                    self.binary_data
+                        .get_or_insert_default()
+                        .insert(key.clone(), ByteString(value.clone())),
+                ),
             }
         }
     }
@@ -101,7 +120,12 @@ impl Targets {
         let labelled = watcher::Config::default().labels(LABEL);
         Self {
             client: client.clone(),
-            secrets: Mirror::start("trust Secrets", Api::<Secret>::all(client.clone()), labelled.clone(), Written::of),
+            secrets: Mirror::start(
+                "trust Secrets",
+                Api::<Secret>::all(client.clone()),
+                labelled.clone(),
+                Written::of,
+            ),
             config_maps: Mirror::start(
                 "trust ConfigMaps",
                 Api::<ConfigMap>::all(client.clone()),
@@ -118,22 +142,39 @@ impl Targets {
     /// Whether the TrustStore has exactly the target that it should.
     pub fn hold(&self, key: &Key, store: &TrustStore, wanted: &Wanted) -> bool {
         let owned = |mirror: &Mirror<Written>| {
-            mirror.get(key).filter(|it| it.owner == store.uid()).map(|it| it.digest == wanted.digest)
+            mirror
+                .get(key)
+                .filter(|it| it.owner == store.uid())
+                .map(|it| it.digest == wanted.digest)
         };
         match store.spec.target_kind {
-            TargetKind::Secret => (owned(&self.secrets), owned(&self.config_maps)) == (Some(true), None),
-            TargetKind::ConfigMap => (owned(&self.config_maps), owned(&self.secrets)) == (Some(true), None),
+            TargetKind::Secret => {
+                (owned(&self.secrets), owned(&self.config_maps)) == (Some(true), None)
+            }
+            TargetKind::ConfigMap => {
+                (owned(&self.config_maps), owned(&self.secrets)) == (Some(true), None)
+            }
         }
     }
 
     pub fn versions(&self, key: &Key) -> String {
         [&self.secrets, &self.config_maps]
-            .map(|mirror| mirror.get(key).map(|it| it.version.clone()).unwrap_or_default())
+            .map(|mirror| {
+                mirror
+                    .get(key)
+                    .map(|it| it.version.clone())
+                    .unwrap_or_default()
+            })
             .join(" ")
     }
 
     /// The inner error is for the TrustStore's status, and the outer one is worth another try.
-    pub async fn write(&self, key: &Key, store: &TrustStore, wanted: &Wanted) -> Result<Result<(), Notice>, CallError> {
+    pub async fn write(
+        &self,
+        key: &Key,
+        store: &TrustStore,
+        wanted: &Wanted,
+    ) -> Result<Result<(), Notice>, CallError> {
         match store.spec.target_kind {
             TargetKind::Secret => self.replace::<Secret, ConfigMap>(key, store, wanted).await,
             TargetKind::ConfigMap => self.replace::<ConfigMap, Secret>(key, store, wanted).await,
@@ -148,7 +189,10 @@ impl Targets {
     ) -> Result<Result<(), Notice>, CallError> {
         let api = Api::<New>::namespaced(self.client.clone(), &key.namespace);
         let before = call(api.get_opt(&key.name)).await?;
-        if before.as_ref().is_some_and(|it| controller(it.meta()) != store.uid()) {
+        if before
+            .as_ref()
+            .is_some_and(|it| controller(it.meta()) != store.uid())
+        {
             let message = format!(
                 "{} {} exists, and is not this TrustStore's: delete it, or choose another name",
                 New::kind(&()),
@@ -158,22 +202,36 @@ impl Targets {
         }
         let mut target = before.clone().unwrap_or_default();
         target.meta_mut().name = Some(key.name.clone());
-        target.meta_mut().owner_references.get_or_insert_with(|| store.controller_owner_ref(&()).into_iter().collect());
-        target.labels_mut().insert(LABEL.to_owned(), "true".to_owned());
+        target
+            .meta_mut()
+            .owner_references
+            .get_or_insert_with(|| store.controller_owner_ref(&()).into_iter().collect());
+        target
+            .labels_mut()
+            .insert(LABEL.to_owned(), "true".to_owned());
         target.fill(&wanted.data);
         if before.as_ref() != Some(&target) {
             match save(&api, &target).await {
-                Err(error @ CallError::Status { code: 403 | 413 | 422, .. }) => {
+                Err(
+                    error @ CallError::Status {
+                        code: 403 | 413 | 422,
+                        ..
+                    },
+                ) => {
                     return Ok(Err(Notice::new("WriteFailed", error)));
                 }
                 saved => drop(saved?),
             }
         }
         let api = Api::<Old>::namespaced(self.client.clone(), &key.namespace);
-        if let Some(old) =
-            call(api.get_metadata_opt(&key.name)).await?.filter(|old| controller(&old.metadata) == store.uid())
+        if let Some(old) = call(api.get_metadata_opt(&key.name))
+            .await?
+            .filter(|old| controller(&old.metadata) == store.uid())
         {
-            let same = Preconditions { uid: old.uid(), resource_version: None };
+            let same = Preconditions {
+                uid: old.uid(),
+                resource_version: None,
+            };
             call(api.delete(&key.name, &DeleteParams::default().preconditions(same))).await?;
         }
         Ok(Ok(()))

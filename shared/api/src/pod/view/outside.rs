@@ -19,7 +19,12 @@ pub struct Affinity {
 
 impl PodView {
     pub(super) fn consumer(&self) -> Option<Consumer> {
-        let volumes: Vec<_> = self.spec.volumes.iter().filter_map(|volume| self.store_volume(volume)).collect();
+        let volumes: Vec<_> = self
+            .spec
+            .volumes
+            .iter()
+            .filter_map(|volume| self.store_volume(volume))
+            .collect();
         if volumes.is_empty() {
             return None;
         }
@@ -28,7 +33,11 @@ impl PodView {
             owners.extend(self.owner_ref(&()));
         }
         // Many Pods share a Secret, so none is its controller, and it holds up nobody's deletion.
-        let plain = |owner| OwnerReference { controller: None, block_owner_deletion: None, ..owner };
+        let plain = |owner| OwnerReference {
+            controller: None,
+            block_owner_deletion: None,
+            ..owner
+        };
         let spec = &self.spec;
         Some(Consumer {
             volumes,
@@ -47,7 +56,14 @@ impl PodView {
 
     fn store_volume(&self, volume: &Volume) -> Option<StoreVolume> {
         let csi = volume.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
-        let class = csi.volume_attributes.get(CLASS_ATTRIBUTE).and_then(|name| ObjectName::typed(name).ok());
-        Some(StoreVolume { name: volume.name.parse().ok()?, class, locked_out_container: self.locked_out_of(volume) })
+        let class = csi
+            .volume_attributes
+            .get(CLASS_ATTRIBUTE)
+            .and_then(|name| ObjectName::typed(name).ok());
+        Some(StoreVolume {
+            name: volume.name.parse().ok()?,
+            class,
+            locked_out_container: self.locked_out_of(volume),
+        })
     }
 }

@@ -14,35 +14,56 @@ fn day(day: f64) -> Timestamp {
 }
 
 fn born(timing: &Timing, at: Timestamp) -> Term {
-    Term { starts: at, published: at, expires: at + timing.lifetime, hastened: Hastened::default() }
+    Term {
+        starts: at,
+        published: at,
+        expires: at + timing.lifetime,
+        hastened: Hastened::default(),
+    }
 }
 
 fn choose(born_on: &[f64], wanted: u32, today: f64) -> Option<(usize, Duration)> {
     let terms: Vec<_> = born_on.iter().map(|on| born(&TIMING, day(*on))).collect();
-    TIMING.choose(&terms, DAY * wanted, day(today), || DAY * 5).map(|choice| (choice.position, choice.longest))
+    TIMING
+        .choose(&terms, DAY * wanted, day(today), || DAY * 5)
+        .map(|choice| (choice.position, choice.longest))
 }
 
 #[test]
 fn a_successor_is_due_halfway_to_retirement() {
-    for (born_on, today, is_due) in
-        [(&[][..], 0.0, true), (&[0.0], 9.9, false), (&[0.0], 10.0, true), (&[0.0, 10.0], 19.0, false)]
-    {
+    for (born_on, today, is_due) in [
+        (&[][..], 0.0, true),
+        (&[0.0], 9.9, false),
+        (&[0.0], 10.0, true),
+        (&[0.0, 10.0], 19.0, false),
+    ] {
         let terms: Vec<_> = born_on.iter().map(|on| born(&TIMING, day(*on))).collect();
-        assert_eq!(TIMING.needs_successor(&terms, day(today)), is_due, "{born_on:?} on {today}");
+        assert_eq!(
+            TIMING.needs_successor(&terms, day(today)),
+            is_due,
+            "{born_on:?} on {today}"
+        );
     }
 }
 
 #[test]
 fn pods_of_days_eleven_point_nine_and_fifteen_get_the_same_signer() {
     for (today, signer) in [(11.9, 0), (15.0, 0), (15.1, 1)] {
-        assert_eq!(choose(&[0.0, 10.0], 90, today), Some((signer, DAY * 5)), "on {today}");
+        assert_eq!(
+            choose(&[0.0, 10.0], 90, today),
+            Some((signer, DAY * 5)),
+            "on {today}"
+        );
     }
 }
 
 #[test]
 fn a_certificate_is_cut_to_fit_the_last_ca() {
     assert_eq!(choose(&[0.0], 3, 19.0), Some((0, DAY)));
-    assert_eq!([choose(&[0.0], 1, 20.0), choose(&[0.0], 1, -1.0)], [None, None]);
+    assert_eq!(
+        [choose(&[0.0], 1, 20.0), choose(&[0.0], 1, -1.0)],
+        [None, None]
+    );
 }
 
 #[test]
