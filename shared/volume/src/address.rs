@@ -1,17 +1,28 @@
 //! The names that a volume's scopes entitle it to.
 
-use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    net::IpAddr,
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{BadName, ObjectName, PodId, options::trim, scope::Scope};
 
+/// The most names that one volume may have. Far above real use, and within what TLS libraries take.
+pub const MAX_NAMES: usize = 1024;
+
 /// A name in a certificate.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Address {
+    /// A DNS name, which may start with a wildcard.
     Dns(String),
+    /// An IPv4 or IPv6 address.
     Ip(IpAddr),
+    /// A URI, such as a SPIFFE ID.
     Uri(String),
 }
 
@@ -31,6 +42,24 @@ impl Address {
         let name = text.strip_suffix('.').unwrap_or(text);
         let fits = (1..=253).contains(&name.len()) && name.chars().all(|c| c.is_ascii_graphic());
         fits.then(|| Self::Dns(name.to_owned()))
+    }
+
+    /// The form in which names compare: DNS ignores case.
+    pub fn folded(&self) -> Self {
+        match self {
+            Self::Dns(name) => Self::Dns(name.to_ascii_lowercase()),
+            other => other.clone(),
+        }
+    }
+
+    /// Whether it is the DNS name of a Service, or of a Pod behind one, outside `namespace`.
+    pub fn is_service_outside(&self, namespace: &ObjectName, domain: &ClusterDomain) -> bool {
+        let Self::Dns(host) = self else { return false };
+        let host = host.trim_end_matches('.').to_ascii_lowercase();
+        // Many programs know only the usual domain, whatever the cluster's is.
+        let suffixes = [&format!(".svc.{domain}"), ".svc.cluster.local", ".svc"];
+        let within = suffixes.iter().find_map(|suffix| host.strip_suffix(suffix));
+        within.is_some_and(|within| within.rsplit('.').next() != Some(namespace.as_str()))
     }
 }
 
@@ -55,27 +84,36 @@ impl fmt::Display for ClusterDomain {
 /// The addresses of a Pod's listener volumes, by volume name.
 pub type ListenerAddresses = BTreeMap<ObjectName, Vec<Address>>;
 
-/// What the API server says about a Pod and its surroundings.
-pub struct Whereabouts<'a> {
+#[doc(hidden)]
+pub use NameInputs as Whereabouts;
+
+/// What the API server says about a Pod and its surroundings, from which its names are made.
+pub struct NameInputs<'a> {
+    /// The Pod that the names are for.
     pub pod: &'a PodId,
+    /// The Pod's `spec.subdomain`: the headless Service that gives it a DNS name.
     pub subdomain: Option<&'a str>,
+    /// The IP addresses that the scope `pod` adds.
     pub pod_ips: &'a [IpAddr],
+    /// The node that the Pod is on.
     pub node: &'a ObjectName,
+    /// The IP addresses that the scope `node` adds.
     pub node_ips: &'a [IpAddr],
+    /// The addresses that each scope `listener-volume` adds.
     pub listeners: &'a ListenerAddresses,
+    /// The suffix of Service names, such as `cluster.local`.
     pub domain: &'a ClusterDomain,
 }
 
-impl Whereabouts<'_> {
+impl NameInputs<'_> {
     /// The addresses of `scopes`, in their order, each once.
     pub fn addresses(&self, scopes: &[Scope]) -> Vec<Address> {
-        let mut addresses = Vec::new();
-        for address in scopes.iter().flat_map(|scope| self.addresses_of(scope)) {
-            if !addresses.contains(&address) {
-                addresses.push(address);
-            }
-        }
-        addresses
+        let (mut seen_scopes, mut seen) = (HashSet::new(), HashSet::new());
+        let scopes = scopes.iter().filter(|scope| seen_scopes.insert(*scope));
+        scopes
+            .flat_map(|scope| self.addresses_of(scope))
+            .filter(|address| seen.insert(address.folded()))
+            .collect()
     }
 
     fn addresses_of(&self, scope: &Scope) -> Vec<Address> {
@@ -125,12 +163,12 @@ mod tests {
     use super::*;
     use crate::scope;
 
-    fn with_web_0<T>(subdomain: Option<&str>, look: impl FnOnce(Whereabouts<'_>) -> T) -> T {
+    fn with_web_0<T>(subdomain: Option<&str>, look: impl FnOnce(NameInputs<'_>) -> T) -> T {
         let listener = vec![
             Address::host_name("lb.example.com.").unwrap(),
             Address::Ip([192, 0, 2, 1].into()),
         ];
-        look(Whereabouts {
+        look(NameInputs {
             pod: &PodId {
                 namespace: "demo".parse().unwrap(),
                 name: "web-0".parse().unwrap(),
@@ -179,6 +217,27 @@ mod tests {
                 Address::Ip(ip) => ip.to_string(),
             });
             assert_eq!(text.collect::<Vec<_>>().join(" "), expected, "{scopes}");
+        }
+    }
+
+    #[test]
+    fn only_its_own_namespaces_service_names_are_a_pods() {
+        for (host, is_anothers) in [
+            ("nn.a.svc.k8s.corp", false),
+            ("*.hl.a.svc", false),
+            ("lb.example", false),
+            ("NN.Prod.svc.k8s.corp", true),
+            ("web.prod.svc.cluster.local.", true),
+            ("a.prod.svc", true),
+            ("*.svc.k8s.corp", true),
+            ("web.*.svc", true),
+        ] {
+            let (namespace, domain) = ("a".parse().unwrap(), "k8s.corp".parse().unwrap());
+            assert_eq!(
+                Address::Dns(host.into()).is_service_outside(&namespace, &domain),
+                is_anothers,
+                "{host}"
+            );
         }
     }
 

@@ -4,8 +4,11 @@
 
 use std::{fmt, time::Duration};
 
+/// The unit `m`.
 pub const MINUTE: Duration = Duration::from_secs(60);
+/// The unit `h`.
 pub const HOUR: Duration = Duration::from_secs(60 * 60);
+/// The unit `d`: always 24 hours.
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 const UNITS: [(&str, Duration); 5] = [
@@ -16,21 +19,26 @@ const UNITS: [(&str, Duration); 5] = [
     ("ms", Duration::from_millis(1)),
 ];
 
+/// Why a text is not a usable duration. It prints as the fix.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadDuration {
+    /// It is not numbers with units, largest first.
     #[error(
         "write numbers with the units d, h, m, s or ms, largest first, such as `1d` or `1h30m`"
     )]
     Malformed,
+    /// Its first unit is a capital `M`, which is ambiguous.
     #[error("`M` could mean minutes or months: write `m` for minutes, or count days with `d`")]
     MinutesOrMonths,
+    /// Its milliseconds overflow a `u64`.
     #[error("it is too long to count in milliseconds: write a shorter time, such as `365d`")]
     TooLong,
+    /// It is outside the range of [`parse_internal_lifetime`].
     #[error("write a time from `1m` to `3650d`")]
     NoLifetime,
 }
 
-/// Reads a duration. Capitals, spaces and decimal fractions are read as meant.
+/// Reads a duration. Capitals, spaces and decimal fractions are accepted.
 pub fn parse(text: &str) -> Result<Duration, BadDuration> {
     let mut rest = crate::options::trim(text);
     let mut units_left = UNITS.as_slice();
@@ -56,7 +64,8 @@ pub fn parse(text: &str) -> Result<Duration, BadDuration> {
     }
 }
 
-/// Reads the lifetime of Keyrail's own credentials, which must leave time to hand out their successors.
+/// Reads the lifetime of Keyrail's own credentials, which must leave time to hand out their
+/// successors.
 pub fn parse_internal_lifetime(text: &str) -> Result<Duration, BadDuration> {
     Some(parse(text)?)
         .filter(|lifetime| (MINUTE..=DAY * 3650).contains(lifetime))

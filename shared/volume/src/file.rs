@@ -6,11 +6,26 @@ use zeroize::Zeroizing;
 
 use crate::file_name::FileName;
 
+/// What a file is for. Its name says nothing, since a volume may rename it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileRole {
+    /// What anyone may read: a trust bundle, a truststore or `krb5.conf`.
+    Public,
+    /// The workload's own certificate and its chain, as PEM.
+    Certificate,
+    /// What must stay private: a key, a keystore or a keytab.
+    Key,
+    /// The certificate, its chain and its key in one PEM file.
+    Combined,
+}
+
 /// One file of a volume. Its bytes are wiped when it is dropped, and are never printed.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct File {
+    /// Its path inside the volume.
     pub name: FileName,
+    /// Its content. In messages it is base64.
     #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
     pub bytes: Zeroizing<Vec<u8>>,
     /// Whether the options for a key's mode and owner apply.
@@ -18,6 +33,7 @@ pub struct File {
 }
 
 impl File {
+    /// A file that gets the volume's default mode and owner.
     pub fn new(name: &FileName, bytes: impl Into<Vec<u8>>) -> Self {
         Self {
             name: name.clone(),
@@ -26,6 +42,7 @@ impl File {
         }
     }
 
+    /// A file that holds a key, so that the options `key-mode` and `key-owner` apply to it.
     pub fn key(name: &FileName, bytes: impl Into<Vec<u8>>) -> Self {
         Self {
             is_key: true,

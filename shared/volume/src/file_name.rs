@@ -12,28 +12,35 @@ const MAX_PATH: usize = 1024;
 #[serde(try_from = "String")]
 pub struct FileName(String);
 
+/// Why a text is not a [`FileName`]. It prints as the cause and the fix.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadFileName {
+    /// It is empty, or names a directory.
     #[error("it names no file: write a path inside the volume, such as `certs/server.pem`")]
     NoFile,
+    /// It starts with `/`.
     #[error("it starts with `/`: write a path relative to the volume")]
     Absolute,
+    /// A part starts with `..`, so it could leave the volume or clash with `..data`.
     #[error(
         "a part of it starts with `..`: write a path inside the volume, such as `certs/server.pem`"
     )]
     Dots,
+    /// It holds a control character.
     #[error("it holds a control character: remove it")]
     Control,
+    /// The path, or one part of it, is too long.
     #[error("it is too long: keep it to {MAX_PATH} bytes, and each part to {MAX_PART}")]
     TooLong,
 }
 
 impl FileName {
-    /// For a name that is written in our own code.
+    /// Wraps a name from Keyrail's own code, without checking it.
     pub fn known(name: &'static str) -> Self {
         Self(name.to_owned())
     }
 
+    /// The path, relative to the volume's root.
     pub fn as_path(&self) -> &Path {
         Path::new(&self.0)
     }

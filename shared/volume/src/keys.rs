@@ -1,34 +1,68 @@
-//! The keys of volume options.
+//! The keys of volume options, as written in `volumeAttributes` or in a claim's annotations.
 
-use crate::Notice;
+mod suggestion;
 
+pub use self::suggestion::{is_meant_for_us, misspelling, resembles_option};
+
+/// The SecretClass that supplies the volume. The only required option.
 pub const CLASS: &str = "secrets.stackable.tech/class";
+/// Whose names the volume asks for: a list of [`Scope`](crate::scope::Scope)s.
 pub const SCOPE: &str = "secrets.stackable.tech/scope";
+/// The [`Format`](crate::options::Format) of the files.
 pub const FORMAT: &str = "secrets.stackable.tech/format";
+/// `public-private`, or `public` for only the file that anyone may read.
 pub const PARTS: &str = "secrets.stackable.tech/provision-parts";
+/// Another name for `tls.crt`.
 pub const CERT_NAME: &str = "secrets.stackable.tech/format.tls-pem.cert-name";
+/// Another name for `tls.key`.
 pub const KEY_NAME: &str = "secrets.stackable.tech/format.tls-pem.key-name";
+/// Another name for `ca.crt`.
 pub const CA_NAME: &str = "secrets.stackable.tech/format.tls-pem.ca-name";
+/// How long an autoTls certificate is to last.
 pub const LIFETIME: &str = "secrets.stackable.tech/backend.autotls.cert.lifetime";
+/// How long before its certificate expires the Pod is restarted.
 pub const RESTART_BUFFER: &str = "secrets.stackable.tech/backend.autotls.cert.restart-buffer";
+/// The largest share of the lifetime to cut off at random.
 pub const JITTER: &str = "secrets.stackable.tech/backend.autotls.cert.jitter-factor";
+/// Whether to add the Pod's DNS name to the certificate's subject, as `DC` attributes.
 pub const DOMAIN_COMPONENTS: &str =
     "secrets.stackable.tech/backend.autotls.cert.domain-components-in-subject-dn";
+/// Another name for `keystore.p12`.
 pub const KEYSTORE_NAME: &str = "secrets.stackable.tech/format.tls-pkcs12.keystore-name";
+/// Another name for `truststore.p12`.
 pub const TRUSTSTORE_NAME: &str = "secrets.stackable.tech/format.tls-pkcs12.truststore-name";
+/// The password of the PKCS#12 stores, in plain text.
 pub const PASSWORD: &str = "secrets.stackable.tech/format.compatibility.tls-pkcs12.password";
+/// How long a certificate from cert-manager is to last.
 pub const CERT_MANAGER_LIFETIME: &str = "secrets.stackable.tech/backend.cert-manager.cert.lifetime";
+/// The service parts of a keytab's principals, such as `HTTP`.
 pub const KERBEROS_SERVICES: &str = "secrets.stackable.tech/kerberos.service.names";
+/// The Secret that holds the password of the PKCS#12 stores, as `<name>` or `<name>/<key>`.
 pub const PASSWORD_SECRET: &str = "keyrail.dev/pkcs12-password-secret";
+/// The mode, in octal, of the file that holds the key.
 pub const KEY_MODE: &str = "keyrail.dev/key-mode";
+/// The owner of the file that holds the key, as `<user id>` or `<user id>:<group id>`.
 pub const KEY_OWNER: &str = "keyrail.dev/key-owner";
+/// DNS names beyond those of the scopes, which the class's policy must allow.
 pub const DNS_NAMES: &str = "keyrail.dev/dns-names";
+/// Whether to add the Pod's SPIFFE ID to the certificate.
 pub const SPIFFE: &str = "keyrail.dev/spiffe";
+/// How the content is kept current: a [`Renewal`](crate::options::Renewal).
 pub const RENEWAL: &str = "keyrail.dev/renewal";
-/// Set on a PersistentVolume by the provisioner, never by users.
+/// What the certificate's subject says: a [`Subject`](crate::options::Subject).
+pub const SUBJECT: &str = "keyrail.dev/subject";
+/// Whether to add the short forms of the scopes' Service names.
+pub const SHORT_NAMES: &str = "keyrail.dev/short-names";
+/// The name of a further PEM file, with both the certificate's chain and its key.
+pub const COMBINED_NAME: &str = "keyrail.dev/combined-name";
+/// The [`Signal`](crate::options::Signal) that tells containers of new files.
+pub const RELOAD_SIGNAL: &str = "keyrail.dev/reload-signal";
+/// The containers that get that signal, in place of those that mount the volume.
+pub const RELOAD_CONTAINER: &str = "keyrail.dev/reload-container";
+/// The name of the volume's claim. Set on a PersistentVolume by the provisioner, never by users.
 pub const CLAIM_NAME: &str = "secrets.stackable.tech/internal.pvc.name";
 
-pub(crate) const KNOWN: [&str; 23] = [
+pub(crate) const KNOWN: [&str; 28] = [
     CLASS,
     SCOPE,
     FORMAT,
@@ -52,82 +86,9 @@ pub(crate) const KNOWN: [&str; 23] = [
     KEY_OWNER,
     DNS_NAMES,
     SPIFFE,
+    SUBJECT,
+    SHORT_NAMES,
+    COMBINED_NAME,
+    RELOAD_SIGNAL,
+    RELOAD_CONTAINER,
 ];
-
-const PREFIXES: [&str; 2] = ["secrets.stackable.tech/", "keyrail.dev/"];
-
-/// Whether `key` is one of our options, or was meant to be. Claims carry other annotations too.
-pub fn is_meant_for_us(key: &str) -> bool {
-    let prefix = key
-        .split_inclusive('/')
-        .next()
-        .unwrap_or(key)
-        .to_ascii_lowercase();
-    PREFIXES
-        .iter()
-        .any(|ours| strsim::damerau_levenshtein(&prefix, ours) <= 2)
-}
-
-/// The warning for a key that is not an option. It leaves out the value, which may be a password.
-pub(crate) fn misspelling(key: &str) -> Option<Notice> {
-    if KNOWN.contains(&key) {
-        return None;
-    }
-    let lower = key.to_ascii_lowercase();
-    let last_word = lower.rsplit(['/', '.']).next().unwrap_or_default();
-    let nearest = KNOWN
-        .iter()
-        .map(|known| (strsim::damerau_levenshtein(&lower, known), known))
-        .min();
-    let meant = nearest
-        .filter(|(distance, _)| *distance <= 4)
-        .map(|(_, known)| known);
-    let meant = meant.or_else(|| {
-        KNOWN
-            .iter()
-            .find(|known| known.rsplit(['/', '.']).next() == Some(last_word))
-    });
-    let fix = meant.map_or("Remove it or correct it.".to_owned(), |meant| {
-        format!("Did you mean {meant}?")
-    });
-    Some(Notice::new(
-        "UnknownOption",
-        format_args!("{key:?} is not a volume option, and is ignored. {fix}"),
-    ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_misspelt_key_is_answered_with_the_right_one() {
-        for (key, meant) in [
-            ("secrets.stackable.tech/scopes", SCOPE),
-            ("secrets.stackable.tech/Class", CLASS),
-            ("secret.stackable.tech/class", CLASS),
-            ("secrets.stackable.tech/lifetime", LIFETIME),
-            ("keyrail.dev/renewl", RENEWAL),
-        ] {
-            assert!(is_meant_for_us(key), "{key}");
-            assert!(
-                misspelling(key)
-                    .unwrap()
-                    .message
-                    .ends_with(&format!("Did you mean {meant}?")),
-                "{key}"
-            );
-        }
-    }
-
-    #[test]
-    fn other_tools_keys_are_not_ours() {
-        for key in [
-            "listeners.stackable.tech/listener-class",
-            "volume.kubernetes.io/storage-provisioner",
-            "team",
-        ] {
-            assert!(!is_meant_for_us(key), "{key}");
-        }
-    }
-}

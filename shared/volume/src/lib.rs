@@ -2,6 +2,10 @@
 //!
 //! Everything here is a pure rule: time and chance are passed in, and nothing does I/O.
 
+#![warn(missing_docs)]
+// Callers pass the time in, so that tests can choose it. clippy.toml lists the clock reads.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 pub mod address;
 pub mod duration;
 mod file;
@@ -13,8 +17,8 @@ mod object_name;
 pub mod options;
 pub mod scope;
 
-pub use file::File;
-pub use notice::Notice;
+pub use file::{File, FileRole};
+pub use notice::{Notice, Reason, UNAVAILABLE};
 pub use object_name::{BadName, ObjectName, PodId, Uid};
 
 /// The name of the CSI driver, of its StorageClass and of its provisioner.

@@ -18,6 +18,7 @@ const SHORTEST_LIFETIME: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Jitter(f64);
 
+/// A jitter factor that is not a number, or is out of range.
 #[derive(Debug, thiserror::Error)]
 #[error("write a number from 0 up to, but not including, 1, such as `0.2`")]
 pub struct BadJitter;
@@ -40,32 +41,44 @@ impl FromStr for Jitter {
     }
 }
 
-/// What a volume's options ask for.
+#[doc(hidden)]
+pub use LifetimeRequest as Wishes;
+
+/// What a volume's options ask of its certificate's lifetime.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct LifetimeRequest {
+    /// How long the certificate is to last. `None` means one day.
     pub lifetime: Option<Duration>,
+    /// How long before expiry to restart the Pod. `None` means 6 hours, or half the lifetime if
+    /// less.
     pub restart_buffer: Option<Duration>,
+    /// How much of the lifetime may be cut off at random.
     pub jitter: Jitter,
 }
 
-/// The longest lifetime to be had.
+/// An upper limit on a certificate's lifetime.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cap {
+    /// The longest lifetime allowed.
     pub longest: Duration,
     /// What sets it, to complete "cut to 15d by …".
     pub set_by: String,
 }
 
+/// The lifetime that a certificate is granted. Both times count from its issue.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Lifetime {
+    /// How long it lasts, after the cap and the jitter.
     pub valid_for: Duration,
+    /// When a Pod that is renewed by restart is to be restarted.
     pub restart_after: Duration,
-    /// Set when a lifetime that the volume spelt out was not granted.
+    /// A warning, if the volume set a lifetime and the cap shortened it.
     pub cut: Option<Notice>,
 }
 
 impl Lifetime {
-    /// When csi-node replaces the certificate. For a Pod that should have been restarted, that is a last resort.
+    /// When csi-node replaces the certificate. For a Pod that should have been restarted, that is a
+    /// last resort.
     pub fn renew_after(&self, renewal: Renewal) -> Duration {
         match renewal {
             Renewal::InPlace => self.valid_for * 2 / 3,
@@ -77,9 +90,26 @@ impl Lifetime {
     }
 }
 
-impl Wishes {
+impl LifetimeRequest {
+    /// The lifetime asked for, or else the default.
     pub fn wanted(&self) -> Duration {
         self.lifetime.unwrap_or(DEFAULT_LIFETIME)
+    }
+
+    /// The same request with a lifetime of at least `shortest`, which jitter cannot undercut.
+    pub fn at_least(self, shortest: Duration, cap: &Cap) -> Self {
+        let lifetime = if self.wanted() < shortest {
+            Some(shortest)
+        } else {
+            self.lifetime
+        };
+        let granted = self.wanted().max(shortest).min(cap.longest);
+        let room = 1.0 - shortest.div_duration_f64(granted);
+        Self {
+            lifetime,
+            jitter: Jitter(self.jitter.0.min(room).max(0.0)),
+            ..self
+        }
     }
 
     /// Grants as much as `cap` allows. `chance`, from 0 to 1, says how much of the jitter applies.
@@ -106,7 +136,7 @@ impl Wishes {
             );
             return Err(BadOption::value(keys::RESTART_BUFFER, Spelled(buffer), fix));
         }
-        // Chance alone must never put the restart in the past.
+        // Jitter must never put the restart in the past.
         let room = if buffer.is_zero() {
             granted.saturating_sub(SHORTEST_LIFETIME)
         } else {
@@ -160,7 +190,7 @@ mod tests {
         chance: f64,
     ) -> Result<Lifetime, BadOption> {
         let jitter = jitter.parse().unwrap_or_default();
-        Wishes {
+        LifetimeRequest {
             lifetime: parse(lifetime).ok(),
             restart_buffer: parse(buffer).ok(),
             jitter,
@@ -200,11 +230,40 @@ mod tests {
                 .message
                 .ends_with("is 90d, cut to 15d by the class")
         );
-        assert_eq!(Wishes::default().grant(&cap(HOUR), 0.0).unwrap().cut, None);
+        assert_eq!(
+            LifetimeRequest::default()
+                .grant(&cap(HOUR), 0.0)
+                .unwrap()
+                .cut,
+            None
+        );
     }
 
     #[test]
-    fn impossible_wishes_name_their_option() {
+    fn a_classs_least_lifetime_holds_against_the_option_and_the_jitter() {
+        for (lifetime, jitter, longest, valid_for) in [
+            ("1s", "", "1d", "1h"),
+            ("2h", "0.99", "1d", "1h"),
+            ("10h", "0.5", "1d", "5h"),
+            ("1s", "0.5", "30m", "30m"),
+        ] {
+            let request = LifetimeRequest {
+                lifetime: parse(lifetime).ok(),
+                restart_buffer: None,
+                jitter: jitter.parse().unwrap_or_default(),
+            };
+            let cap = cap(parse(longest).unwrap());
+            let granted = request.at_least(HOUR, &cap).grant(&cap, 1.0).unwrap();
+            assert_eq!(
+                Spelled(granted.valid_for).to_string(),
+                valid_for,
+                "{lifetime} {jitter}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_impossible_request_names_its_option() {
         assert!(
             grant("1h", "2h", "", 0.0)
                 .unwrap_err()
@@ -232,7 +291,7 @@ mod tests {
         ) {
             let [lifetime, longest] = [lifetime, longest].map(Duration::from_secs);
             let restart_buffer = buffer.map(Duration::from_secs);
-            match (Wishes { lifetime: Some(lifetime), restart_buffer, jitter: Jitter(jitter) }).grant(&cap(longest), chance) {
+            match (LifetimeRequest { lifetime: Some(lifetime), restart_buffer, jitter: Jitter(jitter) }).grant(&cap(longest), chance) {
                 Ok(granted) => {
                     prop_assert!(!granted.restart_after.is_zero() && granted.restart_after <= granted.valid_for);
                     prop_assert!(granted.valid_for <= lifetime.min(longest));

@@ -4,12 +4,15 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+/// Why a text is not a name or UID. It prints as the rule that it breaks.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadName {
+    /// It is not an [`ObjectName`].
     #[error(
         "a Kubernetes name has 1 to 253 lower-case letters, digits, `-` and `.`, and starts and ends with a letter or digit"
     )]
     Name,
+    /// It is not a [`Uid`].
     #[error("a UID has 1 to 64 letters, digits and `-`")]
     Uid,
 }
@@ -22,6 +25,7 @@ macro_rules! checked_text {
         pub struct $name(String);
 
         impl $name {
+            /// The checked text.
             pub fn as_str(&self) -> &str {
                 &self.0
             }
@@ -73,7 +77,7 @@ fn is_uid(text: &str) -> bool {
 }
 
 impl ObjectName {
-    /// Reads a name that a person typed. Names have no capitals or spaces, so neither is ambiguous.
+    /// Reads a name that a person typed: trims it and lowers its case, and then checks it.
     pub fn typed(text: &str) -> Result<Self, BadName> {
         crate::options::trim(text).to_ascii_lowercase().try_into()
     }
@@ -82,8 +86,11 @@ impl ObjectName {
 /// One Pod. A successor of the same name has another UID, and is another Pod.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PodId {
+    /// The Pod's namespace.
     pub namespace: ObjectName,
+    /// Its name, which a later Pod may reuse.
     pub name: ObjectName,
+    /// Its UID, which no other Pod has.
     pub uid: Uid,
 }
 

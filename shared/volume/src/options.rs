@@ -2,18 +2,21 @@
 
 mod output;
 mod reader;
+mod reload;
+mod warnings;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 pub use output::{Format, KeyAccess, Output, Password, PasswordSource};
 use reader::Reader;
+pub use reload::{Reload, Signal, StoreOptions};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Notice, ObjectName, duration, keys,
-    lifetime::{Jitter, Wishes},
+    lifetime::{Jitter, LifetimeRequest},
     scope::{self, Scope},
 };
 
@@ -46,62 +49,108 @@ impl fmt::Debug for RawOptions {
 }
 
 impl RawOptions {
+    /// Whether no key is an option, or a near miss of one.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// The keys and values, in the order of the keys. A value may be a password.
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.0.iter()
+    }
+
+    /// The keys and values as a plain map, whose `Debug` no longer hides the password.
     pub fn into_map(self) -> BTreeMap<String, String> {
         self.0
     }
 
-    /// A warning for each key that is not an option.
+    /// A warning for each key that is not an option. Their number is capped.
     pub fn misspellings(&self) -> impl Iterator<Item = Notice> {
-        self.0.keys().filter_map(|key| keys::misspelling(key))
+        self.0
+            .keys()
+            .filter_map(|key| keys::misspelling(key))
+            .take(keys::KNOWN.len())
     }
 }
 
-/// How a volume's content is kept current, which decides how its files are laid out.
+/// How a volume is renewed: `restart` has the Pod restarted before its certificate expires, and
+/// `in-place` swaps the files under the running Pod. A volume's option `keyrail.dev/renewal`
+/// overrides its class. With neither, claims use `restart` and inline volumes `in-place`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Renewal {
-    /// Plain, writable files.
+    /// The Pod is restarted before expiry. Its files are plain and writable.
     Restart,
     /// Files behind a `..data` link, so that they can be swapped as a set.
     InPlace,
 }
 
+/// What a certificate's subject says: `generic` is the same for every Pod, and `service-account` is
+/// `CN=<namespace>:<ServiceAccount>`. A volume's option `keyrail.dev/subject` overrides its class.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Subject {
+    /// The same for every Pod.
+    #[default]
+    Generic,
+    /// `CN=<namespace>:<ServiceAccount>`.
+    ServiceAccount,
+}
+
+/// A volume's options, parsed and checked. [`keys`] has the key of each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
+    /// The SecretClass that supplies the volume.
     pub class: ObjectName,
+    /// Whose names it asks for, in the order written.
     pub scopes: Vec<Scope>,
     /// Names beyond those of the scopes, which the class's policy must allow.
     pub dns_names: Vec<String>,
+    /// Whether to add the Pod's SPIFFE ID.
     pub spiffe: bool,
+    /// What the certificate's subject says. `None` leaves it to the class.
+    pub subject: Option<Subject>,
+    /// Whether to add the short forms of Service names. `None` leaves it to the class.
+    pub short_names: Option<bool>,
+    /// The signal that tells containers of new files.
+    pub reload: Option<Reload>,
+    /// Which files it has, and their format.
     pub output: Output,
-    pub lifetime: Wishes,
+    /// The lifetime of an autoTls certificate.
+    pub lifetime: LifetimeRequest,
+    /// Whether to add the Pod's DNS name to the certificate's subject.
     pub domain_components: bool,
+    /// `None` leaves it to the class, and then to [`Renewal::by_default`].
     pub renewal: Option<Renewal>,
+    /// The lifetime of a certificate from cert-manager. `None` leaves it to the class.
     pub cert_manager_lifetime: Option<Duration>,
+    /// The service parts of a keytab's principals. Never empty: the default is `HTTP`.
     pub kerberos_services: Vec<String>,
 }
 
 /// One option that cannot be used, with its value and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadOption {
+    /// The option `class` is missing.
     #[error(
         "option {} is missing: set it to the name of a SecretClass, such as `tls`",
         keys::CLASS
     )]
     NoClass,
+    /// An option has a value that cannot be used.
     #[error("option {key} is {value:?}: {fix}")]
     Value {
+        /// The option's key.
         key: &'static str,
+        /// Its value, or the part that is at fault.
         value: String,
+        /// What is wrong, and what to write instead.
         fix: String,
     },
 }
 
 impl BadOption {
+    /// A [`Self::Value`], with a long value cut short.
     pub fn value(key: &'static str, value: impl fmt::Display, fix: impl fmt::Display) -> Self {
         // The fix comes last, and must still fit in an Event.
         Self::Value {
@@ -130,6 +179,7 @@ impl From<BadOptions> for Notice {
 }
 
 impl Options {
+    /// Parses every option, and reports all faults together. Unknown keys are ignored.
     pub fn parse(raw: &RawOptions) -> Result<Self, BadOptions> {
         let mut reader = Reader {
             raw,
@@ -141,7 +191,7 @@ impl Options {
         let class = reader.read(keys::CLASS, ObjectName::typed);
         let scopes = reader.read(keys::SCOPE, scope::parse).unwrap_or_default();
         let output = Output::read(&mut reader);
-        let lifetime = Wishes {
+        let lifetime = LifetimeRequest {
             lifetime: reader.read(keys::LIFETIME, duration::parse),
             restart_buffer: reader.read(keys::RESTART_BUFFER, duration::parse),
             jitter: reader
@@ -152,13 +202,15 @@ impl Options {
             reader.flag(keys::DOMAIN_COMPONENTS),
             reader.flag(keys::SPIFFE),
         );
-        let renewal = reader.choose(
-            keys::RENEWAL,
-            &[
-                ("restart", Renewal::Restart),
-                ("in-place", Renewal::InPlace),
-            ],
-        );
+        let subjects = [
+            ("generic", Subject::Generic),
+            ("service-account", Subject::ServiceAccount),
+        ];
+        let subject = reader.choose(keys::SUBJECT, &subjects);
+        let short_names = reader.optional_flag(keys::SHORT_NAMES);
+        let reload = Reload::read(&mut reader);
+        // Whoever asks for a signal has a program that reloads.
+        let renewal = Renewal::read(&mut reader).or(reload.as_ref().map(|_| Renewal::InPlace));
         let dns_names = reader.list(keys::DNS_NAMES, dns_name).unwrap_or_default();
         let cert_manager_lifetime = reader.read(keys::CERT_MANAGER_LIFETIME, duration::parse);
         let kerberos_services = reader
@@ -173,6 +225,9 @@ impl Options {
             scopes,
             dns_names,
             spiffe,
+            subject,
+            short_names,
+            reload,
             output,
             lifetime,
             domain_components,
@@ -192,7 +247,14 @@ impl Options {
 }
 
 impl Renewal {
-    /// For a volume that does not choose, of a class that does not either.
+    fn read(reader: &mut Reader<'_>) -> Option<Self> {
+        reader.choose(
+            keys::RENEWAL,
+            &[("restart", Self::Restart), ("in-place", Self::InPlace)],
+        )
+    }
+
+    /// The renewal when neither the volume nor its class chooses one.
     pub fn by_default(is_inline: bool) -> Self {
         if is_inline {
             Self::InPlace

@@ -2,29 +2,41 @@
 
 use crate::{ObjectName, options::trim};
 
+/// The most scopes that one volume may list.
 pub const MAX_SCOPES: usize = 256;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// One source of names for a certificate or keytab. With k8sSearch, it selects a Secret instead.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
+    /// `node`: the name and IP addresses of the Pod's node.
     Node,
+    /// `pod`: the Pod's DNS names under its `spec.subdomain`, and its IP addresses.
     Pod,
+    /// `service=<name>`: the DNS name of a Service in the Pod's namespace.
+    ///
     /// Kept as typed: values such as `*.kafka-hl` and `my_svc` are in real use.
     Service(String),
+    /// `listener-volume=<volume>`: the addresses that listener-operator gives that volume.
     ListenerVolume(ObjectName),
 }
 
+/// Why the option `scope` cannot be used. It prints as the cause and the fix.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadScope {
+    /// This item is none of the four kinds of scope.
     #[error(
         "{0:?} is not a scope: list node, pod, service=<name> or listener-volume=<volume>, with commas between"
     )]
     Unknown(String),
+    /// This value of `service=` is not a service name.
     #[error(
         "{0:?} is not a service name: write 1 to 253 ASCII characters with no space or `=`, and commas between scopes"
     )]
     Service(String),
+    /// This value of `listener-volume=` is not a volume name.
     #[error("{0:?} is not a volume name: name one of the Pod's listener volumes")]
     Volume(String),
+    /// There are more than [`MAX_SCOPES`].
     #[error("there are more than {MAX_SCOPES} scopes: spread them over several volumes")]
     TooMany,
 }
@@ -48,6 +60,8 @@ fn parse_one(item: &str) -> Result<Scope, BadScope> {
         Some((word, value)) => (trim(word), Some(trim(value))),
         None => (item, None),
     };
+    // More labels follow a service's name, so a trailing dot would make an empty one.
+    let value = value.map(|value| value.trim_end_matches('.'));
     match (word.to_ascii_lowercase().as_str(), value) {
         ("node", None) => Ok(Scope::Node),
         ("pod", None) => Ok(Scope::Pod),

@@ -41,11 +41,14 @@ impl Reader<'_> {
     }
 
     pub fn flag(&mut self, key: &'static str) -> bool {
-        self.choose(key, &[("true", true), ("false", false)])
-            .unwrap_or(false)
+        self.optional_flag(key).unwrap_or(false)
     }
 
-    /// Items with commas between. Empty ones are passed over.
+    pub fn optional_flag(&mut self, key: &'static str) -> Option<bool> {
+        self.choose(key, &[("true", true), ("false", false)])
+    }
+
+    /// Reads a comma-separated list, skipping empty items.
     pub fn list<T>(
         &mut self,
         key: &'static str,

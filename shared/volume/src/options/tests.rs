@@ -1,6 +1,5 @@
 use super::*;
-use crate::duration::DAY;
-use crate::lifetime::Cap;
+use crate::{FileRole, duration::DAY, file_name::FileName, lifetime::Cap};
 
 fn parse(entries: &[(&str, &str)]) -> Result<Options, BadOptions> {
     Options::parse(
@@ -53,6 +52,27 @@ fn values_are_read_as_meant() {
 fn public_parts_are_the_trust_bundle_alone() {
     let options = parse(&[(keys::PARTS, "public"), (keys::CA_NAME, "tls.crt")]).unwrap();
     assert_eq!(names(&options), ["tls.crt"]);
+}
+
+#[test]
+fn a_renamed_file_keeps_its_role() {
+    let output = parse(&[(keys::CERT_NAME, "ca.crt"), (keys::CA_NAME, "tls.crt")])
+        .unwrap()
+        .output;
+    for (format, role, name) in [
+        (Format::TlsPem, FileRole::Public, Some("tls.crt")),
+        (Format::TlsPem, FileRole::Certificate, Some("ca.crt")),
+        (Format::TlsPem, FileRole::Key, Some("tls.key")),
+        (Format::TlsPkcs12, FileRole::Certificate, None),
+        (Format::TlsPkcs12, FileRole::Key, Some("keystore.p12")),
+        (Format::Kerberos, FileRole::Public, Some("krb5.conf")),
+    ] {
+        assert_eq!(
+            output.file_name(format, role),
+            name.map(FileName::known),
+            "{role:?} of {format:?}"
+        );
+    }
 }
 
 #[test]
@@ -152,7 +172,7 @@ fn our_own_options_are_read_as_meant() {
 #[test]
 fn our_own_options_refuse_what_is_ambiguous_or_unsafe() {
     for (key, value) in [
-        (keys::KEY_MODE, "384"),
+        (keys::KEY_MODE, "389"),
         (keys::KEY_MODE, "4755"),
         (keys::KEY_MODE, "rw"),
         (keys::KEY_OWNER, "postgres"),
