@@ -6,8 +6,11 @@ use rcgen::{
 use secrecy::ExposeSecret;
 
 use crate::{
-    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, constraints, random_serial,
-    rollover::Window, x509_time,
+    CLOCK_SKEW, Certificate, Error, KeyType, Leaf, PrivateKey, Usage, chain, constraints,
+    flaws::{self, Flaw},
+    random_serial,
+    rollover::Window,
+    x509_time,
 };
 
 /// A CA certificate with the key that belongs to it.
@@ -20,6 +23,7 @@ pub struct Authority {
 }
 
 impl Authority {
+    /// Pairs a certificate with its key. Fails if they do not match, or it has `CA:FALSE`.
     pub fn new(certificate: Certificate, key: PrivateKey) -> Result<Self, Error> {
         if matches!(certificate.parsed()?.basic_constraints(), Ok(Some(constraints)) if !constraints.value.ca)
         {
@@ -35,6 +39,7 @@ impl Authority {
         })
     }
 
+    /// Like [`Self::among`], from PEM.
     pub fn from_pem(certificates: &[u8], key: &[u8]) -> Result<Self, Error> {
         Self::among(
             Certificate::all_from_pem(certificates)?,
@@ -42,7 +47,8 @@ impl Authority {
         )
     }
 
-    /// The one of `certificates` that has this key, with those above it. Their order does not matter.
+    /// The one of `certificates` that has this key, with those above it. Their order does not
+    /// matter.
     pub fn among(mut certificates: Vec<Certificate>, key: PrivateKey) -> Result<Self, Error> {
         let own = certificates
             .iter()
@@ -52,26 +58,25 @@ impl Authority {
         } else {
             Error::KeyMismatch
         })?;
-        let mut authority = Self::new(certificates.remove(own), key)?;
-        loop {
-            let top = authority.parents.last().unwrap_or(&authority.certificate);
-            let parent = certificates
-                .iter()
-                .position(|parent| !top.is_issued_by(top) && top.is_issued_by(parent));
-            let Some(parent) = parent else {
-                return Ok(authority);
-            };
-            authority.parents.push(certificates.remove(parent));
-        }
+        let own = certificates.remove(own);
+        let parents = chain::path(&own, &certificates)
+            .into_iter()
+            .skip(1)
+            .cloned()
+            .collect();
+        Ok(Self {
+            parents,
+            ..Self::new(own, key)?
+        })
     }
 
-    /// What a leaf is sent with, so that it verifies against the root. The root is no part of that.
+    /// The intermediates to send with a leaf, starting at this CA. A self-signed root is left out.
     pub fn chain(&self) -> impl Iterator<Item = &Certificate> {
         self.and_parents()
-            .filter(|certificate| !certificate.is_issued_by(certificate))
+            .filter(|certificate| !certificate.is_self_signed())
     }
 
-    /// When it, or a CA above it, expires.
+    /// The earliest expiry of this CA and those above it.
     pub fn expiry(&self) -> Timestamp {
         self.parents
             .iter()
@@ -85,9 +90,21 @@ impl Authority {
             .all(|certificate| constraints::permit_name(certificate, name))
     }
 
-    /// Whether they leave a leaf's subject free.
+    /// Whether no CA of the chain has name constraints that list the permitted subjects.
     pub fn permits_any_subject(&self) -> bool {
         self.and_parents().all(constraints::permit_any_subject)
+    }
+
+    /// What about this CA, or those above it, makes a common client refuse its leaves.
+    pub fn flaws(&self) -> Vec<Flaw> {
+        flaws::of(self.and_parents())
+    }
+
+    /// Whether `trust` has a self-signed CA at or above this one. OpenSSL ends a path at no other.
+    pub fn has_root_in(&self, trust: &[Certificate]) -> bool {
+        let path = chain::path(&self.certificate, trust.iter().chain(&self.parents));
+        path.last()
+            .is_some_and(|top| top.is_self_signed() && trust.contains(top))
     }
 
     fn and_parents(&self) -> impl Iterator<Item = &Certificate> {
@@ -123,14 +140,17 @@ impl Authority {
         )
     }
 
+    /// The CA's own certificate.
     pub fn certificate(&self) -> &Certificate {
         &self.certificate
     }
 
+    /// The key that it signs with.
     pub fn key(&self) -> &PrivateKey {
         &self.key
     }
 
+    /// Signs `leaf` as it is. The caller checks its names and lifetime against the CA's.
     pub fn sign(&self, leaf: &Leaf<'_>) -> Result<Certificate, Error> {
         leaf.signed_by(&self.certificate.parsed()?, &self.key)
     }

@@ -1,9 +1,11 @@
 use jiff::Timestamp;
 use keyrail_volume::address::Address;
 use serde::{Deserialize, Serialize};
-use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+use x509_parser::prelude::{
+    AuthorityKeyIdentifier, FromDer, GeneralName, ParsedExtension, X509Certificate,
+};
 
-use crate::{Error, PublicKey};
+use crate::{Error, PublicKey, chain::Issuer};
 
 /// An X.509 certificate. In messages it is PEM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +23,7 @@ impl Certificate {
         Self::from_der(crate::first_pem_block(text, "CERTIFICATE").ok_or(Error::Certificate)?)
     }
 
-    /// Reads every certificate in `text`. Only text that is blank may have none.
+    /// Reads every certificate in `text`. Finding none is an error, unless the text is blank.
     pub fn all_from_pem(text: &[u8]) -> Result<Vec<Self>, Error> {
         let blocks = crate::pem_blocks(text, "CERTIFICATE")
             .filter(|blocks| !blocks.is_empty() || text.trim_ascii().is_empty());
@@ -32,6 +34,7 @@ impl Certificate {
             .collect()
     }
 
+    /// Reads one certificate, and drops any bytes after it.
     pub fn from_der(mut der: Vec<u8>) -> Result<Self, Error> {
         // OpenSSL's "trusted certificate" has settings after the certificate itself.
         let (rest, _) = X509Certificate::from_der(&der).map_err(|_| Error::Certificate)?;
@@ -52,33 +55,49 @@ impl Certificate {
         })
     }
 
+    /// One PEM block, with LF line ends.
     pub fn to_pem(&self) -> String {
         let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         pem::encode_config(&pem::Pem::new("CERTIFICATE", self.der.clone()), config)
     }
 
+    /// The distinguished name of the CA that signed it, for people to read.
     pub fn issuer(&self) -> String {
         self.parsed()
             .map(|parsed| parsed.issuer().to_string())
             .unwrap_or_default()
     }
 
+    /// Its DER encoding.
     pub fn der(&self) -> &[u8] {
         &self.der
     }
 
-    /// The start of its SHA-256 fingerprint.
+    /// The first 16 bytes of its SHA-256 fingerprint, in hex.
     pub fn fingerprint(&self) -> String {
         hex::encode(
             &aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.der).as_ref()[..16],
         )
     }
 
-    pub(crate) fn is_issued_by(&self, issuer: &Self) -> bool {
-        matches!((self.parsed(), issuer.parsed()), (Ok(own), Ok(issuer)) if own.issuer().as_raw() == issuer.subject().as_raw())
+    pub(crate) fn is_self_signed(&self) -> bool {
+        self.parsed()
+            .is_ok_and(|parsed| Issuer::of(&parsed).is(&parsed))
     }
 
-    /// Its alternative names, as far as they can be read.
+    /// Whether it has `CA:TRUE`.
+    pub fn is_authority(&self) -> bool {
+        self.parsed().is_ok_and(|parsed| parsed.is_ca())
+    }
+
+    /// Its distinguished name, for people to read.
+    pub fn subject(&self) -> String {
+        self.parsed()
+            .map(|parsed| parsed.subject().to_string())
+            .unwrap_or_default()
+    }
+
+    /// The DNS names, IP addresses and URIs among its subject alternative names.
     pub fn names(&self) -> Vec<Address> {
         let Ok(parsed) = self.parsed() else {
             return Vec::new();
@@ -102,14 +121,17 @@ impl Certificate {
             .collect()
     }
 
+    /// The key that it certifies.
     pub fn public_key(&self) -> &PublicKey {
         &self.public_key
     }
 
+    /// When it becomes valid.
     pub fn not_before(&self) -> Timestamp {
         self.not_before
     }
 
+    /// When it expires. [`Timestamp::MAX`] if it never does.
     pub fn not_after(&self) -> Timestamp {
         self.not_after
     }
@@ -123,6 +145,26 @@ fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
     X509Certificate::from_der(der)
         .map(|(_, certificate)| certificate)
         .map_err(|_| Error::Certificate)
+}
+
+pub(crate) fn key_identifier<'a>(certificate: &'a X509Certificate<'_>) -> Option<&'a [u8]> {
+    certificate
+        .iter_extensions()
+        .find_map(|extension| match extension.parsed_extension() {
+            ParsedExtension::SubjectKeyIdentifier(identifier) => Some(identifier.0),
+            _ => None,
+        })
+}
+
+pub(crate) fn authority_identifier<'a>(
+    certificate: &'a X509Certificate<'_>,
+) -> Option<&'a AuthorityKeyIdentifier<'a>> {
+    certificate
+        .iter_extensions()
+        .find_map(|extension| match extension.parsed_extension() {
+            ParsedExtension::AuthorityKeyIdentifier(identifier) => Some(identifier),
+            _ => None,
+        })
 }
 
 /// The PEM of several certificates, as in a `ca.crt`.

@@ -13,21 +13,27 @@ use zeroize::Zeroizing;
 
 use crate::Error;
 
+/// The kinds of key that Keyrail generates, and issues certificates for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum KeyType {
+    /// RSA of 2048 bits.
     Rsa2048,
+    /// RSA of 3072 bits.
     Rsa3072,
+    /// RSA of 4096 bits.
     Rsa4096,
+    /// ECDSA on the NIST curve P-256.
     P256,
+    /// ECDSA on the NIST curve P-384.
     P384,
 }
 
-/// A private key. It is wiped when dropped, and prints as nothing.
+/// A private key. It is wiped when dropped, and is never printed.
 pub struct PrivateKey(Zeroizing<KeyPair>);
 
 impl PrivateKey {
-    /// RSA takes from a tenth of a second to several: keep this off the async threads.
+    /// Makes a new key. RSA can take seconds, so keep this off the async threads.
     pub fn generate(key_type: KeyType) -> Result<Self, Error> {
         let rsa = |size| KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size);
         let pair = match key_type {
@@ -58,7 +64,7 @@ impl PrivateKey {
         }
     }
 
-    fn from_der(der: &[u8]) -> Result<Self, Error> {
+    pub(crate) fn from_der(der: &[u8]) -> Result<Self, Error> {
         KeyPair::try_from(der)
             .map(|pair| Self(Zeroizing::new(pair)))
             .map_err(|_| Error::PrivateKey)
@@ -78,11 +84,12 @@ impl PrivateKey {
         })))
     }
 
-    /// PKCS#8.
+    /// The key as unencrypted PKCS#8.
     pub fn to_pem(&self) -> SecretString {
         self.0.serialize_pem().into()
     }
 
+    /// Its public half.
     pub fn public_key(&self) -> PublicKey {
         PublicKey(self.0.subject_public_key_info())
     }
@@ -126,12 +133,13 @@ impl PublicKey {
         }
     }
 
-    /// The start of its SHA-256 digest.
+    /// The first 16 bytes of its SHA-256 digest, in hex.
     pub fn fingerprint(&self) -> String {
         hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &self.0).as_ref()[..16])
     }
 
-    /// The key identifier of RFC 5280, section 4.2.1.2. It is a label: nothing rests on SHA-1's strength.
+    /// The key identifier of RFC 5280, section 4.2.1.2. It is a label: nothing rests on SHA-1's
+    /// strength.
     pub(crate) fn identifier(&self) -> Result<Vec<u8>, Error> {
         use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
         Ok(digest(

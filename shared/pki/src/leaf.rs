@@ -7,14 +7,15 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use keyrail_volume::address::Address;
-use x509_parser::prelude::{ParsedExtension, X509Certificate};
+use x509_parser::prelude::X509Certificate;
 use yasna::{
     DERWriter, DERWriterSeq, Tag,
     models::{GeneralizedTime, ObjectIdentifier, UTCTime},
 };
 
 use crate::{
-    CLOCK_SKEW, Certificate, Error, KeyType, PrivateKey, PublicKey, random_serial, x509_time,
+    CLOCK_SKEW, Certificate, Error, KeyType, PrivateKey, PublicKey, certificate::key_identifier,
+    random_serial, x509_time,
 };
 
 mod oid {
@@ -35,22 +36,33 @@ mod oid {
     pub const ED25519: &[u64] = &[1, 3, 101, 112];
 }
 
-/// The end of a TLS connection at which a certificate may be shown.
+/// Which end of a TLS connection may present a certificate: its extended key usage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
+    /// `serverAuth`.
     Server,
+    /// `clientAuth`.
     Client,
+    /// `serverAuth` and `clientAuth`.
     Both,
 }
 
+/// What goes into a certificate that [`Authority::sign`](crate::Authority::sign) makes.
 #[derive(Debug)]
 pub struct Leaf<'a> {
+    /// The key to certify.
     pub public_key: &'a PublicKey,
+    /// The subject's `CN`.
     pub common_name: &'a str,
+    /// The subject's `DC` attributes, which follow the `CN`.
     pub domain_components: &'a [String],
+    /// The subject alternative names.
     pub addresses: &'a [Address],
+    /// Whether it is for a server, a client or both.
     pub usage: Usage,
+    /// The time of issue. The certificate is valid from [`CLOCK_SKEW`] earlier.
     pub now: Timestamp,
+    /// When it expires.
     pub not_after: Timestamp,
 }
 
@@ -133,9 +145,11 @@ impl Leaf<'_> {
         write_extension(der, oid::BASIC_CONSTRAINTS, true, |not_a_ca| {
             not_a_ca.write_sequence(|_| {})
         });
-        write_extension(der, oid::KEY_USAGE, false, |der| {
+        // Critical, as SPIFFE's X509-SVID demands.
+        write_extension(der, oid::KEY_USAGE, true, |der| {
             match self.public_key.key_type() {
-                // digitalSignature, and for RSA also keyEncipherment, which RFC 8813 forbids for EC keys.
+                // digitalSignature, and for RSA also keyEncipherment, which RFC 8813 forbids for EC
+                // keys.
                 Some(KeyType::P256 | KeyType::P384) | None => {
                     der.write_bitvec_bytes(&[0b1000_0000], 1)
                 }
@@ -161,7 +175,8 @@ impl Leaf<'_> {
             write_authority_identifier(der, issuer)
         });
         if !self.addresses.is_empty() {
-            write_extension(der, oid::SUBJECT_ALT_NAME, true, |der| {
+            // Python's `cryptography` refuses it as critical, unless the subject is empty.
+            write_extension(der, oid::SUBJECT_ALT_NAME, false, |der| {
                 der.write_sequence(|der| {
                     self.addresses
                         .iter()
@@ -232,19 +247,12 @@ fn write_extension(
 
 /// Every generation of a CA has the same subject, so this is what tells verifiers which one signed.
 fn write_authority_identifier(der: DERWriter<'_>, issuer: &X509Certificate<'_>) {
-    let key_identifier =
-        issuer
-            .extensions()
-            .iter()
-            .find_map(|extension| match extension.parsed_extension() {
-                ParsedExtension::SubjectKeyIdentifier(identifier) => Some(identifier.0),
-                _ => None,
-            });
-    der.write_sequence(|der| match key_identifier {
+    der.write_sequence(|der| match key_identifier(issuer) {
         Some(identifier) => der
             .next()
             .write_tagged_implicit(Tag::context(0), |der| der.write_bytes(identifier)),
-        // Only as a fallback: a serial number would tie the leaf to one issue of the CA's certificate.
+        // Only as a fallback: a serial number would tie the leaf to one issue of the CA's
+        // certificate.
         None => {
             der.next().write_tagged_implicit(Tag::context(1), |der| {
                 der.write_sequence(|der| {

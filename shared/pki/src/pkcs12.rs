@@ -1,7 +1,8 @@
 //! Writes PKCS#12 (RFC 7292) as Java and OpenSSL 3 both read it.
 //!
-//! The crates for this salt at random and name every entry. A TrustStore needs equal bytes from equal
-//! input, and Stackable's products need the aliases `1`, `2`, … that Java gives to entries with no name.
+//! Existing crates use random salts and name every entry. A TrustStore needs equal bytes from equal
+//! input, and Stackable's products need the aliases `1`, `2`, … that Java gives to entries with no
+//! name.
 
 use std::num::NonZeroU32;
 
@@ -35,7 +36,8 @@ mod oid {
     pub const SHA256: &[u64] = &[2, 16, 840, 1, 101, 3, 4, 2, 1];
 }
 
-/// One trusted entry for each root. Certificates are not encrypted, so Java sees them even with no password.
+/// One trusted entry for each root. Certificates are not encrypted, so Java sees them even with no
+/// password.
 pub fn truststore(roots: &[Certificate], password: &str) -> Vec<u8> {
     let trusted = attribute(oid::JAVA_TRUSTED_FOR, |der| {
         write_oid(der, oid::ANY_PURPOSE)
@@ -49,7 +51,7 @@ pub fn truststore(roots: &[Certificate], password: &str) -> Vec<u8> {
     )
 }
 
-/// One key entry. `certificates` start with the key's own, and Java picks its chain from the rest.
+/// One key entry. `certificates` are its chain, starting with its own.
 pub fn keystore(
     key: &PrivateKey,
     certificates: &[&Certificate],

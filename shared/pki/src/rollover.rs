@@ -1,7 +1,8 @@
 //! When Keyrail's own credentials are replaced.
 //!
-//! At most two generations exist. Halfway through one's life its successor is born, and is trusted
-//! at once. A quarter of a life later it comes into use, with a quarter left for stragglers.
+//! At most two generations exist. Halfway through one's lifetime its successor is created, and is
+//! trusted at once. A quarter of a lifetime later the successor comes into use, which leaves a
+//! quarter for slow peers to switch.
 
 use std::time::Duration;
 
@@ -10,18 +11,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CLOCK_SKEW, Error};
 
+/// The times of one generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Window {
+    /// When it was created, and first trusted.
     pub born: Timestamp,
+    /// When it takes over from its predecessor.
     pub used_from: Timestamp,
+    /// When it stops being valid.
     pub expires: Timestamp,
 }
 
+/// One set of credentials, with its times.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generation<T> {
+    /// When it is trusted and used.
     #[serde(flatten)]
     pub window: Window,
+    /// The credentials themselves.
     pub material: T,
 }
 
@@ -36,14 +44,17 @@ impl<T> Default for Generations<T> {
 }
 
 impl<T> Generations<T> {
+    /// Every generation that peers should accept, oldest first.
     pub fn trusted(&self) -> impl Iterator<Item = &Generation<T>> {
         self.0.iter()
     }
 
+    /// Like [`Self::trusted`], to change them in place.
     pub fn trusted_mut(&mut self) -> impl Iterator<Item = &mut Generation<T>> {
         self.0.iter_mut()
     }
 
+    /// The generation to present at `now`: the newest that has come into use, or else the oldest.
     pub fn in_use(&self, now: Timestamp) -> Option<&Generation<T>> {
         self.0.get(self.position_in_use(now))
     }
@@ -55,7 +66,7 @@ impl<T> Generations<T> {
             .unwrap_or(0)
     }
 
-    /// Calls `mint` for a successor if one is due, and then drops all but the one in use.
+    /// If a successor is due, has `mint` make it, and keeps only that and the generation in use.
     pub fn roll<E: From<Error>>(
         &mut self,
         lifetime: Duration,
@@ -63,7 +74,7 @@ impl<T> Generations<T> {
         mint: impl FnOnce(&Window) -> Result<T, E>,
     ) -> Result<(), E> {
         let lifetime = SignedDuration::try_from(lifetime).map_err(|_| Error::Validity)?;
-        // Born in the future means that a clock was wrong, and that nobody accepts it yet.
+        // A creation time in the future means that a clock was wrong. No peer accepts it yet.
         let is_valid = |window: &Window| window.born - CLOCK_SKEW <= now && now < window.expires;
         let is_young = |window: &Window| {
             now.duration_since(window.born)

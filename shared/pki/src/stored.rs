@@ -1,14 +1,15 @@
 //! CAs as they are kept in a Secret.
 //!
 //! The current layout is any number of pairs `<prefix>.ca.crt` and `<prefix>.ca.key`. The legacy
-//! layout is one pair `ca.crt` and `ca.key`, which hides all others. The pair `tls.crt` and `tls.key`
-//! of a `kubernetes.io/tls` Secret is read too, and never rewritten. Its `ca.crt` is the CA above it.
+//! layout is one pair `ca.crt` and `ca.key`, which hides all others. The pair `tls.crt` and
+//! `tls.key` of a `kubernetes.io/tls` Secret is read too, and never rewritten. Its `ca.crt` is the
+//! CA above it.
 
 use std::collections::BTreeMap;
 
 use secrecy::ExposeSecret;
 
-use crate::{Authority, Certificate, Error, PrivateKey};
+use crate::{Authority, Certificate, Error, PrivateKey, diagnosis};
 
 const CERTIFICATE: &str = "ca.crt";
 const KEY: &str = "ca.key";
@@ -18,19 +19,49 @@ const TLS_KEY: &str = "tls.key";
 /// The `data` of a Secret.
 pub type Data = BTreeMap<String, Vec<u8>>;
 
+/// Why the CAs in a Secret cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadStore {
+    /// A certificate has no private key beside it, or the reverse.
     #[error("it has {has} but not {lacks}")]
-    HalfAPair { has: String, lacks: String },
+    HalfAPair {
+        /// The entry that is there.
+        has: String,
+        /// The entry that is missing.
+        lacks: String,
+    },
+    /// An entry of the Secret does not hold what its name says.
     #[error("its key {entry} is unusable: {cause}")]
-    Unusable { entry: String, cause: Error },
+    Unusable {
+        /// Its name, such as `0.ca.key`.
+        entry: String,
+        /// What is wrong with it.
+        cause: Error,
+    },
 }
 
-/// Reads the CAs, in the order of their keys.
+impl BadStore {
+    /// Its message, with what a look at the entry in `data` shows of the cause and the fix.
+    pub fn explain(&self, data: &Data) -> String {
+        match self {
+            Self::Unusable { entry, cause } => {
+                let bytes = data.get(entry).map_or(&[][..], Vec::as_slice);
+                format!(
+                    "its key {entry} is unusable: {}",
+                    diagnosis::explain(bytes, cause)
+                )
+            }
+            Self::HalfAPair { .. } => self.to_string(),
+        }
+    }
+}
+
+/// Reads the CAs: the `tls.*` pair first, and then the others in the order of their names.
 pub fn read(data: &Data) -> Result<Vec<Authority>, BadStore> {
     let is_tls = data.contains_key(TLS_KEY) && !is_legacy(data);
     let tls = is_tls.then(|| read_entries(data, TLS_CERTIFICATE, TLS_KEY, data.get(CERTIFICATE)));
-    // Beside other pairs, or as the blanks that such a Secret must have, they are just foreign keys.
+    // Unreadable `tls.*` entries are ignored if there are other pairs, or if they are the blanks
+    // that a `kubernetes.io/tls` Secret must have.
     let is_foreign = !prefixes(data).is_empty()
         || data
             .get(TLS_KEY)
@@ -45,11 +76,12 @@ pub fn read(data: &Data) -> Result<Vec<Authority>, BadStore> {
         .collect()
 }
 
+/// Whether `data` has the legacy layout: a `ca.crt` that is not just the parent of a `tls.*` pair.
 pub fn is_legacy(data: &Data) -> bool {
     data.contains_key(CERTIFICATE) && (data.contains_key(KEY) || !data.contains_key(TLS_KEY))
 }
 
-/// Whether a rewrite could drop `authority`.
+/// Whether [`rewrite`] could remove `authority`. It never removes the `tls.*` pair.
 pub fn can_drop(data: &Data, authority: &Authority) -> bool {
     prefixes(data)
         .into_iter()
@@ -57,7 +89,8 @@ pub fn can_drop(data: &Data, authority: &Authority) -> bool {
         .any(|it| it.certificate() == authority.certificate())
 }
 
-/// Rewrites `data` in the current layout, with `added` as one more CA, and without those that are dead.
+/// Rewrites `data` in the current layout, with `added` as one more CA, and without those that are
+/// dead.
 ///
 /// Pairs are numbered by expiry and keep their bytes. Keys that are no CA stay as they are.
 pub fn rewrite(
@@ -103,7 +136,7 @@ pub fn rewrite(
     Ok(rewritten)
 }
 
-/// What stands before `ca.crt` in each pair's name, with its dot.
+/// The text before `ca.crt` in each pair's name, with its dot.
 fn prefixes(data: &Data) -> Vec<&str> {
     if is_legacy(data) {
         return vec![""];
