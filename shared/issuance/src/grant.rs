@@ -1,0 +1,328 @@
+//! The one decision that all security rests on: which names a workload may have.
+
+use std::collections::HashSet;
+
+use keyrail_volume::{
+    Notice, ObjectName, PodId,
+    address::{Address, ClusterDomain, MAX_NAMES, NameInputs},
+    keys,
+    options::Subject,
+    scope::Scope,
+};
+
+use crate::{
+    identity::{self, CertificateDefaults},
+    policy::Policy,
+    request::{Facts, NameRequest, Workload},
+};
+
+/// What a class allows, and what its backend does with names.
+#[derive(Clone, Copy, Debug)]
+pub struct ClassRules<'a> {
+    /// The SecretClass's name.
+    pub name: &'a ObjectName,
+    /// Its policy.
+    pub policy: &'a Policy,
+    /// Whether the scope `pod` includes the Pod's IP addresses.
+    pub names_pod_ips: bool,
+    /// Whether the backend puts names in what it makes. False for one that only copies Secrets,
+    /// whose grants have no names.
+    pub vouches_for_names: bool,
+    /// `None` if the backend makes no certificates. Its grants then have no subject and no short
+    /// names: a Kerberos principal for `localhost` would be every tenant's.
+    pub certificates: Option<CertificateDefaults>,
+}
+
+/// Why there is no grant.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    /// The namespace may not use the class. An administrator can change that while the Pod waits.
+    #[error("{0}")]
+    Namespace(Notice),
+    /// The workload asks for a name that it may not have.
+    #[error("{0}")]
+    Names(Notice),
+}
+
+/// Proof that a workload has passed a class's policy, with the names that it may have.
+///
+/// Only [`entitle`] makes one, and afterwards it can only lose names.
+#[derive(Debug)]
+pub struct Grant {
+    pod: PodId,
+    node: ObjectName,
+    class: ObjectName,
+    domain: ClusterDomain,
+    addresses: Vec<Address>,
+    /// Those of `addresses` that a limit removes with a warning, and not with an error.
+    optional: HashSet<Address>,
+    is_vouched_for: bool,
+    common_name: Option<String>,
+    domain_components: Vec<String>,
+    warnings: Vec<Notice>,
+}
+
+/// Decides which names `workload` may have from `class`.
+pub fn entitle(
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    class: &ClassRules<'_>,
+    facts: &Facts<'_>,
+) -> Result<Grant, Denial> {
+    let extra_names = allowed_extra_names(workload, request, class)?;
+    if class.vouches_for_names {
+        check_listeners(workload, request, class, facts)?;
+    }
+    let inputs = NameInputs {
+        pod: workload.pod,
+        subdomain: workload.subdomain,
+        pod_ips: if class.names_pod_ips {
+            workload.ips
+        } else {
+            &[]
+        },
+        node: facts.node,
+        node_ips: facts.node_ips,
+        listeners: facts.listeners,
+        domain: facts.domain,
+    };
+    let mut addresses = inputs.addresses(request.scopes);
+    if request.scopes.contains(&Scope::Pod) && class.certificates.is_some() {
+        addresses.extend(identity::host_name(workload, facts.domain));
+    }
+    let short_names = short_names(&addresses, workload, request, class, facts);
+    addresses.extend(extra_names);
+    let mut seen = HashSet::new();
+    addresses.retain(|name| seen.insert(name.folded()));
+    let mut optional: HashSet<_> = workload.ips.iter().copied().map(Address::Ip).collect();
+    for name in short_names
+        .into_iter()
+        .filter(|name| seen.insert(name.folded()))
+    {
+        optional.insert(name.clone());
+        addresses.push(name);
+    }
+    // An early bound on the work below. It leaves room for names that `narrow` may still remove.
+    check_count(addresses.len(), MAX_NAMES + optional.len())?;
+
+    let subject = class
+        .certificates
+        .map(|it| request.subject.unwrap_or(it.subject));
+    let (common_name, shortened) = (subject == Some(Subject::ServiceAccount))
+        .then(|| identity::common_name(workload))
+        .unzip();
+    let mut grant = Grant {
+        pod: workload.pod.clone(),
+        node: facts.node.clone(),
+        class: class.name.clone(),
+        domain: facts.domain.clone(),
+        addresses,
+        optional,
+        is_vouched_for: class.vouches_for_names,
+        common_name,
+        domain_components: if request.domain_components {
+            inputs.domain_components()
+        } else {
+            Vec::new()
+        },
+        warnings: shortened
+            .flatten()
+            .into_iter()
+            .chain(ignored_options(request, class))
+            .collect(),
+    };
+    let ranges = format!("policy.ipRanges of SecretClass {}", class.name);
+    if let Err(name) = grant.narrow(|name| class.policy.allows(name), &ranges) {
+        return Err(not_allowed(format!(
+            "{name} is outside {ranges}: remove the scope that asks for it"
+        )));
+    }
+    check_count(grant.addresses.len(), MAX_NAMES)?;
+    Ok(grant)
+}
+
+/// The part of [`entitle`] that needs no facts. Call it first, so that a request that must fail
+/// causes no look-ups.
+pub fn screen(
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    class: &ClassRules<'_>,
+) -> Result<(), Denial> {
+    allowed_extra_names(workload, request, class).map(drop)
+}
+
+fn allowed_extra_names(
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    ClassRules { name, policy, .. }: &ClassRules<'_>,
+) -> Result<Vec<Address>, Denial> {
+    policy
+        .admit(name, &workload.pod.namespace)
+        .map_err(Denial::Namespace)?;
+    let scopes = policy.check_scopes(name, request.scopes);
+    scopes
+        .and_then(|()| policy.names_beyond_scopes(name, request, workload))
+        .map_err(|it| Denial::Names(it.into()))
+}
+
+fn short_names(
+    names: &[Address],
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    class: &ClassRules<'_>,
+    facts: &Facts<'_>,
+) -> Vec<Address> {
+    if !class
+        .certificates
+        .is_some_and(|it| request.short_names.unwrap_or(it.short_names))
+    {
+        return Vec::new();
+    }
+    let mut short = identity::without_domain(names, workload, facts.domain);
+    if class.policy.allows_unqualified_names() {
+        short.extend(identity::unqualified(request.scopes, workload));
+    }
+    short
+}
+
+fn ignored_options(request: &NameRequest<'_>, class: &ClassRules<'_>) -> Option<Notice> {
+    let is_asked =
+        request.subject == Some(Subject::ServiceAccount) || request.short_names == Some(true);
+    (is_asked && class.certificates.is_none()).then(|| {
+        let (subject, short_names, class) = (keys::SUBJECT, keys::SHORT_NAMES, class.name);
+        let message = format_args!(
+            "options {subject} and {short_names} are ignored, since SecretClass {class} signs no certificates: remove them"
+        );
+        Notice::new("SuspiciousOption", message)
+    })
+}
+
+fn check_listeners(
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    class: &ClassRules<'_>,
+    facts: &Facts<'_>,
+) -> Result<(), Denial> {
+    let namespace = &workload.pod.namespace;
+    let requested = facts.listeners.iter().filter(|(volume, _)| {
+        request
+            .scopes
+            .contains(&Scope::ListenerVolume((*volume).clone()))
+    });
+    for address in requested.flat_map(|(_, addresses)| addresses) {
+        let fault = if matches!(address, Address::Uri(_)) {
+            "is no host name or IP address".to_owned()
+        } else if address.is_service_outside(namespace, facts.domain) {
+            "is a name in another namespace, whose keys this Pod may not have".to_owned()
+        } else if !class.policy.allows_listener(address, namespace) {
+            format!(
+                "is outside policy.listenerNames of SecretClass {}",
+                class.name
+            )
+        } else {
+            continue;
+        };
+        return Err(not_allowed(format!(
+            "{address} {fault}: correct the listener's address"
+        )));
+    }
+    Ok(())
+}
+
+fn check_count(names: usize, most: usize) -> Result<(), Denial> {
+    if names <= most {
+        return Ok(());
+    }
+    let cause = format_args!(
+        "its scopes come to {names} names, and the most is {MAX_NAMES}: spread them over several volumes"
+    );
+    Err(Denial::Names(Notice::new("InvalidOption", cause)))
+}
+
+fn not_allowed(message: String) -> Denial {
+    Denial::Names(Notice::new("NotAllowed", message))
+}
+
+impl Grant {
+    /// The Pod that it is for.
+    pub fn pod(&self) -> &PodId {
+        &self.pod
+    }
+
+    /// The node that the Pod is on.
+    pub fn node(&self) -> &ObjectName {
+        &self.node
+    }
+
+    /// The class whose policy it has passed.
+    pub fn class(&self) -> &ObjectName {
+        &self.class
+    }
+
+    /// The cluster's DNS suffix, which its Service names end in.
+    pub fn domain(&self) -> &ClusterDomain {
+        &self.domain
+    }
+
+    /// The names that a certificate or keytab may have, each once, in the order of the scopes.
+    pub fn names(&self) -> &[Address] {
+        if self.is_vouched_for {
+            &self.addresses
+        } else {
+            &[]
+        }
+    }
+
+    /// The `CN` that names the workload, if the certificate is to have one.
+    pub fn common_name(&self) -> Option<&str> {
+        self.common_name.as_deref()
+    }
+
+    /// The `DC` attributes of a certificate's subject.
+    pub fn domain_components(&self) -> &[String] {
+        &self.domain_components
+    }
+
+    /// What the Pod's owner should be told, such as that an address is left out.
+    pub fn warnings(&self) -> &[Notice] {
+        &self.warnings
+    }
+
+    /// The addresses and subject as text, to hash into a revision so that a change causes a renewal.
+    ///
+    /// They are given even where [`Self::names`] is empty, so never put them in a certificate.
+    pub fn version(&self) -> impl Iterator<Item = String> {
+        self.addresses
+            .iter()
+            .map(Address::to_string)
+            .chain(self.common_name.clone())
+    }
+
+    /// Applies a further limit, such as a CA's name constraints. `limit` completes "left out,
+    /// because of …".
+    ///
+    /// Short names and the Pod's own IP addresses are left out with a warning. A class may add the
+    /// first unasked, and a Pod has none of the second when its volumes are mounted, so refusing them
+    /// would only break its renewals. Any other name that is not allowed is returned as the error.
+    pub fn narrow(
+        &mut self,
+        is_allowed: impl Fn(&Address) -> bool,
+        limit: &str,
+    ) -> Result<(), Address> {
+        let mut left_out = Vec::new();
+        for name in self.addresses.extract_if(.., |name| !is_allowed(name)) {
+            if !self.optional.contains(&name) {
+                return Err(name);
+            }
+            left_out.push(name.to_string());
+        }
+        if !left_out.is_empty() {
+            let message = format_args!("left out, because of {limit}: {}", left_out.join(", "));
+            self.warnings.push(Notice::new("NameLeftOut", message));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

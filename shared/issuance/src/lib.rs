@@ -1,0 +1,20 @@
+//! Who may have which names, and when a CA rotates.
+//!
+//! Every way of asking for a certificate ends in [`entitle`], and every backend needs the [`Grant`]
+//! that only it makes. So no request can skip a class's policy.
+//!
+//! Everything here is a pure rule: time and facts are passed in, and nothing does I/O.
+
+#![warn(missing_docs)]
+// Callers pass the time in, so that tests can choose it. clippy.toml lists the clock reads.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
+mod grant;
+mod identity;
+pub mod policy;
+mod request;
+pub mod rotation;
+
+pub use grant::{ClassRules, Denial, Grant, entitle, screen};
+pub use identity::CertificateDefaults;
+pub use request::{AsWorkload, Facts, NameRequest, Workload};

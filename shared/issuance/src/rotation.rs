@@ -1,0 +1,199 @@
+//! Which CA signs, which are trusted, and when a successor is due.
+//!
+//! Any two valid certificates trust each other, because of two rules:
+//!
+//! - A certificate expires before its CA leaves the trust bundle.
+//! - A new CA signs only once every certificate from before its publication has expired.
+//!
+//! Where there is no time for the second, volumes are told by when they must have the new bundle.
+
+use std::{cell::LazyCell, time::Duration};
+
+use jiff::Timestamp;
+use keyrail_volume::duration::MINUTE;
+use serde::{Deserialize, Serialize};
+
+/// The settings of a class that time its CAs' rotation.
+#[derive(Clone, Copy, Debug)]
+pub struct RotationPolicy {
+    /// How long a generated CA is valid: the class's `caCertificateLifetime`.
+    pub lifetime: Duration,
+    /// How long before its expiry a CA leaves the trust bundle.
+    pub retirement: Duration,
+    /// The class's `maxCertificateLifetime`.
+    pub longest_allowed: Duration,
+}
+
+/// The times of one CA.
+#[derive(Clone, Copy, Debug)]
+pub struct CaWindow {
+    /// When its certificate becomes valid.
+    pub starts: Timestamp,
+    /// When it entered the trust bundle. Certificates from before then do not trust it.
+    pub published: Timestamp,
+    /// When its certificate, or one above it, expires.
+    pub expires: Timestamp,
+    /// What a rotation on demand has changed.
+    pub forced: ForcedTimes,
+}
+
+/// The times that a rotation on demand has set.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ForcedTimes {
+    /// When this CA, the successor, starts to sign.
+    pub signs_from: Option<Timestamp>,
+    /// When this CA, which is being replaced, leaves the trust bundle.
+    pub retires: Option<Timestamp>,
+}
+
+/// The CA that is to sign a certificate, as [`RotationPolicy::choose`] picks it.
+#[derive(Debug, PartialEq)]
+pub struct SignerChoice {
+    /// Its index among the CAs that were passed in.
+    pub position: usize,
+    /// The longest lifetime that the certificate may have.
+    pub longest: Duration,
+    /// Whether the certificate must be shortened, because the CA retires too soon.
+    pub is_cut: bool,
+    /// Whether another trusted CA comes after it, in the order of retirement.
+    pub has_successor: bool,
+}
+
+impl RotationPolicy {
+    /// How long a CA is in the trust bundle.
+    pub fn active_life(&self) -> Duration {
+        self.lifetime.saturating_sub(self.retirement)
+    }
+
+    /// The longest lifetime of a certificate: the class's limit, or a quarter of the active life.
+    pub fn longest_certificate(&self) -> Duration {
+        self.longest_allowed.min(self.active_life() / 4)
+    }
+
+    /// Time for a new CA to be made, written and seen by every issuer.
+    pub fn margin(&self) -> Duration {
+        (self.active_life() / 16).min(MINUTE)
+    }
+
+    /// When `ca` leaves the trust bundle, by age or by a rotation on demand.
+    pub fn retires(&self, ca: &CaWindow) -> Timestamp {
+        let by_age = ca
+            .expires
+            .saturating_sub(self.retirement)
+            .unwrap_or(ca.expires);
+        ca.forced
+            .retires
+            .map_or(by_age, |forced| forced.min(by_age))
+    }
+
+    fn time_left(&self, ca: &CaWindow, now: Timestamp) -> Duration {
+        self.retires(ca)
+            .duration_since(now)
+            .try_into()
+            .unwrap_or_default()
+    }
+
+    /// Whether `ca` has yet to retire.
+    pub fn is_trusted(&self, ca: &CaWindow, now: Timestamp) -> bool {
+        now < self.retires(ca)
+    }
+
+    /// Whether to generate a new CA.
+    ///
+    /// One is due just before the newest CA is halfway through its active life. That leaves a
+    /// quarter for the successor to reach every bundle, and a quarter for the old CA's last
+    /// certificates.
+    pub fn needs_successor(&self, cas: &[CaWindow], now: Timestamp) -> bool {
+        let due_at = self.active_life() / 2 + self.margin() * 2;
+        cas.iter()
+            .all(|ca| self.time_left(ca, now) < due_at || now < ca.starts)
+    }
+
+    /// When `ca` may first sign, if no leaf lasts longer than `in_use`.
+    pub fn signs_from(
+        &self,
+        ca: &CaWindow,
+        cas: &[CaWindow],
+        now: Timestamp,
+        in_use: Duration,
+    ) -> Timestamp {
+        let older = cas.iter().filter(|other| {
+            other.published < ca.published && other.starts <= now && self.is_trusted(other, now)
+        });
+        let Some(last_chance) = older.map(|other| self.retires(other)).max() else {
+            return ca.starts;
+        };
+        if let Some(chosen) = ca.forced.signs_from.filter(|chosen| *chosen < last_chance) {
+            return chosen;
+        }
+        // Waiting until the older CAs retire would make all their certificates expire in the same
+        // second.
+        let halfway = ca.published + last_chance.duration_since(ca.published) / 2;
+        ca.published
+            .checked_add(in_use + self.margin())
+            .map_or(halfway, |waited| waited.min(halfway))
+    }
+
+    /// Picks the CA to sign a certificate that is to last `wanted`. `None` if no CA may sign.
+    ///
+    /// It is the first to retire among those that may sign and outlast the certificate. Failing
+    /// that, the certificate is cut to fit the one that retires last. `longest_in_use` gives the
+    /// longest lifetime that Pods use, and is called only if needed.
+    pub fn choose(
+        &self,
+        cas: &[CaWindow],
+        wanted: Duration,
+        now: Timestamp,
+        longest_in_use: impl FnOnce() -> Duration,
+    ) -> Option<SignerChoice> {
+        let (longest, longest_in_use) = (self.longest_certificate(), LazyCell::new(longest_in_use));
+        let mut trusted: Vec<_> = cas
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.starts <= now && self.is_trusted(it, now))
+            .collect();
+        trusted.sort_by_key(|(_, ca)| (self.retires(ca), ca.published));
+        let may_sign = |ca| {
+            self.signs_from(ca, cas, now, longest) <= now
+                || self.signs_from(ca, cas, now, *longest_in_use) <= now
+        };
+        let mut best = None;
+        for (rank, (position, ca)) in trusted.iter().enumerate() {
+            let left = self.time_left(ca, now);
+            if left.as_secs() > 0 && may_sign(ca) {
+                let is_cut = left < wanted.min(longest);
+                let longest = if is_cut {
+                    Duration::from_secs(left.as_secs())
+                } else {
+                    longest
+                };
+                best = Some(SignerChoice {
+                    position: *position,
+                    longest,
+                    is_cut,
+                    has_successor: rank + 1 < trusted.len(),
+                });
+                if !is_cut {
+                    break;
+                }
+            }
+        }
+        best
+    }
+
+    /// The times of a rotation on demand: when the successor signs, and when the others retire.
+    pub fn force(
+        &self,
+        longest_in_use: Duration,
+        within: Option<Duration>,
+        now: Timestamp,
+    ) -> (Timestamp, Timestamp) {
+        let unhurried = longest_in_use + self.margin();
+        let step = within.map_or(unhurried, |within| (within / 2).min(unhurried));
+        (now + step, now + step * 2)
+    }
+}
+
+#[cfg(test)]
+mod tests;

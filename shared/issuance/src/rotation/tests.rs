@@ -1,0 +1,152 @@
+use keyrail_volume::duration::DAY;
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+use super::*;
+
+const POLICY: RotationPolicy = RotationPolicy {
+    lifetime: DAY.saturating_mul(22),
+    retirement: DAY.saturating_mul(2),
+    longest_allowed: DAY.saturating_mul(15),
+};
+
+fn day(day: f64) -> Timestamp {
+    Timestamp::UNIX_EPOCH + jiff::SignedDuration::from_hours(24).mul_f64(day)
+}
+
+fn born(policy: &RotationPolicy, at: Timestamp) -> CaWindow {
+    CaWindow {
+        starts: at,
+        published: at,
+        expires: at + policy.lifetime,
+        forced: ForcedTimes::default(),
+    }
+}
+
+fn choose(born_on: &[f64], wanted: u32, today: f64) -> Option<(usize, Duration)> {
+    let cas: Vec<_> = born_on.iter().map(|on| born(&POLICY, day(*on))).collect();
+    POLICY
+        .choose(&cas, DAY * wanted, day(today), || DAY * 5)
+        .map(|choice| (choice.position, choice.longest))
+}
+
+#[test]
+fn a_successor_is_due_halfway_to_retirement() {
+    for (born_on, today, is_due) in [
+        (&[][..], 0.0, true),
+        (&[0.0], 9.9, false),
+        (&[0.0], 10.0, true),
+        (&[0.0, 10.0], 19.0, false),
+    ] {
+        let cas: Vec<_> = born_on.iter().map(|on| born(&POLICY, day(*on))).collect();
+        assert_eq!(
+            POLICY.needs_successor(&cas, day(today)),
+            is_due,
+            "{born_on:?} on {today}"
+        );
+    }
+}
+
+#[test]
+fn pods_of_days_eleven_point_nine_and_fifteen_get_the_same_signer() {
+    for (today, signer) in [(11.9, 0), (15.0, 0), (15.1, 1)] {
+        assert_eq!(
+            choose(&[0.0, 10.0], 90, today),
+            Some((signer, DAY * 5)),
+            "on {today}"
+        );
+    }
+}
+
+#[test]
+fn a_certificate_is_cut_to_fit_the_last_ca() {
+    assert_eq!(choose(&[0.0], 3, 19.0), Some((0, DAY)));
+    assert_eq!(
+        [choose(&[0.0], 1, 20.0), choose(&[0.0], 1, -1.0)],
+        [None, None]
+    );
+}
+
+#[test]
+fn a_late_successor_signs_halfway_to_the_old_cas_end() {
+    assert_eq!(choose(&[0.0, 17.0], 5, 18.0), Some((0, DAY * 2)));
+    assert_eq!(choose(&[0.0, 17.0], 5, 18.5), Some((1, DAY * 5)));
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// Time passes, as a share of the active life, with the Lease holder at work or away.
+    Pass(f64, bool),
+    /// A Pod starts that asks for this share.
+    Issue(f64),
+    Rotate,
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        6 => (0.0..0.15, prop::bool::weighted(0.7)).prop_map(|(share, is_kept)| Step::Pass(share, is_kept)),
+        1 => (0.3..1.2).prop_map(|outage| Step::Pass(outage, false)),
+        8 => (0.001..0.4).prop_map(Step::Issue),
+        1 => Just(Step::Rotate),
+    ]
+}
+
+struct Issued {
+    signer: usize,
+    bundle: Vec<usize>,
+    lifetime: Duration,
+    expires: Timestamp,
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::with_cases(1500) })]
+
+    #[test]
+    fn any_two_valid_leaves_trust_each_other(active in 60..40_000_000_u64, retirement in 0..200_000_u64, allowed in 0.01..0.5, steps in vec(step(), 1..90)) {
+        let (active, retirement) = (Duration::from_secs(active), Duration::from_secs(retirement));
+        let policy = RotationPolicy { lifetime: active + retirement, retirement, longest_allowed: active.mul_f64(allowed) };
+        let (mut now, mut cas, mut leaves) = (day(0.0), vec![born(&policy, day(0.0))], Vec::<Issued>::new());
+        let is_late = |cas: &[CaWindow], now| cas.iter().all(|it| policy.time_left(it, now) < policy.longest_certificate() * 2 + policy.margin());
+        let mut was_late = false;
+        for step in steps {
+            now += Duration::from_millis(1);
+            leaves.retain(|leaf| now < leaf.expires);
+            let in_use = leaves.iter().map(|leaf| leaf.lifetime).max().unwrap_or_default();
+            match step {
+                Step::Pass(share, is_kept) => {
+                    now += active.mul_f64(share);
+                    if is_kept && policy.needs_successor(&cas, now) {
+                        was_late |= is_late(&cas, now);
+                        cas.push(born(&policy, now));
+                    }
+                }
+                Step::Rotate => {
+                    was_late |= is_late(&cas, now);
+                    let (signs_from, retires) = policy.force(in_use, None, now);
+                    cas.iter_mut().for_each(|ca| ca.forced.retires = Some(policy.retires(ca).min(retires)));
+                    cas.push(CaWindow { forced: ForcedTimes { signs_from: Some(signs_from), retires: None }, ..born(&policy, now) });
+                }
+                Step::Issue(share) => {
+                    // A volume is renewed, or its Pod restarted, by the time that it is told. Only
+                    // an outage makes that early.
+                    let is_replaced = |leaf: &Issued| {
+                        let mut unknown = (0..cas.len()).filter(|it| !leaf.bundle.contains(it) && policy.is_trusted(&cas[*it], now));
+                        unknown.any(|it| policy.signs_from(&cas[it], &cas, now, in_use) <= now)
+                    };
+                    prop_assert!(was_late || !leaves.iter().any(is_replaced));
+                    leaves.retain(|leaf| !is_replaced(leaf));
+                    let Some(choice) = policy.choose(&cas, active.mul_f64(share), now, || in_use) else {
+                        prop_assert!(cas.iter().any(|ca| policy.time_left(ca, now).as_secs() == 0));
+                        continue;
+                    };
+                    let lifetime = active.mul_f64(share).min(choice.longest);
+                    let bundle = (0..cas.len()).filter(|position| policy.is_trusted(&cas[*position], now)).collect();
+                    let leaf = Issued { signer: choice.position, bundle, lifetime, expires: now + lifetime };
+                    for other in &leaves {
+                        prop_assert!(other.bundle.contains(&leaf.signer) && leaf.bundle.contains(&other.signer));
+                    }
+                    leaves.push(leaf);
+                }
+            }
+        }
+    }
+}
