@@ -1,4 +1,5 @@
-//! Why a node lacks a driver or a provider: which DaemonSet should bring it, and what keeps that away.
+//! Why a node lacks a CSI driver or a Secrets Store provider: which DaemonSet should run it there,
+//! and what keeps that DaemonSet off the node.
 
 mod placement;
 #[cfg(test)]
@@ -10,12 +11,13 @@ use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Taint};
 use kube::ResourceExt;
 pub use placement::{NodeFacts, Placement};
 
-/// A node may be registered with this taint. It is lifted once Keyrail's drivers are in the node's CSINode.
+/// A node may be registered with this taint. It is lifted once Keyrail's drivers are in the node's
+/// CSINode.
 pub const STARTUP_TAINT: &str = "keyrail.dev/not-ready";
-/// On a DaemonSet whose name and images do not say which provider it runs.
+/// A label that names a DaemonSet's provider, for when its name and images do not.
 pub const PROVIDER_LABEL: &str = "keyrail.dev/provider";
 
-/// The DaemonSet controller tolerates these by itself, or they pass.
+/// Taints that explain no gap: the DaemonSet controller tolerates them, or they are temporary.
 const PASSING_TAINTS: [&str; 7] = [
     "node.kubernetes.io/not-ready",
     "node.kubernetes.io/unreachable",
@@ -26,16 +28,19 @@ const PASSING_TAINTS: [&str; 7] = [
     "node.kubernetes.io/network-unavailable",
 ];
 
+/// Something that must run on a node before a volume can be mounted there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need<'a> {
+    /// The CSI driver of this name.
     Driver(&'a str),
+    /// The Secrets Store provider of this name.
     Provider(&'a str),
 }
 
 /// A DaemonSet that brings a CSI driver or a provider to nodes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Supplier {
-    /// With its namespace.
+    /// The DaemonSet, as `<namespace>/<name>`.
     pub name: String,
     role: Role,
     placement: Placement,
@@ -43,15 +48,16 @@ pub struct Supplier {
 
 #[derive(Clone, Debug, PartialEq)]
 enum Role {
-    /// With its host paths, among which is each driver's directory.
+    /// It runs CSI drivers. These are its host paths, which include each driver's directory.
     Drivers(Vec<String>),
+    /// It runs the provider that its label names.
     Provider(String),
-    /// With its name and its images, in which the provider's name is looked for.
+    /// It runs some provider. These are its name and images, to search for the provider's name.
     SomeProvider(Vec<String>),
 }
 
 impl Supplier {
-    /// It is known by the host directories that it mounts.
+    /// Recognizes a supplier by [`PROVIDER_LABEL`] or by its host paths. `None` for any other.
     pub fn of(set: &DaemonSet) -> Option<Self> {
         let pod = set.spec.as_ref()?.template.spec.as_ref()?;
         let paths = pod
@@ -93,10 +99,21 @@ impl Supplier {
         })
     }
 
+    /// About how many bytes it takes.
+    pub fn weight(&self) -> usize {
+        let texts = match &self.role {
+            Role::Drivers(texts) | Role::SomeProvider(texts) => texts,
+            Role::Provider(name) => std::slice::from_ref(name),
+        };
+        keyrail_fair::weight::of_strings(texts) + self.placement.weight()
+    }
+
+    /// Whether it runs a Secrets Store provider, and not a CSI driver.
     pub fn is_provider(&self) -> bool {
         !matches!(self.role, Role::Drivers(_))
     }
 
+    /// Whether it runs the driver or provider that is needed.
     pub fn supplies(&self, need: Need<'_>) -> bool {
         match (&self.role, need) {
             (Role::Drivers(paths), Need::Driver(name)) => {
@@ -123,20 +140,28 @@ fn words(text: &str) -> String {
 /// Why a node lacks something. It prints as the cause and the fix.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Gap {
+    /// The DaemonSet may run on the node, so its Pod there is missing or unhealthy.
     NotAnswering {
+        /// The DaemonSet, as `<namespace>/<name>`.
         daemon_set: String,
     },
+    /// The node has taints that the DaemonSet does not tolerate.
     Untolerated {
+        /// The DaemonSet, as `<namespace>/<name>`.
         daemon_set: String,
+        /// The taints that keep it off the node.
         taints: Vec<Taint>,
     },
+    /// The DaemonSet's node selector or affinity leaves the node out.
     NotSelected {
+        /// The DaemonSet, as `<namespace>/<name>`.
         daemon_set: String,
     },
+    /// No known DaemonSet supplies it.
     NoDaemonSet,
 }
 
-/// The gap of the DaemonSet that comes closest to running on `node`.
+/// Why `node` lacks `need`, judged by the supplier that comes closest to running there.
 pub fn explain<'a>(
     need: Need<'_>,
     node: &NodeFacts,

@@ -14,13 +14,18 @@ use crate::condition::Condition;
 
 /// A namespace opts in with this label, set to [`ENABLED`].
 pub const NAMESPACE_LABEL: &str = "keyrail.dev/gate";
+/// The value of [`NAMESPACE_LABEL`] that turns the gate on.
 pub const ENABLED: &str = "enabled";
+/// A `postgresql` opts out with the annotation [`NAMESPACE_LABEL`], set to this.
+pub const DISABLED: &str = "disabled";
+/// The scheduling gate that keeps a Pod off every node until its needs are met.
 pub const SCHEDULING_GATE: &str = "keyrail.dev/needs";
-/// On a Pod that has the scheduling gate, and on a `postgresql` whose StatefulSet would be refused.
+/// The label on a Pod that has the scheduling gate, and on a `postgresql` that is waiting.
 pub const HELD_LABEL: &str = "keyrail.dev/held";
 /// The Pod condition. While it is false, its message lists what is missing.
 pub const POD_CONDITION: &str = "keyrail.dev/NeedsMet";
-/// Set on a `postgresql` when its needs are met, because a changed annotation makes its operator act.
+/// Set on a `postgresql` when its needs are met, because a changed annotation makes its operator
+/// act.
 pub const PROMPTED_ANNOTATION: &str = "keyrail.dev/prompted-at";
 
 /// What must exist before objects of some kinds are created.
@@ -41,29 +46,32 @@ pub const PROMPTED_ANNOTATION: &str = "keyrail.dev/prompted-at";
 )]
 #[serde(rename_all = "camelCase")]
 pub struct CreationGateSpec {
-    /// The namespaced kinds that it covers.
+    /// The kinds of object to check on creation: 1 to 32 namespaced kinds, other than Secret.
     pub kinds: Vec<GroupKind>,
-    /// Only these namespaces. All, if there are none.
+    /// Limits the gate to these namespaces. If empty, it is not limited by name.
     #[serde(default)]
     pub namespaces: Vec<String>,
-    /// Only namespaces with these labels.
+    /// Limits the gate to namespaces with these labels.
     pub namespace_selector: Option<Selector>,
-    /// Only objects with these labels.
+    /// Limits the gate to objects with these labels.
     pub object_selector: Option<Selector>,
     /// What must exist. Secrets and ConfigMaps are looked for in the object's own namespace.
     pub require: Vec<Requirement>,
-    /// What to do while something is missing. Only Pods can be held.
+    /// What to do while something is missing: `Deny` the creation, allow it and `Warn`, or `Hold`
+    /// the Pod unscheduled. Only Pods can be held.
     pub action: Action,
-    /// What the API server does while no cluster-gate answers.
+    /// Whether the API server is to `Admit` or `Deny` objects while no cluster-gate answers.
     #[serde(default)]
     pub when_unavailable: WhenUnavailable,
 }
 
+/// A kind of object, in any version.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct GroupKind {
-    /// Such as `apps`, with no version. Empty for the core group.
+    /// The API group, such as `apps`, with no version. Empty for the core group.
     #[serde(default)]
     pub group: String,
+    /// The kind, such as `Deployment`.
     pub kind: String,
 }
 
@@ -77,22 +85,27 @@ impl fmt::Display for GroupKind {
     }
 }
 
+/// An object that must exist.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Requirement {
+    /// The kind of the required object.
     pub kind: Kind,
-    /// A fixed name. Give this or `nameFrom`.
+    /// Its name, if that is fixed. Give this or `nameFrom`.
     pub name: Option<String>,
-    /// The field of the object that holds the name, such as `spec.users[*].secretName`.
+    /// The field of the new object that holds the name, such as `spec.users[*].secretName`. A field
+    /// that is absent or empty requires nothing.
     pub name_from: Option<String>,
     /// Keys that the Secret or ConfigMap must have.
     #[serde(default)]
     pub keys: Vec<String>,
 }
 
+/// A kind of object that can be required.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
+#[expect(missing_docs, reason = "the variants are the kinds' own names")]
 pub enum Kind {
     Secret,
     ConfigMap,
@@ -106,61 +119,81 @@ impl fmt::Display for Kind {
     }
 }
 
+/// What a CreationGate does with an object that lacks something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum Action {
+    /// Refuse to create it.
     Deny,
+    /// Create it, with a warning.
     Warn,
+    /// Create the Pod, and keep it unscheduled until its needs are met.
     Hold,
 }
 
+/// What the API server does with a covered object while no cluster-gate answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum WhenUnavailable {
+    /// Create it unchecked.
     #[default]
     Admit,
+    /// Refuse to create it.
     Deny,
 }
 
+/// Whether the gate is in force, and what it is blocking.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CreationGateStatus {
+    /// The condition `Ready` says whether the gate is in force, and if not, why.
     pub conditions: Vec<Condition>,
-    /// Held Pods, or the objects that were denied or warned in the last hour and still lack something. At most 50.
+    /// Held Pods, or the objects that were denied or warned in the last hour and still lack
+    /// something. At most 50.
     pub blocked: Vec<Blocked>,
-    /// Also counts the held Pods that are not listed.
+    /// How many objects are blocked, including held Pods that `blocked` has no room for.
     pub blocked_count: i32,
 }
 
+/// An object that lacks something.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Blocked {
+    /// The blocked object's kind.
     pub kind: String,
+    /// Its namespace.
     pub namespace: String,
+    /// Its name.
     pub name: String,
+    /// What it lacks, for people to read.
     pub message: String,
+    /// What it lacks, one entry for each object or key. A long list may be cut short.
     pub missing: Vec<Need>,
-    /// When its creation was tried. A held Pod has none.
+    /// When its creation was last tried. Unset for a held Pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tried_at: Option<String>,
-    /// The generation of the CreationGate that this follows from.
+    /// The `metadata.generation` of the CreationGate that it was checked against.
     pub observed_generation: i64,
 }
 
-/// One thing that an object needs in its own namespace.
+/// An object, or one key of it, that another object needs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Need {
+    /// The kind of the needed object.
     pub kind: Kind,
-    /// As the object gives it, so perhaps no valid name.
+    /// Its name as it was referred to, which may not be a valid name.
     pub name: String,
+    /// The key that the Secret or ConfigMap must have. Unset if it only has to exist.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// What refers to it, such as `volume tls`.
     pub needed_by: String,
-    /// Another namespace in which it would do as well. Never set for a Secret.
+    /// Another namespace in which the object may be instead. Never set for a Secret.
     #[serde(skip)]
     pub or_in: Option<String>,
 }
 
 impl Need {
+    /// A need for a whole object, with no particular key.
     pub fn new(kind: Kind, name: impl Into<String>, needed_by: impl Into<String>) -> Self {
         Self {
             kind,
@@ -171,7 +204,7 @@ impl Need {
         }
     }
 
-    /// A need for each of `keys`, or with none, this one.
+    /// One need for each of `keys`, or just this one if there are none.
     pub fn with_keys<'a>(self, keys: impl IntoIterator<Item = &'a String>) -> Vec<Self> {
         let keyed: Vec<_> = keys
             .into_iter()

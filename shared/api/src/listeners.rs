@@ -1,6 +1,8 @@
-//! The objects of Stackable's listener-operator.
+//! The objects of Stackable's listener-operator, which exposes Pods and reports their addresses.
 //!
-//! Keyrail reads only PodListeners. The other kinds are here for clusters that test without that operator.
+//! Keyrail reads PodListeners and Listeners for the addresses of the scope `listener-volume`. For
+//! k8sSearch, the issuer also reads ListenerClasses, to learn whether a listener is a NodePort. The
+//! CRDs made from these types are for clusters that test without that operator.
 
 use std::collections::BTreeMap;
 
@@ -18,35 +20,52 @@ use serde::{Deserialize, Serialize};
     namespaced
 )]
 pub struct PodListenersSpec {
-    /// By volume name.
+    /// The Pod's listeners, by the name of their volume.
     pub listeners: BTreeMap<String, PodListener>,
 }
 
+/// The annotation on a listener volume's claim that names its Listener. Without it, the Listener has
+/// the claim's name.
+pub const NAME_ANNOTATION: &str = "listeners.stackable.tech/listener-name";
+/// The annotation on a listener volume's claim that names its ListenerClass.
+pub const CLASS_ANNOTATION: &str = "listeners.stackable.tech/listener-class";
+
+/// What comes before the Pod's UID in the name of its PodListeners.
 pub const POD_LISTENERS_PREFIX: &str = "pod-";
 
+/// How a Pod is reached through one listener volume.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PodListener {
+    /// Whether the addresses belong to the Pod's `Node`, or are the same across the `Cluster`.
     pub scope: ListenerScope,
-    /// Unset until the addresses are known.
+    /// Where the Pod is reached. Unset until the addresses are known.
     pub ingress_addresses: Option<Vec<Ingress>>,
 }
 
+/// Whether a listener's addresses depend on the Pod's node.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "the variants are listener-operator's own")]
 pub enum ListenerScope {
     Node,
     Cluster,
 }
 
+/// One address of a listener.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Ingress {
+    /// A host name or an IP address.
     pub address: String,
+    /// Which of the two `address` is.
     pub address_type: AddressType,
+    /// The port numbers at this address, by name.
     pub ports: BTreeMap<String, i32>,
 }
 
+/// Whether an address is a host name or an IP address.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "the variants are listener-operator's own")]
 pub enum AddressType {
     Hostname,
     #[serde(rename = "IP")]
@@ -65,13 +84,16 @@ pub enum AddressType {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerSpec {
+    /// The ListenerClass that says how the Pods are exposed.
     pub class_name: Option<String>,
 }
 
+/// What listener-operator reports of a Listener.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerStatus {
+    /// Where the Listener is reached. Unset until the addresses are known.
     pub ingress_addresses: Option<Vec<Ingress>>,
 }
 
@@ -86,10 +108,13 @@ pub struct ListenerStatus {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerClassSpec {
+    /// The type of Service that exposes the Pods.
     pub service_type: ServiceType,
 }
 
+/// The `spec.type` of a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "the variants are Kubernetes' own")]
 pub enum ServiceType {
     NodePort,
     LoadBalancer,

@@ -6,9 +6,11 @@ use k8s_openapi::api::core::v1::{Node, NodeAddress, Taint};
 use kube::{Resource, api::ObjectMeta};
 use serde::Deserialize;
 
+/// A Node with only its metadata, taints and addresses, which is cheaper to parse and keep.
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = Node)]
 pub struct NodeView {
+    /// The Node's metadata.
     pub metadata: ObjectMeta,
     #[serde(default)]
     spec: Spec,
@@ -29,10 +31,12 @@ struct Status {
 }
 
 impl NodeView {
+    /// Its `spec.taints`.
     pub fn taints(&self) -> &[Taint] {
         &self.spec.taints
     }
 
+    /// Its internal and external IP addresses.
     pub fn ips(&self) -> Vec<IpAddr> {
         let addresses = self.status.addresses.iter();
         let ips = addresses

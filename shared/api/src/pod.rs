@@ -1,63 +1,133 @@
 //! What Keyrail needs to know of a Pod.
 
+mod container;
 mod view;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
 use k8s_openapi::api::core::v1::ObjectReference;
+use keyrail_fair::weight;
+use keyrail_issuance::{AsWorkload, Workload};
 use keyrail_volume::{
-    ObjectName, PodId, keys,
-    options::{BadOption, BadOptions, Options, RawOptions},
+    Notice, ObjectName, PodId, keys,
+    options::{BadOption, BadOptions, Options, RawOptions, Reload, StoreOptions},
 };
+
+pub use container::{Container, Mount, Run};
 pub use view::PodView;
 
-/// Stackable's commons-operator evicts a Pod at the earliest time under a key that starts with this.
+/// The prefix of the annotations that hold restart times. The restarter evicts the Pod by the
+/// earliest of them, and so does Stackable's commons-operator.
 pub const RESTART_ANNOTATION: &str = "restarter.stackable.tech/expires-at.";
 
-/// Written after a mount that had to wait, because any change wakes a kubelet that has paused the Pod's sync.
+/// A label or annotation on a Pod or a namespace. With the value `false`, the restarter leaves it
+/// alone.
+pub const RESTART_SWITCH: &str = "keyrail.dev/restart";
+/// Written on a Pod after a mount that had to wait. Any change to the Pod wakes a kubelet that has
+/// paused its sync.
 pub const MOUNTED_ANNOTATION: &str = "keyrail.dev/mounted-at";
 
-/// A Pod that has Keyrail volumes.
+/// What Keyrail keeps of a Pod that has Keyrail or Secrets Store volumes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodFacts {
+    /// Its namespace, name and UID.
     pub id: PodId,
+    /// Its node. `None` until it is scheduled.
     pub node: Option<ObjectName>,
+    /// The name of its ServiceAccount.
     pub service_account: String,
+    /// Its `spec.hostname`.
+    pub hostname: Option<String>,
+    /// Its `spec.subdomain`.
     pub subdomain: Option<String>,
+    /// Its IP addresses. It has none until its volumes are mounted.
     pub ips: Vec<IpAddr>,
+    /// It has a deletion timestamp, though it may still be running.
     pub is_deleting: bool,
     /// It has succeeded or failed, and will not run again.
     pub is_finished: bool,
-    /// A node made it up from a static Pod.
+    /// It is a mirror Pod: a kubelet created it, to show one of its static Pods.
     pub is_mirror: bool,
+    /// Its volumes of the driver `secrets.stackable.tech`.
     pub volumes: Vec<PodVolume>,
-    /// The claim of each volume that has one, as a listener volume does.
+    /// Kept only if it asks for a reload signal, or mounts a volume of ours by `subPath`.
+    pub containers: Vec<Container>,
+    /// The name of each PersistentVolumeClaim, by volume. Listener volumes are among these.
     pub claims: BTreeMap<ObjectName, String>,
-    /// Only those that csi-node writes.
+    /// The annotations that csi-node writes. Others are not kept.
     pub annotations: BTreeMap<String, String>,
-    /// Whether it has any at all.
+    /// Whether it has any annotation, including those that are not kept.
     pub has_annotations: bool,
-    /// Its volumes from outside stores, if it has any.
-    pub outside: Option<Box<crate::store::Consumer>>,
+    /// Its Secrets Store volumes, if it has any.
+    pub outside: Option<Box<crate::secrets_store::Consumer>>,
 }
 
+/// One Keyrail volume in a Pod's spec.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodVolume {
+    /// Its name in `spec.volumes`.
     pub name: ObjectName,
+    /// True for a `csi` volume, and false for an `ephemeral` claim.
     pub is_inline: bool,
+    /// Its options as written. [`PodFacts::options`] parses them.
     pub options: RawOptions,
-    /// A container that mounts it and, by the Pod's spec, is neither root nor in a group that may read it.
+    /// Its other keys, which have none of the options' prefixes.
+    pub strays: Vec<String>,
+    /// A container that mounts it and, by the Pod's spec, is neither root nor in a group that may
+    /// read it.
     pub locked_out_container: Option<String>,
 }
 
+impl PodVolume {
+    /// A warning for each key that was meant as an option, and is none.
+    pub fn misspellings(&self) -> impl Iterator<Item = Notice> {
+        // A claim's annotations may be meant for others. An inline volume's attributes are all ours.
+        let strays = self
+            .strays
+            .iter()
+            .filter(|key| self.is_inline || keys::resembles_option(key));
+        self.options
+            .misspellings()
+            .chain(strays.filter_map(|key| keys::misspelling(key)))
+    }
+}
+
 impl PodFacts {
+    /// The Keyrail volume of this name.
     pub fn volume(&self, name: &ObjectName) -> Option<&PodVolume> {
         self.volumes.iter().find(|volume| volume.name == *name)
+    }
+
+    /// About how many bytes it takes.
+    pub fn weight(&self) -> usize {
+        let of_volume = |it: &PodVolume| {
+            size_of::<PodVolume>()
+                + weight::of_map(it.options.iter())
+                + weight::of_strings(&it.strays)
+        };
+        let claims = self
+            .claims
+            .iter()
+            .map(|(volume, claim)| (volume.as_str(), claim));
+        size_of::<Self>()
+            + self.volumes.iter().map(of_volume).sum::<usize>()
+            + self.containers.iter().map(Container::weight).sum::<usize>()
+            + weight::of_strings(claims.flat_map(|(volume, claim)| [volume, claim]))
+            + weight::of_strings(
+                self.annotations
+                    .iter()
+                    .flat_map(|(key, value)| [key, value]),
+            )
+            + self
+                .outside
+                .as_ref()
+                .map_or(0, |consumer| consumer.weight())
     }
 
     /// The options of `volume`, checked against the rest of the Pod.
     pub fn options(&self, volume: &PodVolume) -> Result<Options, BadOptions> {
         let options = Options::parse(&volume.options)?;
+        self.check_reload(options.reload.as_ref())?;
         let Some(unknown) = options
             .listener_volumes()
             .find(|name| !self.claims.contains_key(name))
@@ -73,8 +143,52 @@ impl PodFacts {
             fix,
         )]))
     }
+
+    /// The options of the Secrets Store volume of this name, checked against the rest of the Pod.
+    pub fn store_options(&self, name: &ObjectName) -> Result<StoreOptions, BadOptions> {
+        let mut volumes = self.outside.iter().flat_map(|it| &it.volumes);
+        let Some(volume) = volumes.find(|it| it.name == *name) else {
+            return Ok(StoreOptions::default());
+        };
+        let options = StoreOptions::parse(&volume.options)?;
+        self.check_reload(options.reload.as_ref()).map(|()| options)
+    }
+
+    /// The signal that the volume of this name asks for, whichever driver it has.
+    pub fn reload(&self, name: &ObjectName) -> Option<Reload> {
+        if self.containers.is_empty() {
+            return None;
+        }
+        match self.volume(name) {
+            Some(volume) => self.options(volume).ok()?.reload,
+            None => self.store_options(name).ok()?.reload,
+        }
+    }
+
+    /// A container that mounts a part of this volume by `subPath`, and so never sees a renewal.
+    pub fn sub_path_container(&self, volume: &ObjectName) -> Option<&Container> {
+        self.containers.iter().find(|it| it.has_sub_path_of(volume))
+    }
+
+    fn check_reload(&self, reload: Option<&Reload>) -> Result<(), BadOptions> {
+        let exists = |name: &str| self.containers.iter().any(|it| it.name == name);
+        reload.map_or(Ok(()), |reload| reload.check_containers(exists))
+    }
 }
 
+impl AsWorkload for PodFacts {
+    fn as_workload(&self) -> Workload<'_> {
+        Workload {
+            pod: &self.id,
+            service_account: &self.service_account,
+            hostname: self.hostname.as_deref(),
+            subdomain: self.subdomain.as_deref(),
+            ips: &self.ips,
+        }
+    }
+}
+
+/// A reference to the Pod, such as an Event needs.
 pub fn reference(pod: &PodId) -> ObjectReference {
     ObjectReference {
         api_version: Some("v1".to_owned()),

@@ -3,7 +3,9 @@
 use keyrail_volume::{Notice, ObjectName, keys, options::Options, scope::Scope};
 use kube::api::ObjectMeta;
 
+/// The label that offers a Secret to the volumes of one class.
 pub const CLASS: &str = keys::CLASS;
+/// The label that ties a Secret to one node.
 pub const NODE: &str = "secrets.stackable.tech/node";
 const POD: &str = "secrets.stackable.tech/pod";
 const SERVICE: &str = "secrets.stackable.tech/service";
@@ -11,6 +13,7 @@ const LISTENER: &str = "secrets.stackable.tech/listener.";
 /// One label can name only one service, so each further one gets a label of its own.
 const ALSO_SERVICE: &str = "service.keyrail.dev/";
 
+/// The value of a Secret's label `key`.
 pub fn label<'a>(secret: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     secret.labels.as_ref()?.get(key).map(String::as_str)
 }
@@ -20,20 +23,27 @@ fn is_for_service(secret: &ObjectMeta, service: &str) -> bool {
         || label(secret, &format!("{ALSO_SERVICE}{service}")) == Some("true")
 }
 
+/// The Listener behind a scope `listener-volume`.
 pub struct Listener {
+    /// The Listener's name, which the Secret must have in a label.
     pub name: String,
+    /// Whether it is exposed by NodePort, which ties the Secret to a node.
     pub is_node_port: bool,
 }
 
+/// The labels that a volume's Secret must have, and where to look for it.
 pub struct Query {
+    /// The namespace to search.
     pub namespace: ObjectName,
+    /// Whether the Secret must be for the Pod's node. See [`Self::pin_to`].
     pub is_node_scoped: bool,
     labels: Vec<(String, String)>,
-    /// As with secret-operator, only the last must match.
+    /// The services in the scopes. As with secret-operator, only the last must match.
     services: Vec<String>,
 }
 
 impl Query {
+    /// The query for a volume of `pod`, on any node. `listeners` are in the order of the scopes.
     pub fn new(
         namespace: &ObjectName,
         pod: &ObjectName,
@@ -69,6 +79,7 @@ impl Query {
         }
     }
 
+    /// Narrows a node-scoped query to the Secrets of `node`. Any other query stays as it is.
     pub fn pin_to(&mut self, node: &ObjectName) {
         self.labels.extend(
             self.is_node_scoped
@@ -76,6 +87,7 @@ impl Query {
         );
     }
 
+    /// Whether `secret` has the labels. Its namespace is not checked.
     pub fn matches(&self, secret: &ObjectMeta) -> bool {
         self.labels
             .iter()
@@ -86,7 +98,9 @@ impl Query {
                 .is_none_or(|service| is_for_service(secret, service))
     }
 
-    /// The position of the match that is for the most services, and of those the first by name.
+    /// The index of the best match, with warnings for the Pod. `None` if there are no matches.
+    ///
+    /// The best is the one that is labelled for the most services, and then the first by name.
     pub fn choose(&self, matches: &[&ObjectMeta]) -> Option<(usize, Vec<Notice>)> {
         let unmatched = |secret: &ObjectMeta| {
             self.services
@@ -125,6 +139,7 @@ impl Query {
         Some((position, warnings))
     }
 
+    /// What to tell the Pod's owner when no Secret matches.
     pub fn no_match(&self) -> Notice {
         let (namespace, selector) = (&self.namespace, self.selector());
         Notice::new(
@@ -135,6 +150,7 @@ impl Query {
         )
     }
 
+    /// The labels, written as for `kubectl get --selector`.
     pub fn selector(&self) -> String {
         let mut terms: Vec<_> = self
             .labels

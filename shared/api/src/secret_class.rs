@@ -7,16 +7,24 @@ mod duration_text;
 mod kerberos;
 mod version;
 
+use keyrail_issuance::CertificateDefaults;
+use keyrail_volume::{
+    Reason,
+    options::{Renewal, Subject},
+};
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
+
 use crate::condition::Condition;
+
 pub use auto_tls::{AutoTls, Ca, Curve, KeyGeneration, RsaLength, TrustRoot};
 pub use cert_manager::{CertManager, CertManagerIssuer};
 pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
-use keyrail_volume::options::Renewal;
-use kube::CustomResource;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+pub use keyrail_issuance::policy::{PolicySpec as Policy, ScopeKind};
 pub use version::Version;
 
 /// A source of certificates, keytabs or secrets that volumes ask for by name.
@@ -31,38 +39,62 @@ pub use version::Version;
     status = "SecretClassStatus",
     doc = "A source of certificates, keytabs or secrets that volumes ask for by name."
 )]
+#[serde(rename_all = "camelCase")]
 pub struct SecretClassSpec {
-    /// Exactly one backend.
+    /// Where the content of volumes comes from. Set exactly one backend.
     pub backend: Backend,
     /// The default of the volume option `keyrail.dev/renewal`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renewal: Option<Renewal>,
-    /// Who may use the class, and for which names. Unset, anyone may, for the names of their scopes.
+    /// The default of the volume option `keyrail.dev/subject`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<Subject>,
+    /// The default of the volume option `keyrail.dev/short-names`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub short_names: Option<bool>,
+    /// Who may use the class, and for which names. If unset, every namespace may, for the names of
+    /// its volumes' scopes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
 }
 
-/// On a class. Each new value replaces its generated CA.
-pub const ROTATE_CA: &str = "keyrail.dev/rotate-ca";
-/// Beside that, how soon the old CA is to be gone. Pods are restarted early to make it so.
-pub const ROTATE_CA_WITHIN: &str = "keyrail.dev/rotate-ca-within";
+impl SecretClassSpec {
+    /// A class of this backend, with the default of everything else.
+    pub fn new(backend: Backend) -> Self {
+        Self {
+            backend,
+            renewal: None,
+            subject: None,
+            short_names: None,
+            policy: None,
+        }
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Policy {
-    /// The namespaces that may use the class. `*` in a name stands for any text. Unset, all may.
-    pub namespaces: Option<Vec<String>>,
-    /// The ranges, in CIDR form, that an IP address must be in to be named. Unset, any may be.
-    pub ip_ranges: Option<Vec<String>>,
-    /// What volumes may ask for with `keyrail.dev/dns-names`. `*` stands for text within one label, and
-    /// `{namespace}` for the Pod's.
-    pub dns_names: Option<Vec<String>>,
-    /// Lets volumes ask, with `keyrail.dev/spiffe`, for `spiffe://<this>/ns/<namespace>/sa/<ServiceAccount>`.
-    pub spiffe_trust_domain: Option<String>,
+    /// What its certificates have, unless a volume says otherwise.
+    pub fn certificate_defaults(&self) -> CertificateDefaults {
+        CertificateDefaults {
+            subject: self.subject.unwrap_or_default(),
+            short_names: self.short_names.unwrap_or_default(),
+        }
+    }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// The class that the issuer creates, and that Stackable's products expect.
+pub const DEFAULT_CLASS: &str = "tls";
+/// An annotation on a class. Each new value starts a rotation of its generated CA.
+pub const ROTATE_CA: &str = "keyrail.dev/rotate-ca";
+/// An annotation that stands in for `status.caSecret`, on a class restored without its status.
+pub const CA_SECRET: &str = "keyrail.dev/ca-secret";
+/// The reason of a class's condition while Pods use a generated CA that is no longer in its Secret.
+pub const CA_LOST: &str = Reason::CaLost.name();
+/// An annotation beside [`ROTATE_CA`]: how soon the old CA must be gone. Pods are restarted early
+/// to meet it.
+pub const ROTATE_CA_WITHIN: &str = "keyrail.dev/rotate-ca-within";
+
+/// What makes or finds the content of a class's volumes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, IntoStaticStr)]
 #[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "camelCase")]
 pub enum Backend {
     /// Copies an existing Secret, found by its labels.
     K8sSearch(K8sSearch),
@@ -75,16 +107,13 @@ pub enum Backend {
 }
 
 impl Backend {
+    /// Its key in a manifest.
     pub fn name(&self) -> &'static str {
-        match self {
-            Self::K8sSearch(_) => "k8sSearch",
-            Self::AutoTls(_) => "autoTls",
-            Self::CertManager(_) => "certManager",
-            Self::KerberosKeytab(_) => "kerberosKeytab",
-        }
+        self.into()
     }
 }
 
+/// The settings of the backend that copies existing Secrets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct K8sSearch {
@@ -95,6 +124,7 @@ pub struct K8sSearch {
     pub trust_store_config_map_name: Option<String>,
 }
 
+/// The namespace in which k8sSearch looks for Secrets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum SearchNamespace {
@@ -104,38 +134,58 @@ pub enum SearchNamespace {
     Name(String),
 }
 
+/// An object in a given namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Reference {
+    /// The object's name.
     pub name: String,
+    /// The object's namespace.
     pub namespace: String,
 }
 
+/// The state of the class, as the issuer reports it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SecretClassStatus {
+    /// The condition `Ready` says whether the class can serve volumes, and if not, why.
     #[serde(default)]
     pub conditions: Vec<Condition>,
+    /// The backend in use, such as `autoTls`.
     pub backend: Option<String>,
     /// When the CA that lasts longest expires.
     pub ca_expires_at: Option<String>,
-    /// The last rotation that was asked for.
+    /// The Secret in which a CA was last seen, as `<namespace>/<name>`. If that Secret is emptied,
+    /// the CA counts as lost.
+    pub ca_secret: Option<String>,
+    /// The progress of the last CA rotation that was asked for with `keyrail.dev/rotate-ca`.
     pub rotation: Option<RotationStatus>,
 }
 
+/// The progress of a CA rotation on demand.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RotationStatus {
     /// The value of the annotation `keyrail.dev/rotate-ca`.
     pub request: String,
+    /// `Requested` until the new CA exists, `Publishing` while it is trusted but does not sign,
+    /// `Replacing` while it signs and the old CA is still trusted, and then `Complete`. `Refused`
+    /// if the rotation cannot go ahead.
     pub phase: RotationPhase,
+    /// What happens next and when, or why the rotation was refused.
     pub message: String,
 }
 
+/// A step of a CA rotation on demand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub enum RotationPhase {
+    /// It cannot go ahead. The message says why.
     Refused,
+    /// The successor is being made.
     Requested,
+    /// The successor is trusted, and does not sign yet.
     Publishing,
+    /// The successor signs, and the old CA is still trusted.
     Replacing,
+    /// The old CA is no longer trusted.
     Complete,
 }

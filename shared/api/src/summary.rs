@@ -1,23 +1,47 @@
-//! What csi-node says of a Pod's volumes, at `/volumes/<Pod UID>` on its admin port. It holds nothing secret.
+//! What csi-node says of a Pod's volumes, at `/volumes/<Pod UID>` on its admin port. It holds
+//! nothing secret.
 
 use k8s_openapi::jiff::Timestamp;
-use keyrail_volume::options::Renewal;
+use keyrail_volume::{Notice, options::Renewal};
 use serde::{Deserialize, Serialize};
 
+/// The name of csi-node's gauge of volumes that are in trouble, without the prefix `keyrail_`.
+pub const TROUBLE_METRIC: &str = "volumes_in_trouble";
+
+/// One volume's entry in the answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeReport {
+    /// What the volume holds, and its schedule.
+    #[serde(flatten)]
+    pub summary: VolumeSummary,
+    /// Set while its certificate has expired, is overdue or is no longer being renewed.
+    pub trouble: Option<Notice>,
+}
+
+/// What a mounted volume holds, and when it is next renewed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeSummary {
+    /// Its name in the Pod's spec.
     pub volume: String,
+    /// How it is renewed.
     pub renewal: Renewal,
+    /// Its certificate, if it has one.
     pub certificate: Option<CertificateSummary>,
+    /// When csi-node is to replace its content, if that is scheduled.
     pub renew_at: Option<Timestamp>,
+    /// When its Pod is to be restarted, if that is scheduled.
     pub restart_at: Option<Timestamp>,
 }
 
+/// What people want to know of a volume's certificate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CertificateSummary {
+    /// Its subject alternative names.
     pub names: Vec<String>,
+    /// The distinguished name of the CA that signed it.
     pub issuer: String,
+    /// When it expires.
     pub expires_at: Timestamp,
 }

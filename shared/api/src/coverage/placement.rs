@@ -10,10 +10,14 @@ use kube::ResourceExt;
 use super::STARTUP_TAINT;
 use crate::node::NodeView;
 
+/// What the placement rules read of a Node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeFacts {
+    /// The node's name.
     pub name: String,
+    /// Its labels, for selectors and affinity.
     pub labels: BTreeMap<String, String>,
+    /// Its taints, for tolerations.
     pub taints: Vec<Taint>,
 }
 
@@ -37,6 +41,7 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// From a Pod spec's `nodeSelector`, `nodeAffinity` and `tolerations`. Preferences are ignored.
     pub fn new(
         selector: BTreeMap<String, String>,
         affinity: Option<NodeAffinity>,
@@ -51,10 +56,16 @@ impl Placement {
         }
     }
 
+    pub(crate) fn weight(&self) -> usize {
+        keyrail_fair::weight::of_json(&(&self.selector, &self.terms, &self.tolerations))
+    }
+
+    /// Whether the Pod may run on `node`: it selects the node and tolerates its taints.
     pub fn admits(&self, node: &NodeFacts) -> bool {
         self.selects(node) && self.untolerated(node).next().is_none()
     }
 
+    /// Whether `node` matches the selector and the required affinity, whatever its taints.
     pub fn selects(&self, node: &NodeFacts) -> bool {
         let fits = |term: &NodeSelectorTerm| {
             let labels = term
@@ -82,7 +93,7 @@ impl Placement {
                 .is_none_or(|terms| terms.iter().any(fits))
     }
 
-    /// The taints that keep it off `node`. The start-up taint is not one, since it goes by itself.
+    /// The taints that keep the Pod off `node`, apart from [`STARTUP_TAINT`], which is temporary.
     pub fn untolerated<'a>(&'a self, node: &'a NodeFacts) -> impl Iterator<Item = &'a Taint> {
         let binding = node
             .taints

@@ -9,12 +9,13 @@ use keyrail_volume::{
 };
 
 use super::{Kind, Need};
+use crate::secrets_store;
 
-const SECRETS_STORE: &str = "secrets-store.csi.k8s.io";
-
+/// What a Pod's spec refers to, and the mistakes in its volume options.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct References {
-    /// Optional references are left out, and so are image pull Secrets, which the kubelet does without.
+    /// What must exist. Optional references are left out, and so are image pull Secrets, since the
+    /// kubelet goes on without them.
     pub needs: Vec<Need>,
     /// The Pod's SecretProviderClasses. The Secrets that they sync come only after it is on a node.
     pub providers: Vec<String>,
@@ -23,6 +24,7 @@ pub struct References {
 }
 
 impl References {
+    /// Collects the references of every container and volume.
     pub fn of(pod: &PodSpec) -> Self {
         let mut found = Self::default();
         for container in pod.init_containers.iter().flatten().chain(&pod.containers) {
@@ -146,7 +148,7 @@ impl References {
         let Some(csi) = volume
             .csi
             .as_ref()
-            .filter(|csi| csi.driver == SECRETS_STORE)
+            .filter(|csi| csi.driver == secrets_store::DRIVER)
         else {
             return;
         };
@@ -169,7 +171,8 @@ impl References {
         let Some(typed) = keyrail_options(volume) else {
             return;
         };
-        // Also beside other mistakes, so that one look shows all that is wrong.
+        // The class is a need even if other options are wrong, so that one report shows every
+        // fault.
         if let Some(class) = typed
             .get(keys::CLASS)
             .and_then(|class| ObjectName::typed(class).ok())
@@ -294,7 +297,7 @@ mod tests {
     #[test]
     fn drivers_need_their_classes_and_credentials() {
         let claim = |annotations: Value| json!({"volumeClaimTemplate": {"metadata": {"annotations": annotations}, "spec": {}}});
-        let store = json!({"driver": SECRETS_STORE, "volumeAttributes": {"secretProviderClass": "vault"}, "nodePublishSecretRef": {"name": "login"}});
+        let store = json!({"driver": secrets_store::DRIVER, "volumeAttributes": {"secretProviderClass": "vault"}, "nodePublishSecretRef": {"name": "login"}});
         let spec = json!({"imagePullSecrets": [{"name": "pull"}], "volumes": [
             {"name": "a", "csi": {"driver": DRIVER, "volumeAttributes": {keys::CLASS: " TLS\r\n"}}},
             {"name": "b", "ephemeral": claim(json!({keys::CLASS: "other"}))},

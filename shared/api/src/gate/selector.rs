@@ -7,19 +7,27 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Selector {
+    /// Labels that must all be present, with these values.
     pub match_labels: BTreeMap<String, String>,
+    /// Requirements that must all hold.
     pub match_expressions: Vec<Expression>,
 }
 
+/// A requirement on one label.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Expression {
+    /// The label's key.
     pub key: String,
+    /// How the label is tested: against `values`, or for being present.
     pub operator: Operator,
+    /// The values for `In` and `NotIn`. Leave it empty for `Exists` and `DoesNotExist`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<String>,
 }
 
+/// How an expression tests its label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "the variants are Kubernetes' own")]
 pub enum Operator {
     In,
     NotIn,
@@ -28,6 +36,7 @@ pub enum Operator {
 }
 
 impl Selector {
+    /// The whole selector as expressions that must all hold, with each label as an `In`.
     pub fn into_expressions(self) -> Vec<Expression> {
         let labels = self
             .match_labels
@@ -38,6 +47,7 @@ impl Selector {
 }
 
 impl Expression {
+    /// The requirement `key operator (values)`.
     pub fn new<V: Into<String>>(
         key: impl Into<String>,
         operator: Operator,
@@ -50,6 +60,7 @@ impl Expression {
         }
     }
 
+    /// Whether `labels` meet it. As in Kubernetes, a missing label meets `NotIn`.
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         let value = labels.get(&self.key);
         let is_listed = value.is_some_and(|value| self.values.contains(value));

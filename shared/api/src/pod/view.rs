@@ -1,19 +1,29 @@
 //! A Pod as it comes from the API server, without the fields that we never read.
 
-mod outside;
+mod containers;
+mod secrets_store;
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use k8s_openapi::api::core::v1::{PersistentVolumeClaimVolumeSource, Pod, PodIP, Toleration};
-use keyrail_volume::{DRIVER, PodId, options::RawOptions};
+use keyrail_volume::{DRIVER, PodId, keys, options::RawOptions};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
 use super::{MOUNTED_ANNOTATION, PodFacts, PodVolume, RESTART_ANNOTATION};
 
+/// The attributes that the kubelet adds to a volume start so.
+const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
+const MOST_STRAYS: usize = 16;
+
+/// A Pod with only the fields that Keyrail reads, which is cheaper to parse and keep.
 #[derive(Clone, Deserialize, Resource)]
 #[resource(inherit = Pod)]
 pub struct PodView {
+    /// The Pod's metadata.
     pub metadata: ObjectMeta,
     spec: Spec,
     #[serde(default)]
@@ -25,22 +35,25 @@ pub struct PodView {
 struct Spec {
     node_name: String,
     service_account_name: String,
+    hostname: Option<String>,
     subdomain: Option<String>,
     security_context: SecurityContext,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
     volumes: Vec<Volume>,
     node_selector: BTreeMap<String, String>,
-    affinity: outside::Affinity,
+    affinity: secrets_store::Affinity,
     tolerations: Vec<Toleration>,
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Status {
     phase: String,
     #[serde(rename = "podIPs")]
     pod_ips: Vec<PodIP>,
+    init_container_statuses: Vec<containers::ContainerStatus>,
+    container_statuses: Vec<containers::ContainerStatus>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -58,12 +71,16 @@ struct SecurityContext {
 struct Container {
     name: String,
     security_context: SecurityContext,
+    restart_policy: Option<String>,
     volume_mounts: Vec<Mount>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Mount {
     name: String,
+    sub_path: String,
+    sub_path_expr: String,
 }
 
 #[derive(Clone, Deserialize)]
@@ -101,7 +118,7 @@ struct ClaimSpec {
     storage_class_name: Option<String>,
 }
 
-/// Volume options may hold a password.
+/// Shows only the name, because volume options may hold a password.
 impl fmt::Debug for PodView {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Pod").field(&self.metadata.name).finish()
@@ -109,24 +126,38 @@ impl fmt::Debug for PodView {
 }
 
 impl PodView {
-    /// `None` for a Pod that has no Keyrail volume.
+    /// What Keyrail keeps of the Pod. `None` if it has no Keyrail volume.
     pub fn facts(&self) -> Option<PodFacts> {
         self.facts_with_outside()
             .filter(|pod| !pod.volumes.is_empty())
     }
 
-    /// The same, but a volume from an outside store counts too.
+    /// Like [`Self::facts`], but also for a Pod that has only Secrets Store volumes.
     pub fn facts_with_outside(&self) -> Option<PodFacts> {
-        let outside = self.consumer().map(Box::new);
+        let lockouts = self.lockouts();
+        let outside = self.consumer(&lockouts).map(Box::new);
         let volumes: Vec<_> = self
             .spec
             .volumes
             .iter()
-            .filter_map(|volume| self.keyrail_volume(volume))
+            .filter_map(|volume| volume.as_ours(&lockouts))
             .collect();
         if volumes.is_empty() && outside.is_none() {
             return None;
         }
+        let stores = outside
+            .iter()
+            .flat_map(|it| &it.volumes)
+            .map(|it| (&it.name, &it.options));
+        let ours = volumes
+            .iter()
+            .map(|it| (&it.name, &it.options))
+            .chain(stores);
+        let containers = self.containers(
+            &ours.clone().map(|(name, _)| name.as_str()).collect(),
+            ours.flat_map(|(_, options)| options.iter())
+                .any(|(key, _)| key == keys::RELOAD_SIGNAL),
+        );
         let claim = |volume: &Volume| {
             let ephemeral = volume
                 .ephemeral
@@ -150,7 +181,9 @@ impl PodView {
             },
             node: self.spec.node_name.parse().ok(),
             service_account: self.spec.service_account_name.clone(),
+            hostname: self.spec.hostname.clone(),
             subdomain: self.spec.subdomain.clone(),
+            containers,
             ips: self
                 .status
                 .pod_ips
@@ -172,45 +205,22 @@ impl PodView {
         })
     }
 
-    fn keyrail_volume(&self, volume: &Volume) -> Option<PodVolume> {
-        let options = match (&volume.csi, &volume.ephemeral) {
-            (Some(csi), _) if csi.driver == DRIVER => csi.volume_attributes.iter().collect(),
-            (
-                _,
-                Some(Ephemeral {
-                    volume_claim_template: claim,
-                }),
-            ) => {
-                let options: RawOptions = claim.metadata.annotations.iter().flatten().collect();
-                // Users may have StorageClasses of their own for our driver.
-                let is_ours =
-                    claim.spec.storage_class_name.as_deref() == Some(DRIVER) || !options.is_empty();
-                is_ours.then_some(options)?
-            }
-            _ => return None,
-        };
-        Some(PodVolume {
-            name: volume.name.parse().ok()?,
-            is_inline: volume.csi.is_some(),
-            options,
-            locked_out_container: self.locked_out_of(volume),
-        })
-    }
-
-    fn locked_out_of(&self, volume: &Volume) -> Option<String> {
-        let mut containers = self
+    fn lockouts(&self) -> Lockouts<'_> {
+        // Reversed, so that the first container overwrites later ones in the map.
+        let containers = self
             .spec
             .init_containers
             .iter()
-            .chain(&self.spec.containers);
-        let locked_out = containers.find(|container| {
-            container
-                .volume_mounts
-                .iter()
-                .any(|mount| mount.name == volume.name)
-                && self.is_locked_out(container)
-        });
-        locked_out.map(|container| container.name.clone())
+            .chain(&self.spec.containers)
+            .rev();
+        let locked_out = containers.filter(|container| self.is_locked_out(container));
+        locked_out
+            .flat_map(|it| {
+                it.volume_mounts
+                    .iter()
+                    .map(|mount| (&*mount.name, it.name.clone()))
+            })
+            .collect()
     }
 
     fn is_locked_out(&self, container: &Container) -> bool {
@@ -223,6 +233,50 @@ impl PodView {
             || pod.supplemental_groups.contains(&0);
         is_non_root && !in_root_group && pod.fs_group.is_none()
     }
+}
+
+/// For each volume, a container that mounts it and cannot read it.
+type Lockouts<'a> = HashMap<&'a str, String>;
+
+impl Volume {
+    fn as_ours(&self, lockouts: &Lockouts<'_>) -> Option<PodVolume> {
+        let (options, strays) = match (&self.csi, &self.ephemeral) {
+            (Some(csi), _) if csi.driver == DRIVER => {
+                let attributes = &csi.volume_attributes;
+                (attributes.iter().collect(), strays(attributes.keys()))
+            }
+            (
+                _,
+                Some(Ephemeral {
+                    volume_claim_template: claim,
+                }),
+            ) => {
+                let annotations = claim.metadata.annotations.iter().flatten();
+                let options: RawOptions = annotations.clone().collect();
+                // Users may have StorageClasses of their own for our driver.
+                let is_ours =
+                    claim.spec.storage_class_name.as_deref() == Some(DRIVER) || !options.is_empty();
+                (
+                    is_ours.then_some(options)?,
+                    strays(annotations.map(|(key, _)| key)),
+                )
+            }
+            _ => return None,
+        };
+        Some(PodVolume {
+            name: self.name.parse().ok()?,
+            is_inline: self.csi.is_some(),
+            options,
+            strays,
+            locked_out_container: lockouts.get(&*self.name).cloned(),
+        })
+    }
+}
+
+/// The first few keys that lack our prefixes.
+fn strays<'a>(all: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let others = all.filter(|key| !keys::is_meant_for_us(key) && !key.starts_with(KUBELET_PREFIX));
+    others.take(MOST_STRAYS).cloned().collect()
 }
 
 #[cfg(test)]

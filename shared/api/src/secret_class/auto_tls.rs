@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{DurationText, Reference};
 
+/// The settings of the backend that signs certificates with a CA from a Secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [
@@ -19,8 +20,13 @@ pub struct AutoTls {
     /// No certificate lasts longer, whatever its volume asks for.
     #[serde(default = "fifteen_days")]
     pub max_certificate_lifetime: DurationText,
+    /// A volume that asks for a shorter lifetime gets this one, which limits how often it is
+    /// renewed. Defaults to `1s`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_certificate_lifetime: Option<DurationText>,
 }
 
+/// Where a class's CA is kept, and how it is generated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [DurationText::rule(
@@ -35,6 +41,11 @@ pub struct Ca {
     /// Whether Keyrail creates the CA and its successors.
     #[serde(default)]
     pub auto_generate: bool,
+    /// The `CN` of a generated CA. A new one takes effect with the next CA. Defaults to
+    /// `secret-operator self-signed`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 64))]
+    pub common_name: Option<String>,
     /// How long a generated CA lasts.
     #[serde(default = "one_year")]
     pub ca_certificate_lifetime: DurationText,
@@ -52,6 +63,7 @@ impl AutoTls {
         let ca = Ca {
             secret,
             auto_generate: true,
+            common_name: None,
             ca_certificate_lifetime: one_year(),
             ca_certificate_retirement_duration: one_hour(),
             key_generation: KeyGeneration::default(),
@@ -60,10 +72,12 @@ impl AutoTls {
             ca,
             additional_trust_roots: Vec::new(),
             max_certificate_lifetime: fifteen_days(),
+            min_certificate_lifetime: None,
         }
     }
 }
 
+/// A source of more certificates for the trust bundle.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum TrustRoot {
@@ -73,20 +87,26 @@ pub enum TrustRoot {
     Secret(Reference),
 }
 
+/// The kind of key to generate.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum KeyGeneration {
+    /// An RSA key.
     Rsa {
-        /// In bits.
+        /// The key's length in bits.
         #[schemars(schema_with = "RsaLength::schema")]
         length: RsaLength,
     },
+    /// An ECDSA key, which is much faster to generate than RSA.
     Ecdsa {
+        /// The NIST curve of the key.
         curve: Curve,
     },
 }
 
+/// A curve for ECDSA keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[expect(missing_docs, reason = "the variants are NIST's names")]
 pub enum Curve {
     #[serde(rename = "P-256")]
     P256,
@@ -102,8 +122,10 @@ impl Default for KeyGeneration {
     }
 }
 
+/// The length of an RSA key. In a manifest it is a number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "u16", into = "u16")]
+#[expect(missing_docs, reason = "each variant is its number of bits")]
 pub enum RsaLength {
     Bits2048 = 2048,
     Bits3072 = 3072,

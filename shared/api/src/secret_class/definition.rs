@@ -8,7 +8,9 @@ use serde_json::json;
 
 use super::{SecretClass, Version, version::RENAMED};
 
-/// It has no `caBundle`, so that applying it again leaves the webhook's own alone.
+/// The CRD of SecretClass, with both versions and the conversion webhook.
+///
+/// It has no `caBundle`, so that applying it again keeps the one that the webhook wrote.
 pub fn definition() -> serde_json::Result<CustomResourceDefinition> {
     let mut crd = SecretClass::crd();
     let ready = |field: &str| format!(".status.conditions[?(@.type==\"Ready\")].{field}");

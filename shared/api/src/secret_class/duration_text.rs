@@ -10,16 +10,21 @@ use serde_json::{Value, json};
 const SPACE: &str = r"[\s\x{feff}]*";
 const NUMBER: &str = r"[0-9]+(\.[0-9]+)?";
 
-/// It stays text until it is used, so that one bad class cannot break the list of all.
+/// A duration as it is written in a class, such as `15d`.
+///
+/// It is parsed only when it is used, so that one bad class cannot make the list of all classes
+/// unreadable.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DurationText(pub String);
 
 impl DurationText {
+    /// The duration that it spells.
     pub fn parse(&self) -> Result<Duration, BadDuration> {
         duration::parse(&self.0)
     }
 
-    /// A rule for an object: the duration in `field` is at least `margin` longer than that in `other`, or than zero.
+    /// A CEL rule for an object: the duration in `field` is at least `margin` longer than that in
+    /// `other`, or than zero.
     pub(super) fn rule(field: &str, other: Option<&str>, margin: Duration, message: &str) -> Value {
         let seconds = |field: &str| {
             let units = [

@@ -3,9 +3,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Reference;
 
+/// The settings of the backend that makes Kerberos keytabs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct KerberosKeytab {
+    /// The Kerberos realm, such as `EXAMPLE.COM`.
     pub realm_name: String,
     /// The host name or address of the KDC, with an optional port.
     pub kdc: String,
@@ -16,8 +18,9 @@ pub struct KerberosKeytab {
     pub admin: KerberosAdmin,
     /// The Secret whose key `keytab` logs in as `adminPrincipal`.
     pub admin_keytab_secret: Reference,
+    /// The principal that creates the Pods' principals, with or without `@REALM`.
     pub admin_principal: String,
-    /// What volumes may list in `kerberos.service.names`. Unset, any name may be.
+    /// The services that volumes may list in `kerberos.service.names`. If unset, any is allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allowed_service_names: Option<Vec<String>>,
     /// Sections and settings that are merged into each volume's `krb5.conf`.
@@ -25,16 +28,21 @@ pub struct KerberosKeytab {
     pub extra_krb5_conf: Option<String>,
 }
 
+/// How principals are created in the realm.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum KerberosAdmin {
-    /// Through MIT's kadmin.
+    /// Creates principals through MIT Kerberos's kadmin.
     #[serde(rename_all = "camelCase")]
-    Mit { kadmin_server: String },
-    /// As users in Active Directory.
+    Mit {
+        /// The host name or address of the kadmin server, with an optional port.
+        kadmin_server: String,
+    },
+    /// Creates principals as users in Active Directory.
     ActiveDirectory(ActiveDirectory),
 }
 
+/// The settings for creating principals as Active Directory users.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ActiveDirectory {
@@ -44,20 +52,25 @@ pub struct ActiveDirectory {
     pub ldap_tls_ca_secret: Reference,
     /// The Secret that keeps the passwords of the users that were created.
     pub password_cache_secret: Reference,
-    /// Where users are created.
+    /// The container in which users are looked for and created, such as
+    /// `CN=Users,DC=example,DC=com`.
     pub user_distinguished_name: String,
+    /// The directory's schema container, such as `CN=Schema,CN=Configuration,DC=example,DC=com`.
     pub schema_distinguished_name: String,
-    /// Unset, the directory chooses each `samAccountName`.
+    /// How to make each new user's `samAccountName`. If unset, the directory chooses it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub generate_sam_account_name: Option<SamAccountName>,
-    /// Whether a user whose password is not in `passwordCacheSecret` gets a new one, which ends its older keytabs.
+    /// Whether a user whose password is not in `passwordCacheSecret` gets a new one. Its older
+    /// keytabs then stop working.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reset_unknown_passwords: Option<bool>,
 }
 
+/// How to make the `samAccountName` of a new user.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SamAccountName {
+    /// The text that each name starts with.
     #[serde(default)]
     pub prefix: String,
     /// Random characters follow the prefix up to this length.

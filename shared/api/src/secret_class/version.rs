@@ -4,7 +4,7 @@ use serde_json::Value;
 
 const GROUP: &str = "secrets.stackable.tech";
 
-/// The object that has the key, and the key's name in `v1alpha1` and in `v1alpha2`.
+/// Each renamed key: the JSON pointer to its parent, and its names in `v1alpha1` and `v1alpha2`.
 pub(super) const RENAMED: [(&str, &str, &str); 2] = [
     ("/spec/backend", "experimentalCertManager", "certManager"),
     (
@@ -14,15 +14,20 @@ pub(super) const RENAMED: [(&str, &str, &str); 2] = [
     ),
 ];
 
+/// An API version of SecretClass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
+    /// The old version, served through the conversion webhook. Two keys start with `experimental`.
     V1Alpha1,
+    /// The current version, which the types here describe.
     V1Alpha2,
 }
 
 impl Version {
+    /// The version in which the API server stores classes.
     pub const STORED: Self = Self::V1Alpha2;
 
+    /// Its name without the group, such as `v1alpha2`.
     pub fn name(self) -> &'static str {
         match self {
             Self::V1Alpha1 => "v1alpha1",
@@ -30,6 +35,7 @@ impl Version {
         }
     }
 
+    /// The version that an `apiVersion` names, if it is one of these.
     pub fn of(api_version: &str) -> Option<Self> {
         [Self::V1Alpha1, Self::V1Alpha2]
             .into_iter()
@@ -40,7 +46,8 @@ impl Version {
         format!("{GROUP}/{}", self.name())
     }
 
-    /// `object` in this version. Nothing is parsed, so nothing can fail, be respelt or be lost.
+    /// Converts `object` to this version. Values are not parsed, so none can fail, change or be
+    /// lost.
     pub fn convert(self, mut object: Value) -> Value {
         if object["apiVersion"] == self.api_version() || !object.is_object() {
             return object;
@@ -88,7 +95,8 @@ mod tests {
     }
 
     prop_compose! {
-        /// A class with its own keys, the other version's and unknown ones, at each level where one is renamed.
+        /// A class with its own keys, the other version's and unknown ones, at each level where one
+        /// is renamed.
         fn class(version: Version)(mut spec in anything(), mut backend in anything(), directory in option::of(anything())) -> Value {
             if let (Some(backend), Some(directory)) = (backend.as_object_mut(), directory) {
                 backend.insert("kerberosKeytab".into(), json!({"admin": {"activeDirectory": directory}}));

@@ -5,10 +5,13 @@ use keyrail_volume::duration;
 /// How often a volume is fetched again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rotation {
+    /// Not on a timer. A refresh can still be asked for.
     Never,
+    /// At this interval, from a second to a year.
     Every(Duration),
 }
 
+/// A text that is not a [`Rotation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("write `never`, or a time from `1s` to `365d`, such as `2m` or `1h30m`")]
 pub struct BadRotation;

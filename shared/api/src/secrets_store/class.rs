@@ -1,8 +1,14 @@
 //! A SecretProviderClass, parsed.
 
-use std::{collections::BTreeMap, fmt, str::FromStr, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    str::FromStr,
+    sync::Arc,
+};
 
-use keyrail_volume::{Notice, ObjectName, file_name::FileName};
+use keyrail_fair::weight;
+use keyrail_volume::{Notice, ObjectName, Reason, file_name::FileName};
 use kube::ResourceExt;
 
 use super::{
@@ -13,15 +19,20 @@ use super::{
 /// The control plane would fill such a Secret with a token of any ServiceAccount that it names.
 const TOKEN_TYPE: &str = "kubernetes.io/service-account-token";
 
-/// The stem of a socket's file name, so never a path.
+/// A cap on a class's warnings, because each becomes an Event for every volume of the class.
+const MOST_WARNINGS: usize = 16;
+
+/// The name of a provider. It becomes its socket's file name, so it must not be a path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ProviderName(String);
 
+/// A text that is not a [`ProviderName`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("write the provider's name, such as `vault`: 1 to 30 letters, digits, `-` and `_`")]
 pub struct BadProviderName;
 
 impl ProviderName {
+    /// The checked text, such as `vault`.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -47,48 +58,67 @@ impl fmt::Display for ProviderName {
     }
 }
 
+/// A SecretProviderClass, parsed and checked.
 #[derive(Clone, PartialEq)]
 pub struct Class {
+    /// Its name, without the namespace.
     pub name: String,
-    /// Changes with the `spec`.
+    /// Its UID and generation, so it changes whenever the `spec` does.
     pub version: String,
+    /// The provider that fetches the secrets.
     pub provider: ProviderName,
+    /// What to fetch, in the provider's own terms. Never empty.
     pub parameters: BTreeMap<String, String>,
-    /// `None` if the class leaves it to the node.
+    /// How often its volumes are fetched again. `None` leaves it to the node's default.
     pub rotation: Option<Rotation>,
+    /// The value of its [`REFRESH_ANNOTATION`].
     pub refresh: Option<String>,
+    /// The usable entries of its `secretObjects`.
     pub secrets: Vec<SyncedSecret>,
     /// Faults that do not stop a mount.
     pub warnings: Vec<Notice>,
 }
 
+/// A Kubernetes Secret that is kept in sync with a volume's files.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SyncedSecret {
+    /// The Secret's name, in the Pod's namespace.
     pub name: ObjectName,
+    /// Its type. `Opaque` if the class gives none.
     pub type_: String,
+    /// The labels that the class gives it.
     pub labels: BTreeMap<String, String>,
+    /// The annotations that the class gives it.
     pub annotations: BTreeMap<String, String>,
-    /// The file of each key.
+    /// For each of its keys, the file that holds the value.
     pub keys: BTreeMap<String, FileName>,
 }
 
+/// Why an entry of `secretObjects` is not synced.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadSecretObject {
+    /// Its `secretName` is missing or invalid.
     #[error("its secretName cannot be used: {0}")]
     Name(#[from] keyrail_volume::BadName),
+    /// An earlier entry has the same `secretName`.
     #[error("an earlier entry has the same secretName: list all keys in one entry")]
     Repeated,
+    /// It asks for a ServiceAccount token, which could be that of any ServiceAccount.
     #[error("the type {TOKEN_TYPE} is never synced: use `Opaque`")]
     TokenType,
+    /// It lists no keys.
     #[error("it has no data: list an objectName and a key")]
     NoData,
+    /// This key is not valid in a Secret.
     #[error("{0:?} is no key of a Secret: write 1 to 253 letters, digits, `-`, `_` and `.`")]
     Key(String),
+    /// The `objectName` of this key is not a path inside the volume.
     #[error("the objectName of key {0} cannot be used: {1}")]
     File(String, keyrail_volume::file_name::BadFileName),
 }
 
 impl Class {
+    /// Checks `class`. A bad entry of `secretObjects`, or a bad rotation, is only a warning.
     pub fn parse(class: &SecretProviderClass) -> Result<Arc<Self>, Notice> {
         let (name, spec) = (class.name_any(), &class.spec);
         let fault = |reason, fault: String| {
@@ -112,10 +142,14 @@ impl Class {
             )
         })?;
 
-        let (mut secrets, mut warnings) = (Vec::new(), Vec::new());
+        let (mut secrets, mut names, mut warnings) = (Vec::new(), HashSet::new(), Vec::new());
         for (position, object) in spec.secret_objects.iter().flatten().enumerate() {
-            match SyncedSecret::parse(object, &secrets) {
-                Ok(secret) => secrets.push(secret),
+            match SyncedSecret::parse(object, &names) {
+                Ok(secret) => {
+                    names.insert(secret.name.clone());
+                    secrets.push(secret);
+                }
+                Err(_) if warnings.len() >= MOST_WARNINGS => {}
                 Err(cause) => warnings.push(fault(
                     "SecretNotSynced",
                     format!("secretObjects[{position}]: {cause}"),
@@ -149,6 +183,26 @@ impl Class {
         }))
     }
 
+    /// About how many bytes it takes.
+    pub fn weight(&self) -> usize {
+        let of_secret = |it: &SyncedSecret| {
+            let keys = it.keys.iter().map(|(key, file)| (key, file.to_string()));
+            it.type_.len()
+                + weight::of_map(&it.labels)
+                + weight::of_map(&it.annotations)
+                + weight::of_map(keys)
+        };
+        weight::of_map(&self.parameters)
+            + self.secrets.iter().map(of_secret).sum::<usize>()
+            + weight::of_strings(
+                self.warnings
+                    .iter()
+                    .map(|warning| &warning.message)
+                    .chain(&self.refresh),
+            )
+    }
+
+    /// The synced Secret of this name, if the class lists it.
     pub fn secret(&self, name: &ObjectName) -> Option<&SyncedSecret> {
         self.secrets.iter().find(|secret| secret.name == *name)
     }
@@ -163,15 +217,18 @@ pub fn find_class(
         let cause = format_args!(
             "there is no SecretProviderClass {name} in the Pod's namespace: create it"
         );
-        Err(Notice::new("WaitingForClass", cause))
+        Err(Notice::of(Reason::WaitingForClass, cause))
     })
 }
 
 impl SyncedSecret {
-    fn parse(object: &SecretObject, earlier: &[Self]) -> Result<Self, BadSecretObject> {
+    fn parse(
+        object: &SecretObject,
+        earlier: &HashSet<ObjectName>,
+    ) -> Result<Self, BadSecretObject> {
         let trimmed = |text: &Option<String>| text.as_deref().unwrap_or_default().trim().to_owned();
         let name: ObjectName = trimmed(&object.secret_name).parse()?;
-        if earlier.iter().any(|secret| secret.name == name) {
+        if earlier.contains(&name) {
             return Err(BadSecretObject::Repeated);
         }
         let type_ = match trimmed(&object.type_) {

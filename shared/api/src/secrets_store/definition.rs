@@ -9,6 +9,7 @@ use kube::{CustomResource, CustomResourceExt, api::ApiResource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// Which provider fetches what, and which Secrets are synced from it.
 #[derive(Clone, Debug, Default, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "secrets-store.csi.x-k8s.io",
@@ -28,35 +29,44 @@ use serde::{Deserialize, Serialize};
 ))]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
-    /// The name of the provider's socket, without `.sock`.
+    /// The provider, such as `vault`: the name of its socket, without `.sock`.
     pub provider: Option<String>,
-    /// Passed to the provider as they are.
+    /// What to fetch. The provider defines these, and gets them unchanged.
     pub parameters: Option<BTreeMap<String, String>>,
-    /// Secrets to keep from the volume's files.
+    /// Kubernetes Secrets to keep in sync with the volume's files.
     pub secret_objects: Option<Vec<SecretObject>>,
 }
 
+/// A Kubernetes Secret to keep in sync with the volume's files.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SecretObject {
+    /// The Secret's name, in the Pod's namespace.
     pub secret_name: Option<String>,
+    /// The Secret's type. Defaults to `Opaque`.
     #[serde(rename = "type")]
     pub type_: Option<String>,
+    /// Labels to put on the Secret.
     pub labels: Option<BTreeMap<String, String>>,
+    /// Annotations to put on the Secret.
     pub annotations: Option<BTreeMap<String, String>>,
+    /// The Secret's keys, and the file that each comes from.
     pub data: Option<Vec<SecretObjectData>>,
 }
 
+/// One key of a synced Secret.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SecretObjectData {
     /// The file's path in the volume.
     pub object_name: Option<String>,
+    /// The key in the Secret that gets the file's content.
     pub key: Option<String>,
 }
 
 /// What is mounted.
-// The kind has a `status` and no `spec`. kube derives only the reverse, so `definitions` renames the field.
+// The kind has a `status` and no `spec`. kube derives only the reverse, so `definitions` renames
+// the field.
 #[derive(Clone, Debug, CustomResource, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "secrets-store.csi.x-k8s.io",
@@ -70,26 +80,36 @@ pub struct SecretObjectData {
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PodStatus {
+    /// The Pod that has the volume.
     pub pod_name: Option<String>,
+    /// The SecretProviderClass that the volume names.
     pub secret_provider_class_name: Option<String>,
+    /// Where the volume is mounted on the node.
     pub target_path: Option<String>,
+    /// Whether the volume is mounted.
     pub mounted: Option<bool>,
+    /// The objects that the provider fetched, with their versions.
     pub objects: Option<Vec<ObjectStatus>>,
 }
 
+/// One object that the provider fetched.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ObjectStatus {
+    /// The provider's identifier of the object.
     pub id: Option<String>,
+    /// The version that is mounted, as the provider names it.
     pub version: Option<String>,
 }
 
+/// The API resource of SecretProviderClassPodStatus, for writing it as a dynamic object.
 pub fn pod_status_resource() -> ApiResource {
     SecretProviderClassPodStatus::api_resource()
 }
 
+/// The CRDs of SecretProviderClass and SecretProviderClassPodStatus.
 pub fn definitions() -> [CustomResourceDefinition; 2] {
     let class = reshaped(SecretProviderClass::crd(), |root| {
-        // Exported manifests carry an empty one, which strict validation would refuse.
+        // Exported manifests carry an empty `status`, which strict validation would refuse.
         let status = JSONSchemaProps {
             type_: Some("object".to_owned()),
             x_kubernetes_preserve_unknown_fields: Some(true),

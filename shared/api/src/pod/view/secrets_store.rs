@@ -1,14 +1,14 @@
-//! The part of a Pod that concerns outside stores.
+//! The part of a Pod that concerns its Secrets Store volumes.
 
 use k8s_openapi::{api::core::v1::NodeAffinity, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use keyrail_volume::ObjectName;
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
-use super::{PodView, Volume};
+use super::{Lockouts, PodView, Volume};
 use crate::{
     coverage::Placement,
-    store::{CLASS_ATTRIBUTE, Consumer, DRIVER, REFRESH_ANNOTATION, StoreVolume},
+    secrets_store::{CLASS_ATTRIBUTE, Consumer, DRIVER, REFRESH_ANNOTATION, StoreVolume},
 };
 
 #[derive(Clone, Default, Deserialize)]
@@ -18,12 +18,12 @@ pub struct Affinity {
 }
 
 impl PodView {
-    pub(super) fn consumer(&self) -> Option<Consumer> {
+    pub(super) fn consumer(&self, lockouts: &Lockouts<'_>) -> Option<Consumer> {
         let volumes: Vec<_> = self
             .spec
             .volumes
             .iter()
-            .filter_map(|volume| self.store_volume(volume))
+            .filter_map(|volume| store_volume(volume, lockouts))
             .collect();
         if volumes.is_empty() {
             return None;
@@ -32,7 +32,7 @@ impl PodView {
         if owners.is_empty() {
             owners.extend(self.owner_ref(&()));
         }
-        // Many Pods share a Secret, so none is its controller, and it holds up nobody's deletion.
+        // Many Pods share a synced Secret, so no owner is its controller or waits for its deletion.
         let plain = |owner| OwnerReference {
             controller: None,
             block_owner_deletion: None,
@@ -43,6 +43,10 @@ impl PodView {
             volumes,
             owners: owners.into_iter().map(plain).collect(),
             refresh: self.annotations().get(REFRESH_ANNOTATION).cloned(),
+            created_at: self
+                .creation_timestamp()
+                .map(|time| time.0)
+                .unwrap_or_default(),
             is_pending: self.status.phase == "Pending",
             placement: spec.node_name.is_empty().then(|| {
                 Placement::new(
@@ -53,17 +57,18 @@ impl PodView {
             }),
         })
     }
+}
 
-    fn store_volume(&self, volume: &Volume) -> Option<StoreVolume> {
-        let csi = volume.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
-        let class = csi
-            .volume_attributes
-            .get(CLASS_ATTRIBUTE)
-            .and_then(|name| ObjectName::typed(name).ok());
-        Some(StoreVolume {
-            name: volume.name.parse().ok()?,
-            class,
-            locked_out_container: self.locked_out_of(volume),
-        })
-    }
+fn store_volume(volume: &Volume, lockouts: &Lockouts<'_>) -> Option<StoreVolume> {
+    let csi = volume.csi.as_ref().filter(|csi| csi.driver == DRIVER)?;
+    let class = csi
+        .volume_attributes
+        .get(CLASS_ATTRIBUTE)
+        .and_then(|name| ObjectName::typed(name).ok());
+    Some(StoreVolume {
+        name: volume.name.parse().ok()?,
+        class,
+        options: csi.volume_attributes.iter().collect(),
+        locked_out_container: lockouts.get(&*volume.name).cloned(),
+    })
 }
