@@ -5,56 +5,60 @@ use std::time::Duration;
 use async_nats::{HeaderMap, StatusCode};
 use bytes::Bytes;
 use futures::StreamExt;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use zeroize::Zeroizing;
 
 use crate::{Bus, Identity, Question, Service, TraceId, credentials, header, seal};
 
-/// The reason of a notice that blames Keyrail or the API server, and not the volume.
-pub const UNAVAILABLE: &str = "KeyrailUnavailable";
-
-/// A frozen member of a queue group swallows its share of requests, so they are sent again this soon,
-/// or after a tenth of a long patience.
+/// A frozen member of a queue group still gets its share of questions and never answers. So a
+/// question is sent again after this long, or after a tenth of its timeout if that is longer.
 const FIRST_RESEND: Duration = Duration::from_millis(200);
 /// Long enough for a busy responder to answer or refuse the copies that it has.
 const RESEND_WHEN_BUSY: Duration = Duration::from_secs(1);
 
+/// Why a question got no answer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AskError {
+    /// There is no connection to NATS, for the reason given.
     #[error("the bus is down: {0}")]
     BusDown(String),
+    /// NATS says that no replica of the responder is subscribed.
     #[error("no {0} is on the bus: check its Pods in Keyrail's namespace")]
     Nobody(Identity),
+    /// The timeout passed without an answer.
     #[error("the {0} does not answer: check its Pods and those of NATS in Keyrail's namespace")]
     Silence(Identity),
+    /// The responder refused every copy of the question, to shed load.
     #[error("the {0} has more questions than it can answer in time: give it more replicas or CPU")]
     Busy(Identity),
+    /// A message could not be sent or read, or the responder reported a fault.
     #[error("the exchange with the {0} failed: {1}")]
     Fault(Identity, String),
+    /// The key to seal the question to cannot be read.
     #[error(transparent)]
     NoCredentials(#[from] credentials::NoCredentials),
 }
 
 impl From<AskError> for Notice {
     fn from(error: AskError) -> Self {
-        Self::new(UNAVAILABLE, error)
+        Self::of(Reason::Unavailable, error)
     }
 }
 
 impl Bus {
-    /// Asks in the clear, and waits for at most `patience`.
+    /// Asks without sealing, so NATS can read the exchange. Waits for at most `time_limit`.
     pub async fn ask<Q: Question>(
         &self,
         question: &Q,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Q::Answer, AskError> {
         let payload = serde_json::to_vec(question).map_err(fault::<Q>)?;
         let answer = self.exchange(
             Q::SERVICE,
             self.new_inbox(),
             payload.into(),
-            patience,
+            time_limit,
             |answer| Some(answer.to_vec()),
         );
         decode::<Q>(&answer.await?)
@@ -64,7 +68,7 @@ impl Bus {
     pub async fn ask_sealed<Q: Question>(
         &self,
         question: &Q,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Q::Answer, AskError> {
         let key_file = match Q::SERVICE.responder() {
             Identity::KeytabMaker => credentials::KEYTAB_MAKER_KEY,
@@ -76,7 +80,7 @@ impl Bus {
         let (sealed, answer_key) = seal::seal(&responder, &inbox, &plain).map_err(fault::<Q>)?;
         decode::<Q>(
             &self
-                .exchange(Q::SERVICE, inbox, sealed.into(), patience, |answer| {
+                .exchange(Q::SERVICE, inbox, sealed.into(), time_limit, |answer| {
                     answer_key.open(answer).ok()
                 })
                 .await?,
@@ -87,19 +91,19 @@ impl Bus {
         format!("{}.{:032x}", self.identity.inbox(), fastrand::u128(..))
     }
 
-    /// Sends `question` again and again, until something arrives that `accept` takes for its answer.
-    /// Gives up early once every copy was refused by a busy responder.
+    /// Resends `question` until `accept` takes a reply as its answer. Gives up early once a busy
+    /// responder has refused every copy.
     async fn exchange<T>(
         &self,
         service: Service,
         inbox: String,
         question: Bytes,
-        patience: Duration,
+        time_limit: Duration,
         accept: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<T, AskError> {
         self.ensure_connected()?;
         let (deadline, responder, digest) = (
-            Instant::now() + patience,
+            Instant::now() + time_limit,
             service.responder(),
             header::digest(&question),
         );
@@ -112,7 +116,7 @@ impl Bus {
                 .subscribe(inbox.clone())
                 .await
                 .map_err(|error| unsent(&error))?;
-            let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND.max(patience / 10));
+            let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND.max(time_limit / 10));
             let (mut sent, mut refused) = (0, 0);
             loop {
                 if Instant::now() >= resend_at {
@@ -140,7 +144,7 @@ impl Bus {
                     continue;
                 }
                 if let Some(fault) = header::get(&message, header::FAULT) {
-                    // While another copy is out, a refusal is not why there is no answer.
+                    // A refusal is not final while another copy may still be answered.
                     match header::get(&message, header::BUSY) {
                         None => failure = AskError::Fault(responder, fault.to_owned()),
                         Some(_) if refused + 1 == sent => return Err(AskError::Busy(responder)),
@@ -167,7 +171,7 @@ impl Bus {
         ];
         self.questions
             .get_or_create(&labels)
-            .observe((Instant::now() + patience - deadline).as_secs_f64());
+            .observe((Instant::now() + time_limit - deadline).as_secs_f64());
         outcome
     }
 }
@@ -189,9 +193,7 @@ fn headers(deadline: Instant, is_repeat: bool) -> HeaderMap {
 }
 
 fn decode<Q: Question>(answer: &[u8]) -> Result<Q::Answer, AskError> {
-    // The parser's own message would quote the answer.
-    serde_json::from_slice(answer)
-        .map_err(|_| fault::<Q>("its answer cannot be read: is it from a much newer release?"))
+    keyrail_messages::decode(answer).map_err(|error| fault::<Q>(format_args!("its answer {error}")))
 }
 
 fn fault<Q: Question>(cause: impl ToString) -> AskError {

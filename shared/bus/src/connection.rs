@@ -2,6 +2,7 @@ use std::{path::PathBuf, time::Duration};
 
 use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
 use futures::StreamExt;
+use keyrail_messages::subjects::Topic;
 use keyrail_runtime::{Check, Server, seconds_histogram};
 use keyrail_volume::Uid;
 use prometheus_client::metrics::{
@@ -9,12 +10,13 @@ use prometheus_client::metrics::{
 };
 use tokio::sync::watch;
 
-use crate::{AskError, Identity, credentials, subjects::Topic};
+use crate::{AskError, Identity, credentials};
 
 /// Three unanswered pings end a connection, so a frozen server is left in about six seconds.
 const PING_EVERY: Duration = Duration::from_secs(2);
 const CONNECT_TIME: Duration = Duration::from_secs(3);
 
+/// The flags that say where NATS is, and how to authenticate to it.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Bus")]
 pub struct BusFlags {
@@ -35,10 +37,13 @@ pub struct BusFlags {
     pub bus_tls: Option<PathBuf>,
 }
 
+/// A fault in the configuration. A server that cannot be reached is retried instead.
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
+    /// No URL was given, and the default one for this namespace is not valid.
     #[error("the namespace does not make a NATS address: set --bus-url")]
     Address(#[from] std::io::Error),
+    /// The NATS client rejected its options.
     #[error("cannot set up the NATS client")]
     Client(#[from] async_nats::ConnectError),
 }
@@ -127,16 +132,18 @@ impl Bus {
         })
     }
 
+    /// Passes while there is a connection, and otherwise says why there is none.
     pub fn connected(&self) -> &Check {
         &self.connected
     }
 
-    /// Changes with each new connection, before which news may have been missed.
+    /// Signals each new connection. Notifications sent before it may have been missed.
     pub fn connections(&self) -> watch::Receiver<()> {
         self.connections.subscribe()
     }
 
-    /// Fails at once while there is no connection. The client would queue for as long as that lasts.
+    /// Fails at once while there is no connection. The client would queue for as long as that
+    /// lasts.
     pub(crate) fn ensure_connected(&self) -> Result<(), AskError> {
         match self.client.connection_state() {
             async_nats::connection::State::Connected => Ok(()),
@@ -148,7 +155,7 @@ impl Bus {
         }
     }
 
-    /// Sends news, if it can. Those who wait for it also look by themselves.
+    /// Sends a notification, best effort. Receivers also poll, so a lost one only delays them.
     pub async fn announce(&self, topic: Topic, about: &Uid) {
         if self.ensure_connected().is_ok() {
             let _ = self
@@ -158,7 +165,7 @@ impl Bus {
         }
     }
 
-    /// The news about one thing from now on, or `None` while there is no connection.
+    /// Subscribes to notifications about one object. Returns `None` while there is no connection.
     pub async fn listen(&self, topic: Topic, about: &Uid) -> Option<Notifications> {
         self.ensure_connected().ok()?;
         let subscribed =
@@ -167,7 +174,7 @@ impl Bus {
     }
 }
 
-/// Prompt at first, and spread out so that thousands of nodes do not return together.
+/// Backoff that starts at once, with jitter so that thousands of nodes do not reconnect together.
 fn reconnect_delay(attempts: usize) -> Duration {
     let longest = (attempts.saturating_sub(1) as u64)
         .saturating_mul(200)
@@ -175,12 +182,23 @@ fn reconnect_delay(attempts: usize) -> Duration {
     Duration::from_millis(fastrand::u64(longest / 2..=longest))
 }
 
+/// A subscription from [`Bus::listen`]. Dropping it unsubscribes.
 pub struct Notifications(Subscriber);
 
 impl Notifications {
+    /// Waits for the next notification, or for ever if the subscription has ended.
     pub async fn next(&mut self) {
         if self.0.next().await.is_none() {
             std::future::pending().await
+        }
+    }
+
+    /// Like [`Self::next`], for what [`Bus::listen`] returned. With no subscription, it waits for
+    /// ever.
+    pub async fn next_of(subscription: &mut Option<Self>) {
+        match subscription {
+            Some(notifications) => notifications.next().await,
+            None => std::future::pending().await,
         }
     }
 }

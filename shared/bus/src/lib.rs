@@ -1,48 +1,41 @@
-//! Keyrail's messages, and how they travel over NATS.
-//!
-//! Every exchange is one question and one prompt answer, which may be "not yet, because…".
+//! Carries the messages of `keyrail-messages` over NATS: connecting, asking, answering and sealing.
 
+#![warn(missing_docs)]
+
+mod admission;
 mod ask;
-pub mod classes;
+mod backoff;
 mod connection;
 pub mod credentials;
-pub mod issue;
-pub mod keytabs;
-pub mod listeners;
-mod pace;
-pub mod reports;
+mod pass;
+mod report;
 mod respond;
 pub mod seal;
-pub mod store;
-pub mod subjects;
 mod trace;
-mod triage;
 
-pub use ask::{AskError, UNAVAILABLE};
+pub use ask::AskError;
+#[doc(hidden)]
+pub use backoff::Backoff as Pace;
+pub use backoff::Backoff;
 pub use connection::{Bus, BusFlags, ConnectError, Notifications};
-pub use pace::Pace;
-use serde::{Serialize, de::DeserializeOwned};
-pub use subjects::{Identity, Service};
+pub use keyrail_messages::{Identity, MAX_MESSAGE, Question, Service};
+#[doc(hidden)]
+pub use keyrail_messages::{
+    classes, issue, keytabs, listeners, reports, secrets_store as store, subjects,
+};
+#[doc(hidden)]
+pub use keyrail_volume::UNAVAILABLE;
 pub use trace::TraceId;
-
-/// Room for a whole Secret, in base64.
-pub const MAX_MESSAGE: usize = 2 << 20;
-
-/// A message that is answered. Both it and its answer may only ever gain optional fields.
-pub trait Question: Serialize + DeserializeOwned + Send + 'static {
-    const SERVICE: Service;
-    type Answer: Serialize + DeserializeOwned + Send;
-}
 
 mod header {
     /// Milliseconds until the caller stops waiting.
     pub const TIME_LEFT: &str = "Keyrail-Time-Left";
-    /// The digest of the question. All nodes share an inbox prefix, so one could otherwise have
-    /// the answer to its own question delivered to another.
+    /// The digest of the question that this answers. All nodes share an inbox prefix, so without it
+    /// a node could have the answer to its own question delivered to another node.
     pub const ANSWERS: &str = "Keyrail-Answers";
-    /// Why there is no answer. Nothing vouches for it, so it is only ever shown.
+    /// Why there is no answer. It is not authenticated, so it is only shown and never acted on.
     pub const FAULT: &str = "Keyrail-Fault";
-    /// Beside a fault: the responder is overloaded, and will do nothing for this copy of the question.
+    /// Sent with a fault: the responder is overloaded, and has dropped this copy of the question.
     pub const BUSY: &str = "Keyrail-Busy";
     /// The caller has sent this question before.
     pub const REPEAT: &str = "Keyrail-Repeat";

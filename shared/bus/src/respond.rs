@@ -6,13 +6,14 @@ use async_nats::{Client, HeaderMap, Message, Subject, SubscribeError};
 use futures::StreamExt;
 use keyrail_runtime::CancellationToken;
 use prometheus_client::metrics::counter::Counter;
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::task::TaskTracker;
 use zeroize::Zeroizing;
 
 use crate::{
-    Bus, MAX_MESSAGE, Question, Service, TraceId, credentials, header, seal,
-    triage::{self, Refusal, Ticket},
+    Bus, MAX_MESSAGE, Question, Service, TraceId,
+    admission::{self, Deadlines, Refusal},
+    credentials, header, seal,
 };
 
 const HEADER_ROOM: usize = 1024;
@@ -68,7 +69,7 @@ impl ReturnPath {
 }
 
 impl Bus {
-    /// Answers questions until `stop`, and then finishes those in hand.
+    /// Answers questions until `stop` is cancelled, and then finishes those in progress.
     pub async fn serve<Q, F>(
         &self,
         stop: &CancellationToken,
@@ -90,7 +91,7 @@ impl Bus {
         .await
     }
 
-    /// The same for sealed questions.
+    /// Like [`Self::serve`], for questions sent with [`Self::ask_sealed`].
     pub async fn serve_sealed<Q, F>(
         &self,
         stop: &CancellationToken,
@@ -138,7 +139,10 @@ impl Bus {
             .client
             .queue_subscribe(service.wildcard(), self.identity.to_string())
             .await?;
-        let in_hand = TaskTracker::new();
+        let (in_hand, room) = (
+            TaskTracker::new(),
+            Arc::new(Semaphore::new(admission::MAX_BYTES_IN_HAND)),
+        );
         while let Some(message) = stop.run_until_cancelled(questions.next()).await.flatten() {
             let Some(inbox) = message
                 .reply
@@ -160,22 +164,28 @@ impl Bus {
                 is_repeat,
                 turned_away,
             };
-            if let Err(refusal) = triage::at_the_door(service, message.payload.len(), in_hand.len())
-            {
-                back.send(Reply::Refused(refusal)).await;
-                continue;
-            }
+            let length = message.payload.len();
+            let admitted = admission::admit(service, length, in_hand.len());
+            let room = match admitted.and_then(|()| admission::find_room(&room, length)) {
+                Ok(room) => room,
+                Err(refusal) => {
+                    back.send(Reply::Refused(refusal)).await;
+                    continue;
+                }
+            };
             let time_left =
                 header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
-            let ticket = Ticket::new(service, time_left.map(Duration::from_millis), is_repeat);
+            let deadlines =
+                Deadlines::new(service, time_left.map(Duration::from_millis), is_repeat);
             let parent = header::get(&message, header::TRACE).map(str::to_owned);
             let span = tracing::info_span!(
                 "answer",
                 service = service.name(),
                 trace = tracing::field::Empty
             );
-            let reply = ticket.run(reply_to(message));
+            let reply = deadlines.run(reply_to(message));
             let work = async move {
+                let _room = room;
                 back.send(
                     reply
                         .await
@@ -187,8 +197,8 @@ impl Bus {
         }
         drop(questions);
         in_hand.close();
-        // With the bus down, answers wait for room in the client's queue for ever.
-        let _ = timeout(triage::LONGEST_WORK, in_hand.wait()).await;
+        // With the bus down, answers would wait for ever for room in the client's queue.
+        let _ = timeout(admission::LONGEST_WORK, in_hand.wait()).await;
         let _ = timeout(FAREWELL, self.client.flush()).await;
         Ok(())
     }
@@ -198,7 +208,7 @@ async fn in_json<Q: Question, F: Future<Output = Q::Answer>>(
     question: &[u8],
     answer: &impl Fn(Q) -> F,
 ) -> Result<Vec<u8>, String> {
-    // The parser's own message would quote the question, which may hold a token.
-    let question = serde_json::from_slice(question).map_err(|_| "the question cannot be read")?;
+    let question =
+        keyrail_messages::decode(question).map_err(|error| format!("the question {error}"))?;
     serde_json::to_vec(&answer(question).await).map_err(|error| error.to_string())
 }

@@ -1,10 +1,10 @@
 //! Exchanges that neither NATS nor another node can read, replay or forge.
 //!
-//! The question is sealed to the issuer's key with HPKE (RFC 9180), and bound to its inbox. The
+//! The question is sealed to the responder's key with HPKE (RFC 9180), and bound to its inbox. The
 //! answer is encrypted with a key that both sides export from that exchange.
 //!
 //! ```text
-//! question = issuer's public key (32) ‖ encapsulated key (32) ‖ ciphertext
+//! question = responder's public key (32) ‖ encapsulated key (32) ‖ ciphertext
 //! answer   = nonce (12) ‖ AES-256-GCM ciphertext
 //! ```
 
@@ -22,19 +22,25 @@ type Aead = hpke::aead::ChaCha20Poly1305;
 const QUESTION: &[u8] = b"keyrail.v1 question";
 const ANSWER: &[u8] = b"keyrail.v1 answer";
 const KEY_LEN: usize = 32;
-/// An older question can be replayed, for an answer that only its first sender could read.
+/// The least that the replay check remembers. An older question can be replayed, but only its first
+/// sender can read the answer.
 const REMEMBERED_QUESTIONS: usize = 1 << 15;
 
+/// Why a message cannot be sealed or opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
+    /// A key in the credentials cannot be decoded.
     #[error("a sealing key file is damaged")]
     BadKey,
+    /// The question is sealed to a key that is not in `sealing.keys`.
     #[error(
         "the caller seals to a key that the responder does not have; this passes once both have the current bus Secrets"
     )]
     UnknownKey,
+    /// The message is cut short, or a cryptographic operation on it failed.
     #[error("the message is not sealed properly")]
     Broken,
+    /// This replica has opened the same question before.
     #[error("the question was seen before")]
     Replayed,
 }
@@ -58,6 +64,8 @@ fn decode_key<K: Deserializable>(text: &str) -> Result<K, Error> {
     K::from_bytes(&bytes).map_err(|_| Error::BadKey)
 }
 
+/// Encrypts `question` to a responder's public key, given in hex, and binds it to `inbox`. Returns
+/// the sealed bytes and the key that opens the answer.
 pub fn seal(issuer_key: &str, inbox: &str, question: &[u8]) -> Result<(Vec<u8>, AnswerKey), Error> {
     let issuer = decode_key(issuer_key)?;
     let (encapsulated, mut context) =
@@ -75,10 +83,10 @@ pub fn seal(issuer_key: &str, inbox: &str, question: &[u8]) -> Result<(Vec<u8>, 
     ))
 }
 
-/// Opens each question once.
+/// Opens sealed questions, and rejects replays.
 #[derive(Default)]
 pub(crate) struct Opener {
-    /// The encapsulated keys seen lately, and those before them.
+    /// The encapsulated keys seen, in two generations so that the older can be dropped whole.
     seen: Mutex<[HashSet<[u8; KEY_LEN]>; 2]>,
 }
 
@@ -145,6 +153,7 @@ impl AnswerKey {
         Ok([&nonce.as_ref()[..], &ciphertext].concat())
     }
 
+    /// Decrypts an answer. It fails for one that was altered, or that belongs to another exchange.
     pub fn open(&self, sealed: &[u8]) -> Result<Zeroizing<Vec<u8>>, Error> {
         let (nonce, ciphertext) = sealed
             .split_first_chunk::<NONCE_LEN>()

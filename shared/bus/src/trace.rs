@@ -12,7 +12,8 @@ tokio::task_local! {
 pub struct TraceId(u128);
 
 impl TraceId {
-    /// Runs `work` in `span`, whose field `trace` it fills, and makes that the trace of every question that it asks.
+    /// Runs `work` in `span`, and fills the span's field `trace`. Every question that `work` asks
+    /// carries that trace.
     pub fn follow<F: Future>(span: Span, work: F) -> impl Future<Output = F::Output> {
         Self::follow_from(None, span, work)
     }
@@ -23,7 +24,7 @@ impl TraceId {
         work: F,
     ) -> impl Future<Output = F::Output> + use<F> {
         let parent = header
-            .and_then(parse)
+            .and_then(Position::from_header)
             .inspect(|parent| traces::continue_from(&span, *parent));
         let trace = Self(
             parent
@@ -34,7 +35,7 @@ impl TraceId {
         CURRENT.scope(trace, work).instrument(span)
     }
 
-    /// Keeps `work`, which is to be a task of its own, in the current trace.
+    /// Wraps `work` so that it stays in the current trace when it is spawned as a task.
     pub fn carry<F: Future>(work: F) -> impl Future<Output = F::Output> {
         CURRENT
             .scope(
@@ -54,25 +55,10 @@ impl TraceId {
             span: fastrand::u64(1..),
             is_sampled: false,
         };
-        let Position {
-            trace,
-            span,
-            is_sampled,
-        } = traces::position_of(&Span::current()).unwrap_or_else(unrecorded);
-        format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled))
+        traces::position_of(&Span::current())
+            .unwrap_or_else(unrecorded)
+            .to_header()
     }
-}
-
-fn parse(header: &str) -> Option<Position> {
-    let mut parts = header
-        .split('-')
-        .skip(1)
-        .map(|part| u128::from_str_radix(part, 16).ok());
-    Some(Position {
-        trace: parts.next()??,
-        span: parts.next()??.try_into().ok()?,
-        is_sampled: parts.next()?? & 1 == 1,
-    })
 }
 
 impl fmt::Display for TraceId {
@@ -83,8 +69,6 @@ impl fmt::Display for TraceId {
 
 #[cfg(test)]
 mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
-
     use super::*;
 
     #[tokio::test]
@@ -92,21 +76,18 @@ mod tests {
         let asked = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
         let passed_on =
             TraceId::follow_from(Some(asked), Span::none(), async { TraceId::header() }).await;
-        assert_eq!(
-            parse(&passed_on).unwrap().trace,
-            0x0af7651916cd43dd8448eb211c80319c
+        assert!(
+            passed_on.starts_with("00-0af7651916cd43dd8448eb211c80319c-"),
+            "{passed_on}"
         );
-        assert_eq!(["", "00-x-y-z", "00-1"].map(parse), [None; 3]);
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
-
-        #[test]
-        fn a_header_is_read_as_written(trace: u128, span: u64, flags: u8, noise in "[-0-9a-gé]{0,70}") {
-            let header = format!("00-{trace:032x}-{span:016x}-{flags:02x}");
-            prop_assert_eq!(parse(&header), Some(Position { trace, span, is_sampled: flags % 2 == 1 }));
-            prop_assert!(parse(&noise).is_none() || noise.matches('-').count() >= 3);
+    #[tokio::test]
+    async fn a_header_that_cannot_be_read_starts_a_new_trace() {
+        for asked in ["", "00-x-y-z", "00-1"] {
+            let passed_on =
+                TraceId::follow_from(Some(asked), Span::none(), async { TraceId::header() }).await;
+            assert!(Position::from_header(&passed_on).is_some(), "{passed_on}");
         }
     }
 }

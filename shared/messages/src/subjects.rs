@@ -4,40 +4,80 @@ use std::fmt;
 
 use keyrail_volume::Uid;
 
-/// A binary, as NATS knows it. All nodes share one.
+/// A binary, as NATS knows it. All its replicas share the identity, and so do all nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Identity {
+    /// Holds back a cluster or workload until what it needs exists.
     ClusterGate,
+    /// Converts SecretClasses between API versions.
     ConversionWebhook,
+    /// The CSI driver on each node, which writes the volumes.
     CsiNode,
+    /// Decides what a volume may have, and gets it from the class's backend.
     Issuer,
+    /// Creates Kerberos principals and fetches their keys.
     KeytabMaker,
+    /// Looks up the addresses of a Pod's listener volumes.
     ListenerResolver,
+    /// Makes PersistentVolumes for claims.
     Provisioner,
+    /// Writes Secrets and statuses for volumes of the Secrets Store driver.
     StoreSync,
 }
 
+/// A kind of question. Each has one responder, and a fixed list of callers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
+    /// Carries [`CanServe`](crate::classes::CanServe) from cluster-gate to the issuer.
     CanServe,
+    /// Carries [`WhichNodes`](crate::classes::WhichNodes) from the provisioner to the issuer.
     Placement,
+    /// Carries [`Issue`](crate::issue::Issue) from csi-node to the issuer.
     Issue,
+    /// Carries [`MakeKeytab`](crate::keytabs::MakeKeytab) from the issuer to the keytab-maker.
     Keytab,
+    /// Carries [`AreListenersReady`](crate::listeners::AreListenersReady) from csi-node to the
+    /// listener-resolver.
     ListenersReady,
+    /// Carries [`WhichAddresses`](crate::listeners::WhichAddresses) from the issuer to the
+    /// listener-resolver.
     ListenerAddresses,
+    /// Carries [`SyncVolume`](crate::secrets_store::SyncVolume) from csi-node to store-sync.
     Sync,
+    /// Carries [`WhichClaims`](crate::issue::WhichClaims) from csi-node to the issuer.
+    Claims,
 }
 
-/// News that needs no answer. Its last token says what it is about.
+/// One row of the table of services.
+struct Route {
+    name: &'static str,
+    callers: &'static [Identity],
+    responder: Identity,
+    payload: Payload,
+}
+
+#[derive(PartialEq)]
+enum Payload {
+    Clear,
+    Sealed,
+    SealedFiles,
+}
+
+/// A kind of notification or report. Neither is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
+    /// The issuer tells cluster-gate and the nodes that a class may give something new.
     ClassChanged,
+    /// The conversion-webhook tells the issuer how the CRD's conversion is doing.
     ConversionState,
+    /// The listener-resolver tells the nodes that a Pod's listener addresses may have changed.
     ListenersChanged,
+    /// A node tells store-sync which drivers and providers it has.
     NodeCoverage,
 }
 
 impl Identity {
+    /// Every identity. The issuer makes bus credentials for each.
     pub const ALL: [Self; 8] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
@@ -49,6 +89,7 @@ impl Identity {
         Self::StoreSync,
     ];
 
+    /// The binary's name, as it appears in subjects and messages.
     pub fn name(self) -> &'static str {
         match self {
             Self::ConversionWebhook => "conversion-webhook",
@@ -67,10 +108,12 @@ impl Identity {
         format!("{self}.bus.keyrail.internal")
     }
 
+    /// The prefix of the subjects on which it receives answers.
     pub fn inbox(self) -> String {
         format!("keyrail.v1.inbox.{self}")
     }
 
+    /// The subjects that NATS lets it publish on: its questions, answers and notifications.
     pub fn may_publish(self) -> Vec<String> {
         let asked = Service::ALL
             .into_iter()
@@ -94,6 +137,7 @@ impl Identity {
         subjects
     }
 
+    /// The subjects that NATS lets it subscribe to: its inbox, its services and its topics.
     pub fn may_subscribe(self) -> Vec<String> {
         let asks = Service::ALL
             .iter()
@@ -120,7 +164,7 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::CanServe,
         Self::Placement,
         Self::Issue,
@@ -128,31 +172,54 @@ impl Service {
         Self::ListenersReady,
         Self::ListenerAddresses,
         Self::Sync,
+        Self::Claims,
     ];
 
-    fn route(self) -> (&'static str, &'static [Identity], Identity) {
-        use Identity::{ClusterGate, CsiNode, Issuer, ListenerResolver, Provisioner};
-        match self {
-            Self::CanServe => ("can-serve", &[ClusterGate], Issuer),
-            Self::Placement => ("placement", &[Provisioner], Issuer),
-            Self::Sync => ("sync", &[CsiNode], Identity::StoreSync),
-            Self::Issue => ("issue", &[CsiNode], Issuer),
-            Self::Keytab => ("keytab", &[Issuer], Identity::KeytabMaker),
-            Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver),
-            Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver),
+    fn route(self) -> Route {
+        use Identity::{
+            ClusterGate, CsiNode, Issuer, KeytabMaker, ListenerResolver, Provisioner, StoreSync,
+        };
+        use Payload::{Clear, Sealed, SealedFiles};
+        let (name, callers, responder, payload): (_, &[_], _, _) = match self {
+            Self::CanServe => ("can-serve", &[ClusterGate], Issuer, Clear),
+            Self::Placement => ("placement", &[Provisioner], Issuer, Clear),
+            Self::Sync => ("sync", &[CsiNode], StoreSync, SealedFiles),
+            Self::Issue => ("issue", &[CsiNode], Issuer, Sealed),
+            Self::Claims => ("claims", &[CsiNode], Issuer, Sealed),
+            Self::Keytab => ("keytab", &[Issuer], KeytabMaker, SealedFiles),
+            Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver, Clear),
+            Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver, Clear),
+        };
+        Route {
+            name,
+            callers,
+            responder,
+            payload,
         }
     }
 
+    /// Its token in subjects, and its label in metrics.
     pub fn name(self) -> &'static str {
-        self.route().0
+        self.route().name
     }
 
     fn callers(self) -> &'static [Identity] {
-        self.route().1
+        self.route().callers
     }
 
+    /// The binary that answers.
     pub fn responder(self) -> Identity {
-        self.route().2
+        self.route().responder
+    }
+
+    /// Whether its questions and answers are encrypted end to end.
+    pub fn is_sealed(self) -> bool {
+        self.route().payload != Payload::Clear
+    }
+
+    /// Whether a question may hold files, and so be as long as a message can be.
+    pub fn carries_files(self) -> bool {
+        self.route().payload == Payload::SealedFiles
     }
 
     /// Each caller has a subject of its own, which is how a responder knows who asks.
@@ -160,12 +227,14 @@ impl Service {
         format!("keyrail.v1.{}.{caller}", self.name())
     }
 
+    /// The pattern that the responder subscribes to, which matches every caller's subject.
     pub fn wildcard(self) -> String {
         format!("keyrail.v1.{}.*", self.name())
     }
 
-    /// Whether `reply` is an inbox of the caller that `subject` belongs to. NATS does not check this.
-    pub(crate) fn may_answer(self, subject: &str, reply: &str) -> bool {
+    /// Whether `reply` is an inbox of the caller that `subject` belongs to. NATS does not check
+    /// this.
+    pub fn may_answer(self, subject: &str, reply: &str) -> bool {
         let (inbox, token) = reply.rsplit_once('.').unwrap_or_default();
         (1..=64).contains(&token.len())
             && token.chars().all(|c| c.is_ascii_alphanumeric())
@@ -213,12 +282,13 @@ impl Topic {
         self.route().2
     }
 
+    /// The subject of a notification. Its last token is the UID of the object that it is about.
     pub fn subject(self, about: &Uid) -> String {
         format!("keyrail.v1.{}.{about}", self.route().0)
     }
 
-    /// For a report, which says in its payload what it is about.
-    pub(crate) fn report_subject(self) -> String {
+    /// The subject of a report, which says in its payload what it is about.
+    pub fn report_subject(self) -> String {
         format!("keyrail.v1.{}.report", self.route().0)
     }
 
@@ -238,6 +308,7 @@ mod tests {
         assert_eq!(
             Identity::CsiNode.may_publish(),
             [
+                "keyrail.v1.claims.csi-node",
                 "keyrail.v1.issue.csi-node",
                 "keyrail.v1.listeners-ready.csi-node",
                 "keyrail.v1.node-coverage.*",

@@ -1,29 +1,32 @@
 //! How a caller slows down while the bus or its responder is overloaded.
 //!
-//! A responder cannot see questions that queue inside NATS. Only their callers can make that queue shorter.
+//! A responder cannot see questions that queue inside NATS. Only their callers can make that queue
+//! shorter.
 
 use std::time::Duration;
 
 use crate::AskError;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_secs(1);
-/// Patience stays within the longest that a responder works on a question.
+/// The largest slowdown. It keeps the timeout below the longest time that a responder works on a
+/// question.
 const SLOWEST: u32 = 4;
 
-/// For one thing that is asked for until it comes.
+/// The timeout and the pause for one question that is repeated until it is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pace {
+pub struct Backoff {
     slowdown: u32,
 }
 
-impl Default for Pace {
+impl Default for Backoff {
     fn default() -> Self {
         Self { slowdown: 1 }
     }
 }
 
-impl Pace {
+impl Backoff {
+    /// Backs off after a timeout or a busy responder, and resets after any other outcome.
     pub fn note<T>(&mut self, outcome: &Result<T, AskError>) {
         self.slowdown = match outcome {
             Err(AskError::Silence(_) | AskError::Busy(_)) => (self.slowdown * 2).min(SLOWEST),
@@ -32,11 +35,18 @@ impl Pace {
         };
     }
 
-    pub fn patience(self) -> Duration {
-        PATIENCE * self.slowdown
+    /// How long to wait for the next answer.
+    pub fn timeout(self) -> Duration {
+        TIMEOUT * self.slowdown
     }
 
-    /// Before the next question. It is spread out, so that a crowd does not return together.
+    #[doc(hidden)]
+    pub fn patience(self) -> Duration {
+        self.timeout()
+    }
+
+    /// How long to wait before asking again. Backoff adds jitter, so that callers do not all return
+    /// together.
     pub fn pause(self) -> Duration {
         PAUSE + (PAUSE * (self.slowdown - 1)).mul_f64(fastrand::f64())
     }
@@ -49,8 +59,8 @@ mod tests {
 
     #[test]
     fn only_overload_slows_a_caller_down_and_only_so_far() {
-        let mut pace = Pace::default();
-        for (outcome, patience, longest_pause) in [
+        let mut backoff = Backoff::default();
+        for (outcome, time_limit, longest_pause) in [
             (Ok(()), 2, 1),
             (Err(AskError::Silence(Issuer)), 4, 2),
             (Err(AskError::Busy(Issuer)), 8, 4),
@@ -59,14 +69,14 @@ mod tests {
             (Err(AskError::Busy(Issuer)), 4, 2),
             (Ok(()), 2, 1),
         ] {
-            pace.note(&outcome);
+            backoff.note(&outcome);
             assert_eq!(
-                pace.patience(),
-                Duration::from_secs(patience),
+                backoff.timeout(),
+                Duration::from_secs(time_limit),
                 "after {outcome:?}"
             );
             assert!(
-                (PAUSE..=Duration::from_secs(longest_pause)).contains(&pace.pause()),
+                (PAUSE..=Duration::from_secs(longest_pause)).contains(&backoff.pause()),
                 "after {outcome:?}"
             );
         }

@@ -10,10 +10,13 @@ use crate::{
     subjects::Topic,
 };
 
-/// Could this class serve a Pod in this namespace now? The answer says nothing of other namespaces' Secrets.
+/// Could this class serve a Pod in this namespace now? The answer says nothing of other namespaces'
+/// Secrets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct CanServe {
+    /// The SecretClass's name.
     pub class: ObjectName,
+    /// The namespace that the Pod would be in.
     pub namespace: ObjectName,
 }
 
@@ -25,13 +28,16 @@ impl Question for CanServe {
 /// On which nodes could this volume be mounted?
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WhichNodes {
+    /// The Pod that has the volume.
     pub pod: PodId,
+    /// The volume's name in the Pod's spec.
     pub volume: ObjectName,
 }
 
+/// The answer to [`WhichNodes`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    /// `None` for any node.
+    /// The names of the nodes that will do, or `None` if any will.
     pub nodes: Option<Vec<String>>,
 }
 
@@ -40,9 +46,11 @@ impl Question for WhichNodes {
     type Answer = Resolution<Placement>;
 }
 
-/// What the class gives to volumes may have changed. Each issuer says so when it has seen the change itself.
+/// What the class gives to volumes may have changed. Each issuer says so when it has seen the
+/// change itself.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ClassChanged {
+    /// The SecretClass's name.
     pub class: ObjectName,
     /// Set when only this namespace's volumes are affected.
     pub namespace: Option<ObjectName>,

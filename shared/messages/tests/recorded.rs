@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use keyrail_bus::{Question, classes, issue, keytabs, listeners, reports, store};
+use keyrail_messages::{Question, classes, issue, keytabs, listeners, reports, secrets_store};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -52,8 +52,8 @@ fn the_messages_of_every_release_are_still_understood() {
         exchange::<classes::CanServe>(&release);
         exchange::<classes::WhichNodes>(&release);
         exchange::<keytabs::MakeKeytab>(&release);
-        exchange::<store::SyncVolume>(&release);
-        check::<store::NodeCoverage>(&release["node-coverage"]);
+        exchange::<secrets_store::SyncVolume>(&release);
+        check::<secrets_store::NodeCoverage>(&release["node-coverage"]);
         check::<classes::ClassChanged>(&release["class-changed"]);
         check::<reports::ConversionState>(&release["conversion-state"]);
     }

@@ -1,20 +1,28 @@
-//! Which questions a responder takes on.
+//! Load shedding: which questions a responder takes on.
 //!
-//! One that tried to answer all of a crowd would answer each after its caller had gone, and so never answer any.
+//! Without it, an overloaded responder answers each question after its caller has given up, so no
+//! caller gets an answer.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep_until},
+};
 
 use crate::Service;
 
-/// With `LONGEST_QUESTION`, it bounds the memory that questions take.
+/// The most questions in progress. With `LONGEST_QUESTION`, it bounds their memory.
 const MAX_IN_HAND: usize = 1024;
-/// For a question that carries no files.
+/// The most bytes of long questions in progress. Each is in memory about three times while it is
+/// worked on.
+pub(crate) const MAX_BYTES_IN_HAND: usize = 24 << 20;
+/// The size limit, in bytes, for a question that carries no files.
 const LONGEST_QUESTION: usize = 64 << 10;
-/// How long a sealed question may wait for a core. It leaves most of a node's patience for the work and the way back.
+/// How long a sealed question may wait for CPU time before it is refused. It leaves most of a
+/// node's timeout for the work and the reply.
 const LONGEST_QUEUE: Duration = Duration::from_millis(500);
-/// A repeat is for a replica with time to spare, since another is most likely at work on it.
+/// Only an idle replica takes a resent question, since another is probably working on it.
 const LONGEST_QUEUE_FOR_REPEAT: Duration = Duration::from_millis(20);
 pub(crate) const LONGEST_WORK: Duration = Duration::from_secs(10);
 
@@ -26,8 +34,8 @@ pub(crate) enum Refusal {
     Busy,
 }
 
-pub(crate) fn at_the_door(service: Service, length: usize, in_hand: usize) -> Result<(), Refusal> {
-    if length > LONGEST_QUESTION && !matches!(service, Service::Sync | Service::Keytab) {
+pub(crate) fn admit(service: Service, length: usize, in_hand: usize) -> Result<(), Refusal> {
+    if length > LONGEST_QUESTION && !service.carries_files() {
         return Err(Refusal::TooLarge);
     }
     if in_hand >= MAX_IN_HAND {
@@ -37,18 +45,34 @@ pub(crate) fn at_the_door(service: Service, length: usize, in_hand: usize) -> Re
     }
 }
 
-/// A question that was let in.
-pub(crate) struct Ticket {
+/// Takes a long question's bytes out of `room`. A short one needs none, so long ones cannot crowd
+/// it out.
+pub(crate) fn find_room(
+    room: &Arc<Semaphore>,
+    length: usize,
+) -> Result<OwnedSemaphorePermit, Refusal> {
+    let bytes = if length > LONGEST_QUESTION {
+        length.try_into().unwrap_or(u32::MAX)
+    } else {
+        0
+    };
+    room.clone()
+        .try_acquire_many_owned(bytes)
+        .map_err(|_| Refusal::Busy)
+}
+
+/// By when the work on an admitted question must begin and end.
+pub(crate) struct Deadlines {
     begin_by: Instant,
     end_by: Instant,
 }
 
-impl Ticket {
+impl Deadlines {
     pub(crate) fn new(service: Service, time_left: Option<Duration>, is_repeat: bool) -> Self {
         let queue = match service {
             _ if is_repeat => LONGEST_QUEUE_FOR_REPEAT,
-            Service::Issue | Service::Sync | Service::Keytab => LONGEST_QUEUE,
-            // These are answered from memory, which costs no more than a refusal.
+            _ if service.is_sealed() => LONGEST_QUEUE,
+            // The others are answered from memory, which costs no more than a refusal.
             _ => LONGEST_WORK,
         };
         let now = Instant::now();
@@ -63,7 +87,7 @@ impl Ticket {
         if Instant::now() > self.begin_by {
             return Err(Refusal::Busy);
         }
-        // Not `timeout`, which would still give work that is overdue one more turn.
+        // Not `timeout`, which would poll overdue work once more.
         tokio::select! {
             biased;
             () = sleep_until(self.end_by) => Ok(None),
@@ -79,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_oversized_question_or_one_too_many_is_left_at_the_door() {
+    fn only_an_oversized_question_or_one_too_many_is_refused_unread() {
         for (service, length, in_hand, expected) in [
             (Service::Issue, LONGEST_QUESTION, MAX_IN_HAND - 1, Ok(())),
             (
@@ -91,8 +115,16 @@ mod tests {
             (Service::Sync, crate::MAX_MESSAGE, 0, Ok(())),
             (Service::Sync, 1, MAX_IN_HAND, Err(Refusal::Busy)),
         ] {
-            assert_eq!(at_the_door(service, length, in_hand), expected);
+            assert_eq!(admit(service, length, in_hand), expected);
         }
+    }
+
+    #[test]
+    fn long_questions_are_bounded_in_bytes_and_leave_room_for_short_ones() {
+        let room = Arc::new(Semaphore::new(MAX_BYTES_IN_HAND));
+        let in_hand: Vec<_> = std::iter::from_fn(|| find_room(&room, 1 << 20).ok()).collect();
+        assert_eq!(in_hand.len(), 24);
+        assert!(find_room(&room, LONGEST_QUESTION).is_ok());
     }
 
     #[tokio::test(start_paused = true)]
@@ -108,9 +140,9 @@ mod tests {
             (Some(u64::MAX), false, 0, 11_000, Ok(None)),
             (None, false, 0, 9000, Ok(Some(()))),
         ] {
-            let ticket = Ticket::new(Service::Issue, time_left.map(millis), is_repeat);
+            let deadlines = Deadlines::new(Service::Issue, time_left.map(millis), is_repeat);
             advance(millis(queued)).await;
-            let outcome = ticket.run(async { sleep(millis(takes)).await }).await;
+            let outcome = deadlines.run(async { sleep(millis(takes)).await }).await;
             assert_eq!(
                 outcome, expected,
                 "{time_left:?}, queued for {queued} ms, taking {takes} ms"
@@ -120,8 +152,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_gate_is_answered_from_behind_a_crowd_of_mounts() {
-        let ticket = Ticket::new(Service::CanServe, Some(LONGEST_QUEUE * 3), false);
+        let deadlines = Deadlines::new(Service::CanServe, Some(LONGEST_QUEUE * 3), false);
         advance(LONGEST_QUEUE * 2).await;
-        assert_eq!(ticket.run(async {}).await, Ok(Some(())));
+        assert_eq!(deadlines.run(async {}).await, Ok(Some(())));
     }
 }

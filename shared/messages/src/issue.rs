@@ -1,5 +1,7 @@
 //! A node's question for the issuer. It always travels sealed.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use keyrail_pki::{Certificate, KeyType, PublicKey};
 use keyrail_volume::{
@@ -9,7 +11,7 @@ use keyrail_volume::{
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::{Question, Service};
+use crate::{Question, Service, listeners::Resolution};
 
 /// The audience of the token that a node shows.
 pub const AUDIENCE: &str = "issuer.keyrail.dev";
@@ -21,7 +23,9 @@ pub struct Issue {
     /// A token of csi-node's ServiceAccount, which names the caller's node.
     #[serde(serialize_with = "expose")]
     pub token: SecretString,
+    /// The Pod, which must be on the caller's node.
     pub pod: PodId,
+    /// The volume's name in the Pod's spec.
     pub volume: ObjectName,
     /// Left out until the node knows which type the class wants.
     pub public_key: Option<PublicKey>,
@@ -37,10 +41,29 @@ pub struct Issue {
     pub check: Option<Revision>,
 }
 
-/// What some content was made from. It is kept in a volume's record, so nothing secret goes into it.
+/// Asks which of a Pod's volumes each PersistentVolume belongs to. The kubelet names its
+/// directories after PersistentVolumes, and a node may not read claims.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WhichClaims {
+    /// A token of csi-node's ServiceAccount, which names the caller's node.
+    #[serde(serialize_with = "expose")]
+    pub token: SecretString,
+    /// The Pod, which must be on the caller's node.
+    pub pod: PodId,
+}
+
+impl Question for WhichClaims {
+    const SERVICE: Service = Service::Claims;
+    /// A map from each PersistentVolume's name to the volume's name in the Pod.
+    type Answer = Resolution<BTreeMap<ObjectName, ObjectName>>;
+}
+
+/// Identifies the inputs that content was made from, so that a check can tell whether it is
+/// current. It is kept in a volume's record, so nothing secret goes into it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Revision {
+    /// A hash of the inputs. Only the issuer interprets it.
     pub digest: String,
     /// The fingerprints of the keys of the class's CAs that the content trusts.
     pub authorities: Vec<String>,
@@ -58,9 +81,11 @@ impl Question for Issue {
     type Answer = Verdict;
 }
 
+/// The issuer's answer to an [`Issue`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Verdict {
+    /// The request is granted, and this is the volume's content.
     Issued(Box<Content>),
     /// Ask again with a public key of this type.
     NeedsKey(KeyType),
@@ -68,46 +93,61 @@ pub enum Verdict {
     PodIsDeleting,
     /// Something is missing that may yet come.
     Waiting(Notice),
-    /// The same, from a backend whose files no throwaway certificate can stand in for.
+    /// Like `Waiting`, but the backend serves files, which no throwaway certificate can replace.
     WaitingForFiles(Notice),
     /// Asking again will not help until someone changes something.
     Refused(Notice),
-    /// To a check.
+    /// Answers a check: the content is still current.
     Unchanged,
-    /// To a check. From `by` on, peers may have certificates that the content does not trust.
+    /// Answers a check: the content is out of date.
     Changed {
+        /// From this time on, peers may have certificates that the content does not trust.
         by: Option<Timestamp>,
     },
 }
 
+/// What goes into a volume, and how to keep it current.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Content {
+    /// The certificates or files.
     pub body: Body,
+    /// Whether it is renewed in place or by restarting the Pod.
     pub renewal: Renewal,
+    /// What to send as [`Issue::check`] to ask whether it is still current.
     pub revision: Revision,
+    /// When it must be replaced.
     #[serde(flatten)]
     pub times: Times,
+    /// Problems that did not prevent issuing, for the node to report as Events.
     pub warnings: Vec<Notice>,
 }
 
+/// The material that a backend gives.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Body {
-    /// For the node's own key. The chain starts with the leaf, and is empty for public parts only.
+    /// A certificate for the node's own key. The node makes the files from it.
     Certificate {
+        /// The leaf first. It is empty if the volume asks for public parts only.
         chain: Vec<Certificate>,
+        /// The CA certificates that the Pod should trust.
         trust: Vec<Certificate>,
+        /// The password for PKCS#12 stores.
         password: Password,
     },
+    /// Finished files, which the node writes as they are.
     Files(Vec<File>),
 }
 
-/// All are unset for content that does not expire.
+/// The schedule of some content. All times are unset for content that does not expire.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Times {
+    /// When the Pod should be restarted to get new content.
     pub restart_at: Option<Timestamp>,
+    /// When the node should ask for new content.
     pub renew_at: Option<Timestamp>,
+    /// When the content stops being valid.
     pub expires_at: Option<Timestamp>,
 }
