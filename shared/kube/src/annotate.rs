@@ -1,8 +1,9 @@
 //! Annotations on a Pod that may be deleted at any moment.
 //!
-//! With no grace period, the API server marks a Pod and then removes it. A patch that falls between the two
-//! removes the Pod too, by name alone, and so can delete a successor. A UID in the patch does not prevent that.
-//! A `resourceVersion` would, but the kubelet changes a starting Pod so often that many writes would be repeated.
+//! With no grace period, the API server marks a Pod and then removes it. A patch that falls between
+//! the two removes the Pod too, by name alone, and so can delete a successor. A UID in the patch
+//! does not prevent that. A `resourceVersion` would, but the kubelet changes a starting Pod so
+//! often that many writes would be repeated.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +18,16 @@ use crate::{CallError, call};
 
 /// A Pod as a cache shows it.
 pub struct Seen<'a> {
+    /// The Pod's name.
     pub name: &'a str,
+    /// Its UID, which tells it from a successor of the same name.
     pub uid: &'a str,
+    /// Whether it has an annotations map. If not, the patch must create one.
     pub has_annotations: bool,
 }
 
-/// Sets annotations on exactly this Pod. It fails if the Pod is being deleted, or is no longer as it was seen.
+/// Sets annotations on exactly this Pod. It fails if the Pod is being deleted, or is no longer as
+/// it was seen.
 pub async fn annotate(
     pods: &Api<Pod>,
     pod: Seen<'_>,

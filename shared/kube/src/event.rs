@@ -1,6 +1,7 @@
 //! Warning Events.
 //!
-//! kube's recorder folds Events that differ only in their message, which would hide a changed cause.
+//! kube's recorder folds Events that differ only in their message, which would hide a changed
+//! cause.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -24,15 +25,27 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 /// Marks the Events of a node, so that admission policies can pick them out cheaply.
 const FROM_NODE: &str = "keyrail.dev/from-node";
 
+/// Writes Events in the name of one component.
 #[derive(Clone)]
 pub struct Reporter {
+    /// The client that creates the Events.
     pub client: Client,
+    /// The binary's name, shown as the Event's source.
     pub component: &'static str,
     /// The node, for a component that speaks for one.
     pub node: Option<String>,
 }
 
 impl Reporter {
+    /// For a component that speaks for no node.
+    pub fn new(client: &Client, component: &'static str) -> Self {
+        Self {
+            client: client.clone(),
+            component,
+            node: None,
+        }
+    }
+
     /// Records a warning. Its name follows from its content, so a repeat adds nothing.
     pub async fn warn(
         &self,
@@ -43,9 +56,31 @@ impl Reporter {
         self.warn_on(0, about, reason, message).await
     }
 
-    /// The same, but a repeat on another `occasion` is a new Event.
+    /// Like [`Self::warn`], but a repeat with another `occasion` is a new Event.
     pub async fn warn_on(
         &self,
+        occasion: u64,
+        about: &ObjectReference,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), CallError> {
+        self.record("Warning", occasion, about, reason, message)
+            .await
+    }
+
+    /// Like [`Self::warn`], for something that is as it should be.
+    pub async fn inform(
+        &self,
+        about: &ObjectReference,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), CallError> {
+        self.record("Normal", 0, about, reason, message).await
+    }
+
+    async fn record(
+        &self,
+        kind: &str,
         occasion: u64,
         about: &ObjectReference,
         reason: &str,
@@ -66,7 +101,7 @@ impl Reporter {
                 ..ObjectMeta::default()
             },
             involved_object: about.clone(),
-            type_: Some("Warning".to_owned()),
+            type_: Some(kind.to_owned()),
             reason: Some(reason.to_owned()),
             message: Some(message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned()),
             source: Some(EventSource {
@@ -89,18 +124,24 @@ impl Reporter {
     }
 }
 
-/// When a lasting fault was last made an Event. It plays no part in comparing the job that holds it.
-#[derive(Default)]
-pub struct Told(Mutex<Option<Instant>>);
+#[doc(hidden)]
+pub use LastReported as Told;
 
-impl Told {
-    /// Events are kept for an hour by default.
+/// When a lasting fault was last reported as an Event. All values compare equal, so a work queue's
+/// job can hold one without becoming a different job.
+#[derive(Default)]
+pub struct LastReported(Mutex<Option<Instant>>);
+
+impl LastReported {
+    /// Well within the hour for which Events are kept by default.
     const LASTS: Duration = Duration::from_secs(20 * 60);
 
+    /// Records that the Event has just been written.
     pub fn note(&self) {
         *self.0.lock() = Some(Instant::now());
     }
 
+    /// Whether the Event was written so recently that it need not be repeated yet.
     pub fn is_recent(&self) -> bool {
         self.0
             .lock()
@@ -108,14 +149,14 @@ impl Told {
     }
 }
 
-impl PartialEq for Told {
+impl PartialEq for LastReported {
     fn eq(&self, _: &Self) -> bool {
         true
     }
 }
 
-impl Eq for Told {}
+impl Eq for LastReported {}
 
-impl Hash for Told {
+impl Hash for LastReported {
     fn hash<H: Hasher>(&self, _: &mut H) {}
 }

@@ -1,14 +1,26 @@
 //! Caches of Kubernetes objects, and calls with deadlines.
 
+#![warn(missing_docs)]
+
 mod annotate;
-mod backlog;
 mod call;
-mod doubt;
 pub mod event;
+pub mod json;
 mod mirror;
+mod omission;
+mod on_demand;
+mod read;
+mod staleness;
+mod work_queue;
 
 pub use annotate::{Seen, annotate};
-pub use backlog::work_off;
-pub use call::{CallError, NoCluster, call, connect, save};
-pub use doubt::Doubt;
-pub use mirror::{Changes, Key, Mirror};
+pub use call::{CallError, NoCluster, call, client, connect, save};
+pub use json::Unreadable;
+pub use mirror::{Changes, Key, Mirror, Quota};
+pub use omission::{Omission, report_omissions};
+pub use on_demand::{NotLoaded, OnDemand};
+pub use read::{Identity, Item, Reader};
+pub use staleness::Staleness;
+pub use work_queue::{run_fair_work_queue, run_work_queue};
+#[doc(hidden)]
+pub use {staleness::Staleness as Doubt, work_queue::run_work_queue as work_off};

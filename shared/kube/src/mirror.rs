@@ -1,30 +1,30 @@
-use std::{collections::BTreeMap, fmt, pin::pin, sync::Arc, time::Duration};
+mod contents;
+mod follow;
 
-use futures::StreamExt;
+use std::{fmt, sync::Arc};
+
 use keyrail_runtime::Check;
-use kube::{
-    Api, Resource, ResourceExt,
-    runtime::watcher::{self, Event},
-};
+use kube::{Api, Resource, runtime::watcher};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{CallError, Doubt, doubt::Currency};
-
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-/// Also how soon a CRD that is installed late is noticed.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+pub use self::contents::Quota;
+use self::{contents::Contents, follow::Follower};
+use crate::{Omission, Reader, Staleness, staleness::WatchHealth};
 
 /// Where an object lives. The namespace is empty for a cluster-scoped one.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
+    /// The object's namespace, or empty.
     pub namespace: String,
+    /// The object's name.
     pub name: String,
 }
 
 impl Key {
+    /// The key of a namespaced object.
     pub fn new(namespace: impl fmt::Display, name: impl fmt::Display) -> Self {
         Self {
             namespace: namespace.to_string(),
@@ -32,15 +32,9 @@ impl Key {
         }
     }
 
+    /// The key of a cluster-scoped object.
     pub fn global(name: impl fmt::Display) -> Self {
         Self::new("", name)
-    }
-
-    fn of(object: &impl Resource) -> Self {
-        Self {
-            namespace: object.namespace().unwrap_or_default(),
-            name: object.name_any(),
-        }
     }
 }
 
@@ -54,9 +48,11 @@ impl fmt::Display for Key {
     }
 }
 
-/// A watch, kept in memory as one `V` for each object of interest. It ends when dropped.
+/// A cache that a watch keeps current, with one `V` for each object of interest. The watch ends
+/// when this is dropped.
 ///
-/// While the API server is away, a mirror keeps what it last saw.
+/// While the API server is away, a mirror keeps what it last saw. No object can stop it: one that
+/// cannot be read, or that is over its namespace's quota, is left out and reported.
 pub struct Mirror<V> {
     shared: Arc<Shared<V>>,
     _task: AbortOnDropHandle<()>,
@@ -65,17 +61,13 @@ pub struct Mirror<V> {
 struct Shared<V> {
     contents: RwLock<Contents<V>>,
     loaded: Check,
-    currency: Currency,
+    health: WatchHealth,
     changes: broadcast::Sender<Option<Key>>,
 }
 
-struct Contents<V> {
-    values: BTreeMap<Key, Arc<V>>,
-    kind_is_missing: bool,
-}
-
 impl<V: Send + Sync + 'static> Mirror<V> {
-    /// Starts watching. `keep` reduces an object to what is needed of it, or passes it over.
+    /// Starts watching objects that no tenant can create. `keep` reduces an object to what is
+    /// needed of it, or returns `None` to skip it.
     pub fn start<K>(
         name: impl Into<String>,
         api: Api<K>,
@@ -85,56 +77,77 @@ impl<V: Send + Sync + 'static> Mirror<V> {
     where
         K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
     {
+        Self::with_quota(name, api, config, Quota::NONE, keep)
+    }
+
+    /// Like [`Self::start`], with a memory quota, for objects that tenants create.
+    pub fn with_quota<K>(
+        name: impl Into<String>,
+        api: Api<K>,
+        config: watcher::Config,
+        quota: Quota<V>,
+        keep: impl Fn(K) -> Option<V> + Send + Sync + 'static,
+    ) -> Self
+    where
+        K: Resource + DeserializeOwned + Send + 'static,
+    {
         let shared = Arc::new(Shared {
-            contents: RwLock::new(Contents {
-                values: BTreeMap::new(),
-                kind_is_missing: false,
-            }),
+            contents: RwLock::new(Contents::new(quota)),
             loaded: Check::detached(name),
-            currency: Currency::default(),
+            health: WatchHealth::default(),
             changes: broadcast::Sender::new(256),
         });
-        let task = tokio::spawn(shared.clone().follow(api, config, keep));
+        let task = tokio::spawn(
+            Follower::new(shared.clone(), Reader::new(api), config, quota, keep).run(),
+        );
         Self {
             shared,
             _task: AbortOnDropHandle::new(task),
         }
     }
 
+    /// The cached value. Before taking `None` to mean "absent", see [`Self::loaded`] and
+    /// [`Self::omission`].
     pub fn get(&self, key: &Key) -> Option<Arc<V>> {
-        self.shared.contents.read().values.get(key).cloned()
+        self.shared.contents.read().get(key).cloned()
     }
 
+    /// Why there may be an object at `key` although `get` finds none.
+    pub fn omission(&self, key: &Key) -> Option<Omission> {
+        self.shared.contents.read().omission(key)
+    }
+
+    /// A snapshot of all values, ordered by namespace and name.
     pub fn values(&self) -> Vec<Arc<V>> {
         self.shared
             .contents
             .read()
-            .values
-            .values()
-            .cloned()
+            .starting_at(Key::global(""))
+            .map(|(_, value)| value.clone())
             .collect()
     }
 
+    /// A snapshot of all values, with their keys.
     pub fn entries(&self) -> Vec<(Key, Arc<V>)> {
         self.select(|_, _| true)
     }
 
+    /// The entries that `is_wanted` accepts. It scans the whole cache under a read lock.
     pub fn select(&self, is_wanted: impl Fn(&Key, &V) -> bool) -> Vec<(Key, Arc<V>)> {
         let contents = self.shared.contents.read();
-        contents
-            .values
-            .iter()
-            .filter(|(key, value)| is_wanted(key, value))
+        let wanted = contents
+            .starting_at(Key::global(""))
+            .filter(|(key, value)| is_wanted(key, value));
+        wanted
             .map(|(key, value)| (key.clone(), value.clone()))
             .collect()
     }
 
-    /// The same within one namespace, at a cost that the others do not add to.
+    /// Like [`Self::select`], but scans only one namespace.
     pub fn select_in(&self, namespace: &str, is_wanted: impl Fn(&V) -> bool) -> Vec<(Key, Arc<V>)> {
         let contents = self.shared.contents.read();
         let here = contents
-            .values
-            .range(Key::new(namespace, "")..)
+            .starting_at(Key::new(namespace, ""))
             .take_while(|(key, _)| key.namespace == namespace);
         here.filter(|(_, value)| is_wanted(value))
             .map(|(key, value)| (key.clone(), value.clone()))
@@ -146,11 +159,17 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         &self.shared.loaded
     }
 
-    /// Why the contents may be out of date, for a reader that must not act on old news.
-    pub fn doubt(&self) -> Option<Doubt> {
-        self.shared.currency.doubt()
+    /// Why the contents may be out of date, for a reader that must not act on stale data.
+    pub fn staleness(&self) -> Option<Staleness> {
+        self.shared.health.staleness()
     }
 
+    #[doc(hidden)]
+    pub fn doubt(&self) -> Option<Staleness> {
+        self.staleness()
+    }
+
+    /// Waits until the first list is complete.
     pub async fn until_loaded(&self) {
         let mut changes = self.changes();
         while self.loaded().cause().is_some() {
@@ -163,113 +182,14 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         self.shared.contents.read().kind_is_missing
     }
 
-    /// The changes from now on. Take this before looking, and none is missed.
+    /// Subscribes to changes. Call it before reading the cache, so that none is missed.
     pub fn changes(&self) -> Changes {
         Changes(self.shared.changes.subscribe())
     }
 }
 
-impl<V> Shared<V> {
-    async fn follow<K>(
-        self: Arc<Self>,
-        api: Api<K>,
-        config: watcher::Config,
-        keep: impl Fn(K) -> Option<V>,
-    ) where
-        K: Resource + Clone + DeserializeOwned + fmt::Debug + Send + 'static,
-    {
-        let mut pause = SHORTEST_PAUSE;
-        loop {
-            let mut events = pin!(watcher::watcher(api.clone(), config.clone()));
-            let mut listed = BTreeMap::new();
-            while let Some(event) = events.next().await {
-                match event.map_err(call_error) {
-                    Ok(Event::Init) => {
-                        listed.clear();
-                        // Asking again for a kind that is missing casts no doubt on its absence.
-                        if !self.contents.read().kind_is_missing {
-                            self.currency.listing();
-                        }
-                    }
-                    Ok(Event::InitApply(object)) => {
-                        let key = Key::of(&object);
-                        listed.extend(keep(object).map(|value| (key, Arc::new(value))));
-                    }
-                    Ok(Event::InitDone) => {
-                        self.replace(Contents {
-                            values: std::mem::take(&mut listed),
-                            kind_is_missing: false,
-                        });
-                        pause = SHORTEST_PAUSE;
-                    }
-                    Ok(Event::Apply(object)) => self.update(Key::of(&object), keep(object)),
-                    Ok(Event::Delete(object)) => self.update(Key::of(&object), None),
-                    // A kind that comes back is a new one: start over with a list.
-                    Err(error) if error.is_not_found() => break,
-                    Err(error) => {
-                        self.note(&error, api.resource_url());
-                        tokio::time::sleep(pause).await;
-                        pause = LONGEST_PAUSE.min(pause * 2);
-                    }
-                }
-            }
-            if !self.contents.read().kind_is_missing {
-                self.replace(Contents {
-                    values: BTreeMap::new(),
-                    kind_is_missing: true,
-                });
-            }
-            tokio::time::sleep(LONGEST_PAUSE).await;
-        }
-    }
-
-    fn replace(&self, contents: Contents<V>) {
-        *self.contents.write() = contents;
-        self.currency.current();
-        self.loaded.pass();
-        let _ = self.changes.send(None);
-    }
-
-    fn update(&self, key: Key, value: Option<V>) {
-        let changed = match value {
-            Some(value) => {
-                self.contents
-                    .write()
-                    .values
-                    .insert(key.clone(), Arc::new(value));
-                true
-            }
-            None => self.contents.write().values.remove(&key).is_some(),
-        };
-        self.currency.current();
-        if changed {
-            let _ = self.changes.send(Some(key));
-        }
-    }
-
-    fn note(&self, error: &CallError, url: &str) {
-        self.currency.failed(error);
-        match error {
-            _ if self.loaded.cause().is_some() => self.loaded.pend(error),
-            CallError::Status { code: 410, .. } => {
-                tracing::debug!(url, "the watch is too old, and is listed anew")
-            }
-            _ => tracing::warn!(url, %error, "the watch broke, and is tried again"),
-        }
-    }
-}
-
-fn call_error(error: watcher::Error) -> CallError {
-    use watcher::Error::{
-        InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed,
-    };
-    match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
-        WatchError(status) => kube::Error::Api(status).into(),
-        NoResourceVersion => CallError::Unreadable,
-    }
-}
-
+/// A subscription to a mirror's changes. A reader that falls behind is told that anything may have
+/// changed.
 pub struct Changes(broadcast::Receiver<Option<Key>>);
 
 impl Changes {

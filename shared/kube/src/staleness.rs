@@ -7,18 +7,21 @@ use tokio::time::Instant;
 
 use crate::CallError;
 
-/// A watch that resumes does not say so. One that is still broken fails again sooner than this.
+/// How long a failure counts. A watch that resumes gives no sign of it, but one that is still
+/// broken fails again sooner than this.
 const FAILS_AGAIN_WITHIN: Duration = Duration::from_secs(10);
 
+/// Why a mirror may be out of date.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Staleness {
     /// A list is under way, and nothing has gone wrong.
     Listing,
+    /// The list or the watch has failed recently, with this error.
     Broken(CallError),
 }
 
 #[derive(Default)]
-pub(crate) struct Currency(Mutex<State>);
+pub(crate) struct WatchHealth(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -26,7 +29,7 @@ struct State {
     failure: Option<(CallError, Instant)>,
 }
 
-impl Currency {
+impl WatchHealth {
     pub fn listing(&self) {
         self.0.lock().is_listed = false;
     }
@@ -45,15 +48,15 @@ impl Currency {
         }
     }
 
-    pub fn doubt(&self) -> Option<Doubt> {
+    pub fn staleness(&self) -> Option<Staleness> {
         let state = self.0.lock();
         let recent = state
             .failure
             .as_ref()
             .filter(|(_, when)| when.elapsed() < FAILS_AGAIN_WITHIN);
         recent
-            .map(|(error, _)| Doubt::Broken(error.clone()))
-            .or((!state.is_listed).then_some(Doubt::Listing))
+            .map(|(error, _)| Staleness::Broken(error.clone()))
+            .or((!state.is_listed).then_some(Staleness::Listing))
     }
 }
 
@@ -62,19 +65,22 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn doubt_lasts_until_a_list_is_complete_or_failures_stop() {
-        let currency = Currency::default();
-        assert_eq!(currency.doubt(), Some(Doubt::Listing));
-        currency.current();
-        assert_eq!(currency.doubt(), None);
-        currency.failed(&CallError::Unreadable);
-        assert_eq!(currency.doubt(), Some(Doubt::Broken(CallError::Unreadable)));
+    async fn a_mirror_is_stale_until_a_list_is_complete_or_failures_stop() {
+        let health = WatchHealth::default();
+        assert_eq!(health.staleness(), Some(Staleness::Listing));
+        health.current();
+        assert_eq!(health.staleness(), None);
+        health.failed(&CallError::Unreadable);
+        assert_eq!(
+            health.staleness(),
+            Some(Staleness::Broken(CallError::Unreadable))
+        );
         tokio::time::advance(FAILS_AGAIN_WITHIN).await;
-        assert_eq!(currency.doubt(), None);
-        currency.failed(&CallError::Status {
+        assert_eq!(health.staleness(), None);
+        health.failed(&CallError::Status {
             code: 410,
             message: String::new(),
         });
-        assert_eq!(currency.doubt(), Some(Doubt::Listing));
+        assert_eq!(health.staleness(), Some(Staleness::Listing));
     }
 }
