@@ -1,0 +1,377 @@
+//! A node's client of the issuer: it makes the key, keeps within the node's limits, and asks over
+//! the bus.
+
+mod request;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::StreamExt;
+use keyrail_bus::{AskError, Backoff, Bus, Notifications};
+use keyrail_fair::Permit;
+use keyrail_messages::{
+    classes::ClassChanged,
+    issue::{Body, Issue, Revision, Verdict, WhichClaims},
+    listeners::{AreListenersReady, ListenerVolumes, Resolution},
+    subjects::Topic,
+};
+use keyrail_pki::{KeyType, PrivateKey};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
+use parking_lot::Mutex;
+use secrecy::SecretString;
+use tokio::{
+    sync::broadcast,
+    time::{Instant, timeout},
+};
+
+pub use self::request::{Freshness, IssueRequest, Issued, NotServed};
+use crate::{
+    keys::{self, Keys},
+    limits::{self, Limits, Urgency},
+    token::TokenFile,
+};
+
+/// How long an unanswered question counts as an outage. This is over the longest timeout, so that
+/// it lasts from one failed question to the next.
+const OUTAGE_LASTS: Duration = Duration::from_secs(10);
+/// Without the API server, only a replica that has seen the token before can answer.
+const TRIES_IN_OUTAGE: usize = 4;
+
+/// Asks the issuer for volumes' content. One is shared by all volumes on a node.
+pub struct IssuerClient {
+    bus: Bus,
+    limits: Arc<Limits>,
+    token: TokenFile,
+    /// The last token that the issuer accepted. The kubelet may have replaced it since.
+    accepted_token: Mutex<Option<SecretString>>,
+    /// Why the last question got no answer, and when.
+    outage: Mutex<Option<(Notice, Instant)>>,
+    keys: Keys,
+    /// The key that each class last asked for, which saves a round trip. `None` for a class that
+    /// gives files.
+    key_types: Mutex<HashMap<ObjectName, Option<KeyType>>>,
+    class_changes: broadcast::Sender<ClassChanged>,
+}
+
+impl IssuerClient {
+    /// `token` proves the node's name, and `keys` supplies the keys to be signed.
+    pub fn new(bus: Bus, limits: Arc<Limits>, token: TokenFile, keys: Keys) -> Self {
+        Self {
+            bus,
+            limits,
+            token,
+            accepted_token: Mutex::default(),
+            outage: Mutex::default(),
+            keys,
+            key_types: Mutex::default(),
+            class_changes: broadcast::Sender::new(64),
+        }
+    }
+
+    /// Feeds [`Self::class_changes`] from one subscription for the whole node.
+    pub async fn follow_class_changes(&self) {
+        let Ok(mut changes) = self.bus.reports().await else {
+            return;
+        };
+        while let Some(change) = changes.next().await {
+            let _ = self.class_changes.send(change);
+        }
+    }
+
+    /// Subscribes to changes of classes. None arrive unless [`Self::follow_class_changes`] runs.
+    pub fn class_changes(&self) -> broadcast::Receiver<ClassChanged> {
+        self.class_changes.subscribe()
+    }
+
+    /// One attempt for a live Pod. No key is made while it waits for its listeners.
+    pub async fn for_live_pod(&self, request: &mut IssueRequest<'_>) -> Result<Issued, NotServed> {
+        self.check_listeners(request)
+            .await
+            .map_err(NotServed::Waiting)?;
+        let expected = self
+            .key_types
+            .lock()
+            .get(&request.options.class)
+            .copied()
+            .flatten();
+        self.ask_issuer(request, expected, false).await
+    }
+
+    /// One attempt for a Pod that is being deleted. It goes first in its namespace's queue, and
+    /// skips the listener check and the rate limit.
+    pub async fn for_deleting_pod(
+        &self,
+        request: &mut IssueRequest<'_>,
+    ) -> Result<Issued, NotServed> {
+        self.ask_issuer(request, Some(KeyType::P256), true).await
+    }
+
+    /// Whether the class has been seen to give finished files, and not a certificate for the node's
+    /// key.
+    pub fn gives_files(&self, class: &ObjectName) -> bool {
+        self.key_types.lock().get(class) == Some(&None)
+    }
+
+    /// Whether the class has been seen to sign the node's key.
+    pub fn gives_certificates(&self, class: &ObjectName) -> bool {
+        self.key_types
+            .lock()
+            .get(class)
+            .is_some_and(Option::is_some)
+    }
+
+    /// Asks whether content of the revision `held` is still current. Nothing is issued.
+    pub async fn check(
+        &self,
+        request: &mut IssueRequest<'_>,
+        held: &Revision,
+    ) -> Result<Freshness, NotServed> {
+        let question = Issue {
+            check: Some(held.clone()),
+            ..self.question(request, false)?
+        };
+        let _permit = self
+            .permit(request, false)
+            .await
+            .map_err(NotServed::Waiting)?;
+        match self.ask(request, question).await? {
+            Verdict::Changed { by } => Ok(Freshness::Stale { by }),
+            _ => Ok(Freshness::Current),
+        }
+    }
+
+    /// Maps the names of the Pod's PersistentVolumes to the names of its volumes.
+    pub async fn claims(&self, pod: &PodId) -> Result<BTreeMap<ObjectName, ObjectName>, Notice> {
+        let _permit = self
+            .limits
+            .issuer_permit(&pod.namespace, Urgency::Running)
+            .await;
+        let question = WhichClaims {
+            token: self.token.read()?,
+            pod: pod.clone(),
+        };
+        self.bus
+            .ask_sealed(&question, Backoff::default().timeout())
+            .await?
+            .into_result()
+    }
+
+    /// Why questions have recently gone unanswered, if they have. A long queue is then due to the
+    /// outage, and must not be reported as throttling.
+    pub fn recent_outage(&self) -> Option<Notice> {
+        self.outage
+            .lock()
+            .clone()
+            .filter(|(_, when)| when.elapsed() < OUTAGE_LASTS)
+            .map(|(cause, _)| cause)
+    }
+
+    async fn permit(
+        &self,
+        request: &IssueRequest<'_>,
+        pod_is_deleting: bool,
+    ) -> Result<Permit, Notice> {
+        let urgency = match request.in_use_by {
+            _ if pod_is_deleting => Urgency::Deleting,
+            Some(_) => Urgency::Running,
+            None => Urgency::New,
+        };
+        self.permit_within_timeout(
+            request,
+            self.limits.issuer_permit(&request.pod.namespace, urgency),
+        )
+        .await
+    }
+
+    async fn permit_within_timeout(
+        &self,
+        request: &IssueRequest<'_>,
+        permit: impl Future<Output = Permit>,
+    ) -> Result<Permit, Notice> {
+        let permit = timeout(request.backoff.timeout(), permit).await;
+        permit.map_err(|_| {
+            self.recent_outage()
+                .unwrap_or_else(|| limits::throttled(&request.pod.namespace))
+        })
+    }
+
+    fn note<T>(
+        &self,
+        request: &mut IssueRequest<'_>,
+        answer: Result<T, AskError>,
+    ) -> Result<T, Notice> {
+        request.backoff.note(&answer);
+        answer
+            .map_err(Notice::from)
+            .inspect_err(|cause| *self.outage.lock() = Some((cause.clone(), Instant::now())))
+    }
+
+    /// Notifications of changes in the Pod's listeners, if the volume has any and the bus is up.
+    pub async fn listener_changes(&self, request: &IssueRequest<'_>) -> Option<Notifications> {
+        request.options.listener_volumes().next()?;
+        self.bus
+            .listen(Topic::ListenersChanged, &request.pod.uid)
+            .await
+    }
+
+    async fn check_listeners(&self, request: &mut IssueRequest<'_>) -> Result<(), Notice> {
+        let volumes: Vec<_> = request.options.listener_volumes().cloned().collect();
+        if volumes.is_empty() {
+            return Ok(());
+        }
+        let question = AreListenersReady(ListenerVolumes {
+            pod: request.pod.clone(),
+            volumes,
+            claims: Default::default(),
+        });
+        let _permit = self
+            .permit_within_timeout(request, self.limits.resolver_permit(&request.pod.namespace))
+            .await?;
+        match self.bus.ask(&question, request.backoff.timeout()).await {
+            // The backoff is left alone, so that the issuer's answer decides it.
+            Ok(Resolution::Ready(_)) => Ok(()),
+            answer => self.note(request, answer)?.into_result().map(drop),
+        }
+    }
+
+    async fn ask_issuer(
+        &self,
+        request: &mut IssueRequest<'_>,
+        mut key_type: Option<KeyType>,
+        pod_is_deleting: bool,
+    ) -> Result<Issued, NotServed> {
+        // The issuer may answer the first question with the type of key that it needs.
+        for _ in 0..2 {
+            if let Some(key_type) = key_type.filter(|_| request.options.output.private_parts) {
+                self.provide_key(request, key_type)
+                    .await
+                    .map_err(NotServed::Refused)?;
+            }
+            let permit = Some(
+                self.permit(request, pod_is_deleting)
+                    .await
+                    .map_err(NotServed::Waiting)?,
+            );
+            let question = self.question(request, pod_is_deleting)?;
+            match self.ask(request, question).await? {
+                Verdict::Issued(content) => {
+                    return Ok(Issued {
+                        content: *content,
+                        key: request.key.take(),
+                        permit,
+                    });
+                }
+                Verdict::NeedsKey(needed) => key_type = Some(needed),
+                _ => break,
+            }
+        }
+        let cause = format_args!(
+            "waiting for the issuers to agree on the key type of SecretClass {}",
+            request.options.class
+        );
+        Err(NotServed::Waiting(Notice::of(
+            Reason::WaitingForClass,
+            cause,
+        )))
+    }
+
+    fn question(
+        &self,
+        request: &IssueRequest<'_>,
+        pod_is_deleting: bool,
+    ) -> Result<Issue, NotServed> {
+        Ok(Issue {
+            token: self.token.read().map_err(NotServed::Waiting)?,
+            pod: request.pod.clone(),
+            volume: request.volume.clone(),
+            public_key: request.key.as_ref().map(PrivateKey::public_key),
+            pod_is_deleting,
+            is_renewal: request.in_use_by.is_some(),
+            pod_has_ips: request.in_use_by.is_some_and(|pod| !pod.ips.is_empty()),
+            check: None,
+        })
+    }
+
+    /// The verdict, unless it is one that ends the attempt.
+    async fn ask(
+        &self,
+        request: &mut IssueRequest<'_>,
+        question: Issue,
+    ) -> Result<Verdict, NotServed> {
+        let verdict = self
+            .send(request, question)
+            .await
+            .map_err(NotServed::Waiting)?;
+        let learnt = match &verdict {
+            Verdict::NeedsKey(needed) => Some(Some(*needed)),
+            Verdict::Issued(content) if matches!(content.body, Body::Files(_)) => Some(None),
+            Verdict::WaitingForFiles(_) => Some(None),
+            _ => None,
+        };
+        self.key_types
+            .lock()
+            .extend(learnt.map(|key_type| (request.options.class.clone(), key_type)));
+        match verdict {
+            Verdict::PodIsDeleting => Err(NotServed::PodIsDeleting),
+            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) => {
+                Err(NotServed::Waiting(cause))
+            }
+            Verdict::Refused(cause) => Err(NotServed::Refused(cause)),
+            other => Ok(other),
+        }
+    }
+
+    async fn send(
+        &self,
+        request: &mut IssueRequest<'_>,
+        mut question: Issue,
+    ) -> Result<Verdict, Notice> {
+        let mut tries = 0;
+        loop {
+            let answer = self
+                .bus
+                .ask_sealed(&question, request.backoff.timeout())
+                .await;
+            let verdict = self.note(request, answer)?;
+            tries += 1;
+            match &verdict {
+                Verdict::Waiting(cause)
+                    if cause.is(Reason::ApiServerDown) && tries < TRIES_IN_OUTAGE =>
+                {
+                    question.token = self.accepted_token.lock().clone().unwrap_or(question.token);
+                    continue;
+                }
+                Verdict::Waiting(_) => {}
+                _ => *self.accepted_token.lock() = Some(question.token),
+            }
+            return Ok(verdict);
+        }
+    }
+
+    async fn provide_key(
+        &self,
+        request: &mut IssueRequest<'_>,
+        key_type: KeyType,
+    ) -> Result<(), Notice> {
+        if request
+            .key
+            .as_ref()
+            .is_none_or(|key| key.public_key().key_type() != Some(key_type))
+        {
+            let namespace = &request.pod.namespace;
+            if request.in_use_by.is_some() && !keys::is_cheap(key_type) {
+                self.limits.renewal_key_rate.take(namespace.as_str()).await;
+            }
+            request.key = Some(
+                self.keys
+                    .take(namespace, key_type)
+                    .await
+                    .map_err(|error| Notice::new("KeyFailed", error))?,
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! What a node asks the issuer for, and what it can get.
+
+use jiff::Timestamp;
+use keyrail_api::pod::PodFacts;
+use keyrail_bus::Backoff;
+use keyrail_fair::Permit;
+use keyrail_messages::issue::Content;
+use keyrail_pki::PrivateKey;
+use keyrail_volume::{Notice, ObjectName, PodId, options::Options};
+
+/// A request for one volume's content. Keep it between attempts, so that its key is made only once.
+pub struct IssueRequest<'a> {
+    /// The Pod that has the volume.
+    pub pod: &'a PodId,
+    /// The volume's name in the Pod's spec.
+    pub volume: &'a ObjectName,
+    /// The volume's options. The issuer does not get these, and reads them from the Pod itself.
+    pub options: &'a Options,
+    /// The key to be signed. It is made when first needed, and moves into [`Issued`] on success.
+    pub key: Option<PrivateKey>,
+    /// The Pod as we know it, if the volume is in use already.
+    pub in_use_by: Option<&'a PodFacts>,
+    /// The timeout of the next question and the pause before it, which follow from earlier answers.
+    pub backoff: Backoff,
+}
+
+impl<'a> IssueRequest<'a> {
+    /// For a volume that is not in use yet.
+    pub fn new(pod: &'a PodId, volume: &'a ObjectName, options: &'a Options) -> Self {
+        Self {
+            pod,
+            volume,
+            options,
+            key: None,
+            in_use_by: None,
+            backoff: Backoff::default(),
+        }
+    }
+}
+
+/// The issuer's answer, with the key that goes with it.
+pub struct Issued {
+    /// What the issuer made.
+    pub content: Content,
+    /// The private key of the certificate, if the node made one.
+    pub key: Option<PrivateKey>,
+    /// The namespace's concurrency permit. Holding it bounds how many answers wait in memory to be
+    /// written.
+    pub permit: Option<Permit>,
+}
+
+/// Why an attempt gave no content.
+#[derive(Debug)]
+pub enum NotServed {
+    /// Something is missing that may yet come, so try again.
+    Waiting(Notice),
+    /// Trying again will not help until someone changes something.
+    Refused(Notice),
+    /// The Pod is being deleted, which this node has not seen yet.
+    PodIsDeleting,
+}
+
+/// The issuer's answer to a check of a volume's content.
+#[derive(Clone, Copy, Debug)]
+pub enum Freshness {
+    /// The content is what the issuer would make now.
+    Current,
+    /// Something that the content was made from has changed.
+    Stale {
+        /// From then on, peers may have certificates that the volume does not trust.
+        by: Option<Timestamp>,
+    },
+}

@@ -1,0 +1,209 @@
+//! Private keys. They are made here, never leave the node, and are each used once.
+
+use std::{
+    collections::HashMap,
+    num::NonZero,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use keyrail_fair::{FairQueue, RateLimit};
+use keyrail_pki::{Error, KeyType, PrivateKey};
+use keyrail_runtime::Metrics;
+use keyrail_volume::ObjectName;
+use parking_lot::{Condvar, Mutex};
+use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
+
+use crate::burst::Burst;
+
+const LOWEST_PRIORITY: i32 = 19;
+/// Refilling the pool takes a core, so it waits this long for the Pods that took keys to start.
+const QUIET: Duration = Duration::from_secs(10);
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
+/// The rate limit on the pool's reserve: the interval between keys, and the burst size.
+const RESERVE_RATE: (Duration, u32) = (Duration::from_secs(2), 16);
+
+/// Hands out private keys. RSA keys are slow to make, so they come from a pool when it has one.
+pub struct Keys {
+    pool: Arc<Pool>,
+    /// More RSA keys at once than there are cores would only make each of them late.
+    cores: FairQueue,
+    /// Only a namespace that keeps within this rate may take keys from the pool's reserve.
+    reserve_rate: RateLimit,
+    misses: Counter,
+}
+
+/// RSA keys that were made ahead of need, for each length that has been asked for.
+struct Pool {
+    capacity: usize,
+    state: Mutex<PoolState>,
+    has_room: Condvar,
+    count: Gauge,
+}
+
+struct PoolState {
+    ready: HashMap<KeyType, Vec<PrivateKey>>,
+    demand: Burst,
+}
+
+impl Keys {
+    /// Starts the low-priority thread that keeps up to `capacity` RSA keys of each length ready.
+    pub fn start(capacity: usize, metrics: &Metrics) -> std::io::Result<Self> {
+        let count = metrics.add(
+            "ready_keys",
+            "RSA keys that were made ahead of need",
+            Gauge::default(),
+        );
+        // Start with the default class's key type, so that a node's first Pods find keys too.
+        let ready = HashMap::from([(KeyType::Rsa2048, Vec::new())]);
+        let state = Mutex::new(PoolState {
+            ready,
+            demand: Burst::new(QUIET, LONGEST_DELAY),
+        });
+        let pool = Arc::new(Pool {
+            capacity,
+            state,
+            has_room: Condvar::new(),
+            count,
+        });
+        let filled = pool.clone();
+        std::thread::Builder::new()
+            .name("ready-keys".to_owned())
+            .spawn(move || filled.fill())?;
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Ok(Self {
+            pool,
+            cores: FairQueue::new(cores, cores),
+            reserve_rate: RateLimit::new(RESERVE_RATE.0, RESERVE_RATE.1),
+            misses: metrics.add(
+                "ready_key_misses",
+                "RSA keys that a volume had to wait for",
+                Counter::default(),
+            ),
+        })
+    }
+
+    /// A new key, from the pool or made now. Namespaces get fair shares of the node's cores.
+    pub async fn take(
+        &self,
+        namespace: &ObjectName,
+        key_type: KeyType,
+    ) -> Result<PrivateKey, Error> {
+        // These take microseconds, and a deleting Pod must not queue for one.
+        if is_cheap(key_type) {
+            return PrivateKey::generate(key_type);
+        }
+        let leave = if self.reserve_rate.try_take(namespace.as_str(), 1) {
+            0
+        } else {
+            self.pool.reserve()
+        };
+        if let Some(key) = self.pool.take(key_type, leave) {
+            return Ok(key);
+        }
+        self.misses.inc();
+        let (core, pool) = (
+            self.cores.acquire(namespace.as_str()).await,
+            self.pool.clone(),
+        );
+        let generated = tokio::task::spawn_blocking(move || {
+            let _core = core;
+            pool.take(key_type, leave)
+                .map_or_else(|| PrivateKey::generate(key_type), Ok)
+        });
+        generated
+            .await
+            .map_err(|error| Error::Crypto(error.to_string()))?
+    }
+}
+
+/// Whether such a key takes only microseconds to make, and so needs no pool or rate limit.
+pub fn is_cheap(key_type: KeyType) -> bool {
+    matches!(key_type, KeyType::P256 | KeyType::P384)
+}
+
+impl Pool {
+    /// How many keys are refilled even during a burst, for Pods that come one after another.
+    fn reserve(&self) -> usize {
+        self.capacity / 8
+    }
+
+    fn take(&self, key_type: KeyType, leave: usize) -> Option<PrivateKey> {
+        let mut state = self.state.lock();
+        state.demand.note(Instant::now());
+        let ready = state.ready.entry(key_type).or_default();
+        let key = if ready.len() > leave {
+            ready.pop()
+        } else {
+            None
+        };
+        self.has_room.notify_one();
+        self.count.dec_by(key.is_some().into());
+        key
+    }
+
+    fn fill(&self) {
+        // On Linux, this is for the calling thread alone.
+        let _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);
+        loop {
+            let key_type = self.next_shortage();
+            let Ok(key) = PrivateKey::generate(key_type)
+                .inspect_err(|error| tracing::warn!(%error, "no more keys are made ahead"))
+            else {
+                return;
+            };
+            self.state
+                .lock()
+                .ready
+                .entry(key_type)
+                .or_default()
+                .push(key);
+            self.count.inc();
+        }
+    }
+
+    fn next_shortage(&self) -> KeyType {
+        let mut state = self.state.lock();
+        loop {
+            let busy_until = state.demand.lasts_until(Instant::now());
+            let wanted = if busy_until.is_some() {
+                self.reserve()
+            } else {
+                self.capacity
+            };
+            let shortest = state
+                .ready
+                .iter()
+                .filter(|(_, keys)| keys.len() < wanted)
+                .min_by_key(|(_, keys)| keys.len());
+            match (shortest, busy_until) {
+                (Some((key_type, _)), _) => return *key_type,
+                (None, Some(end)) => _ = self.has_room.wait_until(&mut state, end),
+                (None, None) => self.has_room.wait(&mut state),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn no_key_is_given_out_twice_whether_it_was_ready_or_not() {
+        let keys = Keys::start(1, &Metrics::default()).unwrap();
+        while keys.pool.count.get() < 1 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let namespace = "ns".parse().unwrap();
+        let taken =
+            futures::future::join_all([(); 3].map(|()| keys.take(&namespace, KeyType::Rsa2048)))
+                .await;
+        let distinct: std::collections::HashSet<_> = taken
+            .iter()
+            .map(|key| key.as_ref().unwrap().public_key().fingerprint())
+            .collect();
+        assert_eq!(distinct.len(), 3);
+        assert!(keys.misses.get() <= 2);
+    }
+}

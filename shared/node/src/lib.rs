@@ -1,0 +1,15 @@
+//! The parts that any of Keyrail's per-node binaries needs. Handling CSI calls and writing volumes
+//! is left to the binary.
+
+#![warn(missing_docs)]
+
+pub mod burst;
+pub mod events;
+pub mod issuer;
+pub mod keys;
+pub mod kubelet;
+pub mod limits;
+pub mod node_name;
+pub mod plugin;
+pub mod pods;
+pub mod token;
