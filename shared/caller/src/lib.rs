@@ -1,34 +1,55 @@
-//! Which node is asking, according to the API server.
+//! Authenticates a csi-node: a TokenReview of its token says which node is asking.
+
+#![warn(missing_docs)]
 
 mod reviews;
 
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
-use keyrail_bus::issue::AUDIENCE;
 use keyrail_kube::{CallError, call};
-use keyrail_volume::ObjectName;
+use keyrail_messages::issue::AUDIENCE;
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{Api, Client, api::PostParams};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::reviews::Reviews;
 
+pub use crate::reviews::THROUGH_OUTAGE;
+
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 
+/// Why the caller's node is not known.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unknown {
+    /// The TokenReview itself failed, so the token may be good.
     #[error("csi-node's token cannot be checked: {0}")]
     Unchecked(#[from] CallError),
+    /// The API server rejects the token, or does not confirm its audience.
     #[error(
         "csi-node's token has expired, or is not for the audience {AUDIENCE}: check the token volume of its DaemonSet"
     )]
     Invalid,
+    /// The token belongs to another user than the expected one, which is given.
     #[error("the token is not one of {0}: check --node-service-account")]
     OtherAccount(String),
+    /// The token does not name exactly one valid node.
     #[error(
         "csi-node's token names no node: it must be bound to its Pod, on Kubernetes 1.32 or later"
     )]
     NoNode,
 }
 
+impl From<Unknown> for Notice {
+    fn from(cause: Unknown) -> Self {
+        match &cause {
+            Unknown::Unchecked(error) if error.is_outage() => {
+                Self::of(Reason::ApiServerDown, cause)
+            }
+            _ => Self::new("NodeNotAuthenticated", cause),
+        }
+    }
+}
+
+/// Maps tokens to node names, with a cache in front of the API server.
 pub struct Callers {
     api: Api<TokenReview>,
     account: String,
@@ -36,6 +57,7 @@ pub struct Callers {
 }
 
 impl Callers {
+    /// Accepts only tokens of the ServiceAccount `account` in `namespace`.
     pub fn new(client: Client, namespace: &str, account: &ObjectName) -> Self {
         let account = format!("system:serviceaccount:{namespace}:{account}");
         Self {
@@ -45,6 +67,8 @@ impl Callers {
         }
     }
 
+    /// The node that `token` is bound to. An accepted token is cached for a minute, or for
+    /// [`THROUGH_OUTAGE`] while the API server is down.
     pub async fn node_of(&self, token: &SecretString) -> Result<ObjectName, Unknown> {
         let ask = || {
             let (api, token, account) = (self.api.clone(), token.clone(), self.account.clone());

@@ -1,4 +1,4 @@
-//! Remembers what the API server said of each token, and asks it about a few at a time.
+//! A cache of TokenReview results, with a limit on how many reviews run at once.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -7,49 +7,83 @@ use keyrail_kube::CallError;
 use keyrail_volume::ObjectName;
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use crate::Unknown;
 
 /// How long a token still works here after it was revoked.
 const REMEMBER_FOR: Duration = Duration::from_secs(60);
-/// So that a node with a bad token costs the API server no more than a call now and then.
+/// How long a refusal is cached, so that a node with a bad token cannot flood the API server.
 const REFUSE_FOR: Duration = Duration::from_secs(5);
-const MAX_REMEMBERED: usize = 20_000;
-/// More at once would only make each slower, when thousands of nodes meet a replica that has just started.
+/// While the API server cannot be asked, a token works for this long after it was last accepted.
+pub const THROUGH_OUTAGE: Duration = Duration::from_secs(3600);
+/// For this long after a review has failed, a question waits only `OUTAGE_TIMEOUT` for the next.
+const OUTAGE_LASTS: Duration = Duration::from_secs(60);
+const OUTAGE_TIMEOUT: Duration = Duration::from_millis(300);
+const PRUNE_FROM: usize = 20_000;
+/// When thousands of nodes reach a replica with an empty cache, more reviews at once would only
+/// make each slower.
 const MAX_UNDER_REVIEW: usize = 32;
 
 type Outcome = Result<ObjectName, Unknown>;
-/// Locked during a review, so that a burst of mounts shares one.
-type Slot = Arc<tokio::sync::Mutex<Option<Review>>>;
+
+#[derive(Default)]
+struct Slot {
+    last: Mutex<Option<Review>>,
+    /// Locked during a review, so that a burst of mounts shares one.
+    reviewing: Arc<tokio::sync::Mutex<()>>,
+}
 
 struct Review {
     at: Instant,
     outcome: Outcome,
 }
 
-impl Review {
-    fn is_fresh(&self) -> bool {
-        self.at.elapsed()
-            < if self.outcome.is_ok() {
-                REMEMBER_FOR
-            } else {
-                REFUSE_FOR
-            }
+impl Slot {
+    /// The last outcome, if it was a refusal a moment ago or an acceptance within
+    /// `accepted_within`.
+    fn recall(&self, accepted_within: Duration) -> Option<Outcome> {
+        let is_recent = |it: &&Review| {
+            it.at.elapsed()
+                < if it.outcome.is_ok() {
+                    accepted_within
+                } else {
+                    REFUSE_FOR
+                }
+        };
+        self.last
+            .lock()
+            .as_ref()
+            .filter(is_recent)
+            .map(|review| review.outcome.clone())
     }
 }
 
 pub(crate) struct Reviews {
     turns: Arc<Semaphore>,
+    slots: Mutex<Slots>,
+    /// Why and when the latest review failed, if it did.
+    outage: Arc<Mutex<Option<(CallError, Instant)>>>,
+}
+
+struct Slots {
     /// By the token's digest, so that no token is kept.
-    slots: Mutex<HashMap<Vec<u8>, Slot>>,
+    all: HashMap<Vec<u8>, Arc<Slot>>,
+    prune_at: usize,
 }
 
 impl Reviews {
     pub(crate) fn new() -> Self {
         Self {
             turns: Arc::new(Semaphore::new(MAX_UNDER_REVIEW)),
-            slots: Mutex::default(),
+            slots: Mutex::new(Slots {
+                all: HashMap::new(),
+                prune_at: PRUNE_FROM,
+            }),
+            outage: Arc::default(),
         }
     }
 
@@ -61,39 +95,80 @@ impl Reviews {
     where
         F: Future<Output = Result<Outcome, CallError>> + Send + 'static,
     {
-        let mut slot = self.slot(token).lock_owned().await;
-        if let Some(known) = slot.as_ref().filter(|known| known.is_fresh()) {
-            return known.outcome.clone();
+        let slot = self.slot(token);
+        if let Some(known) = slot.recall(REMEMBER_FOR) {
+            return known;
         }
-        let (turn, review) = (self.turns.clone().acquire_owned().await, review());
-        // A review outlives its question, or a slow API server would be asked the same for ever.
-        let reviewing = tokio::spawn(async move {
-            let (_turn, outcome) = (turn, review.await?);
-            slot.insert(Review {
-                at: Instant::now(),
-                outcome,
-            })
-            .outcome
+        let outage = self
+            .outage
+            .lock()
             .clone()
+            .filter(|(_, seen)| seen.elapsed() < OUTAGE_LASTS);
+        let reviewed = self.review(&slot, review);
+        let reviewed = match outage {
+            // The API server may hang for longer than the caller waits. The review goes on in
+            // the background, and so notices when the outage ends.
+            Some((cause, _)) => timeout(OUTAGE_TIMEOUT, reviewed)
+                .await
+                .unwrap_or(Err(cause)),
+            None => reviewed.await,
+        };
+        reviewed.unwrap_or_else(|error| {
+            slot.recall(THROUGH_OUTAGE)
+                .filter(|_| error.is_outage())
+                .unwrap_or(Err(error.into()))
+        })
+    }
+
+    async fn review<F>(
+        &self,
+        slot: &Arc<Slot>,
+        review: impl FnOnce() -> F,
+    ) -> Result<Outcome, CallError>
+    where
+        F: Future<Output = Result<Outcome, CallError>> + Send + 'static,
+    {
+        let reviewing = slot.reviewing.clone().lock_owned().await;
+        if let Some(known) = slot.recall(REMEMBER_FOR) {
+            return Ok(known);
+        }
+        let turn = self.turns.clone().acquire_owned().await;
+        let (review, slot, outage) = (review(), slot.clone(), self.outage.clone());
+        // Spawned so that it outlives the question. Otherwise a slow API server would be asked
+        // again and again, and no result would ever be cached.
+        let task = tokio::spawn(async move {
+            let _held = (reviewing, turn);
+            let reviewed = review.await;
+            *outage.lock() = reviewed
+                .clone()
+                .err()
+                .filter(CallError::is_outage)
+                .map(|error| (error, Instant::now()));
+            reviewed.inspect(|outcome| {
+                *slot.last.lock() = Some(Review {
+                    at: Instant::now(),
+                    outcome: outcome.clone(),
+                })
+            })
         });
-        reviewing
-            .await
+        task.await
             .map_err(|stopped| CallError::Unreachable(stopped.to_string()))?
     }
 
-    fn slot(&self, token: &SecretString) -> Slot {
+    fn slot(&self, token: &SecretString) -> Arc<Slot> {
         let key = digest(&SHA256, token.expose_secret().as_bytes())
             .as_ref()
             .to_vec();
-        let mut slots = self.slots.lock();
-        if slots.len() >= MAX_REMEMBERED {
-            let is_good = |review: &Review| review.is_fresh() && review.outcome.is_ok();
-            slots.retain(|_, slot| {
-                slot.try_lock()
-                    .map_or(true, |known| known.as_ref().is_some_and(is_good))
+        let Slots { all, prune_at } = &mut *self.slots.lock();
+        if all.len() >= *prune_at && !all.contains_key(&key) {
+            all.retain(|_, slot| {
+                Arc::strong_count(slot) > 1
+                    || slot.recall(THROUGH_OUTAGE).is_some_and(|it| it.is_ok())
             });
+            // So that a full map is not searched again for each new token.
+            *prune_at = PRUNE_FROM.max(all.len() * 2);
         }
-        slots.entry(key).or_default().clone()
+        all.entry(key).or_default().clone()
     }
 }
 
@@ -112,6 +187,7 @@ mod tests {
     struct Slow {
         reviews: Reviews,
         calls: Cell<usize>,
+        failure: Option<CallError>,
     }
 
     impl Slow {
@@ -119,16 +195,20 @@ mod tests {
             Self {
                 reviews: Reviews::new(),
                 calls: Cell::default(),
+                failure: None,
             }
         }
 
         async fn ask(&self, token: &str) -> Outcome {
-            let outcome = token.parse().map_err(|_| Unknown::Invalid);
+            let outcome = self
+                .failure
+                .clone()
+                .map_or(Ok(token.parse().map_err(|_| Unknown::Invalid)), Err);
             let review = || {
                 self.calls.update(|calls| calls + 1);
                 async {
                     sleep(SLOW).await;
-                    Ok(outcome)
+                    outcome
                 }
             };
             self.reviews.outcome(&token.into(), review).await
@@ -151,6 +231,42 @@ mod tests {
                     "{token}"
                 );
             }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_outage_is_bridged_promptly_for_known_tokens_and_only_for_so_long() {
+        let mut api = Slow::new();
+        api.ask("node1").await.unwrap();
+        advance(REMEMBER_FOR).await;
+        api.failure = Some(CallError::Status {
+            code: 403,
+            message: String::new(),
+        });
+        assert!(
+            api.ask("node1").await.is_err(),
+            "a refused review is no outage"
+        );
+
+        let gone = CallError::Unreachable("gone".to_owned());
+        api.failure = Some(gone.clone());
+        assert!(api.ask("node1").await.is_ok());
+        let start = Instant::now();
+        assert!(api.ask("node1").await.is_ok());
+        assert_eq!(api.ask("node2").await, Err(Unknown::Unchecked(gone)));
+        assert_eq!(start.elapsed(), OUTAGE_TIMEOUT * 2);
+        advance(THROUGH_OUTAGE).await;
+        assert!(api.ask("node1").await.is_err());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_full_map_is_pruned_only_for_a_new_token_and_keeps_the_good_ones() {
+        let api = Slow::new();
+        api.ask("node1").await.unwrap();
+        (1..PRUNE_FROM).for_each(|number| drop(api.reviews.slot(&format!("bad {number}").into())));
+        for (token, left) in [("node1", PRUNE_FROM), ("node2", 2)] {
+            api.ask(token).await.unwrap();
+            assert_eq!(api.reviews.slots.lock().all.len(), left);
         }
     }
 

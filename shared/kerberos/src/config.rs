@@ -4,7 +4,10 @@ use std::{fmt, str::FromStr};
 
 use crate::{Realm, Server};
 
-/// Sections in their order. Java keeps only one of two settings of a name, so texts are merged and never just joined.
+/// A `krb5.conf`, as its sections in order.
+///
+/// Java keeps only one of two settings with the same name, so extra text is parsed and merged, not
+/// appended.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config(Vec<(String, Vec<Setting>)>);
 
@@ -20,14 +23,19 @@ enum Value {
     Block(Vec<Setting>),
 }
 
+/// Why a text is not a `krb5.conf`. It prints as the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadConfig {
+    /// A setting comes before the first section.
     #[error("start with a section, such as `[libdefaults]`")]
     NoSection,
+    /// This line is neither a setting nor a section.
     #[error("the line {0:?} must be `name = value`, `name = {{` or a section")]
     Line(String),
+    /// The block of this name has no closing `}`.
     #[error("the block of {0} must end with `}}` on a line of its own")]
     Unclosed(String),
+    /// Blocks are nested too deeply.
     #[error("blocks may be nested at most {DEEPEST} deep")]
     TooDeep,
 }
@@ -42,11 +50,12 @@ fn text(name: &str, value: impl ToString) -> Setting {
 }
 
 impl Config {
-    /// For one realm, which the hosts in `domains` belong to.
+    /// A client's configuration for one realm, to which the hosts in `domains` belong.
     pub fn new(realm: &Realm, kdcs: &[Server], kadmin: Option<&Server>, domains: &[&str]) -> Self {
         let defaults = vec![
             text("default_realm", realm),
-            // Principals are named after addresses as they are dialled, whatever DNS makes of those.
+            // A principal is named after the address that clients connect to, so DNS must not
+            // rewrite that.
             text("rdns", false),
             text("dns_canonicalize_hostname", false),
             text("udp_preference_limit", 1),

@@ -12,7 +12,7 @@ const HEADER: [u8; 2] = [5, 2];
 const NT_PRINCIPAL: u32 = 1;
 const AES256_CTS_HMAC_SHA1_96: u16 = 18;
 
-/// Its keys are wiped when it is dropped, and are never printed.
+/// The keys of one or more principals. They are wiped when it is dropped, and are never printed.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Keytab(Vec<Entry>);
 
@@ -22,6 +22,7 @@ struct Entry {
     bytes: Zeroizing<Vec<u8>>,
 }
 
+/// Bytes that are not a keytab, or only part of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "it is not a keytab in MIT's format: store the file itself, as `kubectl create secret --from-file` does"
@@ -29,6 +30,7 @@ struct Entry {
 pub struct BadKeytab;
 
 impl Keytab {
+    /// Reads a keytab file, skipping the holes that removed entries leave.
     pub fn parse(bytes: &[u8]) -> Result<Self, BadKeytab> {
         let (mut rest, mut entries) = (bytes.strip_prefix(&HEADER).ok_or(BadKeytab)?, Vec::new());
         while let Some((length, after)) = rest.split_first_chunk() {
@@ -50,7 +52,8 @@ impl Keytab {
         Ok(Self(entries))
     }
 
-    /// The one AES-256 key that a directory derives from `password`.
+    /// A keytab with the AES-256 key that Active Directory derives from `password`. `version` is
+    /// the key version number (kvno).
     pub fn from_password(
         principal: &Principal,
         password: &Password,
@@ -93,6 +96,7 @@ impl Keytab {
         (!entries.is_empty()).then_some(Self(entries))
     }
 
+    /// The content of a keytab file.
     pub fn to_bytes(&self) -> Zeroizing<Vec<u8>> {
         let size = HEADER.len()
             + self

@@ -1,5 +1,9 @@
 //! Kerberos names, keytabs and `krb5.conf`. Nothing here does I/O.
 
+#![warn(missing_docs)]
+// Callers pass the time in, so that tests can choose it. clippy.toml lists the clock reads.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
+
 pub mod config;
 mod keytab;
 mod name;

@@ -1,4 +1,5 @@
-//! Realms and principals, checked so that they stay plain text in a command, a filter or `krb5.conf`.
+//! Realms and principals, checked so that they stay plain text in a command, a filter or
+//! `krb5.conf`.
 
 use std::{fmt, str::FromStr};
 
@@ -6,22 +7,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::trim;
 
-/// The first components of the principals that a KDC itself runs on.
+/// The first components of the principals that a KDC uses for itself.
 const KDC_SERVICES: [&str; 4] = ["krbtgt", "kadmin", "kiprop", "K"];
 const LONGEST_PRINCIPAL: usize = 600;
 
+/// Why a text is not a usable realm or principal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadName {
+    /// It is not a [`Realm`].
     #[error("a realm has 1 to 253 ASCII letters, digits, `-`, `_` and `.`, such as `EXAMPLE.COM`")]
     Realm,
+    /// It is not a [`Principal`].
     #[error(
         "write `name`, `name/instance` or either with `@REALM`, in ASCII letters, digits and `. _ - $ :`, with no `-` first"
     )]
     Principal,
+    /// It is well formed, but belongs to the KDC or an administrator.
     #[error("principals of a KDC or of its administrators are never given to Pods")]
     Reserved,
 }
 
+/// The name of a Kerberos realm, such as `EXAMPLE.COM`. Its case is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Realm(String);
@@ -53,6 +59,7 @@ impl fmt::Display for Realm {
     }
 }
 
+/// A Kerberos identity, such as `HTTP/web.example.com@EXAMPLE.COM`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Principal {
@@ -69,7 +76,10 @@ impl Principal {
         }
     }
 
-    /// A principal for a Pod. A Pod's author chooses the service, and through a Listener also the host.
+    /// The principal `service/host@realm`, for a Pod.
+    ///
+    /// A Pod's author chooses the service, and through a Listener also the host, so the principals
+    /// of the KDC and its administrators are refused.
     pub fn of_service(service: &str, host: &str, realm: &Realm) -> Result<Self, BadName> {
         let principal = Self::new(&format!("{service}/{host}"), realm.clone())?;
         // `*/admin` is how kadm5.acl usually names administrators.
@@ -98,20 +108,24 @@ impl Principal {
         .ok_or(BadName::Principal)
     }
 
-    /// Without the realm.
+    /// The part before the `@`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
+    /// The part after the `@`.
     pub fn realm(&self) -> &str {
         &self.realm.0
     }
 
+    /// The parts of its name between slashes, such as a service and a host.
     pub fn components(&self) -> impl Iterator<Item = &str> {
         self.name.split('/')
     }
 
-    /// This principal spelt as `spelling`, in at most `longest` bytes. What is cut off still tells it from others.
+    /// `spelling`, which is some form of this principal's name, cut to `longest` bytes.
+    ///
+    /// A name that is cut ends in a digest of the whole principal, so that it stays unique.
     pub fn shortened(&self, spelling: &str, longest: usize) -> String {
         if spelling.len() <= longest {
             return spelling.to_owned();

@@ -12,37 +12,43 @@ use zeroize::Zeroizing;
 
 use crate::Principal;
 
-/// Marks a password as Keyrail's own. It also has all four kinds of character that a password policy can ask for.
+/// Marks a password as Keyrail's own. It also has all four kinds of character that a password
+/// policy can ask for.
 const OWN: &str = "Kr1-";
 /// RFC 3962's default.
 const ROUNDS: NonZeroU32 = NonZeroU32::new(4096).expect("it is not zero");
 /// "kerberos", folded to one block (RFC 3961, appendix A.1).
 const FOLDED_CONSTANT: [u8; 16] = *b"kerberos\x7b\x9b\x5b\x2b\x93\x13\x2b\x93";
 
-/// It is wiped when dropped, and is never printed.
+/// The password of an Active Directory user. It is wiped when dropped, and is never printed.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(from = "String")]
 pub struct Password(Zeroizing<String>);
 
+/// The cryptography library failed to give random bytes or to derive a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the crypto library failed to make a key")]
 pub struct NoKey;
 
 impl Password {
+    /// A new password of 192 random bits, with a prefix that marks it as Keyrail's.
     pub fn generate() -> Result<Self, NoKey> {
         let mut random = Zeroizing::new([0; 24]);
         rand::fill(random.as_mut()).map_err(|_| NoKey)?;
         Ok(format!("{OWN}{}", *Zeroizing::new(hex::encode(random.as_ref()))).into())
     }
 
+    /// The password in plain text. Keep it out of logs and messages.
     pub fn expose(&self) -> &str {
         &self.0
     }
 
-    /// What a user that has this password is marked with, if Keyrail drew it.
+    /// A digest to store on the directory's user, to show that it has this password. `None` unless
+    /// Keyrail generated the password.
     ///
-    /// Keyrail saves a password before it creates the user, so a saved one of its own need not be the user's.
-    /// Trying it out could lock the user. With 192 random bits, the digest gives nothing away.
+    /// Keyrail saves a password before it creates the user, so the saved one may not be the user's.
+    /// A test login could lock the account, so the stamps are compared instead. With 192 random
+    /// bits, the digest gives nothing away.
     pub fn stamp(&self) -> Option<String> {
         let tag = || hex::encode(&digest(&SHA256, self.0.as_bytes()).as_ref()[..12]);
         self.0

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 #[serde(try_from = "String")]
 pub struct Server(String);
 
+/// A text that is not a host with an optional port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "write a host name or IP address with an optional port, such as `kdc.example.com` or `[2001:db8::1]:88`"

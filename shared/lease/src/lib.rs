@@ -1,8 +1,10 @@
 //! Leader election on a Kubernetes Lease.
 //!
-//! Every write is a compare-and-swap, and expiry is timed on this machine's monotonic clock. A write
-//! that the leader sent just before its term ended can still land late, so the leader's own writes
-//! need preconditions too.
+//! Every write is a compare-and-swap, and expiry is timed on this machine's monotonic clock. A
+//! write that the leader sent just before its term ended can still land late, so the leader's own
+//! writes need preconditions too.
+
+#![warn(missing_docs)]
 
 mod observer;
 
@@ -27,6 +29,7 @@ const TERM: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
+/// This process's candidacy for one Lease. [`Election::lead`] takes part in the election.
 pub struct Election {
     leases: Api<Lease>,
     name: &'static str,
@@ -37,6 +40,7 @@ pub struct Election {
 }
 
 impl Election {
+    /// Prepares to compete for the Lease `name` in Keyrail's namespace. It makes no request yet.
     pub fn new(server: &Server, client: Client, name: &'static str) -> Self {
         let host = rustix::system::uname()
             .nodename()

@@ -16,7 +16,8 @@ pub(crate) fn holder(lease: &Lease) -> Option<&String> {
         .filter(|holder| !holder.is_empty())
 }
 
-/// Remembers since when another's Lease has stood still. The times written in it are never read.
+/// Times how long another holder's Lease has gone unchanged. The timestamps in it are never read,
+/// since they come from another clock.
 #[derive(Default)]
 pub(crate) struct Observer {
     last: Option<Sighting>,

@@ -25,6 +25,7 @@ type Page = Box<dyn Fn(&str) -> String + Send + Sync>;
 pub struct Pages(Arc<parking_lot::RwLock<Vec<(&'static str, Page)>>>);
 
 impl Pages {
+    /// Serves `/<kind>/<name>` with the text that `page` returns for the name.
     pub fn add(&self, kind: &'static str, page: impl Fn(&str) -> String + Send + Sync + 'static) {
         self.0.write().push((kind, Box::new(page)));
     }

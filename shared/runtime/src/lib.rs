@@ -1,5 +1,7 @@
 //! The skeleton of a Keyrail server: flags, logs, probes, metrics and a graceful stop.
 
+#![warn(missing_docs)]
+
 mod admin;
 mod logs;
 mod metrics;
@@ -35,12 +37,16 @@ pub struct ServerFlags {
     logs: logs::LogFlags,
 }
 
-/// What the skeleton hands to a server.
+/// What [`run`] hands to a server. Clones share their state.
 #[derive(Clone, Default)]
 pub struct Server {
+    /// The namespace that Keyrail is installed in.
     pub namespace: String,
+    /// The checks behind `/readyz`.
     pub readiness: Readiness,
+    /// The registry behind `/metrics`.
     pub metrics: Metrics,
+    /// Further pages on the admin port.
     pub pages: Pages,
     /// Cancelled by SIGTERM or SIGINT. The server then finishes its work and returns.
     pub stop: CancellationToken,

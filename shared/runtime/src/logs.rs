@@ -88,7 +88,8 @@ fn filter(level: Level) -> Targets {
     Targets::new()
         .with_default(level)
         .with_targets(TRANSPORTS.map(|library| (library, level.min(Level::WARN))))
-        // It prints a body that it cannot parse, which could be a Secret. Its errors reach us anyway.
+        // It prints a body that it cannot parse, which could be a Secret. Its errors reach us
+        // anyway.
         .with_target("kube_client", tracing::level_filters::LevelFilter::OFF)
 }
 
@@ -99,7 +100,7 @@ mod tests {
     #[test]
     fn the_highest_level_opens_our_logs_but_not_those_that_carry_payloads() {
         let filter = filter(Level::TRACE);
-        assert!(filter.would_enable("csi_node::publish", &Level::TRACE));
+        assert!(filter.would_enable("csi_node::call", &Level::TRACE));
         assert!(!filter.would_enable("h2::codec", &Level::DEBUG));
         assert!(!filter.would_enable("kube_client::client", &Level::WARN));
     }

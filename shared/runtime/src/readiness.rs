@@ -14,6 +14,7 @@ impl Readiness {
         check
     }
 
+    /// Makes readiness depend on an existing check.
     pub fn require(&self, check: &Check) {
         self.0.lock().push(check.clone());
     }
@@ -33,7 +34,7 @@ impl Readiness {
 
 const STARTING: &str = "starting";
 
-/// Something that is either in order or pending for a cause. Each change is logged, once.
+/// A named condition that either passes or is pending for a reason. Each change is logged, once.
 #[derive(Clone)]
 pub struct Check(Arc<State>);
 
@@ -51,12 +52,14 @@ impl Check {
         }))
     }
 
+    /// Marks the check as passing.
     pub fn pass(&self) {
         if self.0.cause.lock().take().is_some() {
             tracing::info!("{}: ready", self.0.name);
         }
     }
 
+    /// Marks the check as pending. A readiness probe that depends on it shows `cause`.
     pub fn pend(&self, cause: impl fmt::Display) {
         let cause = cause.to_string();
         if self.0.cause.lock().replace(cause.clone()).as_ref() != Some(&cause) {
@@ -64,6 +67,7 @@ impl Check {
         }
     }
 
+    /// Passes on `Ok`, and is pending with the error as its cause otherwise.
     pub fn report(&self, outcome: Result<(), impl fmt::Display>) {
         outcome.map_or_else(|cause| self.pend(cause), |()| self.pass());
     }
@@ -73,6 +77,7 @@ impl Check {
         self.0.cause.lock().as_deref() == Some(STARTING)
     }
 
+    /// Why the check is pending, or `None` if it passes.
     pub fn cause(&self) -> Option<String> {
         self.0.cause.lock().clone()
     }

@@ -33,7 +33,8 @@ pub async fn serve(
     stop: CancellationToken,
 ) {
     let stopping = stop.clone();
-    // The API server would go on using an open connection, and lose the call that crosses its end.
+    // While stopping, ask the API server to close each connection. It would otherwise reuse one,
+    // and lose the call that is in flight when we exit.
     let send_away = move |mut response: Response| {
         if stopping.is_cancelled() {
             response
@@ -65,7 +66,7 @@ pub async fn serve(
 struct Tls {
     tcp: TcpListener,
     serving: Arc<Serving>,
-    /// Side by side, so that a silent client delays no other.
+    /// Handshakes run concurrently, so that a silent client delays no other.
     handshakes: JoinSet<Option<(TlsStream<TcpStream>, SocketAddr)>>,
 }
 

@@ -3,6 +3,8 @@
 //! The certificate lives in the Secret `<Service>-tls`, which is installed empty. Every instance
 //! watches that Secret and serves what is in it, and only the Lease holder writes it.
 
+#![warn(missing_docs)]
+
 mod https;
 mod rotation;
 mod serving;
@@ -21,9 +23,11 @@ use serving::Serving;
 use tokio::time::{Instant, timeout};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// Each API server learns of new trust through a watch of its own.
+/// How long to wait before serving under a new CA. Each API server learns of it through a watch of
+/// its own.
 const TRUST_SPREADS_IN: Duration = Duration::from_secs(3);
 
+/// The flags of a binary that serves a webhook.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Webhook")]
 pub struct WebhookFlags {
@@ -36,8 +40,10 @@ pub struct WebhookFlags {
     internal_lifetime: Duration,
 }
 
+/// Why the HTTPS server cannot start.
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
+    /// The address cannot be bound.
     #[error("cannot listen on {0}: set --webhook-address")]
     Listen(SocketAddr, #[source] io::Error),
 }
@@ -52,6 +58,7 @@ enum UpkeepError {
     Pki(#[from] keyrail_pki::Error),
 }
 
+/// An HTTPS server for admission or conversion calls, which manages its own certificate.
 pub struct Webhook {
     server: Server,
     flags: WebhookFlags,
@@ -61,7 +68,8 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    /// The webhook behind the Service `service` in Keyrail's namespace. It is ready once it has a certificate.
+    /// The webhook behind the Service `service` in Keyrail's namespace. It is ready once it has a
+    /// certificate.
     pub fn start(server: &Server, client: Client, service: &str, flags: WebhookFlags) -> Self {
         let (key, secrets) = (
             Key::new(&server.namespace, format_args!("{service}-tls")),
@@ -83,7 +91,8 @@ impl Webhook {
         }
     }
 
-    /// Serves until the process is told to stop, and then for as long as calls may still be sent here.
+    /// Serves until the process is told to stop, and then for as long as calls may still be sent
+    /// here.
     pub async fn serve(&self, routes: Router) -> Result<(), ServeError> {
         let address = self.flags.webhook_address;
         let listener = keyrail_runtime::listen(address)
@@ -96,7 +105,7 @@ impl Webhook {
         Ok(())
     }
 
-    /// The Lease holder's part, for ever: makes and rotates the certificate.
+    /// Makes and rotates the certificate, for ever. Only the Lease holder may run this.
     ///
     /// `trust` puts a CA bundle wherever the API server looks for it, and says whether it was there
     /// already. It is called every second, and no certificate is served before its CA is trusted.

@@ -15,15 +15,15 @@ const ITS_CA: &str = "ca.crt";
 
 /// A CA signs one certificate, and its key is then forgotten.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Material {
+struct ServingKeys {
     ca: String,
     identity: String,
 }
 
 #[derive(Default)]
 pub struct Stored {
-    generations: Generations<Material>,
-    served: Material,
+    generations: Generations<ServingKeys>,
+    served: ServingKeys,
 }
 
 pub fn entry<'a>(secret: &'a Secret, key: &str) -> &'a [u8] {
@@ -40,7 +40,7 @@ impl Stored {
         let text = |key| String::from_utf8_lossy(entry(secret, key)).into_owned();
         Self {
             generations: serde_json::from_slice(entry(secret, GENERATIONS)).unwrap_or_default(),
-            served: Material {
+            served: ServingKeys {
                 ca: text(ITS_CA),
                 identity: text(IDENTITY),
             },
@@ -78,7 +78,7 @@ impl Stored {
                 Usage::Server,
                 window,
             )?;
-            Ok::<_, Error>(Material {
+            Ok::<_, Error>(ServingKeys {
                 ca: ca.certificate().to_pem(),
                 identity,
             })
@@ -101,7 +101,8 @@ impl Stored {
         cas.concat()
     }
 
-    /// Moves on to the generation whose time has come, and says whether it did. Call it only while the bundle is trusted.
+    /// Starts serving the generation that is due, and says whether it did. Call it only while the
+    /// bundle is trusted.
     pub fn switch(&mut self, has_trust_spread: bool, now: Timestamp) -> bool {
         let works = Certificate::from_pem(self.served.identity.as_bytes())
             .is_ok_and(|served| now < served.not_after());
