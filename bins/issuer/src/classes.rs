@@ -3,29 +3,38 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
-use keyrail_api::secret_class::{SecretClass, SecretClassStatus};
-use keyrail_bus::{Bus, reports::ConversionState};
+use k8s_openapi::api::core::v1::ObjectReference;
+use keyrail_api::secret_class::{DEFAULT_CLASS, SecretClass, SecretClassStatus};
+use keyrail_bus::Bus;
 use keyrail_kube::{Changes, Key, Mirror};
-use keyrail_runtime::Server;
-use keyrail_volume::{Notice, ObjectName, keys};
+use keyrail_messages::reports::ConversionState;
+use keyrail_runtime::{Check, Server};
+use keyrail_volume::{Notice, ObjectName, Reason, keys};
 use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard, runtime::watcher};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::class::{BadClass, Class};
+use crate::{
+    backend::{Backends, BadClass},
+    class::Class,
+};
 
 const REPORTS_LAST: Duration = Duration::from_secs(20);
 
 pub struct Entry {
     pub name: String,
+    pub reference: ObjectReference,
     pub generation: Option<i64>,
     pub backend: Option<&'static str>,
     pub status: SecretClassStatus,
     pub class: Result<Arc<Class>, Notice>,
+    /// The whole object, which is kept only for the default class.
+    pub object: Option<Box<SecretClass>>,
 }
 
 impl Entry {
-    fn new(object: DeserializeGuard<SecretClass>) -> Self {
+    fn new(object: DeserializeGuard<SecretClass>, backends: &Backends) -> Self {
+        let reference = object.object_ref(&());
         let (name, generation, readable) =
             (object.name_any(), object.meta().generation, object.0.ok());
         let backend = readable.as_ref().map(|class| class.spec.backend.name());
@@ -33,9 +42,14 @@ impl Entry {
             .as_ref()
             .and_then(|class| class.status.clone())
             .unwrap_or_default();
+        let object = readable
+            .as_ref()
+            .filter(|_| name == DEFAULT_CLASS)
+            .cloned()
+            .map(Box::new);
         let class = readable
             .ok_or(BadClass::Unreadable)
-            .and_then(Class::parse)
+            .and_then(|class| Class::parse(class, backends))
             .map(Arc::new)
             .map_err(|fault| {
                 Notice::new(
@@ -45,10 +59,12 @@ impl Entry {
             });
         Self {
             name,
+            reference,
             generation,
             backend,
             status,
             class,
+            object,
         }
     }
 }
@@ -60,12 +76,12 @@ pub struct Classes {
 }
 
 impl Classes {
-    pub fn start(server: &Server, client: Client) -> Self {
+    pub fn start(server: &Server, client: Client, backends: Arc<Backends>) -> Self {
         let mirror = Mirror::start(
             "SecretClasses",
             Api::all(client),
             watcher::Config::default(),
-            |class| Some(Entry::new(class)),
+            move |class| Some(Entry::new(class, &backends)),
         );
         server.readiness.require(mirror.loaded());
         Self {
@@ -77,7 +93,7 @@ impl Classes {
     pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
         let entry = self.mirror.get(&Key::global(name));
         entry
-            .ok_or_else(|| Notice::new("WaitingForClass", self.why_absent(name)))?
+            .ok_or_else(|| Notice::of(Reason::WaitingForClass, self.why_absent(name)))?
             .class
             .clone()
     }
@@ -86,6 +102,22 @@ impl Classes {
     pub fn get_for(&self, name: &ObjectName, namespace: &ObjectName) -> Result<Arc<Class>, Notice> {
         self.get(name)
             .and_then(|class| class.policy.admit(name, namespace).map(|()| class))
+    }
+
+    pub fn entry(&self, name: &str) -> Option<Arc<Entry>> {
+        self.mirror.get(&Key::global(name))
+    }
+
+    pub fn default_class(&self) -> Option<Arc<Entry>> {
+        self.entry(DEFAULT_CLASS)
+    }
+
+    pub fn loaded(&self) -> &Check {
+        self.mirror.loaded()
+    }
+
+    pub async fn until_loaded(&self) {
+        self.mirror.until_loaded().await;
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -111,7 +143,7 @@ impl Classes {
         format!("the issuer has not listed SecretClasses yet ({cause}){advice}")
     }
 
-    pub async fn hear_from_webhook(&self, bus: &Bus) {
+    pub async fn follow_webhook(&self, bus: &Bus) {
         let Ok(mut reports) = bus.reports().await else {
             return;
         };

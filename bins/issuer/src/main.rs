@@ -1,15 +1,19 @@
-//! Decides what a volume may contain, and signs. The Lease holder also keeps CAs and bus identities.
+//! Decides what a volume may contain, and signs.
+//!
+//! `front` has the ways to ask, `backend` the ways to make, and `controllers` the Lease holder's
+//! work.
 
-mod advice;
 mod backend;
 mod class;
 mod classes;
-mod desk;
+mod context;
+mod controllers;
+mod digest;
 mod domain;
-mod fairness;
-mod keeper;
-mod order;
+mod front;
+mod notifications;
 mod pods;
+mod rate_limit;
 mod watches;
 
 use std::{process::ExitCode, sync::Arc};
@@ -17,12 +21,14 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use futures::future::join;
 use keyrail_bus::{Bus, BusFlags, Identity};
-use keyrail_caller::Callers;
+use keyrail_kube::event::Reporter;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use crate::{backend::Backends, classes::Classes, desk::Desk, keeper::Keeper, pods::Pods};
+use crate::{context::Context, controllers::ControllerFlags, front::Front};
+
+const COMPONENT: &str = "keyrail-issuer";
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -36,21 +42,13 @@ struct Flags {
     node_service_account: ObjectName,
 
     #[command(flatten)]
-    rates: desk::Rates,
+    rates: rate_limit::Rates,
     #[command(flatten)]
-    keeper: keeper::KeeperFlags,
+    controllers: ControllerFlags,
     #[command(flatten)]
     bus: BusFlags,
     #[command(flatten)]
     server: ServerFlags,
-}
-
-/// What every replica keeps in memory, and every part of it reads.
-pub struct Knowledge {
-    client: kube::Client,
-    classes: Classes,
-    pods: Arc<Pods>,
-    backends: Backends,
 }
 
 fn main() -> ExitCode {
@@ -62,61 +60,40 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
+    let reporter = Reporter::new(&client, COMPONENT);
+    keyrail_kube::report_omissions(&server.metrics, reporter.clone());
     let bus = Bus::connect(Identity::Issuer, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
-    let pods = Arc::new(Pods::start(&server, client.clone()));
-    let (classes, backends) = (
-        Classes::start(&server, client.clone()),
-        Backends::start(&server, &client, &bus, pods.clone()),
-    );
-    let known = Arc::new(Knowledge {
-        client: client.clone(),
-        classes,
-        pods,
-        backends,
-    });
-    let callers = Callers::new(
-        client.clone(),
-        &server.namespace,
-        &flags.node_service_account,
-    );
-    let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
-    tracing::info!(%domain, "names end in the cluster's domain");
-    let desk = Arc::new(Desk::start(
+    let context = Arc::new(Context::start(
         &server,
-        known.clone(),
-        bus.clone(),
-        callers,
-        domain,
+        client.clone(),
+        &bus,
+        reporter,
         &flags.rates,
     ));
-    let (keeper, election) = (
-        Keeper::new(&server, flags.keeper, known.clone()),
-        Election::new(&server, client, "issuer"),
+    let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
+    tracing::info!(%domain, "names end in the cluster's domain");
+    let front = Front::start(
+        &server,
+        context.clone(),
+        bus.clone(),
+        &flags.node_service_account,
+        domain,
     );
+    let election = Election::new(&server, client, "issuer");
 
-    let (for_gate, for_provisioner) = (known.clone(), known.clone());
-    let answering = async {
-        tokio::try_join!(
-            bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question)),
-            bus.serve(&server.stop, move |question| advice::can_serve(
-                for_gate.clone(),
-                question
-            )),
-            bus.serve(&server.stop, move |question| advice::which_nodes(
-                for_provisioner.clone(),
-                question
-            )),
-        )
-    };
-    let listening = join(
-        advice::announce_changes(&known, &bus, &server.metrics),
-        known.classes.hear_from_webhook(&bus),
+    // A task of its own, so that the controllers' work never holds up a question.
+    let answering = tokio::spawn(front.serve(server.stop.clone()));
+    let leading =
+        election.lead(|| controllers::run(&context, &server.namespace, &flags.controllers));
+    let notifying = join(
+        notifications::send(&context, &bus, &server.metrics),
+        context.classes.follow_webhook(&bus),
     );
     let (answered, (), _) = tokio::join!(
         answering,
-        election.lead(|| keeper.run()),
-        server.stop.run_until_cancelled(listening)
+        leading,
+        server.stop.run_until_cancelled(notifying)
     );
-    Ok(answered.map(drop)?)
+    answered?
 }

@@ -1,54 +1,105 @@
 //! The Pods that have Keyrail volumes.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use keyrail_api::pod::{PodFacts, PodView};
-use keyrail_kube::{CallError, Key, Mirror, call};
-use keyrail_runtime::Server;
+use keyrail_fair::{FairQueue, weight};
+use keyrail_kube::{CallError, Key, Mirror, Quota, call};
+use keyrail_runtime::{Check, Server};
 use keyrail_volume::{ObjectName, PodId, options::Options};
 use kube::{Api, Client, runtime::watcher};
 
+use crate::rate_limit::READS_AT_ONCE;
+
+/// Room for about 20,000. Any further Pod is read for each question.
+const QUOTA: Quota<Pod> = Quota {
+    mib_per_namespace: 64,
+    weigh: |pod| {
+        pod.facts.weight() + weight::of_strings(pod.lifetimes.keys().map(ObjectName::as_str))
+    },
+};
+
 pub struct Pods {
     client: Client,
-    mirror: Mirror<PodFacts>,
+    mirror: Mirror<Pod>,
+    reads: FairQueue,
+}
+
+struct Pod {
+    facts: Arc<PodFacts>,
+    /// The longest lifetime that it asks of each class. Options are parsed once, as a tenant
+    /// chooses their size.
+    lifetimes: BTreeMap<ObjectName, Duration>,
+}
+
+impl Pod {
+    fn new(facts: PodFacts) -> Self {
+        let mut lifetimes = BTreeMap::<_, Duration>::new();
+        for options in facts
+            .volumes
+            .iter()
+            .filter_map(|volume| Options::parse(&volume.options).ok())
+        {
+            let longest = lifetimes.entry(options.class).or_default();
+            *longest = options.lifetime.wanted().max(*longest);
+        }
+        Self {
+            facts: Arc::new(facts),
+            lifetimes,
+        }
+    }
 }
 
 impl Pods {
     pub fn start(server: &Server, client: Client) -> Self {
-        let scheduled = watcher::Config::default().fields("spec.nodeName!=");
-        let mirror = Mirror::start(
-            "Pods",
-            Api::<PodView>::all(client.clone()),
-            scheduled,
-            |pod| pod.facts(),
+        let (api, scheduled) = (
+            Api::all(client.clone()),
+            watcher::Config::default().fields("spec.nodeName!="),
         );
+        let mirror = Mirror::with_quota("Pods", api, scheduled, QUOTA, |pod: PodView| {
+            pod.facts().map(Pod::new)
+        });
         server.readiness.require(mirror.loaded());
-        Self { client, mirror }
+        Self {
+            client,
+            mirror,
+            reads: FairQueue::new(READS_AT_ONCE.0, READS_AT_ONCE.1),
+        }
+    }
+
+    pub fn loaded(&self) -> &Check {
+        self.mirror.loaded()
+    }
+
+    fn all(&self) -> Option<Vec<Arc<Pod>>> {
+        self.loaded()
+            .cause()
+            .is_none()
+            .then(|| self.mirror.values())
     }
 
     /// The longest lifetime that any Pod asks of `class`, or `None` while that is not known.
     pub fn longest_lifetime(&self, class: &ObjectName) -> Option<Duration> {
-        let pods = self
-            .mirror
-            .loaded()
-            .cause()
-            .is_none()
-            .then(|| self.mirror.values())?;
-        let options = pods
-            .iter()
-            .flat_map(|pod| &pod.volumes)
-            .filter_map(|volume| Options::parse(&volume.options).ok());
         Some(
-            options
-                .filter(|options| options.class == *class)
-                .map(|options| options.lifetime.wanted())
+            self.all()?
+                .iter()
+                .filter_map(|pod| pod.lifetimes.get(class).copied())
                 .max()
                 .unwrap_or_default(),
         )
     }
 
+    /// Whether a Pod that may still run has a volume of `class`, or `None` while that is not known.
+    pub fn any_uses(&self, class: &ObjectName) -> Option<bool> {
+        Some(
+            self.all()?
+                .iter()
+                .any(|pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class)),
+        )
+    }
+
     pub fn cached(&self, key: &Key) -> Option<Arc<PodFacts>> {
-        self.mirror.get(key)
+        self.mirror.get(key).map(|pod| pod.facts.clone())
     }
 
     /// The Pod, from memory unless the node has seen something that our watch has not shown yet.
@@ -57,10 +108,13 @@ impl Pods {
         id: &PodId,
         is_current: impl Fn(&PodFacts) -> bool,
     ) -> Result<Option<Arc<PodFacts>>, CallError> {
-        let cached = self.mirror.get(&Key::new(&id.namespace, &id.name));
-        if let Some(pod) = cached.filter(|pod| pod.id == *id && is_current(pod)) {
+        if let Some(pod) = self
+            .cached(&Key::new(&id.namespace, &id.name))
+            .filter(|it| it.id == *id && is_current(it))
+        {
             return Ok(Some(pod));
         }
+        let _permit = self.reads.acquire(id.namespace.as_str()).await;
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
         let fetched = call(pods.get_opt(id.name.as_str())).await?;
         Ok(fetched

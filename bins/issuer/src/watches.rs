@@ -1,4 +1,5 @@
-//! The Secrets and ConfigMaps that classes name. Each has a watch of its own, so no other is ever read.
+//! The Secrets and ConfigMaps that classes name. Each has a watch of its own, so no other is ever
+//! read.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -9,25 +10,24 @@ use std::{
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use keyrail_fair::weight;
 use keyrail_kube::{Key, Mirror};
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use kube::{Api, Client, api::ObjectMeta, runtime::watcher};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-/// The reason of a notice about a watch that has only just started, which says nothing of its object.
-pub const STARTING: &str = "Starting";
-/// How long a question waits for such a watch.
+/// How long a question waits for a watch that has only just started.
 const FIRST_LIST: Duration = Duration::from_millis(500);
 const CLOSE_UNUSED_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
+pub enum ObjectRef {
     Secret(Key),
     ConfigMap(Key),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ObjectRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Secret(key) => write!(f, "Secret {key}"),
@@ -37,13 +37,13 @@ impl fmt::Display for Place {
 }
 
 #[derive(Default)]
-pub struct Contents {
+pub struct ObjectData {
     pub metadata: ObjectMeta,
     pub data: BTreeMap<String, Vec<u8>>,
     pub last_write: Timestamp,
 }
 
-impl Contents {
+impl ObjectData {
     fn new(mut metadata: ObjectMeta, data: BTreeMap<String, Vec<u8>>) -> Self {
         let writes = metadata
             .managed_fields
@@ -58,6 +58,11 @@ impl Contents {
         }
     }
 
+    /// About how many bytes it takes.
+    pub fn weight(&self) -> usize {
+        weight::of_json(&self.metadata) + weight::of_map(&self.data)
+    }
+
     /// Changes whenever the object does, and tells nothing of its data.
     pub fn version(&self) -> String {
         [&self.metadata.uid, &self.metadata.resource_version]
@@ -66,7 +71,7 @@ impl Contents {
     }
 }
 
-impl From<Secret> for Contents {
+impl From<Secret> for ObjectData {
     fn from(Secret { metadata, data, .. }: Secret) -> Self {
         let data = data
             .into_iter()
@@ -77,7 +82,7 @@ impl From<Secret> for Contents {
     }
 }
 
-impl From<ConfigMap> for Contents {
+impl From<ConfigMap> for ObjectData {
     fn from(
         ConfigMap {
             metadata,
@@ -109,12 +114,12 @@ struct Watch<V> {
 
 pub struct Watches<V> {
     client: Client,
-    read: fn(Contents) -> V,
-    open: Mutex<HashMap<Place, Watch<V>>>,
+    read: fn(ObjectData) -> V,
+    open: Mutex<HashMap<ObjectRef, Watch<V>>>,
 }
 
 impl<V: Send + Sync + 'static> Watches<V> {
-    pub fn new(client: &Client, read: fn(Contents) -> V) -> Self {
+    pub fn new(client: &Client, read: fn(ObjectData) -> V) -> Self {
         Self {
             client: client.clone(),
             read,
@@ -123,24 +128,25 @@ impl<V: Send + Sync + 'static> Watches<V> {
     }
 
     /// What the object holds, or `None` if it does not exist. An error says why that is not known.
-    pub fn peek(&self, place: &Place) -> Result<Option<Arc<V>>, Notice> {
-        let (Place::Secret(key) | Place::ConfigMap(key), watch) = (place, self.watch(place));
+    pub fn peek(&self, object: &ObjectRef) -> Result<Option<Arc<V>>, Notice> {
+        let (ObjectRef::Secret(key) | ObjectRef::ConfigMap(key), watch) =
+            (object, self.watch(object));
         let reason = if watch.loaded().is_starting() {
-            STARTING
+            Reason::Starting
         } else {
-            keyrail_bus::UNAVAILABLE
+            Reason::Unavailable
         };
         match watch.loaded().cause() {
             None => Ok(watch.get(key)),
-            Some(cause) => Err(Notice::new(
+            Some(cause) => Err(Notice::of(
                 reason,
-                format_args!("the issuer has not read {place} yet ({cause})"),
+                format_args!("the issuer has not read {object} yet ({cause})"),
             )),
         }
     }
 
-    pub async fn warm_up(&self, place: &Place) {
-        let watch = self.watch(place);
+    pub async fn warm_up(&self, object: &ObjectRef) {
+        let watch = self.watch(object);
         if watch.loaded().is_starting() {
             let _ = timeout(FIRST_LIST, watch.until_loaded()).await;
         }
@@ -152,28 +158,28 @@ impl<V: Send + Sync + 'static> Watches<V> {
             .retain(|_, watch| watch.used.elapsed() < CLOSE_UNUSED_AFTER);
     }
 
-    fn watch(&self, place: &Place) -> Arc<Mirror<V>> {
+    fn watch(&self, object: &ObjectRef) -> Arc<Mirror<V>> {
         let mut open = self.open.lock();
-        let watch = open.entry(place.clone()).or_insert_with(|| Watch {
-            mirror: Arc::new(self.start(place)),
+        let watch = open.entry(object.clone()).or_insert_with(|| Watch {
+            mirror: Arc::new(self.start(object)),
             used: Instant::now(),
         });
         watch.used = Instant::now();
         watch.mirror.clone()
     }
 
-    fn start(&self, place: &Place) -> Mirror<V> {
-        let (Place::Secret(key) | Place::ConfigMap(key)) = place;
-        let (name, client, read) = (place.to_string(), self.client.clone(), self.read);
+    fn start(&self, object: &ObjectRef) -> Mirror<V> {
+        let (ObjectRef::Secret(key) | ObjectRef::ConfigMap(key)) = object;
+        let (name, client, read) = (object.to_string(), self.client.clone(), self.read);
         let by_name = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
-        match place {
-            Place::Secret(_) => Mirror::start(
+        match object {
+            ObjectRef::Secret(_) => Mirror::start(
                 name,
                 Api::namespaced(client, &key.namespace),
                 by_name,
                 move |it: Secret| Some(read(it.into())),
             ),
-            Place::ConfigMap(_) => Mirror::start(
+            ObjectRef::ConfigMap(_) => Mirror::start(
                 name,
                 Api::namespaced(client, &key.namespace),
                 by_name,

@@ -1,129 +1,165 @@
 //! The k8sSearch backend: copies a Secret that is found by its labels.
 
+mod caches;
 mod labelled;
 mod listeners;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{fmt, sync::Arc};
 
+use async_trait::async_trait;
 use keyrail_api::{
     pod::PodFacts,
-    search::{CLASS, NODE, Query, label},
+    search::{NODE, Query, label},
     secret_class::{K8sSearch, SearchNamespace},
 };
-use keyrail_bus::issue::{Body, Content, Times, Verdict};
-use keyrail_kube::{Key, Mirror};
-use keyrail_runtime::Server;
+use keyrail_kube::Key;
+use keyrail_messages::issue::Times;
+use keyrail_pki::{Certificate, chain};
 use keyrail_volume::{
-    File, Notice, ObjectName,
+    Notice, ObjectName,
     options::{Options, Output, Password},
 };
-use kube::{Api, Client, runtime::watcher};
 
-use self::labelled::Labelled;
-use super::stored_files;
-use crate::{
-    class::{self, BadClass, Class},
-    order::Order,
-    watches::{Contents, Place, Watches},
+pub use self::caches::Caches;
+use super::{
+    fields::{self, BadClass},
+    interface::{Backend, Capabilities, Placement, TrustSource},
+    order::{NotServed, Order, Outcome},
+    stored_files::{self, Files},
 };
+use crate::{rate_limit::Meter, watches::ObjectRef};
 
-#[derive(Debug)]
 pub struct Search {
-    /// `None` for the Pod's own.
+    class: ObjectName,
+    /// Where to search, or `None` for the Pod's own namespace.
     pub namespace: Option<ObjectName>,
     trust_config_map: Option<ObjectName>,
+    caches: Arc<Caches>,
 }
 
 impl Search {
-    pub fn parse(spec: &K8sSearch) -> Result<Self, BadClass> {
+    pub fn new(
+        class: &ObjectName,
+        spec: &K8sSearch,
+        caches: Arc<Caches>,
+    ) -> Result<Self, BadClass> {
         let namespace = match &spec.search_namespace {
             SearchNamespace::Pod {} => None,
-            SearchNamespace::Name(name) => Some(class::name("searchNamespace.name", name)?),
+            SearchNamespace::Name(name) => Some(fields::name("searchNamespace.name", name)?),
         };
-        let trust_config_map = spec
+        let config_map = spec
             .trust_store_config_map_name
             .as_ref()
-            .map(|it| class::name("trustStoreConfigMapName", it));
+            .map(|it| fields::name("trustStoreConfigMapName", it));
         Ok(Self {
+            class: class.clone(),
             namespace,
-            trust_config_map: trust_config_map.transpose()?,
+            trust_config_map: config_map.transpose()?,
+            caches,
         })
+    }
+
+    async fn query(
+        &self,
+        pod: &PodFacts,
+        options: &Options,
+        meter: &Meter<'_>,
+    ) -> Result<Query, Notice> {
+        let listeners = listeners::describe(&self.caches.client, pod, options, meter).await?;
+        Ok(Query::new(
+            self.namespace.as_ref().unwrap_or(&pod.id.namespace),
+            &pod.id.name,
+            options,
+            &listeners,
+        ))
+    }
+
+    fn trust_source(&self, namespace: &ObjectName) -> Option<ObjectRef> {
+        let name = self.trust_config_map.as_ref()?;
+        Some(ObjectRef::ConfigMap(Key::new(
+            self.namespace.as_ref().unwrap_or(namespace),
+            name,
+        )))
     }
 }
 
-pub struct Searcher {
-    client: Client,
-    /// Only the Secrets that are labelled for a class.
-    pub secrets: Mirror<Labelled>,
-    pub trust: Watches<Contents>,
-}
-
-impl Searcher {
-    pub fn start(server: &Server, client: &Client) -> Self {
-        let labelled = watcher::Config::default()
-            .labels(CLASS)
-            .page_size(labelled::PAGE);
-        let secrets = Mirror::start(
-            "labelled Secrets",
-            Api::all(client.clone()),
-            labelled,
-            |it| Some(Labelled::new(it)),
-        );
-        server.readiness.require(secrets.loaded());
-        Self {
-            client: client.clone(),
-            secrets,
-            trust: Watches::new(client, |contents| contents),
+#[async_trait]
+impl Backend for Search {
+    fn capabilities(&self) -> Capabilities<'_> {
+        Capabilities {
+            signs_callers_key: false,
+            names_pod_ips: true,
+            vouches_for_names: false,
+            makes_certificates: false,
+            trust: Some(self),
+            ca: None,
+            placement: Some(self),
         }
     }
 
-    pub async fn deliver(
-        &self,
-        settings: &Search,
-        mut order: Order<'_>,
-    ) -> Result<Content, Verdict> {
+    async fn issue(&self, mut order: Order<'_>) -> Result<Outcome, NotServed> {
         let mut query = self
-            .query(settings, order.pod, &order.options)
+            .query(order.pod, &order.options, order.meter)
             .await
-            .map_err(Verdict::Waiting)?;
-        query.pin_to(order.node);
-        let candidates = self.candidates(&query).map_err(Verdict::Waiting)?;
+            .map_err(NotServed::Waiting)?;
+        query.pin_to(order.grant.node());
+        let candidates = self.caches.candidates(&query).map_err(NotServed::Waiting)?;
         let chosen = query.choose(&Vec::from_iter(
             candidates.iter().map(|(_, secret)| secret.metadata()),
         ));
-        let (position, warnings) = chosen.ok_or_else(|| Verdict::Waiting(query.no_match()))?;
+        let (position, warnings) = chosen.ok_or_else(|| NotServed::Waiting(query.no_match()))?;
         let (key, secret) = &candidates[position];
         let revision = order.revision(&secret.version());
-        order.answer_check(&revision, |_| None)?;
+        if let Some(answer) = order.check(&revision) {
+            return Ok(answer);
+        }
         order.warnings.extend(warnings);
         let contents = secret
-            .contents(&self.client, key)
+            .contents(&self.caches.client, key, order.meter)
             .await
-            .map_err(Verdict::Waiting)?;
+            .map_err(NotServed::Waiting)?;
         let files = stored_files::files(&contents.data, &order.options.output, &order.password);
-        let files = files.map_err(|fault| {
-            Verdict::Waiting(Notice::new(
-                "WaitingForSecret",
-                format_args!("Secret {key} {fault}"),
-            ))
-        })?;
-        Ok(order.content(Body::Files(files), revision, Times::default()))
+        let Files { files, warnings } = files.map_err(|fault| fault.in_secret(key))?;
+        order.warnings.extend(warnings);
+        // The expiry is sent along, because the node cannot open a PKCS#12 store to read it.
+        let leaf = contents
+            .data
+            .get("tls.crt")
+            .filter(|_| order.options.output.private_parts);
+        let expires_at = leaf
+            .and_then(|pem| Certificate::all_from_pem(pem).ok())
+            .and_then(|all| chain::leaf(&all).map(Certificate::not_after));
+        order.with_files(
+            files,
+            revision,
+            Times {
+                expires_at,
+                ..Times::default()
+            },
+        )
     }
 
-    pub async fn nodes(
+    fn health(&self) -> Result<Option<Notice>, Notice> {
+        Ok(None)
+    }
+}
+
+#[async_trait]
+impl Placement for Search {
+    async fn nodes(
         &self,
-        settings: &Search,
         pod: &PodFacts,
         options: &Options,
+        meter: &Meter<'_>,
     ) -> Result<Option<Vec<String>>, Notice> {
-        let query = self.query(settings, pod, options).await?;
+        let query = self.query(pod, options, meter).await?;
         if !query.is_node_scoped {
             return Ok(None);
         }
-        let mut nodes: Vec<_> = self
-            .candidates(&query)?
+        let candidates = self.caches.candidates(&query)?;
+        let mut nodes: Vec<_> = candidates
             .iter()
-            .filter_map(|(_, it)| label(it.metadata(), NODE).map(str::to_owned))
+            .filter_map(|(_, secret)| label(secret.metadata(), NODE).map(str::to_owned))
             .collect();
         nodes.sort();
         nodes.dedup();
@@ -133,85 +169,45 @@ impl Searcher {
             Ok(Some(nodes))
         }
     }
+}
 
-    pub fn trust_files(
-        &self,
-        class: &Class,
-        settings: &Search,
-        namespace: &ObjectName,
-        output: &Output,
-    ) -> Result<Vec<File>, Notice> {
-        let unset = || {
-            Notice::new(
-                "InvalidClass",
-                format_args!(
-                    "SecretClass {} has no trust to give: set its trustStoreConfigMapName",
-                    class.name
-                ),
-            )
+impl TrustSource for Search {
+    fn files(&self, namespace: &ObjectName, output: &Output) -> Result<Files, Notice> {
+        let source = self.trust_source(namespace).ok_or_else(|| {
+            let fault = format_args!(
+                "SecretClass {} has no trust to give: set its trustStoreConfigMapName",
+                self.class
+            );
+            Notice::new("InvalidClass", fault)
+        })?;
+        let waiting = |cause: &dyn fmt::Display| {
+            Notice::new("WaitingForTrustRoot", format_args!("{source} {cause}"))
         };
-        let name = settings.trust_config_map.as_ref().ok_or_else(unset)?;
-        let place = Place::ConfigMap(Key::new(
-            settings.namespace.as_ref().unwrap_or(namespace),
-            name,
-        ));
-        let waiting = |cause: &dyn std::fmt::Display| {
-            Notice::new("WaitingForTrustRoot", format_args!("{place} {cause}"))
-        };
-        let source = self
+        let config_map = self
+            .caches
             .trust
-            .peek(&place)?
+            .peek(&source)?
             .ok_or_else(|| waiting(&"does not exist: create it"))?;
         // All of a ConfigMap is public.
         let files = match output.format {
-            None => stored_files::as_they_are(&source.data, true),
-            Some(_) => stored_files::files(&source.data, output, &Password::default()),
+            None => stored_files::as_they_are(&config_map.data, true).map(Files::from),
+            Some(_) => stored_files::files(&config_map.data, output, &Password::default()),
         };
         files.map_err(|fault| waiting(&fault))
     }
 
-    /// The versions of the Secrets that each class has in each namespace.
-    pub fn versions(&self) -> HashMap<(String, String), Vec<String>> {
-        let mut versions: HashMap<_, Vec<_>> = HashMap::new();
-        for (key, secret) in self.secrets.entries() {
-            versions
-                .entry((
-                    label(secret.metadata(), CLASS)
-                        .unwrap_or_default()
-                        .to_owned(),
-                    key.namespace,
-                ))
-                .or_default()
-                .push(secret.version());
+    fn version(&self, namespace: &ObjectName) -> String {
+        match self
+            .trust_source(namespace)
+            .map(|source| self.caches.trust.peek(&source))
+        {
+            Some(Ok(Some(config_map))) => config_map.version(),
+            Some(Err(cause)) => cause.message,
+            Some(Ok(None)) | None => String::new(),
         }
-        versions.values_mut().for_each(|versions| versions.sort());
-        versions
     }
 
-    async fn query(
-        &self,
-        settings: &Search,
-        pod: &PodFacts,
-        options: &Options,
-    ) -> Result<Query, Notice> {
-        let listeners = listeners::describe(&self.client, pod, options).await?;
-        Ok(Query::new(
-            settings.namespace.as_ref().unwrap_or(&pod.id.namespace),
-            &pod.id.name,
-            options,
-            &listeners,
-        ))
-    }
-
-    fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Labelled>)>, Notice> {
-        if let Some(cause) = self.secrets.loaded().cause() {
-            return Err(Notice::new(
-                keyrail_bus::UNAVAILABLE,
-                format_args!("the issuer has not listed Secrets yet ({cause})"),
-            ));
-        }
-        Ok(self.secrets.select_in(query.namespace.as_str(), |secret| {
-            query.matches(secret.metadata())
-        }))
+    fn differs_by_namespace(&self) -> bool {
+        true
     }
 }

@@ -1,47 +1,64 @@
 //! One object of `additionalTrustRoots`.
 
-use keyrail_pki::Certificate;
+use keyrail_pki::{Certificate, Error, diagnosis, roots};
 
-use crate::watches::Contents;
+use crate::{backend::stored_files::left_out, watches::ObjectData};
 
+/// Keys that end so are read, whatever they hold: Windows saves DER as `.crt` too.
+const READ: [&str; 2] = ["crt", "der"];
+/// Keys that end so were meant as roots, also if we cannot read them.
+const MEANT: [&str; 4] = ["cer", "cert", "p7b", "p7c"];
+
+#[derive(Default)]
 pub struct Roots {
-    /// In the order of their keys. An error names the key that cannot be read.
-    pub certificates: Result<Vec<Certificate>, String>,
+    /// In the order of their keys.
+    pub certificates: Vec<Certificate>,
+    /// Each key that holds roots which are not among them, and why.
+    pub left_out: Vec<(String, String)>,
+    /// The keys that hold something else.
     pub skipped: Vec<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("its key {key} holds no certificate that can be read: {cause}")]
+pub struct UnreadableRoots {
+    key: String,
+    cause: String,
+}
+
+pub const NAME_RULE: &str = "a trust root's key ends in .crt or .der";
+
 impl Roots {
-    pub fn read(Contents { data, .. }: Contents) -> Self {
-        let (mut certificates, mut skipped) = (Vec::new(), Vec::new());
+    pub fn read(ObjectData { data, .. }: ObjectData) -> Result<Self, UnreadableRoots> {
+        let mut roots = Self::default();
         for (key, value) in data {
-            let found = match key
+            let ending = key
                 .rsplit('.')
                 .next()
                 .unwrap_or_default()
-                .to_ascii_lowercase()
-                .as_str()
-            {
-                // Windows saves DER as `.crt` too.
-                "crt" | "der" => Certificate::all_from_pem(&value)
-                    .or_else(|_| Certificate::from_der(value).map(|one| vec![one])),
-                _ => {
-                    skipped.push(key);
-                    continue;
+                .to_ascii_lowercase();
+            match (READ.contains(&ending.as_str()), roots::Roots::read(&value)) {
+                (true, Ok(found)) => {
+                    roots.certificates.extend(found.trusted);
+                    let left_out = left_out(&found.left_out).map(|what| (key, what));
+                    roots.left_out.extend(left_out);
                 }
-            };
-            let Ok(found) = found else {
-                return Self {
-                    certificates: Err(format!(
-                        "its key {key} holds no certificate that can be read"
-                    )),
-                    skipped,
-                };
-            };
-            certificates.extend(found);
+                (true, Err(_)) => {
+                    let cause = diagnosis::explain(&value, &Error::Certificate);
+                    return Err(UnreadableRoots { key, cause });
+                }
+                // Reading it would trust whatever else the object holds, such as a client's chain.
+                (false, found)
+                    if found.as_ref().is_ok_and(|it| !it.trusted.is_empty())
+                        || MEANT.contains(&ending.as_str()) =>
+                {
+                    roots
+                        .left_out
+                        .push((key, format!("is skipped: {NAME_RULE}")));
+                }
+                (false, _) => roots.skipped.push(key),
+            }
         }
-        Self {
-            certificates: Ok(certificates),
-            skipped,
-        }
+        Ok(roots)
     }
 }

@@ -1,60 +1,91 @@
+//! The spec and annotations of an autoTls class, parsed.
+
 use std::{collections::BTreeMap, time::Duration};
 
-use keyrail_api::secret_class::{self as api, ROTATE_CA, ROTATE_CA_WITHIN, TrustRoot};
+use keyrail_api::secret_class::{
+    self as api, CA_SECRET, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, SecretClassStatus,
+    TrustRoot,
+};
+use keyrail_issuance::rotation::RotationPolicy;
 use keyrail_kube::Key;
 use keyrail_pki::KeyType;
 use keyrail_volume::duration::{self, DAY, Spelled};
 
-use super::schedule::Timing;
+use super::sign::GENERIC_NAME;
 use crate::{
-    class::{self, BadClass},
-    watches::Place,
+    backend::fields::{self, BadClass},
+    watches::ObjectRef,
 };
 
 /// A quarter of it is the longest certificate, and X.509 counts in whole seconds.
 const SHORTEST_ACTIVE_LIFE: Duration = Duration::from_secs(4);
 const LONGEST_LIFE: Duration = DAY.saturating_mul(365 * 1000);
 
+/// secret-operator's, because people and their scripts recognise the CA by it.
+const DEFAULT_CA_NAME: &str = "secret-operator self-signed";
+
 #[derive(Debug)]
-pub struct AutoTls {
+pub struct Settings {
     pub secret: Key,
     pub is_generated: bool,
+    /// The common name of the next generated CA.
+    pub ca_name: String,
+    /// The class's status or annotation says that a CA has been in that Secret.
+    pub has_had_ca: bool,
     pub key_type: KeyType,
-    pub timing: Timing,
-    pub roots: Vec<Place>,
-    pub rotation: Option<Rotation>,
+    pub rotation_policy: RotationPolicy,
+    /// The class's `minCertificateLifetime`.
+    pub shortest: Duration,
+    pub roots: Vec<ObjectRef>,
+    pub rotation: Option<RotationRequest>,
 }
 
 /// A request to replace the CA now.
 #[derive(Debug)]
-pub struct Rotation {
+pub struct RotationRequest {
     pub request: String,
     /// An error says why the request is refused. That must not keep the class from serving.
     pub within: Result<Option<Duration>, String>,
+    /// The class's status shows no outcome of it yet. The Secret records that too, but may have
+    /// been lost.
+    pub is_open: bool,
 }
 
-impl AutoTls {
+impl Settings {
     pub fn parse(
         spec: &api::AutoTls,
         annotations: &BTreeMap<String, String>,
+        status: &SecretClassStatus,
     ) -> Result<Self, BadClass> {
         let root = |root: &TrustRoot| match root {
             TrustRoot::ConfigMap(reference) => {
-                class::key("additionalTrustRoots", reference).map(Place::ConfigMap)
+                fields::key("additionalTrustRoots", reference).map(ObjectRef::ConfigMap)
             }
             TrustRoot::Secret(reference) => {
-                class::key("additionalTrustRoots", reference).map(Place::Secret)
+                fields::key("additionalTrustRoots", reference).map(ObjectRef::Secret)
             }
         };
-        let rotation = |request: &String| Rotation {
+        let rotation = |request: &String| RotationRequest {
             request: request.clone(),
             within: within(spec, annotations),
+            is_open: status
+                .rotation
+                .as_ref()
+                .is_none_or(|it| it.request != *request || it.phase == RotationPhase::Requested),
         };
+        let (secret, rotation_policy) = (
+            fields::key("ca.secret", &spec.ca.secret)?,
+            rotation_policy(spec)?,
+        );
         Ok(Self {
-            secret: class::key("ca.secret", &spec.ca.secret)?,
+            has_had_ca: status.ca_secret.as_ref().or(annotations.get(CA_SECRET))
+                == Some(&secret.to_string()),
+            secret,
             is_generated: spec.ca.auto_generate,
-            key_type: class::key_type(spec.ca.key_generation),
-            timing: timing(spec)?,
+            ca_name: ca_name(&spec.ca)?,
+            key_type: fields::key_type(spec.ca.key_generation),
+            rotation_policy,
+            shortest: shortest(spec, &rotation_policy)?,
             roots: spec
                 .additional_trust_roots
                 .iter()
@@ -64,9 +95,22 @@ impl AutoTls {
         })
     }
 
-    pub fn place(&self) -> Place {
-        Place::Secret(self.secret.clone())
+    pub fn ca_secret(&self) -> ObjectRef {
+        ObjectRef::Secret(self.secret.clone())
     }
+}
+
+fn ca_name(ca: &api::Ca) -> Result<String, BadClass> {
+    let name = ca.common_name.as_deref().map_or(DEFAULT_CA_NAME, str::trim);
+    // Clients take a leaf that has its CA's name for self-signed.
+    if name.is_empty() || name == GENERIC_NAME {
+        return Err(BadClass::field(
+            "ca.commonName",
+            name,
+            "name the CA, or remove the field",
+        ));
+    }
+    Ok(name.to_owned())
 }
 
 fn within(
@@ -82,39 +126,120 @@ fn within(
     annotations.get(ROTATE_CA_WITHIN).map(parse).transpose()
 }
 
-fn timing(spec: &api::AutoTls) -> Result<Timing, BadClass> {
+fn shortest(spec: &api::AutoTls, rotation_policy: &RotationPolicy) -> Result<Duration, BadClass> {
+    const SHORTEST: &str = "minCertificateLifetime";
+    let Some(text) = &spec.min_certificate_lifetime else {
+        return Ok(Duration::ZERO);
+    };
+    let (shortest, longest) = (
+        fields::duration(SHORTEST, text)?,
+        rotation_policy.longest_certificate(),
+    );
+    if shortest > longest {
+        let fix = format!(
+            "allow at most {}, which is the class's longest certificate",
+            Spelled(longest)
+        );
+        return Err(BadClass::field(SHORTEST, text, fix));
+    }
+    Ok(shortest)
+}
+
+fn rotation_policy(spec: &api::AutoTls) -> Result<RotationPolicy, BadClass> {
     const LIFETIME: &str = "ca.caCertificateLifetime";
     const RETIREMENT: &str = "ca.caCertificateRetirementDuration";
     const LONGEST: &str = "maxCertificateLifetime";
-    let timing = Timing {
-        lifetime: class::duration(LIFETIME, &spec.ca.ca_certificate_lifetime)?,
-        retirement: class::duration(RETIREMENT, &spec.ca.ca_certificate_retirement_duration)?,
-        longest_allowed: class::duration(LONGEST, &spec.max_certificate_lifetime)?,
+    let rotation_policy = RotationPolicy {
+        lifetime: fields::duration(LIFETIME, &spec.ca.ca_certificate_lifetime)?,
+        retirement: fields::duration(RETIREMENT, &spec.ca.ca_certificate_retirement_duration)?,
+        longest_allowed: fields::duration(LONGEST, &spec.max_certificate_lifetime)?,
     };
-    if timing.lifetime > LONGEST_LIFE {
+    if rotation_policy.lifetime > LONGEST_LIFE {
         Err(BadClass::field(
             LIFETIME,
             &spec.ca.ca_certificate_lifetime,
             format!("allow at most {}", Spelled(LONGEST_LIFE)),
         ))
-    } else if timing.active_life() < SHORTEST_ACTIVE_LIFE {
+    } else if rotation_policy.active_life() < SHORTEST_ACTIVE_LIFE {
         let fix = format!(
             "make it at least {} shorter than {LIFETIME}, which is {}",
             Spelled(SHORTEST_ACTIVE_LIFE),
-            Spelled(timing.lifetime)
+            Spelled(rotation_policy.lifetime)
         );
         Err(BadClass::field(
             RETIREMENT,
             &spec.ca.ca_certificate_retirement_duration,
             fix,
         ))
-    } else if timing.longest_allowed < Duration::from_secs(1) {
+    } else if rotation_policy.longest_allowed < Duration::from_secs(1) {
         Err(BadClass::field(
             LONGEST,
             &spec.max_certificate_lifetime,
             "allow at least 1s",
         ))
     } else {
-        Ok(timing)
+        Ok(rotation_policy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// Parses a minimal spec, with the fields of `ca` added.
+    fn parse(ca: Value) -> Result<Settings, BadClass> {
+        let mut merged = json!({"secret": {"namespace": "ns", "name": "ca"}});
+        merged
+            .as_object_mut()
+            .unwrap()
+            .extend(ca.as_object().unwrap().clone());
+        let spec = serde_json::from_value(json!({"ca": merged})).unwrap();
+        Settings::parse(&spec, &BTreeMap::new(), &SecretClassStatus::default())
+    }
+
+    #[test]
+    fn the_defaults_are_secret_operators() {
+        let Settings {
+            rotation_policy: policy,
+            is_generated,
+            key_type,
+            ..
+        } = parse(json!({})).unwrap();
+        let times = [policy.lifetime, policy.retirement, policy.longest_allowed]
+            .map(|time| Spelled(time).to_string());
+        assert_eq!(times, ["365d", "1h", "15d"]);
+        assert_eq!((is_generated, key_type), (false, KeyType::Rsa2048));
+    }
+
+    #[test]
+    fn a_fault_names_its_field() {
+        for (ca, start) in [
+            (
+                json!({"caCertificateLifetime": "1y"}),
+                "ca.caCertificateLifetime is \"1y\"",
+            ),
+            (
+                json!({"caCertificateLifetime": "999999999d"}),
+                "ca.caCertificateLifetime is \"999999999d\"",
+            ),
+            (
+                json!({"caCertificateLifetime": "1h"}),
+                "ca.caCertificateRetirementDuration is \"1h\"",
+            ),
+            (
+                json!({"secret": {"namespace": "ns", "name": "a,b=c"}}),
+                "ca.secret is \"a,b=c\"",
+            ),
+        ] {
+            assert!(
+                parse(ca.clone())
+                    .unwrap_err()
+                    .to_string()
+                    .starts_with(start),
+                "{ca}"
+            );
+        }
     }
 }

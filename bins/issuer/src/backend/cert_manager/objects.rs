@@ -4,18 +4,21 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::NamespaceResourceScope;
+use keyrail_fair::weight;
 use keyrail_volume::{
     ObjectName,
     duration::{self, Spelled},
 };
 use kube::{Resource, api::ObjectMeta};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-/// secret-operator's, so that applying a Certificate also drops the fields that it set and we do not.
+/// secret-operator's, so that applying a Certificate also drops the fields that it set and we do
+/// not.
 pub const FIELD_MANAGER: &str = "secrets.stackable.tech/backend.cert-manager";
 /// The label of our Certificates, and of their Secrets and CertificateRequests.
 pub const MANAGED: &str = "keyrail.dev/volume-certificate";
-/// The digest of what was asked for. The spec itself is no guide, since admission webhooks may change it.
+/// The digest of what was asked for. The spec itself is no guide, since admission webhooks may
+/// change it.
 pub const REQUEST: &str = "keyrail.dev/request";
 const POD: &str = "keyrail.dev/pod";
 const VOLUME: &str = "keyrail.dev/volume";
@@ -31,6 +34,23 @@ macro_rules! kind {
             pub metadata: ObjectMeta,
             #[serde(default)]
             pub status: Status,
+        }
+
+        impl $name {
+            pub fn slim(self) -> Self {
+                Self {
+                    metadata: ObjectMeta {
+                        managed_fields: None,
+                        ..self.metadata
+                    },
+                    ..self
+                }
+            }
+
+            /// About how many bytes it takes.
+            pub fn weight(&self) -> usize {
+                weight::of_json(&self.metadata) + weight::of_json(&self.status)
+            }
         }
 
         impl Resource for $name {
@@ -68,7 +88,7 @@ kind!(Certificate, "certificates");
 kind!(CertificateRequest, "certificaterequests");
 
 /// Times stay text until they are used, so that one odd object cannot break the list of all.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     conditions: Vec<Condition>,
@@ -76,7 +96,7 @@ pub struct Status {
     renewal_time: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Condition {
     r#type: String,
@@ -106,18 +126,6 @@ impl Status {
     }
 }
 
-impl Certificate {
-    pub fn slim(self) -> Self {
-        Self {
-            metadata: ObjectMeta {
-                managed_fields: None,
-                ..self.metadata
-            },
-            ..self
-        }
-    }
-}
-
 impl CertificateRequest {
     pub fn is_for(&self, certificate: &str) -> bool {
         annotation(&self.metadata, CERTIFICATE_NAME) == Some(certificate)
@@ -143,7 +151,8 @@ pub fn is_secret_of(secret: &ObjectMeta, certificate: &str) -> bool {
     annotation(secret, CERTIFICATE_NAME) == Some(certificate)
 }
 
-/// The volume that a Certificate and its Secret are for. It names no Pod UID, so a Pod that returns finds them again.
+/// The volume that a Certificate and its Secret are for. It names no Pod UID, so a Pod that returns
+/// finds them again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Holder {
     pub pod: ObjectName,
@@ -177,7 +186,8 @@ impl Holder {
             .collect()
     }
 
-    /// Whether an existing Certificate of our name is this volume's, from Keyrail or from secret-operator.
+    /// Whether an existing Certificate of our name is this volume's, from Keyrail or from
+    /// secret-operator.
     pub fn may_take(&self, certificate: &ObjectMeta) -> bool {
         let mut managers = certificate
             .managed_fields

@@ -7,15 +7,15 @@ use keyrail_volume::{Notice, address::Address};
 use super::{
     objects::{Certificate, CertificateRequest, Condition, REQUEST, annotation},
     request::Request,
-    times::Term,
+    validity::Validity,
 };
-use crate::watches::Contents;
+use crate::watches::ObjectData;
 
 const WAITING: &str = "WaitingForCertificate";
 
 pub struct Signed<'a> {
-    pub secret: &'a Contents,
-    pub term: Term,
+    pub secret: &'a ObjectData,
+    pub validity: Validity,
 }
 
 pub enum NotYet {
@@ -25,11 +25,68 @@ pub enum NotYet {
     Failing(Notice),
 }
 
+/// Vault's default role and Venafi need a common name, and an approval policy may forbid one. So a
+/// request has one only after the issuer has failed for lack of it.
+pub fn adapt<'a>(
+    request: Request<'a>,
+    certificate: Option<&Certificate>,
+    signing: Option<&CertificateRequest>,
+) -> Request<'a> {
+    let (Some(certificate), named) = (certificate, request.with_common_name()) else {
+        return request;
+    };
+    let is_for = |request: &Request<'_>| {
+        annotation(&certificate.metadata, REQUEST) == Some(&request.digest())
+    };
+    let misses_it = |it: &Condition| {
+        it.message
+            .to_lowercase()
+            .replace([' ', '_'], "")
+            .contains("commonname")
+    };
+    let is_missed = || {
+        is_for(&request)
+            && failure(certificate, signing_of(&request, signing)).is_some_and(misses_it)
+    };
+    if is_for(&named) || is_missed() {
+        named
+    } else {
+        request
+    }
+}
+
+/// cert-manager copies a Certificate's annotations to its requests, unless it is told not to.
+fn signing_of<'a>(
+    request: &Request<'_>,
+    newest: Option<&'a CertificateRequest>,
+) -> Option<&'a CertificateRequest> {
+    newest.filter(|it| {
+        annotation(&it.metadata, REQUEST).is_none_or(|digest| digest == request.digest())
+    })
+}
+
+fn failure<'a>(
+    certificate: &'a Certificate,
+    signing: Option<&'a CertificateRequest>,
+) -> Option<&'a Condition> {
+    let is_current =
+        |condition: &&Condition| condition.observed_generation == certificate.metadata.generation;
+    let of_signing =
+        |kind, holds| signing.and_then(|signing| signing.status.condition(kind, holds));
+    (certificate
+        .status
+        .condition("Issuing", false)
+        .filter(is_current))
+    .or(of_signing("Denied", true))
+    .or(of_signing("InvalidRequest", true))
+    .or(of_signing("Ready", false).filter(|it| it.reason == "Failed"))
+}
+
 pub fn judge<'a>(
     request: &Request<'_>,
     certificate: Option<&Certificate>,
     signing: Option<&CertificateRequest>,
-    secret: Option<&'a Contents>,
+    secret: Option<&'a ObjectData>,
     now: Timestamp,
 ) -> Result<Signed<'a>, NotYet> {
     let (key, issuer) = (&request.key, request.issuer());
@@ -42,7 +99,8 @@ pub fn judge<'a>(
     let unseen = || waiting(": if this lasts, check that cert-manager's controller runs");
     let certificate =
         certificate.filter(|it| annotation(&it.metadata, REQUEST) == Some(&request.digest()));
-    let Certificate { metadata, status } = certificate.ok_or_else(|| NotYet::Unasked(unseen()))?;
+    let certificate @ Certificate { metadata, status } =
+        certificate.ok_or_else(|| NotYet::Unasked(unseen()))?;
     let is_current = |condition: &&Condition| condition.observed_generation == metadata.generation;
 
     if status.condition("Ready", true).filter(is_current).is_some() {
@@ -66,7 +124,7 @@ pub fn judge<'a>(
             )));
         }
         // Writing the Certificate again undoes any edit that caused this.
-        if let Some(fault) = shortfall(request, &leaf) {
+        if let Some(fault) = mismatch(request, &leaf) {
             return Err(NotYet::Unasked(unfit(&format!(
                 "{fault}: check what {issuer} allows"
             ))));
@@ -78,29 +136,43 @@ pub fn judge<'a>(
         }
         return Ok(Signed {
             secret,
-            term: Term::new(leaf.not_before(), status.renewal_time(), leaf.not_after()),
+            validity: Validity::new(leaf.not_before(), status.renewal_time(), leaf.not_after()),
         });
     }
 
-    let of_signing =
-        |kind, holds| signing.and_then(|signing| signing.status.condition(kind, holds));
-    let failure = (status.condition("Issuing", false).filter(is_current))
-        .or(of_signing("Denied", true))
-        .or(of_signing("InvalidRequest", true))
-        .or(of_signing("Ready", false).filter(|it| it.reason == "Failed"));
-    if let Some(Condition { message, .. }) = failure {
+    let signing = signing_of(request, signing);
+    if let Some(Condition { message, .. }) = failure(certificate, signing) {
         let message = format_args!("{issuer} did not sign Certificate {key}: {message}");
         return Err(NotYet::Failing(Notice::new("CertificateFailed", message)));
     }
+    let unapproved = signing.filter(|it| it.status.condition("Approved", true).is_none());
     // An issuer that is missing or not ready shows only on the CertificateRequest.
-    Err(NotYet::Signing(match of_signing("Ready", false) {
-        Some(pending) => waiting(&format!(": {}", pending.message)),
-        None if status.is_blank() => unseen(),
-        None => waiting(""),
-    }))
+    Err(NotYet::Signing(
+        match (
+            signing.and_then(|it| it.status.condition("Ready", false)),
+            unapproved,
+        ) {
+            (Some(pending), _) => waiting(&format!(": {}", pending.message)),
+            (None, Some(CertificateRequest { metadata, .. })) => {
+                let (namespace, name) =
+                    (&key.namespace, metadata.name.as_deref().unwrap_or_default());
+                let fix = format!(
+                    "give an approver a policy for {issuer}, or run `cmctl approve -n {namespace} {name}`"
+                );
+                Notice::new(
+                    WAITING,
+                    format_args!(
+                        "waiting for approval of CertificateRequest {namespace}/{name}: {fix}"
+                    ),
+                )
+            }
+            (None, None) if status.is_blank() => unseen(),
+            (None, None) => waiting(""),
+        },
+    ))
 }
 
-fn leaf(secret: &Contents) -> Result<pki::Certificate, pki::Error> {
+fn leaf(secret: &ObjectData) -> Result<pki::Certificate, pki::Error> {
     let entry = |key| secret.data.get(key).map_or(&[][..], Vec::as_slice);
     let (leaf, key) = (
         pki::Certificate::from_pem(entry("tls.crt"))?,
@@ -113,7 +185,7 @@ fn leaf(secret: &Contents) -> Result<pki::Certificate, pki::Error> {
     }
 }
 
-fn shortfall(request: &Request<'_>, leaf: &pki::Certificate) -> Option<String> {
+fn mismatch(request: &Request<'_>, leaf: &pki::Certificate) -> Option<String> {
     if leaf.public_key().key_type() != Some(request.key_type) {
         return Some("has another type of key than the class asks for".to_owned());
     }
@@ -145,7 +217,7 @@ mod tests {
         Timestamp::from_second(1_000_000 + second).unwrap()
     }
 
-    fn secret(name: &str, key_type: KeyType, expiry: i64) -> Contents {
+    fn secret(name: &str, key_type: KeyType, expiry: i64) -> ObjectData {
         let ca = Authority::generate("ca", KeyType::P256, at(0), at(9000)).unwrap();
         let key = PrivateKey::generate(key_type).unwrap();
         let leaf = ca.sign(&Leaf {
@@ -164,16 +236,16 @@ mod tests {
             ("tls.crt", leaf.unwrap().to_pem()),
             ("tls.key", key.to_pem().expose_secret().to_owned()),
         ];
-        Contents {
+        ObjectData {
             data: data.map(|(key, text)| (key.to_owned(), text.into())).into(),
-            ..Contents::default()
+            ..ObjectData::default()
         }
     }
 
     fn verdict(
         condition: &Value,
         of_signing: &Value,
-        secret: Option<&Contents>,
+        secret: Option<&ObjectData>,
         now: i64,
     ) -> String {
         let issuer = json!({"kind": "Issuer", "name": "ca"});
@@ -190,9 +262,11 @@ mod tests {
         certificate["status"] = json!({"conditions": [condition], "notAfter": at(3600)});
         let signing =
             from_value(json!({"metadata": {}, "status": {"conditions": [of_signing]}})).unwrap();
+        let certificate = from_value(certificate).unwrap();
+        let request = adapt(request, Some(&certificate), Some(&signing));
         match judge(
             &request,
-            Some(&from_value(certificate).unwrap()),
+            Some(&certificate),
             Some(&signing),
             secret,
             at(now),
@@ -246,10 +320,45 @@ mod tests {
         ] {
             let ready =
                 json!({"type": "Ready", "status": "True", "observedGeneration": generation});
-            let verdict = verdict(&ready, &json!({}), secret.as_ref(), now);
+            let verdict = verdict(
+                &ready,
+                &json!({"type": "Approved", "status": "True"}),
+                secret.as_ref(),
+                now,
+            );
             assert!(
                 verdict.starts_with(start) && verdict.contains(words),
                 "{verdict}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_request_that_nobody_has_decided_on_waits_for_approval() {
+        assert!(
+            verdict(&json!({}), &json!({}), None, 0)
+                .contains("waiting for approval of CertificateRequest")
+        );
+    }
+
+    #[test]
+    fn an_issuer_that_misses_a_common_name_is_asked_again() {
+        for (message, start) in [
+            (
+                "Vault failed to sign certificate: the common_name field is required",
+                "unasked",
+            ),
+            (
+                "requests must have the 'commonName' field or at least one other subject field set",
+                "unasked",
+            ),
+            ("the quota is used up", "failing"),
+        ] {
+            let failed =
+                json!({"type": "Ready", "status": "False", "reason": "Failed", "message": message});
+            assert!(
+                verdict(&json!({}), &failed, None, 0).starts_with(start),
+                "{message}"
             );
         }
     }

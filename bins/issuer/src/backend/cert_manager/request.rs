@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 
 use super::objects::{Holder, MANAGED, REQUEST};
 use crate::{
-    class::{self, BadClass},
-    order::digest,
+    backend::fields::{self, BadClass},
+    digest::digest,
 };
 
 const OWN_GROUP: &str = "cert-manager.io";
@@ -26,18 +26,22 @@ const OWN_KINDS: [&str; 2] = ["Issuer", "ClusterIssuer"];
 const LIFETIMES: std::ops::RangeInclusive<Duration> = HOUR..=DAY.saturating_mul(36500);
 const LIFETIME_FIX: &str = "cert-manager takes lifetimes from 1h to 36500d";
 const DEFAULT_RETENTION: Duration = HOUR;
+const LONGEST_COMMON_NAME: usize = 64;
+/// The common name when no host name fits. It is never the Pod's name, which a tenant could choose
+/// to look like someone else's.
+const NEUTRAL_NAME: &str = "generated-certificate-for-pod";
 
 #[derive(Debug)]
-pub struct CertManager {
+pub struct Settings {
     issuer: CertManagerIssuer,
     lifetime: Duration,
     key_type: KeyType,
     retention: Duration,
 }
 
-impl CertManager {
+impl Settings {
     pub fn parse(spec: &api::CertManager) -> Result<Self, BadClass> {
-        let lifetime = class::duration(
+        let lifetime = fields::duration(
             "defaultCertificateLifetime",
             &spec.default_certificate_lifetime,
         )?;
@@ -50,12 +54,12 @@ impl CertManager {
         }
         let retention = spec.unused_certificate_retention.as_ref();
         let retention = retention
-            .map(|text| class::duration("unusedCertificateRetention", text))
+            .map(|text| fields::duration("unusedCertificateRetention", text))
             .transpose()?;
         Ok(Self {
             issuer: issuer(&spec.issuer)?,
             lifetime,
-            key_type: class::key_type(spec.key_generation),
+            key_type: fields::key_type(spec.key_generation),
             retention: retention.unwrap_or(DEFAULT_RETENTION),
         })
     }
@@ -66,7 +70,7 @@ fn issuer(
 ) -> Result<CertManagerIssuer, BadClass> {
     let group = group.as_deref().filter(|group| !group.trim().is_empty());
     let group = group
-        .map(|group| class::name("issuer.group", group).map(|it| it.to_string()))
+        .map(|group| fields::name("issuer.group", group).map(|it| it.to_string()))
         .transpose()?;
     let known = match group.as_deref() {
         None | Some(OWN_GROUP) => OWN_KINDS
@@ -81,24 +85,28 @@ fn issuer(
         .to_owned();
     Ok(CertManagerIssuer {
         kind,
-        name: class::name("issuer.name", name)?.to_string(),
+        name: fields::name("issuer.name", name)?.to_string(),
         group,
     })
 }
 
+#[derive(Clone)]
 pub struct Request<'a> {
-    /// Of both the Certificate and its Secret.
+    /// The namespace and name of both the Certificate and its Secret.
     pub key: Key,
     pub holder: Holder,
     pub names: &'a [Address],
     pub key_type: KeyType,
     issuer: &'a CertManagerIssuer,
     lifetime: Duration,
+    /// The common name that says who the workload is. It takes the place of any other.
+    subject: Option<&'a str>,
+    has_common_name: bool,
 }
 
 impl<'a> Request<'a> {
     pub fn new(
-        class: &'a CertManager,
+        class: &'a Settings,
         pod: &PodId,
         volume: &ObjectName,
         options: &Options,
@@ -132,7 +140,20 @@ impl<'a> Request<'a> {
             key_type: class.key_type,
             issuer: &class.issuer,
             lifetime,
+            subject: None,
+            has_common_name: false,
         })
+    }
+
+    pub fn with_subject(self, subject: Option<&'a str>) -> Self {
+        Self { subject, ..self }
+    }
+
+    pub fn with_common_name(&self) -> Self {
+        Self {
+            has_common_name: true,
+            ..self.clone()
+        }
     }
 
     /// Such as "ClusterIssuer corporate".
@@ -168,7 +189,8 @@ impl<'a> Request<'a> {
             "secretTemplate": self.marks(),
             "duration": format!("{}s", self.lifetime.as_secs()),
             "issuerRef": self.issuer,
-            // Before 1.18 the default is to keep the key, and to stall when the class asks for another type.
+            // Before 1.18 the default is to keep the key, and to stall when the class asks for
+            // another type.
             "privateKey": {"algorithm": algorithm, "size": size, "rotationPolicy": "Always"},
         });
         for name in self.names {
@@ -185,15 +207,29 @@ impl<'a> Request<'a> {
                 .chain([name.to_string().into()])
                 .collect();
         }
-        // cert-manager refuses a Certificate that names nothing.
-        if self.names.is_empty() {
+        if let Some(subject) = self.subject {
+            spec["commonName"] = subject.into();
+        } else if self.has_common_name {
+            let mut hosts = self
+                .names
+                .iter()
+                .filter(|name| matches!(name, Address::Dns(_)))
+                .map(Address::to_string);
+            // A scope or listener can have any text, and one with a `:` could pass for a subject.
+            spec["commonName"] = hosts
+                .find(|it| it.len() <= LONGEST_COMMON_NAME && !it.contains(':'))
+                .unwrap_or(NEUTRAL_NAME.into())
+                .into();
+        } else if self.names.is_empty() {
+            // cert-manager refuses a Certificate that names nothing.
             spec["commonName"] = "generated certificate for pod".into();
         }
         spec
     }
 }
 
-/// The name of the volume's claim, as secret-operator has it. Only an inline volume can make that too long.
+/// The name of the volume's claim, as secret-operator has it. Only an inline volume can make that
+/// too long.
 fn object_name(pod: &ObjectName, volume: &ObjectName) -> String {
     let name = format!("{pod}-{volume}");
     match name.get(..200).filter(|_| name.len() > 253) {
@@ -206,11 +242,11 @@ fn object_name(pod: &ObjectName, volume: &ObjectName) -> String {
 pub(super) mod tests {
     use super::*;
 
-    pub fn class(spec: Value) -> Result<CertManager, BadClass> {
-        CertManager::parse(&serde_json::from_value(spec).unwrap())
+    pub fn class(spec: Value) -> Result<Settings, BadClass> {
+        Settings::parse(&serde_json::from_value(spec).unwrap())
     }
 
-    pub fn request<'a>(class: &'a CertManager, pod: &str, names: &'a [Address]) -> Request<'a> {
+    pub fn request<'a>(class: &'a Settings, pod: &str, names: &'a [Address]) -> Request<'a> {
         let pod =
             serde_json::from_value(json!({"namespace": "ns", "name": pod, "uid": "u"})).unwrap();
         let options = Options::parse(&[(keys::CLASS, "c")].into_iter().collect()).unwrap();
@@ -245,6 +281,45 @@ pub(super) mod tests {
             expected
         );
         assert!(request(&class, "web-0", &[]).manifest()["spec"]["commonName"].is_string());
+    }
+
+    #[test]
+    fn the_common_name_is_the_first_host_name_that_fits() {
+        let class = class(json!({"issuer": {"kind": "Issuer", "name": "vault"}})).unwrap();
+        let (ip, long) = (
+            Address::Ip([192, 0, 2, 1].into()),
+            Address::Dns("a.".repeat(32) + "b"),
+        );
+        for (names, common) in [
+            (
+                vec![
+                    ip.clone(),
+                    long.clone(),
+                    Address::Dns("web".into()),
+                    Address::Dns("db".into()),
+                ],
+                "web",
+            ),
+            (vec![ip, long], NEUTRAL_NAME),
+            (vec![], NEUTRAL_NAME),
+            (vec![Address::Dns("bank:admin".into())], NEUTRAL_NAME),
+        ] {
+            assert_eq!(
+                request(&class, "admin", &names)
+                    .with_common_name()
+                    .manifest()["spec"]["commonName"],
+                common
+            );
+        }
+    }
+
+    #[test]
+    fn a_subject_is_the_common_name_whatever_the_issuer_misses() {
+        let class = class(json!({"issuer": {"kind": "Issuer", "name": "vault"}})).unwrap();
+        let names = [Address::Dns("web".into())];
+        let request = request(&class, "web-0", &names).with_subject(Some("ns:web"));
+        assert_eq!(request.manifest()["spec"]["commonName"], "ns:web");
+        assert_eq!(request.digest(), request.with_common_name().digest());
     }
 
     #[test]

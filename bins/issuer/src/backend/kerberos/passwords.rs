@@ -6,16 +6,13 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
-use keyrail_bus::{
-    UNAVAILABLE,
-    keytabs::{Account, IN_PROGRESS},
-};
 use keyrail_kerberos::{Password, Principal};
 use keyrail_kube::{CallError, Key, call, save};
-use keyrail_volume::Notice;
+use keyrail_messages::keytabs::Account;
+use keyrail_volume::{Notice, Reason};
 use kube::{Api, Client};
 
-use crate::watches::Contents;
+use crate::watches::ObjectData;
 
 const LONGEST_KEY: usize = 253;
 
@@ -51,15 +48,16 @@ pub fn find(
     principals.iter().map(account).collect()
 }
 
-/// Draws and saves the missing passwords. The write names the version that was read, so none is ever replaced.
+/// Generates and saves the missing passwords. The write names the version that was read, so none is
+/// ever replaced.
 pub async fn provide(
     client: &Client,
     cache: &Key,
     principals: &[Principal],
 ) -> Result<Vec<Account>, Notice> {
     let contended = || {
-        Notice::new(
-            IN_PROGRESS,
+        Notice::of(
+            Reason::WaitingForKdc,
             format_args!("waiting to save passwords in Secret {cache}"),
         )
     };
@@ -79,13 +77,14 @@ pub async fn provide(
         .filter(|key| !data.contains_key(key))
         .collect();
     for key in &missing {
-        let password = Password::generate().map_err(|error| Notice::new(UNAVAILABLE, error))?;
+        let password =
+            Password::generate().map_err(|error| Notice::of(Reason::Unavailable, error))?;
         data.insert(key.clone(), ByteString(password.expose().into()));
     }
     if !missing.is_empty() {
         secret = save(&api, &secret).await.map_err(failed)?;
     }
-    find(&Contents::from(secret).data, principals).ok_or_else(contended)?
+    find(&ObjectData::from(secret).data, principals).ok_or_else(contended)?
 }
 
 #[cfg(test)]

@@ -3,9 +3,9 @@
 use std::{fmt::Display, str::FromStr};
 
 use keyrail_api::secret_class::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
-use keyrail_bus::keytabs::{AccountNames, Directory};
 use keyrail_kerberos::{BadName, Principal, Realm, Server, config::Config};
 use keyrail_kube::Key;
+use keyrail_messages::keytabs::{AccountNames, Directory};
 use keyrail_volume::{
     Notice,
     address::{Address, ClusterDomain},
@@ -14,8 +14,8 @@ use keyrail_volume::{
 };
 
 use crate::{
-    class::{self, BadClass},
-    watches::Place,
+    backend::fields::{self, BadClass},
+    watches::ObjectRef,
 };
 
 const MOST_PRINCIPALS: usize = 128;
@@ -23,7 +23,7 @@ const MOST_PRINCIPALS: usize = 128;
 const USUAL_DOMAIN: &str = "cluster.local";
 
 #[derive(Debug)]
-pub struct Kerberos {
+pub struct Settings {
     pub realm: Realm,
     pub kdcs: Vec<Server>,
     pub admin_principal: Principal,
@@ -48,7 +48,7 @@ fn read<T: FromStr<Err: Display>>(field: &'static str, text: &str) -> Result<T, 
         .map_err(|fix| BadClass::field(field, text.chars().take(200).collect::<String>(), fix))
 }
 
-impl Kerberos {
+impl Settings {
     pub fn parse(spec: &KerberosKeytab) -> Result<Self, BadClass> {
         let realm = read("realmName", &spec.realm_name)?;
         let more_kdcs = spec
@@ -65,7 +65,7 @@ impl Kerberos {
                 .collect::<Result<_, _>>()?,
             admin_principal: Principal::typed(&spec.admin_principal, &realm)
                 .map_err(|fix| BadClass::field("adminPrincipal", &spec.admin_principal, fix))?,
-            admin_keytab: class::key("adminKeytabSecret", &spec.admin_keytab_secret)?,
+            admin_keytab: fields::key("adminKeytabSecret", &spec.admin_keytab_secret)?,
             admin: match &spec.admin {
                 KerberosAdmin::Mit { kadmin_server } => {
                     Admin::Mit(read("admin.mit.kadminServer", kadmin_server)?)
@@ -89,7 +89,7 @@ impl Kerberos {
         }
     }
 
-    pub fn secrets(&self) -> Vec<Place> {
+    pub fn secrets(&self) -> Vec<ObjectRef> {
         let of_directory = match &self.admin {
             Admin::Mit(_) => Vec::new(),
             Admin::ActiveDirectory {
@@ -102,7 +102,7 @@ impl Kerberos {
             .into_iter()
             .chain([&self.admin_keytab])
             .cloned()
-            .map(Place::Secret)
+            .map(ObjectRef::Secret)
             .collect()
     }
 
@@ -242,8 +242,8 @@ fn active_directory(spec: &ActiveDirectory) -> Result<Admin, BadClass> {
     };
     Ok(Admin::ActiveDirectory {
         directory,
-        trust: class::key("ldapTlsCaSecret", &spec.ldap_tls_ca_secret)?,
-        password_cache: class::key("passwordCacheSecret", &spec.password_cache_secret)?,
+        trust: fields::key("ldapTlsCaSecret", &spec.ldap_tls_ca_secret)?,
+        password_cache: fields::key("passwordCacheSecret", &spec.password_cache_secret)?,
     })
 }
 
@@ -279,12 +279,12 @@ mod tests {
         base
     }
 
-    fn parse(changes: &Value) -> Result<Kerberos, BadClass> {
+    fn parse(changes: &Value) -> Result<Settings, BadClass> {
         let least = json!({
             "realmName": "R", "kdc": "kdc", "admin": {"mit": {"kadminServer": "kdc"}},
             "adminKeytabSecret": {"namespace": "ns", "name": "admin"}, "adminPrincipal": "keyrail/host",
         });
-        Kerberos::parse(&serde_json::from_value(over(least, changes)).unwrap())
+        Settings::parse(&serde_json::from_value(over(least, changes)).unwrap())
     }
 
     fn directory(changes: &Value) -> Value {

@@ -1,41 +1,54 @@
-//! A Secret that is labelled for a class. Anyone may label one, so the issuer keeps little of it in memory.
+//! A Secret that is labelled for a class. Anyone may label one, so the issuer keeps little of it in
+//! memory.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
-use keyrail_bus::UNAVAILABLE;
+use keyrail_fair::weight;
 use keyrail_kube::{Key, call};
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use kube::{Api, Client, api::ObjectMeta};
 
-use crate::watches::Contents;
+use crate::{rate_limit::Meter, watches::ObjectData};
 
-/// A page of a list is in memory whole, and each Secret in it may have a megabyte.
+/// Each Secret in a page of a list may have a megabyte.
 pub const PAGE: u32 = 25;
 /// Room for a key, its chain and a few CAs. A larger Secret is read for each mount.
 const LARGEST_KEPT: usize = 16 << 10;
 
 pub struct Labelled {
-    kept: Arc<Contents>,
+    kept: Arc<ObjectData>,
     is_whole: bool,
+    /// What its data takes in memory.
+    size: usize,
 }
 
 impl Labelled {
     pub fn new(mut secret: Secret) -> Self {
         // `kubectl apply` puts a second copy of the data there.
         secret.metadata.annotations = None;
-        let size: usize = secret
-            .data
-            .iter()
-            .flatten()
-            .map(|(key, value)| key.len() + value.0.len())
-            .sum();
-        let is_whole = size <= LARGEST_KEPT;
+        let data = || {
+            secret
+                .data
+                .iter()
+                .flatten()
+                .map(|(key, value)| (key, &value.0))
+        };
+        let size = weight::of_map(data());
+        let is_whole = data()
+            .map(|(key, value)| key.len() + value.len())
+            .sum::<usize>()
+            <= LARGEST_KEPT;
         secret.data.take_if(|_| !is_whole);
         Self {
             kept: Arc::new(secret.into()),
             is_whole,
+            size,
         }
+    }
+
+    pub fn weight(&self) -> usize {
+        self.kept.weight()
     }
 
     pub fn metadata(&self) -> &ObjectMeta {
@@ -46,17 +59,23 @@ impl Labelled {
         self.kept.version()
     }
 
-    /// Of exactly this version, since another may have other labels.
-    pub async fn contents(&self, client: &Client, key: &Key) -> Result<Arc<Contents>, Notice> {
+    /// The Secret's data in exactly this version, since another may have other labels.
+    pub async fn contents(
+        &self,
+        client: &Client,
+        key: &Key,
+        meter: &Meter<'_>,
+    ) -> Result<Arc<ObjectData>, Notice> {
         if self.is_whole {
-            return Ok(self.kept.clone());
+            return meter.charge(self.size).map(|()| self.kept.clone());
         }
+        let _permit = meter.charge_reads(1, self.size).await?;
         let read =
             call(Api::<Secret>::namespaced(client.clone(), &key.namespace).get_opt(&key.name))
                 .await;
         let read = read.map_err(|error| {
-            Notice::new(
-                UNAVAILABLE,
+            Notice::of(
+                Reason::Unavailable,
                 format_args!("the issuer cannot read Secret {key}: {error}"),
             )
         })?;
@@ -66,7 +85,7 @@ impl Labelled {
                 format_args!("Secret {key} has just changed, and is read again"),
             )
         };
-        read.map(Contents::from)
+        read.map(ObjectData::from)
             .filter(|read| read.version() == self.version())
             .map(Arc::new)
             .ok_or_else(changed)

@@ -1,8 +1,11 @@
-//! The Listeners behind a volume's listener scopes. Only k8sSearch needs them, and seldom, so they are fetched.
+//! The Listeners behind a volume's listener scopes. Only k8sSearch needs them, and seldom, so they
+//! are fetched.
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use keyrail_api::{
-    listeners::{self as api, ListenerClass, ServiceType},
+    listeners::{
+        self as api, CLASS_ANNOTATION as CLASS, ListenerClass, NAME_ANNOTATION as NAME, ServiceType,
+    },
     pod::PodFacts,
     search::Listener,
 };
@@ -10,21 +13,26 @@ use keyrail_kube::{CallError, call};
 use keyrail_volume::{Notice, ObjectName, options::Options};
 use kube::{Api, Client, ResourceExt};
 
-const NAME: &str = "listeners.stackable.tech/listener-name";
-const CLASS: &str = "listeners.stackable.tech/listener-class";
+use crate::rate_limit::Meter;
 
 pub async fn describe(
     client: &Client,
     pod: &PodFacts,
     options: &Options,
+    meter: &Meter<'_>,
 ) -> Result<Vec<Listener>, Notice> {
-    let claims = options
+    let claims: Vec<_> = options
         .listener_volumes()
-        .filter_map(|volume| pod.claims.get(volume));
-    futures::future::try_join_all(
-        claims.map(|claim| behind(client, pod.id.namespace.as_str(), claim)),
-    )
-    .await
+        .filter_map(|volume| pod.claims.get(volume))
+        .collect();
+    let mut listeners = Vec::new();
+    if !claims.is_empty() {
+        let _permit = meter.charge_reads(claims.len(), 0).await?;
+        for claim in claims {
+            listeners.push(behind(client, pod.id.namespace.as_str(), claim).await?);
+        }
+    }
+    Ok(listeners)
 }
 
 async fn behind(client: &Client, namespace: &str, claim: &str) -> Result<Listener, Notice> {

@@ -25,10 +25,11 @@ pub fn render() -> String {
     });
     let tls = |identity, trust, check: &str| json!({"cert_file": identity, "key_file": identity, "ca_file": trust, "timeout": 5, check: true});
     let config = json!({
-            // A frozen client is dropped soon, and so stops swallowing its queue group's questions.
+            // A frozen client is dropped soon, and so stops swallowing its queue group's
+            // questions.
             "ping_interval": "5s",
             "ping_max": 2,
-    "max_payload": keyrail_bus::MAX_MESSAGE,
+    "max_payload": keyrail_messages::MAX_MESSAGE,
             "write_deadline": "2s",
             "tls": tls(SERVER_IDENTITY, CLIENT_TRUST, "verify_and_map"),
             "authorization": {"users": users, "timeout": 6},

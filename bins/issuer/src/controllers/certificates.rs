@@ -1,12 +1,14 @@
-//! Removes the cert-manager Certificates and Secrets of Pods that have stayed away.
+//! Removes the cert-manager Certificates and Secrets of Pods that have been gone for longer than
+//! the retention time.
 //!
-//! An owner reference would remove them with the Pod, and each restart of a StatefulSet would cost a new signing.
+//! An owner reference would remove them with the Pod, and each restart of a StatefulSet would cost
+//! a new signing.
 
 use std::{collections::HashMap, fmt};
 
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_api::pod::{PodFacts, PodView};
-use keyrail_kube::{CallError, Key, call, work_off};
+use keyrail_kube::{CallError, Key, call, run_fair_work_queue};
 use keyrail_volume::options::Options;
 use kube::{
     Api, Resource,
@@ -17,8 +19,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use crate::{
-    Knowledge,
     backend::cert_manager::objects::{Certificate, Holder, is_secret_of},
+    context::Context,
 };
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -63,8 +65,8 @@ impl Leftover {
     }
 }
 
-pub async fn keep(known: &Knowledge) {
-    let watched = known.backends.certificates.watched().await;
+pub async fn reconcile(context: &Context) {
+    let watched = context.backends.cert_manager.watched().await;
     watched.certificates.until_loaded().await;
     // A new Lease holder starts counting anew, which only ever keeps things longer.
     let unused_since = Mutex::new(HashMap::new());
@@ -82,7 +84,7 @@ pub async fn keep(known: &Knowledge) {
                 .filter_map(|(key, it)| Leftover::new(key, &it.metadata, true)),
         )
         .filter(|it| {
-            !known
+            !context
                 .pods
                 .cached(&Key::new(&it.key.namespace, &it.holder.pod))
                 .is_some_and(|pod| it.is_used_by(&pod))
@@ -107,7 +109,7 @@ pub async fn keep(known: &Knowledge) {
     };
     let remove = async |leftover: &Leftover| {
         // The watch shows no Pod that is waiting for a node.
-        let pods = Api::<PodView>::namespaced(known.client.clone(), &leftover.key.namespace);
+        let pods = Api::<PodView>::namespaced(context.client.clone(), &leftover.key.namespace);
         let pod = call(pods.get_opt(leftover.holder.pod.as_str()))
             .await?
             .and_then(|pod| pod.facts());
@@ -116,14 +118,20 @@ pub async fn keep(known: &Knowledge) {
             return Ok(());
         }
         match leftover.is_secret {
-            true => delete::<Secret>(known, leftover).await,
-            false => delete::<Certificate>(known, leftover).await,
+            true => delete::<Secret>(context, leftover).await,
+            false => delete::<Certificate>(context, leftover).await,
         }
     };
-    work_off(due, async || std::future::pending().await, remove).await;
+    run_fair_work_queue(
+        due,
+        |leftover| &leftover.key.namespace,
+        async || std::future::pending().await,
+        remove,
+    )
+    .await;
 }
 
-async fn delete<K>(known: &Knowledge, leftover: &Leftover) -> Result<(), CallError>
+async fn delete<K>(context: &Context, leftover: &Leftover) -> Result<(), CallError>
 where
     K: Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>
         + Clone
@@ -134,7 +142,7 @@ where
         resource_version: leftover.version.clone(),
         uid: None,
     };
-    let api = Api::<K>::namespaced(known.client.clone(), &leftover.key.namespace);
+    let api = Api::<K>::namespaced(context.client.clone(), &leftover.key.namespace);
     match call(api.delete(
         &leftover.key.name,
         &DeleteParams::default().preconditions(unchanged),

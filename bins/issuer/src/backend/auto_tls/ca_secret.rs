@@ -3,16 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
-use keyrail_pki::{
-    Authority, CLOCK_SKEW,
-    stored::{self, BadStore},
-};
+use keyrail_issuance::rotation::{CaWindow, ForcedTimes};
+use keyrail_pki::{Authority, CLOCK_SKEW, stored};
 use serde::{Deserialize, Serialize};
 
-use super::schedule::{Hastened, Term};
-use crate::watches::Contents;
+use crate::watches::ObjectData;
 
-/// On the Secret, so that it changes in one step with the CAs.
+/// The annotation that holds the [`Ledger`]. It is on the Secret, so that it changes in one step
+/// with the CAs.
 pub const LEDGER: &str = "keyrail.dev/rotations";
 
 /// What rotations on demand have decided. Later releases may only add optional fields.
@@ -21,16 +19,21 @@ pub const LEDGER: &str = "keyrail.dev/rotations";
 pub struct Ledger {
     /// The last request of each class that was acted on.
     pub requests: BTreeMap<String, String>,
-    /// By fingerprint.
-    pub cas: BTreeMap<String, Hastened>,
+    /// The forced times of each CA, by its certificate's fingerprint.
+    pub cas: BTreeMap<String, ForcedTimes>,
 }
 
-pub type Store = Result<Arc<Cas>, BadStore>;
+pub type CaSecret = Result<Arc<Cas>, UnreadableCa>;
+
+/// What is wrong with a CA Secret, and the fix.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UnreadableCa(String);
 
 pub struct Cas {
     pub authorities: Vec<Authority>,
     /// One for each authority.
-    pub terms: Vec<Term>,
+    pub windows: Vec<CaWindow>,
     pub ledger: Ledger,
     pub is_legacy: bool,
     last_write: Timestamp,
@@ -39,20 +42,21 @@ pub struct Cas {
 }
 
 pub fn read(
-    Contents {
+    ObjectData {
         metadata,
         data,
         last_write,
-    }: &Contents,
-) -> Store {
+    }: &ObjectData,
+) -> CaSecret {
     let ledger = metadata
         .annotations
         .as_ref()
         .and_then(|annotations| serde_json::from_str(annotations.get(LEDGER)?).ok());
-    let (ledger, authorities): (Ledger, _) = (ledger.unwrap_or_default(), stored::read(data)?);
-    let terms = authorities
+    let ledger: Ledger = ledger.unwrap_or_default();
+    let authorities = stored::read(data).map_err(|fault| UnreadableCa(fault.explain(data)))?;
+    let windows = authorities
         .iter()
-        .map(|authority| term(authority, &ledger))
+        .map(|authority| window(authority, &ledger))
         .collect();
     let can_drop = authorities
         .iter()
@@ -60,7 +64,7 @@ pub fn read(
         .collect();
     Ok(Arc::new(Cas {
         authorities,
-        terms,
+        windows,
         ledger,
         is_legacy: stored::is_legacy(data),
         last_write: *last_write,
@@ -68,14 +72,15 @@ pub fn read(
     }))
 }
 
-pub fn term(authority: &Authority, ledger: &Ledger) -> Term {
+pub fn window(authority: &Authority, ledger: &Ledger) -> CaWindow {
     let starts = authority.certificate().not_before();
-    Term {
+    CaWindow {
         starts,
-        // A generated CA is backdated by this much. Of a supplied one, its start is all that is known.
+        // A generated CA is backdated by this much. For a supplied one, its start is all that
+        // is known.
         published: starts.saturating_add(CLOCK_SKEW).unwrap_or(starts),
         expires: authority.expiry(),
-        hastened: ledger
+        forced: ledger
             .cas
             .get(&authority.certificate().fingerprint())
             .copied()
@@ -84,16 +89,17 @@ pub fn term(authority: &Authority, ledger: &Ledger) -> Term {
 }
 
 impl Cas {
-    /// A CA that someone supplies may have been made long before it was put in the Secret.
-    pub fn terms(&self, is_generated: bool) -> Vec<Term> {
-        let mut terms = self.terms.clone();
-        if let Some(newest) = terms
+    /// The CAs' windows. A supplied CA may have been made long before it was put in the Secret, so
+    /// the newest counts as published no earlier than the Secret's last write.
+    pub fn windows(&self, is_generated: bool) -> Vec<CaWindow> {
+        let mut windows = self.windows.clone();
+        if let Some(newest) = windows
             .iter_mut()
-            .max_by_key(|term| term.starts)
+            .max_by_key(|window| window.starts)
             .filter(|_| !is_generated)
         {
             newest.published = newest.published.max(self.last_write);
         }
-        terms
+        windows
     }
 }

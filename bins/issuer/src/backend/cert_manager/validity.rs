@@ -1,13 +1,14 @@
-//! When a volume with a certificate from cert-manager is due. An issuer may grant any lifetime, so only the real one counts.
+//! When a volume with a certificate from cert-manager is due. An issuer may grant any lifetime, so
+//! only the real one counts.
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_bus::issue::Times;
+use keyrail_messages::issue::Times;
 use keyrail_volume::options::Renewal;
 
 /// So that a certificate that is about to expire is not fetched without pause.
 const SOONEST_RETRY: SignedDuration = SignedDuration::from_secs(1);
 
-pub struct Term {
+pub struct Validity {
     /// When cert-manager means to replace it.
     replaced: Timestamp,
     pub expires: Timestamp,
@@ -18,7 +19,7 @@ fn between(from: Timestamp, to: Timestamp, sixths: i32) -> Timestamp {
         .unwrap_or(to)
 }
 
-impl Term {
+impl Validity {
     pub fn new(starts: Timestamp, replaced: Option<Timestamp>, expires: Timestamp) -> Self {
         Self {
             replaced: replaced
@@ -32,8 +33,9 @@ impl Term {
         now >= between(self.replaced, self.expires, 3)
     }
 
-    /// Both times come after cert-manager's renewal: a Pod restarted before it would get the same certificate again.
-    /// A volume that is renewed in place normally hears of the new one long before.
+    /// Both times come after cert-manager's renewal: a Pod restarted before it would get the same
+    /// certificate again. A volume that is renewed in place normally hears of the new one long
+    /// before.
     pub fn times(&self, renewal: Renewal, now: Timestamp) -> Times {
         let after = |sixths| between(self.replaced.max(now), self.expires, sixths);
         let (restart_at, renew_at) = match renewal {
@@ -60,13 +62,13 @@ mod tests {
 
     #[test]
     fn a_day_is_renewed_after_16_hours_and_its_pod_restarted_after_20() {
-        let term = Term::new(hour(0), None, hour(24));
+        let validity = Validity::new(hour(0), None, hour(24));
         assert_eq!(
-            term.times(Renewal::Restart, hour(1)).restart_at,
+            validity.times(Renewal::Restart, hour(1)).restart_at,
             Some(hour(20))
         );
-        assert_eq!(term.times(Renewal::InPlace, hour(1)).restart_at, None);
-        assert!(!term.is_overdue(hour(19)) && term.is_overdue(hour(20)));
+        assert_eq!(validity.times(Renewal::InPlace, hour(1)).restart_at, None);
+        assert!(!validity.is_overdue(hour(19)) && validity.is_overdue(hour(20)));
     }
 
     proptest! {
@@ -74,9 +76,9 @@ mod tests {
 
         #[test]
         fn a_restart_is_after_now_and_the_renewal_and_before_the_end(now in 0..99_i64, replaced in prop::option::of(-50..200_i64)) {
-            let term = Term::new(hour(0), replaced.map(hour), hour(100));
-            let times = term.times(Renewal::Restart, hour(now));
-            let order = [Some(term.replaced.max(hour(now))), times.restart_at, times.renew_at, times.expires_at];
+            let validity = Validity::new(hour(0), replaced.map(hour), hour(100));
+            let times = validity.times(Renewal::Restart, hour(now));
+            let order = [Some(validity.replaced.max(hour(now))), times.restart_at, times.renew_at, times.expires_at];
             prop_assert!(order.is_sorted_by(|one, next| one < next), "{order:?}");
         }
     }

@@ -28,12 +28,12 @@ pub fn revision(files: &Files) -> String {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Keyring(Generations<Material>);
+pub struct Keyring(Generations<BusKeys>);
 
 /// Certificates are PEM, each followed by its key unless it is only there to be trusted.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Material {
+struct BusKeys {
     client_ca: String,
     client_ca_key: String,
     /// Routes have a CA of their own: with the clients', any client could join as a server.
@@ -46,7 +46,8 @@ struct Material {
     keytab_maker: Option<KeytabMaker>,
 }
 
-/// The keytab-maker's own sealing key, and the pass by which it knows the issuer.
+/// The keytab-maker's own sealing key, and the shared secret (`pass`) by which it authenticates the
+/// issuer.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct KeytabMaker {
@@ -62,7 +63,7 @@ impl KeytabMaker {
         Self {
             sealing_public,
             sealing_private,
-            pass: format!("{}\n", crate::order::digest([random])),
+            pass: format!("{}\n", crate::digest::digest([random])),
         }
     }
 }
@@ -75,7 +76,7 @@ impl Keyring {
         now: Timestamp,
     ) -> Result<(), Error> {
         self.0
-            .roll(lifetime, now, |window| Material::mint(namespace, window))?;
+            .roll(lifetime, now, |window| BusKeys::mint(namespace, window))?;
         // A new release may bring a new binary, which cannot wait for the next generation.
         self.0
             .trusted_mut()
@@ -98,7 +99,8 @@ impl Keyring {
                 credentials::ISSUER_KEY,
                 self.in_use(now, |material| Some(&material.sealing_public)),
             )),
-            // Both are trusted with every Secret, so a key of its own would protect neither from the other.
+            // Both are trusted with every Secret, so a key of its own would protect neither
+            // from the other.
             Identity::Issuer | Identity::StoreSync => Some((
                 credentials::SEALING_KEYS,
                 self.of_all(|material| &material.sealing_private),
@@ -158,14 +160,14 @@ impl Keyring {
         ])
     }
 
-    fn of_all(&self, part: impl Fn(&Material) -> &String) -> String {
+    fn of_all(&self, part: impl Fn(&BusKeys) -> &String) -> String {
         self.0
             .trusted()
             .map(|generation| part(&generation.material).as_str())
             .collect()
     }
 
-    fn in_use(&self, now: Timestamp, part: impl Fn(&Material) -> Option<&String>) -> String {
+    fn in_use(&self, now: Timestamp, part: impl Fn(&BusKeys) -> Option<&String>) -> String {
         self.0
             .in_use(now)
             .and_then(|generation| part(&generation.material))
@@ -174,7 +176,7 @@ impl Keyring {
     }
 }
 
-impl Material {
+impl BusKeys {
     fn mint(namespace: &str, window: &Window) -> Result<Self, Error> {
         let authority =
             |name| Authority::generate(name, KeyType::P256, window.born, window.expires);

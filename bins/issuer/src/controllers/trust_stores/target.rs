@@ -1,14 +1,15 @@
 //! The ConfigMaps and Secrets that TrustStores own.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt};
 
 use k8s_openapi::{
     ByteString, NamespaceResourceScope,
     api::core::v1::{ConfigMap, Secret},
 };
 use keyrail_api::trust_store::{TargetKind, TrustStore};
-use keyrail_kube::{CallError, Key, Mirror, call, save};
-use keyrail_volume::{File, Notice};
+use keyrail_fair::weight;
+use keyrail_kube::{CallError, Key, Mirror, Quota, call, save};
+use keyrail_volume::Notice;
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ObjectMeta, Preconditions},
@@ -16,28 +17,37 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{order::digest, watches::Contents};
+use crate::{backend::Files, digest::digest, watches::ObjectData};
 
 /// Lets the issuer watch its own outputs, and no other ConfigMap.
 const LABEL: &str = "keyrail.dev/trust-store";
 
 type Data = BTreeMap<String, Vec<u8>>;
 
-#[derive(Clone)]
+/// Room for about 10,000.
+const QUOTA: Quota<Written> = Quota {
+    mib_per_namespace: 4,
+    weigh: |it| {
+        weight::of_strings([&it.digest, &it.version]) + it.owner.as_ref().map_or(0, String::len)
+    },
+};
+
 pub struct Wanted {
-    data: Arc<Data>,
+    data: Data,
     pub digest: String,
+    pub warnings: Vec<Notice>,
 }
 
 impl Wanted {
-    pub fn new(files: Vec<File>) -> Self {
+    pub fn new(Files { files, warnings }: Files) -> Self {
         let data: Data = files
             .iter()
             .map(|file| (file.name.to_string(), file.bytes.to_vec()))
             .collect();
         Self {
             digest: digest_of(&data),
-            data: Arc::new(data),
+            data,
+            warnings,
         }
     }
 }
@@ -53,7 +63,7 @@ struct Written {
 }
 
 impl Written {
-    fn of(object: impl Into<Contents>) -> Option<Self> {
+    fn of(object: impl Into<ObjectData>) -> Option<Self> {
         let contents = object.into();
         Some(Self {
             owner: controller(&contents.metadata),
@@ -70,6 +80,17 @@ fn controller(metadata: &ObjectMeta) -> Option<String> {
         .flatten()
         .find(|owner| owner.controller == Some(true))
         .map(|owner| owner.uid.clone())
+}
+
+/// A restore from a backup drops owner references, and keeps labels.
+fn belongs_to(target: &ObjectMeta, store: &TrustStore) -> bool {
+    match controller(target) {
+        None => target
+            .labels
+            .as_ref()
+            .is_some_and(|labels| labels.contains_key(LABEL)),
+        owner => owner == store.uid(),
+    }
 }
 
 trait Target:
@@ -120,16 +141,18 @@ impl Targets {
         let labelled = watcher::Config::default().labels(LABEL);
         Self {
             client: client.clone(),
-            secrets: Mirror::start(
+            secrets: Mirror::with_quota(
                 "trust Secrets",
                 Api::<Secret>::all(client.clone()),
                 labelled.clone(),
+                QUOTA,
                 Written::of,
             ),
-            config_maps: Mirror::start(
+            config_maps: Mirror::with_quota(
                 "trust ConfigMaps",
                 Api::<ConfigMap>::all(client.clone()),
                 labelled,
+                QUOTA,
                 Written::of,
             ),
         }
@@ -140,12 +163,12 @@ impl Targets {
     }
 
     /// Whether the TrustStore has exactly the target that it should.
-    pub fn hold(&self, key: &Key, store: &TrustStore, wanted: &Wanted) -> bool {
+    pub fn is_current(&self, key: &Key, store: &TrustStore, digest: &str) -> bool {
         let owned = |mirror: &Mirror<Written>| {
             mirror
                 .get(key)
                 .filter(|it| it.owner == store.uid())
-                .map(|it| it.digest == wanted.digest)
+                .map(|it| it.digest == digest)
         };
         match store.spec.target_kind {
             TargetKind::Secret => {
@@ -191,7 +214,7 @@ impl Targets {
         let before = call(api.get_opt(&key.name)).await?;
         if before
             .as_ref()
-            .is_some_and(|it| controller(it.meta()) != store.uid())
+            .is_some_and(|it| !belongs_to(it.meta(), store))
         {
             let message = format!(
                 "{} {} exists, and is not this TrustStore's: delete it, or choose another name",
@@ -202,10 +225,11 @@ impl Targets {
         }
         let mut target = before.clone().unwrap_or_default();
         target.meta_mut().name = Some(key.name.clone());
-        target
-            .meta_mut()
-            .owner_references
-            .get_or_insert_with(|| store.controller_owner_ref(&()).into_iter().collect());
+        if controller(target.meta()).is_none() {
+            target
+                .owner_references_mut()
+                .extend(store.controller_owner_ref(&()));
+        }
         target
             .labels_mut()
             .insert(LABEL.to_owned(), "true".to_owned());
@@ -226,7 +250,7 @@ impl Targets {
         let api = Api::<Old>::namespaced(self.client.clone(), &key.namespace);
         if let Some(old) = call(api.get_metadata_opt(&key.name))
             .await?
-            .filter(|old| controller(&old.metadata) == store.uid())
+            .filter(|old| belongs_to(&old.metadata, store))
         {
             let same = Preconditions {
                 uid: old.uid(),

@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
-use keyrail_kube::{CallError, Mirror, Seen, annotate, call, work_off};
+use keyrail_kube::{CallError, Mirror, Seen, annotate, call, run_work_queue};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
@@ -21,8 +21,9 @@ use super::NATS;
 /// On a Pod, the name of the bus identity that it mounts.
 const IDENTITY_LABEL: &str = "keyrail.dev/bus-identity";
 const REVISION: &str = "keyrail.dev/bus-revision";
-/// The kubelet learns of a Secret and of a Pod through separate watches, and must see the Secret first.
-const HEAD_START: Duration = Duration::from_millis(500);
+/// The kubelet learns of a Secret and of a Pod through separate watches, and must see the Secret
+/// first.
+const SECRET_FIRST: Duration = Duration::from_millis(500);
 
 /// The revision of each Secret, by its owner's name.
 pub type Revisions = BTreeMap<&'static str, String>;
@@ -32,13 +33,13 @@ pub async fn deliver(client: &Client, namespace: &str, mut written: watch::Recei
     let settle = async {
         while written.changed().await.is_ok() {
             let latest = written.borrow_and_update().clone();
-            tokio::time::sleep(HEAD_START).await;
+            tokio::time::sleep(SECRET_FIRST).await;
             settled.send_replace(latest);
         }
     };
     tokio::join!(
         settle,
-        prompt_clients(client, namespace, revisions.clone()),
+        annotate_clients(client, namespace, revisions.clone()),
         roll_nats(Api::namespaced(client.clone(), namespace), revisions),
     );
 }
@@ -87,7 +88,7 @@ impl Consumer {
     }
 }
 
-async fn prompt_clients(client: &Client, namespace: &str, revisions: watch::Receiver<Revisions>) {
+async fn annotate_clients(client: &Client, namespace: &str, revisions: watch::Receiver<Revisions>) {
     let metadata = Api::<PartialObjectMeta<Pod>>::namespaced(client.clone(), namespace);
     let pods = Api::namespaced(client.clone(), namespace);
     let consumers = Mirror::start(
@@ -102,7 +103,7 @@ async fn prompt_clients(client: &Client, namespace: &str, revisions: watch::Rece
             )
         },
     );
-    keep_told(&consumers, revisions, async |stamp| {
+    reconcile_stamps(&consumers, revisions, async |stamp| {
         let pod = Seen {
             name: &stamp.name,
             uid: &stamp.uid,
@@ -133,7 +134,7 @@ async fn roll_nats(sets: Api<StatefulSet>, revisions: watch::Receiver<Revisions>
                 .as_ref(),
         )
     });
-    keep_told(&consumers, revisions, async |stamp| {
+    reconcile_stamps(&consumers, revisions, async |stamp| {
         let patch =
             Patch::Merge(json!({"spec": {"template": {"metadata": {"annotations": {REVISION: stamp.revision}}}}}));
         call(sets.patch_metadata(&stamp.name, &PatchParams::default(), &patch)).await.map(drop)
@@ -141,7 +142,7 @@ async fn roll_nats(sets: Api<StatefulSet>, revisions: watch::Receiver<Revisions>
     .await;
 }
 
-async fn keep_told(
+async fn reconcile_stamps(
     consumers: &Mirror<Consumer>,
     revisions: watch::Receiver<Revisions>,
     tell: impl AsyncFn(&Stamp) -> Result<(), CallError>,
@@ -170,5 +171,5 @@ async fn keep_told(
             Ok(()) = secrets.changed() => {}
         }
     };
-    work_off(due, changed, tell).await;
+    run_work_queue(due, changed, tell).await;
 }

@@ -4,7 +4,7 @@
 //! one and the time, so a Secret that was lost or edited is simply written again.
 
 mod delivery;
-mod material;
+mod keyring;
 mod nats_config;
 
 use std::time::Duration;
@@ -14,17 +14,17 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use keyrail_bus::Identity;
 use keyrail_kube::{CallError, Key, Mirror, save};
 use keyrail_runtime::Check;
+use keyring::{Files, Keyring};
 use kube::{Api, Client, ResourceExt, runtime::watcher};
-use material::{Files, Keyring};
 use tokio::{sync::watch, time::timeout};
 
 const PREFIX: &str = "bus-";
 const AUTHORITY: &str = "authority";
 const NATS: &str = "nats";
 const KEYRING: &str = "generations.json";
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
+pub async fn reconcile(client: &Client, namespace: &str, lifetime: Duration) {
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
     let ours = |secret: Secret| secret.name_any().starts_with(PREFIX).then_some(secret);
     let secrets = Secrets {
@@ -33,7 +33,7 @@ pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
         namespace,
     };
     let (revisions, watched_revisions) = watch::channel(delivery::Revisions::new());
-    let upkeep = async {
+    let minting = async {
         let (current, mut changes) = (Check::detached("bus credentials"), secrets.mirror.changes());
         secrets.mirror.until_loaded().await;
         loop {
@@ -48,11 +48,11 @@ pub async fn keep(client: &Client, namespace: &str, lifetime: Duration) {
                 Err(error) if error.downcast_ref().is_some_and(CallError::is_conflict) => {}
                 Err(error) => current.pend(format_args!("{error:#}")),
             }
-            let _ = timeout(LOOK_EVERY, changes.any()).await;
+            let _ = timeout(POLL_INTERVAL, changes.any()).await;
         }
     };
     tokio::join!(
-        upkeep,
+        minting,
         delivery::deliver(client, namespace, watched_revisions)
     );
 }
@@ -88,7 +88,7 @@ impl Secrets<'_> {
             .chain([(NATS, keyring.server_files(now))])
         {
             self.put(self.get(owner), &files).await?;
-            revisions.insert(owner, material::revision(&files));
+            revisions.insert(owner, keyring::revision(&files));
         }
         Ok(revisions)
     }

@@ -1,0 +1,45 @@
+//! What all autoTls classes share. It outlives a change of any one class.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use keyrail_kube::Key;
+use keyrail_volume::ObjectName;
+use kube::Client;
+use parking_lot::Mutex;
+
+use super::{
+    ca_secret::{self, CaSecret},
+    roots::{Roots, UnreadableRoots},
+};
+use crate::{pods::Pods, watches::Watches};
+
+pub struct Caches {
+    pub(super) ca_secrets: Watches<CaSecret>,
+    pub(super) roots: Watches<Result<Roots, UnreadableRoots>>,
+    pub(super) pods: Arc<Pods>,
+    /// For each class, the longest lifetime in use, and when that was worked out.
+    pub(super) lifetimes: Mutex<HashMap<ObjectName, (Instant, Duration)>>,
+    /// For each class, its UID and the Secret in which this process last saw its CA.
+    pub(super) seen: Mutex<HashMap<ObjectName, (Option<String>, Key)>>,
+}
+
+impl Caches {
+    pub fn new(client: &Client, pods: Arc<Pods>) -> Self {
+        Self {
+            ca_secrets: Watches::new(client, |secret| ca_secret::read(&secret)),
+            roots: Watches::new(client, Roots::read),
+            pods,
+            lifetimes: Mutex::default(),
+            seen: Mutex::default(),
+        }
+    }
+
+    pub fn close_unused(&self) {
+        self.ca_secrets.close_unused();
+        self.roots.close_unused();
+    }
+}

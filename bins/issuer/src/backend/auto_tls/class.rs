@@ -1,0 +1,175 @@
+//! One autoTls class: which CAs it has, whether it has lost them, and how long its certificates in
+//! use last.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use keyrail_api::secret_class::{self as api, ROTATE_CA, SecretClass};
+use keyrail_issuance::rotation::SignerChoice;
+use keyrail_volume::{Notice, ObjectName, Reason};
+use kube::ResourceExt;
+
+use super::{
+    ca_secret::{CaSecret, Cas},
+    caches::Caches,
+    settings::Settings,
+};
+use crate::backend::fields::BadClass;
+
+/// A rotation makes every volume ask at once, and each answer must not look at every Pod.
+const CACHE_LIFETIMES_FOR: Duration = Duration::from_secs(5);
+
+pub struct AutoTls {
+    pub name: ObjectName,
+    uid: Option<String>,
+    pub settings: Settings,
+    pub(super) caches: Arc<Caches>,
+}
+
+impl AutoTls {
+    pub fn new(
+        name: &ObjectName,
+        class: &SecretClass,
+        spec: &api::AutoTls,
+        caches: Arc<Caches>,
+    ) -> Result<Self, BadClass> {
+        let settings = Settings::parse(
+            spec,
+            class.annotations(),
+            &class.status.clone().unwrap_or_default(),
+        )?;
+        Ok(Self {
+            name: name.clone(),
+            uid: class.uid(),
+            settings,
+            caches,
+        })
+    }
+
+    /// Gives watches that have only just started a moment to get their first answer.
+    pub(super) async fn warm_up(&self) {
+        let roots = self
+            .settings
+            .roots
+            .iter()
+            .map(|root| self.caches.roots.warm_up(root));
+        let ca_secret = self.settings.ca_secret();
+        tokio::join!(
+            self.caches.ca_secrets.warm_up(&ca_secret),
+            futures::future::join_all(roots)
+        );
+    }
+
+    /// The CA Secret as its watch shows it, or `None` if it does not exist.
+    pub fn ca_secret(&self) -> Result<Option<CaSecret>, Notice> {
+        Ok(self
+            .caches
+            .ca_secrets
+            .peek(&self.settings.ca_secret())?
+            .map(Arc::unwrap_or_clone))
+    }
+
+    pub(super) fn cas(&self) -> Result<Arc<Cas>, Notice> {
+        let cas = self
+            .ca_secret()?
+            .transpose()
+            .map_err(|fault| self.waiting_for_ca(fault))?;
+        match &cas {
+            Some(cas) if !cas.authorities.is_empty() => self.note_ca(),
+            _ => self.check_not_lost()?,
+        }
+        cas.ok_or_else(|| {
+            self.waiting_for_ca(match self.settings.is_generated {
+                true => "it does not exist yet. The issuer creates it; if this lasts, check that its namespace exists",
+                false => "it does not exist: create it, or set ca.autoGenerate",
+            })
+        })
+    }
+
+    /// Remembers that the class has a CA, for the moment before its status says so too.
+    pub fn note_ca(&self) {
+        self.caches.seen.lock().insert(
+            self.name.clone(),
+            (self.uid.clone(), self.settings.secret.clone()),
+        );
+    }
+
+    pub fn has_had_ca(&self) -> bool {
+        let is_same = |(uid, secret): &(_, _)| *uid == self.uid && *secret == self.settings.secret;
+        self.settings.has_had_ca || self.caches.seen.lock().get(&self.name).is_some_and(is_same)
+    }
+
+    /// Tells a generated CA that is lost from one that is yet to be made, for a class whose Secret
+    /// holds none.
+    ///
+    /// An error says why no CA may be made unasked: running Pods would not trust it.
+    pub fn check_not_lost(&self) -> Result<(), Notice> {
+        if !(self.settings.is_generated && self.has_had_ca()) {
+            return Ok(());
+        }
+        let (name, secret) = (&self.name, self.settings.ca_secret());
+        match self.caches.pods.any_uses(name) {
+            Some(false) => Ok(()),
+            Some(true) => Err(Notice::of(
+                Reason::CaLost,
+                format_args!(
+                    "the CA of SecretClass {name} is gone from {secret}, and Pods still use it: restore the Secret with \
+                     `kubectl create -f <backup>`, or ask for a new CA, which running Pods do not trust, by giving the \
+                     class's annotation {ROTATE_CA} a new value"
+                ),
+            )),
+            None => Err(Notice::of(
+                Reason::Unavailable,
+                format_args!("{secret} holds no CA, and Pods are not listed yet"),
+            )),
+        }
+    }
+
+    /// An upper bound on the lifetime of the class's certificates that are in use.
+    pub fn longest_in_use(&self) -> Duration {
+        let asked = self
+            .caches
+            .pods
+            .longest_lifetime(&self.name)
+            .unwrap_or(Duration::MAX);
+        asked
+            .max(self.settings.shortest)
+            .min(self.settings.rotation_policy.longest_certificate())
+    }
+
+    pub(super) fn cached_longest_in_use(&self) -> Duration {
+        let mut lifetimes = self.caches.lifetimes.lock();
+        lifetimes.retain(|_, (since, _)| since.elapsed() < CACHE_LIFETIMES_FOR);
+        lifetimes
+            .entry(self.name.clone())
+            .or_insert_with(|| (Instant::now(), self.longest_in_use()))
+            .1
+    }
+
+    /// The warning for a CA that cuts certificates short and has no successor.
+    pub(super) fn running_out(&self, choice: &SignerChoice) -> Option<Notice> {
+        let (name, secret) = (&self.name, self.settings.ca_secret());
+        let message = format_args!(
+            "certificates are cut short, as the CA of SecretClass {name} ends soon: add a successor to {secret}"
+        );
+        (choice.is_cut && !choice.has_successor).then(|| Notice::new("CaRunningOut", message))
+    }
+
+    pub(super) fn no_signer(&self) -> Notice {
+        let fix = "add a pair 0.ca.crt and 0.ca.key, or set ca.autoGenerate";
+        self.waiting_for_ca(format_args!(
+            "it holds no CA that is valid and not yet retired: {fix}"
+        ))
+    }
+
+    fn waiting_for_ca(&self, cause: impl fmt::Display) -> Notice {
+        let (name, secret) = (&self.name, self.settings.ca_secret());
+        Notice::of(
+            Reason::WaitingForCa,
+            format_args!("waiting for {secret}, the CA of SecretClass {name}: {cause}"),
+        )
+    }
+}

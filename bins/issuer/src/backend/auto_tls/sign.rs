@@ -1,0 +1,246 @@
+//! From an order to a certificate: which CA signs it, and for how long.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use keyrail_issuance::rotation::{CaWindow, SignerChoice};
+use keyrail_messages::issue::{Body, Revision, Times};
+use keyrail_pki::{Authority, KeyType, Leaf, Usage};
+use keyrail_volume::{
+    Notice,
+    duration::{MINUTE, Spelled},
+    lifetime::{Cap, Lifetime, LifetimeRequest},
+    options::{BadOption, Renewal},
+};
+
+use super::{ca_secret::Cas, class::AutoTls};
+use crate::backend::order::{NotServed, Order, Outcome};
+
+pub(super) const GENERIC_NAME: &str = "generated certificate for pod";
+const THROWAWAY_LIFETIME: Duration = MINUTE.saturating_mul(5);
+
+impl AutoTls {
+    pub(super) fn sign(&self, mut order: Order<'_>, now: Timestamp) -> Result<Outcome, NotServed> {
+        let mut trust = self.trust(now).map_err(NotServed::Waiting)?;
+        order.warnings.append(&mut trust.warnings);
+        order.warnings.append(&mut trust.remarks);
+        let choice = self
+            .choose_signer(&order, &trust.cas, now)
+            .map_err(NotServed::Waiting)?;
+        let authority = &trust.cas.authorities[choice.position];
+        self.fit_constraints(&mut order, authority)
+            .map_err(NotServed::Refused)?;
+
+        let source = format!("{} {:?}", trust.digest(), self.settings.key_type);
+        let revision = Revision {
+            authorities: trust.authorities,
+            ..order.revision(&source)
+        };
+        match order.held {
+            Some(held) if *held == revision => return Ok(Outcome::Unchanged),
+            Some(held) => {
+                return Ok(Outcome::Changed {
+                    by: self.first_unknown_signer(&trust.cas, held, now),
+                });
+            }
+            None => {}
+        }
+
+        let lifetime = self.lifetime(&mut order, &choice)?;
+        // X.509 counts in whole seconds, so the times that follow from the expiry do too.
+        let expiry = Timestamp::from_second((now + lifetime.valid_for).as_second()).unwrap_or(now);
+        let key_type = if order.is_throwaway {
+            KeyType::P256
+        } else {
+            self.settings.key_type
+        };
+        let public_key = match order
+            .public_key
+            .filter(|key| key.key_type() == Some(key_type))
+        {
+            _ if !order.options.output.private_parts => None,
+            None => return Ok(Outcome::NeedsKey(key_type)),
+            key => key,
+        };
+        let names = order
+            .grant
+            .names()
+            .iter()
+            .map(|name| name.to_string().len());
+        order.charge(
+            names
+                .chain(trust.bundle.iter().map(|ca| ca.der().len()))
+                .sum(),
+        )?;
+
+        let mut chain = Vec::new();
+        if let Some(public_key) = public_key {
+            let leaf = authority.sign(&Leaf {
+                public_key,
+                common_name: order.grant.common_name().unwrap_or(GENERIC_NAME),
+                domain_components: order.grant.domain_components(),
+                addresses: order.grant.names(),
+                usage: Usage::Both,
+                now,
+                not_after: expiry,
+            });
+            chain.push(
+                leaf.map_err(|fault| NotServed::Refused(Notice::new("SigningFailed", fault)))?,
+            );
+            chain.extend(authority.chain().cloned());
+        }
+        let times = if order.is_throwaway {
+            Times::default()
+        } else {
+            times(&lifetime, order.renewal, expiry)
+        };
+        let body = Body::Certificate {
+            chain,
+            trust: trust.bundle,
+            password: order.password.clone(),
+        };
+        Ok(order.with_body(body, revision, times))
+    }
+
+    fn choose_signer(
+        &self,
+        order: &Order<'_>,
+        cas: &Cas,
+        now: Timestamp,
+    ) -> Result<SignerChoice, Notice> {
+        let wanted = match order.is_throwaway {
+            true => THROWAWAY_LIFETIME,
+            false => order.options.lifetime.wanted().max(self.settings.shortest),
+        };
+        let windows = cas.windows(self.settings.is_generated);
+        let choice = self
+            .settings
+            .rotation_policy
+            .choose(&windows, wanted, now, || self.cached_longest_in_use());
+        choice.ok_or_else(|| self.no_signer())
+    }
+
+    /// A certificate that breaks its CA's name constraints would mount, and then fail to verify.
+    fn fit_constraints(&self, order: &mut Order<'_>, authority: &Authority) -> Result<(), Notice> {
+        if !order.options.output.private_parts {
+            return Ok(());
+        }
+        let constraints = format!(
+            "the name constraints of the CA in {}",
+            self.settings.ca_secret()
+        );
+        let refusal =
+            |what: &str| Notice::new("NameNotPermitted", format_args!("{constraints} {what}"));
+        if !authority.permits_any_subject() {
+            return Err(refusal(
+                "limit a certificate's subject, which is only a common name: use a CA without directoryName constraints",
+            ));
+        }
+        let narrowed = order
+            .grant
+            .narrow(|name| authority.permits(name), &constraints);
+        narrowed.map_err(|name| {
+            refusal(&format!(
+                "forbid {name}: remove the scope that asks for it, or use another CA"
+            ))
+        })
+    }
+
+    /// The earliest time at which a CA that the revision `held` does not trust may start to sign.
+    fn first_unknown_signer(
+        &self,
+        cas: &Cas,
+        held: &Revision,
+        now: Timestamp,
+    ) -> Option<Timestamp> {
+        let policy = &self.settings.rotation_policy;
+        let windows = cas.windows(self.settings.is_generated);
+        let is_unknown =
+            |authority: &Authority, window: &CaWindow| match held.authorities.as_slice() {
+                // An adopted volume may list no CAs. All that is known then is that it is older
+                // than any forced rotation.
+                [] => window.forced.signs_from.is_some(),
+                known => !known.contains(&authority.certificate().public_key().fingerprint()),
+            };
+        let first = (cas.authorities.iter().zip(&windows))
+            .filter(|(authority, window)| {
+                is_unknown(authority, window) && policy.is_trusted(window, now)
+            })
+            .map(|(_, window)| {
+                policy.signs_from(window, &windows, now, policy.longest_certificate())
+            })
+            .min()?;
+        // A CA that was replaced outright signs already. Its Pods must still not all restart in
+        // the same second.
+        Some(if first > now {
+            first
+        } else {
+            now + policy.margin() * 2
+        })
+    }
+
+    /// How long the certificate lasts. Where that is not what the volume asked for, the order gets
+    /// a warning.
+    fn lifetime(
+        &self,
+        order: &mut Order<'_>,
+        choice: &SignerChoice,
+    ) -> Result<Lifetime, BadOption> {
+        let cap = self.cap(choice);
+        if order.is_throwaway {
+            let request = LifetimeRequest {
+                lifetime: Some(THROWAWAY_LIFETIME),
+                ..LifetimeRequest::default()
+            };
+            return request.grant(&cap, fastrand::f64());
+        }
+        let (mut request, shortest) = (order.options.lifetime, self.settings.shortest);
+        if choice.is_cut {
+            // A CA that runs out must not make the volume's restart buffer an error.
+            request.restart_buffer = request
+                .restart_buffer
+                .filter(|buffer| *buffer < choice.longest / 2);
+        }
+        if let Some(asked) = request.lifetime.filter(|asked| *asked < shortest) {
+            let (asked, least, name) = (Spelled(asked), Spelled(shortest), &self.name);
+            let message = format!(
+                "the lifetime {asked} is raised to {least}, by minCertificateLifetime of SecretClass {name}"
+            );
+            order.warnings.push(Notice::new("LifetimeRaised", message));
+        }
+        let mut lifetime = request
+            .at_least(shortest, &cap)
+            .grant(&cap, fastrand::f64())?;
+        order
+            .warnings
+            .extend(self.running_out(choice).or(lifetime.cut.take()));
+        Ok(lifetime)
+    }
+
+    fn cap(&self, choice: &SignerChoice) -> Cap {
+        let (name, policy) = (&self.name, &self.settings.rotation_policy);
+        let set_by = if choice.is_cut {
+            format!("the time left on the CA in {}", self.settings.ca_secret())
+        } else if policy.longest_allowed == choice.longest {
+            format!("maxCertificateLifetime of SecretClass {name}")
+        } else {
+            let active_life = Spelled(policy.active_life());
+            format!(
+                "SecretClass {name}, which allows a quarter of its CA's active life of {active_life}"
+            )
+        };
+        Cap {
+            longest: choice.longest,
+            set_by,
+        }
+    }
+}
+
+fn times(lifetime: &Lifetime, renewal: Renewal, expiry: Timestamp) -> Times {
+    let after = |time: Duration| expiry - (lifetime.valid_for - time);
+    Times {
+        restart_at: (renewal == Renewal::Restart).then(|| after(lifetime.restart_after)),
+        renew_at: Some(after(lifetime.renew_after(renewal))),
+        expires_at: Some(expiry),
+    }
+}

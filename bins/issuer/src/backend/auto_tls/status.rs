@@ -1,0 +1,100 @@
+//! What an autoTls class's status says of its CA and of a rotation on demand.
+
+use jiff::Timestamp;
+use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus};
+use keyrail_volume::ObjectName;
+
+use super::{ca_secret::Cas, class::AutoTls, settings::RotationRequest};
+use crate::backend::interface::{CaStatus, OwnCa};
+
+impl OwnCa for AutoTls {
+    fn expires_at(&self) -> Option<Timestamp> {
+        self.cas()
+            .ok()?
+            .windows
+            .iter()
+            .map(|window| window.expires)
+            .max()
+    }
+
+    fn status(&self, current: &SecretClassStatus) -> CaStatus {
+        let cas = self.cas().ok();
+        let has_ca = cas.as_ref().is_some_and(|cas| !cas.authorities.is_empty());
+        let rotation = self
+            .settings
+            .rotation
+            .as_ref()
+            .map(|request| match &current.rotation {
+                Some(last) if !has_ca && !request.is_open => without_ca(last.clone()),
+                _ => progress(&self.name, request, cas.as_deref()),
+            });
+        CaStatus {
+            secret: self.has_had_ca().then(|| self.settings.secret.to_string()),
+            rotation,
+        }
+    }
+}
+
+/// The status once the Secret that recorded the request is gone. If the request showed as
+/// `Requested` again, a lost CA would be replaced unasked.
+fn without_ca(last: RotationStatus) -> RotationStatus {
+    match last.phase {
+        RotationPhase::Publishing | RotationPhase::Replacing => {
+            let message =
+                "the CA's Secret was lost during the rotation: restore it, or ask again".to_owned();
+            RotationStatus {
+                phase: RotationPhase::Refused,
+                message,
+                ..last
+            }
+        }
+        _ => last,
+    }
+}
+
+fn progress(
+    class: &ObjectName,
+    RotationRequest {
+        request, within, ..
+    }: &RotationRequest,
+    cas: Option<&Cas>,
+) -> RotationStatus {
+    let ledger = cas
+        .map(|cas| &cas.ledger)
+        .filter(|ledger| ledger.requests.get(class.as_str()) == Some(request));
+    let (times, now) = (
+        ledger.iter().flat_map(|ledger| ledger.cas.values()),
+        Timestamp::now(),
+    );
+    let signs_from = times.clone().filter_map(|times| times.signs_from).max();
+    let (phase, message) = match (
+        ledger,
+        within,
+        signs_from.zip(times.filter_map(|times| times.retires).max()),
+    ) {
+        (None, Err(cause), _) => (RotationPhase::Refused, cause.clone()),
+        (None, ..) => (
+            RotationPhase::Requested,
+            "a successor is being made".to_owned(),
+        ),
+        (.., Some((signs, retires))) if now < signs => (
+            RotationPhase::Publishing,
+            format!(
+                "the successor is trusted, and signs from {signs:.0}. The old CA goes at {retires:.0}"
+            ),
+        ),
+        (.., Some((_, retires))) if now < retires => (
+            RotationPhase::Replacing,
+            format!("the successor signs. The old CA goes at {retires:.0}"),
+        ),
+        _ => (
+            RotationPhase::Complete,
+            "the old CA is no longer trusted".to_owned(),
+        ),
+    };
+    RotationStatus {
+        request: request.clone(),
+        phase,
+        message,
+    }
+}

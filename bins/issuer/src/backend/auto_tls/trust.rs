@@ -1,0 +1,177 @@
+//! A class's trust bundle: its own CAs, and then its additional roots.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use keyrail_pki::{Authority, Certificate, files::Tls};
+use keyrail_volume::{
+    Notice, ObjectName, Reason, keys,
+    options::{BadOption, Format, Output, Password},
+};
+
+use super::{ca_secret::Cas, class::AutoTls, roots::NAME_RULE};
+use crate::{
+    backend::{interface::TrustSource, stored_files::Files},
+    digest::digest,
+    watches::ObjectRef,
+};
+
+/// Three times the public web's roots.
+const MAX_BUNDLE: usize = 500;
+/// For each object of roots.
+const MOST_WARNINGS: usize = 5;
+
+/// What a class trusts at one moment.
+pub struct Trust {
+    pub cas: Arc<Cas>,
+    pub bundle: Vec<Certificate>,
+    /// The fingerprints of the keys of the class's own CAs in the bundle.
+    pub authorities: Vec<String>,
+    /// Roots that are missing from the bundle. Classes and TrustStores show these too.
+    pub warnings: Vec<Notice>,
+    /// Keys that hold no root. Only Pods are told of them.
+    pub remarks: Vec<Notice>,
+}
+
+impl Trust {
+    pub fn digest(&self) -> String {
+        digest(self.bundle.iter().map(Certificate::der))
+    }
+}
+
+impl AutoTls {
+    pub(super) fn trust(&self, now: Timestamp) -> Result<Trust, Notice> {
+        // All are looked at before any can fail, so that all of their watches stay open.
+        let roots: Vec<_> = self
+            .settings
+            .roots
+            .iter()
+            .map(|source| (source, self.caches.roots.peek(source)))
+            .collect();
+        let (cas, policy) = (self.cas()?, &self.settings.rotation_policy);
+        let own = cas
+            .authorities
+            .iter()
+            .zip(&cas.windows)
+            .filter(|(_, window)| policy.is_trusted(window, now));
+        let mut bundle: Vec<_> = own
+            .map(|(authority, _)| authority.certificate().clone())
+            .collect();
+        if bundle.is_empty() {
+            return Err(self.no_signer());
+        }
+        let authorities = bundle
+            .iter()
+            .map(|ca| ca.public_key().fingerprint())
+            .collect();
+        let (mut warnings, mut remarks) = (Vec::new(), Vec::new());
+        for (source, found) in roots {
+            let found = found?
+                .ok_or_else(|| self.waiting_for_root(source, "it does not exist: create it"))?;
+            let found = found.as_ref().as_ref();
+            let found = found.map_err(|fault| self.waiting_for_root(source, &fault.to_string()))?;
+            for root in &found.certificates {
+                if root.not_after() - policy.retirement > now && !bundle.contains(root) {
+                    bundle.push(root.clone());
+                }
+            }
+            if bundle.len() > MAX_BUNDLE {
+                let fault =
+                    format!("with it the bundle has over {MAX_BUNDLE} certificates: remove some");
+                return Err(self.waiting_for_root(source, &fault));
+            }
+            let warning = |key, what: &str| {
+                Notice::of(
+                    Reason::TrustRootSkipped,
+                    format_args!("key {key} of {source} {what}"),
+                )
+            };
+            let left_out = found.left_out.iter().take(MOST_WARNINGS);
+            warnings.extend(left_out.map(|(key, what)| warning(key, what)));
+            let skipped = found.skipped.iter().take(MOST_WARNINGS);
+            remarks.extend(skipped.map(|key| warning(key, &format!("is skipped: {NAME_RULE}"))));
+        }
+        Ok(Trust {
+            cas,
+            bundle,
+            authorities,
+            warnings,
+            remarks,
+        })
+    }
+
+    /// Changes with the bundle, with its warnings, and with the reason why there is none.
+    pub(super) fn trust_version(&self) -> String {
+        let version = |trust: Trust| {
+            let warnings = trust
+                .warnings
+                .iter()
+                .map(|warning| warning.message.as_str());
+            trust.digest() + &warnings.collect::<String>()
+        };
+        self.trust(Timestamp::now())
+            .map_or_else(|cause| cause.message, version)
+    }
+
+    /// What makes common clients refuse the leaves of the CA that signs.
+    pub(super) fn flaws(&self, signer: &Authority, bundle: &[Certificate]) -> Option<Notice> {
+        const NO_ROOT: &str =
+            "is an intermediate whose root is not in additionalTrustRoots, which OpenSSL needs";
+        let mut flaws: Vec<_> = signer.flaws().iter().map(ToString::to_string).collect();
+        flaws.extend((!signer.has_root_in(bundle)).then(|| NO_ROOT.to_owned()));
+        (!flaws.is_empty()).then(|| {
+            let (secret, flaws) = (self.settings.ca_secret(), flaws.join("; it "));
+            let message = format!(
+                "some clients will refuse its certificates, since the CA in {secret} {flaws}"
+            );
+            Notice::of(
+                Reason::CaFlawed,
+                format_args!("the class can serve volumes, but {message}"),
+            )
+        })
+    }
+
+    fn waiting_for_root(&self, source: &ObjectRef, cause: &str) -> Notice {
+        let message = format_args!(
+            "waiting for {source}, a trust root of SecretClass {}: {cause}",
+            self.name
+        );
+        Notice::new("WaitingForTrustRoot", message)
+    }
+}
+
+impl TrustSource for AutoTls {
+    fn files(&self, _: &ObjectName, output: &Output) -> Result<Files, Notice> {
+        check_format(output)?;
+        let Trust {
+            bundle, warnings, ..
+        } = self.trust(Timestamp::now())?;
+        let tls = Tls {
+            trust: &bundle,
+            chain: &[],
+            key: None,
+        };
+        let files = tls.files(output, &Password::default());
+        let files = files.map_err(|error| Notice::new("WriteFailed", error))?;
+        Ok(Files { files, warnings })
+    }
+
+    fn version(&self, _: &ObjectName) -> String {
+        self.trust_version()
+    }
+
+    fn differs_by_namespace(&self) -> bool {
+        false
+    }
+}
+
+pub fn check_format(output: &Output) -> Result<(), BadOption> {
+    match output.format {
+        Some(Format::Kerberos) => Err(BadOption::value(
+            keys::FORMAT,
+            "kerberos",
+            "an autoTls class gives tls-pem or tls-pkcs12",
+        )),
+        _ => Ok(()),
+    }
+}

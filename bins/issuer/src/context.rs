@@ -1,0 +1,81 @@
+//! The caches and clients that every part of a replica shares.
+
+use std::{sync::Arc, time::Duration};
+
+use keyrail_bus::Bus;
+use keyrail_kube::event::Reporter;
+use keyrail_runtime::{CancellationToken, Server};
+use keyrail_volume::Reason;
+use kube::Client;
+
+use crate::{
+    backend::Backends,
+    classes::Classes,
+    pods::Pods,
+    rate_limit::{RateLimits, Rates},
+};
+
+pub struct Context {
+    pub client: Client,
+    pub classes: Classes,
+    pub pods: Arc<Pods>,
+    pub backends: Arc<Backends>,
+    pub rate_limits: RateLimits,
+    pub reporter: Reporter,
+    /// Set once nodes would be notified of a change in a class.
+    pub is_notifying: CancellationToken,
+}
+
+impl Context {
+    pub fn start(
+        server: &Server,
+        client: Client,
+        bus: &Bus,
+        reporter: Reporter,
+        rates: &Rates,
+    ) -> Self {
+        let pods = Arc::new(Pods::start(server, client.clone()));
+        let backends = Arc::new(Backends::start(server, &client, bus, pods.clone()));
+        Self {
+            classes: Classes::start(server, client.clone(), backends.clone()),
+            client,
+            pods,
+            backends,
+            rate_limits: RateLimits::new(rates),
+            reporter,
+            is_notifying: CancellationToken::new(),
+        }
+    }
+
+    /// Whether a watch of something that a class names has yet to have its first answer.
+    pub fn is_reading_sources(&self) -> bool {
+        // Every class is asked, so that all of their watches start together.
+        let healths: Vec<_> = self
+            .classes
+            .usable()
+            .iter()
+            .map(|class| class.health())
+            .collect();
+        healths.iter().any(|health| {
+            health
+                .as_ref()
+                .is_err_and(|cause| cause.is(Reason::Starting))
+        })
+    }
+
+    pub fn is_starting(&self) -> bool {
+        let caches = [
+            self.classes.loaded(),
+            self.pods.loaded(),
+            self.backends.search.secrets.loaded(),
+        ];
+        caches.iter().any(|cache| cache.is_starting()) || self.is_reading_sources()
+    }
+
+    /// Polls, because watches come and go with classes, and there is no one channel to wait on.
+    pub async fn until(&self, holds: impl Fn() -> bool) {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Creates the CAs of classes with `autoGenerate`, adds their successors, and removes those that
+//! have expired or retired.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use keyrail_issuance::rotation::{CaWindow, ForcedTimes};
+use keyrail_kube::{call, run_work_queue, save};
+use keyrail_pki::{Authority, stored};
+use keyrail_volume::{Notice, ObjectName};
+use kube::{Api, ResourceExt};
+
+use super::class_status::warn_of_class;
+use crate::{
+    backend::auto_tls::{
+        AutoTls, RotationRequest,
+        ca_secret::{self, Cas, LEDGER, Ledger},
+    },
+    class::Class,
+    context::Context,
+    watches::ObjectData,
+};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Job {
+    class: ObjectName,
+    /// The work queue pauses before it repeats a job. With this count, the step after a write is a
+    /// new job.
+    cas: usize,
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "write the CA of SecretClass {}", self.class)
+    }
+}
+
+pub async fn reconcile(context: &Context) {
+    // Wait for notifications to start. A CA written earlier would be part of their initial state,
+    // and no node would hear of it.
+    context.is_notifying.cancelled().await;
+    let due = || {
+        context
+            .classes
+            .usable()
+            .iter()
+            .filter_map(|class| job(context, generating(class)?))
+            .collect()
+    };
+    let write = async |job: &Job| {
+        write(context, &job.class)
+            .await
+            .map_err(|error| format!("{error:#}"))
+    };
+    let mut changes = context.classes.changes();
+    run_work_queue(due, async || changes.any().await, write).await;
+}
+
+fn generating(class: &Class) -> Option<&AutoTls> {
+    class
+        .backend_as::<AutoTls>()
+        .filter(|class| class.settings.is_generated)
+}
+
+fn job(context: &Context, class: &AutoTls) -> Option<Job> {
+    let job = |cas| Job {
+        class: class.name.clone(),
+        cas,
+    };
+    let Some(secret) = class.ca_secret().ok()? else {
+        return may_start_afresh(context, class).then(|| job(0));
+    };
+    // A Secret that cannot be read is someone's mistake to correct, and is never written over.
+    let cas = secret.ok()?;
+    let may_write = !cas.authorities.is_empty() || may_start_afresh(context, class);
+    (may_write && is_due(class, &cas, Timestamp::now())).then(|| job(cas.windows.len()))
+}
+
+/// Asks each class that uses the same CA Secret as `class`, itself included.
+fn map_classes_sharing_secret<T>(
+    context: &Context,
+    class: &AutoTls,
+    ask: impl Fn(&AutoTls) -> T,
+) -> Vec<T> {
+    let classes = context.classes.usable();
+    let auto_tls = classes
+        .iter()
+        .filter_map(|other| other.backend_as::<AutoTls>());
+    auto_tls
+        .filter(|other| other.settings.secret == class.settings.secret)
+        .map(ask)
+        .collect()
+}
+
+/// Whether a Secret that holds no CA may get one: if someone asks, or if no Pod depends on a lost
+/// one.
+fn may_start_afresh(context: &Context, class: &AutoTls) -> bool {
+    class
+        .settings
+        .rotation
+        .as_ref()
+        .is_some_and(|rotation| rotation.is_open && rotation.within.is_ok())
+        || map_classes_sharing_secret(context, class, AutoTls::check_not_lost)
+            .iter()
+            .all(Result::is_ok)
+}
+
+fn is_due(class: &AutoTls, cas: &Cas, now: Timestamp) -> bool {
+    cas.is_legacy
+        || class
+            .settings
+            .rotation_policy
+            .needs_successor(&cas.windows, now)
+        || new_rotation(class, cas).is_some()
+        || cas
+            .windows
+            .iter()
+            .zip(&cas.can_drop)
+            .any(|(window, can_drop)| *can_drop && is_dead(window, now))
+}
+
+/// Whether no class can still trust the CA. Classes that share a Secret may retire it at different
+/// times.
+fn is_dead(ca: &CaWindow, now: Timestamp) -> bool {
+    ca.expires <= now || ca.forced.retires.is_some_and(|retires| retires <= now)
+}
+
+fn new_rotation<'a>(class: &'a AutoTls, cas: &Cas) -> Option<&'a RotationRequest> {
+    let last = cas.ledger.requests.get(class.name.as_str());
+    class
+        .settings
+        .rotation
+        .as_ref()
+        .filter(|rotation| rotation.within.is_ok() && last != Some(&rotation.request))
+}
+
+async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
+    let class = context.classes.get(name).map_err(anyhow::Error::msg)?;
+    let Some(class) = generating(&class) else {
+        return Ok(());
+    };
+    let settings = &class.settings;
+    let secrets = Api::<Secret>::namespaced(context.client.clone(), &settings.secret.namespace);
+    let mut secret = call(secrets.get_opt(&settings.secret.name))
+        .await?
+        .unwrap_or_default();
+    let stored = ObjectData::from(secret.clone());
+    let cas = ca_secret::read(&stored)?;
+    let now = Timestamp::now();
+    let is_afresh = cas.authorities.is_empty();
+    if !is_due(class, &cas, now) || (is_afresh && !may_start_afresh(context, class)) {
+        return Ok(());
+    }
+    let replaces_lost = is_afresh && class.has_had_ca();
+
+    let rotation = new_rotation(class, &cas);
+    let mut successor = None;
+    if rotation.is_some() || settings.rotation_policy.needs_successor(&cas.windows, now) {
+        let (key_type, expiry) = (settings.key_type, now + settings.rotation_policy.lifetime);
+        let name = settings.ca_name.clone();
+        let generate = move || Authority::generate(&name, key_type, now, expiry);
+        successor = Some(tokio::task::spawn_blocking(generate).await??);
+    }
+    let mut ledger = match rotation.zip(successor.as_ref()) {
+        Some((rotation, successor)) => force_rotation(context, class, rotation, &cas, successor),
+        None => cas.ledger.clone(),
+    };
+    let data = stored::rewrite(&stored.data, successor.as_ref(), |ca| {
+        is_dead(&ca_secret::window(ca, &ledger), now)
+    })?;
+    let kept: Vec<_> = stored::read(&data)?
+        .iter()
+        .map(|ca| ca.certificate().fingerprint())
+        .collect();
+    ledger
+        .cas
+        .retain(|fingerprint, _| kept.contains(fingerprint));
+
+    if ledger != cas.ledger {
+        secret
+            .annotations_mut()
+            .insert(LEDGER.to_owned(), serde_json::to_string(&ledger)?);
+    }
+    secret.metadata.name = Some(settings.secret.name.clone());
+    secret.data = Some(
+        data.into_iter()
+            .map(|(entry, value)| (entry, ByteString(value)))
+            .collect(),
+    );
+    save(&secrets, &secret).await?;
+    tracing::info!(secret = %settings.secret, new_ca = successor.is_some(), cas = kept.len(), "wrote a CA Secret");
+    class.note_ca();
+    if let Some(entry) = context
+        .classes
+        .entry(name.as_str())
+        .filter(|_| replaces_lost)
+    {
+        let fix = "give the new one to any client outside the cluster that trusted the old";
+        let message = format!(
+            "{} had lost the CA of SecretClass {name}, and now has a new one: {fix}",
+            settings.ca_secret()
+        );
+        warn_of_class(context, &entry, &Notice::new("CaReplaced", message)).await;
+    }
+    Ok(())
+}
+
+/// The ledger with the times at which `successor` signs and all other CAs retire.
+fn force_rotation(
+    context: &Context,
+    class: &AutoTls,
+    rotation: &RotationRequest,
+    cas: &Cas,
+    successor: &Authority,
+) -> Ledger {
+    let in_use = map_classes_sharing_secret(context, class, AutoTls::longest_in_use)
+        .into_iter()
+        .max()
+        .unwrap_or_default();
+    let within = rotation.within.clone().unwrap_or_default();
+    let (signs_from, retires) =
+        class
+            .settings
+            .rotation_policy
+            .force(in_use, within, Timestamp::now());
+    let mut ledger = cas.ledger.clone();
+    for old in &cas.authorities {
+        let forced = ledger
+            .cas
+            .entry(old.certificate().fingerprint())
+            .or_default();
+        forced.retires = Some(
+            forced
+                .retires
+                .map_or(retires, |earlier| earlier.min(retires)),
+        );
+    }
+    let forced = ForcedTimes {
+        signs_from: Some(signs_from),
+        retires: None,
+    };
+    ledger
+        .cas
+        .insert(successor.certificate().fingerprint(), forced);
+    ledger
+        .requests
+        .insert(class.name.to_string(), rotation.request.clone());
+    ledger
+}

@@ -1,0 +1,125 @@
+//! Says on each SecretClass whether it can serve volumes.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use keyrail_api::{
+    condition::Condition,
+    secret_class::{SecretClass, SecretClassStatus},
+};
+use keyrail_kube::{call, run_work_queue};
+use keyrail_volume::{Notice, Reason};
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+};
+use serde_json::json;
+
+use crate::{backend::CaStatus, classes::Entry, context::Context};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Update(String, SecretClassStatus);
+
+impl fmt::Display for Update {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "write the status of SecretClass {}", self.0)
+    }
+}
+
+pub async fn reconcile(context: &Context) {
+    let update = |entry: &Entry| {
+        status(entry)
+            .filter(|status| *status != entry.status)
+            .map(|status| Update(entry.name.clone(), status))
+    };
+    let write = async |Update(name, status): &Update| {
+        let (api, mut status) = (
+            Api::<SecretClass>::all(context.client.clone()),
+            status.clone(),
+        );
+        status
+            .conditions
+            .iter_mut()
+            .for_each(|condition| condition.stamp(Timestamp::now()));
+        let loss = status
+            .conditions
+            .iter()
+            .find(|condition| condition.has_reason(Reason::CaLost));
+        if let Some((loss, entry)) = loss.zip(context.classes.entry(name)) {
+            warn_of_class(context, &entry, &Notice::of(Reason::CaLost, &loss.message)).await;
+        }
+        call(api.patch_status(
+            name,
+            &PatchParams::default(),
+            &Patch::Merge(json!({"status": status})),
+        ))
+        .await
+        .map(drop)
+    };
+    let mut changes = context.classes.changes();
+    run_work_queue(
+        || {
+            context
+                .classes
+                .entries()
+                .iter()
+                .filter_map(|entry| update(entry))
+                .collect()
+        },
+        async || changes.any().await,
+        write,
+    )
+    .await;
+}
+
+/// Puts a warning about a class in the log, and in an Event.
+pub async fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, message }: &Notice) {
+    tracing::error!(reason, "{message}");
+    let minute = Timestamp::now().as_second().unsigned_abs() / 60;
+    if let Err(error) = context
+        .reporter
+        .warn_on(minute, &entry.reference, reason, message)
+        .await
+    {
+        tracing::warn!(%error, "cannot write an Event");
+    }
+}
+
+/// `None` while it is not known.
+fn status(entry: &Entry) -> Option<SecretClassStatus> {
+    let health = entry.class.clone().and_then(|class| class.health());
+    if health
+        .as_ref()
+        .is_err_and(|cause| cause.is(Reason::Starting))
+    {
+        return None;
+    }
+    let ca = entry
+        .class
+        .as_ref()
+        .ok()
+        .and_then(|class| class.backend.capabilities().ca);
+    let CaStatus { secret, rotation } = match (ca, &entry.class) {
+        (Some(ca), _) => ca.status(&entry.status),
+        // A class that is invalid for a while must not forget that it had a CA.
+        (None, Err(_)) => CaStatus {
+            secret: entry.status.ca_secret.clone(),
+            rotation: entry.status.rotation.clone(),
+        },
+        (None, Ok(_)) => CaStatus::default(),
+    };
+    Some(SecretClassStatus {
+        // The status of an unreadable class is unreadable too, and would be written for ever.
+        backend: Some(entry.backend?.to_owned()),
+        conditions: vec![Condition::ready(
+            health,
+            entry.generation,
+            &entry.status.conditions,
+        )],
+        ca_expires_at: ca
+            .and_then(|ca| ca.expires_at())
+            .map(|time| time.to_string()),
+        ca_secret: secret,
+        rotation,
+    })
+}

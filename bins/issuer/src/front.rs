@@ -1,0 +1,88 @@
+//! The ways to ask the issuer. Each authenticates its caller, and reaches a backend only with a
+//! grant.
+
+mod caller;
+mod claims;
+mod class_queries;
+mod issue;
+mod name_facts;
+mod passwords;
+mod verdict;
+
+use std::{sync::Arc, time::Duration};
+
+use keyrail_bus::Bus;
+use keyrail_runtime::{CancellationToken, Server};
+use keyrail_volume::{ObjectName, address::ClusterDomain};
+
+use self::{caller::Authenticator, issue::IssueHandler, name_facts::NameFacts};
+use crate::context::Context;
+
+/// How long a new replica leaves questions to the others while it fills its caches.
+const LONGEST_WARM_UP: Duration = Duration::from_secs(10);
+
+pub struct Front {
+    context: Arc<Context>,
+    authenticator: Arc<Authenticator>,
+    issue: Arc<IssueHandler>,
+    bus: Bus,
+}
+
+impl Front {
+    /// `node_account` is the ServiceAccount whose tokens speak for nodes.
+    pub fn start(
+        server: &Server,
+        context: Arc<Context>,
+        bus: Bus,
+        node_account: &ObjectName,
+        domain: ClusterDomain,
+    ) -> Self {
+        let authenticator = Arc::new(Authenticator::new(
+            context.clone(),
+            &server.namespace,
+            node_account,
+        ));
+        let name_facts = NameFacts::start(server, &context.client, bus.clone(), domain);
+        let issue = Arc::new(IssueHandler::new(
+            &server.metrics,
+            context.clone(),
+            authenticator.clone(),
+            name_facts,
+        ));
+        Self {
+            context,
+            authenticator,
+            issue,
+            bus,
+        }
+    }
+
+    /// Answers questions on the bus until `stop`.
+    pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
+        let Self {
+            context,
+            authenticator,
+            issue,
+            bus,
+        } = self;
+        let warm = context.until(|| !context.is_starting());
+        stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
+            .await;
+        let (for_claims, for_gate) = (context.clone(), context.clone());
+        tokio::try_join!(
+            bus.serve_sealed(&stop, move |question| issue.clone().answer(question)),
+            bus.serve_sealed(&stop, move |question| {
+                claims::which_claims(for_claims.clone(), authenticator.clone(), question)
+            }),
+            bus.serve(&stop, move |question| class_queries::can_serve(
+                for_gate.clone(),
+                question
+            )),
+            bus.serve(&stop, move |question| class_queries::which_nodes(
+                context.clone(),
+                question
+            )),
+        )?;
+        Ok(())
+    }
+}

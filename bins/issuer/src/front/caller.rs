@@ -1,0 +1,67 @@
+//! Which node asks, and whether the Pod that it names is its own to ask for.
+
+use std::sync::Arc;
+
+use keyrail_api::pod::PodFacts;
+use keyrail_caller::Callers;
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
+use secrecy::SecretString;
+
+use crate::{backend::NotServed, context::Context};
+
+pub struct Authenticator {
+    context: Arc<Context>,
+    callers: Callers,
+}
+
+impl Authenticator {
+    pub fn new(context: Arc<Context>, namespace: &str, node_account: &ObjectName) -> Self {
+        Self {
+            callers: Callers::new(context.client.clone(), namespace, node_account),
+            context,
+        }
+    }
+
+    /// The caller's node and the Pod, provided that the Pod is on that node.
+    ///
+    /// A cached Pod that is not `is_current` is read again.
+    pub async fn pod_of_caller(
+        &self,
+        token: &SecretString,
+        pod: &PodId,
+        is_current: impl Fn(&PodFacts) -> bool,
+    ) -> Result<(ObjectName, Arc<PodFacts>), NotServed> {
+        let node = self
+            .callers
+            .node_of(token)
+            .await
+            .map_err(|cause| NotServed::Waiting(cause.into()))?;
+        self.context
+            .rate_limits
+            .charge_node(&node)
+            .map_err(NotServed::Waiting)?;
+        let found = self
+            .context
+            .pods
+            .find(pod, is_current)
+            .await
+            .map_err(|cause| {
+                NotServed::Waiting(Notice::of(
+                    Reason::Unavailable,
+                    format_args!("the issuer cannot read the Pod: {cause}"),
+                ))
+            })?;
+        match found.filter(|pod| pod.node.as_ref() == Some(&node)) {
+            Some(pod) => Ok((node, pod)),
+            // One answer for "absent" and "elsewhere", so that a node learns nothing about
+            // other nodes.
+            None => Err(NotServed::Refused(forbidden(&format!(
+                "no such Pod is on node {node}"
+            )))),
+        }
+    }
+}
+
+pub fn forbidden(cause: &str) -> Notice {
+    Notice::new("Forbidden", cause)
+}

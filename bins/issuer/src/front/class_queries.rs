@@ -1,0 +1,62 @@
+//! Answers cluster-gate's and the provisioner's questions about classes.
+
+use std::sync::Arc;
+
+use keyrail_messages::{
+    classes::{CanServe, Placement, WhichNodes},
+    listeners::{Present, Resolution},
+};
+use keyrail_volume::{Notice, Reason};
+
+use crate::context::Context;
+
+pub async fn can_serve(
+    context: Arc<Context>,
+    CanServe { class, namespace }: CanServe,
+) -> Resolution<Present> {
+    let health = context
+        .classes
+        .get_for(&class, &namespace)
+        .map(|class| class.health());
+    // The cause would say which Secrets exist in another namespace.
+    let without_details = |cause: Notice| Notice {
+        message: format!("SecretClass {class} is not ready: see its status"),
+        ..cause
+    };
+    health
+        .and_then(|health| health.map_err(without_details))
+        .map(|_| Present {})
+        .into()
+}
+
+pub async fn which_nodes(context: Arc<Context>, question: WhichNodes) -> Resolution<Placement> {
+    let nodes = async {
+        let pod = context.pods.find(&question.pod, |_| true).await;
+        let pod = pod.map_err(|error| {
+            Notice::of(
+                Reason::Unavailable,
+                format_args!("the issuer cannot read the Pod: {error}"),
+            )
+        })?;
+        // Whatever is wrong with the volume itself is for its mount to say.
+        let Some((options, pod)) =
+            pod.and_then(|pod| Some((pod.options(pod.volume(&question.volume)?).ok()?, pod)))
+        else {
+            return Ok(None);
+        };
+        let class = context.classes.get_for(&options.class, &pod.id.namespace)?;
+        match class.backend.capabilities().placement {
+            Some(placement) => {
+                placement
+                    .nodes(
+                        &pod,
+                        &options,
+                        &context.rate_limits.meter(&pod.id.namespace),
+                    )
+                    .await
+            }
+            None => Ok(None),
+        }
+    };
+    nodes.await.map(|nodes| Placement { nodes }).into()
+}

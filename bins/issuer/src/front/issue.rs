@@ -1,0 +1,217 @@
+//! Answers a node's question for a volume's content: authenticate, look up the facts, entitle, and
+//! ask the backend.
+
+use std::sync::Arc;
+
+use keyrail_api::pod::PodFacts;
+use keyrail_issuance::{AsWorkload, Denial, Facts, Grant, NameRequest, entitle, screen};
+use keyrail_messages::issue::{Issue, Verdict};
+use keyrail_runtime::Metrics;
+use keyrail_volume::{
+    Notice, ObjectName, Reason,
+    options::{Options, Renewal},
+    scope::Scope,
+};
+use prometheus_client::metrics::{counter::Counter, family::Family};
+
+use super::{
+    caller::{Authenticator, forbidden},
+    name_facts::NameFacts,
+    passwords::Passwords,
+    verdict::{self, Rejection},
+};
+use crate::{
+    backend::{NotServed, Order, Outcome},
+    class::Class,
+    context::Context,
+    rate_limit::Meter,
+};
+
+pub struct IssueHandler {
+    context: Arc<Context>,
+    authenticator: Arc<Authenticator>,
+    name_facts: NameFacts,
+    passwords: Passwords,
+    verdicts: Family<[(&'static str, &'static str); 1], Counter>,
+}
+
+/// The volume in question, as the API server has it.
+struct Volume {
+    node: ObjectName,
+    pod: Arc<PodFacts>,
+    class: Arc<Class>,
+    options: Options,
+    renewal: Renewal,
+}
+
+impl IssueHandler {
+    pub fn new(
+        metrics: &Metrics,
+        context: Arc<Context>,
+        authenticator: Arc<Authenticator>,
+        name_facts: NameFacts,
+    ) -> Self {
+        let verdicts = metrics.add(
+            "issuer_verdicts",
+            "Questions from nodes, by answer",
+            Family::default(),
+        );
+        Self {
+            passwords: Passwords::new(context.client.clone()),
+            context,
+            authenticator,
+            name_facts,
+            verdicts,
+        }
+    }
+
+    pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
+        let verdict = match self.find_volume(&question).await {
+            Ok(volume) => {
+                let signs_callers_key = volume.class.backend.capabilities().signs_callers_key;
+                let outcome = self.issue(volume, &question, signs_callers_key).await;
+                verdict::of(outcome, &question, signs_callers_key)
+            }
+            Err(rejection) => rejection.into(),
+        };
+        let (pod, volume) = (&question.pod, &question.volume);
+        let outcome = match &verdict {
+            Verdict::Issued(_) => {
+                tracing::info!(%pod, %volume, throwaway = question.pod_is_deleting, "issued");
+                "issued"
+            }
+            Verdict::Refused(cause) => {
+                tracing::warn!(%pod, %volume, %cause, "refused");
+                "refused"
+            }
+            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) => {
+                tracing::debug!(%pod, %volume, %cause, "not yet");
+                "waiting"
+            }
+            Verdict::NeedsKey(_) | Verdict::PodIsDeleting => "ask_again",
+            Verdict::Unchanged | Verdict::Changed { .. } => "checked",
+        };
+        self.verdicts.get_or_create(&[("verdict", outcome)]).inc();
+        verdict
+    }
+
+    async fn find_volume(&self, question: &Issue) -> Result<Volume, Rejection> {
+        // The node may have seen a change that our watch has not shown yet.
+        let is_current = |pod: &PodFacts| {
+            (pod.is_deleting || !question.pod_is_deleting)
+                && !(pod.ips.is_empty() && question.pod_has_ips)
+        };
+        let (node, pod) = self
+            .authenticator
+            .pod_of_caller(&question.token, &question.pod, is_current)
+            .await?;
+        verdict::check_pod(&pod, question)?;
+        let volume = pod.volume(&question.volume);
+        let volume = volume
+            .ok_or_else(|| NotServed::Refused(forbidden("the Pod has no such Keyrail volume")))?;
+        let options = pod
+            .options(volume)
+            .map_err(|faults| NotServed::Refused(faults.into()))?;
+        let classes = &self.context.classes;
+        let class = classes
+            .get_for(&options.class, &pod.id.namespace)
+            .map_err(|cause| {
+                // A replica that has listed no class yet must not tell a running Pod that its class
+                // is missing.
+                let is_unknown = question.is_renewal && !classes.is_loaded();
+                NotServed::Waiting(if is_unknown {
+                    Notice::of(Reason::Unavailable, cause)
+                } else {
+                    cause
+                })
+            })?;
+        let renewal = options
+            .renewal
+            .or(class.renewal)
+            .unwrap_or(Renewal::by_default(volume.is_inline));
+        Ok(Volume {
+            node,
+            pod,
+            class,
+            options,
+            renewal,
+        })
+    }
+
+    async fn issue(
+        &self,
+        mut volume: Volume,
+        question: &Issue,
+        signs_callers_key: bool,
+    ) -> Result<Outcome, NotServed> {
+        let pod = volume.pod.clone();
+        let mut meter = self.context.rate_limits.meter(&pod.id.namespace);
+        // A throwaway certificate waits for nothing: no listener, and no rate limit.
+        let is_throwaway = question.pod_is_deleting && signs_callers_key;
+        if is_throwaway {
+            volume
+                .options
+                .scopes
+                .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
+            meter.is_waived = true;
+        }
+        let grant = self.grant(&volume, &meter).await?;
+        let password = self
+            .passwords
+            .of(&pod.id.namespace, &volume.options.output, &meter)
+            .await;
+        let (password, password_version) = password.map_err(NotServed::Waiting)?;
+        let order = Order {
+            grant,
+            pod: &pod,
+            volume: &question.volume,
+            options: volume.options,
+            renewal: volume.renewal,
+            public_key: question.public_key.as_ref(),
+            is_throwaway,
+            held: question.check.as_ref(),
+            warnings: password.warning().into_iter().collect(),
+            password,
+            password_version,
+            meter: &meter,
+        };
+        volume.class.backend.issue(order).await
+    }
+
+    async fn grant(&self, volume: &Volume, meter: &Meter<'_>) -> Result<Grant, NotServed> {
+        let Volume {
+            node,
+            pod,
+            class,
+            options,
+            ..
+        } = volume;
+        let workload = pod.as_workload();
+        let request = NameRequest::from(options);
+        let rules = class.rules();
+        screen(&workload, &request, &rules).map_err(denied)?;
+        let listeners = self
+            .name_facts
+            .listeners(pod, options, meter)
+            .await
+            .map_err(NotServed::Waiting)?;
+        let node_ips = self
+            .name_facts
+            .node_ips(node, options)
+            .map_err(NotServed::Waiting)?;
+        let facts = Facts {
+            node,
+            node_ips: &node_ips,
+            listeners: &listeners,
+            domain: &self.name_facts.domain,
+        };
+        entitle(&workload, &request, &rules, &facts).map_err(denied)
+    }
+}
+
+fn denied(denial: Denial) -> NotServed {
+    match denial {
+        Denial::Namespace(cause) => NotServed::Waiting(cause),
+        Denial::Names(cause) => NotServed::Refused(cause),
+    }
+}
