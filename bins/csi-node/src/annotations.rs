@@ -1,7 +1,7 @@
 //! Puts each volume's restart time on its Pod.
 //!
-//! The time is in the volume's record before the mount succeeds, so no crash can lose it, and no mount
-//! waits for the API server. The write also wakes a kubelet that has paused the Pod's sync.
+//! The time is in the volume's record before the mount succeeds, so no crash can lose it, and no
+//! mount waits for the API server. The write also wakes a kubelet that has paused the Pod's sync.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,15 +12,15 @@ use std::{
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use keyrail_api::pod::{MOUNTED_ANNOTATION, PodFacts, RESTART_ANNOTATION};
-use keyrail_kube::{Seen, annotate, work_off};
+use keyrail_kube::{Seen, annotate, run_fair_work_queue};
+use keyrail_node::burst::Burst;
 use keyrail_volume::PodId;
-use kube::{Api, Client};
+use kube::Api;
 use parking_lot::Mutex;
 
 use crate::{
-    burst::Burst,
-    pods::Pods,
-    store::{Record, Store},
+    context::Context,
+    volumes::{Record, Volumes},
 };
 
 const QUIET: Duration = Duration::from_secs(1);
@@ -39,13 +39,14 @@ impl fmt::Display for Patch {
     }
 }
 
-pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
+pub async fn reconcile(Context { client, pods, .. }: &Context, volumes: &Volumes) {
     let mounts = Mutex::new(Burst::new(QUIET, LONGEST_DELAY));
     let due = || {
-        // A write costs more than a mount, so a burst of mounts goes first. A paused kubelet is woken at once.
+        // A patch costs more than a mount, so patches wait for a burst of mounts to end. The
+        // exception is a mount that had to wait, whose kubelet may have paused the Pod's sync.
         let is_busy = mounts.lock().lasts_until(Instant::now()).is_some();
         let mut patches = HashMap::new();
-        for record in store
+        for record in volumes
             .records()
             .iter()
             .filter(|record| !is_busy || record.waited_until.is_some())
@@ -86,12 +87,12 @@ pub async fn keep(client: &Client, pods: &Pods, store: &Store) {
         )
         .await
     };
-    let mut changes = store.changes();
+    let mut changes = volumes.changes();
     let changed = async || {
         let _ = changes.changed().await;
         mounts.lock().note(Instant::now());
     };
-    work_off(due, changed, write).await;
+    run_fair_work_queue(due, |patch| patch.pod.namespace.as_str(), changed, write).await;
 }
 
 fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {
@@ -109,6 +110,11 @@ fn missing(record: &Record, pod: &PodFacts) -> Option<(String, String)> {
             .then(|| (MOUNTED_ANNOTATION.to_owned(), mounted.to_string())),
         (None, None) => None,
     }
+}
+
+/// The restart time that the Pod has for a volume, whoever put it there.
+pub fn restart_time(pod: &PodFacts, volume_id: &str) -> Option<Timestamp> {
+    pod.annotations.get(&restart_key(volume_id))?.parse().ok()
 }
 
 fn restart_key(volume_id: &str) -> String {

@@ -1,9 +1,10 @@
 //! Why a publish ended without a volume.
 
+use keyrail_node::kubelet::ForeignTarget;
 use keyrail_volume::Notice;
 use tonic::{Code, Status};
 
-use crate::{store::StoreError, target::ForeignTarget};
+use crate::volumes::VolumeError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -25,7 +26,7 @@ pub enum Failure {
     #[error("the volume was unpublished meanwhile")]
     Unpublished,
     #[error(transparent)]
-    Store(#[from] StoreError),
+    Volume(#[from] VolumeError),
 }
 
 impl Failure {
@@ -33,7 +34,7 @@ impl Failure {
     pub fn notice(&self) -> Option<Notice> {
         match self {
             Self::BadOptions(notice) | Self::Refused(notice) => Some(notice.clone()),
-            Self::Store(error) => Some(Notice::new("WriteFailed", error)),
+            Self::Volume(error) => Some(error.notice()),
             _ => None,
         }
     }
@@ -44,7 +45,7 @@ impl Failure {
             Self::Refused(_) => "refused",
             Self::StillWaiting(_) => "still_waiting",
             Self::PodIsGone | Self::PodIsDeleting | Self::Unpublished => "gone",
-            Self::Store(_) => "write_failed",
+            Self::Volume(_) => "write_failed",
         }
     }
 }
@@ -61,7 +62,7 @@ impl From<Failure> for Status {
                 Code::FailedPrecondition
             }
             Failure::PodIsGone | Failure::Unpublished => Code::NotFound,
-            Failure::Store(_) => Code::Internal,
+            Failure::Volume(_) => Code::Internal,
         };
         Self::new(code, failure.to_string())
     }

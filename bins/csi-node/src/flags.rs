@@ -1,22 +1,19 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::builder::BoolishValueParser;
+use keyrail_api::secrets_store::Rotation;
 use keyrail_bus::BusFlags;
+use keyrail_node::{kubelet::KubeletDir, node_name::NodeNameFlags};
 use keyrail_runtime::ServerFlags;
-use keyrail_volume::{ObjectName, duration};
+use keyrail_volume::duration;
 
-use crate::{store::Backing, target::KubeletDir};
+use crate::volumes::Backing;
 
 #[derive(clap::Parser)]
 #[command(version, about)]
 pub struct Flags {
-    /// This node's name [default: that of the Node labelled with the host name]
-    #[arg(long, env = "KEYRAIL_NODE_NAME", value_parser = ObjectName::typed)]
-    pub node_name: Option<ObjectName>,
-
-    /// The `kubernetes.io/hostname` to look for when there is no --node-name [default: the system's host name]
-    #[arg(long, env = "KEYRAIL_HOST_NAME", value_parser = ObjectName::typed)]
-    pub host_name: Option<ObjectName>,
+    #[command(flatten)]
+    pub node_name: NodeNameFlags,
 
     /// The kubelet's root directory, which must have the same path here as on the host
     #[arg(long, env = "KEYRAIL_KUBELET_DIR", default_value = "/var/lib/kubelet")]
@@ -30,6 +27,10 @@ pub struct Flags {
     #[arg(long, env = "KEYRAIL_VOLUME_SIZE_LIMIT", default_value = "256Mi", value_parser = parse_size)]
     volume_size_limit: u64,
 
+    /// The memory that all volumes on this node may take. Keep it 256Mi below the container's limit
+    #[arg(long, env = "KEYRAIL_VOLUME_BUDGET", default_value = "768Mi", value_parser = parse_size)]
+    pub volume_budget: u64,
+
     /// The ServiceAccount token that proves this node's name to the issuer
     #[arg(
         long,
@@ -38,20 +39,48 @@ pub struct Flags {
     )]
     pub token_file: PathBuf,
 
-    /// How many RSA keys of each length in use to make ahead of need, at the lowest priority. With 0, no certificate is fetched ahead either
+    /// How many RSA keys of each length in use to make ahead of need, at the lowest priority. With
+    /// 0, no certificate is prefetched either
     #[arg(long, env = "KEYRAIL_READY_KEYS", default_value_t = 128, value_parser = clap::value_parser!(u16).range(..=4096))]
     pub ready_keys: u16,
 
-    /// How often each volume is compared with its source, in case news of a change was lost
+    /// How often each volume is compared with its source, in case the notification of a change was
+    /// lost
     #[arg(long, env = "KEYRAIL_CHECK_EVERY", default_value = "5m", value_parser = parse_interval)]
     pub check_every: Duration,
 
+    /// Send the signals that volumes ask for. This needs the host's PID namespace
+    #[arg(long, env = "KEYRAIL_RELOAD", value_parser = BoolishValueParser::new())]
+    pub reload: bool,
+
     #[command(flatten)]
-    pub outside: crate::outside::OutsideFlags,
+    pub secrets_store: SecretsStoreFlags,
     #[command(flatten)]
     pub bus: BusFlags,
     #[command(flatten)]
     pub server: ServerFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Outside stores")]
+pub struct SecretsStoreFlags {
+    /// Also serve the driver secrets-store.csi.k8s.io
+    #[arg(long, env = "KEYRAIL_SECRETS_STORE", value_parser = BoolishValueParser::new())]
+    pub secrets_store: bool,
+
+    /// Where providers' sockets are looked for, in this order
+    #[arg(
+        long,
+        env = "KEYRAIL_PROVIDER_DIRS",
+        value_delimiter = ',',
+        value_parser = parse_directory,
+        default_value = "/etc/kubernetes/secrets-store-csi-providers,/var/run/secrets-store-csi-providers"
+    )]
+    pub provider_dirs: Vec<PathBuf>,
+
+    /// How often volumes are fetched again, unless their class says otherwise
+    #[arg(long, env = "KEYRAIL_ROTATION_INTERVAL", default_value = "never")]
+    pub rotation_interval: Rotation,
 }
 
 impl Flags {
@@ -64,6 +93,12 @@ impl Flags {
             }
         }
     }
+}
+
+fn parse_directory(text: &str) -> Result<PathBuf, &'static str> {
+    Some(PathBuf::from(text.trim()))
+        .filter(|path| path.is_absolute())
+        .ok_or("write absolute paths, with commas between")
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {

@@ -1,94 +1,214 @@
-//! The two sockets that the kubelet calls for each driver.
+//! CSI's Identity and Node services.
 
-mod authority;
-mod csi;
-mod registration;
+use std::{sync::Arc, time::Duration};
 
-use std::{
-    fs::{self, Permissions},
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
-
-use anyhow::Context;
-use futures::TryStreamExt;
+use keyrail_bus::TraceId;
 use keyrail_csi::{
-    identity_server::IdentityServer, node_server::NodeServer,
-    registration::registration_server::RegistrationServer,
+    self as csi,
+    identity_server::{Identity, IdentityServer},
+    node_server::{Node, NodeServer},
+    node_service_capability, plugin_capability,
 };
-use keyrail_runtime::Server;
-use keyrail_volume::ObjectName;
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport;
+use keyrail_node::kubelet::KubeletDir;
+use keyrail_volume::DRIVER;
+use tokio::time::Instant;
+use tonic::{Request, Response, Status, service::Routes};
 
-pub use self::csi::Volumes;
-use crate::target::KubeletDir;
+use crate::{call::HeldCall, context::Context, driver::Driver, failure::Failure, request};
 
-/// Held calls end at once on a stop. This bounds the wait for a client that keeps its connection open.
-const DRAIN: Duration = Duration::from_secs(2);
+/// The kubelet's own limit, for a caller that states none.
+const LONGEST_CALL: Duration = Duration::from_secs(120);
+const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 
-pub async fn serve(
-    server: &Server,
-    kubelet: &KubeletDir,
-    node: ObjectName,
-    volumes: Volumes,
-) -> anyhow::Result<()> {
-    let name = volumes.driver();
-    let endpoint = kubelet.plugin_dir(name).join("csi.sock");
-    let driver = Arc::new(csi::Driver {
-        node,
-        kubelet: kubelet.clone(),
-        volumes,
+type Answer<T> = Result<Response<T>, Status>;
+
+struct Services {
+    context: Arc<Context>,
+    kubelet: KubeletDir,
+    driver: Arc<dyn Driver>,
+}
+
+pub fn routes(context: Arc<Context>, kubelet: KubeletDir, driver: Arc<dyn Driver>) -> Routes {
+    let services = Arc::new(Services {
+        context,
+        kubelet,
+        driver,
     });
-    // In this order: the kubelet calls the driver as soon as it sees the registration socket.
-    let (_csi_socket, csi_calls) = Socket::bind(&endpoint)?;
-    let (_registration_socket, registration_calls) =
-        Socket::bind(&kubelet.registration_socket(name))?;
-
-    let csi = transport::Server::builder()
-        .add_service(IdentityServer::from_arc(driver.clone()))
-        .add_service(NodeServer::from_arc(driver))
-        .serve_with_incoming_shutdown(csi_calls, server.stop.cancelled());
-    let registration = transport::Server::builder()
-        .add_service(RegistrationServer::new(registration::Registrar::new(
-            server, name, &endpoint,
-        )))
-        .serve_with_incoming_shutdown(
-            registration_calls.map_ok(authority::mended),
-            server.stop.cancelled(),
-        );
-    let drained = async {
-        server.stop.cancelled().await;
-        tokio::time::sleep(DRAIN).await;
-    };
-    tokio::select! {
-        served = async { tokio::try_join!(csi, registration) } => served.map(drop).context("the gRPC server failed"),
-        () = drained => Ok(()),
-    }
+    Routes::new(IdentityServer::from_arc(services.clone()))
+        .add_service(NodeServer::from_arc(services))
 }
 
-/// A socket's file, which is removed on drop. That is what deregisters a plugin.
-struct Socket(PathBuf);
+#[tonic::async_trait]
+impl Identity for Services {
+    async fn get_plugin_info(
+        &self,
+        _: Request<csi::GetPluginInfoRequest>,
+    ) -> Answer<csi::GetPluginInfoResponse> {
+        let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
+        Ok(Response::new(csi::GetPluginInfoResponse {
+            name: self.driver.name().to_owned(),
+            vendor_version,
+        }))
+    }
 
-impl Socket {
-    fn bind(path: &Path) -> anyhow::Result<(Self, UnixListenerStream)> {
-        let bind = || {
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let _ = fs::remove_file(path);
-            let listener = UnixListener::bind(path)?;
-            fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+    async fn get_plugin_capabilities(
+        &self,
+        _: Request<csi::GetPluginCapabilitiesRequest>,
+    ) -> Answer<csi::GetPluginCapabilitiesResponse> {
+        let r#type = plugin_capability::service::Type::VolumeAccessibilityConstraints.into();
+        let topology = csi::PluginCapability {
+            service: Some(plugin_capability::Service { r#type }),
         };
-        let listener = bind()
-            .with_context(|| format!("cannot listen on {}: check --kubelet-dir", path.display()))?;
-        Ok((Self(path.to_owned()), UnixListenerStream::new(listener)))
+        Ok(Response::new(csi::GetPluginCapabilitiesResponse {
+            capabilities: vec![topology],
+        }))
+    }
+
+    async fn probe(&self, _: Request<csi::ProbeRequest>) -> Answer<csi::ProbeResponse> {
+        Ok(Response::new(csi::ProbeResponse {
+            ready: Some(csi::probe_response::Ready { value: true }),
+        }))
     }
 }
 
-impl Drop for Socket {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+#[tonic::async_trait]
+impl Node for Services {
+    async fn node_publish_volume(
+        &self,
+        call: Request<csi::NodePublishVolumeRequest>,
+    ) -> Answer<csi::NodePublishVolumeResponse> {
+        let allowed = call
+            .metadata()
+            .get("grpc-timeout")
+            .and_then(|value| parse_timeout(value.to_str().ok()?));
+        let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
+        let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
+        let request = request::Request::parse(call.into_inner(), &self.kubelet)
+            .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
+        let _reservation = self
+            .context
+            .limits
+            .admit_call(&request.pod.namespace)
+            .map_err(|cause| {
+                self.context
+                    .events
+                    .warn_of_wait(&request.pod, &request.target.directory, &cause);
+                Failure::StillWaiting(cause)
+            })?;
+        let volume = self.driver.volumes().handle(&request.target);
+        let publishing = self.driver.clone().publish(HeldCall::new(
+            self.context.clone(),
+            request,
+            volume,
+            deadline,
+        ));
+        TraceId::follow(
+            tracing::info_span!("publish", trace = tracing::field::Empty),
+            publishing,
+        )
+        .await?;
+        Ok(Response::new(csi::NodePublishVolumeResponse {}))
+    }
+
+    async fn node_unpublish_volume(
+        &self,
+        call: Request<csi::NodeUnpublishVolumeRequest>,
+    ) -> Answer<csi::NodeUnpublishVolumeResponse> {
+        let call = call.into_inner();
+        if call.volume_id.is_empty() || call.target_path.is_empty() {
+            return Err(Status::invalid_argument(
+                "the call needs a volume id and a target path",
+            ));
+        }
+        match self.kubelet.target(&call.target_path) {
+            Ok(target) => {
+                self.driver
+                    .unpublish(&target)
+                    .await
+                    .map_err(|error| Status::internal(error.to_string()))?;
+                tracing::info!(%target, "unpublished");
+            }
+            // We have put nothing there, and an error would keep the Pod from being deleted.
+            Err(error) => tracing::warn!(%error, "nothing to unpublish"),
+        }
+        Ok(Response::new(csi::NodeUnpublishVolumeResponse {}))
+    }
+
+    async fn node_get_capabilities(
+        &self,
+        _: Request<csi::NodeGetCapabilitiesRequest>,
+    ) -> Answer<csi::NodeGetCapabilitiesResponse> {
+        let r#type = node_service_capability::rpc::Type::VolumeMountGroup.into();
+        let mount_group = csi::NodeServiceCapability {
+            rpc: Some(node_service_capability::Rpc { r#type }),
+        };
+        Ok(Response::new(csi::NodeGetCapabilitiesResponse {
+            capabilities: vec![mount_group],
+        }))
+    }
+
+    async fn node_get_info(
+        &self,
+        _: Request<csi::NodeGetInfoRequest>,
+    ) -> Answer<csi::NodeGetInfoResponse> {
+        // The kubelet makes the segment a label of the Node, and fails to register us if it
+        // cannot be one.
+        let fits_a_label = self.context.node.as_str().len() <= 63;
+        let segments = [(format!("{DRIVER}/node"), self.context.node.to_string())].into();
+        let accessible_topology =
+            (fits_a_label && self.driver.name() == DRIVER).then_some(csi::Topology { segments });
+        Ok(Response::new(csi::NodeGetInfoResponse {
+            node_id: self.context.node.to_string(),
+            accessible_topology,
+        }))
+    }
+}
+
+/// tonic enforces the `grpc-timeout` header, but does not tell a handler what it was.
+fn parse_timeout(header: &str) -> Option<Duration> {
+    let (count, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn timeouts_are_read_in_every_unit() {
+        for (header, millis) in [
+            ("119999m", 119_999),
+            ("2M", 120_000),
+            ("3S", 3000),
+            ("5000u", 5),
+            ("1H", 3_600_000),
+        ] {
+            assert_eq!(parse_timeout(header), Some(Duration::from_millis(millis)));
+        }
+        assert_eq!(
+            ["", "S", "5", "5s", "-1S", "1é"].map(parse_timeout),
+            [None; 6]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
+
+        #[test]
+        fn only_a_number_and_a_unit_make_a_timeout(header in "[0-9]{0,22}[HMSmunxé]{0,2}") {
+            let is_well_formed = header.trim_start_matches(|c: char| c.is_ascii_digit()).len() == 1 && header.len() > 1;
+            prop_assert!(parse_timeout(&header).is_none() || is_well_formed);
+        }
     }
 }

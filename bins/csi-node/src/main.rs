@@ -1,35 +1,37 @@
 //! Speaks CSI to one node's kubelet, makes private keys, and writes volumes.
+//!
+//! It serves two drivers: `issued` for content from the issuer, and optionally `secrets_store` for
+//! content from provider plugins. Both hold the kubelet's calls with `call`, and write files with
+//! `volumes`.
 
 mod annotations;
-mod burst;
-mod content;
-mod events;
+mod call;
+mod context;
+mod disk;
+mod driver;
 mod failure;
 mod flags;
 mod grpc;
-mod head_start;
-mod keys;
+mod issued;
 mod metrics;
-mod node_name;
-mod outside;
-mod pods;
-mod publish;
-mod renewal;
+mod reload;
 mod request;
-mod source;
-mod store;
-mod summary;
-mod target;
+mod secrets_store;
+mod volumes;
 
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
+use futures::future::{join, join_all, try_join_all};
 use keyrail_bus::{Bus, Identity};
+use keyrail_fair::Budget;
+use keyrail_kube::event::Reporter;
+use keyrail_node::{events::Events, node_name, plugin, pods::Pods, token::TokenFile};
 use keyrail_runtime::Server;
 
 use crate::{
-    events::Events, flags::Flags, head_start::HeadStart, keys::Keys, metrics::MountMetrics,
-    pods::Pods, publish::Publisher, source::Source, store::Store,
+    context::Context, driver::Driver, flags::Flags, metrics::MountMetrics, reload::Reloader,
+    secrets_store::SecretsStore,
 };
 
 fn main() -> ExitCode {
@@ -41,42 +43,59 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    let naming = node_name::find(&server, &client, &flags);
+    let naming = node_name::find(&server, &client, &flags.node_name);
     let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else {
         return Ok(());
     };
 
+    let reporter = Reporter {
+        client: client.clone(),
+        component: "keyrail-csi-node",
+        node: Some(node.to_string()),
+    };
+    keyrail_kube::report_omissions(&server.metrics, reporter.clone());
     // Readiness leaves the bus out: a node still unmounts, and answers deleting Pods, without it.
     let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server).await?;
-    let store = Arc::new(Store::open(&flags.kubelet_dir, flags.backing())?);
-    server
-        .readiness
-        .check("volumes")
-        .report(store.check_removable());
-    summary::serve(&server, store.clone());
-    let keys = Keys::start(flags.ready_keys.into(), &server.metrics)?;
-    let source = Arc::new(Source::new(bus, flags.token_file.clone(), keys));
-    let publisher = Arc::new(Publisher {
+    let context = Arc::new(Context {
         pods: Pods::start(&server, client.clone(), &node),
-        head_start: HeadStart::new(source.clone(), &server.metrics),
-        source,
-        events: Events::start(client.clone(), &node),
+        node,
+        client,
+        bus,
+        token: TokenFile(flags.token_file.clone()),
+        limits: Arc::default(),
+        events: Events::new(reporter),
         metrics: MountMetrics::new(&server.metrics),
-        store,
+        sends_signals: flags.reload,
         stop: server.stop.clone(),
     });
-    let outside = outside::Outside::start(&server, &client, &node, &flags, publisher.clone())?;
-    let drivers = [grpc::Volumes::Issued(publisher.clone())]
-        .into_iter()
-        .chain(outside.clone().map(grpc::Volumes::Provided));
-    let serving =
-        drivers.map(|volumes| grpc::serve(&server, &flags.kubelet_dir, node.clone(), volumes));
-    let renewer = renewal::Renewer::new(publisher.clone(), flags.check_every, &server.metrics);
+
+    let budget = Budget::new(flags.volume_budget);
+    let (issued, renewing) = issued::start(&server, &flags, context.clone(), &budget)?;
+    let secrets_store = SecretsStore::start(&server, &flags, context.clone(), &budget)?;
+    let mut drivers: Vec<Arc<dyn Driver>> = vec![issued];
+    drivers.extend(secrets_store.clone().map(|driver| driver as _));
+
+    let serving = drivers.iter().map(|driver| {
+        let services = grpc::routes(context.clone(), flags.kubelet_dir.clone(), driver.clone());
+        plugin::serve(&server, &flags.kubelet_dir, driver.name(), services)
+    });
+    let reconciling = drivers.iter().map(|driver| {
+        join(
+            annotations::reconcile(&context, driver.volumes()),
+            disk::retry_records(driver.volumes(), &context.events),
+        )
+    });
+    let reloader = Reloader::new(context.clone(), &server.metrics);
+    let reloading = drivers
+        .iter()
+        .filter(|_| flags.reload)
+        .map(|driver| reloader.run(driver.volumes()));
+    let reporting = secrets_store
+        .iter()
+        .map(|driver| secrets_store::report_coverage(driver));
     tokio::select! {
-        served = futures::future::try_join_all(serving) => served.map(drop),
-        () = outside::keep(outside, &client) => Ok(()),
-        _ = futures::future::join(renewer.run(), publisher.source.pass_on_class_news()) => Ok(()),
-        () = publisher.head_start.follow(&publisher.pods, flags.ready_keys > 0) => Ok(()),
-        () = annotations::keep(&client, &publisher.pods, &publisher.store) => Ok(()),
+        served = try_join_all(serving) => Ok(served.map(drop)?),
+        // These never end.
+        _ = async { tokio::join!(renewing, join_all(reconciling), join_all(reloading), join_all(reporting)) } => Ok(()),
     }
 }

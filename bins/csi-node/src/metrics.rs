@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use keyrail_runtime::{Metrics, seconds_histogram};
 use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
 use tokio::time::Instant;
@@ -33,26 +35,26 @@ impl MountMetrics {
         }
     }
 
-    pub fn finished(&self, outcome: &'static str, started: Instant) {
+    pub fn finished(&self, outcome: &'static str, elapsed: Duration) {
         self.seconds
             .get_or_create(&[("outcome", outcome)])
-            .observe(started.elapsed().as_secs_f64());
+            .observe(elapsed.as_secs_f64());
     }
 
     /// Times one part of a call, also as a span of its trace.
     pub async fn phase<T>(&self, phase: &'static str, work: impl Future<Output = T>) -> T {
-        let (started, done) = (
-            Instant::now(),
-            work.instrument(tracing::info_span!("phase", otel.name = phase))
-                .await,
-        );
+        let started = Instant::now();
+        let done = work
+            .instrument(tracing::info_span!("phase", otel.name = phase))
+            .await;
         self.phases
             .get_or_create(&[("phase", phase)])
             .observe(started.elapsed().as_secs_f64());
         done
     }
 
-    /// Counts a waiting call until the result is dropped, which also covers a call that is cancelled.
+    /// Counts a waiting call until the result is dropped, which also covers a call that is
+    /// cancelled.
     pub fn waiting(&self) -> Waiting {
         self.waiting.inc();
         Waiting(self.waiting.clone())

@@ -1,20 +1,27 @@
 //! A NodePublishVolume call, parsed.
 
+use std::collections::HashMap;
+
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_csi::{NodePublishVolumeRequest, volume_capability::AccessType};
-use keyrail_volume::{PodId, keys, options::RawOptions};
+use keyrail_node::kubelet::{KubeletDir, Target};
+use keyrail_volume::{ObjectName, PodId, keys, options::RawOptions};
 
 use crate::{
     failure::Failure,
-    target::{KubeletDir, Target},
+    volumes::{Mount, Record},
 };
 
+/// It holds tokens and the Pod's `nodePublishSecretRef`, so it must never be printed.
 pub struct Request {
     pub volume_id: String,
     pub target: Target,
     pub pod: PodId,
     /// The Pod's `fsGroup`.
     pub group: Option<u32>,
+    pub is_read_only: bool,
+    pub attributes: HashMap<String, String>,
+    pub secrets: HashMap<String, String>,
     origin: Origin,
 }
 
@@ -84,23 +91,41 @@ impl Request {
             target,
             pod,
             group,
+            is_read_only: call.readonly,
+            attributes: call.volume_context,
+            secrets: call.secrets,
             origin,
         })
+    }
+
+    /// A record for the volume, which has no files yet.
+    pub fn record(&self, volume: &ObjectName) -> Record {
+        let mount = Mount {
+            target: self.target.clone(),
+            volume_id: self.volume_id.clone(),
+            group: self.group,
+        };
+        Record::new(&mount, &self.pod, volume)
     }
 
     pub fn volume_in<'a>(&self, pod: &'a PodFacts) -> Result<&'a PodVolume, Failure> {
         let is_meant = |volume: &&PodVolume| match &self.origin {
             Origin::Inline => volume.is_inline && volume.name == self.target.directory,
             Origin::Claim(claim) => {
-                !volume.is_inline && *claim == format!("{}-{}", pod.id.name, volume.name)
+                !volume.is_inline
+                    && claim
+                        .strip_prefix(pod.id.name.as_str())
+                        .and_then(|rest| rest.strip_prefix('-'))
+                        == Some(volume.name.as_str())
             }
             Origin::Options(options) => !volume.is_inline && volume.options == *options,
         };
-        pod.volumes.iter().find(is_meant).ok_or(NOT_IN_SPEC)
+        pod.volumes
+            .iter()
+            .find(is_meant)
+            .ok_or(Failure::BadRequest(NOT_IN_SPEC))
     }
 }
 
-pub const NOT_IN_SPEC: Failure = Failure::BadRequest(
-    "the volume is not in the Pod's own spec: ask for it under volumes[].ephemeral or volumes[].csi, \
-     with the option secrets.stackable.tech/class",
-);
+pub const NOT_IN_SPEC: &str = "the volume is not in the Pod's own spec: ask for it under volumes[].ephemeral or volumes[].csi, \
+     with the option secrets.stackable.tech/class";

@@ -1,0 +1,81 @@
+//! The driver `secrets.stackable.tech`: volumes whose content comes from the issuer.
+
+mod adoption;
+#[cfg(test)]
+mod fixtures;
+mod prefetch;
+mod publish;
+mod render;
+mod renewal;
+mod sub_path;
+mod summary;
+mod trouble;
+
+use std::sync::Arc;
+
+use keyrail_fair::Budget;
+use keyrail_node::{issuer::IssuerClient, keys::Keys};
+use keyrail_runtime::Server;
+use keyrail_volume::DRIVER;
+
+use self::{prefetch::Prefetch, publish::Publisher, renewal::Renewer, trouble::Watchdog};
+use crate::{context::Context, flags::Flags, volumes::Volumes};
+
+/// The driver, and the work that it does beside the kubelet's calls, which never ends.
+pub fn start(
+    server: &Server,
+    flags: &Flags,
+    context: Arc<Context>,
+    budget: &Budget,
+) -> anyhow::Result<(Arc<Publisher>, impl Future<Output = ()> + use<>)> {
+    let volumes = Arc::new(Volumes::open(
+        DRIVER,
+        &flags.kubelet_dir,
+        flags.backing(),
+        budget,
+    )?);
+    server
+        .readiness
+        .check("volumes")
+        .report(volumes.check_removable());
+    let keys = Keys::start(flags.ready_keys.into(), &server.metrics)?;
+    let issuer = Arc::new(IssuerClient::new(
+        context.bus.clone(),
+        context.limits.clone(),
+        context.token.clone(),
+        keys,
+    ));
+
+    let prefetch = Arc::new(Prefetch::new(
+        context.clone(),
+        issuer.clone(),
+        flags.ready_keys > 0,
+        &server.metrics,
+    ));
+    let watchdog = Watchdog::new(context.clone(), volumes.clone(), &server.metrics);
+    summary::serve(server, volumes.clone(), watchdog.clone());
+    let publisher = Publisher {
+        context: context.clone(),
+        issuer: issuer.clone(),
+        volumes: volumes.clone(),
+        prefetch: prefetch.clone(),
+    };
+    let renewer = Renewer {
+        context: context.clone(),
+        issuer: issuer.clone(),
+        volumes: volumes.clone(),
+        watchdog: watchdog.clone(),
+        check_every: flags.check_every,
+        metrics: renewal::RenewalMetrics::new(&server.metrics),
+    };
+    let background = async move {
+        tokio::join!(
+            issuer.follow_class_changes(),
+            prefetch.run(),
+            renewal::run(Arc::new(renewer)),
+            adoption::run(&context, &issuer, &volumes),
+            watchdog.run(),
+        );
+    };
+    Ok((Arc::new(publisher), background))
+}

@@ -1,0 +1,159 @@
+//! The task that checks and renews one volume: at its times, and whenever something changes that it
+//! is made from.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use keyrail_api::pod::PodFacts;
+use keyrail_bus::Notifications;
+use keyrail_kube::Changes;
+use keyrail_messages::classes::ClassChanged;
+use keyrail_node::{issuer::IssueRequest, kubelet::Target, pods};
+use keyrail_volume::{
+    options::{Options, Renewal},
+    scope::Scope,
+};
+use tokio::{
+    sync::{broadcast, watch},
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    attempt::{Renewer, is_due},
+    plan::{self, FIRST_RETRY},
+};
+
+/// The first check only catches changes between the mount and this task's start, so it can wait
+/// while other mounts go first.
+const FIRST_CHECK: Duration = Duration::from_secs(2);
+/// Timers stand still while a machine is suspended, and certificates do not.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+/// What may have made a volume stale. These are subscribed to before each check, so no change is
+/// missed.
+struct Triggers {
+    pods: Changes,
+    classes: broadcast::Receiver<ClassChanged>,
+    listeners: Option<Notifications>,
+    connections: watch::Receiver<()>,
+}
+
+pub async fn run(renewer: Arc<Renewer>, target: Target) {
+    let Renewer {
+        context,
+        issuer,
+        volumes,
+        ..
+    } = &*renewer;
+    let mut triggers = Triggers {
+        pods: context.pods.changes(),
+        classes: issuer.class_changes(),
+        listeners: None,
+        connections: context.bus.connections(),
+    };
+    // Check at once if the Pod has its IP address, since that often arrives just after the mount.
+    let has_ips = volumes
+        .record(&target)
+        .and_then(|it| context.pods.cached(&it.pod))
+        .is_some_and(|it| !it.ips.is_empty());
+    let mut next_check = Instant::now() + if has_ips { Duration::ZERO } else { FIRST_CHECK };
+    let mut failures = 0;
+    // Kept from a try that failed, because an RSA key is slow to make.
+    let mut spare_key = None;
+    while let Some(record) = volumes.record(&target) {
+        let pod = context
+            .pods
+            .cached(&record.pod)
+            .filter(|pod| !pod.is_finished);
+        let options = pod
+            .as_ref()
+            .and_then(|pod| pod.options(pod.volume(&record.volume)?).ok());
+        let Some((pod, options)) = pod.zip(options) else {
+            // The kubelet unpublishes it, unless the Pod's directory was removed while csi-node
+            // was down.
+            let _ = volumes.handle(&target).forget_if_gone().await;
+            let _ = tokio::time::timeout(LONGEST_SLEEP, triggers.pods.of(&pods::key(&record.pod)))
+                .await;
+            continue;
+        };
+        let mut request = IssueRequest {
+            in_use_by: Some(&pod),
+            ..IssueRequest::new(&record.pod, &record.volume, &options)
+        };
+        if triggers.listeners.is_none() && record.renewal == Renewal::InPlace {
+            triggers.listeners = issuer.listener_changes(&request).await;
+        }
+        if Instant::now() >= next_check || (failures == 0 && is_due(&record)) {
+            request.key = spare_key.take();
+            let outcome = renewer.attempt(&record, &mut request).await;
+            spare_key = request.key.take().filter(|_| outcome.is_err());
+            failures = if outcome.is_ok() { 0 } else { failures + 1 };
+            next_check = Instant::now()
+                + plan::pause(
+                    renewer.check_every,
+                    &record.times,
+                    failures,
+                    Timestamp::now(),
+                    fastrand::f64(),
+                );
+            match outcome {
+                Ok(()) => renewer.watchdog.note_attempt(&target, None),
+                Err(Some(cause)) if plan::is_worth_an_event(&cause, failures) => {
+                    renewer.report_failure(&record, &cause)
+                }
+                Err(_) => {}
+            }
+        }
+        let renew_at = volumes
+            .record(&target)
+            .and_then(|record| record.times.renew_at)
+            .filter(|_| failures == 0);
+        let until_due = renew_at.map_or(Duration::MAX, |time| {
+            time.duration_since(Timestamp::now())
+                .try_into()
+                .unwrap_or(FIRST_RETRY)
+        });
+        tokio::select! {
+            () = sleep_until(next_check.min(Instant::now() + until_due.min(LONGEST_SLEEP))) => {}
+            () = triggers.next(&renewer, &pod, &options) => next_check = Instant::now(),
+        }
+    }
+}
+
+impl Triggers {
+    async fn next(&mut self, renewer: &Renewer, pod: &PodFacts, options: &Options) {
+        let of_pod = async {
+            loop {
+                self.pods.of(&pods::key(&pod.id)).await;
+                if options.scopes.contains(&Scope::Pod)
+                    && renewer
+                        .context
+                        .pods
+                        .cached(&pod.id)
+                        .is_none_or(|now| now.ips != pod.ips)
+                {
+                    return;
+                }
+            }
+        };
+        let concerns_us = |change: ClassChanged| {
+            change.class == options.class
+                && change.namespace.is_none_or(|it| it == pod.id.namespace)
+        };
+        // An error means that notifications were dropped.
+        let of_class = async {
+            while self
+                .classes
+                .recv()
+                .await
+                .is_ok_and(|change| !concerns_us(change))
+            {}
+        };
+        tokio::select! {
+            () = of_pod => {}
+            () = of_class => {}
+            () = Notifications::next_of(&mut self.listeners) => {}
+            _ = self.connections.changed() => {}
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! NodePublishVolume for an outside store: a live Pod waits for its files and Secrets, and a
+//! deleting one for nothing.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use keyrail_api::{
+    pod::PodFacts,
+    secrets_store::{CLASS_ATTRIBUTE, Class, DRIVER},
+};
+use keyrail_bus::{Backoff, TraceId};
+use keyrail_kube::Key;
+use keyrail_node::{kubelet::Target, limits};
+use keyrail_volume::{Notice, ObjectName, Reason, options::StoreOptions};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    provider::{Fetched, SILENT},
+    refresh,
+    state::SecretsStore,
+};
+use crate::{
+    call::{HeldCall, Mounted, ended_early},
+    driver::Driver,
+    failure::Failure,
+    reload,
+    volumes::{Fetch, Record, VolumeError, VolumeState, Volumes},
+};
+
+const ASK_EVERY: Duration = Duration::from_secs(1);
+/// A store may charge for each call, or lock an account that keeps failing.
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+const SLOW: Duration = Duration::from_secs(5);
+const NOT_IN_SPEC: &str = "the volume is not in the Pod's own spec: ask for it under volumes[].csi";
+
+#[tonic::async_trait]
+impl Driver for SecretsStore {
+    fn name(&self) -> &'static str {
+        DRIVER
+    }
+
+    fn volumes(&self) -> &Arc<Volumes> {
+        &self.volumes
+    }
+
+    async fn publish(self: Arc<Self>, call: HeldCall) -> Result<(), Failure> {
+        let _on_hang_up = call.cancel.clone().drop_guard();
+        // The volume is mounted before its provider is asked. A separate task does the work, so
+        // that it can clean up even if the kubelet hangs up.
+        let answer = tokio::spawn(TraceId::carry(async move {
+            let outcome = self.mount(&call).await;
+            if outcome.is_ok() {
+                refresh::start_or_update(&self, &call.volume, call.request.clone());
+            }
+            match outcome {
+                // The kubelet repeats its call every minute or so, which is not worth a log
+                // line or a count.
+                Ok(Mounted::Kept) => Ok(()),
+                outcome => call.finish(outcome),
+            }
+        }));
+        answer
+            .await
+            .unwrap_or_else(|_| Err(Failure::StillWaiting(ended_early())))
+    }
+
+    async fn unpublish(&self, target: &Target) -> Result<(), VolumeError> {
+        let removed = self.volumes.handle(target).unpublish().await;
+        self.latest_calls.lock().remove(target);
+        removed
+    }
+}
+
+impl SecretsStore {
+    async fn mount(&self, call: &HeldCall) -> Result<Mounted, Failure> {
+        if call.volume.state().await? == VolumeState::Complete {
+            return Ok(Mounted::Kept);
+        }
+        let record = call.request.record(call.volume_name());
+        if !call.request.is_read_only {
+            let fault = "the volume is not read-only: set `readOnly: true` beside its `driver`";
+            return Err(Failure::BadOptions(Notice::new("InvalidOption", fault)));
+        }
+        if call.volume.adopt_provided(record.clone()).await? {
+            return Ok(Mounted::Adopted);
+        }
+        let outcome = async {
+            let _lock = self
+                .while_pod_lives(call, async { Ok(call.volume.lock_for_fetch().await) })
+                .await?;
+            let filled = self.while_pod_lives(call, self.fill(call, record)).await;
+            if filled.is_err() {
+                call.volume.clean_up_failed_fetch().await;
+            }
+            filled
+        };
+        match outcome.await {
+            // Its containers may be running on what is left.
+            Err(Failure::PodIsDeleting) if call.volume.has_content().await? => Ok(Mounted::Kept),
+            outcome => outcome,
+        }
+    }
+
+    /// Holds the call for a step, in a race with the Pod's deletion.
+    async fn while_pod_lives<T>(
+        &self,
+        call: &HeldCall,
+        step: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let pods = &self.context.pods;
+        let departure = async {
+            loop {
+                let changes = pods.changes();
+                if let Err(failure) = live_pod(call).await {
+                    return failure;
+                }
+                pods.until_departure(&call.request.pod, changes).await;
+            }
+        };
+        let race = async {
+            tokio::select! {
+                biased;
+                outcome = step => outcome,
+                failure = departure => Err(failure),
+            }
+        };
+        call.hold(race).await
+    }
+
+    async fn fill(&self, call: &HeldCall, mut record: Record) -> Result<Mounted, Failure> {
+        // The call that held the fetch lock before this one may have filled the volume.
+        if call.volume.state().await? == VolumeState::Complete {
+            return Ok(Mounted::Kept);
+        }
+        let pod = live_pod(call).await?;
+        let volume = pod
+            .outside
+            .iter()
+            .flat_map(|it| &it.volumes)
+            .find(|it| it.name == *call.volume_name());
+        let volume = volume.ok_or(Failure::BadRequest(NOT_IN_SPEC))?;
+        let name = volume.class.as_ref().ok_or_else(|| {
+            let fix =
+                format_args!("set volumeAttributes.{CLASS_ATTRIBUTE} to the name of a class in the Pod's namespace");
+            Failure::BadOptions(Notice::new("InvalidOption", fix))
+        })?;
+        let options = pod
+            .store_options(&volume.name)
+            .map_err(|faults| Failure::BadOptions(faults.into()))?;
+        let unavailable = reload::unavailable(&self.context, options.reload.as_ref());
+        StoreOptions::ignored(&volume.options)
+            .chain(unavailable)
+            .chain(useless_signal(&pod, &volume.name, &options))
+            .for_each(|warning| call.warn(&warning));
+        let (class, fetched) = self.obtain(call, name, &record).await;
+        let private = fetched
+            .files
+            .iter()
+            .find(|(_, file)| file.mode & 0o004 == 0);
+        if let Some((container, (file, _))) = volume.locked_out_container.as_ref().zip(private) {
+            let fix =
+                "set securityContext.fsGroup on the Pod, and give the file a mode such as 0440";
+            let cause = format!("container {container} is not root, and cannot read {file}: {fix}");
+            call.warn(&Notice::new("UnreadableFiles", cause));
+        }
+        let asked = refresh::asked(&pod, &class);
+        record.fetch = Some(Fetch {
+            at: Timestamp::now(),
+            asked,
+            objects: fetched.objects,
+            ..Fetch::default()
+        });
+        record.waited_until = call.last_cause().map(|_| Timestamp::now());
+        call.volume
+            .provide(record, fetched.files, fetched.wants_links)
+            .await?;
+        Ok(Mounted::Provided)
+    }
+
+    /// Returns once the files are fetched and their Secrets written, so that a container's `env`
+    /// finds those.
+    async fn obtain(
+        &self,
+        call: &HeldCall,
+        name: &ObjectName,
+        record: &Record,
+    ) -> (Arc<Class>, Fetched) {
+        let key = Key::new(&record.pod.namespace, name);
+        let mut kept = None::<(String, Fetched)>;
+        let mut store_pause = ASK_EVERY;
+        let mut backoff = Backoff::default();
+        loop {
+            let mut changes = self.classes.changes();
+            let attempt = async {
+                let class = self.classes.get(&record.pod.namespace, name).await?;
+                class.warnings.iter().for_each(|warning| call.warn(warning));
+                // The store is not asked again while only the Secrets are missing.
+                let fetched = match kept.take().filter(|(version, _)| *version == class.version) {
+                    Some((_, fetched)) => fetched,
+                    None => self.fetch_with_permit(call, &class, record).await?,
+                };
+                match self
+                    .sync_secrets(record, &class, &fetched.files, |_| true, &mut backoff)
+                    .await
+                {
+                    Ok(_) => Ok((class, fetched)),
+                    Err(cause) => {
+                        kept = Some((class.version.clone(), fetched));
+                        Err(cause)
+                    }
+                }
+            };
+            let cause = match attempt.await {
+                Ok(obtained) => return obtained,
+                Err(cause) => cause,
+            };
+            let pause = if cause.is(Reason::ProviderFailed) || cause.is(Reason::OverBudget) {
+                store_pause
+            } else {
+                backoff.pause()
+            };
+            store_pause = LONGEST_PAUSE.min(pause * 2);
+            wait_for(call, cause);
+            let _ = timeout(pause, changes.of(&key)).await;
+        }
+    }
+
+    async fn fetch_with_permit(
+        &self,
+        call: &HeldCall,
+        class: &Class,
+        record: &Record,
+    ) -> Result<Fetched, Notice> {
+        let mut permit = pin!(self.provider_permit(class, record));
+        let _permit = match timeout(SLOW, &mut permit).await {
+            Ok(permit) => permit,
+            Err(_) => {
+                wait_for(call, limits::throttled(&record.pod.namespace));
+                permit.await
+            }
+        };
+        let warn_if_slow = async {
+            sleep(SLOW.min(call.deadline.duration_since(Instant::now()) / 2)).await;
+            // The provider's own error from an earlier try says more.
+            if call
+                .last_cause()
+                .is_none_or(|cause| !cause.is(Reason::ProviderFailed))
+            {
+                let what = "has not answered yet: check its log, and its way to the store";
+                wait_for(call, self.providers.notice(SILENT, &class.provider, what));
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            fetched = self.fetch(class, &call.request, &call.volume, record) => fetched,
+            never = warn_if_slow => never,
+        }
+    }
+}
+
+fn useless_signal(pod: &PodFacts, volume: &ObjectName, options: &StoreOptions) -> Option<Notice> {
+    let container = pod
+        .sub_path_container(volume)
+        .filter(|_| options.reload.is_some() && !options.restarts)?;
+    let (name, fix) = (
+        &container.name,
+        "mount the whole volume, or ask for a restart",
+    );
+    Some(Notice::new(
+        "SubPathMount",
+        format_args!("container {name} mounts it by subPath, and will never see new files: {fix}"),
+    ))
+}
+
+async fn live_pod(call: &HeldCall) -> Result<Arc<PodFacts>, Failure> {
+    let pod = call.find_pod(NOT_IN_SPEC).await?;
+    if pod.is_deleting {
+        Err(Failure::PodIsDeleting)
+    } else {
+        Ok(pod)
+    }
+}
+
+/// Stores put request ids into their errors, which must not make an Event of each attempt.
+fn wait_for(call: &HeldCall, cause: Notice) {
+    let without_ids = |notice: &Notice| {
+        let words = notice
+            .message
+            .split_whitespace()
+            .filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
+        words.collect::<String>()
+    };
+    match call.last_cause() {
+        Some(last) if without_ids(&last) == without_ids(&cause) => call.wait_silently_for(cause),
+        _ => call.wait_for(cause),
+    }
+}

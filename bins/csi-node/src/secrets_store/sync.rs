@@ -1,0 +1,90 @@
+//! Has store-sync write a volume's Secrets and its status, since a node may write neither.
+
+use std::time::Duration;
+
+use keyrail_api::secrets_store::Class;
+use keyrail_bus::Backoff;
+use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
+use keyrail_volume::{File, Notice, ObjectName};
+
+use super::state::SecretsStore;
+use crate::volumes::{Provided, Record};
+
+const TIMEOUT: Duration = Duration::from_secs(8);
+const LARGEST_SECRET: usize = 1 << 20;
+
+impl SecretsStore {
+    /// Syncs the class's Secrets from `files`. An error means "try again". A refusal only makes an
+    /// Event, and the result names the refused Secrets for which `is_owed` holds.
+    pub(super) async fn sync_secrets(
+        &self,
+        record: &Record,
+        class: &Class,
+        files: &Provided,
+        is_owed: impl Fn(&ObjectName) -> bool,
+        backoff: &mut Backoff,
+    ) -> Result<Vec<ObjectName>, Notice> {
+        let (mut outcome, mut still_owed) = (Ok(()), Vec::new());
+        for secret in &class.secrets {
+            let wanted = files
+                .iter()
+                .filter(|(name, _)| secret.keys.values().any(|wanted| wanted == *name));
+            let files: Vec<_> = wanted
+                .map(|(name, file)| File::new(name, file.bytes.as_slice()))
+                .collect();
+            if files.iter().map(|file| file.bytes.len()).sum::<usize>() > LARGEST_SECRET {
+                let cause = format!(
+                    "Secret {} would hold over 1 MiB: sync fewer or smaller files",
+                    secret.name
+                );
+                self.context.events.warn(
+                    &record.pod,
+                    &record.volume,
+                    &Notice::new("SecretNotSynced", cause),
+                );
+                continue;
+            }
+            let part = Part::Secret {
+                name: secret.name.clone(),
+                files,
+                is_fresh: is_owed(&secret.name),
+            };
+            let accepted = self.sync(record, class, part, backoff).await;
+            still_owed.extend(
+                (accepted == Ok(false) && is_owed(&secret.name)).then(|| secret.name.clone()),
+            );
+            outcome = outcome.and(accepted.map(drop));
+        }
+        outcome.map(|()| still_owed)
+    }
+
+    /// Asks store-sync to write one Secret, or the status. False if it refused.
+    pub(super) async fn sync(
+        &self,
+        record: &Record,
+        class: &Class,
+        part: Part,
+        backoff: &mut Backoff,
+    ) -> Result<bool, Notice> {
+        let _permit = self.context.limits.sync_permit(&record.pod.namespace).await;
+        let question = SyncVolume {
+            token: self.context.token.read()?,
+            pod: record.pod.clone(),
+            volume: record.volume.clone(),
+            class_version: class.version.clone(),
+            part,
+        };
+        let answer = self.context.bus.ask_sealed(&question, TIMEOUT).await;
+        backoff.note(&answer);
+        match answer? {
+            Ok(()) => Ok(true),
+            Err(NotSynced::Waiting(cause)) => Err(cause),
+            Err(NotSynced::Refused(cause)) => {
+                self.context
+                    .events
+                    .warn(&record.pod, &record.volume, &cause);
+                Ok(false)
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! The volumes on this node, and the records that say what state each is in.
+//!
+//! A record is written before its volume is touched, and again when the files are whole. So after
+//! a crash at any point, a half-made volume is known for what it is.
+
+mod backing;
+pub mod certificate;
+mod error;
+mod files;
+mod handle;
+mod lock;
+mod mount_point;
+mod record;
+mod records;
+mod registry;
+mod space;
+mod swap;
+#[cfg(test)]
+mod tests;
+mod unrecorded;
+mod written;
+
+pub use self::{
+    backing::Backing,
+    error::VolumeError,
+    files::{
+        issued::Filling,
+        provided::{MAX_BYTES, Provided, ProvidedFile},
+    },
+    handle::{Filled, VolumeHandle, VolumeState},
+    record::{Fetch, Mount, Record},
+    registry::Volumes,
+};

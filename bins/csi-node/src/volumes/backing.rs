@@ -1,0 +1,94 @@
+//! The directory or tmpfs that holds a volume's files.
+
+use std::{
+    ffi::CString,
+    fs::{self, DirBuilder, Permissions},
+    io::{self, ErrorKind},
+    os::unix::fs::{DirBuilderExt, PermissionsExt, chown},
+    path::Path,
+};
+
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+use super::{
+    error::{Action, VolumeError},
+    files::{hostile, inspect},
+    mount_point::is_mount_point,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Backing {
+    Tmpfs { size_limit: u64 },
+    Disk,
+}
+
+impl Backing {
+    pub(super) fn is_present(self, path: &Path) -> bool {
+        match self {
+            Self::Tmpfs { .. } if is_mount_point(path) => true,
+            // Files with no mount are an unprivileged driver's. An empty directory is what a
+            // reboot leaves.
+            _ => inspect::has_any(path),
+        }
+    }
+
+    /// Makes an empty volume, in place of whatever an unfinished attempt left.
+    pub(super) fn create(self, path: &Path, group: Option<u32>) -> Result<(), VolumeError> {
+        // A container may still hold an emptied directory, and would never see a new one.
+        if is_mount_point(path) || self.is_present(path) {
+            remove(path)?;
+        }
+        // Only the last part: if the kubelet has removed the Pod's directory, it must stay
+        // removed.
+        match DirBuilder::new().mode(0o700).create(path) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                return Err(VolumeError::of(Action::Create, path)(error));
+            }
+            _ => {}
+        }
+        if let Self::Tmpfs { size_limit } = self {
+            mount_tmpfs(path, size_limit).map_err(VolumeError::of(Action::Mount, path))?;
+        }
+        open_to(path, group)
+    }
+}
+
+/// secret-operator's 0750, or what the kubelet makes of that for an `fsGroup`.
+pub(super) fn open_to(path: &Path, group: Option<u32>) -> Result<(), VolumeError> {
+    let mode = if group.is_some() { 0o2770 } else { 0o750 };
+    let opened = chown(path, None, group)
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)));
+    opened.map_err(VolumeError::of(Action::SetGroup, path))
+}
+
+fn mount_tmpfs(path: &Path, size_limit: u64) -> io::Result<()> {
+    let options = CString::new(format!("size={size_limit},mode=0700"))?;
+    Ok(mount(
+        "keyrail",
+        path,
+        "tmpfs",
+        MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID,
+        &*options,
+    )?)
+}
+
+/// Removes the volume at `path`, whoever made it. It is fine if there is none.
+pub(super) fn remove(path: &Path) -> Result<(), VolumeError> {
+    // secret-operator stacks a mount for each repeated publish.
+    while is_mount_point(path) {
+        // Detached, so that a stray open file cannot keep a Pod from being deleted.
+        let unmounted = unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+        unmounted.map_err(|error| VolumeError::of(Action::Unmount, path)(error.into()))?;
+    }
+    match hostile::remove_all(path) {
+        // The files went with the mount. An empty folder must not keep a Pod from being
+        // deleted.
+        Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem && !inspect::has_any(path) => {
+            Ok(())
+        }
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(VolumeError::of(Action::Remove, path)(error))
+        }
+        _ => Ok(()),
+    }
+}

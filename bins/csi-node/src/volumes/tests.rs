@@ -1,0 +1,332 @@
+//! On a plain directory. The `socket` tests in `e2e/` cover the tmpfs.
+
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, symlink},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use keyrail_fair::Budget;
+use keyrail_node::kubelet::{KubeletDir, Target};
+use keyrail_volume::{DRIVER, File, PodId, file_name::FileName, options::Renewal};
+use tempfile::TempDir;
+
+use super::{record::Stage, *};
+
+const LAYOUTS: [Renewal; 2] = [Renewal::Restart, Renewal::InPlace];
+
+const BUDGET: u64 = 3 << 20;
+
+struct Node {
+    root: TempDir,
+    volumes: Arc<Volumes>,
+    record: Record,
+    path: PathBuf,
+}
+
+impl Node {
+    fn new(renewal: Renewal) -> Self {
+        let root = TempDir::new().unwrap();
+        let kubelet: KubeletDir = root.path().to_str().unwrap().parse().unwrap();
+        let pod = PodId {
+            namespace: "ns".parse().unwrap(),
+            name: "web".parse().unwrap(),
+            uid: "u1".parse().unwrap(),
+        };
+        let target = Target {
+            pod: pod.uid.clone(),
+            directory: "tls".parse().unwrap(),
+        };
+        let mount = Mount {
+            target,
+            volume_id: "id".to_owned(),
+            group: Some(rustix::process::getegid().as_raw()),
+        };
+        let record = Record {
+            renewal,
+            trust: Some("same".to_owned()),
+            ..Record::new(&mount, &pod, &mount.target.directory)
+        };
+        let path = kubelet.path_of(&record.target);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        Self {
+            root,
+            volumes: Arc::new(
+                Volumes::open(DRIVER, &kubelet, Backing::Disk, &Budget::new(BUDGET)).unwrap(),
+            ),
+            record,
+            path,
+        }
+    }
+
+    fn handle(&self) -> VolumeHandle {
+        self.volumes.handle(&self.record.target)
+    }
+
+    async fn publish(&self, text: &str) -> Result<Filled, VolumeError> {
+        self.handle()
+            .publish(self.record.clone(), files(text))
+            .await
+    }
+
+    fn restart(&mut self) {
+        self.volumes = Arc::new(
+            Volumes::open(
+                DRIVER,
+                &self.volumes.kubelet,
+                Backing::Disk,
+                &Budget::new(BUDGET),
+            )
+            .unwrap(),
+        );
+    }
+
+    fn read(&self) -> [String; 2] {
+        ["tls.key", "certs/tls.crt"].map(|name| fs::read_to_string(self.path.join(name)).unwrap())
+    }
+}
+
+fn files(text: &str) -> Filling {
+    named(&["tls.key", "certs/tls.crt"], text)
+}
+
+fn named(names: &[&str], text: &str) -> Filling {
+    Filling {
+        files: names
+            .iter()
+            .map(|name| File::new(&name.parse().unwrap(), text))
+            .collect(),
+        key_access: Default::default(),
+        trust_file: Some(FileName::known("truststore")),
+    }
+}
+
+#[tokio::test]
+async fn a_repeat_keeps_the_files_even_across_a_restart() {
+    for layout in LAYOUTS {
+        let mut node = Node::new(layout);
+        node.publish("first").await.unwrap();
+        node.restart();
+        assert_eq!(node.handle().state().await.unwrap(), VolumeState::Complete);
+        node.publish("second").await.unwrap();
+        assert_eq!(node.read(), ["first", "first"]);
+        assert_eq!(
+            node.path.join("tls.key").is_symlink(),
+            layout == Renewal::InPlace
+        );
+        let mode = |name| fs::metadata(node.path.join(name)).unwrap().mode() & 0o7777;
+        assert_eq!(
+            [".", "certs", "certs/tls.crt"].map(mode),
+            [0o2770, 0o2775, 0o660]
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_volume_that_lost_a_file_gets_a_whole_new_set_and_keeps_what_the_pod_added() {
+    for layout in LAYOUTS {
+        let node = Node::new(layout);
+        node.publish("first").await.unwrap();
+        fs::remove_file(node.path.join("tls.key")).unwrap();
+        fs::write(node.path.join("certs/own"), "the Pod's").unwrap();
+        assert_eq!(node.handle().state().await.unwrap(), VolumeState::Damaged);
+        node.publish("second").await.unwrap();
+        assert_eq!(node.read(), ["second", "second"]);
+        assert!(node.path.join("certs/own").exists());
+    }
+}
+
+#[tokio::test]
+async fn a_first_publish_that_was_cut_off_is_removed_at_the_next_start() {
+    let mut node = Node::new(Renewal::Restart);
+    node.publish("first").await.unwrap();
+    node.volumes
+        .records
+        .save(Record {
+            stage: Stage::Creating,
+            ..(*node.volumes.records()[0]).clone()
+        })
+        .unwrap();
+    assert_eq!(
+        node.handle().state().await.unwrap(),
+        VolumeState::Unfinished
+    );
+    node.restart();
+    assert!(!node.path.exists() && node.volumes.records.all().is_empty());
+}
+
+#[tokio::test]
+async fn a_failed_first_publish_leaves_nothing() {
+    let node = Node::new(Renewal::Restart);
+    let twice = named(&["a", "a"], "text");
+    node.handle()
+        .publish(node.record.clone(), twice)
+        .await
+        .unwrap_err();
+    assert!(!node.path.exists() && node.volumes.records.all().is_empty());
+}
+
+#[tokio::test]
+async fn a_link_planted_by_the_pod_never_leads_out_and_the_volume_stays() {
+    for layout in LAYOUTS {
+        let node = Node::new(layout);
+        node.publish("first").await.unwrap();
+        let outside = node.root.path().join("outside");
+        fs::create_dir(&outside).unwrap();
+        fs::remove_dir_all(node.path.join("certs")).unwrap();
+        symlink(&outside, node.path.join("certs")).unwrap();
+        node.publish("second").await.unwrap_err();
+        assert_eq!(fs::read_dir(outside).unwrap().count(), 0);
+        assert!(node.path.join("tls.key").exists());
+    }
+}
+
+#[tokio::test]
+async fn an_unpublish_ends_the_publishes_before_it_but_not_those_after() {
+    let node = Node::new(Renewal::Restart);
+    let earlier = node.handle();
+    node.handle().unpublish().await.unwrap();
+    assert_eq!(
+        earlier
+            .publish(node.record.clone(), files("late"))
+            .await
+            .unwrap(),
+        Filled::Unpublished
+    );
+    assert!(!node.path.exists());
+    assert_ne!(node.publish("new").await.unwrap(), Filled::Unpublished);
+}
+
+#[tokio::test]
+async fn a_volume_on_disk_is_not_kept_across_a_boot() {
+    let mut node = Node::new(Renewal::Restart);
+    node.record.boot = "an earlier one".to_owned();
+    node.publish("stale").await.unwrap();
+    node.restart();
+    assert_eq!(node.handle().state().await.unwrap(), VolumeState::Absent);
+}
+
+#[tokio::test]
+async fn a_renewal_carries_modes_forward_drops_old_files_and_names_what_it_overwrites() {
+    for layout in LAYOUTS {
+        let node = Node::new(layout);
+        node.handle()
+            .publish(
+                node.record.clone(),
+                named(&["ca.crt", "tls.key", "certs/tls.crt", "old"], "first"),
+            )
+            .await
+            .unwrap();
+        fs::set_permissions(
+            node.path.join("tls.key"),
+            std::os::unix::fs::PermissionsExt::from_mode(0o600),
+        )
+        .unwrap();
+        fs::write(node.path.join("certs/tls.crt"), "the Pod's").unwrap();
+        let renewed = node
+            .handle()
+            .renew(
+                node.record.clone(),
+                named(&["ca.crt", "tls.key", "certs/tls.crt"], "second"),
+            )
+            .await;
+        assert_eq!(
+            renewed.unwrap(),
+            Filled::Done {
+                overwritten: vec!["certs/tls.crt".parse().unwrap()]
+            }
+        );
+        assert_eq!(node.read(), ["second", "second"]);
+        assert_eq!(
+            fs::metadata(node.path.join("tls.key")).unwrap().mode() & 0o777,
+            0o600
+        );
+        assert!(fs::symlink_metadata(node.path.join("old")).is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_truststore_that_the_pod_added_to_is_kept_until_the_trust_changes() {
+    let mut node = Node::new(Renewal::Restart);
+    let (names, path) = (["truststore", "keystore"], node.path.join("truststore"));
+    node.handle()
+        .publish(node.record.clone(), named(&names, "ours"))
+        .await
+        .unwrap();
+    fs::write(&path, "ours and the Pod's").unwrap();
+    for (trust, left, lost) in [
+        ("same", "ours and the Pod's", 0),
+        ("same", "ours and the Pod's", 0),
+        ("other", "ours", 1),
+    ] {
+        node.record.trust = Some(trust.to_owned());
+        let renewed = node
+            .handle()
+            .renew(node.record.clone(), named(&names, "ours"))
+            .await
+            .unwrap();
+        assert!(matches!(renewed, Filled::Done { overwritten } if overwritten.len() == lost));
+        assert_eq!(fs::read_to_string(&path).unwrap(), left);
+    }
+}
+
+#[tokio::test]
+async fn volumes_count_against_their_namespace_across_a_restart_until_they_are_unpublished() {
+    let mut node = Node::new(Renewal::InPlace);
+    let large = || named(&["large"], &"x".repeat(700 << 10));
+    node.handle()
+        .publish(node.record.clone(), large())
+        .await
+        .unwrap();
+    node.restart();
+    let mut second = node.record.clone();
+    second.target.directory = "second".parse().unwrap();
+    fs::create_dir(
+        node.volumes
+            .kubelet
+            .path_of(&second.target)
+            .parent()
+            .unwrap(),
+    )
+    .unwrap();
+    let handle = node.volumes.handle(&second.target);
+    assert_eq!(
+        handle
+            .publish(second.clone(), large())
+            .await
+            .unwrap_err()
+            .notice()
+            .reason,
+        "OverBudget"
+    );
+    node.handle()
+        .renew(node.record.clone(), large())
+        .await
+        .unwrap();
+    node.handle().unpublish().await.unwrap();
+    handle.publish(second, large()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_folder_in_place_of_a_file_fails_a_renewal_before_any_key_is_written() {
+    for layout in LAYOUTS {
+        let node = Node::new(layout);
+        node.publish("first").await.unwrap();
+        fs::remove_file(node.path.join("tls.key"))
+            .and_then(|()| fs::create_dir(node.path.join("tls.key")))
+            .unwrap();
+        let entries = || fs::read_dir(&node.path).unwrap().count();
+        let before = entries();
+        let error = node
+            .handle()
+            .renew(node.record.clone(), files("second"))
+            .await
+            .unwrap_err();
+        assert!(
+            error.to_string().contains("made tls.key a folder"),
+            "{error}"
+        );
+        assert_eq!(entries(), before);
+    }
+}
