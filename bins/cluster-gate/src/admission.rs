@@ -1,33 +1,37 @@
-//! Answers AdmissionReviews.
+//! The admission webhooks: routing, and the parsing and answering of AdmissionReviews.
 
 mod hold;
+mod intake;
 mod policies;
 mod postgres;
 mod workload;
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use axum::{
     Json, Router,
-    extract::{Path, State},
+    extract::{self, Path},
     routing::post,
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
+use keyrail_api::gate::Action;
+use keyrail_kube::{Key, json::prune_and_parse};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{gate::Gate, subject::Subject, verdict::Verdict};
+use self::intake::{Intake, Received, Rejection};
+use crate::{gate::Gate, subject::Subject, tokens, verdict::Verdict};
 
 #[derive(Deserialize)]
-struct Review {
-    request: Sent,
+struct Review<T> {
+    request: T,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Sent {
+struct AdmissionRequest {
     uid: String,
-    kind: SentKind,
+    kind: RequestKind,
     namespace: String,
     dry_run: bool,
     object: Value,
@@ -36,7 +40,7 @@ struct Sent {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct SentKind {
+struct RequestKind {
     group: String,
     version: String,
     kind: String,
@@ -44,23 +48,23 @@ struct SentKind {
 
 struct Request {
     subject: Subject,
-    /// Null for a creation.
+    /// The object before an update. Null for a creation.
     old: Value,
     is_dry_run: bool,
-    /// The CreationGate whose webhook this is.
-    called_for: Option<String>,
+    /// The name of the CreationGate whose webhook was called, if it was a CreationGate's.
+    webhook_policy: Option<String>,
 }
 
 #[derive(Default)]
-struct Answer {
+struct Response {
     warnings: Vec<String>,
     /// The HTTP status, and the message.
     denial: Option<(u16, String)>,
-    /// The JSON patch that holds a Pod.
+    /// The JSON patch that holds a Pod or a `postgresql`.
     patch: Option<Value>,
 }
 
-impl Answer {
+impl Response {
     fn warn(warnings: impl IntoIterator<Item = String>) -> Self {
         Self {
             warnings: warnings.into_iter().collect(),
@@ -130,29 +134,83 @@ pub fn routes(gate: Arc<Gate>) -> Router {
         ("/postgresql", Hook::Postgresql),
         ("/postgres-statefulset", Hook::PostgresStatefulSet),
     ];
-    let add = |router: Router<_>, (path, hook)| {
-        router.route(
-            path,
-            post(move |gate, policy, review| review_at(hook, gate, policy, review)),
-        )
-    };
-    paths.into_iter().fold(Router::new(), add).with_state(gate)
+    let intake = Intake::default();
+    let mut router = Router::new();
+    for (path, hook) in paths {
+        let (gate, intake) = (gate.clone(), intake.clone());
+        let handler = move |Path(mut parts): Path<HashMap<String, String>>, call| async move {
+            handle(hook, &gate, &intake, parts.remove("policy"), call)
+                .await
+                .map(Json)
+        };
+        // The path without a token serves webhook configurations written by a release that had no
+        // tokens. `Intake` rejects it once those have been replaced.
+        router = router
+            .route(
+                &format!("{}{{token}}{path}", tokens::PREFIX),
+                post(handler.clone()),
+            )
+            .route(path, post(handler));
+    }
+    router
 }
 
-async fn review_at(
+async fn handle(
     hook: Hook,
-    State(gate): State<Arc<Gate>>,
-    policy: Option<Path<String>>,
-    Json(Review { request: sent }): Json<Review>,
-) -> Json<Value> {
-    let (
-        start,
-        SentKind {
-            group,
-            version,
-            kind,
+    gate: &Gate,
+    intake: &Intake,
+    webhook_policy: Option<String>,
+    call: extract::Request,
+) -> Result<Value, Rejection> {
+    let Received {
+        uid,
+        body,
+        reservation,
+    } = intake.receive(gate, call).await?;
+    let busy = || "its namespace sends too many large objects at once: try again".to_owned();
+    Ok(
+        match reservation
+            .as_ref()
+            .ok_or_else(busy)
+            .and_then(|_| prune_and_parse(body).map_err(|cause| cause.to_string()))
+        {
+            Ok(Review { request }) => review(hook, gate, webhook_policy, request).await,
+            Err(cause) => unchecked(gate, webhook_policy, &cause).into_review(&uid),
         },
-    ) = (Instant::now(), sent.kind);
+    )
+}
+
+/// The response for an object that could not be parsed. A policy that denies still denies it, or an
+/// oversized object could bypass the policy.
+fn unchecked(gate: &Gate, webhook_policy: Option<String>, cause: &str) -> Response {
+    let entry = webhook_policy.and_then(|name| gate.policies.get(&Key::global(name)));
+    let message = format!("cluster-gate cannot check this object, because {cause}");
+    match entry.is_some_and(|entry| {
+        entry
+            .policy
+            .as_ref()
+            .is_ok_and(|policy| policy.action == Action::Deny)
+    }) {
+        true => Response {
+            denial: Some((400, message)),
+            ..Response::default()
+        },
+        false => Response::warn([message]),
+    }
+}
+
+async fn review(
+    hook: Hook,
+    gate: &Gate,
+    webhook_policy: Option<String>,
+    sent: AdmissionRequest,
+) -> Value {
+    let start = Instant::now();
+    let RequestKind {
+        group,
+        version,
+        kind,
+    } = sent.kind;
     let api_version = if group.is_empty() {
         version
     } else {
@@ -162,17 +220,18 @@ async fn review_at(
         subject: Subject::new(&api_version, &kind, &sent.namespace, sent.object),
         old: sent.old_object,
         is_dry_run: sent.dry_run,
-        called_for: policy.map(|Path(name)| name),
+        webhook_policy,
     };
-    let answer = match hook {
-        _ if gate.exempt().contains(&sent.namespace.as_str()) => Answer::default(),
-        Hook::Hold => hold::review(&gate, &request).await,
-        Hook::Check => policies::review(&gate, &request).await,
-        Hook::Workload => workload::review(&gate, &request).await,
+    let response = match hook {
+        _ if gate.exempt().contains(&sent.namespace.as_str()) => Response::default(),
+        Hook::Hold => hold::review(gate, &request).await,
+        Hook::Check => policies::review(gate, &request).await,
+        Hook::Workload => workload::review(gate, &request).await,
         Hook::CreationGate => policies::validate(&request),
-        Hook::Postgresql => postgres::review_cluster(&gate, request).await,
-        Hook::PostgresStatefulSet => postgres::review_stateful_set(&gate, &request).await,
+        Hook::Postgresql => postgres::review_cluster(gate, request).await,
+        Hook::PostgresStatefulSet => postgres::review_stateful_set(gate, &request).await,
     };
-    gate.metrics.admitted(answer.outcome(), start.elapsed());
-    Json(answer.into_review(&sent.uid))
+    gate.metrics
+        .observe_admission(response.outcome(), start.elapsed());
+    response.into_review(&sent.uid)
 }

@@ -1,4 +1,4 @@
-//! What every instance knows.
+//! The caches and clients that the webhooks and the controller share.
 
 use std::sync::Arc;
 
@@ -14,9 +14,11 @@ use crate::{
     jobs::Writer,
     metrics::GateMetrics,
     outbox::Outbox,
-    policy::{BadPolicy, Labels, Policy},
+    policy::{BadPolicy, GatePolicy, Labels},
     postgres::{Postgres, PostgresFlags},
+    registration::Configurations,
     subject::Subject,
+    tokens::AcceptedTokens,
 };
 
 #[derive(Clone, Debug, clap::Args)]
@@ -39,24 +41,26 @@ pub struct Gate {
     pub namespace: String,
     pub flags: GateFlags,
     pub inventory: Inventory,
-    pub policies: Mirror<Entry>,
+    pub policies: Mirror<PolicyEntry>,
     pub namespaces: Mirror<Labels>,
     pub postgres: Option<Postgres>,
+    pub configurations: Configurations,
+    pub tokens: AcceptedTokens,
     pub writer: Writer,
     pub outbox: Outbox,
     pub metrics: GateMetrics,
 }
 
-/// A CreationGate, which may be one that cannot be used.
-pub struct Entry {
+/// A cached CreationGate, valid or not.
+pub struct PolicyEntry {
     pub name: String,
     pub generation: i64,
     pub resource_version: String,
     pub status: CreationGateStatus,
-    pub policy: Result<Arc<Policy>, BadPolicy>,
+    pub policy: Result<Arc<GatePolicy>, BadPolicy>,
 }
 
-impl Entry {
+impl PolicyEntry {
     fn new(object: DeserializeGuard<CreationGate>) -> Self {
         Self {
             name: object.name_any(),
@@ -71,7 +75,7 @@ impl Entry {
             policy: object
                 .0
                 .map_err(|_| BadPolicy::unreadable())
-                .and_then(Policy::parse)
+                .and_then(GatePolicy::parse)
                 .map(Arc::new),
         }
     }
@@ -81,11 +85,12 @@ impl Gate {
     pub fn start(server: &Server, client: Client, bus: Bus, flags: GateFlags) -> Self {
         let all = watcher::Config::default;
         let policies = Mirror::start("CreationGates", Api::all(client.clone()), all(), |gate| {
-            Some(Entry::new(gate))
+            Some(PolicyEntry::new(gate))
         });
         let labels = |namespace: Namespace| Some(namespace.metadata.labels.unwrap_or_default());
         let namespaces = Mirror::start("Namespaces", Api::all(client.clone()), all(), labels);
-        // Not the inventory or the bus: an instance that cannot read them must still be called, to say so.
+        // Readiness does not wait for the inventory or the bus. If they are down, the webhooks must
+        // still be called, so that they can report it.
         server.readiness.require(policies.loaded());
         server.readiness.require(namespaces.loaded());
         Self {
@@ -94,6 +99,8 @@ impl Gate {
             policies,
             namespaces,
             postgres: Postgres::start(&client, &flags.postgres),
+            configurations: Configurations::watch(server, &client),
+            tokens: AcceptedTokens::default(),
             writer: Writer::new(client.clone()),
             outbox: Outbox::default(),
             metrics: GateMetrics::new(&server.metrics, flags.names_in_metrics),
@@ -107,8 +114,8 @@ impl Gate {
         ["kube-system", &self.namespace]
     }
 
-    /// The policies that can be used, by name.
-    pub fn usable(&self) -> Vec<Arc<Policy>> {
+    /// The valid policies, sorted by name.
+    pub fn usable(&self) -> Vec<Arc<GatePolicy>> {
         let mut usable: Vec<_> = self
             .policies
             .values()
@@ -119,16 +126,20 @@ impl Gate {
         usable
     }
 
-    /// The policies that cover `subject`. The API server may know of a namespace before we do, so
-    /// the one that it `called_for` is among them in any case.
-    pub fn covering(&self, subject: &Subject, called_for: Option<&str>) -> Vec<Arc<Policy>> {
-        let labels = self.namespaces.get(&Key::global(&subject.about.namespace));
+    /// The policies that cover `subject`. Our cache of namespaces may lag behind the API server, so
+    /// `webhook_policy` is taken to cover the namespace whatever the cache says.
+    pub fn covering(
+        &self,
+        subject: &Subject,
+        webhook_policy: Option<&str>,
+    ) -> Vec<Arc<GatePolicy>> {
+        let labels = self.namespaces.get(&Key::global(&subject.id.namespace));
         let mut policies = self.usable();
         policies.retain(|policy| {
             let is_here = labels
                 .as_ref()
                 .is_some_and(|labels| policy.covers_namespace(labels));
-            policy.covers_object(subject) && (is_here || called_for == Some(&policy.name))
+            policy.covers_object(subject) && (is_here || webhook_policy == Some(&policy.name))
         });
         policies
     }

@@ -1,4 +1,5 @@
-//! What exists, by name and key.
+//! Caches which Secrets, ConfigMaps and SecretProviderClasses exist, and their keys. It holds no
+//! values.
 
 mod names;
 
@@ -8,7 +9,8 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use keyrail_api::gate::{Kind, Need};
 use keyrail_bus::Bus;
-use keyrail_kube::{Changes, Doubt, Key, Mirror, call};
+use keyrail_fair::weight;
+use keyrail_kube::{Changes, Key, Mirror, Quota, Staleness, call};
 use kube::{
     Api, Client,
     api::{ApiResource, GroupVersionKind},
@@ -19,32 +21,37 @@ use tokio::time::sleep;
 
 use crate::{
     classes,
-    verdict::{Lack, Names, Sight, Thing, Verdict, judge},
+    verdict::{Dependency, Lookup, Names, Unmet, Verdict, judge},
 };
 
-/// A page is in memory whole, values and all, and an object may have 1 MiB of them.
+/// For each kind. Room for about 30,000 objects with a few keys.
+const QUOTA: Quota<Names> = Quota {
+    mib_per_namespace: 32,
+    weigh: |names| weight::of_map(names.iter().map(|name| (name, ""))),
+};
+/// Small, because a list includes the values, and each object may have 1 MiB of them.
 const PAGE_SIZE: u32 = 25;
-const READS_AT_ONCE: usize = 8;
+const MAX_CONCURRENT_READS: usize = 8;
 /// Well within the webhooks' timeout, after which the API server would decide without us.
-const READING_TIME: Duration = Duration::from_secs(2);
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Inventory {
     client: Client,
     pub bus: Bus,
-    shelves: [Shelf; 3],
+    caches: [KindCache; 3],
 }
 
-struct Shelf {
+struct KindCache {
     kind: Kind,
     resource: ApiResource,
     mirror: Mirror<Names>,
 }
 
-impl From<Doubt> for Lack {
-    fn from(doubt: Doubt) -> Self {
-        match doubt {
-            Doubt::Listing => Self::Pending,
-            Doubt::Broken(error) => Self::Unreadable(error.to_string()),
+impl From<Staleness> for Unmet {
+    fn from(staleness: Staleness) -> Self {
+        match staleness {
+            Staleness::Listing => Self::Pending,
+            Staleness::Broken(error) => Self::Unreadable(error.to_string()),
         }
     }
 }
@@ -61,15 +68,14 @@ impl Inventory {
                 ApiResource::from_gvk_with_plural(&provider, "secretproviderclasses"),
             ),
         ];
-        let shelves = kinds.map(|(kind, resource)| {
-            let (api, config) = (
-                Api::all_with(client.clone(), &resource),
-                watcher::Config::default().page_size(PAGE_SIZE),
-            );
-            let mirror = Mirror::start(&resource.plural, api, config, |view: NamesView| {
-                Some(view.into_names())
-            });
-            Shelf {
+        let caches = kinds.map(|(kind, resource)| {
+            let api = Api::all_with(client.clone(), &resource);
+            let config = watcher::Config::default().page_size(PAGE_SIZE);
+            let mirror =
+                Mirror::with_quota(&resource.plural, api, config, QUOTA, |view: NamesView| {
+                    Some(view.into_names())
+                });
+            KindCache {
                 kind,
                 resource,
                 mirror,
@@ -78,82 +84,91 @@ impl Inventory {
         Self {
             client: client.clone(),
             bus,
-            shelves,
+            caches,
         }
     }
 
     pub fn changes(&self) -> impl Iterator<Item = Changes> {
-        self.shelves.iter().map(|shelf| shelf.mirror.changes())
+        self.caches.iter().map(|cache| cache.mirror.changes())
     }
 
-    fn shelf(&self, kind: Kind) -> Option<&Shelf> {
-        self.shelves.iter().find(|shelf| shelf.kind == kind)
+    fn cache(&self, kind: Kind) -> Option<&KindCache> {
+        self.caches.iter().find(|cache| cache.kind == kind)
     }
 
-    /// What the watches say. They do not know SecretClasses.
-    pub fn cached(&self, thing: &Thing) -> Sight {
-        let mirror = &self.shelf(thing.kind).ok_or(Lack::Pending)?.mirror;
-        mirror.doubt().map_or(Ok(()), Err)?;
-        mirror
-            .get(&Key::new(&thing.namespace, &thing.name))
-            .ok_or(Lack::Absent)
+    /// Looks in the caches only. SecretClasses are not cached here, and are always `Pending`.
+    pub fn cached(&self, dependency: &Dependency) -> Lookup {
+        let mirror = &self.cache(dependency.kind).ok_or(Unmet::Pending)?.mirror;
+        mirror.staleness().map_or(Ok(()), Err)?;
+        let key = Key::new(&dependency.namespace, &dependency.name);
+        mirror.get(&key).ok_or_else(|| {
+            mirror
+                .omission(&key)
+                .map_or(Unmet::Absent, |it| Unmet::Unreadable(it.to_string()))
+        })
     }
 
-    async fn read(&self, thing: &Thing) -> Sight {
-        let Some(shelf) = self.shelf(thing.kind) else {
-            return classes::ask(&self.bus, thing).await;
+    async fn read(&self, dependency: &Dependency) -> Lookup {
+        let Some(cache) = self.cache(dependency.kind) else {
+            return classes::ask(&self.bus, dependency).await;
         };
         let api = Api::<NamesView>::namespaced_with(
             self.client.clone(),
-            thing.namespace.as_str(),
-            &shelf.resource,
+            dependency.namespace.as_str(),
+            &cache.resource,
         );
-        match call(api.get(thing.name.as_str())).await {
+        match call(api.get(dependency.name.as_str())).await {
             Ok(view) => Ok(Arc::new(view.into_names())),
-            Err(error) if error.is_not_found() => Err(Lack::Absent),
-            Err(error) => Err(Lack::Unreadable(error.to_string())),
+            Err(error) if error.is_not_found() => Err(Unmet::Absent),
+            Err(error) => Err(Unmet::Unreadable(error.to_string())),
         }
     }
 
-    /// Judges from the watches, and asks about whatever they do not show as there. A Secret that
-    /// was applied a moment before its Deployment must not be called missing.
+    /// Judges from the caches, then confirms each miss with the API server or the issuer. A Secret
+    /// that was applied a moment before its Deployment must not be called missing.
     pub async fn judge_now(
         &self,
         namespace: &str,
         needs: &[Need],
         providers: &[String],
     ) -> Verdict {
-        let first = judge(namespace, needs, providers, |thing| self.cached(thing));
+        let first = judge(namespace, needs, providers, |dependency| {
+            self.cached(dependency)
+        });
         if first.is_met() {
             return first;
         }
-        let mut fresh: HashMap<Thing, Sight> = HashMap::new();
+        let mut fresh: HashMap<Dependency, Lookup> = HashMap::new();
         for need in first.needs() {
             let places = [namespace].into_iter().chain(need.or_in.as_deref());
             fresh.extend(
                 places
-                    .filter_map(|it| Thing::new(need.kind, it, &need.name))
-                    .map(|it| (it, Err(Lack::Pending))),
+                    .filter_map(|it| Dependency::new(need.kind, it, &need.name))
+                    .map(|it| (it, Err(Unmet::Pending))),
             );
         }
         let providers_too = providers
             .iter()
-            .filter_map(|name| Thing::new(Kind::SecretProviderClass, namespace, name));
-        fresh.extend(providers_too.map(|thing| (thing, Err(Lack::Pending))));
+            .filter_map(|name| Dependency::new(Kind::SecretProviderClass, namespace, name));
+        fresh.extend(providers_too.map(|dependency| (dependency, Err(Unmet::Pending))));
         let reads: Vec<_> = (fresh.keys().cloned())
-            .map(|thing| async move { (self.read(&thing).await, thing) })
+            .map(|dependency| async move { (self.read(&dependency).await, dependency) })
             .collect();
-        let sights: Vec<_> = stream::iter(reads)
-            .buffer_unordered(READS_AT_ONCE)
-            .take_until(sleep(READING_TIME))
+        let lookups: Vec<_> = stream::iter(reads)
+            .buffer_unordered(MAX_CONCURRENT_READS)
+            .take_until(sleep(READ_TIMEOUT))
             .collect()
             .await;
-        fresh.extend(sights.into_iter().map(|(sight, thing)| (thing, sight)));
-        judge(namespace, needs, providers, |thing| {
+        fresh.extend(
+            lookups
+                .into_iter()
+                .map(|(lookup, dependency)| (dependency, lookup)),
+        );
+        judge(namespace, needs, providers, |dependency| {
             fresh
-                .get(thing)
+                .get(dependency)
                 .cloned()
-                .unwrap_or_else(|| self.cached(thing))
+                .unwrap_or_else(|| self.cached(dependency))
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Every write about a gated object.
+//! The writes to the API server that the webhooks and the controller queue.
 
 use std::{
     collections::HashMap,
@@ -9,63 +9,61 @@ use std::{
 };
 
 use jiff::Timestamp;
-use keyrail_api::gate::{
-    Blocked, CreationGate, CreationGateStatus, HELD_LABEL, PROMPTED_ANNOTATION,
-};
+use keyrail_api::gate::{Blocked, CreationGate, CreationGateStatus, HELD_LABEL};
 use keyrail_kube::{CallError, call, event::Reporter};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
 };
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
-    pods::{self, Explanation},
-    postgres, status,
-    subject::About,
+    pods::{self, HeldCondition},
+    postgres::{self, Mark, Step, Update},
+    status,
+    subject::ObjectId,
 };
 
-/// Events are kept for an hour by default, and a lasting fault should always have one.
-const TELL_EVERY: Duration = Duration::from_secs(20 * 60);
+/// Events expire after an hour by default, so a lasting fault's Event is written again.
+const REPEAT_EVENT_AFTER: Duration = Duration::from_secs(20 * 60);
 
 #[derive(Debug, Hash)]
 pub enum Job {
-    Release(About),
-    Explain(Explanation),
-    Tell(Tell),
-    /// Labels a `postgresql` as waiting, so that its prompt survives a restart. An annotation would
-    /// send its operator into another ten-minute wait.
-    /// With whether the cluster has run.
-    Mark(About, bool),
-    Prompt {
-        cluster: About,
-        resource_version: String,
-    },
+    /// Removes the scheduling gate from a Pod.
+    Release(ObjectId),
+    SetCondition(HeldCondition),
+    Warn(WarningEvent),
+    /// Labels a `postgresql` whose StatefulSet was refused, whatever its resourceVersion.
+    Mark(ObjectId, Mark),
+    /// Takes a `postgresql` to its next [`Step`].
+    Advance(ObjectId, Update),
     Status {
         policy: String,
         resource_version: String,
         status: CreationGateStatus,
     },
-    /// An attempt at creation, which only the instance that answered it knows of.
-    Note {
+    /// Adds an attempted creation to a CreationGate's status. Only the replica that answered the
+    /// admission call knows of it.
+    RecordAttempt {
         policy: String,
         attempt: Blocked,
     },
 }
 
 #[derive(Debug, Hash)]
-pub struct Tell {
-    pub about: About,
+pub struct WarningEvent {
+    pub id: ObjectId,
     pub reason: &'static str,
     pub message: String,
+    /// Tells apart Events that are otherwise the same, so that they are not merged.
     pub occasion: u64,
 }
 
-impl Tell {
-    pub fn new(about: About, reason: &'static str, message: String) -> Self {
+impl WarningEvent {
+    pub fn new(id: ObjectId, reason: &'static str, message: String) -> Self {
         Self {
-            about,
+            id,
             reason,
             message,
             occasion: 0,
@@ -79,53 +77,68 @@ pub fn digest(value: &impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// A job that is cheap to copy and compare, which happens to a whole backlog after each write.
+/// A job with its hash. The work queue copies and compares the whole backlog after each write, so
+/// both must be cheap.
 #[derive(Clone)]
-pub struct Ticket(u64, Arc<Job>);
+pub struct QueuedJob(u64, Arc<Job>);
 
-impl From<Job> for Ticket {
+impl From<Job> for QueuedJob {
     fn from(job: Job) -> Self {
         Self(digest(&job), Arc::new(job))
     }
 }
 
-impl PartialEq for Ticket {
+impl QueuedJob {
+    /// The namespace that the fair queue charges for this job.
+    pub fn namespace(&self) -> &str {
+        match &*self.1 {
+            Job::Release(id) | Job::Mark(id, _) | Job::Advance(id, _) => &id.namespace,
+            Job::SetCondition(it) => &it.pod.namespace,
+            Job::Warn(it) => &it.id.namespace,
+            Job::RecordAttempt { attempt, .. } => &attempt.namespace,
+            Job::Status { .. } => "",
+        }
+    }
+}
+
+impl PartialEq for QueuedJob {
     fn eq(&self, other: &Self) -> bool {
         self.0 == other.0
     }
 }
 
-impl Eq for Ticket {}
+impl Eq for QueuedJob {}
 
-impl Hash for Ticket {
+impl Hash for QueuedJob {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.0.hash(hasher);
     }
 }
 
-impl fmt::Display for Ticket {
+impl fmt::Display for QueuedJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (verb, about) = match &*self.1 {
+        let (verb, id) = match &*self.1 {
             Job::Release(pod) => ("release", pod),
-            Job::Explain(it) => ("set the condition of", &it.pod),
-            Job::Tell(it) => ("write an Event on", &it.about),
+            Job::SetCondition(it) => ("set the condition of", &it.pod),
+            Job::Warn(it) => ("write an Event on", &it.id),
             Job::Mark(cluster, _) => ("label", cluster),
-            Job::Prompt { cluster, .. } => ("prompt the operator of", cluster),
-            Job::Status { policy, .. } | Job::Note { policy, .. } => {
+            Job::Advance(cluster, update) => match update.step {
+                Step::Mark(_) => ("label", cluster),
+                Step::Hold(_) => ("hold", cluster),
+                Step::Prompt(_) => ("prompt the operator of", cluster),
+            },
+            Job::Status { policy, .. } | Job::RecordAttempt { policy, .. } => {
                 return write!(f, "write the status of CreationGate {policy}");
             }
         };
-        write!(
-            f,
-            "{verb} {} {}/{}",
-            about.kind, about.namespace, about.name
-        )
+        write!(f, "{verb} {} {}/{}", id.kind, id.namespace, id.name)
     }
 }
 
 pub struct Writer {
     reporter: Reporter,
-    told: Mutex<HashMap<u64, Instant>>,
+    /// When each Event was last written, by its job's hash.
+    reported: Mutex<HashMap<u64, Instant>>,
 }
 
 impl Writer {
@@ -136,57 +149,46 @@ impl Writer {
                 component: crate::NAME,
                 node: None,
             },
-            told: Mutex::default(),
+            reported: Mutex::default(),
         }
     }
 
-    /// Whether this is an Event that was written lately.
-    pub fn has_told(&self, ticket: &Ticket) -> bool {
-        self.told
+    /// Whether this job is an Event that was written recently.
+    pub fn was_reported(&self, queued: &QueuedJob) -> bool {
+        self.reported
             .lock()
-            .get(&ticket.0)
-            .is_some_and(|when| when.elapsed() < TELL_EVERY)
+            .get(&queued.0)
+            .is_some_and(|when| when.elapsed() < REPEAT_EVENT_AFTER)
     }
 
-    pub async fn say(&self, tell: &Tell) -> Result<(), CallError> {
+    pub async fn write_event(&self, event: &WarningEvent) -> Result<(), CallError> {
         self.reporter
             .warn_on(
-                tell.occasion,
-                &tell.about.reference(),
-                tell.reason,
-                &tell.message,
+                event.occasion,
+                &event.id.reference(),
+                event.reason,
+                &event.message,
             )
             .await
     }
 
-    pub async fn perform(&self, ticket: &Ticket) -> Result<(), CallError> {
-        let (client, job) = (&self.reporter.client, &*ticket.1);
+    pub async fn perform(&self, queued: &QueuedJob) -> Result<(), CallError> {
+        let client = &self.reporter.client;
+        let job = &*queued.1;
         let outcome = match job {
             Job::Release(pod) => {
                 pods::release(client, pod, "NeedsMet", "all that it needs exists").await
             }
-            Job::Explain(explanation) => explanation.write(client).await,
-            Job::Tell(tell) => self.say(tell).await.map(|()| self.remember(ticket)),
-            Job::Mark(cluster, has_run) => {
-                let value = if *has_run {
-                    "true"
-                } else {
-                    postgres::NEVER_RAN
-                };
-                self.patch(
-                    cluster,
-                    json!({"uid": cluster.uid, "labels": {HELD_LABEL: value}}),
-                )
+            Job::SetCondition(condition) => condition.write(client).await,
+            Job::Warn(event) => self
+                .write_event(event)
                 .await
+                .map(|()| self.remember(queued)),
+            Job::Mark(cluster, mark) => {
+                let metadata = json!({"uid": cluster.uid, "labels": {HELD_LABEL: mark.label()}});
+                postgres::patch(client, cluster, json!({"metadata": metadata})).await
             }
-            Job::Prompt {
-                cluster,
-                resource_version,
-            } => {
-                let now = json!({PROMPTED_ANNOTATION: Timestamp::now()});
-                let metadata = json!({"resourceVersion": resource_version, "labels": {HELD_LABEL: null}, "annotations": now});
-                self.patch(cluster, metadata).await
-            }
+            Job::Advance(cluster, update) => postgres::patch(client, cluster, update.patch()).await,
             Job::Status {
                 policy,
                 resource_version,
@@ -195,44 +197,39 @@ impl Writer {
                 self.write_status(policy, resource_version, status.clone())
                     .await
             }
-            Job::Note { policy, attempt } => self.note(policy, attempt).await,
+            Job::RecordAttempt { policy, attempt } => self.record_attempt(policy, attempt).await,
         };
-        // A job that names a version is followed by one for the newer version, if it is still due.
-        let names_version = matches!(
+        // A conflict on a resourceVersion precondition needs no retry: the next reconcile queues a
+        // job for the newer version, if one is still needed.
+        let has_precondition = matches!(
             job,
-            Job::Explain(_) | Job::Prompt { .. } | Job::Status { .. }
+            Job::SetCondition(_) | Job::Advance(..) | Job::Status { .. }
         );
         match outcome {
-            Err(error) if error.is_not_found() || (names_version && error.is_conflict()) => Ok(()),
-            Ok(()) if matches!(job, Job::Release(_) | Job::Prompt { .. }) => {
-                tracing::info!("done: {ticket}");
+            Err(error) if error.is_not_found() || (has_precondition && error.is_conflict()) => {
+                Ok(())
+            }
+            Ok(()) if matches!(job, Job::Release(_) | Job::Advance(..)) => {
+                tracing::info!("done: {queued}");
                 Ok(())
             }
             outcome => outcome,
         }
     }
 
-    fn remember(&self, ticket: &Ticket) {
-        let mut told = self.told.lock();
-        if told.len() == told.capacity() {
-            told.retain(|_, when| when.elapsed() < TELL_EVERY);
+    fn remember(&self, queued: &QueuedJob) {
+        let mut reported = self.reported.lock();
+        if reported.len() == reported.capacity() {
+            reported.retain(|_, when| when.elapsed() < REPEAT_EVENT_AFTER);
         }
-        told.insert(ticket.0, Instant::now());
-    }
-
-    async fn patch(&self, cluster: &About, metadata: Value) -> Result<(), CallError> {
-        let api = postgres::clusters(&self.reporter.client, &cluster.namespace);
-        let patch = Patch::Merge(json!({"metadata": metadata}));
-        call(api.patch_metadata(&cluster.name, &PatchParams::default(), &patch))
-            .await
-            .map(drop)
+        reported.insert(queued.0, Instant::now());
     }
 
     fn policies(&self) -> Api<CreationGate> {
         Api::all(self.reporter.client.clone())
     }
 
-    async fn note(&self, policy: &str, attempt: &Blocked) -> Result<(), CallError> {
+    async fn record_attempt(&self, policy: &str, attempt: &Blocked) -> Result<(), CallError> {
         let mut current = call(self.policies().get_status(policy)).await?;
         match status::with_attempt(
             &current.status.take().unwrap_or_default(),

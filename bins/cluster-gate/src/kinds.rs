@@ -1,4 +1,5 @@
-//! Whether the kinds that policies name exist, so that a misspelt one does not pass for a working gate.
+//! Whether the kinds that policies name exist, so that a misspelt one does not pass for a working
+//! gate.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -10,18 +11,18 @@ use tokio::{sync::Notify, time::timeout};
 
 use crate::gate::Gate;
 
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Kinds(Mutex<HashMap<GroupKind, bool>>);
+pub struct ServedKinds(Mutex<HashMap<GroupKind, bool>>);
 
-impl Kinds {
+impl ServedKinds {
     /// `None` while that is not known.
     pub fn is_served(&self, kind: &GroupKind) -> Option<bool> {
         self.0.lock().get(kind).copied()
     }
 
-    pub async fn follow(&self, gate: &Gate, changed: &Notify) {
+    pub async fn run(&self, gate: &Gate, changed: &Notify) {
         let mut changes = gate.policies.changes();
         loop {
             let wanted: Vec<_> = gate
@@ -40,7 +41,7 @@ impl Kinds {
                 }
                 changed.notify_one();
             }
-            let _ = timeout(LOOK_EVERY, changes.any()).await;
+            let _ = timeout(POLL_INTERVAL, changes.any()).await;
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Holds back a cluster or workload until what it needs exists.
 //!
-//! Every instance answers admission calls from its own caches. The Lease holder also registers the
-//! webhooks, reports on what waits, and releases it.
+//! Every replica answers admission calls from its own caches. The Lease holder also registers the
+//! webhooks and runs the controller, which reports on held objects and releases them.
 
 mod admission;
 mod classes;
+mod controller;
 mod gate;
 mod inventory;
 mod jobs;
@@ -18,13 +19,14 @@ mod registration;
 mod release;
 mod status;
 mod subject;
-mod survey;
+mod tokens;
 mod verdict;
 
 use std::{process::ExitCode, sync::Arc};
 
 use clap::{Parser, Subcommand};
 use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_kube::event::Reporter;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_webhook::{Webhook, WebhookFlags};
@@ -53,7 +55,8 @@ struct Flags {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Releases every held Pod, whatever it lacks. It uses KUBECONFIG, and needs no running gate
+    /// Releases every held Pod and postgresql, whatever it lacks. It uses KUBECONFIG, and needs no
+    /// running gate
     Release(release::ReleaseFlags),
 }
 
@@ -69,18 +72,20 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
+    keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, NAME));
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
     let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server).await?;
     let gate = Arc::new(Gate::start(&server, client.clone(), bus, flags.gate));
     let election = Election::new(&server, client, NAME);
     let lead = election.lead(async || {
-        let registrar = Registrar::start(&gate);
+        let registrar = Registrar::new(&gate);
         let certificate = webhook.keep_certificate(async |bundle| registrar.register(bundle).await);
-        tokio::join!(certificate, survey::keep(&gate, &registrar));
+        tokio::join!(certificate, controller::run(&gate, &registrar));
     });
     let serving = async {
         tokio::select! {
             served = webhook.serve(admission::routes(gate.clone())) => served,
+            () = gate.tokens.run(&gate.configurations) => Ok(()),
             () = gate.outbox.deliver(&gate) => Ok(()),
         }
     };

@@ -1,24 +1,29 @@
+//! The gate's Prometheus metrics.
+
 use std::{collections::BTreeMap, time::Duration};
 
 use keyrail_runtime::{Metrics, seconds_histogram};
 use parking_lot::Mutex;
-use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
+use prometheus_client::metrics::{
+    counter::Counter, family::Family, gauge::Gauge, histogram::Histogram,
+};
 
-use crate::{subject::About, verdict::Verdict};
+use crate::{subject::ObjectId, verdict::Verdict};
 
 /// Users choose the names, so the number of series needs a bound.
-const MOST_SERIES: usize = 1000;
+const MAX_SERIES: usize = 1000;
 
 type Outcome = [(&'static str, &'static str); 1];
 type Series = [(&'static str, String); 6];
-/// How many objects wait for each thing.
-pub type Missing = BTreeMap<Series, i64>;
+/// How many objects wait for each dependency.
+pub type MissingCounts = BTreeMap<Series, i64>;
 
 pub struct GateMetrics {
     admissions: Family<Outcome, Histogram, fn() -> Histogram>,
+    pub unauthenticated: Counter,
     held: Gauge,
     missing: Family<Series, Gauge>,
-    shown: Mutex<Missing>,
+    exported: Mutex<MissingCounts>,
     with_names: bool,
 }
 
@@ -31,25 +36,30 @@ impl GateMetrics {
                 "Calls from the API server",
                 admissions,
             ),
+            unauthenticated: metrics.add(
+                "gate_strangers",
+                "Calls that were not the API server's",
+                Counter::default(),
+            ),
             held: metrics.add(
                 "gate_pods_held",
                 "Pods that have the scheduling gate",
                 Gauge::default(),
             ),
             missing: metrics.add("gate_missing", "Needs that are not met", Family::default()),
-            shown: Mutex::default(),
+            exported: Mutex::default(),
             with_names,
         }
     }
 
-    pub fn admitted(&self, outcome: &'static str, took: Duration) {
+    pub fn observe_admission(&self, outcome: &'static str, took: Duration) {
         self.admissions
             .get_or_create(&[("outcome", outcome)])
             .observe(took.as_secs_f64());
     }
 
     /// Counts what `who` lacks. Pods are counted under their owner.
-    pub fn tally(&self, missing: &mut Missing, who: &About, verdict: &Verdict) {
+    pub fn count_missing(&self, missing: &mut MissingCounts, who: &ObjectId, verdict: &Verdict) {
         // The encoder does not escape, and a need may have any text for its name.
         let plain = |text: &str| {
             text.chars()
@@ -78,7 +88,7 @@ impl GateMetrics {
                     ("kind", finding.kind.to_string()),
                     (
                         "state",
-                        if finding.lack.is_certain() {
+                        if finding.unmet.is_certain() {
                             "missing"
                         } else {
                             "unknown"
@@ -89,7 +99,7 @@ impl GateMetrics {
                     ("key", key),
                     ("needed_by", named(&format!("{}/{}", who.kind, who.name))),
                 ];
-                if missing.len() < MOST_SERIES || missing.contains_key(&series) {
+                if missing.len() < MAX_SERIES || missing.contains_key(&series) {
                     *missing.entry(series).or_default() += 1;
                 }
             }
@@ -97,16 +107,19 @@ impl GateMetrics {
     }
 
     /// Changes the series one by one, so that no scrape finds them all gone.
-    pub fn show(&self, held: usize, missing: Missing) {
+    pub fn set_gauges(&self, held: usize, missing: MissingCounts) {
         self.held.set(held.try_into().unwrap_or(i64::MAX));
-        let mut shown = self.shown.lock();
-        for gone in shown.keys().filter(|series| !missing.contains_key(*series)) {
+        let mut exported = self.exported.lock();
+        for gone in exported
+            .keys()
+            .filter(|series| !missing.contains_key(*series))
+        {
             self.missing.remove(gone);
         }
         for (series, count) in &missing {
             self.missing.get_or_create(series).set(*count);
         }
-        *shown = missing;
+        *exported = missing;
     }
 }
 
@@ -118,20 +131,24 @@ mod tests {
     use super::*;
     use crate::{
         subject::Subject,
-        verdict::{Lack, judge},
+        verdict::{Unmet, judge},
     };
 
     #[test]
     fn names_are_shown_only_when_asked_for() {
-        let who = Subject::new("v1", "Pod", "ns", json!({"metadata": {"name": "web"}})).about;
+        let who = Subject::new("v1", "Pod", "ns", json!({"metadata": {"name": "web"}})).id;
         let needs = Need::new(Kind::Secret, "log\"in", "me").with_keys(&["user".to_owned()]);
         for (with_names, values) in [
             (false, "ns,Secret,missing,,,"),
             (true, "ns,Secret,missing,login,user,Pod/web"),
         ] {
-            let mut missing = Missing::new();
-            let verdict = judge("ns", &needs, &[], |_| Err(Lack::Absent));
-            GateMetrics::new(&Metrics::default(), with_names).tally(&mut missing, &who, &verdict);
+            let mut missing = MissingCounts::new();
+            let verdict = judge("ns", &needs, &[], |_| Err(Unmet::Absent));
+            GateMetrics::new(&Metrics::default(), with_names).count_missing(
+                &mut missing,
+                &who,
+                &verdict,
+            );
             assert_eq!(
                 Vec::from_iter(
                     missing

@@ -1,34 +1,40 @@
-//! Writes that follow from an admission call, made after it is answered.
+//! A queue for writes that an admission call causes, so that the response need not wait for them.
 
 use std::{
     collections::HashMap,
     time::{Duration, Instant},
 };
 
-use keyrail_kube::work_off;
+use keyrail_kube::run_fair_work_queue;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::{
     gate::Gate,
-    jobs::{Job, Ticket},
+    jobs::{Job, QueuedJob},
 };
 
-/// Beyond these, a report is dropped. Its caller has had the answer all the same.
-const MOST: usize = 1000;
-const TRIED_FOR: Duration = Duration::from_secs(60);
+/// Further jobs are dropped. They are only reports, and the caller has had its response.
+const MAX_PER_NAMESPACE: usize = 1000;
+const RETRY_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Outbox {
-    waiting: Mutex<HashMap<Ticket, Instant>>,
+    waiting: Mutex<HashMap<QueuedJob, Instant>>,
     posted: Notify,
 }
 
 impl Outbox {
     pub fn post(&self, job: Job) {
         let mut waiting = self.waiting.lock();
-        if waiting.len() < MOST {
-            waiting.insert(job.into(), Instant::now());
+        let queued = QueuedJob::from(job);
+        if waiting
+            .keys()
+            .filter(|other| other.namespace() == queued.namespace())
+            .count()
+            < MAX_PER_NAMESPACE
+        {
+            waiting.insert(queued, Instant::now());
             self.posted.notify_one();
         }
     }
@@ -36,21 +42,27 @@ impl Outbox {
     pub async fn deliver(&self, gate: &Gate) {
         let due = || {
             let mut waiting = self.waiting.lock();
-            waiting.retain(|ticket, posted| {
-                posted.elapsed() < TRIED_FOR && !gate.writer.has_told(ticket)
+            waiting.retain(|queued, posted| {
+                posted.elapsed() < RETRY_FOR && !gate.writer.was_reported(queued)
             });
             waiting.keys().cloned().collect()
         };
-        let perform = async |ticket: &Ticket| {
+        let perform = async |queued: &QueuedJob| {
             gate.writer
-                .perform(ticket)
+                .perform(queued)
                 .await
-                .map(|()| self.forget(ticket))
+                .map(|()| self.forget(queued))
         };
-        work_off(due, async || self.posted.notified().await, perform).await;
+        run_fair_work_queue(
+            due,
+            QueuedJob::namespace,
+            async || self.posted.notified().await,
+            perform,
+        )
+        .await;
     }
 
-    fn forget(&self, ticket: &Ticket) {
-        self.waiting.lock().remove(ticket);
+    fn forget(&self, queued: &QueuedJob) {
+        self.waiting.lock().remove(queued);
     }
 }

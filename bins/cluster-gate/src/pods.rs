@@ -3,7 +3,8 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use keyrail_api::gate::{HELD_LABEL, POD_CONDITION, SCHEDULING_GATE, references::References};
-use keyrail_kube::{CallError, Mirror, call};
+use keyrail_fair::weight;
+use keyrail_kube::{CallError, Mirror, Quota, call};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
@@ -12,12 +13,18 @@ use kube::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::subject::{About, Subject};
+use crate::subject::{ObjectId, Subject};
 
-/// Held Pods are found by their scheduling gate among these, so that losing the label strands none.
+/// The field selector for unscheduled Pods. Held Pods are found among these by their scheduling
+/// gate, so that one whose label was removed is still released.
 pub const UNSCHEDULED: &str = "spec.nodeName=";
 pub const UNREADABLE: &str =
     "cluster-gate cannot read this Pod spec, and has not checked it: upgrade cluster-gate";
+/// Room for about 4,000 held Pods. Further ones are looked at as those are released or deleted.
+const QUOTA: Quota<HeldPod> = Quota {
+    mib_per_namespace: 96,
+    weigh: |pod| weight::of_json(&pod.subject.object) + weigh(&pod.references),
+};
 const RELEASE_ATTEMPTS: usize = 4;
 
 pub fn references(spec: &Value) -> Option<References> {
@@ -26,15 +33,26 @@ pub fn references(spec: &Value) -> Option<References> {
         .map(|spec| References::of(&spec))
 }
 
-pub struct Held {
-    pub subject: Subject,
-    pub own: References,
-    pub resource_version: String,
-    /// The message of its condition, if that is false.
-    pub explanation: Option<String>,
+pub fn weigh(
+    References {
+        needs,
+        providers,
+        mistakes,
+    }: &References,
+) -> usize {
+    weight::of_json(needs) + weight::of_strings(providers.iter().chain(mistakes))
 }
 
-impl Held {
+pub struct HeldPod {
+    pub subject: Subject,
+    /// What its own spec refers to, apart from what policies require.
+    pub references: References,
+    pub resource_version: String,
+    /// The message of the gate's condition on this Pod, if that condition is `False`.
+    pub condition_message: Option<String>,
+}
+
+impl HeldPod {
     pub fn of(mut pod: Pod) -> Option<Self> {
         let spec = pod
             .spec
@@ -44,7 +62,7 @@ impl Held {
             .as_ref()?
             .iter()
             .find(|gate| gate.name == SCHEDULING_GATE)?;
-        let own = References::of(spec);
+        let references = References::of(spec);
         let mut conditions = pod
             .status
             .take()
@@ -52,9 +70,9 @@ impl Held {
             .into_iter()
             .flatten();
         Some(Self {
-            own,
+            references,
             resource_version: pod.resource_version()?,
-            explanation: conditions
+            condition_message: conditions
                 .find(|it| it.type_ == POD_CONDITION && it.status == "False")
                 .and_then(|it| it.message),
             subject: Subject::new("v1", "Pod", &pod.namespace()?, json!(pod)),
@@ -62,26 +80,29 @@ impl Held {
     }
 
     pub fn watch(client: &Client) -> Mirror<Self> {
-        Mirror::start(
+        let unscheduled = watcher::Config::default().fields(UNSCHEDULED);
+        Mirror::with_quota(
             "held Pods",
             Api::all(client.clone()),
-            watcher::Config::default().fields(UNSCHEDULED),
+            unscheduled,
+            QUOTA,
             Self::of,
         )
     }
 }
 
-/// Says on a Pod why it is held. It names a version of the Pod, so that it cannot land after the release.
+/// The Pod condition that says why it is held. The write has a resourceVersion precondition, so
+/// that it cannot land after the release.
 #[derive(Debug, Hash)]
-pub struct Explanation {
-    pub pod: About,
+pub struct HeldCondition {
+    pub pod: ObjectId,
     pub resource_version: String,
     pub reason: &'static str,
     pub message: String,
     pub is_first: bool,
 }
 
-impl Explanation {
+impl HeldCondition {
     pub async fn write(&self, client: &Client) -> Result<(), CallError> {
         let mut condition = condition("False", self.reason, &self.message);
         if let Some(fields) = condition.as_object_mut().filter(|_| !self.is_first) {
@@ -97,7 +118,7 @@ impl Explanation {
 /// Removes our scheduling gate, and no other.
 pub async fn release(
     client: &Client,
-    pod: &About,
+    pod: &ObjectId,
     reason: &str,
     message: &str,
 ) -> Result<(), CallError> {
@@ -111,20 +132,21 @@ pub async fn release(
     release_once(&pods, pod, reason, message).await
 }
 
-/// Each write names a version, because a patch that meets a deletion can delete the Pod's successor.
+/// Each write has a resourceVersion precondition, because a patch that races with a deletion can
+/// delete the next Pod of the same name.
 async fn release_once(
     pods: &Api<Pod>,
-    pod: &About,
+    pod: &ObjectId,
     reason: &str,
     message: &str,
 ) -> Result<(), CallError> {
-    let now = call(pods.get_metadata(&pod.name)).await?.metadata;
-    let is_live = now.uid == pod.uid && now.deletion_timestamp.is_none();
-    let Some(version) = now.resource_version.filter(|_| is_live) else {
+    let current = call(pods.get_metadata(&pod.name)).await?.metadata;
+    let is_live = current.uid == pod.uid && current.deletion_timestamp.is_none();
+    let Some(version) = current.resource_version.filter(|_| is_live) else {
         return Ok(());
     };
-    // The condition comes first, because after the gate nobody would retry it.
-    let told = set_condition(
+    // Set the condition first. Once the gate is gone, nothing would retry a failed write.
+    let updated = set_condition(
         pods,
         &pod.name,
         &version,
@@ -132,7 +154,7 @@ async fn release_once(
     )
     .await?;
     let patch = Patch::Strategic(json!({
-        "metadata": {"resourceVersion": told.resource_version(), "labels": {HELD_LABEL: null}},
+        "metadata": {"resourceVersion": updated.resource_version(), "labels": {HELD_LABEL: null}},
         "spec": {"schedulingGates": [{"$patch": "delete", "name": SCHEDULING_GATE}]},
     }));
     call(pods.patch_metadata(&pod.name, &PatchParams::default(), &patch))

@@ -1,4 +1,5 @@
-//! A CreationGate, checked. All share one webhook configuration, which a single bad selector would make invalid.
+//! Validates a CreationGate into a [`GatePolicy`]. All gates share one webhook configuration, which
+//! a single bad selector would make invalid.
 
 mod field;
 
@@ -16,14 +17,14 @@ use serde_json::Value;
 use crate::subject::Subject;
 
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
-/// The name becomes part of a webhook's.
-const LONGEST_NAME: usize = 200;
-const MOST_KINDS: usize = 32;
+/// Limited because the gate's name becomes part of a webhook's name.
+const MAX_NAME_LEN: usize = 200;
+const MAX_KINDS: usize = 32;
 
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Debug)]
-pub struct Policy {
+pub struct GatePolicy {
     pub name: String,
     pub generation: i64,
     /// In lower case.
@@ -61,9 +62,11 @@ impl BadPolicy {
     }
 }
 
-impl Policy {
+impl GatePolicy {
     pub fn parse(gate: CreationGate) -> Result<Self, BadPolicy> {
-        let (name, spec, mut faults) = (gate.name_any(), gate.spec, Faults::default());
+        let name = gate.name_any();
+        let spec = gate.spec;
+        let mut faults = Faults::default();
         let kinds = faults.each("kinds", &spec.kinds, kind);
         let rules = faults.each("require", &spec.require, rule);
         let named = faults.each("namespaces", &spec.namespaces, |name| namespace(name));
@@ -77,12 +80,12 @@ impl Policy {
             .all(|it| it.group.is_empty() && it.kind == "pod");
         for (is_wrong, fault) in [
             (
-                name.len() > LONGEST_NAME,
-                format!("metadata.name: use at most {LONGEST_NAME} characters"),
+                name.len() > MAX_NAME_LEN,
+                format!("metadata.name: use at most {MAX_NAME_LEN} characters"),
             ),
             (
-                !(1..=MOST_KINDS).contains(&spec.kinds.len()),
-                format!("kinds: list 1 to {MOST_KINDS} kinds"),
+                !(1..=MAX_KINDS).contains(&spec.kinds.len()),
+                format!("kinds: list 1 to {MAX_KINDS} kinds"),
             ),
             (
                 spec.require.is_empty(),
@@ -102,7 +105,8 @@ impl Policy {
         if !faults.0.is_empty() {
             return Err(BadPolicy(faults.0));
         }
-        let (generation, action) = (gate.metadata.generation.unwrap_or_default(), spec.action);
+        let generation = gate.metadata.generation.unwrap_or_default();
+        let action = spec.action;
         Ok(Self {
             name,
             generation,
@@ -121,10 +125,10 @@ impl Policy {
             .all(|expression| expression.matches(labels))
     }
 
-    pub fn covers_object(&self, Subject { about, labels, .. }: &Subject) -> bool {
+    pub fn covers_object(&self, Subject { id, labels, .. }: &Subject) -> bool {
         self.kinds
             .iter()
-            .any(|it| it.group == about.group() && it.kind.eq_ignore_ascii_case(&about.kind))
+            .any(|it| it.group == id.group() && it.kind.eq_ignore_ascii_case(&id.kind))
             && self
                 .objects
                 .iter()
@@ -188,10 +192,8 @@ pub fn trim(text: &str) -> &str {
 }
 
 fn kind(typed: &GroupKind) -> Result<GroupKind, String> {
-    let (group, kind) = (
-        trim(&typed.group).to_ascii_lowercase(),
-        trim(&typed.kind).to_ascii_lowercase(),
-    );
+    let group = trim(&typed.group).to_ascii_lowercase();
+    let kind = trim(&typed.kind).to_ascii_lowercase();
     if !group.is_empty() && group.parse::<ObjectName>().is_err() {
         return Err(format!(
             "{:?} is no API group: write one such as `apps`, with no version",
@@ -309,12 +311,12 @@ mod tests {
 
     use super::*;
 
-    fn parse(changes: Value) -> Result<Policy, BadPolicy> {
+    fn parse(changes: Value) -> Result<GatePolicy, BadPolicy> {
         let mut spec = json!({"kinds": [{"kind": "Pod"}], "require": [{"kind": "Secret", "name": "s"}], "action": "Deny"});
         spec.as_object_mut()
             .unwrap()
             .extend(changes.as_object().unwrap().clone());
-        Policy::parse(CreationGate::new(
+        GatePolicy::parse(CreationGate::new(
             "g",
             serde_json::from_value(spec).unwrap(),
         ))

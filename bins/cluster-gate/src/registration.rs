@@ -1,56 +1,62 @@
-//! Tells the API server which creations to send here.
+//! Registers the webhooks with the API server.
 //!
-//! The two webhook configurations are installed empty, and the Lease holder writes all that is in them.
+//! The two webhook configurations are installed empty, and the Lease holder writes all that is in
+//! them.
 
-use std::{fmt, sync::Arc};
+mod configurations;
+
+use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use k8s_openapi::api::admissionregistration::v1::{
-    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+use keyrail_api::gate::{
+    Action, ENABLED, Expression, HELD_LABEL, NAMESPACE_LABEL, Operator, WhenUnavailable,
 };
-use keyrail_api::gate::{Action, ENABLED, Expression, NAMESPACE_LABEL, Operator, WhenUnavailable};
-use keyrail_kube::{CallError, Key, Mirror, call};
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams},
-    runtime::watcher,
-};
+use keyrail_kube::CallError;
 use parking_lot::Mutex;
-use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+pub use self::configurations::Configurations;
 use crate::{
     gate::Gate,
-    policy::{NAMESPACE_NAME, Policy},
+    policy::{GatePolicy, NAMESPACE_NAME},
+    tokens::{self, NoRandomness, TokenRotation},
 };
 
-const CONFIGURATION: &str = "keyrail-gate";
 const TIMEOUT_SECONDS: u8 = 5;
 
 pub struct Registrar<'a> {
     gate: &'a Gate,
-    mutating: Configuration<MutatingWebhookConfiguration>,
-    validating: Configuration<ValidatingWebhookConfiguration>,
-    in_force: Mutex<Result<Vec<Arc<Policy>>, CallError>>,
+    rotation: Mutex<Option<TokenRotation>>,
+    in_force: Mutex<Result<Vec<Arc<GatePolicy>>, CallError>>,
 }
 
 impl<'a> Registrar<'a> {
-    pub fn start(gate: &'a Gate) -> Self {
-        let (mutating, validating) = (
-            Configuration::watch(&gate.client),
-            Configuration::watch(&gate.client),
-        );
+    pub fn new(gate: &'a Gate) -> Self {
         Self {
             gate,
-            mutating,
-            validating,
+            rotation: Mutex::default(),
             in_force: Mutex::new(Ok(Vec::new())),
         }
     }
 
-    pub fn is_in_force(&self, policy: &Policy) -> Result<bool, CallError> {
+    fn tokens(&self) -> Result<TokenRotation, NoRandomness> {
+        let mut rotation = self.rotation.lock();
+        let found = self.gate.configurations.mutating.get();
+        let resume = || {
+            TokenRotation::resume(
+                found.as_ref().and_then(|it| it.token()),
+                found.and_then(|it| it.next_token.clone()),
+            )
+        };
+        let now = rotation
+            .take()
+            .map_or_else(resume, TokenRotation::advance)?;
+        Ok(rotation.insert(now).clone())
+    }
+
+    pub fn is_in_force(&self, policy: &GatePolicy) -> Result<bool, CallError> {
         let is_same =
-            |it: &Arc<Policy>| it.name == policy.name && it.generation == policy.generation;
+            |it: &Arc<GatePolicy>| it.name == policy.name && it.generation == policy.generation;
         self.in_force
             .lock()
             .as_ref()
@@ -58,20 +64,35 @@ impl<'a> Registrar<'a> {
             .map_err(Clone::clone)
     }
 
-    /// Writes what differs, and says whether nothing did.
+    /// Updates both webhook configurations. Returns true if they were already up to date.
     pub async fn register(&self, bundle: &str) -> Result<bool, CallError> {
         // Registering before the policies are known would take them out of force.
-        if self.gate.policies.loaded().cause().is_some() {
+        let Configurations {
+            mutating,
+            validating,
+        } = &self.gate.configurations;
+        if self.gate.policies.loaded().cause().is_some() || !mutating.is_loaded() {
             return Ok(false);
         }
+        let Ok(TokenRotation { current, next, .. }) = self
+            .tokens()
+            .inspect_err(|error| tracing::error!(%error, "no token"))
+        else {
+            return Ok(false);
+        };
+        let prefix = current
+            .map(|token| format!("{}{token}", tokens::PREFIX))
+            .unwrap_or_default();
         let policies = self.gate.usable();
-        let (mutating, validating) = Hooks {
+        let hooks = Hooks {
             gate: self.gate,
             bundle: BASE64_STANDARD.encode(bundle),
+            prefix,
         }
         .all(&policies);
         let outcome = async {
-            Ok(self.mutating.hold(mutating).await? & self.validating.hold(validating).await?)
+            Ok(mutating.reconcile(hooks.0, &next).await?
+                & validating.reconcile(hooks.1, &next).await?)
         }
         .await;
         if outcome != Ok(false) {
@@ -81,70 +102,19 @@ impl<'a> Registrar<'a> {
     }
 }
 
-struct Configuration<K> {
-    api: Api<K>,
-    /// The resource version, and the webhooks.
-    mirror: Mirror<(Option<String>, Value)>,
-}
-
-impl<K> Configuration<K>
-where
-    K: Resource<DynamicType = ()>
-        + Clone
-        + Serialize
-        + DeserializeOwned
-        + fmt::Debug
-        + Send
-        + 'static,
-{
-    fn watch(client: &Client) -> Self {
-        let api = Api::all(client.clone());
-        let by_name = watcher::Config::default().fields(&format!("metadata.name={CONFIGURATION}"));
-        let keep = |it: K| Some((it.resource_version(), json!(it)["webhooks"].take()));
-        Self {
-            mirror: Mirror::start(K::kind(&()), api.clone(), by_name, keep),
-            api,
-        }
-    }
-
-    async fn hold(&self, webhooks: Value) -> Result<bool, CallError> {
-        let version = match self.mirror.get(&Key::global(CONFIGURATION)) {
-            Some(current) if current.1 == webhooks => return Ok(true),
-            Some(current) => current.0.clone(),
-            None if self.mirror.loaded().cause().is_some() => return Ok(false),
-            None => {
-                let message = format!(
-                    "{} {CONFIGURATION} does not exist: apply Keyrail's kustomization",
-                    K::kind(&())
-                );
-                return Err(CallError::Status { code: 404, message });
-            }
-        };
-        let patch =
-            Patch::Merge(json!({"metadata": {"resourceVersion": version}, "webhooks": webhooks}));
-        match call(
-            self.api
-                .patch_metadata(CONFIGURATION, &PatchParams::default(), &patch),
-        )
-        .await
-        {
-            Ok(_) => tracing::info!("wrote the {}", K::kind(&())),
-            Err(error) if error.is_conflict() => {}
-            Err(error) => return Err(error),
-        }
-        Ok(false)
-    }
-}
-
-/// Spells out every default, so that what is read back equals what was written.
+/// Builds the webhooks. Every default is spelled out, so that what is read back equals what was
+/// written.
 struct Hooks<'a> {
     gate: &'a Gate,
     bundle: String,
+    /// The token prefix of every webhook's path.
+    prefix: String,
 }
 
 impl Hooks<'_> {
-    /// The mutating and the validating webhooks. None is ever called for a deletion or a subresource.
-    fn all(&self, policies: &[Arc<Policy>]) -> (Value, Value) {
+    /// The mutating and the validating webhooks. None is ever called for a deletion or a
+    /// subresource.
+    fn all(&self, policies: &[Arc<GatePolicy>]) -> (Value, Value) {
         let (create, change) = (&["CREATE"][..], &["CREATE", "UPDATE"][..]);
         let labelled = [Expression::new(NAMESPACE_LABEL, Operator::In, [ENABLED])];
         let mut pods = self.hook(
@@ -173,14 +143,25 @@ impl Hooks<'_> {
             self.hook("creationgates", "/creationgate", vec![gates], &[], &[]),
         ];
         if let Some(postgres) = &self.gate.postgres {
-            let clusters = vec![rule("acid.zalan.do", &["postgresqls"], create)];
-            validating.push(self.hook("postgresqls", "/postgresql", clusters, &[], &[]));
+            let with = |key: String| {
+                [Expression {
+                    key,
+                    operator: Operator::Exists,
+                    values: Vec::new(),
+                }]
+            };
+            let clusters = |operations| vec![rule("acid.zalan.do", &["postgresqls"], operations)];
+            let marked = with(HELD_LABEL.to_owned());
+            mutating.push(self.hook("postgresqls", "/postgresql", clusters(create), &[], &[]));
+            mutating.push(self.hook(
+                "marked-postgresqls",
+                "/postgresql",
+                clusters(&["UPDATE"]),
+                &[],
+                &marked,
+            ));
             let sets = vec![rule("apps", &["statefulsets"], create)];
-            let named = [Expression {
-                key: postgres.name_label(),
-                operator: Operator::Exists,
-                values: Vec::new(),
-            }];
+            let named = with(postgres.name_label());
             validating.push(self.hook(
                 "postgres-statefulsets",
                 "/postgres-statefulset",
@@ -190,12 +171,12 @@ impl Hooks<'_> {
             ));
         }
         for policy in policies {
-            if policy.action == Action::Hold {
+            let hooks = if policy.action == Action::Hold {
                 &mut mutating
             } else {
                 &mut validating
-            }
-            .push(self.of_policy(policy));
+            };
+            hooks.push(self.of_policy(policy));
         }
         // A later webhook may add references.
         mutating
@@ -204,8 +185,9 @@ impl Hooks<'_> {
         (mutating.into(), validating.into())
     }
 
-    fn of_policy(&self, policy: &Policy) -> Value {
-        // Rules know only plurals. A whole group and a condition also cover a CRD from the moment it is installed.
+    fn of_policy(&self, policy: &GatePolicy) -> Value {
+        // Rules take resource plurals, and a policy has kinds. So match the whole group and filter
+        // by kind in a condition, which also covers a CRD from the moment it is installed.
         let rules = policy
             .kinds
             .iter()
@@ -260,6 +242,7 @@ impl Hooks<'_> {
             namespaces,
         ]
         .concat();
+        let path = format!("{}{path}", self.prefix);
         let service = json!({"namespace": self.gate.namespace, "name": crate::NAME, "path": path, "port": 443});
         json!({
             "name": format!("{name}.gate.keyrail.dev"),

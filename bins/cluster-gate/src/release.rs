@@ -8,13 +8,17 @@ use std::{
 use anyhow::{Context, ensure};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
-use keyrail_kube::call;
+use keyrail_api::gate::{DISABLED, HELD_LABEL, NAMESPACE_LABEL};
+use keyrail_kube::{CallError, Item, Reader};
 use keyrail_volume::ObjectName;
-use kube::{Api, api::ListParams};
+use kube::{Api, Client, api::ListParams};
 
-use crate::pods::{self, Held};
+use crate::{
+    pods::{self, HeldPod},
+    postgres::{self, Step},
+};
 
-const AT_ONCE: usize = 8;
+const CONCURRENCY: usize = 8;
 
 #[derive(clap::Args)]
 pub struct ReleaseFlags {
@@ -41,36 +45,74 @@ pub fn run(flags: &ReleaseFlags) -> ExitCode {
 
 async fn release_all(flags: &ReleaseFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    let api: Api<Pod> = match &flags.namespace {
-        Some(namespace) => Api::namespaced(client.clone(), namespace.as_str()),
-        None => Api::all(client.clone()),
+    let namespace = flags.namespace.as_ref().map(ObjectName::as_str);
+    let pods = release_pods(&client, namespace).await;
+    release_clusters(&client, namespace).await.and(pods)
+}
+
+async fn release_clusters(client: &Client, namespace: Option<&str>) -> anyhow::Result<()> {
+    let mut held = Vec::new();
+    let params = ListParams::default().labels(HELD_LABEL).limit(500);
+    let collect_held = |Item { identity, object }| match object {
+        Ok(object) => held.extend(Some(postgres::cluster(object)).filter(|it| it.state.is_held)),
+        Err(cause) => eprintln!("cannot tell whether {identity} is held, because {cause}"),
     };
-    let (mut held, mut params) = (
-        Vec::new(),
-        ListParams::default().fields(pods::UNSCHEDULED).limit(500),
-    );
-    loop {
-        let page = call(api.list(&params)).await.context("cannot list Pods")?;
-        held.extend(
-            page.items
-                .into_iter()
-                .filter_map(Held::of)
-                .map(|pod| pod.subject.about),
-        );
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            break;
+    match Reader::new(postgres::clusters(client, namespace))
+        .list(&params, collect_held)
+        .await
+    {
+        // Rights on Pods alone are enough to release Pods.
+        Err(error @ CallError::Status { code: 403, .. }) => {
+            eprintln!("no postgresql was looked at: {error}")
+        }
+        Err(error) if !error.is_not_found() => {
+            return Err(error).context("cannot list postgresqls");
+        }
+        _ => {}
+    }
+    let mut failed = 0;
+    for cluster in &held {
+        let name = format!("postgresql {}/{}", cluster.id.namespace, cluster.id.name);
+        let mut patch = cluster.update(Step::Prompt(None)).patch();
+        // Opt the cluster out, or a gate that is still running would refuse its StatefulSet.
+        patch["metadata"]["annotations"][NAMESPACE_LABEL] = DISABLED.into();
+        match postgres::patch(client, &cluster.id, patch).await {
+            Err(error) if !error.is_not_found() => {
+                eprintln!("cannot release {name}: {error}");
+                failed += 1;
+            }
+            _ => drop(writeln!(stdout(), "released {name}")),
         }
     }
+    ensure!(
+        failed == 0,
+        "{failed} of {} postgresqls are still held: run this again",
+        held.len()
+    );
+    Ok(())
+}
+
+async fn release_pods(client: &Client, namespace: Option<&str>) -> anyhow::Result<()> {
+    let api: Api<Pod> = match namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace),
+        None => Api::all(client.clone()),
+    };
+    let mut held = Vec::new();
+    let params = ListParams::default().fields(pods::UNSCHEDULED).limit(500);
+    let collect_held = |Item { identity, object }| match object {
+        Ok(pod) => held.extend(HeldPod::of(pod).map(|pod| pod.subject.id)),
+        Err(cause) => eprintln!("cannot tell whether {identity} is held, because {cause}"),
+    };
+    Reader::new(api)
+        .list(&params, collect_held)
+        .await
+        .context("cannot list Pods")?;
     let message = "`cluster-gate release` let it go, whatever it lacked";
-    let releases = stream::iter(&held).map(async |pod| {
-        (
-            pod,
-            pods::release(&client, pod, "Overridden", message).await,
-        )
-    });
-    let (mut releases, mut failed) = (releases.buffered(AT_ONCE), 0);
-    // A closed pipe must not stop the work, so writes may fail.
+    let releases = stream::iter(&held)
+        .map(async |pod| (pod, pods::release(client, pod, "Overridden", message).await));
+    let mut releases = releases.buffered(CONCURRENCY);
+    let mut failed = 0;
+    // Errors on stdout are ignored, so that a closed pipe does not stop the releases.
     while let Some((pod, outcome)) = releases.next().await {
         match outcome {
             Err(error) if !error.is_not_found() => {

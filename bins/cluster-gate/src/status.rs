@@ -1,30 +1,31 @@
-//! The list in a CreationGate's status. A denied object exists nowhere else, so the list is its only record.
+//! The list of blocked objects in a CreationGate's status. A denied object is never stored, so this
+//! list is its only record.
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::gate::{Blocked, CreationGateStatus};
 
-use crate::{policy::Policy, subject::About, verdict::Verdict};
+use crate::{policy::GatePolicy, subject::ObjectId, verdict::Verdict};
 
-/// With these, a status stays far below the largest object that etcd takes.
-pub const MOST_LISTED: usize = 50;
-const MOST_NEEDS: usize = 20;
-const LONGEST_MESSAGE: usize = 2048;
-/// One more than any valid name has, so that an invalid one stays so.
-const LONGEST_NAME: usize = 254;
+/// These limits keep a status far below the largest object that etcd accepts.
+pub const MAX_LISTED: usize = 50;
+const MAX_NEEDS: usize = 20;
+const MAX_MESSAGE_LEN: usize = 2048;
+/// One more than the longest valid name, so that truncating cannot make a name valid.
+const MAX_NAME_LEN: usize = 254;
 
 const REMEMBERED_FOR: SignedDuration = SignedDuration::from_hours(1);
 const REFRESHED_AFTER: SignedDuration = SignedDuration::from_mins(10);
 
-pub fn blocked(policy: &Policy, about: &About, verdict: &Verdict) -> Blocked {
-    let mut missing: Vec<_> = verdict.needs().take(MOST_NEEDS).cloned().collect();
+pub fn blocked(policy: &GatePolicy, id: &ObjectId, verdict: &Verdict) -> Blocked {
+    let mut missing: Vec<_> = verdict.needs().take(MAX_NEEDS).cloned().collect();
     missing.iter_mut().for_each(|need| {
         need.name
-            .truncate(need.name.ceil_char_boundary(LONGEST_NAME))
+            .truncate(need.name.ceil_char_boundary(MAX_NAME_LEN))
     });
     Blocked {
-        kind: about.kind.clone(),
-        namespace: about.namespace.clone(),
-        name: about.name.clone(),
+        kind: id.kind.clone(),
+        namespace: id.namespace.clone(),
+        name: id.name.clone(),
         message: message(verdict),
         missing,
         tried_at: None,
@@ -34,7 +35,7 @@ pub fn blocked(policy: &Policy, about: &About, verdict: &Verdict) -> Blocked {
 
 fn message(verdict: &Verdict) -> String {
     let text = verdict.to_string();
-    text[..text.floor_char_boundary(LONGEST_MESSAGE)].to_owned()
+    text[..text.floor_char_boundary(MAX_MESSAGE_LEN)].to_owned()
 }
 
 fn is_younger(entry: &Blocked, limit: SignedDuration, now: Timestamp) -> bool {
@@ -42,7 +43,8 @@ fn is_younger(entry: &Blocked, limit: SignedDuration, now: Timestamp) -> bool {
     tried_at.is_some_and(|tried_at| now.duration_since(tried_at) < limit)
 }
 
-/// The status after `attempt`, or `None` if that is no news. One that lacked nothing clears the earlier ones.
+/// The status with `attempt` recorded, or `None` if nothing changes. An attempt that lacked nothing
+/// removes the object's earlier entry.
 pub fn with_attempt(
     status: &CreationGateStatus,
     attempt: &Blocked,
@@ -51,7 +53,7 @@ pub fn with_attempt(
     let is_same = |it: &Blocked| {
         (&it.kind, &it.namespace, &it.name) == (&attempt.kind, &attempt.namespace, &attempt.name)
     };
-    let is_news = match status.blocked.iter().find(|it| is_same(it)) {
+    let has_changed = match status.blocked.iter().find(|it| is_same(it)) {
         Some(old) => {
             *attempt
                 != Blocked {
@@ -62,13 +64,13 @@ pub fn with_attempt(
         }
         None => !attempt.missing.is_empty(),
     };
-    is_news.then(|| {
+    has_changed.then(|| {
         let new = (!attempt.missing.is_empty()).then(|| Blocked {
             tried_at: Some(format!("{now:.0}")),
             ..attempt.clone()
         });
         let others = status.blocked.iter().filter(|it| !is_same(it)).cloned();
-        let blocked: Vec<_> = new.into_iter().chain(others).take(MOST_LISTED).collect();
+        let blocked: Vec<_> = new.into_iter().chain(others).take(MAX_LISTED).collect();
         CreationGateStatus {
             blocked_count: count(blocked.len()),
             blocked,
@@ -82,11 +84,12 @@ pub fn count(number: usize) -> i32 {
 }
 
 /// Whether a listed attempt is recent, and was judged by the policy as it is now.
-pub fn is_current(entry: &Blocked, policy: &Policy, now: Timestamp) -> bool {
+pub fn is_current(entry: &Blocked, policy: &GatePolicy, now: Timestamp) -> bool {
     entry.observed_generation >= policy.generation && is_younger(entry, REMEMBERED_FOR, now)
 }
 
-/// A listed attempt after another look at its needs. What could not be read changes nothing.
+/// Updates a listed attempt from a new verdict: `None` once its needs are met, and unchanged if
+/// some could not be checked.
 pub fn revised(entry: &Blocked, verdict: &Verdict) -> Option<Blocked> {
     match verdict.is_complete() {
         _ if verdict.is_met() => None,
@@ -104,7 +107,7 @@ mod tests {
     use keyrail_api::gate::{Kind, Need};
 
     use super::*;
-    use crate::verdict::{Lack, Thing, judge};
+    use crate::verdict::{Dependency, Unmet, judge};
 
     fn attempt(name: &str, missing: &[&str]) -> Blocked {
         Blocked {
@@ -151,7 +154,7 @@ mod tests {
         let status = (0..60).fold(CreationGateStatus::default(), add);
         assert_eq!(
             (status.blocked.len(), status.blocked[0].name.as_str()),
-            (MOST_LISTED, "59")
+            (MAX_LISTED, "59")
         );
     }
 
@@ -159,19 +162,20 @@ mod tests {
     fn an_attempt_is_listed_until_its_last_need_is_seen() {
         let entry = attempt("a", &["s", "t"]);
         for (t, left) in [
-            (Err(Lack::Absent), Some(1)),
-            (Err(Lack::Pending), Some(2)),
+            (Err(Unmet::Absent), Some(1)),
+            (Err(Unmet::Pending), Some(2)),
             (Ok(Default::default()), None),
         ] {
-            let look = |thing: &Thing| {
-                if thing.name.as_str() == "t" {
+            let look_up = |dependency: &Dependency| {
+                if dependency.name.as_str() == "t" {
                     t.clone()
                 } else {
                     Ok(Default::default())
                 }
             };
             assert_eq!(
-                revised(&entry, &judge("ns", &entry.missing, &[], look)).map(|it| it.missing.len()),
+                revised(&entry, &judge("ns", &entry.missing, &[], look_up))
+                    .map(|it| it.missing.len()),
                 left
             );
         }

@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use crate::policy::Labels;
 
+/// Identifies an object of any kind, for Events and patches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct About {
+pub struct ObjectId {
     pub api_version: String,
     pub kind: String,
     pub namespace: String,
@@ -16,7 +17,7 @@ pub struct About {
     pub uid: Option<String>,
 }
 
-impl About {
+impl ObjectId {
     pub fn group(&self) -> &str {
         self.api_version
             .split_once('/')
@@ -36,9 +37,9 @@ impl About {
 }
 
 pub struct Subject {
-    pub about: About,
+    pub id: ObjectId,
     /// Its controller, or else its first owner.
-    pub owner: Option<About>,
+    pub owner: Option<ObjectId>,
     pub labels: Labels,
     pub object: Value,
 }
@@ -55,14 +56,14 @@ impl Subject {
             .flatten()
             .min_by_key(|owner| owner.controller != Some(true));
         Self {
-            about: About {
+            id: ObjectId {
                 api_version: api_version.to_owned(),
                 kind: kind.to_owned(),
                 namespace: namespace.to_owned(),
                 name: metadata.name.unwrap_or_default(),
                 uid: metadata.uid,
             },
-            owner: owner.map(|owner| About {
+            owner: owner.map(|owner| ObjectId {
                 api_version: owner.api_version,
                 kind: owner.kind,
                 namespace: namespace.to_owned(),
@@ -81,16 +82,17 @@ impl Subject {
             .filter(|text| !text.is_empty())
     }
 
-    /// Who it is when it was not created: the same for each attempt, so that repeats are folded.
-    pub fn as_attempt(&self) -> About {
+    /// The identity of an object whose creation may be denied. It has no UID and prefers
+    /// `generateName`, so that repeated attempts count as one.
+    pub fn as_attempt(&self) -> ObjectId {
         let name = self
             .metadata("generateName")
-            .unwrap_or(&self.about.name)
+            .unwrap_or(&self.id.name)
             .to_owned();
-        About {
+        ObjectId {
             name,
             uid: None,
-            ..self.about.clone()
+            ..self.id.clone()
         }
     }
 }

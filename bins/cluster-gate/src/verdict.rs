@@ -1,4 +1,4 @@
-//! The rule: which needs are not met, and how that is said.
+//! Decides which needs are not met, and words the result for users.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,15 +9,15 @@ use std::{
 use keyrail_api::gate::{Kind, Need};
 use keyrail_volume::ObjectName;
 
-/// What may be looked up. Its names are safe in a URL.
+/// An object that a need refers to. Its names are validated, so they are safe in a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Thing {
+pub struct Dependency {
     pub kind: Kind,
     pub namespace: ObjectName,
     pub name: ObjectName,
 }
 
-impl Thing {
+impl Dependency {
     pub fn new(kind: Kind, namespace: &str, name: &str) -> Option<Self> {
         Some(Self {
             kind,
@@ -29,87 +29,91 @@ impl Thing {
 
 /// The keys of a Secret or ConfigMap, or the Secrets that a SecretProviderClass syncs.
 pub type Names = BTreeSet<String>;
-pub type Sight = Result<Arc<Names>, Lack>;
+/// The result of looking up a [`Dependency`].
+pub type Lookup = Result<Arc<Names>, Unmet>;
 
-/// Ordered from most to least certain.
+/// Why a need is not met. Ordered from most to least certain.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Lack {
+pub enum Unmet {
     BadName,
     Absent,
+    /// The object exists, but lacks a required key.
     Keys,
-    /// The issuer's reason.
+    /// A SecretClass cannot serve the namespace, for the reason that the issuer gave.
     CannotServe(String),
     Unreadable(String),
     /// The answer is on its way. There is nothing to report yet, and nothing to release.
     Pending,
 }
 
-impl Lack {
+impl Unmet {
     pub fn is_certain(&self) -> bool {
         !matches!(self, Self::Unreadable(_) | Self::Pending)
     }
 }
 
-/// One object that falls short, with all the needs that it fails.
+/// One dependency that is missing or unusable, with all the needs that it fails.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub kind: Kind,
     pub namespace: String,
     pub name: String,
-    pub lack: Lack,
+    pub unmet: Unmet,
     pub needs: Vec<Need>,
 }
 
-/// In an order that does not depend on that of the needs, so that a repeat reads the same.
+/// The findings for one object; empty if all its needs are met. They are sorted, so that the
+/// message does not depend on the order of the needs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Verdict(pub Vec<Finding>);
 
-/// Judges the needs of an object in `namespace`. Secrets that one of `providers` syncs are not waited for.
+/// Judges the needs of an object in `namespace`. Secrets that one of `providers` syncs are not
+/// waited for.
 pub fn judge<'a>(
     namespace: &str,
     needs: impl IntoIterator<Item = &'a Need>,
     providers: &[String],
-    look: impl Fn(&Thing) -> Sight,
+    look_up: impl Fn(&Dependency) -> Lookup,
 ) -> Verdict {
-    let see = |kind, namespace: &str, name: &str| {
-        look(&Thing::new(kind, namespace, name).ok_or(Lack::BadName)?)
+    let find = |kind, namespace: &str, name: &str| {
+        look_up(&Dependency::new(kind, namespace, name).ok_or(Unmet::BadName)?)
     };
     let synced: Vec<_> = providers
         .iter()
-        .flat_map(|name| see(Kind::SecretProviderClass, namespace, name))
+        .flat_map(|name| find(Kind::SecretProviderClass, namespace, name))
         .collect();
-    let mut unmet: BTreeMap<_, Vec<Need>> = BTreeMap::new();
+    let mut grouped: BTreeMap<_, Vec<Need>> = BTreeMap::new();
     for need in needs {
         if need.kind == Kind::Secret && synced.iter().any(|names| names.contains(&need.name)) {
             continue;
         }
-        let lack_in = |namespace: &str| match see(need.kind, namespace, &need.name) {
+        let unmet_in = |namespace: &str| match find(need.kind, namespace, &need.name) {
             Ok(keys) => need
                 .key
                 .as_ref()
                 .filter(|key| !keys.contains(*key))
-                .map(|_| Lack::Keys),
-            Err(lack) => Some(lack),
+                .map(|_| Unmet::Keys),
+            Err(unmet) => Some(unmet),
         };
-        let lack = lack_in(namespace).and_then(|here| match &need.or_in {
-            Some(other) => Some(here.max(lack_in(other)?)),
+        let unmet = unmet_in(namespace).and_then(|here| match &need.or_in {
+            Some(other) => Some(here.max(unmet_in(other)?)),
             None => Some(here),
         });
-        if let Some(lack) = lack {
-            unmet
-                .entry((need.kind, need.name.clone(), lack))
+        if let Some(unmet) = unmet {
+            grouped
+                .entry((need.kind, need.name.clone(), unmet))
                 .or_default()
                 .push(need.clone());
         }
     }
-    let finding = |((kind, name, lack), needs)| Finding {
+    let finding = |((kind, name, unmet), needs)| Finding {
         kind,
         namespace: namespace.to_owned(),
         name,
-        lack,
+        unmet,
         needs,
     };
-    Verdict(unmet.into_iter().map(finding).collect())
+    Verdict(grouped.into_iter().map(finding).collect())
 }
 
 impl Verdict {
@@ -118,17 +122,17 @@ impl Verdict {
     }
 
     pub fn is_pending(&self) -> bool {
-        self.0.iter().any(|finding| finding.lack == Lack::Pending)
+        self.0.iter().any(|finding| finding.unmet == Unmet::Pending)
     }
 
     /// Whether something is known to be missing, and not merely unknown.
     pub fn is_certain(&self) -> bool {
-        self.0.iter().any(|finding| finding.lack.is_certain())
+        self.0.iter().any(|finding| finding.unmet.is_certain())
     }
 
     /// Whether everything could be checked.
     pub fn is_complete(&self) -> bool {
-        self.0.iter().all(|finding| finding.lack.is_certain())
+        self.0.iter().all(|finding| finding.unmet.is_certain())
     }
 
     /// The reason of an Event or a condition.
@@ -151,7 +155,7 @@ impl Verdict {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&listed(self.0.iter(), 50, "; "))
+        f.write_str(&join_at_most(self.0.iter(), 50, "; "))
     }
 }
 
@@ -161,11 +165,11 @@ impl fmt::Display for Finding {
             kind,
             namespace,
             name,
-            lack,
+            unmet,
             needs,
         } = self;
-        match (kind, lack) {
-            (_, Lack::BadName) => write!(f, "{kind} {:?}", &name[..name.floor_char_boundary(80)]),
+        match (kind, unmet) {
+            (_, Unmet::BadName) => write!(f, "{kind} {:?}", &name[..name.floor_char_boundary(80)]),
             (Kind::SecretClass, _) => write!(f, "{kind} {name}"),
             _ => write!(f, "{kind} {namespace}/{name}"),
         }?;
@@ -181,33 +185,37 @@ impl fmt::Display for Finding {
         let named = format!(
             "key{} {}",
             if keys.len() > 1 { "s" } else { "" },
-            listed(keys.iter(), 20, ", ")
+            join_at_most(keys.iter(), 20, ", ")
         );
-        match lack {
-            Lack::BadName => write!(
+        match unmet {
+            Unmet::BadName => write!(
                 f,
                 " can never exist: write a lower-case name, with no namespace or spaces"
             ),
-            Lack::Absent if keys.is_empty() => write!(f, " does not exist"),
-            Lack::Absent => write!(f, " does not exist, and must have the {named}"),
-            Lack::Keys => write!(f, " lacks the {named}"),
-            Lack::CannotServe(cause) => write!(f, " cannot serve namespace {namespace}: {cause}"),
-            Lack::Unreadable(cause) => write!(f, " could not be checked: {cause}"),
-            Lack::Pending => write!(f, " could not be checked in time"),
+            Unmet::Absent if keys.is_empty() => write!(f, " does not exist"),
+            Unmet::Absent => write!(f, " does not exist, and must have the {named}"),
+            Unmet::Keys => write!(f, " lacks the {named}"),
+            Unmet::CannotServe(cause) => write!(f, " cannot serve namespace {namespace}: {cause}"),
+            Unmet::Unreadable(cause) => write!(f, " could not be checked: {cause}"),
+            Unmet::Pending => write!(f, " could not be checked in time"),
         }?;
         let by: BTreeSet<_> = needs.iter().map(|need| &need.needed_by).collect();
-        write!(f, " (needed by {})", listed(by.iter(), 4, ", "))
+        write!(f, " (needed by {})", join_at_most(by.iter(), 4, ", "))
     }
 }
 
-fn listed(items: impl ExactSizeIterator<Item: ToString>, most: usize, separator: &str) -> String {
+fn join_at_most(
+    items: impl ExactSizeIterator<Item: ToString>,
+    max: usize,
+    separator: &str,
+) -> String {
     let more = items
         .len()
-        .checked_sub(most)
+        .checked_sub(max)
         .filter(|more| *more > 0)
         .map(|more| format!("and {more} more"));
     items
-        .take(most)
+        .take(max)
         .map(|item| item.to_string())
         .chain(more)
         .collect::<Vec<_>>()
@@ -227,13 +235,13 @@ mod tests {
         }
     }
 
-    fn world(thing: &Thing) -> Sight {
-        match (thing.namespace.as_str(), thing.name.as_str()) {
+    fn world(dependency: &Dependency) -> Lookup {
+        match (dependency.namespace.as_str(), dependency.name.as_str()) {
             ("ns", "full") | ("far", "shared") => Ok(Arc::new(["a".to_owned()].into())),
             ("ns", "vault") => Ok(Arc::new(["synced".to_owned()].into())),
-            ("ns", "dark") | ("far", "dim") => Err(Lack::Unreadable("forbidden".into())),
-            ("ns", "tls") => Err(Lack::CannotServe("no CA".into())),
-            _ => Err(Lack::Absent),
+            ("ns", "dark") | ("far", "dim") => Err(Unmet::Unreadable("forbidden".into())),
+            ("ns", "tls") => Err(Unmet::CannotServe("no CA".into())),
+            _ => Err(Unmet::Absent),
         }
     }
 
@@ -330,16 +338,16 @@ mod tests {
 
         #[test]
         fn what_cannot_be_read_is_neither_present_nor_missing(needs in needs()) {
-            let verdict = judge("ns", &needs, &[], |_| Err(Lack::Unreadable("down".into())));
+            let verdict = judge("ns", &needs, &[], |_| Err(Unmet::Unreadable("down".into())));
             prop_assert_eq!(verdict.needs().count(), needs.len());
-            prop_assert!(verdict.0.iter().all(|finding| matches!(finding.lack, Lack::Unreadable(_) | Lack::BadName)));
+            prop_assert!(verdict.0.iter().all(|finding| matches!(finding.unmet, Unmet::Unreadable(_) | Unmet::BadName)));
         }
 
         #[test]
         fn no_name_leads_to_another_namespace(needs in needs()) {
-            judge("ns", &needs, &[], |thing| {
-                assert!(thing.namespace.as_str() == "ns" && !thing.name.as_str().contains(['/', '?', '%']));
-                Err(Lack::Absent)
+            judge("ns", &needs, &[], |dependency| {
+                assert!(dependency.namespace.as_str() == "ns" && !dependency.name.as_str().contains(['/', '?', '%']));
+                Err(Unmet::Absent)
             });
         }
     }

@@ -3,59 +3,67 @@
 use keyrail_api::gate::{Action, HELD_LABEL, SCHEDULING_GATE};
 use serde_json::{Value, json};
 
-use super::{Answer, Request};
+use super::{Request, Response};
 use crate::{gate::Gate, pods, verdict::judge};
 
 pub(super) async fn review(
     gate: &Gate,
     Request {
         subject,
-        called_for,
+        webhook_policy,
         ..
     }: &Request,
-) -> Answer {
-    let Some(mut own) = pods::references(&subject.object["spec"]) else {
-        return Answer::warn([pods::UNREADABLE.to_owned()]);
+) -> Response {
+    let Some(mut references) = pods::references(&subject.object["spec"]) else {
+        return Response::warn([pods::UNREADABLE.to_owned()]);
     };
     for policy in gate
-        .covering(subject, called_for.as_deref())
+        .covering(subject, webhook_policy.as_deref())
         .iter()
         .filter(|it| it.action == Action::Hold)
     {
-        own.needs.extend(policy.needs(&subject.object));
+        references.needs.extend(policy.needs(&subject.object));
     }
     // The API server refuses a Pod with both a node and a scheduling gate.
     let can_wait = subject.object["spec"]["nodeName"]
         .as_str()
         .is_none_or(str::is_empty);
-    let (inventory, namespace) = (&gate.inventory, &subject.about.namespace);
-    // A hold undoes itself when the watch catches up, so it is not worth a read. SecretProviderClasses
-    // are, because their CRD may be new, and that takes seconds to be noticed.
-    let mut verdict = judge(namespace, &own.needs, &own.providers, |thing| {
-        inventory.cached(thing)
-    });
-    if !(can_wait && own.providers.is_empty() && verdict.is_complete()) {
+    let inventory = &gate.inventory;
+    let namespace = &subject.id.namespace;
+    // A stale cache can only hold the Pod until the watch catches up, so we do not ask the API
+    // server. We do for SecretProviderClasses: their CRD may have just been installed, which the
+    // watch takes seconds to notice.
+    let mut verdict = judge(
+        namespace,
+        &references.needs,
+        &references.providers,
+        |dependency| inventory.cached(dependency),
+    );
+    if !(can_wait && references.providers.is_empty() && verdict.is_complete()) {
         verdict = inventory
-            .judge_now(namespace, &own.needs, &own.providers)
+            .judge_now(namespace, &references.needs, &references.providers)
             .await;
     }
-    let mut answer = Answer::warn(own.mistakes);
+    let mut response = Response::warn(references.mistakes);
     if verdict.is_met() {
-        return answer;
+        return response;
     }
-    let fate = if can_wait {
+    let consequence = if can_wait {
         "the Pod is held"
     } else {
         "the Pod names its node, and cannot be held"
     };
-    answer
-        .warnings
-        .extend(verdict.lines().iter().map(|line| format!("{fate}: {line}")));
-    answer.patch = can_wait.then(|| patch(&subject.object));
-    answer
+    response.warnings.extend(
+        verdict
+            .lines()
+            .iter()
+            .map(|line| format!("{consequence}: {line}")),
+    );
+    response.patch = can_wait.then(|| patch(&subject.object));
+    response
 }
 
-/// It keeps the gates and labels of others, and may be applied twice.
+/// The JSON patch that holds a Pod. It keeps other gates and labels, and is idempotent.
 fn patch(pod: &Value) -> Value {
     let mut labels = pod["metadata"]["labels"]
         .as_object()

@@ -5,33 +5,34 @@ use keyrail_api::gate::{Action, CreationGate};
 use keyrail_kube::Key;
 use serde::Deserialize;
 
-use super::{Answer, Request};
+use super::{Request, Response};
 use crate::{
     gate::Gate,
-    jobs::{Job, Tell},
+    jobs::{Job, WarningEvent},
     pods,
-    policy::{BadPolicy, Policy},
+    policy::{BadPolicy, GatePolicy},
     status,
     verdict::Verdict,
 };
 
-/// Judges by every policy that covers the object, because the API server shows only one webhook's denial.
-pub(super) async fn review(gate: &Gate, request: &Request) -> Answer {
+/// Judges by every policy that covers the object, because the API server shows only one webhook's
+/// denial.
+pub(super) async fn review(gate: &Gate, request: &Request) -> Response {
     let Request {
         subject,
-        called_for,
+        webhook_policy,
         ..
     } = request;
-    let mut policies = gate.covering(subject, called_for.as_deref());
+    let mut policies = gate.covering(subject, webhook_policy.as_deref());
     policies.retain(|policy| policy.action != Action::Hold);
-    let own = (subject.about.kind == "Pod")
+    let references = (subject.id.kind == "Pod")
         .then(|| pods::references(&subject.object["spec"]))
         .flatten();
-    let providers = &own.unwrap_or_default().providers;
+    let providers = &references.unwrap_or_default().providers;
     let verdicts = join_all(policies.iter().map(|policy| async move {
         gate.inventory
             .judge_now(
-                &subject.about.namespace,
+                &subject.id.namespace,
                 &policy.needs(&subject.object),
                 providers,
             )
@@ -41,27 +42,21 @@ pub(super) async fn review(gate: &Gate, request: &Request) -> Answer {
 
     let (mut denied, mut warned) = (Verdict::default(), Verdict::default());
     for (policy, verdict) in policies.iter().zip(&verdicts) {
-        if policy.action == Action::Deny {
+        let combined = if policy.action == Action::Deny {
             &mut denied
         } else {
             &mut warned
-        }
-        .0
-        .extend(verdict.0.iter().cloned());
-        if !request.is_dry_run && called_for.as_ref() == Some(&policy.name) {
-            note(gate, policy, request, verdict);
+        };
+        combined.0.extend(verdict.0.iter().cloned());
+        if !request.is_dry_run && webhook_policy.as_ref() == Some(&policy.name) {
+            record_attempt(gate, policy, request, verdict);
         }
     }
-    let answer = Answer::warn(warned.lines());
-    let (answer, about, fate, verdict) = match denied.is_met() {
-        true => (
-            answer,
-            subject.about.clone(),
-            "was admitted, though",
-            warned,
-        ),
+    let response = Response::warn(warned.lines());
+    let (response, id, consequence, verdict) = match denied.is_met() {
+        true => (response, subject.id.clone(), "was admitted, though", warned),
         false => (
-            answer.deny(&denied),
+            response.deny(&denied),
             subject.as_attempt(),
             "was denied:",
             denied,
@@ -69,45 +64,46 @@ pub(super) async fn review(gate: &Gate, request: &Request) -> Answer {
     };
     if !verdict.is_met() && !request.is_dry_run {
         let message = format!(
-            "{} {} {fate} {verdict}",
-            about.kind,
+            "{} {} {consequence} {verdict}",
+            id.kind,
             subject.as_attempt().name
         );
-        for about in [about].into_iter().chain(subject.owner.clone()) {
-            gate.outbox.post(Job::Tell(Tell::new(
-                about,
+        for id in [id].into_iter().chain(subject.owner.clone()) {
+            gate.outbox.post(Job::Warn(WarningEvent::new(
+                id,
                 verdict.reason(),
                 message.clone(),
             )));
         }
     }
-    answer
+    response
 }
 
-/// Has the attempt listed in the policy's status, or an earlier one taken out.
-fn note(gate: &Gate, policy: &Policy, request: &Request, verdict: &Verdict) {
+/// Queues a status update that lists this attempt, or removes an earlier one if this one passed.
+fn record_attempt(gate: &Gate, policy: &GatePolicy, request: &Request, verdict: &Verdict) {
     let attempt = status::blocked(policy, &request.subject.as_attempt(), verdict);
     let entry = gate.policies.get(&Key::global(&policy.name));
     if entry.is_some_and(|entry| {
         status::with_attempt(&entry.status, &attempt, jiff::Timestamp::now()).is_some()
     }) {
-        gate.outbox.post(Job::Note {
+        gate.outbox.post(Job::RecordAttempt {
             policy: policy.name.clone(),
             attempt,
         });
     }
 }
 
-pub(super) fn validate(Request { subject, old, .. }: &Request) -> Answer {
-    // Removing a finalizer is an update too.
+/// Denies a CreationGate whose spec is invalid.
+pub(super) fn validate(Request { subject, old, .. }: &Request) -> Response {
+    // Allow updates that leave the spec alone, such as removing a finalizer from an invalid gate.
     if subject.object["spec"] == old["spec"] {
-        return Answer::default();
+        return Response::default();
     }
     let parsed = CreationGate::deserialize(&subject.object)
         .map_err(|_| BadPolicy::unreadable())
-        .and_then(Policy::parse);
-    Answer {
+        .and_then(GatePolicy::parse);
+    Response {
         denial: parsed.err().map(|faults| (400, faults.to_string())),
-        ..Answer::default()
+        ..Response::default()
     }
 }

@@ -1,27 +1,31 @@
-//! Warns whoever applies a workload of what its Pods will lack.
+//! Warns the user who applies a Deployment, Job or similar if its Pods will have to wait.
 
 use serde_json::{Value, json};
 
-use super::{Answer, Request};
+use super::{Request, Response};
 use crate::{gate::Gate, pods};
 
-pub(super) async fn review(gate: &Gate, Request { subject, old, .. }: &Request) -> Answer {
+pub(super) async fn review(gate: &Gate, Request { subject, old, .. }: &Request) -> Response {
     let Some(spec) = pod_spec(&subject.object).filter(|spec| Some(spec) != pod_spec(old).as_ref())
     else {
-        return Answer::default();
+        return Response::default();
     };
-    let Some(own) = pods::references(&spec) else {
-        return Answer::warn([pods::UNREADABLE.to_owned()]);
+    let Some(references) = pods::references(&spec) else {
+        return Response::warn([pods::UNREADABLE.to_owned()]);
     };
     let verdict = gate
         .inventory
-        .judge_now(&subject.about.namespace, &own.needs, &own.providers)
+        .judge_now(
+            &subject.id.namespace,
+            &references.needs,
+            &references.providers,
+        )
         .await;
     let missing = verdict
         .lines()
         .into_iter()
         .map(|line| format!("its Pods will wait: {line}"));
-    Answer::warn(own.mistakes.into_iter().chain(missing))
+    Response::warn(references.mistakes.into_iter().chain(missing))
 }
 
 /// The spec that its Pods will have.

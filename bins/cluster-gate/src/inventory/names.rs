@@ -1,4 +1,5 @@
-//! A Secret, ConfigMap or SecretProviderClass, read so that no value is ever copied out of the response.
+//! A Secret, ConfigMap or SecretProviderClass, read so that no value is ever copied out of the
+//! response.
 
 use std::{borrow::Cow, collections::BTreeMap};
 

@@ -4,17 +4,17 @@ use std::{fmt, str::FromStr};
 
 use serde_json::Value;
 
-/// Stands for a field's content where that is not text. It is no valid name, and so is reported.
+/// The name given for a field that is not a string. It is invalid, so it gets reported.
 const NOT_TEXT: &str = "<a field that is not text>";
 
 #[derive(Debug)]
 pub struct Field {
     text: String,
-    steps: Vec<Step>,
+    segments: Vec<Segment>,
 }
 
 #[derive(Debug)]
-enum Step {
+enum Segment {
     Key(String),
     Index(usize),
     Each,
@@ -41,21 +41,22 @@ impl FromStr for Field {
             .strip_prefix("$.")
             .or(text.strip_prefix('.'))
             .unwrap_or(text);
-        let (dotted, mut steps) = (format!(".{text}"), Vec::new());
+        let dotted = format!(".{text}");
+        let mut segments = Vec::new();
         let mut rest = dotted.as_str();
         while !rest.is_empty() {
-            let step;
-            (step, rest) = Step::first(rest).ok_or(BadField)?;
-            steps.push(step);
+            let segment;
+            (segment, rest) = Segment::first(rest).ok_or(BadField)?;
+            segments.push(segment);
         }
         Ok(Self {
             text: text.to_owned(),
-            steps,
+            segments,
         })
     }
 }
 
-impl Step {
+impl Segment {
     fn first(path: &str) -> Option<(Self, &str)> {
         if let Some(path) = path.strip_prefix('.') {
             let end = path
@@ -66,12 +67,12 @@ impl Step {
         }
         let (inside, rest) = path.strip_prefix('[')?.split_once(']')?;
         let quoted = |quote: char| inside.strip_prefix(quote)?.strip_suffix(quote);
-        let step = match (inside, quoted('\'').or(quoted('"'))) {
+        let segment = match (inside, quoted('\'').or(quoted('"'))) {
             ("" | "*", _) => Self::Each,
             (_, Some(key)) => Self::Key(key.to_owned()),
             _ => Self::Index(inside.parse().ok()?),
         };
-        Some((step, rest))
+        Some((segment, rest))
     }
 }
 
@@ -79,29 +80,29 @@ impl Field {
     /// The names that `object` has there. A field that is absent or empty names nothing.
     pub fn names(&self, object: &Value) -> Vec<String> {
         let mut names = Vec::new();
-        collect(object, &self.steps, &mut names);
+        collect(object, &self.segments, &mut names);
         names
     }
 }
 
-fn collect(value: &Value, path: &[Step], names: &mut Vec<String>) {
+fn collect(value: &Value, path: &[Segment], names: &mut Vec<String>) {
     match (value, path) {
         (Value::Null, _) => {}
         (Value::String(name), []) => names.extend((!name.is_empty()).then(|| name.clone())),
-        (Value::Array(items), [Step::Index(at), rest @ ..]) => {
+        (Value::Array(items), [Segment::Index(at), rest @ ..]) => {
             items
                 .get(*at)
                 .into_iter()
                 .for_each(|item| collect(item, rest, names));
         }
         // A forgotten `[*]` must not turn the rule off.
-        (Value::Array(items), [Step::Each, rest @ ..] | rest) => {
+        (Value::Array(items), [Segment::Each, rest @ ..] | rest) => {
             items.iter().for_each(|item| collect(item, rest, names))
         }
-        (Value::Object(fields), [Step::Each, rest @ ..]) => {
+        (Value::Object(fields), [Segment::Each, rest @ ..]) => {
             fields.values().for_each(|item| collect(item, rest, names))
         }
-        (Value::Object(_), [Step::Key(key), rest @ ..]) => collect(&value[key], rest, names),
+        (Value::Object(_), [Segment::Key(key), rest @ ..]) => collect(&value[key], rest, names),
         (_, []) => names.push(NOT_TEXT.to_owned()),
         _ => {}
     }

@@ -1,6 +1,8 @@
 //! What the operator's configuration asks for, in either of its forms.
 
-use keyrail_api::gate::{Kind, Need};
+use k8s_openapi::api::core::v1::{Container, PodSpec};
+use keyrail_api::gate::{Kind, Need, references::References};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::policy::{is_label_key, trim};
@@ -10,7 +12,11 @@ const CREDENTIALS_SUFFIX: &str = ".credentials.postgresql.acid.zalan.do";
 #[derive(Debug, PartialEq)]
 pub struct Settings {
     pub name_label: String,
+    pub watched_namespace: Option<String>,
+    pub has_finalizers: bool,
     pub of_every_cluster: Vec<Need>,
+    /// The containers that join every cluster, by name.
+    pub sidecars: Vec<(String, Vec<Need>)>,
     pub of_logical_backups: Option<Need>,
     /// What the operator itself reads at its start, each with its namespace.
     pub of_operator: Vec<(String, Need)>,
@@ -81,7 +87,17 @@ impl Settings {
             text("kubernetes", "cluster_name_label").filter(|label| is_label_key(label));
         Self {
             name_label: name_label.unwrap_or("cluster-name").to_owned(),
+            has_finalizers: object["configuration"]["kubernetes"]["enable_finalizers"] == true
+                || text("kubernetes", "enable_finalizers")
+                    .is_some_and(|it| it.eq_ignore_ascii_case("true")),
+            watched_namespace: text("kubernetes", "watched_namespace").map(str::to_owned),
             of_every_cluster: of_every_cluster.into_iter().flatten().collect(),
+            sidecars: object["configuration"]["sidecars"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(sidecar)
+                .collect(),
             of_logical_backups: secret(
                 "logical_backup",
                 "logical_backup_cronjob_environment_secret",
@@ -111,6 +127,20 @@ impl Settings {
     }
 }
 
+fn sidecar(container: &Value) -> Option<(String, Vec<Need>)> {
+    let container = Container::deserialize(container).ok()?;
+    let name = container.name.clone();
+    let mut needs = References::of(&PodSpec {
+        containers: vec![container],
+        ..PodSpec::default()
+    })
+    .needs;
+    needs
+        .iter_mut()
+        .for_each(|need| need.needed_by += ", a sidecar in postgres-operator's configuration");
+    Some((name, needs))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
@@ -126,6 +156,7 @@ mod tests {
             "additional_secret_mount": "cloud",
             "logical_backup_cronjob_environment_secret": "backup",
             "cluster_name_label": "db",
+            "watched_namespace": "a",
             "infrastructure_roles_secret_name": "roles",
             "infrastructure_roles_secrets": "secretname: monitoring, userkey: user",
         }});
@@ -134,6 +165,7 @@ mod tests {
                 "pod_environment_secret": "pod-config",
                 "pod_environment_configmap": "ops/shared",
                 "cluster_name_label": "db",
+                "watched_namespace": "a",
                 "infrastructure_roles_secret_name": "ops/roles",
                 "infrastructure_roles_secrets": [{"secretname": "default/monitoring"}],
             },
