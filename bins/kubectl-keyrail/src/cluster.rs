@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
-use keyrail_kube::CallError;
+use keyrail_kube::{CallError, Item, Reader};
 use keyrail_volume::{ObjectName, duration};
 use kube::{
     Api, Client, Config, Resource, ResourceExt,
@@ -50,7 +50,7 @@ pub struct Cluster {
     pub client: Client,
     pub namespace: String,
     pub system: String,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 pub trait Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + fmt::Debug {}
@@ -90,14 +90,14 @@ impl Cluster {
             .namespace
             .map_or_else(|| config.default_namespace.clone(), |name| name.to_string());
         // To kubectl, zero means no limit.
-        let patience = Some(flags.request_timeout)
+        let time_limit = Some(flags.request_timeout)
             .filter(|time| !time.is_zero())
             .unwrap_or(duration::DAY);
         Ok(Self {
-            client: config.try_into()?,
+            client: keyrail_kube::client(config)?,
             namespace,
             system: flags.keyrail_namespace.to_string(),
-            patience,
+            time_limit,
         })
     }
 
@@ -105,7 +105,7 @@ impl Cluster {
         &self,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, CallError> {
-        let answer = tokio::time::timeout(self.patience, request).await;
+        let answer = tokio::time::timeout(self.time_limit, request).await;
         Ok(answer.map_err(|_| {
             CallError::Unreachable("no answer within --request-timeout".to_owned())
         })??)
@@ -127,12 +127,20 @@ impl Cluster {
         }
     }
 
+    /// One object that cannot be read is named, and hides no other.
     pub async fn list<K: Kind>(
         &self,
         api: Api<K>,
         params: ListParams,
     ) -> Result<Vec<K>, CallError> {
-        Ok(self.call(api.list(&params)).await?.items)
+        let mut objects = Vec::new();
+        let add = |Item { identity, object }| match object {
+            Ok(object) => objects.push(object),
+            Err(cause) => anstream::eprintln!("warning: {identity} is left out, because {cause}"),
+        };
+        self.call(async { Ok(Reader::new(api).page(&params, add).await) })
+            .await??;
+        Ok(objects)
     }
 
     pub async fn pod(&self, name: &ObjectName) -> Result<Pod> {
@@ -162,7 +170,8 @@ impl Cluster {
         .await
     }
 
-    /// A page of a Keyrail Pod's admin port, through the API server. A page that says "not ready" is a page too.
+    /// A page of a Keyrail Pod's admin port, through the API server. A page that says "not ready"
+    /// is a page too.
     pub async fn page(&self, pod: &Pod, path: &str) -> Result<String, CallError> {
         let pods = Request::new(format!("/api/v1/namespaces/{}/pods", self.system));
         let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
@@ -202,6 +211,15 @@ pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<(bool, &'a str)> {
 pub fn is_ready(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_none()
         && condition(pod, "Ready").is_some_and(|(is_true, _)| is_true)
+}
+
+/// It may be unready, and still answer on its admin port.
+pub fn is_running(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_none()
+        && pod
+            .status
+            .as_ref()
+            .is_some_and(|status| status.phase.as_deref() == Some("Running"))
 }
 
 pub fn node_of(pod: &Pod) -> Option<&str> {

@@ -1,22 +1,31 @@
-//! Whether Keyrail is well. Each check stands alone, so that what is down hides nothing else.
+//! Whether Keyrail is healthy. Each check stands alone, so that what is down hides nothing else.
 
 mod components;
+mod install;
 mod nodes;
 mod trust;
+mod volumes;
 
 use anyhow::Result;
 pub use nodes::providers;
 use serde::Serialize;
+pub use trust::RESTORE_CA;
 
 use crate::{
     cluster::Cluster,
-    output::{self, Finding, Report, State},
+    output::{self, Finding, Report},
 };
 
 #[derive(Serialize)]
 pub struct Diagnosis {
     checks: Vec<Finding>,
     nodes: Vec<nodes::Row>,
+}
+
+impl Diagnosis {
+    pub fn faults(self) -> impl Iterator<Item = Finding> {
+        self.checks.into_iter().filter(Finding::is_fault)
+    }
 }
 
 impl Report for Diagnosis {
@@ -44,36 +53,38 @@ impl Report for Diagnosis {
     }
 
     fn is_well(&self) -> bool {
-        self.checks
-            .iter()
-            .all(|check| matches!(check.state, State::Ok | State::Waiting | State::Warning))
+        !self.checks.iter().any(Finding::is_fault)
     }
 }
 
 pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
     // Without the API server, every check would say the same.
     cluster.call(cluster.client.apiserver_version()).await?;
-    let (workloads, bus, leases, webhooks, classes, nodes) = tokio::join!(
+    let (workloads, bus, leases, webhooks, classes, install, volumes, nodes) = tokio::join!(
         components::workloads(cluster),
         components::bus(cluster),
         components::leases(cluster),
         trust::webhooks(cluster),
         trust::classes(cluster),
-        nodes::survey(cluster),
+        install::objects(cluster),
+        volumes::troubles(cluster),
+        nodes::coverage(cluster),
     );
     let (rows, drivers) = nodes.map_or_else(
         |error| (Vec::new(), Err(error)),
         |(rows, faults)| (rows, Ok(faults)),
     );
-    let looked = [
+    let checked = [
         ("components", workloads),
         ("bus", bus),
         ("leases", leases),
         ("webhooks", webhooks),
         ("classes", classes),
+        ("install", install),
+        ("volumes", volumes),
         ("nodes", drivers),
     ];
-    let checks = looked.into_iter().flat_map(|(name, found)| {
+    let checks = checked.into_iter().flat_map(|(name, found)| {
         found.unwrap_or_else(|error| vec![Finding::or_unknown(name, Err(error))])
     });
     Ok(Diagnosis {

@@ -1,6 +1,8 @@
 //! Why a Pod waits. Every cause is derived from objects, and none from an Event.
 
+mod claim;
 mod class;
+mod files;
 mod namespace;
 mod node;
 mod steps;
@@ -154,12 +156,12 @@ async fn paths(cluster: &Cluster, pod: &Pod) -> Result<Vec<Path>> {
         .flat_map(|spec| spec.volumes.iter().flatten())
         .filter_map(|it| Some((&it.name, it.csi.as_ref()?)))
     {
-        if csi.driver == node::STORE_DRIVER {
+        if csi.driver == keyrail_api::secrets_store::DRIVER {
             let steps = vec![
                 gate.clone(),
                 node::step(cluster, pod, &csi.driver).await,
                 node::provider(cluster, pod, csi).await,
-                steps::files(pod),
+                files::mounted(pod),
             ];
             paths.push(Path::new(format!("volume {name}"), since, steps));
         }
@@ -186,31 +188,94 @@ async fn volume_steps(
     };
     let is_mounted =
         condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true);
-    let (claim, node, bus, listener, class) = tokio::join!(
-        steps::claim(cluster, pod, facts, volume),
+    let (claim, node, bus, listener, class, files) = tokio::join!(
+        claim::step(cluster, pod, facts, volume),
         node::step(cluster, pod, DRIVER),
         steps::bus(cluster, &options),
         steps::listener(cluster, facts, &options),
         class::step(cluster, pod, facts, &options),
+        files::step(cluster, pod, facts, volume),
     );
-    let looked = [
+    let checked = [
         ("claim", claim),
         ("node", Ok(node)),
         ("bus", bus),
         ("listener", listener),
         ("class", class),
     ];
-    let step = |(name, looked)| match Finding::or_unknown(name, looked) {
-        // It has its files, and would miss this only at its next renewal.
-        step if is_mounted && step.state == State::Stuck && name != "claim" => Finding {
+    let step = |(name, checked)| given_mount(Finding::or_unknown(name, checked), is_mounted);
+    checked.into_iter().map(step).chain([files]).collect()
+}
+
+/// A mounted volume has its files, so a fault on its path matters only at its next renewal.
+fn given_mount(step: Finding, is_mounted: bool) -> Finding {
+    if is_mounted && step.state == State::Stuck && step.subject != "claim" {
+        return Finding {
             state: State::Warning,
             ..step
-        },
-        step => step,
-    };
-    looked
-        .into_iter()
-        .map(step)
-        .chain([steps::files(pod)])
-        .collect()
+        };
+    }
+    step
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::NOW;
+
+    #[test]
+    fn a_path_stands_at_its_first_stuck_step_or_else_its_first_waiting_one() {
+        for (states, stands_at) in [
+            ([State::Ok, State::Ok, State::Ok], None),
+            ([State::Ok, State::Warning, State::Unknown], None),
+            ([State::Ok, State::Waiting, State::Waiting], Some("1")),
+            ([State::Waiting, State::Stuck, State::Stuck], Some("1")),
+        ] {
+            let steps = states
+                .iter()
+                .enumerate()
+                .map(|(number, state)| Finding::new(number, *state, ""));
+            let path = Path::new("volume tls".to_owned(), Some(NOW), steps.collect());
+            assert_eq!(path.stands_at.as_deref(), stands_at, "{states:?}");
+            assert_eq!(path.since.is_some(), stands_at.is_some());
+            let explanation = Explanation {
+                subject: String::new(),
+                paths: vec![path],
+            };
+            assert_eq!(explanation.is_well(), stands_at.is_none());
+        }
+    }
+
+    #[test]
+    fn a_fault_behind_a_mounted_volume_is_a_warning_unless_it_is_the_claims() {
+        for (step, is_mounted, state) in [
+            ("class", false, State::Stuck),
+            ("class", true, State::Warning),
+            ("claim", true, State::Stuck),
+        ] {
+            assert_eq!(
+                given_mount(Finding::stuck(step, "", ""), is_mounted).state,
+                state,
+                "{step}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_subject_is_a_pod_unless_it_says_otherwise() {
+        for text in ["web", "pod/web", " Pods/web "] {
+            assert!(
+                matches!(text.parse(), Ok(Subject::Pod(name)) if name.as_str() == "web"),
+                "{text}"
+            );
+        }
+        assert!(
+            matches!("ns/shop".parse(), Ok(Subject::Namespace(name)) if name.as_str() == "shop")
+        );
+        assert!(
+            "shop/web"
+                .parse::<Subject>()
+                .is_err_and(|fix| fix.contains("-n"))
+        );
+    }
 }

@@ -1,20 +1,21 @@
-//! What a Pod's volumes hold, as their csi-node has it on record. No key is ever read.
+//! What a Pod's volumes hold, as their csi-node sees it. No key is ever read.
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use keyrail_api::summary::VolumeSummary;
+use k8s_openapi::api::core::v1::Pod;
+use keyrail_api::summary::{VolumeReport, VolumeSummary};
 use keyrail_volume::{ObjectName, options::Renewal};
 use kube::ResourceExt;
 use serde::Serialize;
 
 use crate::{
-    cluster::{Cluster, is_ready, node_of},
+    cluster::{Cluster, is_running, node_of},
     output::{self, Report},
 };
 
 #[derive(Serialize)]
 pub struct Inspection {
-    volumes: Vec<VolumeSummary>,
+    volumes: Vec<VolumeReport>,
 }
 
 impl Report for Inspection {
@@ -43,20 +44,27 @@ impl Report for Inspection {
             [] => {
                 "csi-node has no volume of this Pod on record. If it waits, try `kubectl keyrail explain`.\n".to_owned()
             }
-            volumes => output::table(
-                &["VOLUME", "ISSUER", "EXPIRES", "NEXT RENEWAL", "NAMES"],
-                volumes.iter().map(row).collect(),
-            ),
+            volumes => {
+                let rows = volumes.iter().map(|it| row(&it.summary)).collect();
+                let troubles = volumes.iter().filter_map(|it| Some((&it.summary.volume, it.trouble.as_ref()?)));
+                let troubles = troubles.map(|(volume, it)| format!("\n{}: volume {volume}: {it}\n", it.reason));
+                output::table(&["VOLUME", "ISSUER", "EXPIRES", "NEXT RENEWAL", "NAMES"], rows)
+                    + &String::from_iter(troubles)
+            }
         }
     }
 
     fn is_well(&self) -> bool {
+        let is_valid = |it: &VolumeSummary| {
+            it.certificate
+                .as_ref()
+                .is_none_or(|it| it.expires_at > Timestamp::now())
+        };
         !self.volumes.is_empty()
             && self
                 .volumes
                 .iter()
-                .filter_map(|it| it.certificate.as_ref())
-                .all(|it| it.expires_at > Timestamp::now())
+                .all(|it| it.trouble.is_none() && is_valid(&it.summary))
     }
 }
 
@@ -68,22 +76,21 @@ pub async fn inspect(cluster: &Cluster, name: &ObjectName) -> Result<Inspection>
     let drivers = cluster.pods_of("csi-node", Some(node)).await?;
     let driver = drivers
         .iter()
-        .find(|pod| is_ready(pod))
-        .with_context(|| format!("no csi-node is ready on {node}: try `kubectl keyrail doctor`"))?;
-    let page = cluster
-        .page(
-            driver,
-            &format!("volumes/{}", pod.uid().unwrap_or_default()),
-        )
-        .await;
+        .find(|pod| is_running(pod))
+        .with_context(|| format!("no csi-node runs on {node}: try `kubectl keyrail doctor`"))?;
+    Ok(Inspection {
+        volumes: ask(cluster, driver, &pod.uid().unwrap_or_default()).await?,
+    })
+}
+
+/// What the csi-node `driver` says of the volumes of the Pod with this UID.
+pub async fn ask(cluster: &Cluster, driver: &Pod, pod: &str) -> Result<Vec<VolumeReport>> {
+    let page = cluster.page(driver, &format!("volumes/{pod}")).await;
     let page = page.with_context(|| {
         format!(
             "cannot ask csi-node, which needs `get` on pods/proxy in {}",
             cluster.system
         )
     })?;
-    Ok(Inspection {
-        volumes: serde_json::from_str(&page)
-            .with_context(|| format!("csi-node did not answer: {page}"))?,
-    })
+    serde_json::from_str(&page).with_context(|| format!("csi-node did not answer: {page}"))
 }

@@ -1,9 +1,13 @@
-//! `kubectl keyrail`. It needs only a kubeconfig, and reads objects rather than asking Keyrail, which may be down.
+//! `kubectl keyrail`. It needs only a kubeconfig, and reads objects rather than asking Keyrail,
+//! which may be down.
 
 mod cluster;
 mod doctor;
 mod explain;
+#[cfg(test)]
+mod fixtures;
 mod inspect;
+mod migrate;
 mod output;
 mod rotate;
 
@@ -50,7 +54,7 @@ enum Command {
         /// POD, pod/POD or namespace/NAMESPACE
         subject: explain::Subject,
     },
-    /// Check Keyrail's components, the bus, Leases, webhook trust, CAs and nodes
+    /// Check Keyrail's install, components, bus, Leases, webhook trust, CAs, nodes and volumes
     Doctor,
     /// Show the names, issuer, expiry and next renewal of a Pod's certificates
     Inspect {
@@ -68,6 +72,9 @@ enum Command {
         #[arg(long)]
         no_wait: bool,
     },
+    /// Take over from secret-operator and the Secrets Store CSI Driver. Without --yes, only show
+    /// the plan
+    Migrate(migrate::MigrateFlags),
     /// Print a completion script for `kubectl-keyrail`
     Completion { shell: clap_complete::Shell },
 }
@@ -109,6 +116,7 @@ async fn run(
             within,
             no_wait,
         } => rotate::rotate(&cluster.await?, &class, within, !no_wait, output).await,
+        Command::Migrate(flags) => migrate::migrate(&cluster.await?, &flags, output).await,
         Command::Completion { shell } => {
             clap_complete::generate(
                 shell,

@@ -45,7 +45,7 @@ pub enum State {
     Stuck,
 }
 
-/// One thing that was looked at.
+/// The result of one check.
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub subject: String,
@@ -72,9 +72,13 @@ impl Finding {
         }
     }
 
-    /// What could not be read is never taken for missing.
-    pub fn or_unknown(subject: &str, looked: Result<Self, impl std::fmt::Display>) -> Self {
-        looked.unwrap_or_else(|error| {
+    pub fn is_fault(&self) -> bool {
+        matches!(self.state, State::Unknown | State::Stuck)
+    }
+
+    /// Turns an error into `Unknown`, so that what could not be read is never reported as missing.
+    pub fn or_unknown(subject: &str, checked: Result<Self, impl std::fmt::Display>) -> Self {
+        checked.unwrap_or_else(|error| {
             Self::new(
                 subject,
                 State::Unknown,

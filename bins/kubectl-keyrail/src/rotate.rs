@@ -16,7 +16,7 @@ use crate::{
     output::{Format, Report},
 };
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const TAKEN_UP_WITHIN: Duration = Duration::from_secs(60);
 
 impl Report for RotationStatus {
@@ -105,6 +105,6 @@ pub async fn rotate(
                 "no issuer has taken it up yet, and the request stays: try `kubectl keyrail doctor`"
             ),
         }
-        sleep(LOOK_EVERY).await;
+        sleep(POLL_INTERVAL).await;
     }
 }

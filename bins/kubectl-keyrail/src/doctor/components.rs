@@ -11,20 +11,21 @@ use keyrail_kube::CallError;
 use kube::{ResourceExt, api::ListParams};
 
 use crate::{
-    cluster::{Cluster, is_ready},
+    cluster::{Cluster, is_ready, is_running},
     output::{self, Finding, State},
 };
 
-const REQUIRED: [&str; 5] = [
+const REQUIRED: [&str; 6] = [
     "csi-node",
     "issuer",
     "listener-resolver",
     "provisioner",
+    "restarter",
     "conversion-webhook",
 ];
 /// In a large cluster, a sample of the nodes says as much as all.
 const MAX_ASKED: usize = 60;
-/// Long enough for a takeover, and for this machine's clock to be a little off.
+/// Long enough for a takeover, and for the user's clock to be a little off.
 const STALE_LEASE: SignedDuration = SignedDuration::from_secs(45);
 
 type Findings = Result<Vec<Finding>, CallError>;
@@ -173,13 +174,7 @@ pub async fn bus(cluster: &Cluster) -> Findings {
             ListParams::default().labels("keyrail.dev/bus-identity"),
         )
         .await?;
-    pods.retain(|pod| {
-        pod.metadata.deletion_timestamp.is_none()
-            && pod
-                .status
-                .as_ref()
-                .is_some_and(|it| it.phase.as_deref() == Some("Running"))
-    });
+    pods.retain(is_running);
     pods.sort_by_key(|pod| pod.name_any().starts_with("csi-node"));
     let ask = async |pod: &Pod| {
         cluster
@@ -219,30 +214,55 @@ pub async fn bus(cluster: &Cluster) -> Findings {
 }
 
 pub async fn leases(cluster: &Cluster) -> Findings {
-    let judge = |lease: Lease| {
-        let (name, spec) = (lease.name_any(), lease.spec.unwrap_or_default());
-        let (subject, fix) = (
-            format!("lease/{name}"),
-            format!("kubectl -n {} logs deployment/{name}", cluster.system),
-        );
-        match (spec.holder_identity, spec.renew_time.map(|time| time.0)) {
-            (Some(holder), Some(renewed))
-                if renewed.duration_until(Timestamp::now()) < STALE_LEASE =>
-            {
-                Finding::new(subject, State::Ok, format_args!("held by {holder}"))
-            }
-            (Some(holder), Some(renewed)) => Finding::stuck(
-                subject,
-                format_args!("{holder} last renewed it {}", output::relative(renewed)),
-                fix,
-            ),
-            _ => Finding::stuck(subject, "nobody holds it", fix),
-        }
-    };
-    Ok(cluster
+    let leases = cluster
         .list(cluster.within(&cluster.system), ListParams::default())
-        .await?
+        .await?;
+    Ok(leases
         .into_iter()
-        .map(judge)
+        .map(|lease| judge_lease(&cluster.system, lease, Timestamp::now()))
         .collect())
+}
+
+fn judge_lease(namespace: &str, lease: Lease, now: Timestamp) -> Finding {
+    let name = lease.name_any();
+    let spec = lease.spec.unwrap_or_default();
+    let subject = format!("lease/{name}");
+    let fix = format!("kubectl -n {namespace} logs deployment/{name}");
+    match (spec.holder_identity, spec.renew_time.map(|time| time.0)) {
+        (Some(holder), Some(renewed)) if renewed.duration_until(now) < STALE_LEASE => {
+            Finding::new(subject, State::Ok, format_args!("held by {holder}"))
+        }
+        (Some(holder), Some(renewed)) => Finding::stuck(
+            subject,
+            format_args!("{holder} last renewed it {}", output::relative(renewed)),
+            fix,
+        ),
+        _ => Finding::stuck(subject, "nobody holds it", fix),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{NOW, at, object};
+
+    #[test]
+    fn a_lease_is_well_while_its_holder_renews_it() {
+        for (holder, renewed, state) in [
+            (Some("a"), -44, State::Ok),
+            (Some("a"), 30, State::Ok),
+            (Some("a"), -45, State::Stuck),
+            (None, 0, State::Stuck),
+        ] {
+            let spec = json!({"holderIdentity": holder, "renewTime": at(renewed)});
+            let lease = object(json!({"metadata": {"name": "issuer"}, "spec": spec}));
+            assert_eq!(
+                judge_lease("keyrail", lease, NOW).state,
+                state,
+                "{holder:?} {renewed}"
+            );
+        }
+    }
 }

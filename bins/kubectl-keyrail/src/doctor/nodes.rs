@@ -1,4 +1,4 @@
-//! Nodes against drivers, providers and taints.
+//! Which drivers, providers and taints each node has.
 
 use std::collections::HashMap;
 
@@ -67,7 +67,7 @@ pub async fn providers(cluster: &Cluster) -> Result<Vec<Provider>, CallError> {
     Ok(providers)
 }
 
-pub async fn survey(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallError> {
+pub async fn coverage(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallError> {
     let drivers = |node: CSINode| {
         (
             node.name_any(),

@@ -11,6 +11,7 @@ use k8s_openapi::{
 use keyrail_api::secret_class::{Backend, SecretClass};
 use keyrail_kube::CallError;
 use keyrail_pki::Certificate;
+use keyrail_volume::Reason;
 use kube::{
     Api, CustomResourceExt, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams},
@@ -21,6 +22,7 @@ use crate::{
     output::{self, Finding, State},
 };
 
+pub const RESTORE_CA: &str = "kubectl create -f CA-BACKUP.yaml";
 const SOON: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
@@ -31,7 +33,7 @@ pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         )
         .await?;
     let bundle = crd.and_then(|crd| crd.spec.conversion?.webhook?.client_config?.ca_bundle);
-    let mut conversion = judge(cluster, "conversion-webhook", bundle);
+    let mut conversion = judge_bundle(cluster, "conversion-webhook", bundle);
     let old = ApiResource {
         version: "v1alpha1".to_owned(),
         api_version: "secrets.stackable.tech/v1alpha1".to_owned(),
@@ -70,12 +72,12 @@ pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         .map(|it| it.client_config)
         .chain(validating.into_iter().flatten().map(|it| it.client_config));
     let gate = configs
-        .map(|config| judge(cluster, "cluster-gate", config.ca_bundle))
+        .map(|config| judge_bundle(cluster, "cluster-gate", config.ca_bundle))
         .max_by_key(|finding| finding.state == State::Stuck);
     Ok([conversion].into_iter().chain(gate).collect())
 }
 
-fn judge(cluster: &Cluster, component: &str, bundle: Option<ByteString>) -> Finding {
+fn judge_bundle(cluster: &Cluster, component: &str, bundle: Option<ByteString>) -> Finding {
     let (subject, cas) = (
         format!("trust/{component}"),
         Certificate::all_from_pem(&bundle.unwrap_or_default().0).unwrap_or_default(),
@@ -99,48 +101,109 @@ fn logs(cluster: &Cluster, component: &str) -> String {
 }
 
 pub async fn classes(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
-    let judge = |class: SecretClass| {
-        let (subject, status) = (
-            format!("secretclass/{}", class.name_any()),
-            class.status.clone().unwrap_or_default(),
-        );
-        let is_generated =
-            matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
-        let expiry = status
-            .ca_expires_at
-            .and_then(|time| time.parse::<Timestamp>().ok());
-        let (expires, fix) = (
-            expiry.map(|time| format!("its CA expires {}", output::relative(time))),
-            format!("kubectl describe {subject}"),
-        );
-        match status
-            .conditions
-            .iter()
-            .find(|condition| condition.kind == "Ready")
-        {
-            None => Finding::new(subject, State::Warning, "no issuer has looked at it yet"),
-            Some(ready) if ready.status != "True" => Finding::stuck(subject, &ready.message, fix),
-            Some(_) if expiry.is_some_and(|time| time < Timestamp::now()) => {
-                Finding::stuck(subject, expires.unwrap_or_default(), fix)
-            }
-            Some(_)
-                if !is_generated && expiry.is_some_and(|time| time < Timestamp::now() + SOON) =>
-            {
-                Finding::new(
-                    subject,
-                    State::Warning,
-                    expires.unwrap_or_default() + ": supply its successor",
-                )
-            }
-            Some(ready) => {
-                Finding::new(subject, State::Ok, expires.unwrap_or(ready.message.clone()))
-            }
-        }
-    };
-    Ok(cluster
-        .list(cluster.all(), ListParams::default())
-        .await?
-        .into_iter()
-        .map(judge)
+    let classes = cluster.list(cluster.all(), ListParams::default()).await?;
+    Ok(classes
+        .iter()
+        .map(|class| judge_class(class, Timestamp::now()))
         .collect())
+}
+
+fn judge_class(class: &SecretClass, now: Timestamp) -> Finding {
+    let subject = format!("secretclass/{}", class.name_any());
+    let fix = format!("kubectl describe {subject}");
+    let status = class.status.clone().unwrap_or_default();
+    let Some(ready) = status
+        .conditions
+        .iter()
+        .find(|condition| condition.kind == "Ready")
+    else {
+        return Finding::new(subject, State::Warning, "no issuer has looked at it yet");
+    };
+    if ready.has_reason(Reason::CaLost) {
+        return Finding::stuck(subject, &ready.message, RESTORE_CA);
+    }
+    if ready.status != "True" {
+        return Finding::stuck(subject, &ready.message, fix);
+    }
+    if ready.has_reason(Reason::CaFlawed) || ready.has_reason(Reason::TrustRootSkipped) {
+        return Finding::new(subject, State::Warning, &ready.message);
+    }
+    let Some(expiry) = status
+        .ca_expires_at
+        .and_then(|time| time.parse::<Timestamp>().ok())
+    else {
+        return Finding::new(subject, State::Ok, &ready.message);
+    };
+    let expires = format!("its CA expires {}", output::relative(expiry));
+    let is_rotated_by_keyrail =
+        matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
+    if expiry < now {
+        Finding::stuck(subject, expires, fix)
+    } else if expiry < now + SOON && !is_rotated_by_keyrail {
+        Finding::new(subject, State::Warning, expires + ": supply its successor")
+    } else {
+        Finding::new(subject, State::Ok, expires)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::fixtures::{NOW, at, object};
+
+    const DAY: i64 = 86_400;
+
+    fn class(is_generated: bool, status: Value) -> SecretClass {
+        let ca =
+            json!({"secret": {"namespace": "pki", "name": "ca"}, "autoGenerate": is_generated});
+        object(
+            json!({"metadata": {"name": "tls"}, "spec": {"backend": {"autoTls": {"ca": ca}}}, "status": status}),
+        )
+    }
+
+    fn ready(status: &str, reason: &str) -> Value {
+        json!([{"type": "Ready", "status": status, "reason": reason, "message": "why"}])
+    }
+
+    #[test]
+    fn only_a_supplied_ca_warns_before_it_expires() {
+        for (is_generated, expires_in, state) in [
+            (false, 31 * DAY, State::Ok),
+            (false, 29 * DAY, State::Warning),
+            (true, 29 * DAY, State::Ok),
+            (false, -1, State::Stuck),
+            (true, -1, State::Stuck),
+        ] {
+            let status =
+                json!({"conditions": ready("True", "Ready"), "caExpiresAt": at(expires_in)});
+            assert_eq!(
+                judge_class(&class(is_generated, status), NOW).state,
+                state,
+                "{is_generated} {expires_in}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_unready_class_is_stuck_and_a_lost_ca_is_to_be_restored() {
+        for (conditions, state, fix) in [
+            (json!([]), State::Warning, None),
+            (ready("True", "Ready"), State::Ok, None),
+            (
+                ready("False", "WaitingForCa"),
+                State::Stuck,
+                Some("kubectl describe secretclass/tls"),
+            ),
+            (ready("False", "CaLost"), State::Stuck, Some(RESTORE_CA)),
+        ] {
+            let finding = judge_class(&class(true, json!({"conditions": conditions})), NOW);
+            assert_eq!(
+                (finding.state, finding.fix.as_deref()),
+                (state, fix),
+                "{conditions}"
+            );
+        }
+    }
 }

@@ -2,28 +2,30 @@
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use keyrail_api::{
+    condition::Condition,
     node::NodeView,
     pod::PodFacts,
-    policy::Policy,
     search::{self, Query},
     secret_class::{Backend, K8sSearch, SearchNamespace, SecretClass},
 };
+use keyrail_issuance::{AsWorkload, ClassRules, policy::Policy};
 use keyrail_kube::CallError;
 use keyrail_volume::{
-    ObjectName,
+    ObjectName, Reason,
     address::Address,
     options::{Format, Options, PasswordSource},
     scope::Scope,
 };
 use kube::{ResourceExt, api::ListParams};
 
-use super::steps::{Looked, edit};
+use super::steps::{Checked, edit};
 use crate::{
     cluster::Cluster,
+    doctor::RESTORE_CA,
     output::{Finding, State},
 };
 
-pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, options: &Options) -> Looked {
+pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, options: &Options) -> Checked {
     let name = &options.class;
     let Some(class) = cluster
         .get(cluster.all::<SecretClass>(), name.as_str())
@@ -42,27 +44,24 @@ pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, options: &Opti
         .flat_map(|status| &status.conditions)
         .find(|condition| condition.kind == "Ready");
     if let Some(unready) = ready.filter(|ready| ready.status != "True") {
-        let fix = match &class.spec.backend {
-            Backend::AutoTls(it) if unready.reason == "WaitingForCa" => {
-                let (namespace, secret) = (&it.ca.secret.namespace, &it.ca.secret.name);
-                match (
+        let is_ca_missing = match &class.spec.backend {
+            Backend::AutoTls(it) if unready.has_reason(Reason::WaitingForCa) => {
+                let secrets = cluster.within::<Secret>(&it.ca.secret.namespace);
+                matches!(
                     cluster
-                        .call(cluster.within::<Secret>(namespace).get_metadata_opt(secret))
+                        .call(secrets.get_metadata_opt(&it.ca.secret.name))
                         .await,
-                    it.ca.auto_generate,
-                ) {
-                    (Ok(None), false) => {
-                        format!(
-                            "kubectl -n {namespace} create secret tls {secret} --cert=CA.crt --key=CA.key"
-                        )
-                    }
-                    (Ok(None), true) => format!("kubectl create namespace {namespace}"),
-                    _ => format!("kubectl -n {namespace} edit secret {secret}"),
-                }
+                    Ok(None)
+                )
             }
-            _ => edit_class,
+            _ => false,
         };
-        return Ok(Finding::stuck("class", &unready.message, fix));
+        let fix = fix_for_unready(&class.spec.backend, unready, is_ca_missing);
+        return Ok(Finding::stuck(
+            "class",
+            &unready.message,
+            fix.unwrap_or(edit_class),
+        ));
     }
     if let Some(cause) = against_policy(cluster, &class, facts, options).await? {
         return Ok(Finding::stuck("class", cause, edit_class));
@@ -92,6 +91,25 @@ pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, options: &Opti
         .unwrap_or_else(serves))
 }
 
+/// The command that makes an unready class ready, if there is a better one than to edit the class.
+fn fix_for_unready(backend: &Backend, unready: &Condition, is_ca_missing: bool) -> Option<String> {
+    match backend {
+        Backend::AutoTls(it) if unready.has_reason(Reason::WaitingForCa) => {
+            let (namespace, secret) = (&it.ca.secret.namespace, &it.ca.secret.name);
+            Some(match (is_ca_missing, it.ca.auto_generate) {
+                (true, false) => format!(
+                    "kubectl -n {namespace} create secret tls {secret} --cert=CA.crt --key=CA.key"
+                ),
+                (true, true) => format!("kubectl create namespace {namespace}"),
+                (false, _) => format!("kubectl -n {namespace} edit secret {secret}"),
+            })
+        }
+        _ => unready
+            .has_reason(Reason::CaLost)
+            .then(|| RESTORE_CA.to_owned()),
+    }
+}
+
 async fn against_policy(
     cluster: &Cluster,
     class: &SecretClass,
@@ -102,15 +120,15 @@ async fn against_policy(
         Ok(policy) => policy,
         Err(fault) => return Ok(Some(fault.to_string())),
     };
-    let admitted = policy
-        .admit(&options.class, &pod.id.namespace)
-        .map_err(|cause| cause.message);
-    if let Err(cause) = admitted.and(
-        policy
-            .extra_names(options, pod)
-            .map_err(|fault| fault.to_string()),
-    ) {
-        return Ok(Some(cause));
+    let rules = ClassRules {
+        name: &options.class,
+        policy: &policy,
+        names_pod_ips: true,
+        vouches_for_names: true,
+        certificates: None,
+    };
+    if let Err(denial) = keyrail_issuance::screen(&pod.as_workload(), &options.into(), &rules) {
+        return Ok(Some(denial.to_string()));
     }
     let Some(node) = pod
         .node
@@ -206,4 +224,46 @@ async fn without_password(
             fix,
         )
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::object;
+
+    #[test]
+    fn the_fix_for_an_unready_class_follows_from_its_reason_and_its_ca() {
+        let create = "kubectl -n pki create secret tls ca --cert=CA.crt --key=CA.key";
+        for (reason, is_generated, is_ca_missing, fix) in [
+            ("WaitingForCa", false, true, Some(create)),
+            (
+                "WaitingForCa",
+                true,
+                true,
+                Some("kubectl create namespace pki"),
+            ),
+            (
+                "WaitingForCa",
+                false,
+                false,
+                Some("kubectl -n pki edit secret ca"),
+            ),
+            ("CaLost", true, true, Some(RESTORE_CA)),
+            ("InvalidSpec", true, false, None),
+        ] {
+            let ca =
+                json!({"secret": {"namespace": "pki", "name": "ca"}, "autoGenerate": is_generated});
+            let backend = object(json!({"autoTls": {"ca": ca}}));
+            let unready = object(
+                json!({"type": "Ready", "status": "False", "reason": reason, "message": ""}),
+            );
+            assert_eq!(
+                fix_for_unready(&backend, &unready, is_ca_missing).as_deref(),
+                fix,
+                "{reason}"
+            );
+        }
+    }
 }

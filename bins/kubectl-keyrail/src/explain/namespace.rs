@@ -68,7 +68,7 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
             .iter()
             .find(|it| *it != "kubernetes.io/pvc-protection")
         {
-            Some(finalizer) if !has_pods && is_overdue(&claim.metadata) => {
+            Some(finalizer) if !has_pods && is_overdue(&claim.metadata, Timestamp::now()) => {
                 finalized("pvc", &claim.metadata, finalizer)
             }
             _ => Finding::new(
@@ -106,29 +106,11 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
 }
 
 pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
+    if let Some(finding) = judge_metadata(pod, Timestamp::now()) {
+        return finding;
+    }
     let subject = format!("pod/{}", pod.name_any());
-    if let Some(ends) = pod
-        .metadata
-        .deletion_timestamp
-        .as_ref()
-        .map(|time| time.0)
-        .filter(|ends| *ends > Timestamp::now())
-    {
-        return Finding::new(
-            subject,
-            State::Waiting,
-            format_args!("its grace period ends {}", output::relative(ends)),
-        );
-    }
-    let has_ended = pod.metadata.deletion_grace_period_seconds == Some(0);
-    if let Some(finalizer) = pod
-        .finalizers()
-        .first()
-        .filter(|_| has_ended && is_overdue(&pod.metadata))
-    {
-        return finalized("pod", &pod.metadata, finalizer);
-    }
-    let driver = match node_of(pod).filter(|_| !has_ended) {
+    let driver = match node_of(pod).filter(|_| !has_stopped(pod)) {
         Some(node) => driver_on(cluster, node, DRIVER)
             .await
             .ok()
@@ -148,11 +130,34 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
     }
 }
 
-fn is_overdue(metadata: &ObjectMeta) -> bool {
+/// Why a deleted Pod is still there, if its grace period or a finalizer explains it.
+fn judge_metadata(pod: &Pod, now: Timestamp) -> Option<Finding> {
+    let grace_ends = pod.metadata.deletion_timestamp.as_ref()?.0;
+    if grace_ends > now {
+        let detail = format!("its grace period ends {}", output::relative(grace_ends));
+        return Some(Finding::new(
+            format_args!("pod/{}", pod.name_any()),
+            State::Waiting,
+            detail,
+        ));
+    }
+    let finalizer = pod
+        .finalizers()
+        .first()
+        .filter(|_| has_stopped(pod) && is_overdue(&pod.metadata, now))?;
+    Some(finalized("pod", &pod.metadata, finalizer))
+}
+
+/// The kubelet sets the grace period to zero once the containers have stopped.
+fn has_stopped(pod: &Pod) -> bool {
+    pod.metadata.deletion_grace_period_seconds == Some(0)
+}
+
+fn is_overdue(metadata: &ObjectMeta, now: Timestamp) -> bool {
     metadata
         .deletion_timestamp
         .as_ref()
-        .is_some_and(|time| time.0.duration_until(Timestamp::now()) > TIME_TO_FINALIZE)
+        .is_some_and(|time| time.0.duration_until(now) > TIME_TO_FINALIZE)
 }
 
 fn finalized(kind: &str, metadata: &ObjectMeta, finalizer: &str) -> Finding {
@@ -170,4 +175,40 @@ fn finalized(kind: &str, metadata: &ObjectMeta, finalizer: &str) -> Finding {
         cause,
         format_args!("kubectl -n {namespace} patch {kind} {name} -p '{patch}'"),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{NOW, at, object};
+
+    fn deleted(grace_ends: i64, grace: i64) -> Pod {
+        object(json!({"metadata": {
+            "namespace": "shop",
+            "name": "web",
+            "finalizers": ["example.com/hold"],
+            "deletionTimestamp": at(grace_ends),
+            "deletionGracePeriodSeconds": grace,
+        }}))
+    }
+
+    #[test]
+    fn a_finalizer_is_blamed_only_once_the_pod_has_stopped_and_had_time_to_go() {
+        for (grace_ends, grace, state) in [
+            (20, 30, Some(State::Waiting)),
+            (-60, 30, None),
+            (-5, 0, None),
+            (-60, 0, Some(State::Stuck)),
+        ] {
+            let finding = judge_metadata(&deleted(grace_ends, grace), NOW);
+            assert_eq!(finding.map(|it| it.state), state, "{grace_ends} {grace}");
+        }
+    }
+
+    #[test]
+    fn a_deletion_dates_from_the_start_of_its_grace_period() {
+        assert_eq!(deleted_at(&deleted(20, 30).metadata), Some(at(-10)));
+    }
 }

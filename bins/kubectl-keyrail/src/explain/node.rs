@@ -13,35 +13,37 @@ use kube::{
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 
-use super::steps::Looked;
+use super::steps::Checked;
 use crate::{
     cluster::{Cluster, condition, is_ready, node_of},
     output::{Finding, State},
 };
 
-pub const STORE_DRIVER: &str = "secrets-store.csi.k8s.io";
-
 pub async fn step(cluster: &Cluster, pod: &Pod, driver: &str) -> Finding {
-    let Some(node) = node_of(pod) else {
-        let cause = condition(pod, "PodScheduled").map_or("", |(_, message)| message);
-        let is_held = pod
-            .spec
-            .as_ref()
-            .is_some_and(|spec| spec.scheduling_gates.iter().flatten().next().is_some());
-        // The scheduler waits for claims, whose own steps say why.
-        if is_held || cause.is_empty() || cause.to_lowercase().contains("persistentvolumeclaim") {
-            return Finding::new("node", State::Waiting, "not scheduled yet");
-        }
-        return Finding::stuck(
-            "node",
-            format_args!("no node fits: {cause}"),
-            "kubectl describe nodes",
-        );
-    };
-    Finding::or_unknown("node", driver_on(cluster, node, driver).await)
+    match node_of(pod) {
+        Some(node) => Finding::or_unknown("node", driver_on(cluster, node, driver).await),
+        None => unscheduled(pod),
+    }
 }
 
-pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Looked {
+fn unscheduled(pod: &Pod) -> Finding {
+    let cause = condition(pod, "PodScheduled").map_or("", |(_, message)| message);
+    let is_held = pod
+        .spec
+        .as_ref()
+        .is_some_and(|spec| spec.scheduling_gates.iter().flatten().next().is_some());
+    // The scheduler waits for claims, whose own steps say why.
+    if is_held || cause.is_empty() || cause.to_lowercase().contains("persistentvolumeclaim") {
+        return Finding::new("node", State::Waiting, "not scheduled yet");
+    }
+    Finding::stuck(
+        "node",
+        format_args!("no node fits: {cause}"),
+        "kubectl describe nodes",
+    )
+}
+
+pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
     let (system, stuck) = (&cluster.system, |cause: String, fix: String| {
         Ok(Finding::stuck("node", cause, fix))
     });
@@ -187,4 +189,40 @@ pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) ->
         ))
     };
     Finding::or_unknown("class", look.await)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::object;
+
+    #[test]
+    fn the_scheduler_is_blamed_only_for_what_no_other_step_explains() {
+        for (gates, message, state) in [
+            (json!([]), "", State::Waiting),
+            (
+                json!([{"name": "any"}]),
+                "blocked by scheduling gates",
+                State::Waiting,
+            ),
+            (
+                json!([]),
+                "pod has unbound immediate PersistentVolumeClaims",
+                State::Waiting,
+            ),
+            (
+                json!([]),
+                "0/3 nodes are available: 3 Insufficient cpu",
+                State::Stuck,
+            ),
+        ] {
+            let pod = object(json!({
+                "spec": {"containers": [], "schedulingGates": gates},
+                "status": {"conditions": [{"type": "PodScheduled", "status": "False", "message": message}]},
+            }));
+            assert_eq!(unscheduled(&pod).state, state, "{message}");
+        }
+    }
 }

@@ -1,17 +1,16 @@
-//! The steps of a volume's path that need only a look or two.
+//! The steps of a volume's path that take only a request or two.
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret},
-    storage::v1::StorageClass,
+    core::v1::{ConfigMap, Pod, Secret},
 };
 use keyrail_api::{
     gate::{self, Kind, Need, references::References},
     listeners::{POD_LISTENERS_PREFIX, PodListeners},
-    pod::{PodFacts, PodVolume},
+    pod::PodFacts,
 };
 use keyrail_kube::CallError;
-use keyrail_volume::{DRIVER, options::Options};
+use keyrail_volume::options::Options;
 use kube::{CustomResourceExt, ResourceExt, core::PartialObjectMeta};
 
 use crate::{
@@ -19,7 +18,7 @@ use crate::{
     output::{Finding, State},
 };
 
-pub type Looked = Result<Finding, CallError>;
+pub type Checked = Result<Finding, CallError>;
 
 /// A Pod's volumes cannot be changed, so it is its owner that is edited.
 pub fn edit(pod: &Pod) -> String {
@@ -83,7 +82,7 @@ pub async fn down(
     ))
 }
 
-pub async fn gate(cluster: &Cluster, pod: &Pod) -> Looked {
+pub async fn gate(cluster: &Cluster, pod: &Pod) -> Checked {
     let Some(spec) = pod.spec.as_ref().filter(|spec| {
         spec.scheduling_gates
             .iter()
@@ -94,7 +93,8 @@ pub async fn gate(cluster: &Cluster, pod: &Pod) -> Looked {
     };
     let namespace = pod.namespace().unwrap_or_default();
     let references = References::of(spec);
-    // A Secret may be one that the Pod's own provider volume will sync, which the gate's message takes into account.
+    // A Secret may be one that the Pod's own provider volume will sync, which the gate's message
+    // takes into account.
     let said = condition(pod, gate::POD_CONDITION).unwrap_or_default().1;
     let counts = |need: &&Need| {
         references.providers.is_empty()
@@ -102,12 +102,13 @@ pub async fn gate(cluster: &Cluster, pod: &Pod) -> Looked {
             || said.contains(&format!("{namespace}/{} ", need.name))
     };
     for need in references.needs.iter().filter(counts) {
-        // For a user who may not read Secrets, that message is the answer too.
+        // For a user who may not read Secrets, the gate's message has to do.
         if let Ok(Some(fault)) = unmet(cluster, &namespace, need).await {
             return Ok(fault);
         }
     }
-    // What is left is a class, which has its own step, or a CreationGate's need, which only the gate knows.
+    // What is left is a class, which has its own step, or a CreationGate's need, which only the
+    // gate knows.
     let held = || Finding::new("gate", State::Waiting, format_args!("held: {said}"));
     Ok(down(cluster, "gate", "cluster-gate")
         .await
@@ -121,16 +122,12 @@ async fn unmet(
     namespace: &str,
     need: &Need,
 ) -> Result<Option<Finding>, CallError> {
-    let (name, keys, create): (_, Option<Vec<String>>, _) = match need.kind {
+    let keys: Option<Vec<String>> = match need.kind {
         Kind::Secret => {
             let secret = cluster
                 .get(cluster.within::<Secret>(namespace), &need.name)
                 .await?;
-            (
-                "secret",
-                secret.map(|it| it.data.unwrap_or_default().into_keys().collect()),
-                "secret generic",
-            )
+            secret.map(|it| it.data.unwrap_or_default().into_keys().collect())
         }
         Kind::ConfigMap => {
             let map = cluster
@@ -142,127 +139,41 @@ async fn unmet(
                     .into_keys()
                     .chain(it.binary_data.unwrap_or_default().into_keys())
             };
-            ("configmap", map.map(|it| keys(it).collect()), "configmap")
+            map.map(|it| keys(it).collect())
         }
         _ => return Ok(None),
     };
-    let (what, key) = (
-        format!("{} {}, for {},", need.kind, need.name, need.needed_by),
-        need.key.as_deref(),
-    );
-    Ok(match keys {
-        None => {
-            let fix = format!(
-                "kubectl -n {namespace} create {create} {} --from-literal={}=VALUE",
-                need.name,
-                key.unwrap_or("KEY")
-            );
-            Some(Finding::stuck(
-                "gate",
-                format_args!("{what} does not exist"),
-                fix,
-            ))
-        }
-        Some(keys) => key
-            .filter(|key| !keys.iter().any(|it| it == key))
-            .map(|key| {
-                Finding::stuck(
-                    "gate",
-                    format_args!("{what} lacks the key {key}"),
-                    format_args!("kubectl -n {namespace} edit {name} {}", need.name),
-                )
-            }),
-    })
+    Ok(judge_need(namespace, need, keys.as_deref()))
 }
 
-pub async fn claim(cluster: &Cluster, object: &Pod, pod: &PodFacts, volume: &PodVolume) -> Looked {
-    let Some(name) = pod.claims.get(&volume.name) else {
-        return Ok(Finding::new(
-            "claim",
-            State::Ok,
-            "an inline volume has none",
-        ));
+/// `keys` are those of the needed Secret or ConfigMap, if it exists.
+fn judge_need(namespace: &str, need: &Need, keys: Option<&[String]>) -> Option<Finding> {
+    let (resource, create) = match need.kind {
+        Kind::Secret => ("secret", "secret generic"),
+        _ => ("configmap", "configmap"),
     };
-    let namespace = pod.id.namespace.as_str();
-    let Some(claim) = cluster
-        .get(cluster.within::<PersistentVolumeClaim>(namespace), name)
-        .await?
-    else {
-        let fix = format!("kubectl -n {namespace} describe resourcequota");
-        return Ok(Finding::stuck(
-            "claim",
-            format_args!("Kubernetes has not made the claim {name}: a quota may forbid it"),
+    let name = &need.name;
+    let what = format!("{} {name}, for {},", need.kind, need.needed_by);
+    let Some(keys) = keys else {
+        let key = need.key.as_deref().unwrap_or("KEY");
+        let fix =
+            format!("kubectl -n {namespace} create {create} {name} --from-literal={key}=VALUE");
+        return Some(Finding::stuck(
+            "gate",
+            format_args!("{what} does not exist"),
             fix,
         ));
     };
-    let spec = claim.spec.clone().unwrap_or_default();
-    if claim
-        .owner_references()
-        .iter()
-        .all(|owner| owner.uid != pod.id.uid.as_str())
-    {
-        // Kubernetes removes a predecessor's claim by itself. Any other may hold someone's data.
-        return Ok(
-            match claim
-                .owner_references()
-                .iter()
-                .any(|owner| owner.kind == "Pod" && owner.name == pod.id.name.as_str())
-            {
-                true => Finding::new(
-                    "claim",
-                    State::Waiting,
-                    format_args!("the claim {name} of the Pod before is still going"),
-                ),
-                false => Finding::stuck(
-                    "claim",
-                    format_args!("another claim has the name {name}: rename the volume"),
-                    edit(object),
-                ),
-            },
-        );
-    }
-    let storage = spec.storage_class_name.unwrap_or_default();
-    let class = if storage.is_empty() {
-        None
-    } else {
-        cluster.get(cluster.all::<StorageClass>(), &storage).await?
-    };
-    match (class, spec.volume_name.filter(|bound| !bound.is_empty())) {
-        (Some(class), _) if class.provisioner != DRIVER => {
-            let cause = format_args!(
-                "its StorageClass {storage} is another driver's, which gives it no secret: name {DRIVER}"
-            );
-            return Ok(Finding::stuck("claim", cause, edit(object)));
-        }
-        (_, Some(bound)) => {
-            return Ok(Finding::new(
-                "claim",
-                State::Ok,
-                format_args!("{name} is bound to {bound}"),
-            ));
-        }
-        (None, None) => {
-            return Ok(Finding::stuck(
-                "claim",
-                format_args!("its StorageClass {storage:?} does not exist: name {DRIVER}"),
-                "kubectl get storageclasses",
-            ));
-        }
-        (Some(_), None) => {}
-    }
-    let unbound = || {
-        Finding::new(
-            "claim",
-            State::Waiting,
-            format_args!("{name} is not bound yet"),
-        )
-    };
-    Ok(down(cluster, "claim", "provisioner")
-        .await?
-        .unwrap_or_else(unbound))
+    let key = need.key.as_ref().filter(|key| !keys.contains(key))?;
+    let fix = format!("kubectl -n {namespace} edit {resource} {name}");
+    Some(Finding::stuck(
+        "gate",
+        format_args!("{what} lacks the key {key}"),
+        fix,
+    ))
 }
 
-pub async fn bus(cluster: &Cluster, options: &Options) -> Looked {
+pub async fn bus(cluster: &Cluster, options: &Options) -> Checked {
     let issuer = cluster
         .get(cluster.within::<Deployment>(&cluster.system), "issuer")
         .await?;
@@ -293,7 +204,7 @@ pub async fn bus(cluster: &Cluster, options: &Options) -> Looked {
     ))
 }
 
-pub async fn listener(cluster: &Cluster, pod: &PodFacts, options: &Options) -> Looked {
+pub async fn listener(cluster: &Cluster, pod: &PodFacts, options: &Options) -> Checked {
     if options.listener_volumes().next().is_none() {
         return Ok(Finding::new("listener", State::Ok, "no listener scope"));
     }
@@ -359,21 +270,64 @@ pub async fn listener(cluster: &Cluster, pod: &PodFacts, options: &Options) -> L
     )
 }
 
-pub fn files(pod: &Pod) -> Finding {
-    let has_started = pod.status.as_ref().is_some_and(|status| {
-        status
-            .phase
-            .as_deref()
-            .is_some_and(|phase| phase != "Pending")
-    });
-    if has_started
-        || condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true)
-    {
-        return Finding::new("files", State::Ok, "mounted");
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::object;
+
+    #[test]
+    fn the_owner_of_a_pod_is_what_gets_edited() {
+        for (kind, owner, target) in [
+            ("ReplicaSet", "web-5d9c", "deployment/web"),
+            ("StatefulSet", "db-main", "statefulset/db-main"),
+        ] {
+            let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": "1", "controller": true});
+            let pod = object(
+                json!({"metadata": {"namespace": "shop", "name": "a", "ownerReferences": [owner]}}),
+            );
+            assert_eq!(edit(&pod), format!("kubectl -n shop edit {target}"));
+        }
+        let bare = object(json!({"metadata": {"namespace": "shop", "name": "a"}}));
+        assert!(edit(&bare).contains("kubectl replace --force"));
     }
-    Finding::new(
-        "files",
-        State::Waiting,
-        "not all of the Pod's volumes are mounted. After a failure, the kubelet tries again within 2m",
-    )
+
+    #[test]
+    fn a_need_is_unmet_without_its_object_or_its_key() {
+        let user = ["user".to_owned()];
+        for (kind, key, keys, fix) in [
+            (
+                Kind::Secret,
+                None,
+                None,
+                Some("create secret generic login --from-literal=KEY=VALUE"),
+            ),
+            (
+                Kind::ConfigMap,
+                Some("url"),
+                None,
+                Some("create configmap login --from-literal=url=VALUE"),
+            ),
+            (
+                Kind::Secret,
+                Some("password"),
+                Some(&user[..]),
+                Some("edit secret login"),
+            ),
+            (Kind::Secret, Some("user"), Some(&user[..]), None),
+            (Kind::Secret, None, Some(&[][..]), None),
+        ] {
+            let key = key.map(str::to_owned);
+            let need = Need {
+                kind,
+                name: "login".to_owned(),
+                key,
+                needed_by: "envFrom".to_owned(),
+                or_in: None,
+            };
+            let found = judge_need("shop", &need, keys).and_then(|finding| finding.fix);
+            assert_eq!(found, fix.map(|fix| format!("kubectl -n shop {fix}")));
+        }
+    }
 }

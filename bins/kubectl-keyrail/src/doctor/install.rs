@@ -1,0 +1,162 @@
+//! The cluster-wide objects that Keyrail needs. Its Pods are ready without them, but volumes fail
+//! or nodes are not restricted.
+
+use k8s_openapi::{
+    api::{
+        admissionregistration::v1::{ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding},
+        apps::v1::Deployment,
+        storage::v1::{CSIDriver, StorageClass},
+    },
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use keyrail_api::{
+    secret_class::{DEFAULT_CLASS, SecretClass},
+    trust_store::TrustStore,
+};
+use keyrail_kube::CallError;
+use keyrail_volume::DRIVER;
+use kube::{CustomResourceExt, core::PartialObjectMeta};
+
+use crate::{
+    cluster::{Cluster, Kind},
+    output::{Finding, State},
+};
+
+const APPLY: &str = "kubectl apply -k OVERLAY";
+const NODE_POLICIES: [&str; 3] = [
+    "keyrail-csi-node-pods",
+    "keyrail-csi-node-events",
+    "keyrail-csi-node-event-subjects",
+];
+
+pub async fn objects(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
+    let mut missing = vec![
+        absent::<CSIDriver>(cluster, DRIVER, "no volume can be mounted").await?,
+        absent::<StorageClass>(cluster, DRIVER, "no claim is bound").await?,
+        absent::<CustomResourceDefinition>(
+            cluster,
+            SecretClass::crd_name(),
+            "there can be no class",
+        )
+        .await?,
+        absent::<CustomResourceDefinition>(
+            cluster,
+            TrustStore::crd_name(),
+            "there can be no TrustStore",
+        )
+        .await?,
+    ];
+    for name in NODE_POLICIES {
+        let harm = "a csi-node can write about other nodes' Pods";
+        missing.push(absent::<ValidatingAdmissionPolicy>(cluster, name, harm).await?);
+        missing.push(absent::<ValidatingAdmissionPolicyBinding>(cluster, name, harm).await?);
+    }
+    if let Some(finding) =
+        absent::<SecretClass>(cluster, DEFAULT_CLASS, "volumes that name it wait").await?
+    {
+        let issuer = cluster
+            .get(cluster.within::<Deployment>(&cluster.system), "issuer")
+            .await?;
+        missing.push(Some(match creates_default_class(issuer) {
+            true => Finding {
+                fix: Some(format!(
+                    "kubectl -n {} logs deployment/issuer",
+                    cluster.system
+                )),
+                ..finding
+            },
+            false => Finding {
+                state: State::Warning,
+                fix: None,
+                ..finding
+            },
+        }));
+    }
+    let mut findings: Vec<_> = missing.into_iter().flatten().collect();
+    if findings.is_empty() {
+        findings.push(Finding::new(
+            "install",
+            State::Ok,
+            "the driver, its CRDs and its policies are there",
+        ));
+    }
+    Ok(findings)
+}
+
+async fn absent<K: Kind>(
+    cluster: &Cluster,
+    name: &str,
+    harm: &str,
+) -> Result<Option<Finding>, CallError> {
+    let (kind, found) = (
+        K::kind(&()),
+        cluster
+            .get(cluster.all::<PartialObjectMeta<K>>(), name)
+            .await?,
+    );
+    let subject = format!("{}/{name}", kind.to_lowercase());
+    Ok(found.is_none().then(|| {
+        Finding::stuck(
+            subject,
+            format_args!("{kind} {name} does not exist, so {harm}"),
+            APPLY,
+        )
+    }))
+}
+
+fn creates_default_class(issuer: Option<Deployment>) -> bool {
+    let mut containers = issuer
+        .into_iter()
+        .filter_map(|it| it.spec?.template.spec)
+        .flat_map(|spec| spec.containers);
+    let is_off = |value: &str| {
+        ["false", "f", "no", "n", "off", "0"].contains(&value.to_ascii_lowercase().as_str())
+    };
+    !containers.any(|container| {
+        let arguments = container.args.unwrap_or_default().join("=");
+        let flag = arguments
+            .split("--default-class=")
+            .nth(1)
+            .and_then(|rest| rest.split('=').next());
+        let variable = container
+            .env
+            .iter()
+            .flatten()
+            .find(|it| it.name == "KEYRAIL_DEFAULT_CLASS");
+        flag.or(variable.and_then(|it| it.value.as_deref()))
+            .is_some_and(is_off)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::object;
+
+    #[test]
+    fn the_default_class_is_expected_unless_the_issuer_is_told_not_to_create_it() {
+        let off = json!([{"name": "KEYRAIL_DEFAULT_CLASS", "value": "False"}]);
+        for (args, env, is_created) in [
+            (json!([]), json!([]), true),
+            (json!(["--default-class=false"]), json!([]), false),
+            (
+                json!(["--default-class", "off", "--other"]),
+                json!([]),
+                false,
+            ),
+            (json!([]), off.clone(), false),
+            (json!(["--default-class=true"]), off, true),
+        ] {
+            let pod =
+                json!({"spec": {"containers": [{"name": "issuer", "args": args, "env": env}]}});
+            let issuer = object(json!({"spec": {"selector": {}, "template": pod}}));
+            assert_eq!(
+                creates_default_class(Some(issuer)),
+                is_created,
+                "{args} {env}"
+            );
+        }
+    }
+}

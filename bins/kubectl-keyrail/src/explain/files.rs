@@ -1,0 +1,190 @@
+//! The last step of a volume's path: whether it is mounted, and whether its certificate is being
+//! kept valid.
+
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use keyrail_api::{
+    pod::{PodFacts, PodVolume},
+    summary::{VolumeReport, VolumeSummary},
+};
+use keyrail_volume::{keys, options::Renewal};
+use kube::ResourceExt;
+
+use crate::{
+    cluster::{Cluster, condition, is_running, node_of},
+    inspect,
+    output::{Finding, State},
+};
+
+pub fn mounted(pod: &Pod) -> Finding {
+    let has_started = pod.status.as_ref().is_some_and(|status| {
+        status
+            .phase
+            .as_deref()
+            .is_some_and(|phase| phase != "Pending")
+    });
+    if has_started
+        || condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true)
+    {
+        return Finding::new("files", State::Ok, "mounted");
+    }
+    Finding::new(
+        "files",
+        State::Waiting,
+        "not all of the Pod's volumes are mounted. After a failure, the kubelet tries again within 2m",
+    )
+}
+
+pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVolume) -> Finding {
+    let (mounted, node) = (mounted(pod), node_of(pod).unwrap_or_default());
+    if mounted.state != State::Ok || facts.is_finished {
+        return mounted;
+    }
+    let unchecked = |cause| {
+        Finding::new(
+            "files",
+            State::Warning,
+            format_args!("mounted, and not checked: {cause}"),
+        )
+    };
+    let driver = match cluster
+        .pods_of("csi-node", Some(node))
+        .await
+        .map(|pods| pods.into_iter().find(is_running))
+    {
+        Ok(Some(driver)) => driver,
+        Ok(None) => {
+            let cause = format_args!("no csi-node runs on {node}, so they are not being renewed");
+            return Finding::stuck("files", cause, "kubectl keyrail doctor");
+        }
+        Err(error) => return unchecked(error.to_string()),
+    };
+    let reports = match inspect::ask(cluster, &driver, facts.id.uid.as_str()).await {
+        Ok(reports) => reports,
+        Err(error) => return unchecked(format!("{error:#}")),
+    };
+    match reports
+        .into_iter()
+        .find(|it| it.summary.volume == volume.name.as_str())
+    {
+        Some(VolumeReport {
+            summary,
+            trouble: None,
+        }) => judge_delivery(
+            &summary,
+            facts.reload(&volume.name).is_some(),
+            Timestamp::now(),
+        )
+        .unwrap_or(mounted),
+        Some(VolumeReport {
+            trouble: Some(trouble),
+            ..
+        }) => Finding::stuck(
+            "files",
+            trouble,
+            format_args!(
+                "kubectl -n {} describe pod {}",
+                facts.id.namespace, facts.id.name
+            ),
+        ),
+        // The kubelet does not mount a volume that no container uses.
+        None if !is_used(pod, volume) => mounted,
+        None => Finding::stuck(
+            "files",
+            "csi-node has not adopted them yet, so they are not being renewed",
+            format_args!("kubectl -n {} logs {}", cluster.system, driver.name_any()),
+        ),
+    }
+}
+
+/// What to know if good files may not be what the program uses.
+fn judge_delivery(summary: &VolumeSummary, has_signal: bool, now: Timestamp) -> Option<Finding> {
+    match summary.restart_at {
+        Some(time) if time < now => Some(Finding::new(
+            "files",
+            State::Warning,
+            format_args!(
+                "mounted, but the Pod was to be restarted by {time:.0}, and its program may hold an old certificate"
+            ),
+        )),
+        None if summary.certificate.is_some()
+            && summary.renewal == Renewal::InPlace
+            && !has_signal =>
+        {
+            Some(Finding::new(
+                "files",
+                State::Ok,
+                format_args!(
+                    "mounted. If the program reads them only at its start, set {}",
+                    keys::RELOAD_SIGNAL
+                ),
+            ))
+        }
+        _ => None,
+    }
+}
+
+fn is_used(pod: &Pod, volume: &PodVolume) -> bool {
+    let containers = pod.spec.iter().flat_map(|spec| {
+        spec.init_containers
+            .iter()
+            .flatten()
+            .chain(&spec.containers)
+    });
+    containers
+        .flat_map(|it| it.volume_mounts.iter().flatten())
+        .any(|mount| mount.name == volume.name.as_str())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::object;
+
+    #[test]
+    fn volumes_are_mounted_once_the_pod_has_its_sandbox() {
+        let sandbox = |status| json!([{"type": "PodReadyToStartContainers", "status": status}]);
+        for (status, state) in [
+            (json!({}), State::Waiting),
+            (
+                json!({"phase": "Pending", "conditions": sandbox("False")}),
+                State::Waiting,
+            ),
+            (
+                json!({"phase": "Pending", "conditions": sandbox("True")}),
+                State::Ok,
+            ),
+            (
+                json!({"phase": "Succeeded", "conditions": sandbox("False")}),
+                State::Ok,
+            ),
+        ] {
+            assert_eq!(
+                mounted(&object(json!({"status": status}))).state,
+                state,
+                "{status}"
+            );
+        }
+    }
+
+    #[test]
+    fn good_files_are_not_called_in_order_if_the_program_may_not_have_them() {
+        let (past, future) = ("2000-01-01T00:00:00Z", "2100-01-01T00:00:00Z");
+        for (renewal, restart_at, has_signal, expected) in [
+            ("restart", Some(past), false, Some(State::Warning)),
+            ("restart", Some(future), false, None),
+            ("in-place", None, false, Some(State::Ok)),
+            ("in-place", None, true, None),
+        ] {
+            let certificate = serde_json::json!({"names": [], "issuer": "", "expiresAt": future});
+            let summary = serde_json::json!({"volume": "tls", "renewal": renewal, "restartAt": restart_at, "certificate": certificate});
+            let finding = judge_delivery(
+                &serde_json::from_value(summary).unwrap(),
+                has_signal,
+                Timestamp::now(),
+            );
+            assert_eq!(finding.map(|it| it.state), expected);
+        }
+    }
+}
