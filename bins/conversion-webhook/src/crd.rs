@@ -1,4 +1,5 @@
-//! The Lease holder's writes to the SecretClass CRD. Each names the version of the CRD that it was decided on.
+//! The Lease holder's writes to the SecretClass CRD. Each has a resourceVersion precondition, so
+//! that none acts on a stale view.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,8 +16,9 @@ use kube::{
 use serde_json::json;
 use tokio::time::sleep;
 
-/// Time for every API server to learn of the storage version. Until then, one may still store the old.
-const SETTLE: Duration = Duration::from_secs(3);
+/// Time for every API server to learn of the storage version. Until then, one may still store the
+/// old.
+const PROPAGATION_DELAY: Duration = Duration::from_secs(3);
 
 pub struct Crd {
     client: Client,
@@ -28,7 +30,8 @@ pub struct Crd {
 struct State {
     resource_version: Option<String>,
     generation: Option<i64>,
-    /// `None` when conversion is another's to do, whose trust must be left alone.
+    /// The CRD's `caBundle`. `None` if the CRD does not name our Service, in which case we leave it
+    /// alone.
     bundle: Option<Vec<u8>>,
     has_old_objects: bool,
 }
@@ -54,7 +57,7 @@ impl Crd {
     }
 
     /// What keeps conversion from working, or old objects from being rewritten.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn problem(&self) -> Option<String> {
         match self.state() {
             Some(state) if state.bundle.is_some() => {
                 self.migrated.cause().filter(|_| state.has_old_objects)
@@ -67,8 +70,8 @@ impl Crd {
         }
     }
 
-    /// Makes `bundle` the CRD's `caBundle`, and says whether nothing was left to do.
-    pub async fn trust(&self, bundle: &str) -> Result<bool, CallError> {
+    /// Makes `bundle` the CRD's `caBundle`. Returns true if there was nothing to do.
+    pub async fn set_ca_bundle(&self, bundle: &str) -> Result<bool, CallError> {
         let is_stale = |state: &Arc<State>| {
             state
                 .bundle
@@ -100,7 +103,7 @@ impl Crd {
                 .filter(|state| state.has_old_objects && state.bundle.is_some())
             {
                 Some(before) => {
-                    sleep(SETTLE).await;
+                    sleep(PROPAGATION_DELAY).await;
                     let rewritten = self.rewrite(&before).await;
                     self.migrated.report(
                         rewritten
@@ -113,10 +116,8 @@ impl Crd {
     }
 
     async fn rewrite(&self, before: &State) -> Result<(), CallError> {
-        let (classes, params) = (
-            Api::<SecretClass>::all(self.client.clone()),
-            PatchParams::default(),
-        );
+        let classes = Api::<SecretClass>::all(self.client.clone());
+        let params = PatchParams::default();
         for class in call(classes.list_metadata(&ListParams::default())).await? {
             // Any write stores the object anew, even one that changes nothing.
             match call(classes.patch_metadata(&class.name_any(), &params, &Patch::Merge(json!({}))))
@@ -126,7 +127,7 @@ impl Crd {
                 _ => {}
             }
         }
-        // With another spec in between, another version may have been stored.
+        // If the CRD's spec changed meanwhile, objects may have been stored in another version.
         if let Some(now) = self
             .state()
             .filter(|now| now.generation == before.generation && now.has_old_objects)

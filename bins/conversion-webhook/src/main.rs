@@ -1,4 +1,5 @@
-//! Converts between the versions of SecretClass. The Lease holder also keeps the certificate and the CRD.
+//! Converts between the versions of SecretClass. The Lease holder also renews the webhook's
+//! certificate, sets the CRD's `caBundle` and migrates stored objects.
 
 mod crd;
 mod review;
@@ -6,8 +7,9 @@ mod review;
 use std::{process::ExitCode, time::Duration};
 
 use clap::Parser;
-use keyrail_bus::{Bus, BusFlags, Identity, reports::ConversionState};
+use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_lease::Election;
+use keyrail_messages::reports::ConversionState;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_webhook::{Webhook, WebhookFlags};
 
@@ -36,7 +38,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    // Readiness needs neither the bus nor the Lease: any instance that has the certificate converts.
+    // Readiness needs neither the bus nor the Lease: any replica with the certificate can convert.
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
     let bus = Bus::connect(Identity::ConversionWebhook, flags.bus, &server).await?;
     let crd = Crd::watch(&server, client.clone());
@@ -45,7 +47,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         loop {
             bus.report(&ConversionState {
                 lease_holder: election.identity().to_owned(),
-                trouble: crd.trouble(),
+                trouble: crd.problem(),
             })
             .await;
             tokio::time::sleep(REPORT_EVERY).await;
@@ -53,7 +55,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     };
     let lead = election.lead(async || {
         tokio::join!(
-            webhook.keep_certificate(async |bundle| crd.trust(bundle).await),
+            webhook.keep_certificate(async |bundle| crd.set_ca_bundle(bundle).await),
             crd.migrate(),
             report()
         );

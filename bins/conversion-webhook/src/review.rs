@@ -1,25 +1,13 @@
 //! Answers a ConversionReview.
 
-use axum::{Json, Router, routing::post};
+use axum::{Json, Router, http::StatusCode, routing::post};
 use keyrail_api::secret_class::Version;
 use keyrail_runtime::Metrics;
+use kube::core::{
+    Status,
+    conversion::{ConversionRequest, ConversionResponse, ConversionReview},
+};
 use prometheus_client::metrics::counter::Counter;
-use serde::Deserialize;
-use serde_json::{Value, json};
-
-#[derive(Deserialize)]
-struct Review {
-    request: Request,
-}
-
-#[derive(Deserialize)]
-struct Request {
-    uid: String,
-    #[serde(rename = "desiredAPIVersion")]
-    desired: String,
-    /// Untyped, so that no object's content can fail the list that it is in.
-    objects: Option<Vec<Value>>,
-}
 
 pub fn routes(metrics: &Metrics) -> Router {
     let reviews: Counter = metrics.add(
@@ -27,50 +15,46 @@ pub fn routes(metrics: &Metrics) -> Router {
         "Calls from the API server",
         Counter::default(),
     );
-    let convert = async move |Json(review): Json<Review>| {
+    let convert = async move |Json(review): Json<ConversionReview>| {
         reviews.inc();
-        Json(answer(review.request))
+        match ConversionRequest::from_review(review) {
+            Ok(request) => Ok(Json(convert_all(request).into_review())),
+            Err(error) => Err((StatusCode::UNPROCESSABLE_ENTITY, error.to_string())),
+        }
     };
     Router::new().route("/convert", post(convert))
 }
 
-fn answer(
-    Request {
-        uid,
-        desired,
-        objects,
-    }: Request,
-) -> Value {
-    let response = match Version::of(&desired) {
-        Some(version) => {
-            let converted: Vec<_> = objects
-                .into_iter()
-                .flatten()
-                .map(|object| version.convert(object))
-                .collect();
-            json!({"uid": uid, "result": {"status": "Success"}, "convertedObjects": converted})
-        }
-        None => {
-            let message = format!(
-                "this release does not know {desired}: upgrade conversion-webhook to match the CRD"
-            );
-            json!({"uid": uid, "result": {"status": "Failure", "message": message}})
-        }
+/// The objects stay untyped, so that one malformed object cannot fail a whole list.
+fn convert_all(mut request: ConversionRequest) -> ConversionResponse {
+    let desired = &request.desired_api_version;
+    let Some(version) = Version::of(desired) else {
+        let message = format!(
+            "this release does not know {desired}: upgrade conversion-webhook to match the CRD"
+        );
+        return ConversionResponse::for_request(request).failure(Status::failure(&message, ""));
     };
-    json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview", "response": response})
+    let converted = request
+        .objects
+        .drain(..)
+        .map(|object| version.convert(object))
+        .collect();
+    ConversionResponse::for_request(request).success(converted)
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
 
     fn response(desired: &str, objects: Vec<Value>) -> Value {
-        answer(Request {
+        json!(convert_all(ConversionRequest {
+            types: None,
             uid: "u".into(),
-            desired: desired.into(),
-            objects: Some(objects),
-        })["response"]
-            .take()
+            desired_api_version: desired.into(),
+            objects
+        }))
     }
 
     #[test]

@@ -2,8 +2,8 @@
 
 mod ldif;
 
-use keyrail_bus::keytabs::{Account, Directory};
 use keyrail_kerberos::{Keytab, Principal};
+use keyrail_messages::keytabs::{Account, Directory};
 use tokio::process::Command;
 
 use self::ldif::User;
@@ -14,7 +14,7 @@ const CONNECT_FIX: &str = "check that ldapServer is a domain controller's full n
 const WRITE_FIX: &str = "check schemaDistinguishedName, and that adminPrincipal may create users and set passwords in userDistinguishedName";
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum DirectoryError {
     #[error("the issuer sent no password: run the same release of both")]
     NoPassword,
     #[error(
@@ -38,10 +38,11 @@ pub async fn keys(
     trust: &str,
     account: &Account,
 ) -> Result<Keytab, Failure> {
-    let (principal, password) = (
-        &account.principal,
-        account.password.as_ref().ok_or(Fault::NoPassword)?,
-    );
+    let principal = &account.principal;
+    let password = account
+        .password
+        .as_ref()
+        .ok_or(DirectoryError::NoPassword)?;
     let ldap = Ldap {
         tools,
         directory,
@@ -61,7 +62,7 @@ pub async fn keys(
             .await?
         }
         Some(user) if user.principal != principal.to_string() => {
-            return Err(Fault::OtherCase(user.principal).into());
+            return Err(DirectoryError::OtherCase(user.principal).into());
         }
         Some(user) if is_unknown(&user) && directory.resets_unknown_passwords => {
             ldap.write(principal, &ldif::reset(&user, password)).await?
@@ -69,12 +70,12 @@ pub async fn keys(
         Some(user) => user,
     };
     if is_unknown(&user) {
-        return Err(Fault::UnknownPassword(user.name).into());
+        return Err(DirectoryError::UnknownPassword(user.name).into());
     }
     Ok(Keytab::from_password(
         principal,
         password,
-        user.key_version.ok_or(Fault::NoKeyVersion)?,
+        user.key_version.ok_or(DirectoryError::NoKeyVersion)?,
     )?)
 }
 
@@ -98,11 +99,12 @@ impl Ldap<'_> {
         let found = self.tools.run(search.args(User::ATTRIBUTES)).await?;
         match found.status.success() {
             true => Ok(User::read(&String::from_utf8_lossy(&found.stdout))),
-            false => Err(self.tools.blame(&found, CONNECT_FIX).await),
+            false => Err(self.tools.diagnose(&found, CONNECT_FIX).await),
         }
     }
 
-    /// Makes a change, and returns the user as it then is. Another replica may have been first, which is as good.
+    /// Applies a change, and returns the user afterwards. It also succeeds if another replica made
+    /// the same change first.
     async fn write(&self, principal: &Principal, change: &str) -> Result<User, Failure> {
         let file = MemoryFile::new(change.as_bytes())?;
         let written = self
@@ -122,7 +124,7 @@ impl Ldap<'_> {
             {
                 Ok(user)
             }
-            (None, true) => Err(Fault::Invisible.into()),
+            (None, true) => Err(DirectoryError::Invisible.into()),
             (_, false) => Err(Failure::refused(&written, WRITE_FIX)),
         }
     }
@@ -132,7 +134,8 @@ impl Ldap<'_> {
         command
             .env("LDAPTLS_CACERT", self.trust.path())
             .env("LDAPTLS_REQCERT", "demand");
-        // Over TLS, Active Directory refuses a second layer of protection, and may ask for channel binding.
+        // Over TLS, Active Directory refuses a second layer of protection, and may ask for channel
+        // binding.
         command
             .env("LDAPSASL_CBINDING", "tls-endpoint")
             .args(["-Q", "-N", "-Y", "GSSAPI", "-O", "maxssf=0"]);

@@ -1,4 +1,4 @@
-//! Background work that callers ask after. Those who want the same thing share one job.
+//! Background jobs that callers poll. Callers with the same job ID share one job and its result.
 
 use std::{
     collections::HashMap,
@@ -13,14 +13,15 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-const MOST_JOBS: usize = 4096;
+const MAX_JOBS: usize = 4096;
 /// Each runs a child process, so this bounds the memory.
-const MOST_RUNNING: usize = 32;
+const MAX_RUNNING: usize = 32;
 const RETRY_AFTER: Duration = Duration::from_secs(3);
 /// A mount asks every second, and a renewal at least every minute.
 const ABANDONED_AFTER: Duration = Duration::from_secs(90);
-/// Keys that an administrator has changed are handed out for no longer than this.
-const RESULTS_LAST: Duration = Duration::from_secs(120);
+/// How long a result is cached, and so how long old keys are served after an administrator changes
+/// them.
+const RESULT_TTL: Duration = Duration::from_secs(120);
 
 /// The latest outcome. A failure stays there while the job is tried again.
 pub type Progress<T, E> = watch::Receiver<Option<Result<T, E>>>;
@@ -30,7 +31,8 @@ pub struct TooMany;
 
 pub struct Jobs<T, E> {
     by_id: Mutex<HashMap<String, Job<T, E>>>,
-    /// Each lane has turns of its own, so one that is stuck holds up no other.
+    /// A concurrency limit for each lane (a realm and its KDCs), so that a stuck one blocks no
+    /// other.
     lanes: Mutex<HashMap<String, Weak<Semaphore>>>,
     per_lane: usize,
     running: Arc<Semaphore>,
@@ -38,14 +40,14 @@ pub struct Jobs<T, E> {
 
 struct Job<T, E> {
     progress: Progress<T, E>,
-    asked: Instant,
-    /// It ends when its outcome is too old.
+    last_polled: Instant,
+    /// Runs the work, then sleeps until the outcome expires.
     task: AbortOnDropHandle<()>,
 }
 
 impl<T: Send + Sync + 'static, E: Clone + Send + Sync + 'static> Jobs<T, E> {
     pub fn new(per_lane: usize) -> Self {
-        let running = Arc::new(Semaphore::new(MOST_RUNNING));
+        let running = Arc::new(Semaphore::new(MAX_RUNNING));
         Self {
             by_id: Mutex::default(),
             lanes: Mutex::default(),
@@ -54,18 +56,19 @@ impl<T: Send + Sync + 'static, E: Clone + Send + Sync + 'static> Jobs<T, E> {
         }
     }
 
-    /// The progress of job `id`. `work` is started only if there is neither such work nor a recent outcome.
-    pub fn resume(
+    /// The progress of job `id`. `work` is started only if there is neither such work nor a recent
+    /// outcome.
+    pub fn get_or_start(
         &self,
         id: String,
         lane: &str,
         work: impl Future<Output = Result<T, E>> + Send + 'static,
     ) -> Result<Progress<T, E>, TooMany> {
         let mut jobs = self.by_id.lock();
-        let is_full = jobs.len() >= MOST_JOBS;
+        let is_full = jobs.len() >= MAX_JOBS;
         let last_failure = match jobs.get_mut(&id) {
             Some(job) if !job.task.is_finished() => {
-                job.asked = Instant::now();
+                job.last_polled = Instant::now();
                 return Ok(job.progress.clone());
             }
             Some(job) => job
@@ -79,32 +82,33 @@ impl<T: Send + Sync + 'static, E: Clone + Send + Sync + 'static> Jobs<T, E> {
         let (outcome, progress) = watch::channel(last_failure.map(Err));
         let (lane, running) = (self.lane(lane), self.running.clone());
         let task = tokio::spawn(async move {
-            let turn = (lane.acquire().await, running.acquire().await);
+            let lane_permit = lane.acquire().await;
+            let running_permit = running.acquire().await;
             let result = work.await;
-            drop(turn);
-            let lasts = if result.is_ok() {
-                RESULTS_LAST
+            drop((lane_permit, running_permit));
+            let ttl = if result.is_ok() {
+                RESULT_TTL
             } else {
                 RETRY_AFTER
             };
             outcome.send_replace(Some(result));
-            sleep(lasts).await;
+            sleep(ttl).await;
         });
         jobs.insert(
             id,
             Job {
                 progress: progress.clone(),
-                asked: Instant::now(),
+                last_polled: Instant::now(),
                 task: AbortOnDropHandle::new(task),
             },
         );
         Ok(progress)
     }
 
-    pub fn forget_old(&self) {
+    pub fn evict_abandoned(&self) {
         self.by_id
             .lock()
-            .retain(|_, job| job.asked.elapsed() < ABANDONED_AFTER);
+            .retain(|_, job| job.last_polled.elapsed() < ABANDONED_AFTER);
         self.lanes.lock().retain(|_, lane| lane.strong_count() > 0);
     }
 
@@ -133,7 +137,7 @@ mod tests {
         id: &str,
         work: impl Future<Output = Outcome> + Send + 'static,
     ) -> Option<Outcome> {
-        let progress = jobs.resume(id.to_owned(), &id[..1], work).unwrap();
+        let progress = jobs.get_or_start(id.to_owned(), &id[..1], work).unwrap();
         sleep(Duration::from_millis(1)).await;
         *progress.borrow()
     }
@@ -143,7 +147,7 @@ mod tests {
         let jobs = Jobs::new(1);
         assert_eq!(ask(&jobs, "a", ready(Ok(1))).await, Some(Ok(1)));
         assert_eq!(ask(&jobs, "a", ready(Ok(2))).await, Some(Ok(1)));
-        sleep(RESULTS_LAST).await;
+        sleep(RESULT_TTL).await;
         assert_eq!(ask(&jobs, "a", pending()).await, None);
     }
 
@@ -169,14 +173,14 @@ mod tests {
         assert_eq!(ask(&jobs, "a2", ready(Ok(1))).await, None);
         assert_eq!(ask(&jobs, "b1", ready(Ok(2))).await, Some(Ok(2)));
         sleep(ABANDONED_AFTER).await;
-        jobs.forget_old();
+        jobs.evict_abandoned();
         assert_eq!(ask(&jobs, "a3", ready(Ok(3))).await, Some(Ok(3)));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_full_table_takes_no_new_job_but_still_answers() {
         let jobs = Jobs::<u8, u8>::new(1);
-        let resume = |id: usize| jobs.resume(id.to_string(), "lane", pending()).is_ok();
-        assert!((0..MOST_JOBS).all(resume) && !resume(MOST_JOBS) && resume(0));
+        let get_or_start = |id: usize| jobs.get_or_start(id.to_string(), "lane", pending()).is_ok();
+        assert!((0..MAX_JOBS).all(get_or_start) && !get_or_start(MAX_JOBS) && get_or_start(0));
     }
 }

@@ -9,19 +9,21 @@ use crate::tools::{Failure, MemoryFile, Tools};
 
 const FIX: &str = "check the class's kadminServer, and that kadm5.acl gives adminPrincipal the rights `a` and `e`";
 
-/// The principal's present keys. They are never changed, so all Pods that share it stay valid.
+/// The principal's current keys, after creating it if need be. Keys are never changed, so the
+/// keytabs of all Pods that share the principal stay valid.
 pub async fn keys(
     tools: &Tools<'_>,
     server: &Server,
     principal: &Principal,
 ) -> Result<Keytab, Failure> {
-    let says = |output: &Output, words| String::from_utf8_lossy(&output.stderr).contains(words);
-    let complaint = match extract(tools, server, principal).await? {
+    let stderr_has =
+        |output: &Output, words| String::from_utf8_lossy(&output.stderr).contains(words);
+    let failed = match extract(tools, server, principal).await? {
         Ok(keytab) => return Ok(keytab),
-        Err(complaint) => complaint,
+        Err(failed) => failed,
     };
-    if !says(&complaint, "does not exist") {
-        return Err(tools.blame(&complaint, FIX).await);
+    if !stderr_has(&failed, "does not exist") {
+        return Err(tools.diagnose(&failed, FIX).await);
     }
     let added = kadmin(
         tools,
@@ -31,15 +33,16 @@ pub async fn keys(
     .await?;
     if added.status.success() {
         tracing::info!(%principal, "created a principal");
-    } else if !says(&added, "already exists") {
+    } else if !stderr_has(&added, "already exists") {
         return Err(Failure::refused(&added, FIX));
     }
     extract(tools, server, principal)
         .await?
-        .map_err(|complaint| Failure::refused(&complaint, FIX))
+        .map_err(|failed| Failure::refused(&failed, FIX))
 }
 
-/// kadmin reports success for some failures, so the file is the judge.
+/// Exports the keys, or returns kadmin's output if that fails. kadmin exits with success after some
+/// failures, so the file is checked too.
 async fn extract(
     tools: &Tools<'_>,
     server: &Server,

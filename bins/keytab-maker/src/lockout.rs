@@ -1,54 +1,55 @@
-//! Keeps a wrong admin key from being tried until the account is locked.
+//! Backs off after the KDC rejects the admin key, so that retries do not lock the account.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-const FIRST_PAUSE: Duration = Duration::from_secs(60);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30 * 60);
+const INITIAL_BACKOFF: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(30 * 60);
 
-/// By a digest of the key and its principal, so that a corrected Secret is tried at once.
+/// Keyed by a hash of the key and its principal, so that a corrected Secret is tried at once.
 pub static REJECTIONS: Rejections = Rejections(Mutex::new(BTreeMap::new()));
 
 pub struct Rejections(Mutex<BTreeMap<u64, Rejection>>);
 
 struct Rejection {
-    said: String,
+    message: String,
     until: Instant,
-    pause: Duration,
+    backoff: Duration,
 }
 
 impl Rejections {
-    /// What the KDC said, while this login is not to be tried.
-    pub fn standing(&self, login: u64, now: Instant) -> Option<String> {
+    /// The KDC's error message, if this login is still backing off.
+    pub fn active(&self, login: u64, now: Instant) -> Option<String> {
         self.0
             .lock()
             .get(&login)
             .filter(|it| now < it.until)
-            .map(|it| it.said.clone())
+            .map(|it| it.message.clone())
     }
 
-    /// Only a wrong key counts towards a lockout. A KDC that is down does not.
-    pub fn note(&self, login: u64, said: &str, now: Instant) {
+    /// Records a failed login. Only a wrong key starts a backoff: an unreachable KDC locks no
+    /// account.
+    pub fn record(&self, login: u64, message: &str, now: Instant) {
         if !["Preauthentication failed", "Password incorrect"]
             .iter()
-            .any(|words| said.contains(words))
-            || self.standing(login, now).is_some()
+            .any(|words| message.contains(words))
+            || self.active(login, now).is_some()
         {
             return;
         }
         let mut rejections = self.0.lock();
-        rejections.retain(|_, it| now < it.until + LONGEST_PAUSE);
-        let pause = rejections
+        rejections.retain(|_, it| now < it.until + MAX_BACKOFF);
+        let backoff = rejections
             .get(&login)
-            .map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last.pause * 2));
+            .map_or(INITIAL_BACKOFF, |last| MAX_BACKOFF.min(last.backoff * 2));
         rejections.insert(
             login,
             Rejection {
-                said: said.to_owned(),
-                until: now + pause,
-                pause,
+                message: message.to_owned(),
+                until: now + backoff,
+                backoff,
             },
         );
     }
@@ -61,15 +62,17 @@ mod tests {
     #[test]
     fn only_a_wrong_key_pauses_and_only_that_key_for_ever_longer() {
         let (rejections, now) = (Rejections(Mutex::default()), Instant::now());
-        rejections.note(1, "kinit: Preauthentication failed", now);
-        rejections.note(2, "kinit: Cannot contact any KDC", now);
+        rejections.record(1, "kinit: Preauthentication failed", now);
+        rejections.record(2, "kinit: Cannot contact any KDC", now);
         assert_eq!(
-            [1, 2].map(|login| rejections.standing(login, now).is_some()),
+            [1, 2].map(|login| rejections.active(login, now).is_some()),
             [true, false]
         );
-        rejections.note(1, "kinit: Preauthentication failed", now + FIRST_PAUSE);
+        rejections.record(1, "kinit: Preauthentication failed", now + INITIAL_BACKOFF);
         assert_eq!(
-            [2, 3].map(|pauses| rejections.standing(1, now + FIRST_PAUSE * pauses).is_some()),
+            [2, 3].map(|backoffs| rejections
+                .active(1, now + INITIAL_BACKOFF * backoffs)
+                .is_some()),
             [true, false]
         );
     }

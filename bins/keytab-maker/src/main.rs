@@ -1,10 +1,11 @@
-//! Creates Kerberos principals, and gets their keys for the issuer. It has no access to the API server.
+//! Creates Kerberos principals, and gets their keys for the issuer. It has no access to the API
+//! server.
 
 mod directory;
+mod handler;
 mod jobs;
 mod kadmin;
 mod lockout;
-mod maker;
 mod tools;
 
 use std::{process::ExitCode, sync::Arc, time::Duration};
@@ -14,13 +15,13 @@ use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::duration;
 
-use crate::maker::Maker;
+use crate::handler::KeytabHandler;
 
 #[derive(Parser)]
 #[command(version, about)]
 struct Flags {
     /// How long one call to a KDC, kadmin or LDAP server may take
-    #[arg(long, env = "KEYRAIL_CALL_DEADLINE", default_value = "20s", value_parser = deadline)]
+    #[arg(long, env = "KEYRAIL_CALL_DEADLINE", default_value = "20s", value_parser = parse_timeout)]
     call_deadline: Duration,
 
     /// How many calls one realm gets at a time
@@ -33,7 +34,7 @@ struct Flags {
     server: ServerFlags,
 }
 
-fn deadline(text: &str) -> anyhow::Result<Duration> {
+fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
     let time = duration::parse(text)?;
     anyhow::ensure!(
         (Duration::from_secs(1)..=duration::HOUR).contains(&time),
@@ -52,21 +53,19 @@ fn main() -> ExitCode {
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let bus = Bus::connect(Identity::KeytabMaker, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
-    let maker = Arc::new(Maker::new(
+    let handler = Arc::new(KeytabHandler::new(
         &server,
         bus.clone(),
         flags.call_deadline,
         flags.calls_per_realm.into(),
     ));
-    let answering = maker.clone();
+    let serving = handler.clone();
     tokio::try_join!(
-        bus.serve_sealed(&server.stop, move |question| answering
-            .clone()
-            .answer(question)),
+        bus.serve_sealed(&server.stop, move |request| serving.clone().handle(request)),
         async {
             Ok(server
                 .stop
-                .run_until_cancelled(maker.forget_old_work())
+                .run_until_cancelled(handler.evict_abandoned_jobs())
                 .await)
         }
     )?;

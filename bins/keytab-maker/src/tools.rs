@@ -1,6 +1,7 @@
 //! Runs MIT's and OpenLDAP's programs as a realm's administrator.
 //!
-//! No shell is involved, no secret is an argument, and every file exists only in this process's memory.
+//! No shell is involved, no secret is an argument, and every file exists only in this process's
+//! memory.
 
 use std::{
     fs::File,
@@ -11,8 +12,8 @@ use std::{
     time::Duration,
 };
 
-use keyrail_bus::keytabs::Access;
 use keyrail_kerberos::{NoKey, config::Config};
+use keyrail_messages::keytabs::Access;
 use keyrail_volume::duration::Spelled;
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::{
@@ -23,7 +24,7 @@ use tokio::{
 use crate::lockout::REJECTIONS;
 
 const LOGIN_FIX: &str = "check the class's kdc, adminPrincipal and adminKeytabSecret";
-const LONGEST_COMPLAINT: usize = 600;
+const MAX_STDERR_CHARS: usize = 600;
 
 /// Completes "cannot get the keys of x: …".
 #[derive(Debug, thiserror::Error)]
@@ -33,35 +34,36 @@ pub enum Failure {
     #[error("the keytab-maker cannot run {0} ({1}): use the image that `cargo xtask images` makes")]
     CannotRun(String, io::Error),
     #[error("{} got no answer in {}: check that keytab-maker's Pods can reach the class's servers", .0, Spelled(*.1))]
-    Deadline(String, Duration),
-    #[error("{said}: {fix}")]
-    Refused { said: String, fix: &'static str },
+    Timeout(String, Duration),
+    #[error("{message}: {fix}")]
+    Refused { message: String, fix: &'static str },
     #[error(transparent)]
-    Directory(#[from] crate::directory::Fault),
+    Directory(#[from] crate::directory::DirectoryError),
     #[error(transparent)]
     NoKey(#[from] NoKey),
 }
 
 impl Failure {
-    /// The tools name principals and servers in their complaints, and never keys.
+    /// A failure that quotes the tool's stderr. That is safe: it names principals and servers, and
+    /// never keys.
     pub fn refused(output: &Output, fix: &'static str) -> Self {
         let words: Vec<_> = String::from_utf8_lossy(&output.stderr)
             .split_whitespace()
             .map(str::to_owned)
             .collect();
-        let said = if words.is_empty() {
+        let message = if words.is_empty() {
             format!("a tool ended with {}", output.status)
         } else {
             words.join(" ")
         };
         Self::Refused {
-            said: said.chars().take(LONGEST_COMPLAINT).collect(),
+            message: message.chars().take(MAX_STDERR_CHARS).collect(),
             fix,
         }
     }
 }
 
-/// A file with no name, which ends with this value or this process.
+/// An anonymous file in memory. It is gone when this value is dropped or the process ends.
 pub struct MemoryFile(File);
 
 impl MemoryFile {
@@ -81,11 +83,11 @@ pub struct Tools<'a> {
     pub access: &'a Access,
     pub admin_keytab: MemoryFile,
     config: MemoryFile,
-    deadline: Duration,
+    call_timeout: Duration,
 }
 
 impl<'a> Tools<'a> {
-    pub fn new(access: &'a Access, deadline: Duration) -> io::Result<Self> {
+    pub fn new(access: &'a Access, call_timeout: Duration) -> io::Result<Self> {
         let config = MemoryFile::new(
             Config::new(&access.realm, &access.kdcs, None, &[])
                 .to_string()
@@ -95,7 +97,7 @@ impl<'a> Tools<'a> {
             access,
             admin_keytab: MemoryFile::new(&access.admin_keytab.to_bytes())?,
             config,
-            deadline,
+            call_timeout,
         })
     }
 
@@ -113,18 +115,18 @@ impl<'a> Tools<'a> {
         command
     }
 
-    /// Runs `command` to its end, whatever its status, or kills it at the deadline.
+    /// Runs `command` and returns its output, whatever its exit status. It is killed on timeout.
     pub async fn run(&self, command: &mut Command) -> Result<Output, Failure> {
-        if let Some(said) = REJECTIONS.standing(self.login(), Instant::now()) {
+        if let Some(message) = REJECTIONS.active(self.login(), Instant::now()) {
             return Err(Failure::Refused {
-                said,
+                message,
                 fix: LOGIN_FIX,
             });
         }
         let program = command.as_std().get_program().display().to_string();
-        match timeout(self.deadline, command.output()).await {
+        match timeout(self.call_timeout, command.output()).await {
             Ok(output) => output.map_err(|error| Failure::CannotRun(program, error)),
-            Err(_) => Err(Failure::Deadline(program, self.deadline)),
+            Err(_) => Err(Failure::Timeout(program, self.call_timeout)),
         }
     }
 
@@ -135,8 +137,9 @@ impl<'a> Tools<'a> {
         ))
     }
 
-    /// Blames the login if that is what fails. kadmin and LDAP hide its cause behind their own.
-    pub async fn blame(&self, output: &Output, fix: &'static str) -> Failure {
+    /// Explains a failed command. kadmin and LDAP hide why a login failed, so this tries `kinit`,
+    /// and reports its error if it fails too.
+    pub async fn diagnose(&self, output: &Output, fix: &'static str) -> Failure {
         let mut kinit = self.command("kinit");
         kinit.args([
             "-k",
@@ -147,8 +150,8 @@ impl<'a> Tools<'a> {
         match self.run(&mut kinit).await {
             Ok(login) if !login.status.success() => {
                 let failure = Failure::refused(&login, LOGIN_FIX);
-                if let Failure::Refused { said, .. } = &failure {
-                    REJECTIONS.note(self.login(), said, Instant::now());
+                if let Failure::Refused { message, .. } = &failure {
+                    REJECTIONS.record(self.login(), message, Instant::now());
                 }
                 failure
             }
@@ -160,8 +163,8 @@ impl<'a> Tools<'a> {
 
 #[cfg(test)]
 mod tests {
-    use keyrail_bus::keytabs::Database;
     use keyrail_kerberos::{Keytab, Principal};
+    use keyrail_messages::keytabs::Database;
 
     use super::*;
 

@@ -1,15 +1,15 @@
-//! Says at which addresses a Pod's listener volumes are reached.
+//! Resolves a Pod's listener volumes to the addresses at which the Pod can be reached.
 
-mod entry;
+mod listeners;
+mod pod_addresses;
 mod resolver;
 
 use std::{future::ready, process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use keyrail_bus::{
-    Bus, BusFlags, Identity,
-    listeners::{AreListenersReady, Present, Resolved, WhichAddresses},
-};
+use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_kube::event::Reporter;
+use keyrail_messages::listeners::{AreListenersReady, Present, Resolved, WhichAddresses};
 use keyrail_runtime::{Server, ServerFlags};
 use resolver::Resolver;
 
@@ -29,19 +29,23 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
+    keyrail_kube::report_omissions(
+        &server.metrics,
+        Reporter::new(&client, "keyrail-listener-resolver"),
+    );
     let bus = Bus::connect(Identity::ListenerResolver, bus, &server).await?;
     server.readiness.require(bus.connected());
     let resolver = Arc::new(Resolver::start(&server, client));
 
     let (for_nodes, for_issuer) = (resolver.clone(), resolver.clone());
     tokio::try_join!(
-        bus.serve(&server.stop, move |AreListenersReady(asked)| ready(
-            for_nodes.resolve(&asked).map(|_| Present {}).into()
+        bus.serve(&server.stop, move |AreListenersReady(request)| ready(
+            for_nodes.resolve(&request).map(|_| Present {}).into()
         )),
-        bus.serve(&server.stop, move |WhichAddresses(asked)| {
+        bus.serve(&server.stop, move |WhichAddresses(request)| {
             ready(
                 for_issuer
-                    .resolve(&asked)
+                    .resolve(&request)
                     .map(|addresses| Resolved { addresses })
                     .into(),
             )

@@ -1,32 +1,44 @@
+//! Answers requests from a cache of PodListeners, and announces changes to it.
+
+use std::time::Duration;
+
 use keyrail_api::listeners::{POD_LISTENERS_PREFIX, PodListeners};
-use keyrail_bus::{Bus, listeners::ListenerVolumes, subjects::Topic};
-use keyrail_kube::{Key, Mirror};
+use keyrail_bus::Bus;
+use keyrail_kube::{Key, Mirror, Quota};
+use keyrail_messages::{listeners::ListenerVolumes, subjects::Topic};
 use keyrail_runtime::Server;
-use keyrail_volume::{Notice, address::ListenerAddresses};
-use kube::{Api, Client, core::DeserializeGuard, runtime::watcher};
+use keyrail_volume::{Notice, ObjectName, PodId, address::ListenerAddresses};
+use kube::{Api, Client, runtime::watcher};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::entry::Entry;
+use crate::{listeners::Listeners, pod_addresses::PodAddresses};
 
-/// Answers from a watch of all PodListeners.
+/// Room for the listeners of about 50,000 Pods.
+const QUOTA: Quota<PodAddresses> = Quota {
+    mib_per_namespace: 32,
+    weigh: PodAddresses::weight,
+};
+
+const FORGET_EVERY: Duration = Duration::from_secs(60);
+
+/// A cache of the addresses in all PodListeners.
 pub struct Resolver {
-    entries: Mirror<Entry>,
+    cache: Mirror<PodAddresses>,
+    listeners: Listeners,
     answers: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 impl Resolver {
     pub fn start(server: &Server, client: Client) -> Self {
-        let api = Api::<DeserializeGuard<PodListeners>>::all(client);
-        let entries = Mirror::start("PodListeners", api, watcher::Config::default(), |object| {
-            Some(
-                object
-                    .0
-                    .map_or(Entry::Unreadable, |object| Entry::from(object.spec)),
-            )
+        let api = Api::<PodListeners>::all(client.clone());
+        let all = watcher::Config::default();
+        let cache = Mirror::with_quota("PodListeners", api, all, QUOTA, |object| {
+            Some(PodAddresses::from(object.spec))
         });
-        server.readiness.require(entries.loaded());
+        server.readiness.require(cache.loaded());
         Self {
-            entries,
+            cache,
+            listeners: Listeners::start(server, &client),
             answers: server.metrics.add(
                 "resolver_answers",
                 "Questions answered",
@@ -35,15 +47,19 @@ impl Resolver {
         }
     }
 
-    pub fn resolve(&self, asked: &ListenerVolumes) -> Result<ListenerAddresses, Notice> {
-        let key = Key::new(
-            &asked.pod.namespace,
-            format_args!("{POD_LISTENERS_PREFIX}{}", asked.pod.uid),
-        );
-        let resolved = match self.entries.get(&key) {
-            Some(entry) => entry
-                .addresses(&asked.volumes)
-                .map_err(|fault| format!("PodListeners {key} {fault}")),
+    pub fn resolve(&self, request: &ListenerVolumes) -> Result<ListenerAddresses, Notice> {
+        if !request.claims.is_empty() {
+            self.listeners.check_loaded()?;
+        }
+        let key = key_of(&request.pod);
+        let current = |volume: &ObjectName| {
+            self.listeners
+                .follow(&request.pod, request.claims.get(volume)?)
+        };
+        let resolved = match self.cache.get(&key) {
+            Some(pod_addresses) => pod_addresses
+                .addresses(&request.volumes, current)
+                .map_err(|error| format!("PodListeners {key} {error}")),
             None => Err(self.why_absent(&key)),
         };
         self.answers
@@ -53,7 +69,7 @@ impl Resolver {
             )])
             .inc();
         resolved.map_err(|cause| {
-            let volumes = asked
+            let volumes = request
                 .volumes
                 .iter()
                 .map(ToString::to_string)
@@ -67,9 +83,11 @@ impl Resolver {
     }
 
     fn why_absent(&self, key: &Key) -> String {
-        if let Some(cause) = self.entries.loaded().cause() {
+        if let Some(cause) = self.cache.loaded().cause() {
             format!("the listener-resolver has not listed PodListeners yet ({cause})")
-        } else if self.entries.kind_is_missing() {
+        } else if let Some(cause) = self.cache.omission(key) {
+            format!("PodListeners {key} cannot be read, because {cause}")
+        } else if self.cache.kind_is_missing() {
             "the cluster has no PodListeners CRD: install listener-operator".to_owned()
         } else {
             format!(
@@ -79,9 +97,38 @@ impl Resolver {
         }
     }
 
-    /// Tells waiting nodes to ask again. After a relist they are left to find out by their timers.
+    /// Tells waiting nodes to ask again. A relist is not announced: their retry timers cover it.
     pub async fn announce_changes(&self, bus: &Bus) {
-        let mut changes = self.entries.changes();
+        tokio::join!(
+            self.announce_pods(bus),
+            self.announce_listeners(bus),
+            self.forget_gone_pods()
+        );
+    }
+
+    async fn announce_listeners(&self, bus: &Bus) {
+        let mut changes = self.listeners.changes();
+        loop {
+            let changed = changes.next().await;
+            for pod in changed
+                .map(|key| self.listeners.take_followers(&key))
+                .unwrap_or_default()
+            {
+                bus.announce(Topic::ListenersChanged, &pod.uid).await;
+            }
+        }
+    }
+
+    async fn forget_gone_pods(&self) {
+        loop {
+            tokio::time::sleep(FORGET_EVERY).await;
+            self.listeners
+                .retain_followers(|pod| self.cache.get(&key_of(pod)).is_some());
+        }
+    }
+
+    async fn announce_pods(&self, bus: &Bus) {
+        let mut changes = self.cache.changes();
         loop {
             let changed = changes.next().await;
             if let Some(pod) =
@@ -91,4 +138,11 @@ impl Resolver {
             }
         }
     }
+}
+
+fn key_of(pod: &PodId) -> Key {
+    Key::new(
+        &pod.namespace,
+        format_args!("{POD_LISTENERS_PREFIX}{}", pod.uid),
+    )
 }

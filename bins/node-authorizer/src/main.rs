@@ -1,4 +1,5 @@
-//! An authorization webhook that confines a csi-node's reads of Pods to its own node, which RBAC cannot.
+//! An authorization webhook that confines a csi-node's reads of Pods to its own node, which RBAC
+//! cannot.
 //!
 //! It never allows anything. What it does not deny is left to RBAC.
 
@@ -15,7 +16,7 @@ use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::ObjectName;
 use kube::{Api, Client, api::ListParams};
 use prometheus_client::metrics::counter::Counter;
-use rule::Ruling;
+use rule::Decision;
 use serde_json::json;
 
 #[derive(Parser)]
@@ -45,7 +46,8 @@ fn main() -> ExitCode {
 }
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
-    let (client, address) = (keyrail_kube::connect().await?, flags.authorizer_address);
+    let client = keyrail_kube::connect().await?;
+    let address = flags.authorizer_address;
     let account = format!(
         "system:serviceaccount:{}:{}",
         server.namespace, flags.node_service_account
@@ -56,7 +58,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         Counter::default(),
     );
     let authorize = async move |Json(review): Json<SubjectAccessReview>| {
-        let denial = denial(&client, rule::judge(&review.spec, &account)).await;
+        let denial = denial(&client, rule::decide(&review.spec, &account)).await;
         if let Some(reason) = &denial {
             tracing::warn!(reason, "denied");
             denials.inc();
@@ -76,19 +78,19 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         .await?)
 }
 
-async fn denial(client: &Client, ruling: Ruling) -> Option<String> {
-    match ruling {
-        Ruling::NoOpinion => None,
-        Ruling::Deny(reason) => Some(reason),
-        Ruling::OnlyIfOn {
+async fn denial(client: &Client, decision: Decision) -> Option<String> {
+    match decision {
+        Decision::NoOpinion => None,
+        Decision::Deny(reason) => Some(reason),
+        Decision::OnlyIfOn {
             node,
             namespace,
             pod,
         } => {
-            let there =
+            let on_node =
                 ListParams::default().fields(&format!("spec.nodeName={node},metadata.name={pod}"));
             match call(
-                Api::<Pod>::namespaced(client.clone(), namespace.as_str()).list_metadata(&there),
+                Api::<Pod>::namespaced(client.clone(), namespace.as_str()).list_metadata(&on_node),
             )
             .await
             {

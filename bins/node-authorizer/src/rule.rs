@@ -1,12 +1,16 @@
+//! The authorization rule, apart from HTTP and the API server.
+
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReviewSpec};
 use keyrail_volume::ObjectName;
 
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 
 #[derive(Debug, PartialEq)]
-pub enum Ruling {
+pub enum Decision {
+    /// Leave the request to RBAC.
     NoOpinion,
     Deny(String),
+    /// Deny unless this Pod is on this node, which takes a lookup.
     OnlyIfOn {
         node: ObjectName,
         namespace: ObjectName,
@@ -14,42 +18,43 @@ pub enum Ruling {
     },
 }
 
-pub fn judge(review: &SubjectAccessReviewSpec, account: &str) -> Ruling {
-    let reads_pods = |asked: &&ResourceAttributes| {
-        asked.group.as_deref().unwrap_or_default().is_empty()
-            && asked.resource.as_deref() == Some("pods")
-            && matches!(asked.verb.as_deref(), Some("get" | "list" | "watch"))
+/// Decides a request. Only reads of Pods by `account`, csi-node's ServiceAccount, are restricted.
+pub fn decide(review: &SubjectAccessReviewSpec, account: &str) -> Decision {
+    let reads_pods = |request: &&ResourceAttributes| {
+        request.group.as_deref().unwrap_or_default().is_empty()
+            && request.resource.as_deref() == Some("pods")
+            && matches!(request.verb.as_deref(), Some("get" | "list" | "watch"))
     };
-    let Some(asked) = review
+    let Some(request) = review
         .resource_attributes
         .as_ref()
         .filter(reads_pods)
         .filter(|_| review.user.as_deref() == Some(account))
     else {
-        return Ruling::NoOpinion;
+        return Decision::NoOpinion;
     };
     let node = review
         .extra
         .as_ref()
         .and_then(|extra| <&[String; 1]>::try_from(extra.get(NODE_NAME)?.as_slice()).ok());
     let Some(node) = node.and_then(|[node]| node.parse::<ObjectName>().ok()) else {
-        return Ruling::Deny(
+        return Decision::Deny(
             "the token names no node: it must be bound to a csi-node Pod".to_owned(),
         );
     };
-    if asked.verb.as_deref() == Some("get") {
+    if request.verb.as_deref() == Some("get") {
         let name = |text: &Option<String>| text.as_deref()?.parse().ok();
-        let named = name(&asked.namespace).zip(name(&asked.name));
+        let named = name(&request.namespace).zip(name(&request.name));
         return named.map_or(
-            Ruling::Deny("the request names no Pod".to_owned()),
-            |(namespace, pod)| Ruling::OnlyIfOn {
+            Decision::Deny("the request names no Pod".to_owned()),
+            |(namespace, pod)| Decision::OnlyIfOn {
                 node,
                 namespace,
                 pod,
             },
         );
     }
-    let mut requirements = asked
+    let mut requirements = request
         .field_selector
         .iter()
         .flat_map(|selector| selector.requirements.iter().flatten());
@@ -58,9 +63,9 @@ pub fn judge(review: &SubjectAccessReviewSpec, account: &str) -> Ruling {
             && it.operator == "In"
             && it.values == Some(vec![node.to_string()])
     }) {
-        return Ruling::NoOpinion;
+        return Decision::NoOpinion;
     }
-    Ruling::Deny(format!(
+    Decision::Deny(format!(
         "a csi-node may list and watch Pods only with the field selector spec.nodeName={node}"
     ))
 }
@@ -71,12 +76,12 @@ mod tests {
 
     use super::*;
 
-    fn is_denied(user: &str, nodes: &[&str], asked: Value) -> bool {
+    fn is_denied(user: &str, nodes: &[&str], request: Value) -> bool {
         let review =
-            json!({"user": user, "extra": {NODE_NAME: nodes}, "resourceAttributes": asked});
+            json!({"user": user, "extra": {NODE_NAME: nodes}, "resourceAttributes": request});
         matches!(
-            judge(&serde_json::from_value(review).unwrap(), "csi-node"),
-            Ruling::Deny(_)
+            decide(&serde_json::from_value(review).unwrap(), "csi-node"),
+            Decision::Deny(_)
         )
     }
 
@@ -88,13 +93,13 @@ mod tests {
     #[test]
     fn only_its_own_nodes_selector_will_do() {
         assert!(!is_denied("csi-node", &["a"], watch("In", &["a"])));
-        for asked in [
+        for request in [
             watch("In", &["b"]),
             watch("In", &["a", "b"]),
             watch("NotIn", &["a"]),
             json!({"verb": "list", "resource": "pods"}),
         ] {
-            assert!(is_denied("csi-node", &["a"], asked.clone()), "{asked}");
+            assert!(is_denied("csi-node", &["a"], request.clone()), "{request}");
         }
     }
 

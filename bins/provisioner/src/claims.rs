@@ -1,6 +1,11 @@
 //! Gives each new claim a PersistentVolume.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use k8s_openapi::{
     api::core::v1::{
@@ -9,12 +14,13 @@ use k8s_openapi::{
     },
     apimachinery::pkg::api::resource::Quantity,
 };
-use keyrail_bus::classes::WhichNodes;
+use keyrail_fair::weight;
 use keyrail_kube::{
-    CallError, Mirror, call,
-    event::{Reporter, Told},
-    work_off,
+    CallError, Mirror, Quota, call,
+    event::{LastReported, Reporter},
+    run_fair_work_queue,
 };
+use keyrail_messages::classes::WhichNodes;
 use keyrail_runtime::Server;
 use keyrail_volume::{
     DRIVER, Notice, ObjectName, PodId, keys,
@@ -29,9 +35,15 @@ use prometheus_client::metrics::counter::Counter;
 
 use crate::placement::Placer;
 
-/// Kubernetes sets this on a claim when it is the named provisioner's turn.
+/// Kubernetes sets this annotation to the provisioner that should handle the claim.
 const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+pub const COMPONENT: &str = "keyrail-provisioner";
+/// Room for about 10,000 claims that wait at once. The others are fetched as these are bound.
+const QUOTA: Quota<Claim> = Quota {
+    mib_per_namespace: 16,
+    weigh: Claim::weight,
+};
 
 pub struct Binder {
     unbound: Mirror<Claim>,
@@ -43,10 +55,11 @@ pub struct Binder {
 
 impl Binder {
     pub fn start(server: &Server, client: Client, placer: Placer) -> Self {
-        let unbound = Mirror::start(
+        let unbound = Mirror::with_quota(
             "claims",
             Api::all(client.clone()),
             watcher::Config::default(),
+            QUOTA,
             Claim::if_unbound,
         );
         server.readiness.require(unbound.loaded());
@@ -54,11 +67,7 @@ impl Binder {
             unbound,
             placer,
             volumes: Api::all(client.clone()),
-            reporter: Reporter {
-                client,
-                component: "keyrail-provisioner",
-                node: None,
-            },
+            reporter: Reporter::new(&client, COMPONENT),
             created: server.metrics.add(
                 "provisioner_volumes_created",
                 "PersistentVolumes created",
@@ -69,14 +78,15 @@ impl Binder {
 
     pub async fn run(&self) {
         let mut changes = self.unbound.changes();
-        work_off(
+        run_fair_work_queue(
             || {
                 self.unbound
                     .values()
                     .into_iter()
-                    .filter(|claim| !claim.told.is_recent())
+                    .filter(|claim| !claim.last_reported.is_recent())
                     .collect()
             },
+            |claim| &claim.namespace,
             async || changes.any().await,
             async |claim: &Arc<Claim>| self.bind(claim).await,
         )
@@ -88,16 +98,16 @@ impl Binder {
         claim: &Claim,
     ) -> Result<Option<VolumeNodeAffinity>, (WhichNodes, Notice)> {
         let (Some((pod, volume)), Ok(options)) = (
-            claim.user.clone(),
+            claim.pod_volume.clone(),
             Options::parse(&claim.options.iter().collect()),
         ) else {
             return Ok(None);
         };
-        let question = WhichNodes { pod, volume };
+        let request = WhichNodes { pod, volume };
         self.placer
-            .affinity(&options, &question)
+            .affinity(&options, &request)
             .await
-            .map_err(|cause| (question, cause))
+            .map_err(|cause| (request, cause))
     }
 
     async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
@@ -106,11 +116,11 @@ impl Binder {
                 .reporter
                 .warn(&claim.reference(), "InvalidClaim", fault)
                 .await
-                .map(|()| claim.told.note());
+                .map(|()| claim.last_reported.note());
         }
         let affinity = match self.affinity(claim).await {
             Ok(affinity) => affinity,
-            // Tried again after the usual rest.
+            // The claim stays unbound, so the work queue retries it later.
             Err((WhichNodes { pod, volume }, cause)) => {
                 return self
                     .reporter
@@ -151,7 +161,7 @@ impl Binder {
     }
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq)]
 struct Claim {
     namespace: String,
     name: String,
@@ -161,13 +171,27 @@ struct Claim {
     size: Option<String>,
     options: BTreeMap<String, String>,
     /// The Pod that owns it, and that Pod's name for the volume.
-    user: Option<(PodId, ObjectName)>,
+    pod_volume: Option<(PodId, ObjectName)>,
     /// Why no Pod could ever mount it.
     fault: Option<&'static str>,
-    told: Told,
+    last_reported: LastReported,
+}
+
+/// Hashes only the UID: the work queue hashes the whole backlog after each write, and a claim's
+/// options can be long.
+impl Hash for Claim {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.uid.hash(hasher);
+    }
 }
 
 impl Claim {
+    fn weight(&self) -> usize {
+        size_of::<Self>()
+            + weight::of_map(&self.options)
+            + weight::of_strings(self.access_modes.iter().flatten())
+    }
+
     fn if_unbound(claim: PersistentVolumeClaim) -> Option<Self> {
         let is_ours = claim
             .annotations()
@@ -177,24 +201,22 @@ impl Claim {
             .owner_references()
             .iter()
             .find(|it| it.controller == Some(true) && it.api_version == "v1" && it.kind == "Pod");
-        let (has_pod, user) = (
-            owner.is_some(),
-            owner.and_then(|owner| {
-                let pod = PodId {
-                    namespace: claim.namespace()?.parse().ok()?,
-                    name: owner.name.parse().ok()?,
-                    uid: owner.uid.parse().ok()?,
-                };
-                Some((
-                    pod,
-                    claim
-                        .name_any()
-                        .strip_prefix(&format!("{}-", owner.name))?
-                        .parse()
-                        .ok()?,
-                ))
-            }),
-        );
+        let has_pod = owner.is_some();
+        let pod_volume = owner.and_then(|owner| {
+            let pod = PodId {
+                namespace: claim.namespace()?.parse().ok()?,
+                name: owner.name.parse().ok()?,
+                uid: owner.uid.parse().ok()?,
+            };
+            Some((
+                pod,
+                claim
+                    .name_any()
+                    .strip_prefix(&format!("{}-", owner.name))?
+                    .parse()
+                    .ok()?,
+            ))
+        });
         let (metadata, spec) = (claim.metadata, claim.spec?);
         if !is_ours
             || metadata.deletion_timestamp.is_some()
@@ -204,7 +226,8 @@ impl Claim {
         }
         let fault = if !has_pod {
             Some(
-                "no Pod owns this claim: ask for the volume in the Pod's spec, under volumes[].ephemeral.volumeClaimTemplate",
+                "no Pod owns this claim: ask for the volume in the Pod's spec, under volumes[].ephemeral.volumeClaimTemplate. \
+                 If the claim was restored from a backup, delete it, and Kubernetes makes it anew",
             )
         } else if spec.volume_mode.as_deref() == Some("Block") {
             Some("volumeMode is Block, but a Keyrail volume holds files: remove volumeMode")
@@ -227,9 +250,9 @@ impl Claim {
                 .flatten()
                 .collect::<RawOptions>()
                 .into_map(),
-            user,
+            pod_volume,
             fault,
-            told: Told::default(),
+            last_reported: LastReported::default(),
         })
     }
 
@@ -245,7 +268,8 @@ impl Claim {
     }
 
     fn volume(&self, node_affinity: Option<VolumeNodeAffinity>) -> PersistentVolume {
-        // Keyrail reads options from the Pod. They are copied so that secret-operator could mount the volume too.
+        // Keyrail reads options from the Pod. They are copied so that secret-operator could mount
+        // the volume too.
         let mut attributes = self.options.clone();
         attributes.insert(keys::CLAIM_NAME.to_owned(), self.name.clone());
         PersistentVolume {

@@ -1,6 +1,6 @@
 //! Binds ephemeral claims to PersistentVolumes, and removes those again.
 //!
-//! It does not judge a claim's options. The mount does, where a fault can be shown on the Pod.
+//! It does not validate a claim's options. The mount does, because it can report errors on the Pod.
 
 mod claims;
 mod placement;
@@ -10,6 +10,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_kube::event::Reporter;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
+    keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, claims::COMPONENT));
     let bus = Bus::connect(Identity::Provisioner, bus, &server).await?;
     let binder = claims::Binder::start(
         &server,

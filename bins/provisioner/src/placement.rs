@@ -1,4 +1,5 @@
-//! Pins a volume to the nodes that have a Secret for it, so that its Pod is not scheduled to another.
+//! Pins a volume to the nodes that have a Secret for it, so that its Pod is not scheduled to
+//! another.
 
 use std::time::Duration;
 
@@ -6,40 +7,41 @@ use k8s_openapi::api::core::v1::{
     NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, VolumeNodeAffinity,
 };
 use keyrail_api::secret_class::{Backend, SecretClass};
-use keyrail_bus::{Bus, classes::WhichNodes};
+use keyrail_bus::Bus;
 use keyrail_kube::{Key, Mirror};
+use keyrail_messages::classes::WhichNodes;
 use keyrail_runtime::Server;
 use keyrail_volume::{DRIVER, Notice, options::Options, scope::Scope};
 use kube::{Api, Client, core::DeserializeGuard, runtime::watcher};
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Placer {
     bus: Bus,
-    /// For each class, whether it is k8sSearch.
-    searches: Mirror<bool>,
+    /// For each class, whether its volumes can go to any node.
+    is_portable: Mirror<bool>,
 }
 
 impl Placer {
     pub fn start(server: &Server, client: Client, bus: Bus) -> Self {
-        let is_search = |class: DeserializeGuard<SecretClass>| {
-            Some(matches!(class.0.ok()?.spec.backend, Backend::K8sSearch(_)))
-        };
-        let searches = Mirror::start(
+        let project =
+            |class: DeserializeGuard<SecretClass>| Some(is_portable(&class.0.ok()?.spec.backend));
+        let is_portable = Mirror::start(
             "SecretClasses",
             Api::all(client),
             watcher::Config::default(),
-            is_search,
+            project,
         );
-        server.readiness.require(searches.loaded());
-        Self { bus, searches }
+        server.readiness.require(is_portable.loaded());
+        Self { bus, is_portable }
     }
 
-    /// Only a volume that may be pinned needs the bus. A class that is not there yet may turn out to pin it.
+    /// The node affinity for a volume, if it needs one. The issuer is asked only if a scope depends
+    /// on the node, and the class is not known to be portable.
     pub async fn affinity(
         &self,
         options: &Options,
-        question: &WhichNodes,
+        request: &WhichNodes,
     ) -> Result<Option<VolumeNodeAffinity>, Notice> {
         let may_depend_on_node = options
             .scopes
@@ -47,15 +49,15 @@ impl Placer {
             .any(|scope| matches!(scope, Scope::Node | Scope::ListenerVolume(_)));
         if !may_depend_on_node
             || self
-                .searches
+                .is_portable
                 .get(&Key::global(&options.class))
-                .is_some_and(|is_search| !*is_search)
+                .is_some_and(|it| *it)
         {
             return Ok(None);
         }
         Ok(self
             .bus
-            .ask(question, PATIENCE)
+            .ask(request, TIMEOUT)
             .await?
             .into_result()?
             .nodes
@@ -76,4 +78,13 @@ impl Placer {
                 }
             }))
     }
+}
+
+/// These serve any node, so their claims are bound even while the issuer is down. For every other
+/// backend the issuer is asked, which is always right.
+fn is_portable(backend: &Backend) -> bool {
+    matches!(
+        backend,
+        Backend::AutoTls(_) | Backend::CertManager(_) | Backend::KerberosKeytab(_)
+    )
 }

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use k8s_openapi::api::core::v1::PersistentVolume;
-use keyrail_kube::{CallError, Mirror, call, work_off};
+use keyrail_kube::{CallError, Mirror, call, run_work_queue};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 use kube::{
@@ -16,7 +16,8 @@ use serde_json::json;
 
 use crate::claims::PROVISIONED_BY;
 
-/// secret-operator's sidecar put this on its volumes, and is no longer there to take it off.
+/// secret-operator's sidecar put this finalizer on its volumes. After a migration, only we can
+/// remove it.
 const SIDECAR_FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
 
 pub struct Reclaimer {
@@ -53,7 +54,7 @@ impl Reclaimer {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         };
-        work_off(
+        run_work_queue(
             || self.released.values(),
             async || changes.any().await,
             remove,

@@ -1,38 +1,49 @@
-//! Warns a Pod that has landed, or can only land, where its driver or provider is lacking.
+//! Warns a Pod if its node, or every node it could run on, lacks its CSI driver or provider.
 //!
 //! It only warns. A Pod that was held back would not make an autoscaler add the node that it needs.
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt, future::join_all};
 use k8s_openapi::api::{apps::v1::DaemonSet, storage::v1::CSINode};
 use keyrail_api::{
     coverage::{Need, NodeFacts, Supplier, explain},
     node::NodeView,
     pod::{self, PodFacts},
-    store::DRIVER,
+    secrets_store::DRIVER,
 };
-use keyrail_bus::{Bus, store::NodeCoverage};
-use keyrail_kube::{Key, Mirror, event::Reporter, work_off};
+use keyrail_bus::Bus;
+use keyrail_kube::{Key, Mirror, Quota, event::Reporter, run_fair_work_queue};
+use keyrail_messages::secrets_store::NodeCoverage;
 use keyrail_runtime::Server;
-use keyrail_volume::PodId;
+use keyrail_volume::{ObjectName, PodId};
 use kube::{Api, runtime::watcher::Config};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::Knowledge;
+use crate::Caches;
 
-/// An older report says nothing: the bus may be what is down.
-const REPORT_LASTS: Duration = NodeCoverage::EVERY.saturating_mul(3);
-/// Events expire, so a gap that lasts is said again.
-const SAY_AGAIN_AFTER: Duration = Duration::from_secs(20 * 60);
-/// A burst of Pods is looked at once.
-const SETTLE: Duration = Duration::from_millis(100);
+/// Older reports are ignored: it may be the bus that is down, and not the provider.
+const REPORT_TTL: Duration = NodeCoverage::EVERY.saturating_mul(3);
+/// Events expire, so a warning that still applies is written again.
+const REPEAT_EVENT_AFTER: Duration = Duration::from_secs(20 * 60);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Lets a burst of Pod changes be handled in one pass.
+const DEBOUNCE: Duration = Duration::from_millis(100);
+const SUPPLIER_QUOTA: Quota<Supplier> = Quota {
+    mib_per_namespace: 2,
+    weigh: Supplier::weight,
+};
 
 pub struct Coverage {
-    known: Arc<Knowledge>,
+    caches: Arc<Caches>,
     pub nodes: Mirror<NodeFacts>,
-    /// Those in each node's CSINode.
+    /// The drivers that each node's CSINode lists.
     pub drivers: Mirror<Vec<String>>,
     suppliers: Mirror<Supplier>,
     reports: Mutex<HashMap<String, (Instant, NodeCoverage)>>,
@@ -51,8 +62,9 @@ impl fmt::Display for Warning {
 }
 
 impl Coverage {
-    pub fn start(server: &Server, known: Arc<Knowledge>) -> Self {
-        let (client, all) = (|| known.client.clone(), Config::default);
+    pub fn start(server: &Server, caches: Arc<Caches>) -> Self {
+        let client = || caches.client.clone();
+        let all = Config::default;
         let nodes = Mirror::start("Nodes", Api::<NodeView>::all(client()), all(), |node| {
             Some((&node).into())
         });
@@ -65,17 +77,18 @@ impl Coverage {
                     .collect(),
             )
         });
-        let suppliers = Mirror::start(
+        let suppliers = Mirror::with_quota(
             "DaemonSets",
             Api::<DaemonSet>::all(client()),
             all(),
+            SUPPLIER_QUOTA,
             |set| Supplier::of(&set),
         );
         for loaded in [nodes.loaded(), drivers.loaded(), suppliers.loaded()] {
             server.readiness.require(loaded);
         }
         Self {
-            known,
+            caches,
             nodes,
             drivers,
             suppliers,
@@ -83,19 +96,20 @@ impl Coverage {
         }
     }
 
-    /// Every replica listens, so that a new Lease holder knows the nodes already.
+    /// Collects the nodes' reports. Every replica does, so that a new Lease holder has them
+    /// already.
     pub async fn listen(&self, bus: &Bus) {
         let Ok(mut reports) = bus.reports::<NodeCoverage>().await else {
             return;
         };
         let mut swept = Instant::now();
         while let Some(report) = reports.next().await {
-            let mut known = self.reports.lock();
-            if swept.elapsed() > REPORT_LASTS {
-                known.retain(|_, (since, _)| since.elapsed() < REPORT_LASTS);
+            let mut latest = self.reports.lock();
+            if swept.elapsed() > REPORT_TTL {
+                latest.retain(|_, (since, _)| since.elapsed() < REPORT_TTL);
                 swept = Instant::now();
             }
-            known.insert(report.node.to_string(), (Instant::now(), report));
+            latest.insert(report.node.to_string(), (Instant::now(), report));
         }
     }
 
@@ -105,27 +119,21 @@ impl Coverage {
             self.drivers.until_loaded(),
             self.suppliers.until_loaded()
         );
-        let reporter = Reporter {
-            client: self.known.client.clone(),
-            component: "keyrail-store-sync",
-            node: None,
-        };
-        let told = Mutex::new(HashMap::<Warning, Instant>::new());
+        let reporter = Reporter::new(&self.caches.client, crate::COMPONENT);
+        let warned = Mutex::new(HashMap::<Warning, Instant>::new());
         let due = || {
-            let mut told = told.lock();
-            told.retain(|_, since| since.elapsed() < SAY_AGAIN_AFTER);
-            let pending = self.known.pods.select(|_, pod| {
-                !pod.is_deleting && pod.outside.as_ref().is_some_and(|it| it.is_pending)
-            });
+            let mut warned = warned.lock();
+            warned.retain(|_, since| since.elapsed() < REPEAT_EVENT_AFTER);
+            let pending = self.pending();
             let (nodes, suppliers) = (self.nodes.values(), self.suppliers.values());
             let warnings = pending
                 .iter()
                 .flat_map(|(_, pod)| self.warnings(pod, &nodes, &suppliers));
             warnings
-                .filter(|warning| !told.contains_key(warning))
+                .filter(|warning| !warned.contains_key(warning))
                 .collect()
         };
-        let tell = async |warning: &Warning| {
+        let write_event = async |warning: &Warning| {
             let written = reporter
                 .warn(
                     &pod::reference(&warning.pod),
@@ -133,14 +141,47 @@ impl Coverage {
                     &warning.message,
                 )
                 .await;
-            written.map(|()| told.lock().extend([(warning.clone(), Instant::now())]))
+            written.map(|()| warned.lock().extend([(warning.clone(), Instant::now())]))
         };
-        let mut changes = self.known.pods.changes();
+        let mut changes = self.caches.pods.changes();
         let changed = async || {
             changes.any().await;
-            sleep(SETTLE).await;
+            sleep(DEBOUNCE).await;
         };
-        work_off(due, changed, tell).await;
+        let writing = run_fair_work_queue(
+            due,
+            |warning| warning.pod.namespace.as_str(),
+            changed,
+            write_event,
+        );
+        tokio::join!(writing, self.prefetch_classes());
+    }
+
+    fn pending(&self) -> Vec<(Key, Arc<PodFacts>)> {
+        self.caches.pods.select(|_, pod| {
+            !pod.is_deleting && pod.outside.as_ref().is_some_and(|it| it.is_pending)
+        })
+    }
+
+    /// Loads the classes of pending Pods into the cache, where `warnings` looks for them.
+    async fn prefetch_classes(&self) {
+        let mut changes = self.caches.pods.changes();
+        loop {
+            let pending = self.pending();
+            let wanted: HashSet<_> = pending
+                .iter()
+                .flat_map(|(_, pod)| class_names(pod).map(|name| (&pod.id.namespace, name)))
+                .collect();
+            // Errors are dropped, because the Pod's mount reports what is wrong with its class.
+            join_all(
+                wanted
+                    .iter()
+                    .map(|(namespace, name)| self.caches.classes.get(namespace, name).map(drop)),
+            )
+            .await;
+            let _ = timeout(POLL_INTERVAL, changes.any()).await;
+            sleep(DEBOUNCE).await;
+        }
     }
 
     fn warnings(
@@ -152,14 +193,14 @@ impl Coverage {
         let Some(consumer) = &pod.outside else {
             return Vec::new();
         };
-        let classes = consumer
-            .volumes
+        let classes: Vec<_> = class_names(pod)
+            .filter_map(|name| self.caches.classes.peek(&pod.id.namespace, name))
+            .collect();
+        let providers: BTreeSet<_> = classes
             .iter()
-            .filter_map(|it| self.known.class(&pod.id.namespace, it.class.as_ref()?).ok());
-        let classes: Vec<_> = classes.collect();
-        let providers = classes
-            .iter()
-            .map(|class| Need::Provider(class.provider.as_str()));
+            .map(|class| class.provider.as_str())
+            .collect();
+        let providers = providers.into_iter().map(Need::Provider);
         let needs: Vec<_> = [Need::Driver(DRIVER)]
             .into_iter()
             .chain(providers)
@@ -204,7 +245,8 @@ impl Coverage {
             .collect()
     }
 
-    /// Only what is known to be missing.
+    /// True only if the node is known to lack it. Without a recent report, a provider is assumed to
+    /// be there.
     fn lacks(&self, node: &NodeFacts, need: Need<'_>) -> bool {
         match need {
             Need::Driver(name) => self
@@ -219,6 +261,13 @@ impl Coverage {
         self.reports
             .lock()
             .get(&node.name)
-            .is_some_and(|(since, report)| since.elapsed() < REPORT_LASTS && says(report))
+            .is_some_and(|(since, report)| since.elapsed() < REPORT_TTL && says(report))
     }
+}
+
+fn class_names(pod: &PodFacts) -> impl Iterator<Item = &ObjectName> {
+    pod.outside
+        .iter()
+        .flat_map(|consumer| &consumer.volumes)
+        .filter_map(|volume| volume.class.as_ref())
 }

@@ -1,7 +1,10 @@
-//! Writes what nodes may not for volumes from outside stores. The Lease holder also looks after the nodes' coverage.
+//! Writes the synced Secrets and status objects of Secrets Store volumes, which nodes have no right
+//! to write. The Lease holder also warns Pods whose node lacks a driver or provider, and lifts the
+//! start-up taint.
 
 mod coverage;
-mod desk;
+mod handler;
+mod limits;
 mod secret;
 mod status;
 mod taint;
@@ -12,17 +15,24 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use keyrail_api::{
     pod::{PodFacts, PodView},
-    store::{Class, SecretProviderClass, find_class},
+    secrets_store::Classes,
 };
 use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_caller::Callers;
-use keyrail_kube::{Key, Mirror};
+use keyrail_kube::{Mirror, Quota, event::Reporter};
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::ObjectName;
 use kube::{Api, Client, runtime::watcher::Config};
 
-use crate::{coverage::Coverage, desk::Desk};
+use crate::{coverage::Coverage, handler::SyncHandler};
+
+const COMPONENT: &str = "keyrail-store-sync";
+/// Room for about 20,000 Pods.
+const POD_QUOTA: Quota<PodFacts> = Quota {
+    mib_per_namespace: 48,
+    weigh: PodFacts::weight,
+};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -38,25 +48,23 @@ struct Flags {
 }
 
 /// What every replica keeps in memory.
-pub struct Knowledge {
+pub struct Caches {
     client: Client,
-    /// Only those with volumes from outside stores.
+    /// Only Pods with Secrets Store volumes.
     pods: Mirror<PodFacts>,
-    classes: Mirror<Result<Arc<Class>, Notice>>,
+    classes: Classes,
 }
 
-impl Knowledge {
+impl Caches {
     fn start(server: &Server, client: Client) -> Self {
-        let (pods, classes) = (
+        let pods = Mirror::with_quota(
+            "Pods",
             Api::<PodView>::all(client.clone()),
-            Api::<SecretProviderClass>::all(client.clone()),
+            Config::default(),
+            POD_QUOTA,
+            |pod| pod.facts_with_outside().filter(|pod| pod.outside.is_some()),
         );
-        let pods = Mirror::start("Pods", pods, Config::default(), |pod| {
-            pod.facts_with_outside().filter(|pod| pod.outside.is_some())
-        });
-        let classes = Mirror::start("SecretProviderClasses", classes, Config::default(), |it| {
-            Some(Class::parse(&it))
-        });
+        let classes = Classes::start(client.clone());
         server.readiness.require(pods.loaded());
         server.readiness.require(classes.loaded());
         Self {
@@ -64,13 +72,6 @@ impl Knowledge {
             pods,
             classes,
         }
-    }
-
-    fn class(&self, namespace: &ObjectName, name: &ObjectName) -> Result<Arc<Class>, Notice> {
-        find_class(
-            name,
-            self.classes.get(&Key::new(namespace, name)).as_deref(),
-        )
     }
 }
 
@@ -83,25 +84,26 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
+    keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, COMPONENT));
     let bus = Bus::connect(Identity::StoreSync, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
-    let known = Arc::new(Knowledge::start(&server, client.clone()));
+    let caches = Arc::new(Caches::start(&server, client.clone()));
     let callers = Callers::new(
         client.clone(),
         &server.namespace,
         &flags.node_service_account,
     );
-    let desk = Arc::new(Desk::new(&server, known.clone(), callers));
-    let coverage = Coverage::start(&server, known.clone());
+    let handler = Arc::new(SyncHandler::new(&server, caches.clone(), callers));
+    let coverage = Coverage::start(&server, caches.clone());
     let election = Election::new(&server, client.clone(), "store-sync");
 
     let answering = async {
-        // Before that, a class that exists would be called missing.
+        // Wait for the cache, or a class that exists would be reported as missing.
         server
             .stop
-            .run_until_cancelled(known.classes.until_loaded())
+            .run_until_cancelled(caches.classes.until_loaded())
             .await;
-        bus.serve_sealed(&server.stop, move |question| desk.clone().answer(question))
+        bus.serve_sealed(&server.stop, move |request| handler.clone().handle(request))
             .await
     };
     let leading = election.lead(async || {

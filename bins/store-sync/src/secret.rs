@@ -1,22 +1,22 @@
-//! What a synced Secret should be, given what it is.
+//! Computes a synced Secret from the stored one and a Pod's files.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
     ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
-use keyrail_api::store::SyncedSecret;
+use keyrail_api::secrets_store::SyncedSecret;
 use keyrail_volume::{File, file_name::FileName};
 use kube::ResourceExt;
 
 use crate::tls::{self, BadTls};
 
-/// The Secrets Store CSI Driver's own mark, so that its Secrets are taken over.
+/// The Secrets Store CSI Driver's label. Using the same one lets us take over its Secrets.
 const MANAGED: &str = "secrets-store.csi.k8s.io/managed";
-const SYNCED_FROM: &str = "keyrail.dev/synced-from";
+pub const SYNCED_FROM: &str = "keyrail.dev/synced-from";
 
 /// What one Pod has to add to a Secret.
-pub struct Wish<'a> {
+pub struct DesiredSecret<'a> {
     pub class: &'a str,
     pub secret: &'a SyncedSecret,
     pub files: &'a [File],
@@ -44,17 +44,17 @@ pub enum Refusal {
     Tls(FileName, BadTls),
 }
 
-impl Wish<'_> {
-    /// `lists_it` says whether another class still names this Secret.
+impl DesiredSecret<'_> {
+    /// The Secret to write. `still_lists` says whether the named class still lists this Secret.
     pub fn apply(
         &self,
         stored: Option<&Secret>,
-        lists_it: impl Fn(&str) -> bool,
+        still_lists: impl Fn(&str) -> bool,
     ) -> Result<Secret, Refusal> {
-        stored.map_or(Ok(()), |stored| self.may_change(stored, lists_it))?;
+        stored.map_or(Ok(()), |stored| self.may_change(stored, still_lists))?;
         let mut secret = stored.cloned().unwrap_or_default();
-        // What another class left is no newer than any of this one's files.
-        let is_another_classs = secret
+        // Discard data that another class left, even if this class's files are not fresh.
+        let is_from_other_class = secret
             .annotations()
             .get(SYNCED_FROM)
             .is_some_and(|class| class != self.class);
@@ -63,15 +63,13 @@ impl Wish<'_> {
                 secret
                     .data
                     .take()
-                    .filter(|_| !is_another_classs)
+                    .filter(|_| !is_from_other_class)
                     .unwrap_or_default(),
             )?,
         );
-        (secret.metadata.name, secret.type_) = (
-            Some(self.secret.name.to_string()),
-            Some(self.secret.type_.clone()),
-        );
-        // Added to, since other tools label and annotate Secrets too.
+        secret.metadata.name = Some(self.secret.name.to_string());
+        secret.type_ = Some(self.secret.type_.clone());
+        // Merge, since other tools label and annotate Secrets too.
         let labels = self.secret.labels.clone().into_iter();
         secret
             .labels_mut()
@@ -84,7 +82,7 @@ impl Wish<'_> {
             if secret
                 .owner_references()
                 .iter()
-                .all(|known| known.uid != owner.uid)
+                .all(|existing| existing.uid != owner.uid)
             {
                 secret.owner_references_mut().push(owner.clone());
             }
@@ -92,7 +90,11 @@ impl Wish<'_> {
         Ok(secret)
     }
 
-    fn may_change(&self, stored: &Secret, lists_it: impl Fn(&str) -> bool) -> Result<(), Refusal> {
+    fn may_change(
+        &self,
+        stored: &Secret,
+        still_lists: impl Fn(&str) -> bool,
+    ) -> Result<(), Refusal> {
         let is_controlled = stored
             .owner_references()
             .iter()
@@ -108,7 +110,7 @@ impl Wish<'_> {
         if let Some(other) = stored
             .annotations()
             .get(SYNCED_FROM)
-            .filter(|it| *it != self.class && lists_it(it))
+            .filter(|it| *it != self.class && still_lists(it))
         {
             return Err(Refusal::OtherClass(other.clone()));
         }
@@ -157,7 +159,8 @@ mod tests {
 
     use super::*;
 
-    /// A Pod with `files` syncs the keys `a` and `b` of the class `app`. Only the class `live` also lists the Secret.
+    /// A Pod with `files` syncs the keys `a` and `b` of the class `app`. Only the class `live` also
+    /// lists the Secret.
     fn sync(
         stored: Option<&Secret>,
         files: &[(&str, &str)],
@@ -181,7 +184,7 @@ mod tests {
             uid: owner.to_owned(),
             ..OwnerReference::default()
         }];
-        Wish {
+        DesiredSecret {
             class: "app",
             secret: &secret,
             files: &files,
@@ -271,7 +274,7 @@ mod tests {
                 let data = next.data.as_ref().unwrap();
                 prop_assert_eq!([&data["a"].0[..], &data["b"].0], [newest.as_bytes(), b"1"]);
                 prop_assert!(next.owner_references().starts_with(stored.owner_references()));
-                prop_assert!(next.owner_references().iter().any(|known| known.uid == *owner));
+                prop_assert!(next.owner_references().iter().any(|existing| existing.uid == *owner));
                 prop_assert_eq!(&sync(Some(&next), files, *is_fresh, owner).unwrap(), &next);
                 stored = next;
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use keyrail_api::store::{ObjectStatus, PodStatus, pod_status_resource};
+use keyrail_api::secrets_store::{ObjectStatus, PodStatus, pod_status_resource};
 use keyrail_kube::{CallError, call, save};
 use keyrail_volume::{ObjectName, PodId};
 use kube::{Api, Client, ResourceExt, api::DynamicObject};
@@ -11,7 +11,7 @@ use serde_json::json;
 
 const NODE_LABEL: &str = "internal.secrets-store.csi.k8s.io/node-name";
 
-/// Says whether it had to be written.
+/// Creates or updates the Pod's status object. Returns whether a write was needed.
 pub async fn write(
     client: &Client,
     pod: &PodId,
@@ -20,10 +20,8 @@ pub async fn write(
     target_path: &str,
     objects: &BTreeMap<String, String>,
 ) -> Result<bool, CallError> {
-    let (resource, name) = (
-        pod_status_resource(),
-        fitted(format!("{}-{}-{class}", pod.name, pod.namespace), 253),
-    );
+    let resource = pod_status_resource();
+    let name = shorten(format!("{}-{}-{class}", pod.name, pod.namespace), 253);
     let api =
         Api::<DynamicObject>::namespaced_with(client.clone(), pod.namespace.as_str(), &resource);
     let stored = call(api.get_opt(&name)).await?;
@@ -44,7 +42,7 @@ pub async fn write(
     wanted.data = json!({"status": status});
     wanted
         .labels_mut()
-        .insert(NODE_LABEL.to_owned(), fitted(node.to_string(), 63));
+        .insert(NODE_LABEL.to_owned(), shorten(node.to_string(), 63));
     // Replaced, since a StatefulSet's next Pod has the same name.
     wanted.metadata.owner_references = Some(vec![OwnerReference {
         api_version: "v1".to_owned(),
@@ -60,8 +58,9 @@ pub async fn write(
     save(&api, &wanted).await.map(|_| true)
 }
 
-/// A name that is too long ends in a digest instead. FNV-1a, because it must be the same in every release.
-fn fitted(name: String, limit: usize) -> String {
+/// Cuts a name to `limit`, ending it with a hash. That is FNV-1a, because it must be the same in
+/// every release.
+fn shorten(name: String, limit: usize) -> String {
     if name.len() <= limit {
         return name;
     }
@@ -79,9 +78,9 @@ mod tests {
 
     #[test]
     fn long_names_fit_and_stay_apart() {
-        assert_eq!(fitted("web-ns-app".to_owned(), 63), "web-ns-app");
+        assert_eq!(shorten("web-ns-app".to_owned(), 63), "web-ns-app");
         let [one, other] =
-            ["a", "b"].map(|class| fitted(format!("{}-{class}", "p.".repeat(200)), 253));
+            ["a", "b"].map(|class| shorten(format!("{}-{class}", "p.".repeat(200)), 253));
         assert!(
             one != other && one.parse::<ObjectName>().is_ok() && !one.contains(".-"),
             "{one}"

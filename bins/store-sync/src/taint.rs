@@ -1,4 +1,5 @@
-//! Lifts the start-up taint. A node may not do that itself: it could then lift any taint of any node.
+//! Lifts the start-up taint. A node may not do that itself: it could then lift any taint of any
+//! node.
 
 use std::fmt;
 
@@ -6,7 +7,7 @@ use keyrail_api::{
     coverage::{NodeFacts, STARTUP_TAINT},
     node::NodeView,
 };
-use keyrail_kube::{CallError, Key, Mirror, call, work_off};
+use keyrail_kube::{CallError, Key, Mirror, call, run_work_queue};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
@@ -24,7 +25,7 @@ impl fmt::Display for Lift {
 
 pub async fn lift(client: &Client, nodes: &Mirror<NodeFacts>, drivers: &Mirror<Vec<String>>) {
     let has_both = |registered: &[String]| {
-        [keyrail_volume::DRIVER, keyrail_api::store::DRIVER]
+        [keyrail_volume::DRIVER, keyrail_api::secrets_store::DRIVER]
             .iter()
             .all(|ours| registered.iter().any(|it| it == ours))
     };
@@ -44,12 +45,13 @@ pub async fn lift(client: &Client, nodes: &Mirror<NodeFacts>, drivers: &Mirror<V
             .iter()
             .filter(|taint| taint.key != STARTUP_TAINT)
             .collect();
-        // The whole list is replaced, so the version keeps a taint that was added meanwhile from being lost.
+        // The patch replaces the whole list. The resourceVersion keeps it from dropping a taint
+        // that was added meanwhile.
         let patch = json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": others}});
         call(api.patch(&key.name, &PatchParams::default(), &Patch::Merge(patch))).await?;
         tracing::info!(node = key.name, "lifted the start-up taint");
         Ok::<_, CallError>(())
     };
     let mut changes = drivers.changes();
-    work_off(due, async || changes.any().await, perform).await;
+    run_work_queue(due, async || changes.any().await, perform).await;
 }

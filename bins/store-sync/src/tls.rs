@@ -1,6 +1,6 @@
 //! The two keys of a `kubernetes.io/tls` Secret, each from a file that may hold both.
 
-use keyrail_pki::PrivateKey;
+use keyrail_pki::{Certificate, PrivateKey, bundle, chain};
 use pem::{EncodeConfig, LineEnding, Pem};
 use secrecy::ExposeSecret;
 use yasna::{ASN1Result, Tag, models::ObjectIdentifier};
@@ -24,11 +24,13 @@ pub enum BadTls {
 
 pub fn certificates(file: &[u8]) -> Result<Vec<u8>, BadTls> {
     let blocks = pem::parse_many(file).unwrap_or_default();
-    let chain: Vec<_> = blocks
-        .iter()
-        .filter(|block| block.tag() == "CERTIFICATE")
-        .flat_map(encode)
-        .collect();
+    let blocks = blocks.iter().filter(|block| block.tag() == "CERTIFICATE");
+    let read = |block: &Pem| Certificate::from_der(block.contents().to_vec());
+    let chain: Vec<_> = match blocks.clone().map(read).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) => bundle(chain::in_order(&certificates)).into(),
+        // The program may understand a certificate that we do not.
+        Err(_) => blocks.flat_map(encode).collect(),
+    };
     if chain.is_empty() {
         Err(fault(file, BadTls::NoCertificate))
     } else {
@@ -36,7 +38,8 @@ pub fn certificates(file: &[u8]) -> Result<Vec<u8>, BadTls> {
     }
 }
 
-/// RSA as PKCS#1 and EC as SEC 1, which is what the Secrets Store CSI Driver gives. Ed25519 has only PKCS#8.
+/// RSA as PKCS#1 and EC as SEC 1, which is what the Secrets Store CSI Driver gives. Ed25519 has
+/// only PKCS#8.
 pub fn key(file: &[u8]) -> Result<Vec<u8>, BadTls> {
     let key = PrivateKey::from_pem(file).map_err(|_| fault(file, BadTls::NoKey))?;
     let pkcs8 = pem::parse(key.to_pem().expose_secret()).map_err(|_| BadTls::NoKey)?;

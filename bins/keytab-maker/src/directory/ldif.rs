@@ -1,14 +1,14 @@
-//! What is said to a directory, and read from it. Every value is encoded, so none can become syntax.
+//! Builds and parses LDIF. Every value is encoded, so none can inject syntax.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use keyrail_bus::keytabs::Directory;
 use keyrail_kerberos::{Password, Principal};
+use keyrail_messages::keytabs::Directory;
 use zeroize::Zeroizing;
 
 const PRINCIPAL: &str = "userPrincipalName";
 const KEY_VERSION: &str = "msDS-KeyVersionNumber";
 const STAMP: &str = "adminDescription";
-const LONGEST_COMMON_NAME: usize = 64;
+const MAX_COMMON_NAME_LEN: usize = 64;
 /// A normal account whose password does not expire.
 const ACCOUNT_CONTROL: &str = "66048";
 /// AES-128 and AES-256.
@@ -63,7 +63,7 @@ pub fn create(
     password: &Password,
     random_character: impl FnMut() -> char,
 ) -> Zeroizing<String> {
-    let common_name = principal.shortened(&principal.to_string(), LONGEST_COMMON_NAME);
+    let common_name = principal.shortened(&principal.to_string(), MAX_COMMON_NAME_LEN);
     let account_name = directory.account_names.as_ref().map(|names| {
         let random = std::iter::repeat_with(random_character).take(names.random_characters.into());
         line(
@@ -102,7 +102,8 @@ pub fn reset(user: &User, password: &Password) -> Zeroizing<String> {
         line("dn", &user.name),
         "changetype: modify\nreplace: unicodePwd\n".to_owned(),
         password_line(password),
-        // Not `replace`: this fails if another replica was first, whose key version would otherwise go stale.
+        // Not `replace`: this fails if another replica was first, whose key version would otherwise
+        // go stale.
         user.stamp
             .as_ref()
             .map(|old| format!("-\ndelete: {STAMP}\n{}", line(STAMP, old)))
@@ -135,7 +136,8 @@ fn line(name: &str, value: impl AsRef<[u8]>) -> String {
     format!("{name}:: {}\n", BASE64_STANDARD.encode(value))
 }
 
-/// Filters (RFC 4515) and distinguished names (RFC 4514) both read a backslash and two digits as one byte.
+/// Filters (RFC 4515) and distinguished names (RFC 4514) both read a backslash and two digits as
+/// one byte.
 fn escaped(text: &str) -> String {
     let spell = |byte: u8| match byte {
         _ if byte.is_ascii_alphanumeric() || b"-._/@:".contains(&byte) => {
@@ -148,7 +150,7 @@ fn escaped(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use keyrail_bus::keytabs::AccountNames;
+    use keyrail_messages::keytabs::AccountNames;
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;

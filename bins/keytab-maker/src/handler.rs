@@ -1,17 +1,17 @@
-//! Answers the issuer, from work that goes on in the background.
+//! Handles the issuer's keytab requests, with one background job for each principal.
 
 use std::{sync::Arc, time::Duration};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use futures::future::join_all;
-use keyrail_bus::{
-    Bus, UNAVAILABLE,
-    keytabs::{Access, Account, Database, IN_PROGRESS, MakeKeytab},
+use keyrail_bus::Bus;
+use keyrail_kerberos::Keytab;
+use keyrail_messages::{
+    keytabs::{Access, Account, Database, MakeKeytab},
     listeners::Resolution,
 };
-use keyrail_kerberos::Keytab;
 use keyrail_runtime::Server;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
@@ -24,18 +24,19 @@ use crate::{
     tools::{Failure, Tools},
 };
 
-/// A quick KDC then costs no second question. It ends before the issuer would send this one again.
-const BRIEF_WAIT: Duration = Duration::from_millis(150);
+/// How long a request waits for its jobs, so that a fast KDC needs no second request. It is shorter
+/// than the time after which the issuer resends.
+const RESULT_WAIT: Duration = Duration::from_millis(150);
 
-pub struct Maker {
+pub struct KeytabHandler {
     bus: Bus,
-    deadline: Duration,
+    call_timeout: Duration,
     jobs: Jobs<Keytab, Notice>,
     outcomes: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
-impl Maker {
-    pub fn new(server: &Server, bus: Bus, deadline: Duration, calls_per_realm: usize) -> Self {
+impl KeytabHandler {
+    pub fn new(server: &Server, bus: Bus, call_timeout: Duration, calls_per_realm: usize) -> Self {
         let outcomes = server.metrics.add(
             "principal_fetches",
             "Attempts to get a principal's keys, by outcome",
@@ -43,20 +44,20 @@ impl Maker {
         );
         Self {
             bus,
-            deadline,
+            call_timeout,
             jobs: Jobs::new(calls_per_realm),
             outcomes,
         }
     }
 
-    pub async fn answer(self: Arc<Self>, question: MakeKeytab) -> Resolution<Keytab> {
-        self.gather(question).await.into()
+    pub async fn handle(self: Arc<Self>, request: MakeKeytab) -> Resolution<Keytab> {
+        self.gather(request).await.into()
     }
 
-    pub async fn forget_old_work(&self) {
+    pub async fn evict_abandoned_jobs(&self) {
         loop {
             sleep(Duration::from_secs(1)).await;
-            self.jobs.forget_old();
+            self.jobs.evict_abandoned();
         }
     }
 
@@ -71,24 +72,23 @@ impl Maker {
         if !self
             .bus
             .accepts(&pass)
-            .map_err(|error| Notice::new(UNAVAILABLE, error))?
+            .map_err(|error| Notice::of(Reason::Unavailable, error))?
         {
             let cause = "the keytab-maker does not know the issuer's pass; this passes once both have the current bus Secrets";
-            return Err(Notice::new(UNAVAILABLE, cause));
+            return Err(Notice::of(Reason::Unavailable, cause));
         }
-        let (lane, access) = (
-            format!("{} {:?}", access.realm, access.kdcs),
-            Arc::new(access),
-        );
-        // Keys go only to a question with the very credentials that fetched them.
+        let lane = format!("{} {:?}", access.realm, access.kdcs);
+        let access = Arc::new(access);
+        // The job ID includes the admin credentials, so that cached keys go only to a request with
+        // the credentials that fetched them.
         let credentials = fingerprint(&*access)?;
         let start = |account: &Account| {
             let id = credentials.clone() + &fingerprint(account)?;
             self.jobs
-                .resume(id, &lane, self.fetch(access.clone(), account.clone()))
+                .get_or_start(id, &lane, self.fetch(access.clone(), account.clone()))
                 .map_err(|TooMany| {
-                    Notice::new(
-                        IN_PROGRESS,
+                    Notice::of(
+                        Reason::WaitingForKdc,
                         "waiting for the keytab-maker, which has too many principals in hand",
                     )
                 })
@@ -99,7 +99,7 @@ impl Maker {
                 .iter_mut()
                 .map(async |it| drop(it.wait_for(Option::is_some).await)),
         );
-        let _ = timeout(BRIEF_WAIT, all_ended).await;
+        let _ = timeout(RESULT_WAIT, all_ended).await;
         let outcomes: Vec<_> = progress
             .iter()
             .map(|progress| progress.borrow().clone())
@@ -110,8 +110,8 @@ impl Maker {
             .flatten()
             .collect::<Result<Keytab, _>>()?;
         let waiting = || {
-            Notice::new(
-                IN_PROGRESS,
+            Notice::of(
+                Reason::WaitingForKdc,
                 format_args!("waiting for keys from realm {}", access.realm),
             )
         };
@@ -123,10 +123,10 @@ impl Maker {
         access: Arc<Access>,
         account: Account,
     ) -> impl Future<Output = Result<Keytab, Notice>> + use<> {
-        let (deadline, outcomes) = (self.deadline, self.outcomes.clone());
+        let (call_timeout, outcomes) = (self.call_timeout, self.outcomes.clone());
         async move {
-            let (principal, fetched) =
-                (&account.principal, keys(&access, &account, deadline).await);
+            let principal = &account.principal;
+            let fetched = keys(&access, &account, call_timeout).await;
             outcomes
                 .get_or_create(&[(
                     "outcome",
@@ -145,12 +145,16 @@ impl Maker {
 }
 
 fn fingerprint(part: &impl Serialize) -> Result<String, Notice> {
-    let json = serde_json::to_vec(part).map_err(|error| Notice::new(UNAVAILABLE, error))?;
+    let json = serde_json::to_vec(part).map_err(|error| Notice::of(Reason::Unavailable, error))?;
     Ok(hex::encode(digest(&SHA256, &Zeroizing::new(json))))
 }
 
-async fn keys(access: &Access, account: &Account, deadline: Duration) -> Result<Keytab, Failure> {
-    let tools = Tools::new(access, deadline)?;
+async fn keys(
+    access: &Access,
+    account: &Account,
+    call_timeout: Duration,
+) -> Result<Keytab, Failure> {
+    let tools = Tools::new(access, call_timeout)?;
     match &access.database {
         Database::Mit { kadmin } => kadmin::keys(&tools, kadmin, &account.principal).await,
         Database::ActiveDirectory { directory, trust } => {

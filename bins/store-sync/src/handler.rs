@@ -1,39 +1,41 @@
-//! Answers a node's wish for a Secret or a status. The node gives content, and nothing else that it says is believed.
+//! Handles a node's request to sync a Secret or a status object. The node supplies the content.
+//! What may be written, and where, comes from the Pod and its class.
 
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
-use keyrail_api::{
-    pod::{PodFacts, PodView},
-    store::Class,
-};
-use keyrail_bus::{
-    UNAVAILABLE,
-    store::{NotSynced, Part, SyncVolume},
-};
+use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_caller::Callers;
 use keyrail_kube::{CallError, Key, call, save};
+use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
 use keyrail_runtime::Server;
-use keyrail_volume::{Notice, ObjectName};
-use kube::Api;
+use keyrail_volume::{Notice, ObjectName, Reason};
+use kube::{Api, ResourceExt};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::{Knowledge, secret::Wish, status};
+use crate::{
+    Caches,
+    limits::Limits,
+    secret::{DesiredSecret, SYNCED_FROM},
+    status,
+};
 
 /// The Pods of one Deployment start together, and race for the same Secret.
-const TRIES: usize = 5;
+const MAX_ATTEMPTS: usize = 5;
 
-pub struct Desk {
-    known: Arc<Knowledge>,
+pub struct SyncHandler {
+    caches: Arc<Caches>,
     callers: Callers,
+    limits: Limits,
     answers: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
-impl Desk {
-    pub fn new(server: &Server, known: Arc<Knowledge>, callers: Callers) -> Self {
+impl SyncHandler {
+    pub fn new(server: &Server, caches: Arc<Caches>, callers: Callers) -> Self {
         Self {
-            known,
+            caches,
             callers,
+            limits: Limits::default(),
             answers: server.metrics.add(
                 "syncs",
                 "Questions from nodes, by outcome",
@@ -42,14 +44,14 @@ impl Desk {
         }
     }
 
-    pub async fn answer(self: Arc<Self>, question: SyncVolume) -> Result<(), NotSynced> {
-        let answer = self.decide(&question).await;
+    pub async fn handle(self: Arc<Self>, request: SyncVolume) -> Result<(), NotSynced> {
+        let answer = self.sync(&request).await;
         let outcome = match &answer {
             Ok(true) => "written",
             Ok(false) => "unchanged",
             Err(NotSynced::Waiting(_)) => "waiting",
             Err(NotSynced::Refused(cause)) => {
-                tracing::warn!(pod = %question.pod, volume = %question.volume, %cause, "refused");
+                tracing::warn!(pod = %request.pod, volume = %request.volume, %cause, "refused");
                 "refused"
             }
         };
@@ -57,31 +59,44 @@ impl Desk {
         answer.map(drop)
     }
 
-    /// Says whether anything was written.
-    async fn decide(&self, question: &SyncVolume) -> Result<bool, NotSynced> {
-        let (pod, node) = self.callers_pod(question).await?;
+    /// Authorizes the request and carries it out. Returns whether anything was written.
+    async fn sync(&self, request: &SyncVolume) -> Result<bool, NotSynced> {
+        let node = self
+            .callers
+            .node_of(&request.token)
+            .await
+            .map_err(|cause| NotSynced::Waiting(cause.into()))?;
+        let _permits = self
+            .limits
+            .acquire(&request.pod.namespace, &request.part)
+            .await
+            .map_err(NotSynced::Waiting)?;
+        let pod = self.callers_pod(request, &node).await?;
         let consumer = pod
             .outside
             .as_ref()
             .ok_or_else(|| forbidden("the Pod has no such volume"))?;
         let name = consumer
-            .class_of(&question.volume)
+            .class_of(&request.volume)
             .ok_or_else(|| forbidden("the Pod has no such volume"))?;
         if pod.is_deleting || pod.is_finished {
             return Ok(false);
         }
         let class = self
-            .known
-            .class(&pod.id.namespace, name)
-            .ok()
-            .filter(|it| it.version == question.class_version);
-        let class = class.ok_or_else(|| {
-            let cause = format_args!(
-                "waiting for csi-node and store-sync to see the same SecretProviderClass {name}"
-            );
-            NotSynced::Waiting(Notice::new("WaitingForClass", cause))
-        })?;
-        match &question.part {
+            .caches
+            .classes
+            .get(&pod.id.namespace, name)
+            .await
+            .map_err(NotSynced::Waiting)?;
+        let class = Some(class)
+            .filter(|it| it.version == request.class_version)
+            .ok_or_else(|| {
+                let cause = format_args!(
+                    "waiting for csi-node and store-sync to see the same SecretProviderClass {name}"
+                );
+                NotSynced::Waiting(Notice::of(Reason::WaitingForClass, cause))
+            })?;
+        match &request.part {
             Part::Secret {
                 name,
                 files,
@@ -90,22 +105,23 @@ impl Desk {
                 let secret = class
                     .secret(name)
                     .ok_or_else(|| forbidden("the class lists no such Secret"))?;
-                let wish = Wish {
+                let desired = DesiredSecret {
                     class: &class.name,
                     secret,
                     files,
                     is_fresh: *is_fresh,
                     owners: &consumer.owners,
                 };
-                self.write_secret(&pod.id.namespace, &wish).await
+                self.write_secret(&pod.id.namespace, &desired).await
             }
-            // Volumes of one class share a status, and would take turns rewriting it.
+            // Volumes of one class share a status object. Only the first writes it, or they would
+            // keep overwriting each other.
             Part::Status { .. }
                 if consumer
                     .volumes
                     .iter()
                     .find(|it| it.class.as_ref() == Some(name))
-                    .is_some_and(|first| first.name != question.volume) =>
+                    .is_some_and(|first| first.name != request.volume) =>
             {
                 Ok(false)
             }
@@ -114,7 +130,7 @@ impl Desk {
                 objects,
             } => {
                 let written = status::write(
-                    &self.known.client,
+                    &self.caches.client,
                     &pod.id,
                     &node,
                     &class.name,
@@ -127,23 +143,22 @@ impl Desk {
         }
     }
 
-    /// The Pod in question, provided that it is the caller's to speak for.
+    /// The request's Pod, provided that it runs on the caller's node.
     async fn callers_pod(
         &self,
-        question: &SyncVolume,
-    ) -> Result<(Arc<PodFacts>, ObjectName), NotSynced> {
-        let node = self.callers.node_of(&question.token).await;
-        let node =
-            node.map_err(|cause| NotSynced::Waiting(Notice::new("NodeNotAuthenticated", cause)))?;
-        let id = &question.pod;
-        let is_callers = |pod: &Arc<PodFacts>| pod.id == *id && pod.node.as_ref() == Some(&node);
+        request: &SyncVolume,
+        node: &ObjectName,
+    ) -> Result<Arc<PodFacts>, NotSynced> {
+        let id = &request.pod;
+        let is_callers = |pod: &Arc<PodFacts>| pod.id == *id && pod.node.as_ref() == Some(node);
         let mut pod = self
-            .known
+            .caches
             .pods
             .get(&Key::new(&id.namespace, &id.name))
             .filter(is_callers);
         if pod.is_none() {
-            let pods = Api::<PodView>::namespaced(self.known.client.clone(), id.namespace.as_str());
+            let pods =
+                Api::<PodView>::namespaced(self.caches.client.clone(), id.namespace.as_str());
             let fetched = call(pods.get_opt(id.name.as_str()))
                 .await
                 .map_err(|error| unavailable("read the Pod", &error))?;
@@ -158,38 +173,41 @@ impl Desk {
             Some(pod) if pod.is_mirror => Err(forbidden(
                 "a static Pod syncs nothing, since any node can make one up",
             )),
-            Some(pod) => Ok((pod, node)),
+            Some(pod) => Ok(pod),
         }
     }
 
     async fn write_secret(
         &self,
         namespace: &ObjectName,
-        wish: &Wish<'_>,
+        desired: &DesiredSecret<'_>,
     ) -> Result<bool, NotSynced> {
-        let (api, name) = (
-            Api::<Secret>::namespaced(self.known.client.clone(), namespace.as_str()),
-            &wish.secret.name,
-        );
+        let api = Api::<Secret>::namespaced(self.caches.client.clone(), namespace.as_str());
+        let name = &desired.secret.name;
         let notice = |cause: &dyn std::fmt::Display| {
             Notice::new(
                 "SecretNotSynced",
                 format_args!("Secret {name} is not synced: {cause}"),
             )
         };
-        let lists_it = |other: &str| {
-            let class = other
-                .parse()
-                .ok()
-                .and_then(|other| self.known.class(namespace, &other).ok());
-            class.is_some_and(|class: Arc<Class>| class.secret(name).is_some())
-        };
-        for _ in 0..TRIES {
+        for _ in 0..MAX_ATTEMPTS {
             let stored = call(api.get_opt(name.as_str()))
                 .await
                 .map_err(|error| unavailable("read a Secret", &error))?;
-            let wanted = wish
-                .apply(stored.as_ref(), lists_it)
+            let last_class = stored
+                .as_ref()
+                .and_then(|it| it.annotations().get(SYNCED_FROM)?.parse().ok());
+            let is_listed = match last_class {
+                Some(class) => self
+                    .caches
+                    .classes
+                    .lists(namespace, &class, name)
+                    .await
+                    .map_err(NotSynced::Waiting)?,
+                None => false,
+            };
+            let wanted = desired
+                .apply(stored.as_ref(), |_| is_listed)
                 .map_err(|cause| NotSynced::Refused(notice(&cause)))?;
             if stored
                 .as_ref()
@@ -203,7 +221,7 @@ impl Desk {
             }
             match save(&api, &wanted).await {
                 Ok(_) => {
-                    tracing::info!(%namespace, secret = %name, class = wish.class, "synced");
+                    tracing::info!(%namespace, secret = %name, class = desired.class, "synced");
                     return Ok(true);
                 }
                 Err(error) if error.is_conflict() || error.is_not_found() => {}
@@ -227,8 +245,8 @@ fn forbidden(cause: &str) -> NotSynced {
 }
 
 fn unavailable(action: &str, error: &CallError) -> NotSynced {
-    NotSynced::Waiting(Notice::new(
-        UNAVAILABLE,
+    NotSynced::Waiting(Notice::of(
+        Reason::Unavailable,
         format_args!("store-sync cannot {action}: {error}"),
     ))
 }
