@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: creationgates.keyrail.dev
 spec:
   group: keyrail.dev
@@ -36,37 +39,45 @@ spec:
             description: What must exist before objects of some kinds are created.
             properties:
               action:
-                description: What to do while something is missing. Only Pods can be held.
+                description: |-
+                  What to do while something is missing: `Deny` the creation, allow it and `Warn`, or `Hold`
+                  the Pod unscheduled. Only Pods can be held.
                 enum:
                 - Deny
                 - Warn
                 - Hold
                 type: string
               kinds:
-                description: The namespaced kinds that it covers.
+                description: "The kinds of object to check on creation: 1 to 32 namespaced kinds, other than Secret."
                 items:
+                  description: A kind of object, in any version.
                   properties:
                     group:
                       default: ""
-                      description: Such as `apps`, with no version. Empty for the core group.
+                      description: The API group, such as `apps`, with no version. Empty for the core group.
                       type: string
                     kind:
+                      description: The kind, such as `Deployment`.
                       type: string
                   required:
                   - kind
                   type: object
                 type: array
               namespaceSelector:
-                description: Only namespaces with these labels.
+                description: Limits the gate to namespaces with these labels.
                 nullable: true
                 properties:
                   matchExpressions:
                     default: []
+                    description: Requirements that must all hold.
                     items:
+                      description: A requirement on one label.
                       properties:
                         key:
+                          description: The label's key.
                           type: string
                         operator:
+                          description: "How the label is tested: against `values`, or for being present."
                           enum:
                           - In
                           - NotIn
@@ -74,6 +85,7 @@ spec:
                           - DoesNotExist
                           type: string
                         values:
+                          description: The values for `In` and `NotIn`. Leave it empty for `Exists` and `DoesNotExist`.
                           items:
                             type: string
                           type: array
@@ -86,25 +98,30 @@ spec:
                     additionalProperties:
                       type: string
                     default: {}
+                    description: Labels that must all be present, with these values.
                     type: object
                 type: object
               namespaces:
                 default: []
-                description: Only these namespaces. All, if there are none.
+                description: Limits the gate to these namespaces. If empty, it is not limited by name.
                 items:
                   type: string
                 type: array
               objectSelector:
-                description: Only objects with these labels.
+                description: Limits the gate to objects with these labels.
                 nullable: true
                 properties:
                   matchExpressions:
                     default: []
+                    description: Requirements that must all hold.
                     items:
+                      description: A requirement on one label.
                       properties:
                         key:
+                          description: The label's key.
                           type: string
                         operator:
+                          description: "How the label is tested: against `values`, or for being present."
                           enum:
                           - In
                           - NotIn
@@ -112,6 +129,7 @@ spec:
                           - DoesNotExist
                           type: string
                         values:
+                          description: The values for `In` and `NotIn`. Leave it empty for `Exists` and `DoesNotExist`.
                           items:
                             type: string
                           type: array
@@ -124,6 +142,7 @@ spec:
                     additionalProperties:
                       type: string
                     default: {}
+                    description: Labels that must all be present, with these values.
                     type: object
                 type: object
               require:
@@ -131,6 +150,7 @@ spec:
                   What must exist. Secrets and ConfigMaps are looked for in the object's own
                   namespace.
                 items:
+                  description: An object that must exist.
                   properties:
                     keys:
                       default: []
@@ -139,6 +159,7 @@ spec:
                         type: string
                       type: array
                     kind:
+                      description: The kind of the required object.
                       enum:
                       - Secret
                       - ConfigMap
@@ -146,11 +167,13 @@ spec:
                       - SecretProviderClass
                       type: string
                     name:
-                      description: A fixed name. Give this or `nameFrom`.
+                      description: Its name, if that is fixed. Give this or `nameFrom`.
                       nullable: true
                       type: string
                     nameFrom:
-                      description: The field of the object that holds the name, such as `spec.users[*].secretName`.
+                      description: |-
+                        The field of the new object that holds the name, such as `spec.users[*].secretName`. A field
+                        that is absent or empty requires nothing.
                       nullable: true
                       type: string
                   required:
@@ -159,7 +182,9 @@ spec:
                 type: array
               whenUnavailable:
                 default: Admit
-                description: What the API server does while no cluster-gate answers.
+                description: >-
+                  Whether the API server is to `Admit` or `Deny` objects while no cluster-gate
+                  answers.
                 enum:
                 - Admit
                 - Deny
@@ -170,27 +195,34 @@ spec:
             - require
             type: object
           status:
+            description: Whether the gate is in force, and what it is blocking.
             nullable: true
             properties:
               blocked:
                 default: []
-                description: >-
-                  Held Pods, or the objects that were denied or warned in the last hour and still
-                  lack something. At most 50.
+                description: |-
+                  Held Pods, or the objects that were denied or warned in the last hour and still lack
+                  something. At most 50.
                 items:
+                  description: An object that lacks something.
                   properties:
                     kind:
+                      description: The blocked object's kind.
                       type: string
                     message:
+                      description: What it lacks, for people to read.
                       type: string
                     missing:
+                      description: What it lacks, one entry for each object or key. A long list may be cut short.
                       items:
-                        description: One thing that an object needs in its own namespace.
+                        description: An object, or one key of it, that another object needs.
                         properties:
                           key:
+                            description: The key that the Secret or ConfigMap must have. Unset if it only has to exist.
                             nullable: true
                             type: string
                           kind:
+                            description: The kind of the needed object.
                             enum:
                             - Secret
                             - ConfigMap
@@ -198,9 +230,10 @@ spec:
                             - SecretProviderClass
                             type: string
                           name:
-                            description: As the object gives it, so perhaps no valid name.
+                            description: Its name as it was referred to, which may not be a valid name.
                             type: string
                           neededBy:
+                            description: What refers to it, such as `volume tls`.
                             type: string
                         required:
                         - kind
@@ -209,15 +242,17 @@ spec:
                         type: object
                       type: array
                     name:
+                      description: Its name.
                       type: string
                     namespace:
+                      description: Its namespace.
                       type: string
                     observedGeneration:
-                      description: The generation of the CreationGate that this follows from.
+                      description: The `metadata.generation` of the CreationGate that it was checked against.
                       format: int64
                       type: integer
                     triedAt:
-                      description: When its creation was tried. A held Pod has none.
+                      description: When its creation was last tried. Unset for a held Pod.
                       nullable: true
                       type: string
                   required:
@@ -231,29 +266,38 @@ spec:
                 type: array
               blockedCount:
                 default: 0
-                description: Also counts the held Pods that are not listed.
+                description: >-
+                  How many objects are blocked, including held Pods that `blocked` has no room
+                  for.
                 format: int32
                 type: integer
               conditions:
                 default: []
+                description: The condition `Ready` says whether the gate is in force, and if not, why.
                 items:
+                  description: One aspect of an object's state.
                   properties:
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       nullable: true
                       type: string
                     message:
+                      description: The same for people to read. For a fault, it has the cause and the fix.
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` of the object that it was worked out from.
                       format: int64
                       nullable: true
                       type: integer
                     reason:
+                      description: Why it has this status, as one word in CamelCase.
                       type: string
                     status:
                       description: "`True` or `False`."
                       type: string
                     type:
+                      description: The aspect that it reports on, such as `Ready`.
                       type: string
                   required:
                   - message

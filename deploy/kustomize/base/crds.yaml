@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: secretclasses.secrets.stackable.tech
 spec:
   conversion:
@@ -51,7 +54,7 @@ spec:
             description: A source of certificates, keytabs or secrets that volumes ask for by name.
             properties:
               backend:
-                description: Exactly one backend.
+                description: Where the content of volumes comes from. Set exactly one backend.
                 oneOf:
                 - required:
                   - k8sSearch
@@ -69,6 +72,7 @@ spec:
                         default: []
                         description: More certificates for the trust bundle.
                         items:
+                          description: A source of more certificates for the trust bundle.
                           oneOf:
                           - required:
                             - configMap
@@ -79,8 +83,10 @@ spec:
                               description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
                               properties:
                                 name:
+                                  description: The object's name.
                                   type: string
                                 namespace:
+                                  description: The object's namespace.
                                   type: string
                               required:
                               - name
@@ -90,8 +96,10 @@ spec:
                               description: A Secret with keys that end in `.crt` (PEM) or `.der`.
                               properties:
                                 name:
+                                  description: The object's name.
                                   type: string
                                 namespace:
+                                  description: The object's namespace.
                                   type: string
                               required:
                               - name
@@ -128,6 +136,14 @@ spec:
                                 `1h30m`
                               rule: >-
                                 self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          commonName:
+                            description: |-
+                              The `CN` of a generated CA. A new one takes effect with the next CA. Defaults to
+                              `secret-operator self-signed`.
+                            maxLength: 64
+                            minLength: 1
+                            nullable: true
+                            type: string
                           keyGeneration:
                             default:
                               rsa:
@@ -140,8 +156,10 @@ spec:
                               - ecdsa
                             properties:
                               ecdsa:
+                                description: An ECDSA key, which is much faster to generate than RSA.
                                 properties:
                                   curve:
+                                    description: The NIST curve of the key.
                                     enum:
                                     - P-256
                                     - P-384
@@ -150,9 +168,10 @@ spec:
                                 - curve
                                 type: object
                               rsa:
+                                description: An RSA key.
                                 properties:
                                   length:
-                                    description: In bits.
+                                    description: The key's length in bits.
                                     enum:
                                     - 2048
                                     - 3072
@@ -166,8 +185,10 @@ spec:
                             description: The Secret that holds the CA's certificates and keys.
                             properties:
                               name:
+                                description: The object's name.
                                 type: string
                               namespace:
+                                description: The object's namespace.
                                 type: string
                             required:
                             - name
@@ -191,6 +212,19 @@ spec:
                             `1h30m`
                           rule: >-
                             self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                      minCertificateLifetime:
+                        description: |-
+                          A volume that asks for a shorter lifetime gets this one, which limits how often it is
+                          renewed. Defaults to `1s`.
+                        maxLength: 128
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                     required:
                     - ca
                     type: object
@@ -203,7 +237,7 @@ spec:
                     properties:
                       defaultCertificateLifetime:
                         default: 1d
-                        description: For volumes that ask for no lifetime.
+                        description: The lifetime of certificates whose volumes ask for none. At least `1h`.
                         maxLength: 128
                         type: string
                         x-kubernetes-validations:
@@ -216,13 +250,14 @@ spec:
                         description: The cert-manager issuer that signs.
                         properties:
                           group:
-                            description: The API group of an outside issuer. Unset, `cert-manager.io`.
+                            description: The API group of an external issuer. Defaults to `cert-manager.io`.
                             nullable: true
                             type: string
                           kind:
-                            description: "`Issuer` or `ClusterIssuer`, or with `group`, the kind of an outside issuer."
+                            description: "`Issuer` or `ClusterIssuer`, or with `group`, the kind of an external issuer."
                             type: string
                           name:
+                            description: The issuer's name. An `Issuer` must be in the Pod's namespace.
                             type: string
                         required:
                         - kind
@@ -240,8 +275,10 @@ spec:
                           - ecdsa
                         properties:
                           ecdsa:
+                            description: An ECDSA key, which is much faster to generate than RSA.
                             properties:
                               curve:
+                                description: The NIST curve of the key.
                                 enum:
                                 - P-256
                                 - P-384
@@ -250,9 +287,10 @@ spec:
                             - curve
                             type: object
                           rsa:
+                            description: An RSA key.
                             properties:
                               length:
-                                description: In bits.
+                                description: The key's length in bits.
                                 enum:
                                 - 2048
                                 - 3072
@@ -263,9 +301,9 @@ spec:
                             type: object
                         type: object
                       unusedCertificateRetention:
-                        description: >-
-                          How long a Certificate and its Secret are kept for a Pod of the same name to
-                          return. Unset, `1h`.
+                        description: |-
+                          How long an unused Certificate and its Secret are kept, in case a Pod of the same name
+                          returns. Defaults to `1h`.
                         maxLength: 128
                         nullable: true
                         type: string
@@ -321,14 +359,17 @@ spec:
                           - activeDirectory
                         properties:
                           activeDirectory:
-                            description: As users in Active Directory.
+                            description: Creates principals as users in Active Directory.
                             properties:
                               generateSamAccountName:
-                                description: Unset, the directory chooses each `samAccountName`.
+                                description: >-
+                                  How to make each new user's `samAccountName`. If unset, the directory chooses
+                                  it.
                                 nullable: true
                                 properties:
                                   prefix:
                                     default: ""
+                                    description: The text that each name starts with.
                                     type: string
                                   totalLength:
                                     default: 20
@@ -345,8 +386,10 @@ spec:
                                 description: The Secret whose key `ca.crt` verifies the domain controller.
                                 properties:
                                   name:
+                                    description: The object's name.
                                     type: string
                                   namespace:
+                                    description: The object's namespace.
                                     type: string
                                 required:
                                 - name
@@ -356,23 +399,30 @@ spec:
                                 description: The Secret that keeps the passwords of the users that were created.
                                 properties:
                                   name:
+                                    description: The object's name.
                                     type: string
                                   namespace:
+                                    description: The object's namespace.
                                     type: string
                                 required:
                                 - name
                                 - namespace
                                 type: object
                               resetUnknownPasswords:
-                                description: >-
-                                  Whether a user whose password is not in `passwordCacheSecret` gets a new one,
-                                  which ends its older keytabs.
+                                description: |-
+                                  Whether a user whose password is not in `passwordCacheSecret` gets a new one. Its older
+                                  keytabs then stop working.
                                 nullable: true
                                 type: boolean
                               schemaDistinguishedName:
+                                description: >-
+                                  The directory's schema container, such as
+                                  `CN=Schema,CN=Configuration,DC=example,DC=com`.
                                 type: string
                               userDistinguishedName:
-                                description: Where users are created.
+                                description: |-
+                                  The container in which users are looked for and created, such as
+                                  `CN=Users,DC=example,DC=com`.
                                 type: string
                             required:
                             - ldapServer
@@ -382,9 +432,10 @@ spec:
                             - userDistinguishedName
                             type: object
                           mit:
-                            description: Through MIT's kadmin.
+                            description: Creates principals through MIT Kerberos's kadmin.
                             properties:
                               kadminServer:
+                                description: The host name or address of the kadmin server, with an optional port.
                                 type: string
                             required:
                             - kadminServer
@@ -394,17 +445,22 @@ spec:
                         description: The Secret whose key `keytab` logs in as `adminPrincipal`.
                         properties:
                           name:
+                            description: The object's name.
                             type: string
                           namespace:
+                            description: The object's namespace.
                             type: string
                         required:
                         - name
                         - namespace
                         type: object
                       adminPrincipal:
+                        description: The principal that creates the Pods' principals, with or without `@REALM`.
                         type: string
                       allowedServiceNames:
-                        description: What volumes may list in `kerberos.service.names`. Unset, any name may be.
+                        description: >-
+                          The services that volumes may list in `kerberos.service.names`. If unset, any
+                          is allowed.
                         items:
                           type: string
                         nullable: true
@@ -417,6 +473,7 @@ spec:
                         description: The host name or address of the KDC, with an optional port.
                         type: string
                       realmName:
+                        description: The Kerberos realm, such as `EXAMPLE.COM`.
                         type: string
                     required:
                     - admin
@@ -427,84 +484,167 @@ spec:
                     type: object
                 type: object
               policy:
-                description: >-
-                  Who may use the class, and for which names. Unset, anyone may, for the names of
-                  their scopes.
+                description: |-
+                  Who may use the class, and for which names. If unset, every namespace may, for the names of
+                  its volumes' scopes.
                 nullable: true
                 properties:
                   dnsNames:
                     description: |-
-                      What volumes may ask for with `keyrail.dev/dns-names`. `*` stands for text within one label, and
-                      `{namespace}` for the Pod's.
+                      The names that volumes may ask for with `keyrail.dev/dns-names`. `*` stands for any text
+                      within one label, and `{namespace}` for the Pod's namespace. If unset, none is allowed.
                     items:
+                      maxLength: 256
                       type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          write one host name in each item. Its only placeholders are `*` and
+                          `{namespace}`
+                        rule: self.matches(r'^\s*(([\w*-]|\{namespace\})+\.?)+\s*$')
+                    maxItems: 4096
                     nullable: true
                     type: array
                   ipRanges:
                     description: >-
-                      The ranges, in CIDR form, that an IP address must be in to be named. Unset, any
-                      may be.
+                      The CIDR ranges that IP addresses in a certificate must be in. If unset, any is
+                      allowed.
                     items:
+                      maxLength: 256
                       type: string
+                      x-kubernetes-validations:
+                      - message: write one range in each item, such as `10.0.0.0/8`
+                        rule: isCIDR(self.trim()) || isIP(self.trim())
+                    maxItems: 4096
+                    nullable: true
+                    type: array
+                  listenerNames:
+                    description: |-
+                      The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed.
+                      The name of a Service in another namespace never is.
+                    items:
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          write one host name in each item. Its only placeholders are `*` and
+                          `{namespace}`
+                        rule: self.matches(r'^\s*(([\w*-]|\{namespace\})+\.?)+\s*$')
+                    maxItems: 4096
                     nullable: true
                     type: array
                   namespaces:
                     description: >-
-                      The namespaces that may use the class. `*` in a name stands for any text.
-                      Unset, all may.
+                      The namespaces that may use the class. `*` in a name stands for any text. If
+                      unset, all may.
                     items:
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write one namespace in each item, with `*` for any text
+                        rule: self.matches(r'^\s*[A-Za-z0-9*-]+\.?\s*$')
+                    maxItems: 4096
+                    nullable: true
+                    type: array
+                  scopes:
+                    description: The kinds of scope that volumes may list. If unset, all are allowed.
+                    items:
+                      description: A kind of entry in the volume option `secrets.stackable.tech/scope`.
+                      enum:
+                      - node
+                      - pod
+                      - service
+                      - listener-volume
                       type: string
                     nullable: true
                     type: array
                   spiffeTrustDomain:
-                    description: >-
-                      Lets volumes ask, with `keyrail.dev/spiffe`, for
-                      `spiffe://<this>/ns/<namespace>/sa/<ServiceAccount>`.
+                    description: |-
+                      The SPIFFE trust domain. Setting it lets volumes ask, with `keyrail.dev/spiffe`, for
+                      `spiffe://<domain>/ns/<namespace>/sa/<ServiceAccount>`.
+                    maxLength: 256
                     nullable: true
                     type: string
+                    x-kubernetes-validations:
+                    - message: write only the domain, such as `example.com`, with no `spiffe://`
+                      rule: self.matches(r'(?i)^\s*[a-z0-9]([a-z0-9.-]*[a-z0-9])?\s*$')
+                  unqualifiedNames:
+                    description: |-
+                      Whether short names include `<service>.<namespace>`, `<service>`, `localhost` and the loopback
+                      addresses. Every namespace that may use the class can then have the same ones.
+                    nullable: true
+                    type: boolean
                 type: object
               renewal:
-                description: >-
-                  How a volume's content is kept current, which decides how its files are laid
-                  out.
+                description: |-
+                  How a volume is renewed: `restart` has the Pod restarted before its certificate expires, and
+                  `in-place` swaps the files under the running Pod. A volume's option `keyrail.dev/renewal`
+                  overrides its class. With neither, claims use `restart` and inline volumes `in-place`.
                 enum:
                 - restart
                 - in-place
+                nullable: true
+                type: string
+              shortNames:
+                description: The default of the volume option `keyrail.dev/short-names`.
+                nullable: true
+                type: boolean
+              subject:
+                description: |-
+                  What a certificate's subject says: `generic` is the same for every Pod, and `service-account` is
+                  `CN=<namespace>:<ServiceAccount>`. A volume's option `keyrail.dev/subject` overrides its class.
+                enum:
+                - generic
+                - service-account
                 nullable: true
                 type: string
             required:
             - backend
             type: object
           status:
+            description: The state of the class, as the issuer reports it.
             nullable: true
             properties:
               backend:
+                description: The backend in use, such as `autoTls`.
                 nullable: true
                 type: string
               caExpiresAt:
                 description: When the CA that lasts longest expires.
                 nullable: true
                 type: string
+              caSecret:
+                description: |-
+                  The Secret in which a CA was last seen, as `<namespace>/<name>`. If that Secret is emptied,
+                  the CA counts as lost.
+                nullable: true
+                type: string
               conditions:
                 default: []
+                description: The condition `Ready` says whether the class can serve volumes, and if not, why.
                 items:
+                  description: One aspect of an object's state.
                   properties:
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       nullable: true
                       type: string
                     message:
+                      description: The same for people to read. For a fault, it has the cause and the fix.
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` of the object that it was worked out from.
                       format: int64
                       nullable: true
                       type: integer
                     reason:
+                      description: Why it has this status, as one word in CamelCase.
                       type: string
                     status:
                       description: "`True` or `False`."
                       type: string
                     type:
+                      description: The aspect that it reports on, such as `Ready`.
                       type: string
                   required:
                   - message
@@ -514,12 +654,19 @@ spec:
                   type: object
                 type: array
               rotation:
-                description: The last rotation that was asked for.
+                description: >-
+                  The progress of the last CA rotation that was asked for with
+                  `keyrail.dev/rotate-ca`.
                 nullable: true
                 properties:
                   message:
+                    description: What happens next and when, or why the rotation was refused.
                     type: string
                   phase:
+                    description: |-
+                      `Requested` until the new CA exists, `Publishing` while it is trusted but does not sign,
+                      `Replacing` while it signs and the old CA is still trusted, and then `Complete`. `Refused`
+                      if the rotation cannot go ahead.
                     enum:
                     - Refused
                     - Requested
@@ -573,7 +720,7 @@ spec:
             description: A source of certificates, keytabs or secrets that volumes ask for by name.
             properties:
               backend:
-                description: Exactly one backend.
+                description: Where the content of volumes comes from. Set exactly one backend.
                 oneOf:
                 - required:
                   - k8sSearch
@@ -591,6 +738,7 @@ spec:
                         default: []
                         description: More certificates for the trust bundle.
                         items:
+                          description: A source of more certificates for the trust bundle.
                           oneOf:
                           - required:
                             - configMap
@@ -601,8 +749,10 @@ spec:
                               description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
                               properties:
                                 name:
+                                  description: The object's name.
                                   type: string
                                 namespace:
+                                  description: The object's namespace.
                                   type: string
                               required:
                               - name
@@ -612,8 +762,10 @@ spec:
                               description: A Secret with keys that end in `.crt` (PEM) or `.der`.
                               properties:
                                 name:
+                                  description: The object's name.
                                   type: string
                                 namespace:
+                                  description: The object's namespace.
                                   type: string
                               required:
                               - name
@@ -650,6 +802,14 @@ spec:
                                 `1h30m`
                               rule: >-
                                 self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          commonName:
+                            description: |-
+                              The `CN` of a generated CA. A new one takes effect with the next CA. Defaults to
+                              `secret-operator self-signed`.
+                            maxLength: 64
+                            minLength: 1
+                            nullable: true
+                            type: string
                           keyGeneration:
                             default:
                               rsa:
@@ -662,8 +822,10 @@ spec:
                               - ecdsa
                             properties:
                               ecdsa:
+                                description: An ECDSA key, which is much faster to generate than RSA.
                                 properties:
                                   curve:
+                                    description: The NIST curve of the key.
                                     enum:
                                     - P-256
                                     - P-384
@@ -672,9 +834,10 @@ spec:
                                 - curve
                                 type: object
                               rsa:
+                                description: An RSA key.
                                 properties:
                                   length:
-                                    description: In bits.
+                                    description: The key's length in bits.
                                     enum:
                                     - 2048
                                     - 3072
@@ -688,8 +851,10 @@ spec:
                             description: The Secret that holds the CA's certificates and keys.
                             properties:
                               name:
+                                description: The object's name.
                                 type: string
                               namespace:
+                                description: The object's namespace.
                                 type: string
                             required:
                             - name
@@ -713,6 +878,19 @@ spec:
                             `1h30m`
                           rule: >-
                             self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                      minCertificateLifetime:
+                        description: |-
+                          A volume that asks for a shorter lifetime gets this one, which limits how often it is
+                          renewed. Defaults to `1s`.
+                        maxLength: 128
+                        nullable: true
+                        type: string
+                        x-kubernetes-validations:
+                        - message: >-
+                            write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                            `1h30m`
+                          rule: >-
+                            self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
                     required:
                     - ca
                     type: object
@@ -725,7 +903,7 @@ spec:
                     properties:
                       defaultCertificateLifetime:
                         default: 1d
-                        description: For volumes that ask for no lifetime.
+                        description: The lifetime of certificates whose volumes ask for none. At least `1h`.
                         maxLength: 128
                         type: string
                         x-kubernetes-validations:
@@ -738,13 +916,14 @@ spec:
                         description: The cert-manager issuer that signs.
                         properties:
                           group:
-                            description: The API group of an outside issuer. Unset, `cert-manager.io`.
+                            description: The API group of an external issuer. Defaults to `cert-manager.io`.
                             nullable: true
                             type: string
                           kind:
-                            description: "`Issuer` or `ClusterIssuer`, or with `group`, the kind of an outside issuer."
+                            description: "`Issuer` or `ClusterIssuer`, or with `group`, the kind of an external issuer."
                             type: string
                           name:
+                            description: The issuer's name. An `Issuer` must be in the Pod's namespace.
                             type: string
                         required:
                         - kind
@@ -762,8 +941,10 @@ spec:
                           - ecdsa
                         properties:
                           ecdsa:
+                            description: An ECDSA key, which is much faster to generate than RSA.
                             properties:
                               curve:
+                                description: The NIST curve of the key.
                                 enum:
                                 - P-256
                                 - P-384
@@ -772,9 +953,10 @@ spec:
                             - curve
                             type: object
                           rsa:
+                            description: An RSA key.
                             properties:
                               length:
-                                description: In bits.
+                                description: The key's length in bits.
                                 enum:
                                 - 2048
                                 - 3072
@@ -785,9 +967,9 @@ spec:
                             type: object
                         type: object
                       unusedCertificateRetention:
-                        description: >-
-                          How long a Certificate and its Secret are kept for a Pod of the same name to
-                          return. Unset, `1h`.
+                        description: |-
+                          How long an unused Certificate and its Secret are kept, in case a Pod of the same name
+                          returns. Defaults to `1h`.
                         maxLength: 128
                         nullable: true
                         type: string
@@ -843,14 +1025,17 @@ spec:
                           - activeDirectory
                         properties:
                           activeDirectory:
-                            description: As users in Active Directory.
+                            description: Creates principals as users in Active Directory.
                             properties:
                               experimentalGenerateSamAccountName:
-                                description: Unset, the directory chooses each `samAccountName`.
+                                description: >-
+                                  How to make each new user's `samAccountName`. If unset, the directory chooses
+                                  it.
                                 nullable: true
                                 properties:
                                   prefix:
                                     default: ""
+                                    description: The text that each name starts with.
                                     type: string
                                   totalLength:
                                     default: 20
@@ -867,8 +1052,10 @@ spec:
                                 description: The Secret whose key `ca.crt` verifies the domain controller.
                                 properties:
                                   name:
+                                    description: The object's name.
                                     type: string
                                   namespace:
+                                    description: The object's namespace.
                                     type: string
                                 required:
                                 - name
@@ -878,23 +1065,30 @@ spec:
                                 description: The Secret that keeps the passwords of the users that were created.
                                 properties:
                                   name:
+                                    description: The object's name.
                                     type: string
                                   namespace:
+                                    description: The object's namespace.
                                     type: string
                                 required:
                                 - name
                                 - namespace
                                 type: object
                               resetUnknownPasswords:
-                                description: >-
-                                  Whether a user whose password is not in `passwordCacheSecret` gets a new one,
-                                  which ends its older keytabs.
+                                description: |-
+                                  Whether a user whose password is not in `passwordCacheSecret` gets a new one. Its older
+                                  keytabs then stop working.
                                 nullable: true
                                 type: boolean
                               schemaDistinguishedName:
+                                description: >-
+                                  The directory's schema container, such as
+                                  `CN=Schema,CN=Configuration,DC=example,DC=com`.
                                 type: string
                               userDistinguishedName:
-                                description: Where users are created.
+                                description: |-
+                                  The container in which users are looked for and created, such as
+                                  `CN=Users,DC=example,DC=com`.
                                 type: string
                             required:
                             - ldapServer
@@ -904,9 +1098,10 @@ spec:
                             - userDistinguishedName
                             type: object
                           mit:
-                            description: Through MIT's kadmin.
+                            description: Creates principals through MIT Kerberos's kadmin.
                             properties:
                               kadminServer:
+                                description: The host name or address of the kadmin server, with an optional port.
                                 type: string
                             required:
                             - kadminServer
@@ -916,17 +1111,22 @@ spec:
                         description: The Secret whose key `keytab` logs in as `adminPrincipal`.
                         properties:
                           name:
+                            description: The object's name.
                             type: string
                           namespace:
+                            description: The object's namespace.
                             type: string
                         required:
                         - name
                         - namespace
                         type: object
                       adminPrincipal:
+                        description: The principal that creates the Pods' principals, with or without `@REALM`.
                         type: string
                       allowedServiceNames:
-                        description: What volumes may list in `kerberos.service.names`. Unset, any name may be.
+                        description: >-
+                          The services that volumes may list in `kerberos.service.names`. If unset, any
+                          is allowed.
                         items:
                           type: string
                         nullable: true
@@ -939,6 +1139,7 @@ spec:
                         description: The host name or address of the KDC, with an optional port.
                         type: string
                       realmName:
+                        description: The Kerberos realm, such as `EXAMPLE.COM`.
                         type: string
                     required:
                     - admin
@@ -949,84 +1150,167 @@ spec:
                     type: object
                 type: object
               policy:
-                description: >-
-                  Who may use the class, and for which names. Unset, anyone may, for the names of
-                  their scopes.
+                description: |-
+                  Who may use the class, and for which names. If unset, every namespace may, for the names of
+                  its volumes' scopes.
                 nullable: true
                 properties:
                   dnsNames:
                     description: |-
-                      What volumes may ask for with `keyrail.dev/dns-names`. `*` stands for text within one label, and
-                      `{namespace}` for the Pod's.
+                      The names that volumes may ask for with `keyrail.dev/dns-names`. `*` stands for any text
+                      within one label, and `{namespace}` for the Pod's namespace. If unset, none is allowed.
                     items:
+                      maxLength: 256
                       type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          write one host name in each item. Its only placeholders are `*` and
+                          `{namespace}`
+                        rule: self.matches(r'^\s*(([\w*-]|\{namespace\})+\.?)+\s*$')
+                    maxItems: 4096
                     nullable: true
                     type: array
                   ipRanges:
                     description: >-
-                      The ranges, in CIDR form, that an IP address must be in to be named. Unset, any
-                      may be.
+                      The CIDR ranges that IP addresses in a certificate must be in. If unset, any is
+                      allowed.
                     items:
+                      maxLength: 256
                       type: string
+                      x-kubernetes-validations:
+                      - message: write one range in each item, such as `10.0.0.0/8`
+                        rule: isCIDR(self.trim()) || isIP(self.trim())
+                    maxItems: 4096
+                    nullable: true
+                    type: array
+                  listenerNames:
+                    description: |-
+                      The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed.
+                      The name of a Service in another namespace never is.
+                    items:
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          write one host name in each item. Its only placeholders are `*` and
+                          `{namespace}`
+                        rule: self.matches(r'^\s*(([\w*-]|\{namespace\})+\.?)+\s*$')
+                    maxItems: 4096
                     nullable: true
                     type: array
                   namespaces:
                     description: >-
-                      The namespaces that may use the class. `*` in a name stands for any text.
-                      Unset, all may.
+                      The namespaces that may use the class. `*` in a name stands for any text. If
+                      unset, all may.
                     items:
+                      maxLength: 256
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write one namespace in each item, with `*` for any text
+                        rule: self.matches(r'^\s*[A-Za-z0-9*-]+\.?\s*$')
+                    maxItems: 4096
+                    nullable: true
+                    type: array
+                  scopes:
+                    description: The kinds of scope that volumes may list. If unset, all are allowed.
+                    items:
+                      description: A kind of entry in the volume option `secrets.stackable.tech/scope`.
+                      enum:
+                      - node
+                      - pod
+                      - service
+                      - listener-volume
                       type: string
                     nullable: true
                     type: array
                   spiffeTrustDomain:
-                    description: >-
-                      Lets volumes ask, with `keyrail.dev/spiffe`, for
-                      `spiffe://<this>/ns/<namespace>/sa/<ServiceAccount>`.
+                    description: |-
+                      The SPIFFE trust domain. Setting it lets volumes ask, with `keyrail.dev/spiffe`, for
+                      `spiffe://<domain>/ns/<namespace>/sa/<ServiceAccount>`.
+                    maxLength: 256
                     nullable: true
                     type: string
+                    x-kubernetes-validations:
+                    - message: write only the domain, such as `example.com`, with no `spiffe://`
+                      rule: self.matches(r'(?i)^\s*[a-z0-9]([a-z0-9.-]*[a-z0-9])?\s*$')
+                  unqualifiedNames:
+                    description: |-
+                      Whether short names include `<service>.<namespace>`, `<service>`, `localhost` and the loopback
+                      addresses. Every namespace that may use the class can then have the same ones.
+                    nullable: true
+                    type: boolean
                 type: object
               renewal:
-                description: >-
-                  How a volume's content is kept current, which decides how its files are laid
-                  out.
+                description: |-
+                  How a volume is renewed: `restart` has the Pod restarted before its certificate expires, and
+                  `in-place` swaps the files under the running Pod. A volume's option `keyrail.dev/renewal`
+                  overrides its class. With neither, claims use `restart` and inline volumes `in-place`.
                 enum:
                 - restart
                 - in-place
+                nullable: true
+                type: string
+              shortNames:
+                description: The default of the volume option `keyrail.dev/short-names`.
+                nullable: true
+                type: boolean
+              subject:
+                description: |-
+                  What a certificate's subject says: `generic` is the same for every Pod, and `service-account` is
+                  `CN=<namespace>:<ServiceAccount>`. A volume's option `keyrail.dev/subject` overrides its class.
+                enum:
+                - generic
+                - service-account
                 nullable: true
                 type: string
             required:
             - backend
             type: object
           status:
+            description: The state of the class, as the issuer reports it.
             nullable: true
             properties:
               backend:
+                description: The backend in use, such as `autoTls`.
                 nullable: true
                 type: string
               caExpiresAt:
                 description: When the CA that lasts longest expires.
                 nullable: true
                 type: string
+              caSecret:
+                description: |-
+                  The Secret in which a CA was last seen, as `<namespace>/<name>`. If that Secret is emptied,
+                  the CA counts as lost.
+                nullable: true
+                type: string
               conditions:
                 default: []
+                description: The condition `Ready` says whether the class can serve volumes, and if not, why.
                 items:
+                  description: One aspect of an object's state.
                   properties:
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       nullable: true
                       type: string
                     message:
+                      description: The same for people to read. For a fault, it has the cause and the fix.
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` of the object that it was worked out from.
                       format: int64
                       nullable: true
                       type: integer
                     reason:
+                      description: Why it has this status, as one word in CamelCase.
                       type: string
                     status:
                       description: "`True` or `False`."
                       type: string
                     type:
+                      description: The aspect that it reports on, such as `Ready`.
                       type: string
                   required:
                   - message
@@ -1036,12 +1320,19 @@ spec:
                   type: object
                 type: array
               rotation:
-                description: The last rotation that was asked for.
+                description: >-
+                  The progress of the last CA rotation that was asked for with
+                  `keyrail.dev/rotate-ca`.
                 nullable: true
                 properties:
                   message:
+                    description: What happens next and when, or why the rotation was refused.
                     type: string
                   phase:
+                    description: |-
+                      `Requested` until the new CA exists, `Publishing` while it is trusted but does not sign,
+                      `Replacing` while it signs and the old CA is still trusted, and then `Complete`. `Refused`
+                      if the rotation cannot go ahead.
                     enum:
                     - Refused
                     - Requested
@@ -1070,6 +1361,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: truststores.secrets.stackable.tech
 spec:
   group: secrets.stackable.tech
@@ -1098,9 +1392,12 @@ spec:
         description: Keeps what a SecretClass trusts in a ConfigMap or Secret of the same name.
         properties:
           spec:
+            description: Which class's trust bundle to publish, and in what form.
             properties:
               format:
-                description: Unset, it is the backend's own.
+                description: >-
+                  The format to write. `tls-pkcs12` has an empty password. If unset, the backend
+                  chooses.
                 enum:
                 - tls-pem
                 - tls-pkcs12
@@ -1109,43 +1406,55 @@ spec:
                 nullable: true
                 type: string
               secretClassName:
+                description: The SecretClass whose trust bundle is published.
                 type: string
               targetKind:
                 default: ConfigMap
+                description: The kind of object to write. It gets the TrustStore's name and namespace.
                 enum:
                 - Secret
                 - ConfigMap
                 type: string
               tlsPemCaName:
                 default: ca.crt
-                description: The key of the bundle in format `tls-pem`.
+                description: The key that holds the bundle, in the format `tls-pem`.
                 type: string
             required:
             - secretClassName
             type: object
           status:
+            description: The state of the TrustStore, as the issuer reports it.
             nullable: true
             properties:
               conditions:
                 default: []
+                description: >-
+                  The condition `Ready` says whether the ConfigMap or Secret is current, and if
+                  not, why.
                 items:
+                  description: One aspect of an object's state.
                   properties:
                     lastTransitionTime:
+                      description: When `status` last changed.
                       format: date-time
                       nullable: true
                       type: string
                     message:
+                      description: The same for people to read. For a fault, it has the cause and the fix.
                       type: string
                     observedGeneration:
+                      description: The `metadata.generation` of the object that it was worked out from.
                       format: int64
                       nullable: true
                       type: integer
                     reason:
+                      description: Why it has this status, as one word in CamelCase.
                       type: string
                     status:
                       description: "`True` or `False`."
                       type: string
                     type:
+                      description: The aspect that it reports on, such as `Ready`.
                       type: string
                   required:
                   - message

@@ -1,18 +1,22 @@
 # Ties what a csi-node writes to its own node's Pods. Its token names the node.
-# It is known by a permission that its ClusterRole grants, so that the policies hold in any namespace.
+# It is known by a permission that its ClusterRole grants, so that the policies hold under any name and namespace.
+# No role grants `do-anything`. It tells an administrator's ServiceAccount, which has every verb, from a csi-node.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: keyrail-csi-node-pods
 spec:
+  failurePolicy: Fail
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [UPDATE]}
   matchConditions:
     - name: from-csi-node
       expression: >-
-        request.userInfo.username.endsWith('csi-node')
+        (request.userInfo.username.startsWith('system:serviceaccount:') || request.userInfo.username.endsWith('csi-node'))
         && authorizer.group('keyrail.dev').resource('nodes').check('speak-for').allowed()
+        && (request.userInfo.username.endsWith('csi-node')
+          || !authorizer.group('keyrail.dev').resource('nodes').check('do-anything').allowed())
   variables:
     - name: before
       expression: oldObject.metadata.?annotations.orValue({})
@@ -50,14 +54,17 @@ kind: ValidatingAdmissionPolicy
 metadata:
   name: keyrail-csi-node-events
 spec:
+  failurePolicy: Fail
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [events], operations: [CREATE]}
   matchConditions:
     - name: from-csi-node
       expression: >-
-        request.userInfo.username.endsWith('csi-node')
+        (request.userInfo.username.startsWith('system:serviceaccount:') || request.userInfo.username.endsWith('csi-node'))
         && authorizer.group('keyrail.dev').resource('nodes').check('speak-for').allowed()
+        && (request.userInfo.username.endsWith('csi-node')
+          || !authorizer.group('keyrail.dev').resource('nodes').check('do-anything').allowed())
   validations:
     - message: a csi-node's Event must be about a Pod, and must name the node that it comes from
       expression: >-
@@ -84,6 +91,7 @@ kind: ValidatingAdmissionPolicy
 metadata:
   name: keyrail-csi-node-event-subjects
 spec:
+  failurePolicy: Fail
   paramKind: {apiVersion: v1, kind: Pod}
   matchConstraints:
     objectSelector:

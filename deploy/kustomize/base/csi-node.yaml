@@ -75,6 +75,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # Or glibc keeps large freed buffers, which then take the room that is meant for volumes.
+            - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
           ports:
             - {name: admin, containerPort: 8080}
           readinessProbe:
@@ -87,7 +89,8 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 50m, memory: 32Mi}
-            limits: {memory: 256Mi}
+            # The kernel charges volumes' pages here. This is --volume-budget and 256Mi.
+            limits: {memory: 1Gi}
           securityContext:
             # Bidirectional mount propagation needs it. See components/unprivileged.
             privileged: true

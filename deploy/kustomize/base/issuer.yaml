@@ -18,7 +18,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets, configmaps]
     verbs: [get, list, watch, create, update, delete]
-  # For k8sSearch with a listener scope.
+  # For a lost CA, and for an object that it leaves out.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # For k8sSearch with a listener scope, and for a node that adopts a volume.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get]

@@ -17,5 +17,7 @@ resources:
   - issuer.yaml
   - listener-resolver.yaml
   - provisioner.yaml
+  - restarter.yaml
   - nats.yaml
+  - nats-alias
   - network-policies.yaml

@@ -9,8 +9,16 @@ metadata:
   name: keyrail-listener-resolver
 rules:
   - apiGroups: [listeners.stackable.tech]
-    resources: [podlisteners]
+    resources: [podlisteners, listeners]
     verbs: [list, watch]
+  # A listener volume's claim names its Listener.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [list, watch]
+  # To name a PodListeners that it leaves out.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

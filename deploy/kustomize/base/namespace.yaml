@@ -5,6 +5,10 @@ metadata:
   labels:
     # For csi-node, which mounts. Every other Pod here meets `restricted`.
     pod-security.kubernetes.io/enforce: privileged
+  annotations:
+    # It holds the default CA, so neither Argo CD nor Flux may delete it.
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass

@@ -66,7 +66,8 @@ spec:
           type: RuntimeDefault
       containers:
         - name: nats
-          image: nats:2.9
+          # nats-alias has this tag too.
+          image: docker.io/library/nats:2.15.3
           args:
             - --config=nats.conf
             - --name=$(POD)

@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: podlisteners.listeners.stackable.tech
 spec:
   group: listeners.stackable.tech
@@ -23,14 +26,18 @@ spec:
             properties:
               listeners:
                 additionalProperties:
+                  description: How a Pod is reached through one listener volume.
                   properties:
                     ingressAddresses:
-                      description: Unset until the addresses are known.
+                      description: Where the Pod is reached. Unset until the addresses are known.
                       items:
+                        description: One address of a listener.
                         properties:
                           address:
+                            description: A host name or an IP address.
                             type: string
                           addressType:
+                            description: Which of the two `address` is.
                             enum:
                             - Hostname
                             - IP
@@ -39,6 +46,7 @@ spec:
                             additionalProperties:
                               format: int32
                               type: integer
+                            description: The port numbers at this address, by name.
                             type: object
                         required:
                         - address
@@ -48,6 +56,9 @@ spec:
                       nullable: true
                       type: array
                     scope:
+                      description: >-
+                        Whether the addresses belong to the Pod's `Node`, or are the same across the
+                        `Cluster`.
                       enum:
                       - Node
                       - Cluster
@@ -55,7 +66,7 @@ spec:
                   required:
                   - scope
                   type: object
-                description: By volume name.
+                description: The Pod's listeners, by the name of their volume.
                 type: object
             required:
             - listeners
@@ -70,6 +81,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: listeners.listeners.stackable.tech
 spec:
   group: listeners.stackable.tech
@@ -88,19 +102,25 @@ spec:
             description: A set of Pods that is exposed in the way of a ListenerClass.
             properties:
               className:
+                description: The ListenerClass that says how the Pods are exposed.
                 nullable: true
                 type: string
             type: object
             x-kubernetes-preserve-unknown-fields: true
           status:
+            description: What listener-operator reports of a Listener.
             nullable: true
             properties:
               ingressAddresses:
+                description: Where the Listener is reached. Unset until the addresses are known.
                 items:
+                  description: One address of a listener.
                   properties:
                     address:
+                      description: A host name or an IP address.
                       type: string
                     addressType:
+                      description: Which of the two `address` is.
                       enum:
                       - Hostname
                       - IP
@@ -109,6 +129,7 @@ spec:
                       additionalProperties:
                         format: int32
                         type: integer
+                      description: The port numbers at this address, by name.
                       type: object
                   required:
                   - address
@@ -131,6 +152,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: listenerclasses.listeners.stackable.tech
 spec:
   group: listeners.stackable.tech
@@ -149,6 +173,7 @@ spec:
             description: A way to expose Pods.
             properties:
               serviceType:
+                description: The type of Service that exposes the Pods.
                 enum:
                 - NodePort
                 - LoadBalancer

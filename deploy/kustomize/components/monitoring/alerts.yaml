@@ -21,6 +21,27 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "A running Pod beside {{ $labels.pod }} has an expired certificate."
+        - alert: KeyrailCertificatesInTrouble
+          expr: >-
+            sum without (state) (keyrail_volumes_in_trouble) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "A certificate beside {{ $labels.pod }} has expired, is overdue or is not being renewed. Run kubectl keyrail doctor."
+        - alert: KeyrailCaLost
+          expr: >-
+            max by (class) (keyrail_ca_lost) > 0
+          for: 0m
+          labels: {severity: critical}
+          annotations:
+            summary: "The CA of SecretClass {{ $labels.class }} is gone while Pods use it. Restore its Secret."
+        - alert: KeyrailObjectsLeftOut
+          expr: >-
+            increase(keyrail_objects_left_out_total[15m]) > 0 or (keyrail_objects_left_out_total unless keyrail_objects_left_out_total offset 15m)
+          for: 0m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.job }} leaves out a {{ $labels.kind }}. See the {{ $labels.reason }} Events."
         - alert: KeyrailRenewalsFailing
           expr: >-
             increase(keyrail_renewals_total{outcome="failed"}[5m]) > 0
@@ -35,6 +56,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "A Pod beside {{ $labels.pod }} outlived its restart time. See the RestartOverdue Events."
+        - alert: KeyrailRestartsHeldUp
+          expr: >-
+            max(keyrail_restarts_overdue) > 0
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: "A Pod cannot be restarted for its volumes. See the RestartBlocked and RestartDelayed Events."
         - alert: KeyrailCaExpiresSoon
           expr: >-
             max by (class) (keyrail_ca_expiry_timestamp_seconds) - time() < 14 * 86400

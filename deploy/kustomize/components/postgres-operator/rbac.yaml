@@ -8,7 +8,7 @@ rules:
   - apiGroups: [acid.zalan.do]
     resources: [operatorconfigurations]
     verbs: [list, watch]
-  # The patch sets the label that says a cluster waits, and the annotation that prompts its operator.
+  # The patch holds a cluster, labels it as waiting, and prompts its operator.
   - apiGroups: [acid.zalan.do]
     resources: [postgresqls]
     verbs: [get, list, watch, patch]

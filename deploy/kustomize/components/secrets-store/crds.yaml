@@ -2,6 +2,9 @@
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: secretproviderclasses.secrets-store.csi.x-k8s.io
 spec:
   group: secrets-store.csi.x-k8s.io
@@ -24,30 +27,36 @@ spec:
         description: Says what a provider fetches from an outside store into a volume.
         properties:
           spec:
+            description: Which provider fetches what, and which Secrets are synced from it.
             properties:
               parameters:
                 additionalProperties:
                   type: string
-                description: Passed to the provider as they are.
+                description: What to fetch. The provider defines these, and gets them unchanged.
                 nullable: true
                 type: object
               provider:
-                description: The name of the provider's socket, without `.sock`.
+                description: "The provider, such as `vault`: the name of its socket, without `.sock`."
                 nullable: true
                 type: string
               secretObjects:
-                description: Secrets to keep from the volume's files.
+                description: Kubernetes Secrets to keep in sync with the volume's files.
                 items:
+                  description: A Kubernetes Secret to keep in sync with the volume's files.
                   properties:
                     annotations:
                       additionalProperties:
                         type: string
+                      description: Annotations to put on the Secret.
                       nullable: true
                       type: object
                     data:
+                      description: The Secret's keys, and the file that each comes from.
                       items:
+                        description: One key of a synced Secret.
                         properties:
                           key:
+                            description: The key in the Secret that gets the file's content.
                             nullable: true
                             type: string
                           objectName:
@@ -60,12 +69,15 @@ spec:
                     labels:
                       additionalProperties:
                         type: string
+                      description: Labels to put on the Secret.
                       nullable: true
                       type: object
                     secretName:
+                      description: The Secret's name, in the Pod's namespace.
                       nullable: true
                       type: string
                     type:
+                      description: The Secret's type. Defaults to `Opaque`.
                       nullable: true
                       type: string
                   type: object
@@ -95,30 +107,36 @@ spec:
         description: Says what a provider fetches from an outside store into a volume.
         properties:
           spec:
+            description: Which provider fetches what, and which Secrets are synced from it.
             properties:
               parameters:
                 additionalProperties:
                   type: string
-                description: Passed to the provider as they are.
+                description: What to fetch. The provider defines these, and gets them unchanged.
                 nullable: true
                 type: object
               provider:
-                description: The name of the provider's socket, without `.sock`.
+                description: "The provider, such as `vault`: the name of its socket, without `.sock`."
                 nullable: true
                 type: string
               secretObjects:
-                description: Secrets to keep from the volume's files.
+                description: Kubernetes Secrets to keep in sync with the volume's files.
                 items:
+                  description: A Kubernetes Secret to keep in sync with the volume's files.
                   properties:
                     annotations:
                       additionalProperties:
                         type: string
+                      description: Annotations to put on the Secret.
                       nullable: true
                       type: object
                     data:
+                      description: The Secret's keys, and the file that each comes from.
                       items:
+                        description: One key of a synced Secret.
                         properties:
                           key:
+                            description: The key in the Secret that gets the file's content.
                             nullable: true
                             type: string
                           objectName:
@@ -131,12 +149,15 @@ spec:
                     labels:
                       additionalProperties:
                         type: string
+                      description: Labels to put on the Secret.
                       nullable: true
                       type: object
                     secretName:
+                      description: The Secret's name, in the Pod's namespace.
                       nullable: true
                       type: string
                     type:
+                      description: The Secret's type. Defaults to `Opaque`.
                       nullable: true
                       type: string
                   type: object
@@ -156,6 +177,9 @@ spec:
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
   name: secretproviderclasspodstatuses.secrets-store.csi.x-k8s.io
 spec:
   group: secrets-store.csi.x-k8s.io
@@ -174,27 +198,35 @@ spec:
             description: What is mounted.
             properties:
               mounted:
+                description: Whether the volume is mounted.
                 nullable: true
                 type: boolean
               objects:
+                description: The objects that the provider fetched, with their versions.
                 items:
+                  description: One object that the provider fetched.
                   properties:
                     id:
+                      description: The provider's identifier of the object.
                       nullable: true
                       type: string
                     version:
+                      description: The version that is mounted, as the provider names it.
                       nullable: true
                       type: string
                   type: object
                 nullable: true
                 type: array
               podName:
+                description: The Pod that has the volume.
                 nullable: true
                 type: string
               secretProviderClassName:
+                description: The SecretProviderClass that the volume names.
                 nullable: true
                 type: string
               targetPath:
+                description: Where the volume is mounted on the node.
                 nullable: true
                 type: string
             type: object
@@ -212,27 +244,35 @@ spec:
             description: What is mounted.
             properties:
               mounted:
+                description: Whether the volume is mounted.
                 nullable: true
                 type: boolean
               objects:
+                description: The objects that the provider fetched, with their versions.
                 items:
+                  description: One object that the provider fetched.
                   properties:
                     id:
+                      description: The provider's identifier of the object.
                       nullable: true
                       type: string
                     version:
+                      description: The version that is mounted, as the provider names it.
                       nullable: true
                       type: string
                   type: object
                 nullable: true
                 type: array
               podName:
+                description: The Pod that has the volume.
                 nullable: true
                 type: string
               secretProviderClassName:
+                description: The SecretProviderClass that the volume names.
                 nullable: true
                 type: string
               targetPath:
+                description: Where the volume is mounted on the node.
                 nullable: true
                 type: string
             type: object

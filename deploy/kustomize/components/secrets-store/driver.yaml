@@ -14,3 +14,4 @@ spec:
     - audience: sts.amazonaws.com
     - audience: pods.eks.amazonaws.com
     - audience: api://AzureADTokenExchange
+    - audience: api://AKSIdentityBinding

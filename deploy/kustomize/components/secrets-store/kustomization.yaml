@@ -9,6 +9,7 @@ labels:
 resources:
   - crds.yaml
   - driver.yaml
+  - tenant-roles.yaml
   - store-sync.yaml
   - store-sync-admission.yaml
 patches:
@@ -16,7 +17,7 @@ patches:
     patch: |
       - op: add
         path: /rules/-
-        value: {apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [list, watch]}
+        value: {apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [get, list, watch]}
   # Appended, because other components name the first mount by its position.
   - target: {kind: DaemonSet, name: csi-node}
     patch: |

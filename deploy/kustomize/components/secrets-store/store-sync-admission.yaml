@@ -1,15 +1,21 @@
 # RBAC can only allow every change to a Node, or none.
+# store-sync is known as a csi-node is in base/csi-node-admission.yaml: by a permission that its ClusterRole grants.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: keyrail-store-sync-nodes
 spec:
+  failurePolicy: Fail
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
   matchConditions:
     - name: from-store-sync
-      expression: request.userInfo.username == 'system:serviceaccount:keyrail-system:store-sync'
+      expression: >-
+        request.userInfo.username.startsWith('system:serviceaccount:')
+        && authorizer.group('keyrail.dev').resource('nodes').check('untaint').allowed()
+        && (request.userInfo.username.endsWith('store-sync')
+          || !authorizer.group('keyrail.dev').resource('nodes').check('do-anything').allowed())
   validations:
     - message: store-sync may only remove the taint keyrail.dev/not-ready
       expression: >-

@@ -17,7 +17,7 @@ rules:
     verbs: [get, create, update]
   - apiGroups: [secrets-store.csi.x-k8s.io]
     resources: [secretproviderclasses]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [secrets-store.csi.x-k8s.io]
     resources: [secretproviderclasspodstatuses]
     verbs: [get, create, update]
@@ -38,6 +38,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch]
+  # Allows nothing. It is how that policy knows a store-sync.
+  - apiGroups: [keyrail.dev]
+    resources: [nodes]
+    verbs: [untaint]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

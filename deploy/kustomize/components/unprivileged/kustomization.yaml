@@ -20,5 +20,5 @@ patches:
           seccompProfile: {type: RuntimeDefault}
           capabilities:
             drop: [ALL]
-            # To give files to a Pod's group, and to remove those that the Pod made.
-            add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID]
+            # To give files to a Pod's group, and to remove those that the Pod made. KILL is for the component `reload`.
+            add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL]

@@ -8,6 +8,7 @@ components:
   - ../../components/listener-crds
   - ../../components/node-authorizer
   - ../../components/postgres-operator
+  - ../../components/reload
   - ../../components/secrets-store
 images:
   - {name: keyrail/cluster-gate, newName: localhost/keyrail/cluster-gate, newTag: dev}
@@ -18,9 +19,14 @@ images:
   - {name: keyrail/listener-resolver, newName: localhost/keyrail/listener-resolver, newTag: dev}
   - {name: keyrail/node-authorizer, newName: localhost/keyrail/node-authorizer, newTag: dev}
   - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
+  - {name: keyrail/restarter, newName: localhost/keyrail/restarter, newTag: dev}
   - {name: keyrail/store-sync, newName: localhost/keyrail/store-sync, newTag: dev}
-  - {name: nats, newName: localhost/nats, newTag: dev}
+  - {name: docker.io/library/nats, newName: localhost/nats, newTag: dev}
 patches:
+  # The restarter's own image, in place of the provisioner's.
+  - target: {kind: Deployment, name: restarter}
+    patch: |
+      - {op: replace, path: /spec/template/spec/containers/0/image, value: keyrail/restarter}
   # The dev cluster's nodes share the machine's /etc.
   - patch: |
       apiVersion: apps/v1

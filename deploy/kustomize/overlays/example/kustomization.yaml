@@ -12,4 +12,12 @@ images:
   - {name: keyrail/listener-resolver, newName: REGISTRY/keyrail/listener-resolver, newTag: 0.1.0}
   - {name: keyrail/node-authorizer, newName: REGISTRY/keyrail/node-authorizer, newTag: 0.1.0}
   - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}
+  - {name: keyrail/restarter, newName: REGISTRY/keyrail/restarter, newTag: 0.1.0}
   - {name: keyrail/store-sync, newName: REGISTRY/keyrail/store-sync, newTag: 0.1.0}
+  # For a mirror, change newName.
+  - {name: docker.io/library/nats, newName: docker.io/library/nats}
+patches:
+  # The restarter's own image, in place of the provisioner's.
+  - target: {kind: Deployment, name: restarter}
+    patch: |
+      - {op: replace, path: /spec/template/spec/containers/0/image, value: keyrail/restarter}
