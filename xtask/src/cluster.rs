@@ -155,6 +155,14 @@ impl<'a> Cluster<'a> {
         )
     }
 
+    pub fn load_recipes_image(&self) -> Result<()> {
+        images::load(self, &[&image::servers(&self.state.tools)?])
+    }
+
+    pub fn load_database_image(&self) -> Result<()> {
+        images::load(self, &[&image::database(&self.state.tools)?])
+    }
+
     /// Ends the cluster. Its logs stay until the next start.
     pub fn down(&self) -> Result<()> {
         let _lock = files::lock(&self.state.dir)?;
@@ -215,7 +223,8 @@ impl<'a> Cluster<'a> {
             .through(tools.path("unshare"), &NEW_NAMESPACES)
             .through(tools.path("setsid"), &[])
             .spawn(&self.state)?;
-        // The other pid files are for use inside the cluster, where this pid would be another's.
+        // The other pid files are for use inside the cluster, where this pid would be
+        // another's.
         fs::remove_file(self.state.pid_file("init"))?;
 
         let started = wait::until("the cluster to start", || {

@@ -65,6 +65,8 @@ impl ControlPlane<'_> {
             format!("--listen-peer-urls={peers}"),
             format!("--initial-advertise-peer-urls={peers}"),
             format!("--initial-cluster=default={peers}"),
+            // The tenants benchmark stores 2.5 GB, and the default is 2.
+            format!("--quota-backend-bytes={}", 8_u64 << 30),
         ])
     }
 
@@ -81,9 +83,14 @@ impl ControlPlane<'_> {
             "lease"
         };
         Ok(Daemon::tool(state, "kube-apiserver")
+            // Or it takes twice what the tenants benchmark stores, several times over.
+            .env("GOMEMLIMIT", "8GiB")
             .args([
                 "--enable-admission-plugins=NodeRestriction",
                 "--allow-privileged",
+                // Every five minutes it reads a whole kind in one piece, which takes etcd 9 GB
+                // in that benchmark.
+                "--feature-gates=DetectCacheInconsistency=false",
                 "--enable-aggregator-routing",
                 "--kubelet-preferred-address-types=InternalIP",
                 "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
@@ -150,7 +157,10 @@ impl ControlPlane<'_> {
     }
 
     pub fn scheduler(&self) -> Daemon {
+        // The scheduler can try a Pod before its cache has the claim's new volume, and then sets
+        // the Pod aside. The default of 5 minutes is longer than any test waits.
         self.controller("kube-scheduler")
+            .args(["--pod-max-in-unschedulable-pods-duration=30s"])
     }
 
     fn controller(&self, name: &str) -> Daemon {

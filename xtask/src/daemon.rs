@@ -66,7 +66,8 @@ impl Daemon {
         let child = Command::new(&self.program)
             .args(&self.args)
             .current_dir(self.dir.as_ref().unwrap_or(&state.dir))
-            // Most of these programs take settings from variables, and the user's must not leak in.
+            // Most of these programs take settings from variables, and the user's must not leak
+            // in.
             .env_clear()
             .env("PATH", state.tools.search_path(None)?)
             .envs(state.tools.library_env())

@@ -2,6 +2,7 @@
 
 mod layer;
 mod oci;
+mod servers;
 
 use std::path::Path;
 use std::process::Command;
@@ -11,6 +12,7 @@ use serde_json::json;
 
 use self::layer::Layer;
 pub use self::oci::{Image, sha256};
+pub use self::servers::servers;
 use crate::command::Run;
 use crate::files;
 use crate::tools::{Tools, catalog};
@@ -49,6 +51,23 @@ pub fn export(workspace: &Workspace) -> Result<()> {
 
 /// An image of just `program`, stripped, and the libraries it loads.
 pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Result<Image> {
+    let mut layer = Layer::default();
+    let entrypoint = add_stripped(tools, &mut layer, program, name)?;
+    // The base runs the restarter from this image, for overlays that have no name for its own.
+    let restarter = program.with_file_name("restarter");
+    if name == "provisioner" && restarter.exists() {
+        add_stripped(tools, &mut layer, &restarter, "restarter")?;
+    }
+    let mut variables = vec![PATH.to_owned()];
+    if name == "keytab-maker" {
+        variables.push(add_kerberos_clients(tools, &mut layer)?);
+    }
+    let config = json!({ "Entrypoint": [entrypoint], "User": UNPRIVILEGED_USER, "Env": variables });
+    Ok(Image::new(reference, layer.to_tar()?, &config))
+}
+
+/// Returns the program's path in the image.
+fn add_stripped(tools: &Tools, layer: &mut Layer, program: &Path, name: &str) -> Result<String> {
     let stripped = tools.dir.join(format!("stripped-{}", std::process::id()));
     tools
         .command("strip")
@@ -56,17 +75,10 @@ pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Res
         .arg(&stripped)
         .arg(program)
         .read()?;
-    let entrypoint = format!("/usr/local/bin/{name}");
-    let mut layer = Layer::default();
-    let added = layer.add_program(tools, &stripped, &entrypoint);
+    let path = format!("/usr/local/bin/{name}");
+    let added = layer.add_program(tools, &stripped, &path);
     std::fs::remove_file(&stripped)?;
-    added?;
-    let mut variables = vec![PATH.to_owned()];
-    if name == "keytab-maker" {
-        variables.push(add_kerberos_clients(tools, &mut layer)?);
-    }
-    let config = json!({ "Entrypoint": [entrypoint], "User": UNPRIVILEGED_USER, "Env": variables });
-    Ok(Image::new(reference, layer.to_tar()?, &config))
+    added.map(|()| path)
 }
 
 /// Returns the variable that lets OpenLDAP's tools find their Kerberos plugin.
@@ -88,8 +100,7 @@ fn add_kerberos_clients(tools: &Tools, layer: &mut Layer) -> Result<String> {
     Ok(format!("SASL_PATH={PLUGINS}"))
 }
 
-/// The sandbox image, and those that the demo and the tests run.
-pub fn utilities(tools: &Tools) -> Result<Vec<Image>> {
+fn busybox(tools: &Tools) -> Result<Layer> {
     let mut layer = Layer::default();
     layer.add_program(tools, &tools.path("busybox"), "/bin/busybox")?;
     let applets = Command::new(tools.path("busybox")).arg("--list").read()?;
@@ -97,8 +108,29 @@ pub fn utilities(tools: &Tools) -> Result<Vec<Image>> {
         layer.add_symlink(&format!("/bin/{applet}"), "busybox");
     }
     layer.add_scratch_dir("/tmp");
-    layer.add_file("/etc/passwd", b"root:x:0:0:root:/:/bin/sh\n");
     layer.add_file("/etc/group", b"root:x:0:\n");
+    Ok(layer)
+}
+
+/// For postgres-operator's Pods, which get PostgreSQL and Patroni by mounting the machine's `/usr`.
+pub fn database(tools: &Tools) -> Result<Image> {
+    let mut layer = busybox(tools)?;
+    layer.add_file("/etc/passwd", b"postgres:x:101:103::/tmp:/bin/sh\n");
+    layer.add_file("/database.sh", include_bytes!("image/database.sh"));
+    layer.add_symlink("/lib", "usr/lib");
+    layer.add_symlink("/lib64", "usr/lib64");
+    let config = json!({ "Entrypoint": ["/bin/sh", "/database.sh"], "Env": [PATH] });
+    Ok(Image::new(
+        "localhost/database:dev",
+        layer.to_tar()?,
+        &config,
+    ))
+}
+
+/// The sandbox image, and those that the demo and the tests run.
+pub fn utilities(tools: &Tools) -> Result<Vec<Image>> {
+    let mut layer = busybox(tools)?;
+    layer.add_file("/etc/passwd", b"root:x:0:0:root:/:/bin/sh\n");
     let busybox = layer.to_tar()?;
     layer.add_program(tools, &tools.path("openssl"), "/usr/bin/openssl")?;
 

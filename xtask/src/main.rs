@@ -8,6 +8,7 @@ mod demo;
 mod deploy;
 mod files;
 mod image;
+mod interop;
 mod kubectl;
 mod package;
 mod processes;
@@ -79,19 +80,25 @@ enum Task {
         /// Arguments for the benchmark, after `--`
         args: Vec<OsString>,
     },
-    /// Kill, freeze and cut off every part under churn, and check the promises (needs root)
+    /// Kill, freeze and cut off every part of release builds, beside a hostile tenant, and check
+    /// the promises (needs root)
     Chaos {
         #[arg(long, default_value_t = 1)]
         seed: u64,
         #[arg(long, default_value_t = 200)]
         faults: u32,
     },
+    /// Run Keyrail beside real outside programs, given their paths, and say which were not run
+    /// (needs root)
+    Interop(Box<interop::Programs>),
     /// Fetch the Kerberos servers, to run the `backends` tests under `exec`
     #[command(hide = true)]
     KerberosServers,
     /// Lint shell scripts, fetching shellcheck if need be
     #[command(hide = true)]
     Shellcheck { scripts: Vec<PathBuf> },
+    /// Check the dependencies against deny.toml, fetching cargo-deny if need be
+    Deny,
     /// Run a program that ends when its parent does
     #[command(hide = true)]
     Tethered {
@@ -169,6 +176,7 @@ fn run(task: Task) -> Result<()> {
         Task::Upgrade { commit } => trials::upgrade(&Workspace::locate()?, &commit),
         Task::Bench { of, args } => trials::bench(&Workspace::locate()?, of, &args),
         Task::Chaos { seed, faults } => trials::chaos(&Workspace::locate()?, seed, faults),
+        Task::Interop(programs) => interop::run(&Workspace::locate()?, &programs),
         Task::KerberosServers => {
             Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS])
         }
@@ -176,6 +184,15 @@ fn run(task: Task) -> Result<()> {
             let tools = Tools::of(&Workspace::locate()?);
             tools.provide(&[catalog::LINTERS])?;
             tools.command("shellcheck").args(scripts).run()
+        }
+        Task::Deny => {
+            let workspace = Workspace::locate()?;
+            let tools = Tools::of(&workspace);
+            tools.provide(&[catalog::CARGO_DENY])?;
+            let mut deny = tools.command("cargo-deny");
+            deny.current_dir(&workspace.root)
+                .args(["--locked", "check", "licenses", "bans", "sources"])
+                .run()
         }
         Task::Tethered {
             parent,

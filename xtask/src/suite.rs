@@ -54,6 +54,11 @@ const LONGEVITY: Stage = Stage {
     name: "longevity",
     threads: 1,
 };
+/// Mostly idle: they wait for certificates to run out.
+const PROGRAMS: Stage = Stage {
+    name: "programs",
+    threads: 4,
+};
 const CONTROL: Stage = Stage {
     name: "control",
     threads: 1,
@@ -108,11 +113,13 @@ struct Suite<'a> {
 impl Suite<'_> {
     fn run_on_cluster(&mut self, cluster: &Cluster) -> Result<()> {
         let was_running = cluster.is_running();
-        let up = cluster.up(Profile::Debug);
+        let up = cluster
+            .up(Profile::Debug)
+            .and_then(|()| cluster.load_recipes_image());
         if up.is_ok() {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
-            self.run_beside(&BACKENDS, &[SOCKET, KUBELET, GATE, STORE], command);
-            self.run_beside(&LONGEVITY, &[CONTROL], command);
+            self.run_beside(&[BACKENDS], &[SOCKET, KUBELET, GATE, STORE], command);
+            self.run_beside(&[LONGEVITY, PROGRAMS], &[CONTROL], command);
             self.run_stage(&OUTAGE, command);
         }
         let down = if was_running { Ok(()) } else { cluster.down() };
@@ -125,31 +132,36 @@ impl Suite<'_> {
         Ok(())
     }
 
-    /// Runs `stages` one by one, and meanwhile `idle`, which mostly waits. Its output comes last.
+    /// Runs `stages` one by one, and meanwhile `idle`, which mostly wait. Their output comes last.
     fn run_beside(
         &mut self,
-        idle: &Stage,
+        idle: &[Stage],
         stages: &[Stage],
         command: impl Fn(&Path, &Path) -> Result<Command> + Copy,
     ) {
-        let prepared = self.prepare(idle, command);
-        let waiting = std::thread::spawn(|| anyhow::Ok(prepared?.output()?));
+        let start = |stage| {
+            let prepared = self.prepare(stage, command);
+            std::thread::spawn(|| anyhow::Ok(prepared?.output()?))
+        };
+        let running: Vec<_> = idle.iter().map(start).collect();
         stages
             .iter()
             .for_each(|stage| self.run_stage(stage, command));
-        eprintln!("\nWaiting for the `{}` tests", idle.name);
-        let output = waiting
-            .join()
-            .unwrap_or_else(|_| Err(anyhow!("their thread failed")));
-        let outcome = output.and_then(|output| {
-            eprint!(
-                "{}{}",
-                String::from_utf8_lossy(&output.stdout),
-                String::from_utf8_lossy(&output.stderr)
-            );
-            idle.judge(output.status)
-        });
-        self.record(idle.name, outcome);
+        for (stage, thread) in idle.iter().zip(running) {
+            eprintln!("\nWaiting for the `{}` tests", stage.name);
+            let output = thread
+                .join()
+                .unwrap_or_else(|_| Err(anyhow!("their thread failed")));
+            let outcome = output.and_then(|output| {
+                eprint!(
+                    "{}{}",
+                    String::from_utf8_lossy(&output.stdout),
+                    String::from_utf8_lossy(&output.stderr)
+                );
+                stage.judge(output.status)
+            });
+            self.record(stage.name, outcome);
+        }
     }
 
     fn run_stage(&mut self, stage: &Stage, command: impl Fn(&Path, &Path) -> Result<Command>) {

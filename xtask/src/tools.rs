@@ -147,7 +147,7 @@ impl Tools {
             Source::Debian(_) => "debian/root",
         });
         if let Some(path) = tool.fixed_path() {
-            return Some(root.join(path.trim_start_matches('/'))).filter(|file| file.is_file());
+            return file_under(&root, &path);
         }
         let dirs = if tool.is_cni_plugin {
             &CNI_DIRS[..]
@@ -173,6 +173,19 @@ fn search_dirs() -> Vec<PathBuf> {
     dirs.chain(SYSTEM_DIRS.map(PathBuf::from)).collect()
 }
 
+/// The file at `path`. A `*` in it takes the last directory that has the rest.
+fn file_under(root: &Path, path: &str) -> Option<PathBuf> {
+    let path = path.trim_start_matches('/');
+    let Some((before, after)) = path.split_once("/*/") else {
+        return Some(root.join(path)).filter(|file| file.is_file());
+    };
+    let versions = fs::read_dir(root.join(before)).ok()?.flatten();
+    versions
+        .map(|it| it.path().join(after))
+        .filter(|file| file.is_file())
+        .max()
+}
+
 fn on_path(name: &str) -> Option<PathBuf> {
     search_dirs()
         .into_iter()
@@ -183,7 +196,7 @@ fn on_path(name: &str) -> Option<PathBuf> {
 /// The machine's own copy of `tool`, if its version fits.
 fn installed(tool: &Tool) -> Option<PathBuf> {
     let program = if let Some(path) = tool.fixed_path() {
-        Some(PathBuf::from(path)).filter(|file| file.is_file())?
+        file_under(Path::new("/"), &path)?
     } else if tool.is_cni_plugin {
         CNI_DIRS
             .iter()

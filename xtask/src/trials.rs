@@ -16,6 +16,7 @@ pub enum Bench {
     Mounts,
     Gate,
     Scale,
+    Tenants,
 }
 
 pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> {
@@ -23,6 +24,7 @@ pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> 
         Bench::Mounts => "bench-mounts",
         Bench::Gate => "bench-gate",
         Bench::Scale => "bench-scale",
+        Bench::Tenants => "bench-tenants",
     };
     on_cluster(workspace, Profile::Release, |cluster| {
         cluster
@@ -36,9 +38,10 @@ pub fn chaos(workspace: &Workspace, seed: u64, faults: u32) -> Result<()> {
     let settings = [
         ("KEYRAIL_CHAOS_SEED", seed.to_string()),
         ("KEYRAIL_CHAOS_FAULTS", faults.to_string()),
+        ("KEYRAIL_CHAOS_PERCENT", "100".to_owned()),
     ];
-    on_cluster(workspace, Profile::Debug, |cluster| {
-        outage_test(workspace, cluster, "chaos::")?
+    on_cluster(workspace, Profile::Release, |cluster| {
+        test_command(workspace, cluster, "outage", "chaos::")?
             .envs(settings)
             .run()
     })
@@ -76,14 +79,16 @@ pub fn upgrade(workspace: &Workspace, commit: &str) -> Result<()> {
     let binaries = earlier.build_only(Profile::Debug, &names)?;
     on_cluster(workspace, Profile::Debug, |cluster| {
         cluster.load_servers(&binaries, &names, "earlier")?;
-        outage_test(workspace, cluster, "rollout::")?
+        let mut tests = test_command(workspace, cluster, "outage", "rollout::")?;
+        tests
+            .arg("--test-threads=1")
             .env("KEYRAIL_E2E_EARLIER", names.join(","))
             .run()
     })
 }
 
 /// A cluster that this starts is stopped at the end, and one that was running stays.
-fn on_cluster(
+pub fn on_cluster(
     workspace: &Workspace,
     profile: Profile,
     work: impl FnOnce(&Cluster) -> Result<()>,
@@ -94,13 +99,18 @@ fn on_cluster(
     outcome.and(if was_running { Ok(()) } else { cluster.down() })
 }
 
-fn outage_test(workspace: &Workspace, cluster: &Cluster, filter: &str) -> Result<Command> {
+pub fn test_command(
+    workspace: &Workspace,
+    cluster: &Cluster,
+    name: &str,
+    filter: &str,
+) -> Result<Command> {
     let dir = workspace.root.join("e2e");
     let binary = workspace
         .integration_tests(&dir)?
         .into_iter()
-        .find(|binary| binary.name == "outage")
-        .context("there is no test `outage`")?;
+        .find(|binary| binary.name == name)
+        .with_context(|| format!("there is no test `{name}`"))?;
     let mut command = cluster.command(Node::Node1, &dir, binary.path)?;
     command.args(["--ignored", "--nocapture", filter]);
     Ok(command)

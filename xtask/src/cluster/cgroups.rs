@@ -41,7 +41,8 @@ pub fn confine(state: &State) -> Result<()> {
                 files::set(parent.join(setting), &value)?;
             }
         }
-        // The root has to go, not just be covered: runc goes by the first mount it finds listed.
+        // The root has to go, not just be covered: runc goes by the first mount it finds
+        // listed.
         mount_bind(&parent, staging)
             .and_then(|()| unmount(&root, UnmountFlags::DETACH))
             .and_then(|()| mount_move(staging, &root))

@@ -77,7 +77,8 @@ pub fn kubelet(state: &State, node: Node) -> Result<Daemon> {
         "maxOpenFiles": getrlimit(Resource::Nofile).maximum,
         "makeIPTablesUtilChains": false,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
-        // A collected image could not be pulled again, and the host's free space is not ours to judge.
+        // A collected image could not be pulled again, and the host's free space is not ours to
+        // judge.
         "imageGCHighThresholdPercent": 100,
         "evictionHard": { "memory.available": "0%", "nodefs.available": "0%", "imagefs.available": "0%" },
     });

@@ -45,6 +45,23 @@ impl Layer {
         self.add(path, Entry::Dir { mode: 0o1777 });
     }
 
+    /// Adds the files under `source`, at any depth, under `path`.
+    pub fn add_tree(&mut self, source: &Path, path: &str) -> Result<()> {
+        for entry in source
+            .read_dir()
+            .with_context(|| format!("cannot list {}", source.display()))?
+        {
+            let entry = entry?;
+            let path = format!("{path}/{}", entry.file_name().display());
+            if entry.file_type()?.is_dir() {
+                self.add_tree(&entry.path(), &path)?;
+            } else if entry.path().is_file() {
+                self.add_file(&path, &files::read(&entry.path())?);
+            }
+        }
+        Ok(())
+    }
+
     /// Adds `program` as `path`, with the shared libraries that it loads.
     pub fn add_program(&mut self, tools: &Tools, program: &Path, path: &str) -> Result<()> {
         self.add(

@@ -49,12 +49,26 @@ pub const NAMESPACES: &[Tool] = &[tool("unshare", Debian("util-linux"))];
 
 pub const IMAGES: &[Tool] = &[tool("strip", Debian("binutils"))];
 
-/// For judging PKCS#12 stores, also as another user, and alert rules.
+/// For judging certificates, PKCS#12 stores, also as another user, and alert rules.
 pub const JUDGES: &[Tool] = &[
     tool("promtool", Debian("prometheus")),
     tool("java", CondaForge("openjdk")).at_least((17, 0), &["--version"]),
     tool("keytool", CondaForge("openjdk")),
+    tool("node", CondaForge("nodejs")).at_least((18, 0), &["--version"]),
+    // The version is the library's.
+    tool("python3", CondaForge("cryptography")).at_least(
+        (45, 0),
+        &["-c", "import cryptography as it; print(it.__version__)"],
+    ),
     tool("setpriv", Debian("util-linux")),
+];
+
+/// For the image that runs the manual's recipes.
+pub const SERVERS: &[Tool] = &[
+    tool("haproxy", Debian("haproxy")),
+    tool("nginx", Debian("nginx")),
+    file("postgres", "/usr/lib/postgresql/*/bin", "postgresql"),
+    file("psql", "/usr/lib/postgresql/*/bin", "postgresql-client"),
 ];
 
 /// For the keytab-maker's image.
@@ -92,13 +106,14 @@ pub const KERBEROS_SERVERS: &[Tool] = &[
 ];
 
 pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
+pub const CARGO_DENY: &[Tool] = &[tool("cargo-deny", CondaForge("cargo-deny=0.19"))];
 
 pub struct Tool {
     pub name: &'static str,
     pub source: Source,
     pub version: Option<Requirement>,
     pub is_cni_plugin: bool,
-    /// Where it is, if it is not a program on PATH.
+    /// Where it is, if it is not a program on PATH. `*` stands for the directory of a version.
     dir: Option<&'static str>,
 }
 
