@@ -17,7 +17,8 @@ impl Mark {
         Self(state_file("audit.log").metadata().unwrap().len())
     }
 
-    /// The calls of one of Keyrail's ServiceAccounts since the mark. A watch is there from when it starts.
+    /// The calls of one of Keyrail's ServiceAccounts since the mark. A watch is there from when it
+    /// starts.
     pub fn calls_by(&self, account: &str) -> Vec<Value> {
         let (mut log, mut lines) = (File::open(state_file("audit.log")).unwrap(), String::new());
         log.seek(SeekFrom::Start(self.0)).unwrap();

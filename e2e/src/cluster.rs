@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Objects,
-    kinds::{Kind, SECRET, SERVICE_ACCOUNT},
+    kinds::{CRD, Kind, SECRET, SERVICE_ACCOUNT},
     text,
 };
 
@@ -69,7 +69,8 @@ impl Cluster {
         self.config.cluster_url.authority().unwrap().to_string()
     }
 
-    /// The administrator's kubeconfig, for the API server at `address`, and as the holder of `token` if there is one.
+    /// The administrator's kubeconfig, for the API server at `address`, and as the holder of
+    /// `token` if there is one.
     pub fn kubeconfig(&self, address: &str, token: Option<&str>) -> Kubeconfig {
         let mut kubeconfig = Kubeconfig::read_from(variable("KUBECONFIG")).unwrap();
         let cluster = kubeconfig.clusters[0].cluster.as_mut().unwrap();
@@ -113,6 +114,31 @@ impl Cluster {
                 BASE64_STANDARD.decode(text(value)).unwrap(),
             )
             .unwrap();
+        }
+    }
+
+    /// Installs a CRD that takes any content, in place of an operator's own. It stays.
+    pub async fn define(&self, kind: Kind) {
+        let (group, version) = kind.0.split_once('/').unwrap();
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let version = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
+        let names = json!({"kind": kind.1, "plural": kind.2});
+        let crd = json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}});
+        match self
+            .all(CRD)
+            .try_create(&format!("{}.{group}", kind.2), crd)
+            .await
+        {
+            Err(error) if !error.is_conflict() => panic!("cannot define {kind:?}: {error}"),
+            _ => {
+                crate::until("the CRD", async || {
+                    self.within(SYSTEM, kind)
+                        .try_list(&Default::default())
+                        .await
+                        .is_ok()
+                })
+                .await
+            }
         }
     }
 

@@ -56,7 +56,8 @@ impl FakeNode {
         node
     }
 
-    /// Creates a Node with nothing on it, and returns the tokens that its csi-node would show to the API server and the issuer.
+    /// Creates a Node with nothing on it, and returns the tokens that its csi-node would show to
+    /// the API server and the issuer.
     pub async fn register(cluster: &Cluster, name: &str) -> (String, String) {
         let status = json!({
             "addresses": [{"type": "InternalIP", "address": Self::IP}],
@@ -326,20 +327,23 @@ impl Mount {
         tokio::spawn(async move { mount.try_publish().await })
     }
 
-    pub async fn unpublish(&self) {
+    pub async fn try_unpublish(&self) -> Result<(), Status> {
         let NodePublishVolumeRequest {
             volume_id,
             target_path,
             ..
         } = self.request.clone();
         self.client()
-            .await
-            .unwrap()
+            .await?
             .node_unpublish_volume(NodeUnpublishVolumeRequest {
                 volume_id,
                 target_path,
             })
             .await
-            .unwrap();
+            .map(drop)
+    }
+
+    pub async fn unpublish(&self) {
+        self.try_unpublish().await.unwrap();
     }
 }

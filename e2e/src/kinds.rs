@@ -12,12 +12,16 @@ pub const PERSISTENT_VOLUME: Kind = Kind("v1", "PersistentVolume", "persistentvo
 pub const POD: Kind = Kind("v1", "Pod", "pods");
 pub const QUOTA: Kind = Kind("v1", "ResourceQuota", "resourcequotas");
 pub const SECRET: Kind = Kind("v1", "Secret", "secrets");
+pub const SERVICE: Kind = Kind("v1", "Service", "services");
 pub const SERVICE_ACCOUNT: Kind = Kind("v1", "ServiceAccount", "serviceaccounts");
 
 pub const DAEMON_SET: Kind = Kind("apps/v1", "DaemonSet", "daemonsets");
 pub const DEPLOYMENT: Kind = Kind("apps/v1", "Deployment", "deployments");
 pub const STATEFUL_SET: Kind = Kind("apps/v1", "StatefulSet", "statefulsets");
 
+pub const DISRUPTION_BUDGET: Kind =
+    Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
+pub const JOB: Kind = Kind("batch/v1", "Job", "jobs");
 pub const CRD: Kind = Kind(
     "apiextensions.k8s.io/v1",
     "CustomResourceDefinition",
@@ -51,6 +55,7 @@ pub const TRUST_STORE: Kind = Kind(
     "TrustStore",
     "truststores",
 );
+pub const LISTENER: Kind = Kind("listeners.stackable.tech/v1alpha1", "Listener", "listeners");
 pub const LISTENER_CLASS: Kind = Kind(
     "listeners.stackable.tech/v1alpha1",
     "ListenerClass",
@@ -60,4 +65,25 @@ pub const POD_LISTENERS: Kind = Kind(
     "listeners.stackable.tech/v1alpha1",
     "PodListeners",
     "podlisteners",
+);
+
+pub const CSI_DRIVER: Kind = Kind("storage.k8s.io/v1", "CSIDriver", "csidrivers");
+pub const STORAGE_CLASS: Kind = Kind("storage.k8s.io/v1", "StorageClass", "storageclasses");
+pub const CSI_NODE: Kind = Kind("storage.k8s.io/v1", "CSINode", "csinodes");
+pub const PROVIDER_CLASS: Kind = Kind(
+    "secrets-store.csi.x-k8s.io/v1",
+    "SecretProviderClass",
+    "secretproviderclasses",
+);
+pub const CERTIFICATE: Kind = Kind("cert-manager.io/v1", "Certificate", "certificates");
+pub const CERTIFICATE_REQUEST: Kind = Kind(
+    "cert-manager.io/v1",
+    "CertificateRequest",
+    "certificaterequests",
+);
+pub const POSTGRESQL: Kind = Kind("acid.zalan.do/v1", "postgresql", "postgresqls");
+pub const OPERATOR_CONFIGURATION: Kind = Kind(
+    "acid.zalan.do/v1",
+    "OperatorConfiguration",
+    "operatorconfigurations",
 );

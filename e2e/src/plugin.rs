@@ -29,7 +29,8 @@ pub async fn json(arguments: &str) -> (i32, Value) {
     )
 }
 
-/// Waits until `explain` says that the subject stands at `step`, with a cause that has `cause` and a command that has `fix`.
+/// Waits until `explain` says that the subject stands at `step`, with a cause that has `cause` and
+/// a command that has `fix`.
 pub async fn until_it_explains(namespace: &str, subject: &str, step: &str, cause: &str, fix: &str) {
     eventually(
         &format!("explain {subject} to name {cause:?}"),

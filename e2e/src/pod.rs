@@ -1,9 +1,11 @@
 use std::path::Path;
 
+use jiff::Timestamp;
 use keyrail_volume::DRIVER;
 use serde_json::{Value, json};
 
-/// Volume options. A key without a `/` gets Stackable's prefix, and the class is `tls` unless one is given.
+/// Volume options. A key without a `/` gets Stackable's prefix, and the class is `tls` unless one
+/// is given.
 pub type Options<'a> = &'a [(&'a str, &'a str)];
 
 fn spelt_out(options: Options<'_>) -> Value {
@@ -24,6 +26,16 @@ fn spelt_out(options: Options<'_>) -> Value {
 pub fn is_ready(pod: &Value) -> bool {
     let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
+}
+
+/// The earliest restart time among the Pod's annotations.
+pub fn restart_time(pod: &Value) -> Option<Timestamp> {
+    let annotations = pod["metadata"]["annotations"].as_object()?.iter();
+    let times =
+        annotations.filter(|(key, _)| key.starts_with("restarter.stackable.tech/expires-at."));
+    times
+        .filter_map(|(_, time)| time.as_str()?.parse().ok())
+        .min()
 }
 
 /// A Pod that sleeps on `node1`, as user and group 1000, with each volume mounted at `/<its name>`.
@@ -64,6 +76,11 @@ impl PodSpec {
     pub fn running(mut self, script: &str) -> Self {
         self.manifest["spec"]["containers"][0]["command"] = json!(["sh", "-ec", script]);
         self
+    }
+
+    /// Runs a shell that logs the name of each reload signal that it gets. It logs `ready` first.
+    pub fn logging_signals(self) -> Self {
+        self.running("for s in HUP USR1 USR2; do trap \"echo $s\" $s; done; echo ready; while :; do sleep 1000 & wait || :; done")
     }
 
     pub fn volume(mut self, name: &str, kind: &str, source: Value) -> Self {

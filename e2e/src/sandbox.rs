@@ -71,12 +71,44 @@ impl Sandbox {
         json!({"backend": {"autoTls": {"ca": {"secret": secret, "autoGenerate": generate}}}})
     }
 
-    /// Creates a class with a generated P-256 CA, with `more` laid over its `autoTls`, and returns its name.
+    /// Creates a class with a generated P-256 CA, with `more` laid over its `autoTls`, and returns
+    /// its name.
     pub async fn quick_class(&self, more: Value) -> String {
         let mut spec = self.auto_tls(true);
         spec["backend"]["autoTls"]["ca"]["keyGeneration"] = json!({"ecdsa": {"curve": "P-256"}});
         lay_over(&mut spec["backend"]["autoTls"], more);
         self.class(spec).await
+    }
+
+    /// Creates a k8sSearch class and its one Secret, which `put_source` changes.
+    pub async fn copying_class(&self, keys: Value) -> String {
+        let class = self
+            .class(json!({"backend": {"k8sSearch": {"searchNamespace": {"pod": {}}}}}))
+            .await;
+        self.put_source(&class, keys).await;
+        class
+    }
+
+    pub async fn put_source(&self, class: &str, keys: Value) {
+        self.put_secret(class, json!({"secrets.stackable.tech/class": class}), keys)
+            .await;
+    }
+
+    /// Waits until the Pod's log is `lines`.
+    pub async fn until_logged(&self, pod: &Value, container: &str, lines: &[&str]) {
+        eventually(
+            &format!("container {container} to log {lines:?}"),
+            async || {
+                let log = process::kubectl(&format!(
+                    "logs -n {} {} -c {container}",
+                    self.namespace,
+                    name(pod)
+                ))?;
+                anyhow::ensure!(log.lines().eq(lines.iter().copied()), "its log is {log:?}");
+                Ok(())
+            },
+        )
+        .await;
     }
 
     /// Creates a Secret, or replaces its keys.
@@ -138,7 +170,24 @@ impl Sandbox {
             .collect()
     }
 
-    /// Waits for an Event with this reason whose message has all of `words`, and returns the message.
+    /// The kubelet's complaints about the Pod's volumes.
+    ///
+    /// The API server may refuse a node the claim or token of a Pod that it has only just been
+    /// given. The kubelet then tries again, and no driver has a part in it.
+    pub async fn mount_failures(&self, pod: &Value) -> Vec<String> {
+        let failures = self
+            .events(pod)
+            .await
+            .into_iter()
+            .filter(|(reason, _)| reason == "FailedMount");
+        failures
+            .map(|(_, message)| message)
+            .filter(|it| !it.contains("no relationship found between node"))
+            .collect()
+    }
+
+    /// Waits for an Event with this reason whose message has all of `words`, and returns the
+    /// message.
     pub async fn event(&self, object: &Value, reason: &str, words: &[&str]) -> String {
         eventually(
             &format!("an Event {reason} with {words:?} on {}", name(object)),
@@ -157,7 +206,8 @@ impl Sandbox {
         .await
     }
 
-    /// Stands in for listener-operator's volumes: a bound claim `listener` that the kubelet can mount.
+    /// Stands in for listener-operator's volumes: a bound claim `listener` that the kubelet can
+    /// mount.
     pub async fn provide_listener_claim(&self) {
         let volume = json!({
             "capacity": {"storage": "1"},
@@ -188,7 +238,8 @@ impl Sandbox {
             .await;
     }
 
-    /// Writes or changes the Pod's PodListeners, as listener-operator does for the volume `listener`.
+    /// Writes or changes the Pod's PodListeners, as listener-operator does for the volume
+    /// `listener`.
     pub async fn give_addresses(&self, pod: &Value, addresses: &[&str]) {
         let ingress = |address: &&str| {
             let kind = if address.parse::<std::net::IpAddr>().is_ok() {

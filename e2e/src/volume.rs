@@ -105,7 +105,8 @@ impl Volume {
         self.openssl("verify -no-CApath -no-CAstore -partial_chain -CAfile ca.crt -untrusted tls.crt tls.crt").map(drop)
     }
 
-    /// Checks that this is what a deleting Pod gets: whole, short-lived, and on a key that costs nothing to make.
+    /// Checks that this is what a deleting Pod gets: whole, short-lived, and on a key that costs
+    /// nothing to make.
     pub fn assert_throwaway(&self) {
         self.check().unwrap();
         assert!(

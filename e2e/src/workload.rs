@@ -51,13 +51,13 @@ impl Workload {
     }
 
     pub async fn pods(&self) -> Vec<Value> {
+        self.try_pods().await.unwrap()
+    }
+
+    pub async fn try_pods(&self) -> Result<Vec<Value>, keyrail_kube::CallError> {
         let labelled =
             ListParams::default().labels(&format!("app.kubernetes.io/name={}", self.name));
-        self.cluster
-            .within(SYSTEM, POD)
-            .try_list(&labelled)
-            .await
-            .unwrap()
+        self.cluster.within(SYSTEM, POD).try_list(&labelled).await
     }
 
     /// The logs of the Pods that run now.
@@ -179,7 +179,8 @@ impl Workload {
         values
     }
 
-    /// The main process of one of the dev cluster's Pods. The cluster has a PID namespace of its own.
+    /// The main process of one of the dev cluster's Pods. The cluster has a PID namespace of its
+    /// own.
     pub fn process_of(pod: &Value) -> Pid {
         Self::running_process_of(pod).unwrap_or_else(|| panic!("Pod {} has no process", uid(pod)))
     }

@@ -1,23 +1,26 @@
-//! Pods talk mutual TLS while their certificates, their CA and Keyrail itself are replaced under them.
+//! Pods talk mutual TLS while their certificates, their CA and Keyrail itself are replaced under
+//! them.
 #![cfg(test)]
 
 use std::{collections::HashSet, fs};
 
 use jiff::Timestamp;
 use keyrail_e2e::{
-    PodSpec, Sandbox, Starts, Volume, Workload, eventually_within, name, text, unique, until,
+    PodSpec, Sandbox, Starts, Volume, Workload, eventually_within, name, restart_time, text,
+    unique, until,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 const TLS: &str = "-cert tls.crt -key tls.key -CAfile ca.crt -verify_return_error";
 
-/// A new process, and so the files of the moment, for each connection.
+/// A new process, and so the files of the moment, for each connection. Two that shared a log would
+/// tear its lines.
 fn server() -> String {
     let serve = format!(
         "cd -P /tls/..data; timeout 3 openssl s_server -accept $1 -naccept 1 -www -Verify 2 {TLS}"
     );
     format!(
-        "serve() {{ while :; do ({serve} || :) >/dev/null 2>>/host/server; done; }}; serve 8001 & serve 8002"
+        "serve() {{ while :; do ({serve} || :) >/dev/null 2>>/host/server-$1; done; }}; serve 8001 & serve 8002"
     )
 }
 
@@ -28,14 +31,6 @@ fn client(files: &str, address: &str, log: &str) -> String {
     format!(
         "cp -rL /tls/ /tmp/at-start; while :; do cd -P {files}; {call} | grep -E '^HTTP|error' >>/host/{log} || :; sleep 0.4; done"
     )
-}
-
-fn restart_time(pod: &Value) -> Option<Timestamp> {
-    let (_, time) = pod["metadata"]["annotations"]
-        .as_object()?
-        .iter()
-        .find(|(key, _)| key.starts_with("restarter."))?;
-    text(time).parse().ok()
 }
 
 #[tokio::test]
@@ -124,7 +119,8 @@ async fn no_connection_fails_through_three_ca_rotations_and_restarts() {
         answers("reloading"),
         answers("restarted")
     );
-    // Between two server processes a connection is refused or reset, which says nothing of certificates.
+    // Between two server processes a connection is refused or reset, which says nothing of
+    // certificates.
     let is_fault = |line: &&str| {
         [
             "verify error",
@@ -136,7 +132,9 @@ async fn no_connection_fails_through_three_ca_rotations_and_restarts() {
         .iter()
         .any(|word| line.contains(word) && !line.starts_with("depth"))
     };
-    let logs = ["server", "reloading", "restarted"].map(log).concat();
+    let logs = ["server-8001", "server-8002", "reloading", "restarted"]
+        .map(log)
+        .concat();
     assert_eq!(
         logs.lines()
             .filter(is_fault)

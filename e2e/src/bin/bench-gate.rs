@@ -1,6 +1,8 @@
-//! Measures the installed cluster-gate. Run it under `cargo xtask exec`, with nothing else going on.
+//! Measures the installed cluster-gate. Run it under `cargo xtask exec`, with nothing else going
+//! on.
 //!
-//! Its one argument is the number of Secrets for the memory figures: 10000 by default, and 0 to leave them out.
+//! Its one argument is the number of Secrets for the memory figures: 10000 by default, and 0 to
+//! leave them out.
 
 use std::time::{Duration, Instant};
 

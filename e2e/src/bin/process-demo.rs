@@ -1,4 +1,5 @@
-//! The demo for machines that cannot run a kubelet: it makes the kubelet's calls to csi-node itself.
+//! The demo for machines that cannot run a kubelet: it makes the kubelet's calls to csi-node
+//! itself.
 
 use std::{
     io::{BufRead, BufReader, Write},

@@ -1,8 +1,9 @@
 //! A provider for the `store` tests: `test-provider SOCKET`.
 //!
-//! Its store is the directory in the parameter `store`, and each file there is an object. While `.fail` is there
-//! it fails with that text, and while `.hang` is there it does not answer. It appends each request to `.requests`.
-//! With the parameter `style: itself` it writes into the target, as AWS's provider does. `mode` is octal.
+//! Its store is the directory in the parameter `store`, and each file there is an object. While
+//! `.fail` is there it fails with that text, and while `.hang` is there it does not answer. It
+//! appends each request to `.requests`. With the parameter `style: itself` it writes into the
+//! target, as AWS's provider does. `mode` is octal.
 
 use std::{
     collections::HashMap,
@@ -71,7 +72,8 @@ async fn mount(request: MountRequest) -> anyhow::Result<MountResponse> {
         .open(store.join(".requests"))?
         .write_all(line.as_bytes())?;
 
-    // Read first, so that a test which edits the store and then ends a failure is seen to have done both.
+    // Read first, so that a test which edits the store and then ends a failure is seen to have done
+    // both.
     let failure = fs::read_to_string(store.join(".fail"));
     let mut response = MountResponse::default();
     for entry in fs::read_dir(store)?.collect::<io::Result<Vec<_>>>()? {

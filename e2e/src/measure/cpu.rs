@@ -75,7 +75,8 @@ fn ticks_by_process() -> HashMap<(u32, String), u32> {
         .collect()
 }
 
-/// Waits until the machine uses under half a core, so that what is measured next does not pay for what came before.
+/// Waits until the machine uses under half a core, so that what is measured next does not pay for
+/// what came before.
 pub async fn until_idle() {
     const WINDOW: Duration = Duration::from_millis(500);
     let busy = || {

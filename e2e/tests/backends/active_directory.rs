@@ -1,4 +1,5 @@
-//! kerberosKeytab, against a Samba domain controller. It takes seconds to set up and has fixed ports, so one serves all.
+//! kerberosKeytab, against a Samba domain controller. It takes seconds to set up and has fixed
+//! ports, so one serves all.
 
 use keyrail_e2e::{Sandbox, kinds::SECRET, openssl};
 use serde_json::{Value, json};
@@ -8,7 +9,8 @@ use crate::{
     realm::{self, HERE, Servers, assert_works, entries, free_port},
 };
 
-/// The cluster's DNS resolves `<address>.<namespace>.pod.cluster.local`, which gives the controller its full name.
+/// The cluster's DNS resolves `<address>.<namespace>.pod.cluster.local`, which gives the controller
+/// its full name.
 const REALM: &str = "DEFAULT.POD.CLUSTER.LOCAL";
 const HOST: &str = "10-200-0-11";
 const DOMAIN: &str = "DC=default,DC=pod,DC=cluster,DC=local";

@@ -55,12 +55,12 @@ async fn a_real_pod_waits_for_a_missing_cert_manager_and_over_two_minutes_for_on
         .await;
     drop(alone);
 
-    let signer = Signer::start(&sandbox, Mood::Pends("the approver is at lunch")).await;
+    let signer = Signer::start(&sandbox, Mood::Pends("Referenced issuer is not ready")).await;
     sandbox
         .event(
             &pod,
             "WaitingForCertificate",
-            &["Issuer ca", "the approver is at lunch"],
+            &["Issuer ca", "Referenced issuer is not ready"],
         )
         .await;
     let asked = sandbox.objects(CERTIFICATE).get("web-tls").await;
@@ -72,13 +72,7 @@ async fn a_real_pod_waits_for_a_missing_cert_manager_and_over_two_minutes_for_on
         "the kubelet's first call to end",
         async || {
             ensure!(Timestamp::now() > asked_at + SignedDuration::from_secs(121));
-            ensure!(
-                sandbox
-                    .events(&pod)
-                    .await
-                    .iter()
-                    .any(|(reason, _)| reason == "FailedMount")
-            );
+            ensure!(!sandbox.mount_failures(&pod).await.is_empty());
             Ok(())
         },
     )
@@ -97,6 +91,35 @@ async fn a_real_pod_waits_for_a_missing_cert_manager_and_over_two_minutes_for_on
         (uid(&asked), &json!(1))
     );
     assert_eq!(sandbox.objects(REQUEST).list().await.len(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_wait_for_approval_is_named_and_an_issuer_that_needs_a_common_name_gets_one() {
+    let (scene, signer) = scene(Mood::AwaitsApproval).await;
+    let (pod, mount) = scene.inline("web", &[("scope", "service=web")]).await;
+    let call = mount.begin();
+    scene
+        .sandbox
+        .event(
+            &pod,
+            "WaitingForCertificate",
+            &["waiting for approval", "cmctl approve", "web-data-1"],
+        )
+        .await;
+    signer.now(Mood::SignsNamed(3600));
+    call.await.unwrap().unwrap();
+    let subject = mount
+        .volume
+        .openssl("x509 -in tls.crt -noout -subject")
+        .unwrap();
+    assert!(
+        subject.contains(&format!(
+            "web.{}.svc.cluster.local",
+            scene.sandbox.namespace
+        )),
+        "{subject}"
+    );
 }
 
 #[tokio::test]

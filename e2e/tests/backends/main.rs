@@ -1,4 +1,5 @@
-//! The backends that ask someone else: a real MIT KDC, a real Samba domain controller, and a stand-in for cert-manager.
+//! The backends that ask someone else: a real MIT KDC, a real Samba domain controller, and a
+//! stand-in for cert-manager.
 #![cfg(test)]
 
 mod active_directory;

@@ -23,7 +23,8 @@ use crate::Scene;
 /// The address of `node1`, where the tests run. Only the dev cluster reaches it.
 pub const HERE: &str = "10.200.0.11";
 
-/// The servers look for their modules in /usr, so each gets a private view with the unpacked packages in it.
+/// The servers look for their modules in /usr, so each gets a private view with the unpacked
+/// packages in it.
 const WITH_PACKAGES: &str = r#"
     [ ! -d "$KEYRAIL_E2E_UNPACKED/usr" ] || (cd "$KEYRAIL_E2E_UNPACKED" && mount -t overlay -o lowerdir=usr:/usr overlay /usr)
     PATH=/usr/sbin:/usr/bin:$PATH exec "$@"
@@ -142,7 +143,8 @@ pub fn entries(volume: &Volume) -> Vec<(String, u32)> {
     entries
 }
 
-/// Asserts that the keytab has exactly these principals, and that each can log in and accept a ticket for itself.
+/// Asserts that the keytab has exactly these principals, and that each can log in and accept a
+/// ticket for itself.
 pub fn assert_works(volume: &Volume, principals: &[String]) {
     assert_eq!(
         Vec::from_iter(entries(volume).into_iter().map(|(name, _)| name)),

@@ -1,8 +1,10 @@
-//! A stand-in for cert-manager, on the real API server: it signs one namespace's Certificates, and reports as that does.
+//! A stand-in for cert-manager, on the real API server: it signs one namespace's Certificates, and
+//! reports as that does.
 
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
+pub use keyrail_e2e::kinds::{CERTIFICATE, CERTIFICATE_REQUEST as REQUEST};
 use keyrail_e2e::{
     Cluster, Objects, Sandbox,
     kinds::{CRD, Kind, SECRET},
@@ -15,36 +17,15 @@ use serde_json::{Value, json};
 use tokio::sync::{RwLock, RwLockReadGuard, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-pub const CERTIFICATE: Kind = Kind("cert-manager.io/v1", "Certificate", "certificates");
-pub const REQUEST: Kind = Kind(
-    "cert-manager.io/v1",
-    "CertificateRequest",
-    "certificaterequests",
-);
 const CERTIFICATE_NAME: &str = "cert-manager.io/certificate-name";
+const NO_COMMON_NAME: &str = "Vault failed to sign certificate: the common_name field is required";
 
 /// Held for writing by a test that needs the CRDs to be absent.
 pub static CRDS: RwLock<()> = RwLock::const_new(());
 
 pub async fn install(cluster: &Cluster) {
-    for Kind(_, kind, plural) in [CERTIFICATE, REQUEST] {
-        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        let version = json!({"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
-        let names = json!({"kind": kind, "plural": plural});
-        let spec = json!({"group": "cert-manager.io", "scope": "Namespaced", "names": names, "versions": [version]});
-        let name = format!("{plural}.cert-manager.io");
-        let created = cluster
-            .all(CRD)
-            .try_create(&name, json!({"spec": spec}))
-            .await;
-        assert!(created.err().is_none_or(|error| error.is_conflict()));
-        cluster
-            .all(CRD)
-            .until(&name, "to be served", |crd| {
-                crd["status"].to_string().contains("InitialNamesAccepted")
-            })
-            .await;
-    }
+    cluster.define(CERTIFICATE).await;
+    cluster.define(REQUEST).await;
 }
 
 pub async fn uninstall(cluster: &Cluster) {
@@ -64,6 +45,9 @@ pub async fn uninstall(cluster: &Cluster) {
 pub enum Mood {
     /// For so many seconds, whatever was asked for. It renews after a third of them.
     Signs(i64),
+    /// As `Signs`, but only with a common name, like Vault's default role.
+    SignsNamed(i64),
+    AwaitsApproval,
     Pends(&'static str),
     Fails(&'static str),
 }
@@ -140,8 +124,19 @@ impl Desk {
         let condition = |kind, status, reason, message| json!({"type": kind, "status": status, "reason": reason, "message": message, "observedGeneration": generation});
         let revision = certificate["status"]["revision"].as_u64().unwrap_or(0) + 1;
         let request = format!("{own}-{revision}");
+        let mut annotations = certificate["metadata"]["annotations"].clone();
+        annotations[CERTIFICATE_NAME] = own.into();
+        annotations["cert-manager.io/certificate-revision"] = revision.to_string().into();
+        // A request for an earlier spec is replaced.
+        if self
+            .requests
+            .try_get(&request)
+            .await
+            .is_ok_and(|it| it["metadata"]["annotations"] != annotations)
+        {
+            self.requests.delete(&request).await;
+        }
         if !self.requests.exists(&request).await {
-            let annotations = json!({CERTIFICATE_NAME: own, "cert-manager.io/certificate-revision": revision.to_string()});
             let metadata =
                 json!({"labels": certificate["metadata"]["labels"], "annotations": annotations});
             self.requests
@@ -154,16 +149,25 @@ impl Desk {
             "DoesNotExist",
             "Issuing certificate as Secret does not exist",
         );
-        let (of_request, status) = match mood {
-            Mood::Pends(message) => (
-                condition("Ready", "False", "Pending", message),
-                json!({"conditions": [unready, condition("Issuing", "True", "DoesNotExist", "")]}),
-            ),
+        let issuing =
+            json!({"conditions": [unready, condition("Issuing", "True", "DoesNotExist", "")]});
+        let is_unnamed =
+            matches!(mood, Mood::SignsNamed(_)) && certificate["spec"]["commonName"].is_null();
+        let (of_request, status) = match if is_unnamed {
+            Mood::Fails(NO_COMMON_NAME)
+        } else {
+            mood
+        } {
+            // Such a request has no condition at all.
+            Mood::AwaitsApproval => {
+                return drop(self.certificates.patch_status(own, issuing).await);
+            }
+            Mood::Pends(message) => (condition("Ready", "False", "Pending", message), issuing),
             Mood::Fails(message) => (
                 condition("Ready", "False", "Failed", message),
                 json!({"conditions": [unready, condition("Issuing", "False", "Failed", message)]}),
             ),
-            Mood::Signs(seconds) => {
+            Mood::Signs(seconds) | Mood::SignsNamed(seconds) => {
                 let (expiry, ready) = (
                     self.sign(certificate, seconds).await,
                     condition("Ready", "True", "Ready", ""),
@@ -176,8 +180,9 @@ impl Desk {
                 (ready, status)
             }
         };
+        let approved = condition("Approved", "True", "cert-manager.io", "");
         self.requests
-            .patch_status(&request, json!({"conditions": [of_request]}))
+            .patch_status(&request, json!({"conditions": [approved, of_request]}))
             .await;
         self.certificates.patch_status(own, status).await;
     }
@@ -198,7 +203,7 @@ impl Desk {
         let key = PrivateKey::generate(key_type).unwrap();
         let leaf = self.ca.sign(&Leaf {
             public_key: &key.public_key(),
-            common_name: "leaf",
+            common_name: spec["commonName"].as_str().unwrap_or("leaf"),
             domain_components: &[],
             addresses: &Vec::from_iter(
                 list("dnsNames")

@@ -88,7 +88,8 @@ async fn holder(cluster: &Cluster) -> String {
     text(&cluster.within(SYSTEM, LEASE).get(WEBHOOK).await["spec"]["holderIdentity"]).to_owned()
 }
 
-/// Runs `fault` on the holder's Pod, gives the holder work, and returns once a successor has done that work.
+/// Runs `fault` on the holder's Pod, gives the holder work, and returns once a successor has done
+/// that work.
 async fn hand_over<T>(
     cluster: &Cluster,
     how: &str,
@@ -180,7 +181,8 @@ async fn only_the_holder_writes_whether_the_last_was_stopped_killed_frozen_or_cu
         .filter(|call| !["get", "list", "watch"].contains(&text(&call["verb"])))
     {
         let pod = &call["user"]["extra"]["authentication.kubernetes.io/pod-name"][0];
-        // The kernel delivers what was sent into the cut once it is mended. That must fail, by its precondition.
+        // The kernel delivers what was sent into the cut once it is mended. That must fail, by
+        // its precondition.
         if *pod == cut_off && call["responseStatus"]["code"].as_u64() >= Some(400) {
             continue;
         }

@@ -1,4 +1,5 @@
-//! Tests that disturb the conversion webhook and burden the provisioner, neither of which a running Pod needs.
+//! Tests that disturb the conversion webhook and burden the provisioner, neither of which a running
+//! Pod needs.
 #![cfg(test)]
 
 mod conversion;

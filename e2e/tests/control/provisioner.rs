@@ -6,7 +6,8 @@ use keyrail_e2e::{
 };
 use serde_json::{Value, json};
 
-/// Makes the API server refuse PersistentVolumes for the sandbox's claims, so that they stay unbound.
+/// Makes the API server refuse PersistentVolumes for the sandbox's claims, so that they stay
+/// unbound.
 async fn refuse_volumes(sandbox: &Sandbox) {
     let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["persistentvolumes"], "operations": ["CREATE"]});
     let check = format!(

@@ -1,6 +1,7 @@
 //! cluster-gate, as installed.
 #![cfg(test)]
 
+mod callers;
 mod outages;
 mod pods;
 mod policies;
@@ -14,8 +15,8 @@ use std::{
 use keyrail_e2e::{
     PodSpec, Sandbox,
     gate::{condition, is_held},
-    kinds::{CRD, CREATION_GATE, Kind},
-    name, text, unique, until,
+    kinds::{CREATION_GATE, Kind},
+    name, text, unique,
 };
 use serde_json::{Value, json};
 use tokio::sync::RwLock;
@@ -68,7 +69,8 @@ fn workload(pod: PodSpec, replicas: usize) -> Value {
     json!({"spec": {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}})
 }
 
-/// Waits until the Pod's condition has all of `words`, and returns the Pod, which must still be held.
+/// Waits until the Pod's condition has all of `words`, and returns the Pod, which must still be
+/// held.
 async fn explained(sandbox: &Sandbox, pod: &str, words: &[&str]) -> Value {
     let says = |pod: &Value| {
         words
@@ -108,33 +110,6 @@ async fn policy(sandbox: &Sandbox, mut spec: Value, reason: &str) -> String {
             .await,
     )
     .to_owned()
-}
-
-/// Installs a CRD that takes any content, unless the kind has one.
-async fn define(sandbox: &Sandbox, kind: Kind) {
-    let (group, version) = kind.0.split_once('/').unwrap();
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let version = json!({"name": version, "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}});
-    let names = json!({"kind": kind.1, "plural": kind.2});
-    let crd = json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}});
-    match sandbox
-        .cluster
-        .all(CRD)
-        .try_create(&format!("{}.{group}", kind.2), crd)
-        .await
-    {
-        Err(error) if !error.is_conflict() => panic!("cannot define {kind:?}: {error}"),
-        _ => {
-            until("the CRD", async || {
-                sandbox
-                    .objects(kind)
-                    .try_list(&Default::default())
-                    .await
-                    .is_ok()
-            })
-            .await
-        }
-    }
 }
 
 /// Arguments for `kubectl`, which is run with them when this is dropped, also by a failing test.

@@ -77,7 +77,11 @@ async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
             by_binary.namespace
         )
     );
-    output(Command::new("sh").args(["-ec", &documented_release(&by_kubectl.namespace)])).unwrap();
+    // The second time, no Pod is held.
+    for _ in 0..2 {
+        output(Command::new("sh").args(["-ec", &documented_release(&by_kubectl.namespace)]))
+            .unwrap();
+    }
     assert!(
         !is_held(&by_binary.pods().get("web").await)
             && !is_held(&by_kubectl.pods().get("web").await)

@@ -11,7 +11,7 @@ use keyrail_e2e::{
 };
 use serde_json::json;
 
-use crate::{TURN, assert_says, create, define, explained, released, workload};
+use crate::{TURN, assert_says, create, explained, released, workload};
 
 const JOB: Kind = Kind("batch/v1", "Job", "jobs");
 const PROVIDER_CLASS: Kind = Kind(
@@ -239,7 +239,7 @@ async fn a_secret_that_the_pods_own_volume_syncs_is_not_waited_for() {
     )
     .await;
 
-    define(&sandbox, PROVIDER_CLASS).await;
+    sandbox.cluster.define(PROVIDER_CLASS).await;
     let synced = json!({"secretName": "synced", "type": "Opaque", "data": [{"objectName": "a", "key": "a"}]});
     let class =
         json!({"spec": {"provider": "vault", "parameters": {"a": "b"}, "secretObjects": [synced]}});

@@ -8,7 +8,7 @@ use keyrail_e2e::{
 };
 use serde_json::{Value, json};
 
-use crate::{TURN, assert_says, create, define, explained, policy, released};
+use crate::{TURN, assert_says, create, explained, policy, released};
 
 const WIDGET: Kind = Kind("test.keyrail.dev/v1", "Widget", "widgets");
 
@@ -30,7 +30,7 @@ async fn a_custom_resource_is_denied_until_what_it_names_exists() {
         Sandbox::new().await,
         Sandbox::new().await,
     );
-    define(&sandbox, WIDGET).await;
+    sandbox.cluster.define(WIDGET).await;
     let (namespace, widgets) = (&sandbox.namespace, sandbox.objects(WIDGET));
     let old = widgets.create("old", json!({"spec": {}})).await;
     let require = json!([

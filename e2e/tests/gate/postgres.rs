@@ -1,31 +1,28 @@
-//! The postgres-operator component. The tests send what the operator would.
+//! The postgres-operator component. The tests send what the operator does in the `interop` tests.
+
+use std::process::Command;
 
 use keyrail_e2e::{
     Sandbox, eventually,
-    gate::{idle, supply},
-    kinds::{CONFIG_MAP, EVENT, Kind, STATEFUL_SET},
-    text, uid, unique, until,
+    gate::{GATE, idle, needing, supply},
+    kinds::{CONFIG_MAP, EVENT, Kind, OPERATOR_CONFIGURATION as CONFIGURATION, STATEFUL_SET},
+    output, text, uid, unique, until,
 };
 use kube::api::ListParams;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use crate::{TURN, Undo, assert_says, create, define, workload};
+use crate::{TURN, Undo, assert_says, create, workload};
 
-const CLUSTER: Kind = Kind("acid.zalan.do/v1", "postgresql", "postgresqls");
-const CONFIGURATION: Kind = Kind(
-    "acid.zalan.do/v1",
-    "OperatorConfiguration",
-    "operatorconfigurations",
-);
+const CLUSTER: Kind = keyrail_e2e::kinds::POSTGRESQL;
 
 /// The component knows of one operator.
 static OPERATOR: Mutex<()> = Mutex::const_new(());
 
 /// Gives the operator a configuration, and waits until the gate warns of `secret`.
 async fn configure(sandbox: &Sandbox, form: Kind, content: Value, secret: &str) -> (Value, Undo) {
-    define(sandbox, CLUSTER).await;
-    define(sandbox, CONFIGURATION).await;
+    sandbox.cluster.define(CLUSTER).await;
+    sandbox.cluster.define(CONFIGURATION).await;
     let configuration = sandbox
         .cluster
         .within("default", form)
@@ -56,15 +53,19 @@ fn is_marked(cluster: &Value) -> bool {
     cluster["metadata"]["labels"]["keyrail.dev/held"].is_string()
 }
 
-async fn until_prompted(sandbox: &Sandbox, cluster: &str) {
+fn is_held(cluster: &Value) -> bool {
+    text(&cluster["spec"]["clone"]["cluster"]).starts_with("held by keyrail.dev")
+}
+
+async fn until_prompted(sandbox: &Sandbox, cluster: &str) -> Value {
     let is_prompted =
         |it: &Value| !text(&it["metadata"]["annotations"]["keyrail.dev/prompted-at"]).is_empty();
-    assert!(!is_marked(
-        &sandbox
-            .objects(CLUSTER)
-            .until(cluster, "to be prompted", is_prompted)
-            .await
-    ));
+    let cluster = sandbox
+        .objects(CLUSTER)
+        .until(cluster, "to be prompted", is_prompted)
+        .await;
+    assert!(!is_marked(&cluster) && !is_held(&cluster), "{cluster}");
+    cluster
 }
 
 #[tokio::test]
@@ -94,9 +95,13 @@ async fn a_cluster_without_its_environment_secret_is_told_at_once_and_built_only
         let said = create(&sandbox.namespace, CLUSTER, "db", spec).unwrap();
         assert_eq!(
             said.trim(),
-            format!("Warning: its StatefulSet will be refused: {missing}")
+            format!("Warning: the cluster is held: {missing}")
         );
-        let cluster = clusters.until("db", "to be labelled", is_marked).await;
+        let cluster = clusters.get("db").await;
+        assert!(
+            is_marked(&cluster) && is_held(&cluster) && cluster["metadata"]["generation"] == 1,
+            "{cluster}"
+        );
         sandbox.event(&cluster, "NeedsMissing", &[&missing]).await;
 
         assert_says(
@@ -114,9 +119,124 @@ async fn a_cluster_without_its_environment_secret_is_told_at_once_and_built_only
         assert!(clusters.get("db").await["metadata"]["annotations"].is_null());
 
         supply(&sandbox, "pod-config").await;
-        until_prompted(&sandbox, "db").await;
+        assert!(until_prompted(&sandbox, "db").await["spec"]["clone"].is_null());
         sets.create("db", stateful_set("db")).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_hold_outlasts_edits_and_gives_back_the_source_of_a_clone() {
+    let (_turn, _operator, sandbox) = (
+        TURN.read().await,
+        OPERATOR.lock().await,
+        Sandbox::new().await,
+    );
+    let data = json!({"data": {"pod_environment_secret": "pod-config", "watched_namespace": sandbox.namespace}});
+    let _configured = configure(&sandbox, CONFIG_MAP, data, "pod-config").await;
+    let clone = |timestamp: &str| json!({"cluster": "old", "timestamp": timestamp, "uid": "u"});
+    let (clusters, elsewhere) = (sandbox.objects(CLUSTER), Sandbox::new().await);
+    assert!(is_held(
+        &clusters
+            .create("db", json!({"spec": {"clone": clone("then")}}))
+            .await
+    ));
+    let edited = clusters
+        .patch("db", json!({"spec": {"clone": clone("now")}}))
+        .await;
+    assert!(
+        is_held(&edited) && edited["spec"]["clone"]["timestamp"].is_null(),
+        "{edited}"
+    );
+
+    assert!(!is_marked(
+        &elsewhere.objects(CLUSTER).create("db", json!({})).await
+    ));
+    elsewhere
+        .objects(STATEFUL_SET)
+        .create("db", stateful_set("db"))
+        .await;
+
+    let said = output(Command::new(GATE).args(["release", "-n", &sandbox.namespace])).unwrap();
+    assert!(
+        said.contains(&format!("released postgresql {}/db", sandbox.namespace)),
+        "{said}"
+    );
+    assert_eq!(
+        until_prompted(&sandbox, "db").await["spec"]["clone"],
+        clone("now")
+    );
+
+    sandbox
+        .objects(STATEFUL_SET)
+        .create("db", stateful_set("db"))
+        .await;
+
+    // Gated again, it is like one that came while the gate was down: it is held only for its
+    // prompt.
+    clusters
+        .patch("db", json!({"metadata": {"annotations": null}}))
+        .await;
+    let failed = clusters
+        .patch_status("db", json!({"PostgresClusterStatus": "CreateFailed"}))
+        .await;
+    assert!(!is_held(
+        &clusters.until("db", "to be labelled", is_marked).await
+    ));
+    supply(&sandbox, "pod-config").await;
+    let prompted = until_prompted(&sandbox, "db").await;
+    let generation = |cluster: &Value| cluster["metadata"]["generation"].as_u64().unwrap();
+    assert_eq!(
+        (generation(&prompted), &prompted["spec"]["clone"]),
+        (generation(&failed) + 2, &clone("now"))
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_running_cluster_is_not_written_to_or_refused_for_what_its_pods_or_backups_lack_already()
+{
+    let (_turn, _operator, sandbox) = (
+        TURN.read().await,
+        OPERATOR.lock().await,
+        Sandbox::new().await,
+    );
+    let data = json!({"additional_secret_mount": "cloud", "logical_backup_cronjob_environment_secret": "backup"});
+    let _configured = configure(&sandbox, CONFIG_MAP, json!({"data": data}), "cloud").await;
+    supply(&sandbox, "cloud").await;
+    let clusters = sandbox.objects(CLUSTER);
+    assert!(!is_marked(
+        &clusters
+            .create("db", json!({"spec": {"enableLogicalBackup": true}}))
+            .await
+    ));
+    let running = clusters
+        .patch_status("db", json!({"PostgresClusterStatus": "Running"}))
+        .await;
+    sandbox.create(needing("db-0", "cloud")).await;
+    sandbox
+        .objects(keyrail_e2e::kinds::SECRET)
+        .delete("cloud")
+        .await;
+    sandbox
+        .event(
+            &running,
+            "NeedsMissing",
+            &["The backup job", "backup does not exist"],
+        )
+        .await;
+    sandbox
+        .event(
+            &running,
+            "NeedsMissing",
+            &["The StatefulSet", "cloud does not exist"],
+        )
+        .await;
+    sandbox
+        .objects(STATEFUL_SET)
+        .create("db", stateful_set("db"))
+        .await;
+    assert_eq!(clusters.get("db").await, running);
 }
 
 #[tokio::test]

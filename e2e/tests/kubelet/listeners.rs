@@ -20,10 +20,10 @@ async fn sandbox() -> Sandbox {
 
 async fn has_failed_call(sandbox: &Sandbox, pod: &Value) -> bool {
     sandbox
-        .events(pod)
+        .mount_failures(pod)
         .await
         .iter()
-        .any(|(reason, message)| reason == "FailedMount" && message.contains("rpc error"))
+        .any(|message| message.contains("rpc error"))
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod authorizer;
+mod disk;
 mod listeners;
 mod manual;
 mod mounts;

@@ -2,29 +2,15 @@
 
 use std::{fs, path::Path, process::Command};
 
-use keyrail_e2e::{Sandbox, kubectl, output};
+use keyrail_e2e::{PodSpec, Sandbox, kinds::SERVICE_ACCOUNT, kubectl, manual, name, output};
 use serde_json::{Value, json};
 
 fn examples() -> Vec<Value> {
-    let pages = fs::read_dir("../docs")
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .chain(["../README.md".into()]);
-    let blocks = |page: String| {
-        page.split("```yaml\n")
-            .skip(1)
-            .map(|rest| rest.split("```").next().unwrap().to_owned())
-            .collect::<Vec<_>>()
-    };
-    let documents = |block: String| {
-        block
-            .split("\n---\n")
-            .map(|text| serde_saphyr::from_str::<Value>(text).unwrap())
-            .collect::<Vec<_>>()
-    };
+    let pages = fs::read_dir("../docs").unwrap();
+    let pages = pages.map(|entry| format!("docs/{}", entry.unwrap().file_name().display()));
     pages
-        .flat_map(|page| blocks(fs::read_to_string(page).unwrap()))
-        .flat_map(documents)
+        .chain(["README.md".to_owned()])
+        .flat_map(|page| manual::examples(&page))
         .collect()
 }
 
@@ -40,6 +26,13 @@ async fn every_object_in_the_manual_is_accepted_and_its_pod_runs() {
     objects
         .iter_mut()
         .for_each(|object| object["metadata"]["namespace"] = sandbox.namespace.clone().into());
+    // A Pod is refused without its ServiceAccount, also in a dry run.
+    for account in objects.iter().filter(|it| it["kind"] == "ServiceAccount") {
+        sandbox
+            .objects(SERVICE_ACCOUNT)
+            .create(name(account), json!({}))
+            .await;
+    }
     let list = directory.path().join("list.json");
     fs::write(
         &list,
@@ -66,29 +59,74 @@ async fn every_object_in_the_manual_is_accepted_and_its_pod_runs() {
         .unwrap();
 }
 
+/// A path under `deploy/kustomize`, as seen from a temporary directory. kustomize refuses absolute
+/// ones.
+fn relative(path: &str) -> String {
+    let root = Path::new("../deploy/kustomize").canonicalize().unwrap();
+    let up = "../".repeat(std::env::temp_dir().iter().count() + 1);
+    format!("{up}{}/{path}", root.strip_prefix("/").unwrap().display())
+}
+
+fn render(kustomization: Value) -> String {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(
+        directory.path().join("kustomization.yaml"),
+        kustomization.to_string(),
+    )
+    .unwrap();
+    kubectl(&format!("kustomize {}", directory.path().display())).unwrap()
+}
+
 /// The dev overlay with `components` on top.
 fn build(components: &[&str]) -> String {
-    let (directory, root) = (
-        tempfile::tempdir().unwrap(),
-        Path::new("../deploy/kustomize").canonicalize().unwrap(),
-    );
-    let relative = |path: &str| {
-        format!(
-            "{}{}/{path}",
-            "../".repeat(directory.path().iter().count()),
-            root.strip_prefix("/").unwrap().display()
-        )
-    };
     let components: Vec<_> = components
         .iter()
         .map(|name| relative(&format!("components/{name}")))
         .collect();
-    fs::write(
-        directory.path().join("kustomization.yaml"),
-        json!({"resources": [relative("overlays/dev")], "components": components}).to_string(),
-    )
-    .unwrap();
-    kubectl(&format!("kustomize {}", directory.path().display())).unwrap()
+    render(json!({"resources": [relative("overlays/dev")], "components": components}))
+}
+
+#[test]
+#[ignore = "needs `cargo xtask test`"]
+fn an_overlay_renames_the_nats_image_by_its_full_or_its_short_name() {
+    let image = |name: &str| {
+        let built = render(
+            json!({"resources": [relative("base")], "images": [{"name": name, "newName": "mirror/nats"}]}),
+        );
+        let mut images = built
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("image: "));
+        images
+            .find_map(|image| Some(image.split_once("nats:")?.0.to_owned()))
+            .unwrap()
+    };
+    assert_eq!(
+        ["other", "nats", "docker.io/library/nats"].map(image),
+        ["docker.io/library/", "mirror/", "mirror/"]
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn an_overlay_that_names_no_image_for_the_restarter_can_run_it() {
+    let images = json!([{"name": "keyrail/provisioner", "newName": "localhost/keyrail/provisioner", "newTag": "dev"}]);
+    let built = render(json!({"resources": [relative("base")], "images": images}));
+    let mut objects = built
+        .split("\n---\n")
+        .map(|text| serde_saphyr::from_str::<Value>(text).unwrap());
+    let restarter = objects
+        .find(|it| it["kind"] == "Deployment" && name(it) == "restarter")
+        .unwrap();
+    let wanted = &restarter["spec"]["template"]["spec"]["containers"][0];
+    let container = json!({"name": "main", "image": wanted["image"], "command": wanted["command"], "args": ["--version"]});
+    let sandbox = Sandbox::new().await;
+    let pod = PodSpec::new("restarter")
+        .with("containers", json!([container]))
+        .with("restartPolicy", "Never");
+    let version = concat!("restarter ", env!("CARGO_PKG_VERSION"));
+    sandbox
+        .until_logged(&sandbox.create(pod).await, "main", &[version])
+        .await;
 }
 
 #[tokio::test]

@@ -34,10 +34,10 @@ async fn a_stackable_pod_gets_secret_operators_certificate_and_leaves_nothing_be
     for expected in [
         "Signature Algorithm: sha256WithRSAEncryption Issuer: CN = secret-operator self-signed Validity",
         "Subject: CN = generated certificate for pod Subject Public Key Info",
-        "X509v3 Basic Constraints: critical CA:FALSE X509v3 Key Usage: Digital Signature, Key Encipherment \
+        "X509v3 Basic Constraints: critical CA:FALSE X509v3 Key Usage: critical Digital Signature, Key Encipherment \
          X509v3 Extended Key Usage: TLS Web Server Authentication, TLS Web Client Authentication X509v3 Subject Key",
         &format!(
-            "X509v3 Subject Alternative Name: critical DNS:node1, IP Address:10.200.0.11, {names} Signature"
+            "X509v3 Subject Alternative Name: DNS:node1, IP Address:10.200.0.11, {names} Signature"
         ),
     ] {
         assert!(

@@ -1,17 +1,55 @@
-//! Pods and namespaces churn while every part is killed, frozen or cut off. `cargo xtask chaos` makes the run long.
+//! Pods and namespaces churn, and a tenant is hostile, while every part is killed, frozen or cut
+//! off. `cargo xtask chaos` makes the run long.
 
 mod churn;
 mod faults;
 mod logs;
+mod tenants;
 
-use std::{cell::Cell, fs};
+use std::{cell::Cell, collections::HashMap, fs};
 
 use anyhow::ensure;
 use futures::future::join_all;
-use keyrail_e2e::{Sandbox, Starts, Workload, eventually, kinds::PERSISTENT_VOLUME, name, text};
+use keyrail_e2e::{
+    Cluster, SYSTEM, Sandbox, Starts, Workload, eventually,
+    kinds::{PERSISTENT_VOLUME, POD},
+    name, text, uid,
+};
+
+pub use self::faults::daemon;
+
+/// Faults follow each other without a break. After so many, every part is let up.
+const CALM_EVERY: u64 = 40;
 
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// How often each of Keyrail's Pods has restarted, by UID. One that a fault has killed is being
+/// deleted, and is left out.
+async fn restarts(cluster: &Cluster) -> HashMap<String, (String, u64)> {
+    let pods = eventually("the Pods", async || {
+        Ok(cluster
+            .within(SYSTEM, POD)
+            .try_list(&Default::default())
+            .await?)
+    })
+    .await;
+    let count = |pod: &serde_json::Value| {
+        let container = &pod["status"]["containerStatuses"][0];
+        // Killing a kubelet cancels the starts that it has under way. Those processes never
+        // ran.
+        let is_cancelled = container["lastState"]["terminated"]["reason"] == "StartError";
+        container["restartCount"]
+            .as_u64()
+            .unwrap_or(0)
+            .saturating_sub(is_cancelled.into())
+    };
+    let live = pods
+        .iter()
+        .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+    live.map(|pod| (uid(pod).to_owned(), (name(pod).to_owned(), count(pod))))
+        .collect()
 }
 
 #[tokio::test]
@@ -35,6 +73,7 @@ async fn the_promises_hold_through_faults() {
         )
         .await
     };
+    let mut hostile = tenants::hostile().await;
     let tasks_before = tasks().await;
     let mut residents = Vec::new();
     for node in ["node1", "node2"] {
@@ -43,6 +82,17 @@ async fn the_promises_hold_through_faults() {
             .inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
         residents.push(sandbox.until_ready(&sandbox.create(pod).await).await);
     }
+
+    let (quiet, at_first) = (tenants::Quiet::start().await, restarts(cluster).await);
+    let check_restarts = async || {
+        for (uid, (pod, count)) in restarts(cluster).await {
+            assert_eq!(
+                count,
+                at_first.get(&uid).map_or(0, |it| it.1),
+                "{pod} has restarted, and not by a fault"
+            );
+        }
+    };
 
     let (is_over, logs) = (Cell::new(false), logs::Logs::default());
     let disturb = async {
@@ -54,17 +104,30 @@ async fn the_promises_hold_through_faults() {
                 "fault {number}: {}",
                 faults::inflict(cluster, &mut chance).await
             );
+            check_restarts().await;
+            if number % CALM_EVERY == 0 || number == count {
+                join_all(workloads.iter().map(Workload::until_settled)).await;
+                quiet.live_through_calm().await;
+            }
         }
         is_over.set(true);
     };
     let churners = join_all(
         (0..3).map(|number| churn::run(&sandbox, &shared, &logs, seed + number, &is_over)),
     );
-    let mut pods = tokio::join!(disturb, churners).1.concat();
+    let hurt = tenants::hurt(
+        &mut hostile,
+        seed,
+        setting("KEYRAIL_CHAOS_PERCENT", 10).try_into().unwrap(),
+        &is_over,
+    );
+    let ((), pods, hurt, expired) = tokio::join!(disturb, churners, hurt, quiet.watch(&is_over));
+    let mut pods = pods.concat();
+    drop(quiet);
     join_all(workloads.iter().map(Workload::until_settled)).await;
     for resident in &residents {
         sandbox.pods().delete(name(resident)).await;
-        pods.push(keyrail_e2e::uid(resident).to_owned());
+        pods.push(uid(resident).to_owned());
     }
     assert_eq!(
         shared.so_far(),
@@ -86,10 +149,8 @@ async fn the_promises_hold_through_faults() {
             "a PersistentVolume is left"
         );
         for node in ["node1", "node2"] {
-            let mounts = fs::read_to_string(format!(
-                "/proc/{}/mounts",
-                faults::daemon(node).as_raw_nonzero()
-            ))?;
+            let mounts =
+                fs::read_to_string(format!("/proc/{}/mounts", daemon(node).as_raw_nonzero()))?;
             ensure!(
                 !pods.iter().any(|pod| mounts.contains(pod)),
                 "a mount is left on {node}"
@@ -111,6 +172,7 @@ async fn the_promises_hold_through_faults() {
     })
     .await;
     logs.check();
+    check_restarts().await;
     let longest = logs
         .longest_hold()
         .expect("no call was seen to end for a deleted Pod");
@@ -118,5 +180,7 @@ async fn the_promises_hold_through_faults() {
         "seed {seed}: {count} faults, {} Pods, and no promise broken",
         pods.len()
     );
+    eprintln!("{hurt}");
+    eprintln!("quiet certificates that expired, all while a part was down: {expired}");
     eprintln!("the longest that a call outlasted its namespace's deletion: {longest:.1} s");
 }

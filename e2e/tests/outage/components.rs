@@ -9,7 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 const SCOPE: (&str, &str) = ("scope", "listener-volume=listener");
 
-/// Deletes two waiting Pods during the outage: one on the real kubelet, and one whose files stay to be looked at.
+/// Deletes two waiting Pods during the outage: one on the real kubelet, and one whose files stay to
+/// be looked at.
 async fn deletion_never_waits(component: &'static str, is_frozen: bool) {
     let (sandbox, starts) = (Sandbox::new().await, Starts::new());
     let (workload, node) = (

@@ -1,19 +1,19 @@
 //! From the state that secret-operator leaves. The state is rebuilt here from its description.
 
-use std::fs;
+use std::{fs, os::unix::fs::PermissionsExt};
 
 use keyrail_e2e::{
-    PodSpec, Sandbox, Volume, Workload,
-    kinds::{Kind, OLD_CLASS, PERSISTENT_VOLUME, SECRET},
+    PodSpec, SYSTEM, Sandbox, Volume,
+    kinds::{CSI_DRIVER, DAEMON_SET, DEPLOYMENT, NAMESPACE, OLD_CLASS, PERSISTENT_VOLUME, SECRET},
     kubectl,
+    migration::{migrate, old_driver, old_workload, try_migrate},
     openssl::{self, Ca},
-    state_file, until,
+    until,
 };
 use keyrail_volume::DRIVER;
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
-const CSI_DRIVER: Kind = Kind("storage.k8s.io/v1", "CSIDriver", "csidrivers");
 const OLD_CA: &str = "-newkey rsa:2048 -days 300 -subj /CN=old";
 
 /// A Pod whose claim is bound to a PersistentVolume as the provisioner sidecar wrote them.
@@ -44,6 +44,107 @@ async fn old_pod(sandbox: &Sandbox, class: &str) -> Value {
     sandbox.until_ready(&sandbox.create(pod).await).await
 }
 
+/// Its DaemonSet would stop a run for its kubelet directory, if it were believed.
+async fn tenant_posing_as_the_old_driver() -> Sandbox {
+    let tenant = Sandbox::new().await;
+    let baseline =
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "baseline"}}});
+    tenant
+        .cluster
+        .all(NAMESPACE)
+        .patch(&tenant.namespace, baseline)
+        .await;
+    let mut set = old_workload("DaemonSet", "secret-operator");
+    set["spec"]["template"]["spec"]["volumes"][0]["hostPath"]["path"] =
+        format!("/other/plugins/{DRIVER}").into();
+    let set = tenant
+        .objects(DAEMON_SET)
+        .create("secret-operator", set)
+        .await;
+    tenant.event(&set, "FailedCreate", &["PodSecurity"]).await;
+    tenant
+}
+
+/// With the old driver's workloads and CSIDriver in csi-node's place.
+async fn migrate_twice(sandbox: &Sandbox, ca: &Value) {
+    let (drivers, folder) = (
+        sandbox.cluster.all(CSI_DRIVER),
+        tempfile::tempdir().unwrap(),
+    );
+    kubectl(&format!(
+        "-n {SYSTEM} delete daemonset csi-node --cascade=foreground"
+    ))
+    .unwrap();
+    drivers.delete(DRIVER).await;
+    drivers
+        .create(DRIVER, old_driver(DRIVER, "Persistent"))
+        .await;
+    for kind in [DEPLOYMENT, DAEMON_SET] {
+        sandbox
+            .objects(kind)
+            .create("secret-operator", old_workload(kind.1, "secret-operator"))
+            .await;
+    }
+    until("the old Pods", async || {
+        sandbox.pods().list().await.len() == 4
+    })
+    .await;
+    let tenant = tenant_posing_as_the_old_driver().await;
+
+    let backup = folder.path().join("cas.json");
+    let plan = migrate(&backup, "").await.to_string();
+    assert!(
+        plan.contains(&format!(
+            "delete DaemonSet {}/secret-operator",
+            sandbox.namespace
+        )),
+        "{plan}"
+    );
+    assert!(!backup.exists() && sandbox.objects(DAEMON_SET).exists("secret-operator").await);
+    let (status, stopped) =
+        try_migrate(&folder.path().join("first.json"), "--yes --timeout 1ms").await;
+    assert!(
+        status == 2 && stopped.contains("stopped at `rehearse`"),
+        "{stopped}"
+    );
+    assert!(sandbox.objects(DAEMON_SET).exists("secret-operator").await);
+    let done = migrate(&backup, "--yes").await;
+    assert!(
+        done["remaining"]
+            .to_string()
+            .contains(&format!("{}/secret-operator has no Pod", tenant.namespace))
+    );
+    assert!(tenant.objects(DAEMON_SET).exists("secret-operator").await);
+    assert!(
+        done["steps"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|step| step["state"] == "ok"),
+        "{done}"
+    );
+    assert!(
+        sandbox.objects(DAEMON_SET).list().await.is_empty()
+            && sandbox.objects(DEPLOYMENT).list().await.is_empty()
+    );
+
+    let saved: Value = serde_json::from_slice(&fs::read(&backup).unwrap()).unwrap();
+    assert!(
+        saved["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|secret| secret["data"] == ca["data"])
+    );
+    assert_eq!(
+        fs::metadata(&backup).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    let driver = drivers.get(DRIVER).await;
+    migrate(&folder.path().join("again.json"), "--yes").await;
+    assert_eq!(drivers.get(DRIVER).await, driver);
+}
+
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn keyrail_takes_over_secret_operators_driver_ca_and_volumes() {
@@ -71,7 +172,8 @@ async fn keyrail_takes_over_secret_operators_driver_ca_and_volumes() {
     let old = Volume::of(&pod, &old_name);
     old.check().unwrap();
 
-    // Over it, a second mount with plain files and no record, as a repeated publish of secret-operator's leaves.
+    // Over it, a second mount with plain files and no record, as a repeated publish of
+    // secret-operator's leaves.
     mount("stacked", &old.0, "tmpfs", MountFlags::empty(), None).unwrap();
     [("ca.crt", &ca.certificate), ("ca.key", &ca.key)]
         .iter()
@@ -90,28 +192,7 @@ async fn keyrail_takes_over_secret_operators_driver_ca_and_volumes() {
             fs::remove_file(record).unwrap();
         }
     }
-    cluster.all(CSI_DRIVER).delete(DRIVER).await;
-    let spec = json!({"attachRequired": false, "podInfoOnMount": true, "fsGroupPolicy": "File", "volumeLifecycleModes": ["Persistent"]});
-    cluster
-        .all(CSI_DRIVER)
-        .create(DRIVER, json!({"spec": spec}))
-        .await;
-
-    // The steps of docs/migration.md.
-    let apply = format!(
-        "apply --server-side --force-conflicts --field-manager=xtask -k {}",
-        state_file("kustomize").display()
-    );
-    assert!(
-        kubectl(&apply)
-            .unwrap_err()
-            .to_string()
-            .contains("volumeLifecycleModes")
-    );
-    kubectl(&format!("delete csidriver {DRIVER}"))
-        .and(kubectl(&apply))
-        .unwrap();
-    Workload::new(cluster, "csi-node").roll().await;
+    migrate_twice(&sandbox, &stored).await;
 
     let new = sandbox
         .until_ready(
@@ -144,7 +225,7 @@ async fn keyrail_takes_over_secret_operators_driver_ca_and_volumes() {
     .await;
 
     // The way back: even after a rotation, the Secret has only numbered pairs with PKCS#8 keys.
-    assert!(sandbox.objects(SECRET).get("ca").await == stored);
+    assert!(sandbox.objects(SECRET).get("ca").await["data"] == stored["data"]);
     assert_eq!(
         keyrail_e2e::plugin::run(&format!("rotate-ca {class} --no-wait"))
             .await

@@ -1,6 +1,9 @@
 //! Each binary, replaced and scaled alone under steady churn.
 //!
-//! `cargo xtask upgrade` names, in `KEYRAIL_E2E_EARLIER`, the binaries that are to start from the tag `earlier`.
+//! `cargo xtask upgrade` names, in `KEYRAIL_E2E_EARLIER`, the binaries that are to start from the
+//! tag `earlier`.
+
+mod stored;
 
 use std::cell::Cell;
 
@@ -15,20 +18,25 @@ const SCALABLE: [&str; 5] = [
     "provisioner",
 ];
 
+fn is_upgraded(workload: &Workload) -> bool {
+    let earlier = std::env::var("KEYRAIL_E2E_EARLIER").unwrap_or_default();
+    earlier.split(',').any(|name| name == workload.name)
+}
+
+async fn start_earlier_release(workloads: &[Workload]) {
+    for workload in workloads.iter().filter(|workload| is_upgraded(workload)) {
+        workload.set_tag("earlier").await;
+    }
+    join_all(workloads.iter().map(Workload::until_settled)).await;
+}
+
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn no_mount_fails_while_each_binary_is_rolled_and_scaled() {
     let sandbox = keyrail_e2e::gate::gated_sandbox().await;
     sandbox.provide_listener_claim().await;
-    let (workloads, earlier) = (
-        Workload::all(&sandbox.cluster).await,
-        std::env::var("KEYRAIL_E2E_EARLIER").unwrap_or_default(),
-    );
-    let is_upgraded = |workload: &Workload| earlier.split(',').any(|name| name == workload.name);
-    for workload in workloads.iter().filter(|workload| is_upgraded(workload)) {
-        workload.set_tag("earlier").await;
-    }
-    join_all(workloads.iter().map(Workload::until_settled)).await;
+    let workloads = Workload::all(&sandbox.cluster).await;
+    start_earlier_release(&workloads).await;
 
     let (drivers_rolled, mounts) = (Cell::new(0), Cell::new(0));
     let disturb = async {
@@ -89,10 +97,7 @@ async fn mount(sandbox: &Sandbox, node: &str) -> Vec<String> {
         .await;
     sandbox.give_addresses(&pod, &["web.example"]).await;
     promptly("a Pod", sandbox.until_ready(&pod)).await;
-    let events = sandbox.events(&pod).await.into_iter();
+    let failures = sandbox.mount_failures(&pod).await;
     sandbox.pods().delete(name(&pod)).await;
-    events
-        .filter(|(reason, _)| reason == "FailedMount")
-        .map(|(_, message)| message)
-        .collect()
+    failures
 }

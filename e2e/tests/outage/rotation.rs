@@ -20,7 +20,8 @@ const ROTATED: [(&str, &str); 5] = [
     ("conversion-webhook-tls", "identity.pem"),
 ];
 
-/// Starts a Pod that needs every server on the bus, and checks that none of the kubelet's calls failed.
+/// Starts a Pod that needs every server on the bus, and checks that none of the kubelet's calls
+/// failed.
 async fn mount_without_failure(sandbox: &Sandbox, node: &str) {
     let pod = PodSpec::new(unique("web"))
         .on(node)
@@ -29,11 +30,7 @@ async fn mount_without_failure(sandbox: &Sandbox, node: &str) {
     let pod = sandbox.create(pod).await;
     sandbox.give_addresses(&pod, &["web.example"]).await;
     sandbox.until_ready(&pod).await;
-    let events = sandbox.events(&pod).await;
-    assert!(
-        !events.iter().any(|(reason, _)| reason == "FailedMount"),
-        "{events:?}"
-    );
+    assert_eq!(sandbox.mount_failures(&pod).await, [""; 0]);
     sandbox.pods().delete(name(&pod)).await;
 }
 

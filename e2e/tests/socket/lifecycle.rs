@@ -107,7 +107,8 @@ async fn a_repeat_keeps_one_mount_the_same_files_and_the_restart_time() {
     mount.publish().await;
     assert!(volume.read("tls.key") == key, "the key changed");
     assert_eq!(volume.mounts().len(), usize::from(has_kubelet()));
-    // Annotations are written in the background, so a later Pod's shows that the first had its chance.
+    // Annotations are written in the background, so a later Pod's shows that the first had its
+    // chance.
     let (later, later_mount) = scene.claim(&[]).await;
     later_mount.publish().await;
     restart_time(&scene, &later).await;
@@ -165,7 +166,8 @@ async fn unpublish_succeeds_whatever_is_there() {
 async fn a_wiped_or_empty_volume_is_filled_with_a_matching_set() {
     let scene = Scene::new().await;
     for (_, target) in [scene.claim(&[]).await, scene.inline(&[]).await] {
-        // What a driver leaves that is killed between mounting and writing, if it keeps no record.
+        // What a driver leaves that is killed between mounting and writing, if it keeps no
+        // record.
         fs::create_dir(&target.volume.0).unwrap();
         if has_kubelet() {
             mount(
@@ -197,7 +199,8 @@ async fn a_wiped_or_empty_volume_is_filled_with_a_matching_set() {
 async fn a_driver_killed_amid_publishes_leaves_no_empty_success() {
     let mut scene = Scene::new().await;
     let names: Vec<_> = (0..24).map(|number| format!("v{number}")).collect();
-    // With no keys to make, the time goes into mounting and writing, which is where the kill should land.
+    // With no keys to make, the time goes into mounting and writing, which is where the kill should
+    // land.
     let add = |pod: PodSpec, name: &String| pod.inline(name, &[("provision-parts", "public")]);
     let pod = scene
         .sandbox

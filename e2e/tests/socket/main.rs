@@ -1,4 +1,5 @@
-//! csi-node processes of the tests' own, called on their sockets, against the real API server, bus and issuer.
+//! csi-node processes of the tests' own, called on their sockets, against the real API server, bus
+//! and issuer.
 #![cfg(test)]
 
 mod annotations;
@@ -8,9 +9,12 @@ mod deletion;
 mod election;
 mod foreign_nats;
 mod head_start;
+mod identity;
 mod isolation;
 mod lifecycle;
 mod limits;
+mod losses;
+mod mistakes;
 mod node_name;
 mod options;
 mod pkcs12;
@@ -19,7 +23,9 @@ mod renewal;
 mod rotation;
 mod search;
 mod supplied_cas;
+mod tenants;
 mod trust;
+mod verifiers;
 
 use keyrail_e2e::{FakeNode, Mount, Options, PodSpec, Sandbox};
 use serde_json::Value;

@@ -126,7 +126,15 @@ async fn a_ca_that_is_replaced_outright_brings_restarts_forward() {
         .claim(&[("class", &scene.sandbox.quick_class(json!({})).await)])
         .await;
     mount.publish().await;
-    scene.sandbox.objects(SECRET).delete("ca").await;
+    let other = keyrail_e2e::openssl::Ca::new("other", 365);
+    scene
+        .sandbox
+        .put_secret(
+            "ca",
+            json!({}),
+            json!({"0.ca.crt": other.certificate, "0.ca.key": other.key}),
+        )
+        .await;
     scene
         .sandbox
         .event(&pod, "RestartHastened", &["a new CA signs"])

@@ -3,7 +3,9 @@
 
 mod coverage;
 mod mounts;
+mod restarts;
 mod rotation;
 mod scene;
 mod secrets;
 mod story;
+mod tenants;

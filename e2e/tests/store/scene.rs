@@ -12,11 +12,7 @@ use keyrail_e2e::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub const CLASS: Kind = Kind(
-    "secrets-store.csi.x-k8s.io/v1",
-    "SecretProviderClass",
-    "secretproviderclasses",
-);
+pub const CLASS: Kind = keyrail_e2e::kinds::PROVIDER_CLASS;
 pub const STATUS: Kind = Kind(
     "secrets-store.csi.x-k8s.io/v1",
     "SecretProviderClassPodStatus",

@@ -3,57 +3,32 @@
 use keyrail_e2e::{
     Sandbox, Workload, eventually,
     kinds::{DAEMON_SET, SECRET},
-    kubectl, unique,
+    provider::{self, Dedicated, SOCKETS},
+    unique,
 };
 use serde_json::{Value, json};
 
 use crate::scene::{CLASS, Store, ask_for_refresh, consumer, synced};
 
-/// Sets `node2` aside, until this is dropped.
-struct Dedicated;
-
-impl Dedicated {
-    fn new() -> Self {
-        kubectl("taint --overwrite node node2 dedicated=db:NoSchedule").unwrap();
-        Self
-    }
-}
-
-impl Drop for Dedicated {
-    fn drop(&mut self) {
-        let _ = kubectl("taint node node2 dedicated-");
-    }
-}
-
-/// As AWS's chart installs its provider: with no tolerations.
-fn daemon_set(provider: &str, store: &Store) -> Value {
-    let sockets = "/var/run/secrets-store-csi-providers";
-    let paths = [
-        ("sockets", sockets),
-        ("pods", "/var/lib/kubelet/pods"),
-        ("store", store.0.path().to_str().unwrap()),
-    ];
+fn daemon_set(name: &str, store: &Store) -> Value {
     let container = json!({
         "name": "provider",
         "image": "localhost/test-provider:dev",
-        "args": [format!("{sockets}/{provider}.sock")],
+        "args": [format!("{SOCKETS}/{name}.sock")],
         "securityContext": {"runAsUser": 0},
-        "volumeMounts": paths.map(|(name, path)| json!({"name": name, "mountPath": path, "mountPropagation": "HostToContainer"})),
     });
-    let volumes = paths.map(|(name, path)| json!({"name": name, "hostPath": {"path": path}}));
-    let pod = json!({"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": 1, "nodeSelector": {"kubernetes.io/os": "linux"}});
-    let labels = json!({"app": "provider"});
-    json!({"spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}})
+    let pod = json!({"containers": [container], "nodeSelector": {"kubernetes.io/os": "linux"}});
+    provider::daemon_set(pod, &[store.0.path().to_str().unwrap()])
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_files_and_env() {
-    let (sandbox, store, provider, _taint) = (
+    let (sandbox, store, provider, dedicated) = (
         Sandbox::new().await,
         Store::new(),
         unique("aws"),
-        Dedicated::new(),
+        Dedicated::taint(),
     );
     let set = format!("csi-provider-{provider}");
     sandbox
@@ -74,9 +49,13 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
         .create("login", json!({"stringData": {"clientid": "me-myself"}}))
         .await;
 
-    let tolerations = json!([{"key": "dedicated", "value": "db", "effect": "NoSchedule"}]);
-    let pod = consumer("web", json!({"secretProviderClass": "app"}))
-        .with("tolerations", tolerations.clone());
+    let tolerations = dedicated.tolerations();
+    let pod = consumer(
+        "web",
+        json!({"secretProviderClass": "app", "keyrail.dev/reload-signal": "SIGHUP"}),
+    )
+    .logging_signals()
+    .with("tolerations", tolerations.clone());
     let mut pod = pod.with("nodeSelector", json!({"kubernetes.io/hostname": "node2"}));
     let spec = &mut pod.manifest["spec"];
     spec["volumes"][0]["csi"]["nodePublishSecretRef"] = json!({"name": "login"});
@@ -137,6 +116,8 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
         Ok(())
     })
     .await;
+
+    sandbox.until_logged(&pod, "main", &["ready", "HUP"]).await;
 
     let request = &store.requests()[0];
     assert_eq!(request["secrets"]["clientid"], "me-myself");

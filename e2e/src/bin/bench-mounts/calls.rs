@@ -171,7 +171,8 @@ async fn ready_burst(driver: &Driver, node: &FakeNode, signature: Duration) {
     unpublish(&mounts).await;
 }
 
-/// Lease renewals go on regardless, and a TokenReview is for a node and a minute, so neither belongs to a mount.
+/// Lease renewals go on regardless, and a TokenReview is for a node and a minute, so neither
+/// belongs to a mount.
 fn api_calls(calls: &[Value]) -> String {
     let is_on = |call: &Value, resource: &str| call["objectRef"]["resource"] == resource;
     let per_mount = |verbs: &[&str]| {

@@ -12,7 +12,8 @@ use tokio::task::JoinSet;
 use crate::SCOPE;
 
 pub const NAMESPACES: usize = 20;
-/// Every so many Pods, one is like Stackable's, with a claim and a listener. Kubernetes needs long to bind claims.
+/// Every so many Pods, one is like Stackable's, with a claim and a listener. Kubernetes needs long
+/// to bind claims.
 const ONE_CLAIM_IN: usize = 10;
 
 /// A connection and a token, which is all that the issuer sees of a node.

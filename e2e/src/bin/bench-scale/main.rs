@@ -1,4 +1,5 @@
-//! Simulated nodes on the real bus, and their Pods in the real API server. `cargo xtask bench --of scale` runs it.
+//! Simulated nodes on the real bus, and their Pods in the real API server.
+//! `cargo xtask bench --of scale` runs it.
 //!
 //! It leaves its objects behind, because to stop the cluster is much quicker than to delete them.
 

@@ -1,4 +1,5 @@
-//! One real csi-node among the simulated ones, in a namespace of its own, which takes the measurements.
+//! One real csi-node among the simulated ones, in a namespace of its own, which takes the
+//! measurements.
 
 use std::time::Duration;
 

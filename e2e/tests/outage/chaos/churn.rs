@@ -16,8 +16,8 @@ const SCOPE: (&str, &str) = ("scope", "listener-volume=listener");
 /// After repeated failures the kubelet pauses for two minutes, and no driver can shorten that.
 const TO_START: std::time::Duration = std::time::Duration::from_secs(300);
 
-/// A Pod that leaves its name in `shared` if ever its files are not whole and valid, not from the class's CA,
-/// or without the name `a.example` that it may have asked for.
+/// A Pod that leaves its name in `shared` if ever its files are not whole and valid, not from the
+/// class's CA, or without the name `a.example` that it may have asked for.
 pub fn checking(name: &str, shared: &Starts, has_listener: bool) -> PodSpec {
     let check = r#"cd /tls; cd -P ..data 2>/dev/null || :; [ "$(openssl pkey -in tls.key -pubout)" = "$(openssl x509 -in tls.crt -noout -pubkey)" ] \
         && openssl verify -CAfile ca.crt tls.crt && openssl x509 -in tls.crt -noout -text | grep -q rsaEncryption"#;
@@ -57,7 +57,8 @@ pub async fn run(
         create(&cluster.all(NAMESPACE), &namespace, &json!({})).await;
         let pods = cluster.within(&namespace, POD);
         for gets_addresses in [true, false, true, false] {
-            // A deleted Pod can start with its throwaway certificate if its kubelet is the one that is frozen.
+            // A deleted Pod can start with its throwaway certificate if its kubelet is the one
+            // that is frozen.
             let pod = if gets_addresses {
                 checking(&unique("live"), shared, true)
             } else {

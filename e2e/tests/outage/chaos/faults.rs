@@ -1,4 +1,5 @@
-//! One fault at a time, to a process of the dev cluster. The next does not wait for the last one's recovery.
+//! One fault at a time, to a process of the dev cluster. The next does not wait for the last one's
+//! recovery.
 
 use std::{fs, process::Command, time::Duration};
 
@@ -76,7 +77,8 @@ pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
     if kind == 0 {
         kill_process(process, Signal::KILL).unwrap();
         if is_pod {
-            // A new Pod, since the kubelet would wait ever longer to restart one that keeps dying.
+            // A new Pod, since the kubelet would wait ever longer to restart one that keeps
+            // dying.
             eventually("its replacement", async || {
                 Ok(pods.try_delete(&target, &Default::default()).await?)
             })

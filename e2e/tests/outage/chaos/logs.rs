@@ -1,9 +1,12 @@
-//! Keyrail's logs as the nodes keep them, which needs no API server and includes containers that have ended.
+//! Keyrail's logs as the nodes keep them, which needs no API server and includes containers that
+//! have ended.
 
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
-    fs,
+    fs::{self, File},
+    io::{Read, Seek, SeekFrom},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -15,13 +18,17 @@ use super::faults::daemon;
 /// A key, the start of any token, and a panic.
 const NEVER_LOGGED: [&str; 3] = ["PRIVATE KEY", "eyJhbGciOi", "stopping on a bug"];
 
-/// In seconds. Faults can hide a deletion from csi-node for a while, but a call that ignored one would last 120.
+/// In seconds. Faults can hide a deletion from csi-node for a while, but a call that ignored one
+/// would last 120.
 const LONGEST_HOLD: f64 = 80.0;
 
 #[derive(Default)]
 pub struct Logs {
     deletions: RefCell<HashMap<String, Timestamp>>,
     longest_hold: Cell<Option<f64>>,
+    /// How far each log has been read, by its Pod's directory and its inode, which a rotation
+    /// keeps.
+    read: RefCell<HashMap<(PathBuf, u64), u64>>,
 }
 
 impl Logs {
@@ -54,7 +61,7 @@ impl Logs {
                 .collect();
             assert!(!logs.is_empty(), "{node} has no log of Keyrail's");
             for log in logs {
-                let text = fs::read_to_string(&log).unwrap_or_default();
+                let text = self.new_lines(&log).unwrap_or_default();
                 assert_eq!(
                     NEVER_LOGGED.iter().find(|words| text.contains(*words)),
                     None,
@@ -76,7 +83,22 @@ impl Logs {
         }
     }
 
-    /// For a line that ends a call, the seconds for which that call was open after its namespace was deleted.
+    fn new_lines(&self, log: &Path) -> Option<String> {
+        let (mut file, mut text, mut read) =
+            (File::open(log).ok()?, String::new(), self.read.borrow_mut());
+        let position = read
+            .entry((log.parent()?.to_owned(), file.metadata().ok()?.ino()))
+            .or_default();
+        file.seek(SeekFrom::Start(*position))
+            .and_then(|_| file.read_to_string(&mut text))
+            .ok()?;
+        text.truncate(text.rfind('\n')? + 1);
+        *position += text.len() as u64;
+        Some(text)
+    }
+
+    /// For a line that ends a call, the seconds for which that call was open after its namespace
+    /// was deleted.
     fn held_after_deletion(&self, line: &str) -> Option<f64> {
         let (namespace, rest) = line.split_once("published pod=")?.1.split_once('/')?;
         let ended: Timestamp = line.split(' ').next()?.parse().ok()?;

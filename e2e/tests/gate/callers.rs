@@ -1,0 +1,54 @@
+use keyrail_e2e::{
+    Workload,
+    gate::{GATE, gated_sandbox, needing},
+    hostile::post_review,
+    kinds::Kind,
+    text,
+};
+use keyrail_kube::CallError;
+use serde_json::json;
+
+const MUTATING: Kind = Kind(
+    "admissionregistration.k8s.io/v1",
+    "MutatingWebhookConfiguration",
+    "mutatingwebhookconfigurations",
+);
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn only_a_caller_that_can_read_the_webhook_configuration_gets_an_answer() {
+    let sandbox = gated_sandbox().await;
+    let request = json!({
+        "uid": "1", "kind": {"version": "v1", "kind": "Pod"}, "namespace": sandbox.namespace,
+        "object": needing("probe", "absent").manifest,
+    });
+    let review = json!({"request": request}).to_string();
+    let path = async || {
+        let configuration = sandbox.cluster.all(MUTATING).get("keyrail-gate").await;
+        text(&configuration["webhooks"][0]["clientConfig"]["service"]["path"]).to_owned()
+    };
+    // After an upgrade from a release without tokens, the first comes within a minute or so.
+    keyrail_e2e::until("a token", async || path().await != "/hold").await;
+    for gate in Workload::new(&sandbox.cluster, GATE).pods().await {
+        for guess in [
+            "/hold",
+            "/workload",
+            "/t/00000000000000000000000000000000/hold",
+            "/hold/t",
+        ] {
+            let is_refused = async || {
+                matches!(
+                    post_review(&gate, guess, &review).await,
+                    Err(CallError::Status { code: 403, .. })
+                )
+            };
+            keyrail_e2e::until(&format!("{guess} to be refused"), is_refused).await;
+        }
+        assert!(
+            post_review(&gate, &path().await, &review)
+                .await
+                .unwrap()
+                .contains("absent does not exist")
+        );
+    }
+}

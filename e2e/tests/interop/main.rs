@@ -1,0 +1,9 @@
+//! Keyrail beside real outside programs. `cargo xtask interop` runs these, and CI does not.
+#![cfg(test)]
+
+mod cert_manager;
+mod helm;
+mod outside;
+mod postgres;
+mod providers;
+mod vault;

@@ -1,0 +1,72 @@
+//! Outside programs, run on the node that the tests run on.
+
+use std::{
+    env,
+    fs::{self, File},
+    net::{TcpListener, TcpStream},
+    path::PathBuf,
+    process::{Child, Command},
+};
+
+use keyrail_e2e::{state_file, unique, until};
+
+pub const NODE1: &str = "10.200.0.11";
+
+/// What `cargo xtask interop` was given as this flag.
+pub fn given(flag: &str) -> String {
+    let variable = format!("KEYRAIL_INTEROP_{}", flag.to_uppercase().replace('-', "_"));
+    env::var(variable)
+        .unwrap_or_else(|_| panic!("run this through `cargo xtask interop --{flag} ...`"))
+}
+
+/// One that Pods can reach.
+pub fn free_address() -> String {
+    TcpListener::bind((NODE1, 0))
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .to_string()
+}
+
+/// It is killed when dropped.
+pub struct Server {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Server {
+    pub fn start(name: &str, command: &mut Command) -> Self {
+        let log = state_file(&format!("logs/{}.log", unique(name)));
+        let lines = File::create(&log).unwrap();
+        Self {
+            child: command
+                .stdout(lines.try_clone().unwrap())
+                .stderr(lines)
+                .spawn()
+                .unwrap(),
+            log,
+        }
+    }
+
+    pub async fn listening(self, address: &str) -> Self {
+        until(&format!("{address} to be served"), async || {
+            TcpStream::connect(address).is_ok()
+        })
+        .await;
+        self
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("See also {}", self.log.display());
+        }
+    }
+}
