@@ -6,7 +6,9 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{
+    runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore},
+    task::yield_now,
     time::{Instant, sleep_until},
 };
 
@@ -61,6 +63,26 @@ pub(crate) fn find_room(
         .map_err(|_| Refusal::Busy)
 }
 
+/// Lets questions begin one for each thread at a time, and the connection be read in between.
+///
+/// A question's age counts from when it is read. If a row of signatures kept the reader from
+/// running, questions would grow old in the socket, and then pass for new.
+#[derive(Clone)]
+pub(crate) struct Turns(Arc<Semaphore>);
+
+impl Turns {
+    pub(crate) fn new() -> Self {
+        let threads = Handle::current().metrics().num_workers();
+        Self(Arc::new(Semaphore::new(threads)))
+    }
+
+    /// The turn ends on return, so a question that goes on to wait for something holds up no other.
+    pub(crate) async fn wait(&self) {
+        let _turn = self.0.acquire().await;
+        yield_now().await;
+    }
+}
+
 /// By when the work on an admitted question must begin and end.
 pub(crate) struct Deadlines {
     begin_by: Instant,
@@ -98,7 +120,12 @@ impl Deadlines {
 
 #[cfg(test)]
 mod tests {
-    use tokio::time::{advance, sleep};
+    use std::{future::pending, os::unix::net::UnixDatagram};
+
+    use tokio::{
+        sync::mpsc,
+        time::{advance, sleep},
+    };
 
     use super::*;
 
@@ -125,6 +152,40 @@ mod tests {
         let in_hand: Vec<_> = std::iter::from_fn(|| find_room(&room, 1 << 20).ok()).collect();
         assert_eq!(in_hand.len(), 24);
         assert!(find_room(&room, LONGEST_QUESTION).is_ok());
+    }
+
+    #[tokio::test]
+    async fn the_connection_is_read_between_the_questions_of_a_crowd() {
+        const CROWD: usize = 50;
+        let (peer, connection) = UnixDatagram::pair().unwrap();
+        connection.set_nonblocking(true).unwrap();
+        let connection = tokio::net::UnixDatagram::from_std(connection).unwrap();
+        let (events, mut log) = mpsc::unbounded_channel();
+        let (peer, turns) = (Arc::new(peer), Turns::new());
+        for _ in 0..CROWD {
+            let (peer, turns, events) = (peer.clone(), turns.clone(), events.clone());
+            tokio::spawn(async move {
+                turns.wait().await;
+                peer.send(b"?").unwrap();
+                events.send("work").unwrap();
+                pending::<()>().await;
+            });
+        }
+        tokio::spawn(async move {
+            while connection.recv(&mut [0]).await.is_ok() {
+                events.send("read").unwrap();
+            }
+        });
+
+        let mut unread = 0;
+        for _ in 0..2 * CROWD {
+            unread += if log.recv().await == Some("work") {
+                1
+            } else {
+                -1
+            };
+            assert!(unread <= 2, "the reader is {unread} questions behind");
+        }
     }
 
     #[tokio::test(start_paused = true)]

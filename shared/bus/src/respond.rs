@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use crate::{
     Bus, MAX_MESSAGE, Question, Service, TraceId,
-    admission::{self, Deadlines, Refusal},
+    admission::{self, Deadlines, Refusal, Turns},
     credentials, header, seal,
 };
 
@@ -143,6 +143,7 @@ impl Bus {
             TaskTracker::new(),
             Arc::new(Semaphore::new(admission::MAX_BYTES_IN_HAND)),
         );
+        let turns = Turns::new();
         while let Some(message) = stop.run_until_cancelled(questions.next()).await.flatten() {
             let Some(inbox) = message
                 .reply
@@ -183,9 +184,10 @@ impl Bus {
                 service = service.name(),
                 trace = tracing::field::Empty
             );
-            let reply = deadlines.run(reply_to(message));
+            let (turns, reply) = (turns.clone(), deadlines.run(reply_to(message)));
             let work = async move {
                 let _room = room;
+                turns.wait().await;
                 back.send(
                     reply
                         .await
