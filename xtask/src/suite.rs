@@ -50,6 +50,7 @@ const STORE: Stage = Stage {
     name: "store",
     threads: 4,
 };
+/// Alone: it rolls csi-node, and on busy cores that outlasts the short certificates of any test.
 const LONGEVITY: Stage = Stage {
     name: "longevity",
     threads: 1,
@@ -119,7 +120,8 @@ impl Suite<'_> {
         if up.is_ok() {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
             self.run_beside(&[BACKENDS], &[SOCKET, KUBELET, GATE, STORE], command);
-            self.run_beside(&[LONGEVITY, PROGRAMS], &[CONTROL], command);
+            self.run_beside(&[PROGRAMS], &[CONTROL], command);
+            self.run_stage(&LONGEVITY, command);
             self.run_stage(&OUTAGE, command);
         }
         let down = if was_running { Ok(()) } else { cluster.down() };
