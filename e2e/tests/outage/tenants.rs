@@ -213,9 +213,20 @@ async fn an_object_that_is_too_much_to_read_is_named_and_large_copies_wait_their
         .until_told("WaitingForListener", &["make it smaller"])
         .await;
 
+    // A copy every three seconds. At the default rate, the machine's speed would decide what the
+    // copies wait for: this limit, the node's queue, or an issuer that answers late.
+    assert_eq!(restarts(&scene.neighbour.cluster).await, scene.restarts);
+    let issuer = Workload::new(&scene.neighbour.cluster, "issuer");
+    let set_rate = async |rate| {
+        issuer.set_variable("KEYRAIL_NAMESPACE_RATE", rate).await;
+        issuer.until_settled().await;
+    };
+    set_rate(Some("10")).await;
+    scene.restarts = restarts(&scene.neighbour.cluster).await;
     scene.tenant.apply(Input::LargeCopies, 100).await;
-    scene.until_told("Throttled", &[]).await;
+    scene.until_told("Throttled", &["--namespace-rate"]).await;
     scene.finish().await;
+    set_rate(None).await;
 }
 
 #[tokio::test]
