@@ -99,6 +99,17 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+      tolerations:
+        - {key: keyrail.dev/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -113,9 +124,11 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            # Firewalls let a control plane reach the kubelet's port, and on private GKE clusters little else.
+            - {name: KEYRAIL_WEBHOOK_ADDRESS, value: "[::]:10250"}
           ports:
             - {name: admin, containerPort: 8080}
-            - {name: https, containerPort: 8443}
+            - {name: https, containerPort: 10250}
           readinessProbe:
             httpGet: {path: /readyz, port: admin}
             periodSeconds: 2

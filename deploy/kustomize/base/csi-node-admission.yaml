@@ -22,6 +22,9 @@ spec:
       expression: oldObject.metadata.?annotations.orValue({})
     - name: after
       expression: object.metadata.?annotations.orValue({})
+    # OpenShift writes these again at every update, whoever makes it.
+    - name: platforms
+      expression: "['openshift.io/scc', 'security.openshift.io/validated-scc-subject-type']"
   validations:
     - message: a csi-node may change only the Pods of its own node
       expression: >-
@@ -39,6 +42,7 @@ spec:
         variables.before.all(key, key in variables.after)
         && variables.after.all(key,
           key.startsWith('restarter.stackable.tech/expires-at.') || key == 'keyrail.dev/mounted-at'
+          || key in variables.platforms
           || (key in variables.before && variables.before[key] == variables.after[key]))
 ---
 apiVersion: admissionregistration.k8s.io/v1

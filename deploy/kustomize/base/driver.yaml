@@ -2,6 +2,9 @@ apiVersion: storage.k8s.io/v1
 kind: CSIDriver
 metadata:
   name: secrets.stackable.tech
+  labels:
+    # Without it, OpenShift admits inline volumes only in privileged namespaces.
+    security.openshift.io/csi-ephemeral-volume-profile: restricted
 spec:
   attachRequired: false
   podInfoOnMount: true

@@ -17,6 +17,7 @@ resources:
   - issuer.yaml
   - listener-resolver.yaml
   - provisioner.yaml
+  - provisioner-admission.yaml
   - restarter.yaml
   - nats.yaml
   - nats-alias

@@ -16,3 +16,14 @@ metadata:
   name: keyrail
 value: 1000000000
 description: Keyrail's servers, without which no Pod with a Keyrail volume can start.
+---
+# GKE admits Pods of these classes only to a namespace that has a quota for them. The count is no real limit.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: keyrail-critical-pods
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}

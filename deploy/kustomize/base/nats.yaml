@@ -12,7 +12,8 @@ spec:
   selector:
     app.kubernetes.io/name: nats
   ports:
-    - {name: clients, port: 4222}
+    # A NATS server speaks first, so a mesh that guessed the protocol would wait for ever.
+    - {name: clients, port: 4222, appProtocol: tcp}
 ---
 apiVersion: v1
 kind: Service
@@ -24,7 +25,7 @@ spec:
   selector:
     app.kubernetes.io/name: nats
   ports:
-    - {name: routes, port: 6222}
+    - {name: routes, port: 6222, appProtocol: tcp}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -51,6 +52,17 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+      tolerations:
+        - {key: keyrail.dev/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

@@ -1,4 +1,5 @@
 # Egress stays open, because the API server's address differs from cluster to cluster.
+# Ports are numbers, because OVN-Kubernetes reads a name as "all ports".
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -10,9 +11,11 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports:
-        - port: admin
+        - port: 8080
         # Webhooks. The API server's address differs from cluster to cluster too.
-        - port: https
+        - port: 10250
+        # For a webhook that is given no --webhook-address.
+        - port: 8443
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -29,10 +32,10 @@ spec:
             matchExpressions:
               - {key: keyrail.dev/bus-identity, operator: Exists}
       ports:
-        - port: clients
+        - port: 4222
     - from:
         - podSelector:
             matchLabels:
               app.kubernetes.io/name: nats
       ports:
-        - port: routes
+        - port: 6222

@@ -20,6 +20,17 @@ rules:
   - apiGroups: [secrets.stackable.tech]
     resources: [secretclasses]
     verbs: [list, watch]
+  # To lift the start-up taints. provisioner-admission.yaml confines the patch.
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch]
+  # Allows nothing. It is how that policy knows a provisioner.
+  - apiGroups: [keyrail.dev]
+    resources: [nodes]
+    verbs: [lift-startup-taints]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -80,6 +91,18 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+      # It lifts these, so it must start also when every node has them. So must the other servers.
+      tolerations:
+        - {key: keyrail.dev/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

@@ -24,6 +24,6 @@ roleRef:
   kind: ClusterRole
   name: keyrail-cluster-gate-postgres
 subjects:
+  # With no namespace here, kustomize fills in the one that the account ends up in.
   - kind: ServiceAccount
     name: cluster-gate
-    namespace: keyrail-system

@@ -18,6 +18,12 @@ patches:
       - op: add
         path: /rules/-
         value: {apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [get, list, watch]}
+  # A node keeps its start-up taint until it has this driver too.
+  - target: {kind: Deployment, name: provisioner}
+    patch: |
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: KEYRAIL_SECRETS_STORE, value: "true"}
   # Appended, because other components name the first mount by its position.
   - target: {kind: DaemonSet, name: csi-node}
     patch: |

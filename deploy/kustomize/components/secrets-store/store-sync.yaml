@@ -34,7 +34,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # store-sync-admission.yaml confines the patch to the start-up taint.
+  # Only older images use the patch, to lift the start-up taint. store-sync-admission.yaml confines it.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch]
@@ -102,9 +102,17 @@ spec:
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
-      # It lifts this taint, so it must start also when every node has it.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
       tolerations:
         - {key: keyrail.dev/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

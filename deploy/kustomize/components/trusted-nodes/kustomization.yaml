@@ -18,5 +18,8 @@ patches:
           spec:
             nodeSelector:
               node-restriction.kubernetes.io/keyrail: trusted
+            # This replaces the list, so it repeats the base's.
             tolerations:
+              - {key: keyrail.dev/not-ready, operator: Exists}
+              - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
               - {key: keyrail.dev/trusted, operator: Exists}

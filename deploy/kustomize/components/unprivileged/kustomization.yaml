@@ -18,6 +18,8 @@ patches:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true
           seccompProfile: {type: RuntimeDefault}
+          # SELinux lets no ordinary container write in the kubelet's directory.
+          seLinuxOptions: {type: spc_t}
           capabilities:
             drop: [ALL]
             # To give files to a Pod's group, and to remove those that the Pod made. KILL is for the component `reload`.
