@@ -1,0 +1,105 @@
+{{/* The patches of the components in kustomize/components, which give the reasons. */}}
+
+{{ define "keyrail.components" }}
+  {{ $on := .Values.components }}
+  {{ $isServer := ne .object.kind "DaemonSet" }}
+
+  {{ if and $on.small $isServer }}
+    {{ set .object.spec "replicas" 1 }}
+  {{ end }}
+
+  {{ if and $on.autoscaling (has .name (list "issuer" "listener-resolver")) }}
+    {{ unset .object.spec "replicas" }}
+  {{ end }}
+
+  {{ if and $on.postgresOperator (eq .name "cluster-gate") }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_POSTGRES_OPERATOR" "default/postgres-operator")) }}
+  {{ end }}
+
+  {{ if and $on.reload (eq .name "csi-node") }}
+    {{ set .pod "hostPID" true }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_RELOAD" true)) }}
+  {{ end }}
+
+  {{ if and $on.trustedNodes $isServer }}
+    {{ set .pod.nodeSelector "node-restriction.kubernetes.io/keyrail" "trusted" }}
+    {{ include "keyrail.append" (list .pod "tolerations" (list (dict "key" "keyrail.dev/trusted" "operator" "Exists"))) }}
+  {{ end }}
+
+  {{ if $on.hostNetwork }}{{ include "keyrail.hostNetwork" . }}{{ end }}
+  {{ if $on.secretsStore }}{{ include "keyrail.secretsStore" . }}{{ end }}
+  {{ if $on.unprivileged }}{{ include "keyrail.unprivileged" . }}{{ end }}
+  {{ if $on.existingNats }}{{ include "keyrail.existingNats" . }}{{ end }}
+{{ end }}
+
+{{ define "keyrail.components.rules" }}
+  {{ if and .Values.components.secretsStore (eq .object.kind "ClusterRole") (eq .name "keyrail-csi-node") }}
+    {{ $rule := fromYaml "{apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [get, list, watch]}" }}
+    {{ include "keyrail.append" (list .object "rules" (list $rule)) }}
+  {{ end }}
+{{ end }}
+
+{{ define "keyrail.hostNetwork" }}
+  {{ with $https := get (dict "cluster-gate" 9448 "conversion-webhook" 9450) .name }}
+    {{ $admin := add1 $https }}
+    {{ set $.pod "hostNetwork" true }}
+    {{ set $.pod "dnsPolicy" "ClusterFirstWithHostNet" }}
+    {{ set $.object.spec.strategy "rollingUpdate" (dict "maxSurge" 0 "maxUnavailable" 1) }}
+    {{ set $.container "ports" (list (dict "name" "admin" "containerPort" $admin) (dict "name" "https" "containerPort" $https)) }}
+    {{ include "keyrail.setEnv" (list $.container (dict "KEYRAIL_ADMIN_ADDRESS" (print "[::]:" $admin) "KEYRAIL_WEBHOOK_ADDRESS" (print "[::]:" $https))) }}
+  {{ end }}
+{{ end }}
+
+{{ define "keyrail.secretsStore" }}
+  {{ if has .name (list "csi-node" "provisioner") }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_SECRETS_STORE" true)) }}
+  {{ end }}
+  {{ if eq .name "csi-node" }}
+    {{ range list
+      (list "store-plugin" (dict "mountPath" "/var/lib/kubelet/plugins/secrets-store.csi.k8s.io"))
+      (list "providers-etc" (dict "mountPath" "/etc/kubernetes/secrets-store-csi-providers" "readOnly" true))
+      (list "providers-run" (dict "mountPath" "/var/run/secrets-store-csi-providers" "readOnly" true))
+    }}
+      {{ $volume := dict "name" (first .) "hostPath" (dict "path" (last .).mountPath "type" "DirectoryOrCreate") }}
+      {{ include "keyrail.mount" (list $ $volume (last .)) }}
+    {{ end }}
+  {{ end }}
+{{ end }}
+
+{{ define "keyrail.unprivileged" }}
+  {{ if eq .name "csi-node" }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_UNPRIVILEGED" true)) }}
+    {{ set (first .container.volumeMounts) "mountPropagation" "HostToContainer" }}
+    {{ set .container "securityContext" (fromYaml `
+      runAsUser: 0
+      runAsGroup: 0
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      seccompProfile: {type: RuntimeDefault}
+      seLinuxOptions: {type: spc_t}
+      capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL]}
+    `) }}
+  {{ end }}
+{{ end }}
+
+{{ define "keyrail.existingNats" }}
+  {{ if hasKey .object.spec.template.metadata.labels "keyrail.dev/bus-identity" }}
+    {{ $directory := "/var/run/keyrail/nats" }}
+    {{ $volume := dict "name" "nats" "secret" (dict "secretName" (print "nats-" .name)) }}
+    {{ include "keyrail.mount" (list . $volume (dict "mountPath" $directory "readOnly" true)) }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_BUS_TLS" $directory)) }}
+    {{ $url := fromYaml "{name: KEYRAIL_BUS_URL, valueFrom: {configMapKeyRef: {name: nats-address, key: url}}}" }}
+    {{ include "keyrail.append" (list .container "env" (list $url)) }}
+  {{ end }}
+{{ end }}
+
+{{/* What the component `monitoring` generates. */}}
+{{ define "keyrail.dashboard" }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: keyrail-dashboard
+  labels: {grafana_dashboard: "1"}
+data:
+  keyrail.json: {{ .Files.Get "kustomize/components/monitoring/dashboard.json" | toJson }}
+{{ end }}
