@@ -12,6 +12,7 @@ mod fake_node;
 pub mod gate;
 pub mod hostile;
 pub mod kinds;
+pub mod manifests;
 pub mod manual;
 pub mod measure;
 pub mod migration;

@@ -117,6 +117,10 @@ impl ControlPlane<'_> {
                     "--audit-policy-file={}",
                     state.write("audit-policy.json", audit_policy())?
                 ),
+                format!(
+                    "--admission-control-config-file={}",
+                    state.write("admission.json", admission())?
+                ),
                 format!("--audit-log-path={}", state.text("audit.log")),
             ]))
     }
@@ -172,6 +176,25 @@ impl ControlPlane<'_> {
             &format!("--kube-api-burst={API_QPS}"),
         ])
     }
+}
+
+/// As on GKE, a critical Pod needs a quota for its priority class.
+fn admission() -> Value {
+    let critical = json!({
+        "scopeName": "PriorityClass",
+        "operator": "In",
+        "values": ["system-node-critical", "system-cluster-critical"],
+    });
+    let quotas = json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "ResourceQuotaConfiguration",
+        "limitedResources": [{ "resource": "pods", "matchScopes": [critical] }],
+    });
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AdmissionConfiguration",
+        "plugins": [{ "name": "ResourceQuota", "configuration": quotas }],
+    })
 }
 
 /// Records who asked for what, except among Kubernetes' own components.

@@ -29,6 +29,11 @@ impl Stage {
     }
 }
 
+/// It only renders, and needs no cluster.
+const MANIFESTS: Stage = Stage {
+    name: "manifests",
+    threads: 2,
+};
 const SOCKET: Stage = Stage {
     name: "socket",
     threads: 4,
@@ -91,7 +96,7 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
         Err(reason) => {
             suite.run_on_processes(workspace)?;
             eprintln!(
-                "\nLeft out: all but the `socket` tests. The others run real Pods and mounts.\n\
+                "\nLeft out: all but the `socket` and `manifests` tests. The others run real Pods and mounts.\n\
                  They need the dev cluster, and it cannot run here: {reason:#}."
             );
         }
@@ -120,7 +125,7 @@ impl Suite<'_> {
         if up.is_ok() {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
             self.run_beside(&[BACKENDS], &[SOCKET, KUBELET, GATE, STORE], command);
-            self.run_beside(&[PROGRAMS], &[CONTROL], command);
+            self.run_beside(&[PROGRAMS], &[CONTROL, MANIFESTS], command);
             self.run_stage(&LONGEVITY, command);
             self.run_stage(&OUTAGE, command);
         }
@@ -130,7 +135,9 @@ impl Suite<'_> {
 
     fn run_on_processes(&mut self, workspace: &Workspace) -> Result<()> {
         let processes = Processes::start(workspace)?;
-        self.run_stage(&SOCKET, |dir, binary| processes.command(dir, binary));
+        for stage in [SOCKET, MANIFESTS] {
+            self.run_stage(&stage, |dir, binary| processes.command(dir, binary));
+        }
         Ok(())
     }
 

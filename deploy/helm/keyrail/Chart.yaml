@@ -4,6 +4,5 @@ description: Delivers certificates, keytabs and secrets into Pods as CSI volumes
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# ValidatingAdmissionPolicy is v1 from here on.
-kubeVersion: ">=1.30.0-0"
+kubeVersion: ">=1.32.0-0"
 keywords: [certificates, csi, kerberos, secrets, tls]

@@ -6,5 +6,6 @@ mod disk;
 mod listeners;
 mod manual;
 mod mounts;
+mod platforms;
 mod plugin;
 mod renewal;

@@ -1,8 +1,14 @@
 //! What the manual and the components tell users to apply.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, process::Command};
 
-use keyrail_e2e::{PodSpec, Sandbox, kinds::SERVICE_ACCOUNT, kubectl, manual, name, output};
+use keyrail_e2e::{
+    PodSpec, Sandbox,
+    kinds::SERVICE_ACCOUNT,
+    kubectl,
+    manifests::{overlay, relative, render},
+    manual, name, output,
+};
 use serde_json::{Value, json};
 
 fn examples() -> Vec<Value> {
@@ -59,51 +65,9 @@ async fn every_object_in_the_manual_is_accepted_and_its_pod_runs() {
         .unwrap();
 }
 
-/// A path under `deploy/kustomize`, as seen from a temporary directory. kustomize refuses absolute
-/// ones.
-fn relative(path: &str) -> String {
-    let root = Path::new("../deploy/kustomize").canonicalize().unwrap();
-    let up = "../".repeat(std::env::temp_dir().iter().count() + 1);
-    format!("{up}{}/{path}", root.strip_prefix("/").unwrap().display())
-}
-
-fn render(kustomization: Value) -> String {
-    let directory = tempfile::tempdir().unwrap();
-    fs::write(
-        directory.path().join("kustomization.yaml"),
-        kustomization.to_string(),
-    )
-    .unwrap();
-    kubectl(&format!("kustomize {}", directory.path().display())).unwrap()
-}
-
 /// The dev overlay with `components` on top.
 fn build(components: &[&str]) -> String {
-    let components: Vec<_> = components
-        .iter()
-        .map(|name| relative(&format!("components/{name}")))
-        .collect();
-    render(json!({"resources": [relative("overlays/dev")], "components": components}))
-}
-
-#[test]
-#[ignore = "needs `cargo xtask test`"]
-fn an_overlay_renames_the_nats_image_by_its_full_or_its_short_name() {
-    let image = |name: &str| {
-        let built = render(
-            json!({"resources": [relative("base")], "images": [{"name": name, "newName": "mirror/nats"}]}),
-        );
-        let mut images = built
-            .lines()
-            .filter_map(|line| line.trim().strip_prefix("image: "));
-        images
-            .find_map(|image| Some(image.split_once("nats:")?.0.to_owned()))
-            .unwrap()
-    };
-    assert_eq!(
-        ["other", "nats", "docker.io/library/nats"].map(image),
-        ["docker.io/library/", "mirror/", "mirror/"]
-    );
+    render(overlay("overlays/dev", components))
 }
 
 #[tokio::test]
@@ -135,8 +99,10 @@ async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
     let built = build(&[
         "autoscaling",
         "existing-nats",
+        "host-network",
         "kubelet-dir",
         "kubelet-dir/secrets-store",
+        "openshift",
         "trusted-nodes",
         "unprivileged",
     ]);

@@ -49,8 +49,9 @@ pub const NAMESPACES: &[Tool] = &[tool("unshare", Debian("util-linux"))];
 
 pub const IMAGES: &[Tool] = &[tool("strip", Debian("binutils"))];
 
-/// For judging certificates, PKCS#12 stores, also as another user, and alert rules.
+/// For judging certificates, PKCS#12 stores, also as another user, alert rules and the chart.
 pub const JUDGES: &[Tool] = &[
+    tool("helm", CondaForge("kubernetes-helm")).at_least((3, 14), &["version", "--short"]),
     tool("promtool", Debian("prometheus")),
     tool("java", CondaForge("openjdk")).at_least((17, 0), &["--version"]),
     tool("keytool", CondaForge("openjdk")),
