@@ -22,6 +22,10 @@
     {{ end }}
     {{ set .object.spec "replicas" $own.replicas }}
   {{ end }}
+  {{ if and (eq .name "nats") (eq (int .object.spec.replicas) 1) }}
+    {{/* The last argument lists the routes, and a lone server must not look for a second. */}}
+    {{ set .container "args" (append (initial .container.args) (last .container.args | splitList "," | first)) }}
+  {{ end }}
   {{ mergeOverwrite .container.resources ($own.resources | default dict) }}
 
   {{ mergeOverwrite .pod.nodeSelector ($own.nodeSelector | default dict) }}

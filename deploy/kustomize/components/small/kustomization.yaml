@@ -5,3 +5,9 @@ patches:
   - target: {kind: Deployment|StatefulSet, labelSelector: app.kubernetes.io/part-of=keyrail}
     patch: |
       - {op: add, path: /spec/replicas, value: 1}
+  # Or it would log each second that it cannot find the other.
+  - target: {kind: StatefulSet, name: nats}
+    patch: |
+      - op: replace
+        path: /spec/template/spec/containers/0/args/4
+        value: --routes=nats://nats-0.nats-routes.$(NAMESPACE).svc:6222
