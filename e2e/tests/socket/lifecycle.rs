@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use keyrail_e2e::{PodSpec, audit, has_kubelet, name, text, until};
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use serde_json::{Value, json};
 use tonic::Code;
 
@@ -33,6 +33,19 @@ pub async fn restart_time(scene: &Scene, pod: &Value) -> Timestamp {
     )[0]
 }
 
+/// Whether this kernel takes the option from this user, as Linux does from 6.4.
+fn can_mount_noswap() -> bool {
+    let folder = tempfile::tempdir().unwrap();
+    let mounted = mount(
+        "trial",
+        folder.path(),
+        "tmpfs",
+        MountFlags::empty(),
+        c"noswap",
+    );
+    mounted.is_ok_and(|()| unmount(folder.path(), UnmountFlags::DETACH).is_ok())
+}
+
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn each_kind_of_volume_has_its_layout_and_modes() {
@@ -57,7 +70,9 @@ async fn each_kind_of_volume_has_its_layout_and_modes() {
         assert_eq!(volume.0.join("tls.key").is_symlink(), is_swappable);
         assert_eq!((volume.mode("."), volume.mode("tls.key")), (0o2770, 0o660));
         let is_limited_tmpfs = |line: &String| {
-            line.contains(" tmpfs rw,nosuid,nodev,noexec") && line.contains("size=3072k")
+            line.contains(" tmpfs rw,nosuid,nodev,noexec")
+                && line.contains("size=3072k")
+                && line.contains(",noswap") == can_mount_noswap()
         };
         assert_eq!(
             volume

@@ -1,14 +1,17 @@
 //! The directory or tmpfs that holds a volume's files.
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     fs::{self, DirBuilder, Permissions},
     io::{self, ErrorKind},
     os::unix::fs::{DirBuilderExt, PermissionsExt, chown},
     path::Path,
 };
 
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::{
+    io::Errno,
+    mount::{MountFlags, UnmountFlags, mount, unmount},
+};
 
 use super::{
     error::{Action, VolumeError},
@@ -62,14 +65,23 @@ pub(super) fn open_to(path: &Path, group: Option<u32>) -> Result<(), VolumeError
 }
 
 fn mount_tmpfs(path: &Path, size_limit: u64) -> io::Result<()> {
-    let options = CString::new(format!("size={size_limit},mode=0700"))?;
-    Ok(mount(
-        "keyrail",
-        path,
-        "tmpfs",
-        MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID,
-        &*options,
-    )?)
+    let flags = MountFlags::NODEV | MountFlags::NOEXEC | MountFlags::NOSUID;
+    with_noswap(size_limit, |options| {
+        mount("keyrail", path, "tmpfs", flags, options)
+    })
+}
+
+/// Mounts with `noswap`, which keeps keys off a swap disk, or else without. Linux takes the option
+/// from 6.4, outside user namespaces, and never in a remount, so it must be given here.
+fn with_noswap(
+    size_limit: u64,
+    mut mount: impl FnMut(&CStr) -> Result<(), Errno>,
+) -> io::Result<()> {
+    let options = |more| CString::new(format!("size={size_limit},mode=0700{more}"));
+    match mount(&options(",noswap")?) {
+        Err(Errno::INVAL) => Ok(mount(&options("")?)?),
+        outcome => Ok(outcome?),
+    }
 }
 
 /// Removes the volume at `path`, whoever made it. It is fine if there is none.
@@ -90,5 +102,29 @@ pub(super) fn remove(path: &Path) -> Result<(), VolumeError> {
             Err(VolumeError::of(Action::Remove, path)(error))
         }
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn noswap_is_left_out_only_if_the_kernel_refuses_it() {
+        let (with, without) = (c"size=1,mode=0700,noswap", c"size=1,mode=0700");
+        for (answers, tried, is_mounted) in [
+            (vec![Ok(())], vec![with], true),
+            (vec![Err(Errno::INVAL), Ok(())], vec![with, without], true),
+            (vec![Err(Errno::INVAL); 2], vec![with, without], false),
+            (vec![Err(Errno::PERM)], vec![with], false),
+        ] {
+            let mut calls = Vec::new();
+            let outcome = with_noswap(1, |options| {
+                calls.push(options.to_owned());
+                answers[calls.len() - 1]
+            });
+            assert!(calls.iter().map(CString::as_c_str).eq(tried), "{calls:?}");
+            assert_eq!(outcome.is_ok(), is_mounted, "{answers:?}");
+        }
     }
 }
