@@ -42,9 +42,9 @@ const SUPPLIER_QUOTA: Quota<Supplier> = Quota {
 
 pub struct Coverage {
     caches: Arc<Caches>,
-    pub nodes: Mirror<NodeFacts>,
+    nodes: Mirror<NodeFacts>,
     /// The drivers that each node's CSINode lists.
-    pub drivers: Mirror<Vec<String>>,
+    drivers: Mirror<Vec<String>>,
     suppliers: Mirror<Supplier>,
     reports: Mutex<HashMap<String, (Instant, NodeCoverage)>>,
 }

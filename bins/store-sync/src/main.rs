@@ -1,13 +1,11 @@
 //! Writes the synced Secrets and status objects of Secrets Store volumes, which nodes have no right
-//! to write. The Lease holder also warns Pods whose node lacks a driver or provider, and lifts the
-//! start-up taint.
+//! to write. The Lease holder also warns Pods whose node lacks a driver or provider.
 
 mod coverage;
 mod handler;
 mod limits;
 mod secret;
 mod status;
-mod taint;
 mod tls;
 
 use std::{process::ExitCode, sync::Arc};
@@ -95,7 +93,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     );
     let handler = Arc::new(SyncHandler::new(&server, caches.clone(), callers));
     let coverage = Coverage::start(&server, caches.clone());
-    let election = Election::new(&server, client.clone(), "store-sync");
+    let election = Election::new(&server, client, "store-sync");
 
     let answering = async {
         // Wait for the cache, or a class that exists would be reported as missing.
@@ -106,12 +104,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         bus.serve_sealed(&server.stop, move |request| handler.clone().handle(request))
             .await
     };
-    let leading = election.lead(async || {
-        tokio::join!(
-            coverage.warn(),
-            taint::lift(&client, &coverage.nodes, &coverage.drivers)
-        );
-    });
+    let leading = election.lead(async || coverage.warn().await);
     let (answered, (), _) = tokio::join!(
         answering,
         leading,

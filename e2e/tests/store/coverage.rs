@@ -1,4 +1,7 @@
-use keyrail_api::{coverage::STARTUP_TAINT, store::DRIVER};
+use keyrail_api::{
+    coverage::{AUTOSCALER_STARTUP_TAINT, STARTUP_TAINT},
+    store::DRIVER,
+};
 use keyrail_e2e::{
     Cluster, SYSTEM,
     kinds::{Kind, NODE},
@@ -15,7 +18,8 @@ async fn a_node_keeps_its_start_up_taint_and_its_pods_are_warned_until_its_drive
 {
     let scene = Scene::new(Value::Null).await;
     let (cluster, node) = (&scene.sandbox.cluster, scene.node.name.as_str());
-    let taints = [STARTUP_TAINT, "other"].map(|key| json!({"key": key, "effect": "NoSchedule"}));
+    let taints = [STARTUP_TAINT, AUTOSCALER_STARTUP_TAINT, "other"]
+        .map(|key| json!({"key": key, "effect": "NoSchedule"}));
     let labels = json!({"pool": node});
     cluster
         .all(NODE)
@@ -55,13 +59,11 @@ async fn a_node_keeps_its_start_up_taint_and_its_pods_are_warned_until_its_drive
         .all(CSI_NODE)
         .patch(node, drivers(&[keyrail_volume::DRIVER, DRIVER]))
         .await;
-    assert!(has(
-        &cluster
-            .all(NODE)
-            .until(node, "to lose the taint", |it| !has(it, STARTUP_TAINT))
-            .await,
-        "other"
-    ));
+    let lifted = cluster
+        .all(NODE)
+        .until(node, "to lose the taint", |it| !has(it, STARTUP_TAINT))
+        .await;
+    assert!(!has(&lifted, AUTOSCALER_STARTUP_TAINT) && has(&lifted, "other"));
 
     // No scheduler has this name, so the Pods stay without a node.
     let unplaced = |name, selector| {
@@ -85,21 +87,21 @@ async fn a_node_keeps_its_start_up_taint_and_its_pods_are_warned_until_its_drive
     scene.sandbox.event(&stuck, "NodeNotCovered", &words).await;
     assert_eq!(scene.sandbox.events(&served).await, []);
 
-    let token = cluster.token("store-sync", json!({})).await;
-    let nodes = Cluster::with(cluster.kubeconfig(&cluster.address(), Some(&token)))
-        .await
-        .all(NODE);
-    for patch in [
-        json!({"spec": {"taints": null}}),
-        json!({"metadata": {"labels": {SYSTEM: "true"}}}),
-    ] {
-        assert!(
-            nodes
-                .try_patch(node, patch)
-                .await
-                .unwrap_err()
-                .to_string()
-                .contains("may only remove the taint")
-        );
+    // store-sync keeps the right for the sake of its older images.
+    for account in ["provisioner", "store-sync"] {
+        let token = cluster.token(account, json!({})).await;
+        let nodes = Cluster::with(cluster.kubeconfig(&cluster.address(), Some(&token)))
+            .await
+            .all(NODE);
+        for patch in [
+            json!({"spec": {"taints": null}}),
+            json!({"metadata": {"labels": {SYSTEM: "true"}}}),
+        ] {
+            let refusal = nodes.try_patch(node, patch).await.unwrap_err().to_string();
+            assert!(
+                refusal.contains(&format!("{account} may only remove")),
+                "{refusal}"
+            );
+        }
     }
 }

@@ -14,6 +14,9 @@ pub use placement::{NodeFacts, Placement};
 /// A node may be registered with this taint. It is lifted once Keyrail's drivers are in the node's
 /// CSINode.
 pub const STARTUP_TAINT: &str = "keyrail.dev/not-ready";
+/// The same, under the prefix by which cluster-autoscaler knows that a taint will pass.
+pub const AUTOSCALER_STARTUP_TAINT: &str =
+    "startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready";
 /// A label that names a DaemonSet's provider, for when its name and images do not.
 pub const PROVIDER_LABEL: &str = "keyrail.dev/provider";
 
@@ -27,6 +30,11 @@ const PASSING_TAINTS: [&str; 7] = [
     "node.kubernetes.io/unschedulable",
     "node.kubernetes.io/network-unavailable",
 ];
+
+/// Whether it is [`STARTUP_TAINT`] or [`AUTOSCALER_STARTUP_TAINT`].
+pub fn is_startup_taint(taint: &Taint) -> bool {
+    [STARTUP_TAINT, AUTOSCALER_STARTUP_TAINT].contains(&taint.key.as_str())
+}
 
 /// Something that must run on a node before a volume can be mounted there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +119,11 @@ impl Supplier {
     /// Whether it runs a Secrets Store provider, and not a CSI driver.
     pub fn is_provider(&self) -> bool {
         !matches!(self.role, Role::Drivers(_))
+    }
+
+    /// Whether its node selector and required affinity take in `node`.
+    pub fn selects(&self, node: &NodeFacts) -> bool {
+        self.placement.selects(node)
     }
 
     /// Whether it runs the driver or provider that is needed.

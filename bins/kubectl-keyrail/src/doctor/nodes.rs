@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    core::v1::{Node, Pod},
-    storage::v1::CSINode,
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod, storage::v1::CSINode};
+use keyrail_api::{
+    coverage::{NodeFacts, Supplier, is_startup_taint},
+    node::NodeView,
 };
-use keyrail_api::coverage::Supplier;
 use keyrail_kube::CallError;
 use keyrail_volume::DRIVER;
 use kube::{ResourceExt, api::ListParams, core::Selector};
@@ -86,13 +85,9 @@ pub async fn coverage(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), Cal
         .map(drivers)
         .collect();
     let providers = providers(cluster).await?;
-    let row = |node: Node| {
-        let name = node.name_any();
-        let taints = node
-            .spec
-            .and_then(|spec| spec.taints)
-            .unwrap_or_default()
-            .into_iter();
+    let row = |node: &NodeFacts| {
+        let name = node.name.clone();
+        let taints = node.taints.iter().cloned();
         Row {
             drivers: drivers.remove(&name).unwrap_or_default(),
             providers: providers
@@ -115,47 +110,65 @@ pub async fn coverage(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), Cal
             name,
         }
     };
-    let rows: Vec<_> = cluster
-        .list(
-            cluster.all(),
-            ListParams::default().labels("kubernetes.io/os!=windows"),
-        )
-        .await?
-        .into_iter()
-        .map(row)
-        .collect();
-    let mut findings = Vec::new();
-    for bare in rows
+    let not_windows = ListParams::default().labels("kubernetes.io/os!=windows");
+    let nodes = cluster.list(cluster.all::<NodeView>(), not_windows).await?;
+    let nodes: Vec<_> = nodes.iter().map(NodeFacts::from).collect();
+    let rows: Vec<_> = nodes.iter().map(row).collect();
+
+    let csi_node = cluster.within::<DaemonSet>(&cluster.system);
+    let csi_node = cluster.get(csi_node, "csi-node").await?;
+    let csi_node = csi_node.as_ref().and_then(Supplier::of);
+    let has_driver = |row: &Row| row.drivers.iter().any(|driver| driver == DRIVER);
+    // Fargate and virtual nodes are among those that csi-node leaves out on purpose.
+    let (served, left_out): (Vec<_>, Vec<_>) = nodes
         .iter()
-        .filter(|row| !row.drivers.iter().any(|driver| driver == DRIVER))
-        .take(MAX_EXPLAINED)
-    {
+        .zip(&rows)
+        .partition(|(node, _)| csi_node.as_ref().is_none_or(|it| it.selects(node)));
+
+    let mut findings = Vec::new();
+    let bare = served.iter().filter(|(_, row)| !has_driver(row));
+    for (node, _) in bare.take(MAX_EXPLAINED) {
         findings.push(Finding {
-            subject: format!("node/{}", bare.name),
-            ..driver_on(cluster, &bare.name, DRIVER).await?
+            subject: format!("node/{}", node.name),
+            ..driver_on(cluster, &node.name, DRIVER).await?
         });
     }
-    findings.extend(findings.is_empty().then(|| {
+    if findings.is_empty() {
+        let mut detail = format!("all {} have the driver", served.len());
+        if !left_out.is_empty() {
+            let count = left_out.len();
+            detail += &format!(". csi-node's node selector or affinity leaves out {count} more");
+        }
+        findings.push(Finding::new("nodes", State::Ok, detail));
+    }
+    let waiting = served.iter().filter(|(_, row)| has_driver(row));
+    let waiting =
+        waiting.map(|(node, _)| (node, "the provisioner lifts it once every driver is there"));
+    let stranded = left_out
+        .iter()
+        .map(|(node, _)| (node, "csi-node leaves it out, so that is never lifted"));
+    let tainted = waiting
+        .chain(stranded)
+        .filter(|(node, _)| node.taints.iter().any(is_startup_taint));
+    findings.extend(tainted.take(MAX_EXPLAINED).map(|(node, outlook)| {
         Finding::new(
-            "nodes",
-            State::Ok,
-            format_args!("all {} have the driver", rows.len()),
+            format_args!("taint/{}", node.name),
+            State::Warning,
+            format_args!("it has a start-up taint: {outlook}"),
         )
     }));
-    for provider in providers
-        .iter()
-        .filter(|provider| provider.nodes.len() < rows.len())
-    {
-        let detail = format!(
-            "it runs on {} of {} nodes",
-            provider.nodes.len(),
-            rows.len()
-        );
-        findings.push(Finding::new(
-            format_args!("provider/{}", provider.supplier.name),
-            State::Warning,
-            detail,
-        ));
+    for provider in &providers {
+        let runs_on = served
+            .iter()
+            .filter(|(node, _)| provider.nodes.contains(&node.name));
+        let (count, all) = (runs_on.count(), served.len());
+        if count < all {
+            findings.push(Finding::new(
+                format_args!("provider/{}", provider.supplier.name),
+                State::Warning,
+                format_args!("it runs on {count} of {all} nodes"),
+            ));
+        }
     }
     Ok((rows, findings))
 }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::ResourceExt;
 
-use super::STARTUP_TAINT;
+use super::is_startup_taint;
 use crate::node::NodeView;
 
 /// What the placement rules read of a Node.
@@ -93,12 +93,12 @@ impl Placement {
                 .is_none_or(|terms| terms.iter().any(fits))
     }
 
-    /// The taints that keep the Pod off `node`, apart from [`STARTUP_TAINT`], which is temporary.
+    /// The taints that keep the Pod off `node`, apart from the start-up taints, which pass.
     pub fn untolerated<'a>(&'a self, node: &'a NodeFacts) -> impl Iterator<Item = &'a Taint> {
         let binding = node
             .taints
             .iter()
-            .filter(|it| it.effect != "PreferNoSchedule" && it.key != STARTUP_TAINT);
+            .filter(|it| it.effect != "PreferNoSchedule" && !is_startup_taint(it));
         binding.filter(|taint| {
             !self
                 .tolerations

@@ -29,6 +29,7 @@ fn the_cause_of_a_gap_is_named() {
         {"key": "soft", "effect": "PreferNoSchedule"},
         {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"},
         {"key": STARTUP_TAINT, "effect": "NoSchedule"},
+        {"key": AUTOSCALER_STARTUP_TAINT, "effect": "NoSchedule"},
     ]));
     let affinity = |term: Value| json!({"affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}});
     let label = |key, operator, value| {
