@@ -39,6 +39,17 @@ pub const POLICY_BINDING: Kind = Kind(
     "validatingadmissionpolicybindings",
 );
 
+pub const MUTATING_WEBHOOKS: Kind = Kind(
+    "admissionregistration.k8s.io/v1",
+    "MutatingWebhookConfiguration",
+    "mutatingwebhookconfigurations",
+);
+pub const VALIDATING_WEBHOOKS: Kind = Kind(
+    "admissionregistration.k8s.io/v1",
+    "ValidatingWebhookConfiguration",
+    "validatingwebhookconfigurations",
+);
+
 pub const CLASS: Kind = Kind(
     "secrets.stackable.tech/v1alpha2",
     "SecretClass",

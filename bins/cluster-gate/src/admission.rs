@@ -4,6 +4,7 @@ mod hold;
 mod intake;
 mod policies;
 mod postgres;
+pub mod probe;
 mod workload;
 
 use std::{collections::HashMap, sync::Arc, time::Instant};
@@ -135,7 +136,7 @@ pub fn routes(gate: Arc<Gate>) -> Router {
         ("/postgres-statefulset", Hook::PostgresStatefulSet),
     ];
     let intake = Intake::default();
-    let mut router = Router::new();
+    let mut router = Router::new().route(probe::PATH, post(probe::answer));
     for (path, hook) in paths {
         let (gate, intake) = (gate.clone(), intake.clone());
         let handler = move |Path(mut parts): Path<HashMap<String, String>>, call| async move {

@@ -16,7 +16,7 @@ use tokio::{sync::Notify, time::sleep};
 
 use crate::{
     classes::ClassCache, gate::Gate, jobs::QueuedJob, kinds::ServedKinds, metrics::MissingCounts,
-    pods::HeldPod, registration::Registrar,
+    pods::HeldPod, reachability::Reachability, registration::Registrar,
 };
 
 const RESYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -28,6 +28,7 @@ pub async fn run(gate: &Gate, registrar: &Registrar<'_>) {
     let held = HeldPod::watch(&gate.client);
     let classes = ClassCache::default();
     let kinds = ServedKinds::default();
+    let reachability = Reachability::default();
     let backlog = RefCell::new(Vec::new());
     let cache_changed = Notify::new();
     let has_work = Notify::new();
@@ -52,7 +53,8 @@ pub async fn run(gate: &Gate, registrar: &Registrar<'_>) {
         );
         loop {
             let start = Instant::now();
-            backlog.replace(Reconciler::new(gate, registrar, &classes, &kinds).run(held.values()));
+            let reconciler = Reconciler::new(gate, registrar, &classes, &kinds, &reachability);
+            backlog.replace(reconciler.run(held.values()));
             has_work.notify_one();
             sleep(start.elapsed() * PAUSE_FACTOR).await;
             tokio::select! {
@@ -72,7 +74,8 @@ pub async fn run(gate: &Gate, registrar: &Registrar<'_>) {
         reconciling,
         writing,
         classes.run(&gate.inventory.bus, &cache_changed),
-        kinds.run(gate, &cache_changed)
+        kinds.run(gate, &cache_changed),
+        reachability.run(gate, &cache_changed)
     );
 }
 
@@ -82,5 +85,6 @@ struct ResetGaugesOnDrop<'a>(&'a Gate);
 impl Drop for ResetGaugesOnDrop<'_> {
     fn drop(&mut self) {
         self.0.metrics.set_gauges(0, MissingCounts::new());
+        self.0.metrics.unreachable.set(0);
     }
 }

@@ -40,6 +40,7 @@ pub struct Gate {
     pub client: Client,
     pub namespace: String,
     pub flags: GateFlags,
+    pub webhook_port: u16,
     pub inventory: Inventory,
     pub policies: Mirror<PolicyEntry>,
     pub namespaces: Mirror<Labels>,
@@ -82,7 +83,13 @@ impl PolicyEntry {
 }
 
 impl Gate {
-    pub fn start(server: &Server, client: Client, bus: Bus, flags: GateFlags) -> Self {
+    pub fn start(
+        server: &Server,
+        client: Client,
+        bus: Bus,
+        flags: GateFlags,
+        webhook_port: u16,
+    ) -> Self {
         let all = watcher::Config::default;
         let policies = Mirror::start("CreationGates", Api::all(client.clone()), all(), |gate| {
             Some(PolicyEntry::new(gate))
@@ -105,6 +112,7 @@ impl Gate {
             outbox: Outbox::default(),
             metrics: GateMetrics::new(&server.metrics, flags.names_in_metrics),
             flags,
+            webhook_port,
             client,
         }
     }

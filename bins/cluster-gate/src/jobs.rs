@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::{
+    owners,
     pods::{self, HeldCondition},
     postgres::{self, Mark, Step, Update},
     status,
@@ -34,6 +35,8 @@ pub enum Job {
     Release(ObjectId),
     SetCondition(HeldCondition),
     Warn(WarningEvent),
+    /// Writes the Event on an owner, and also on the Deployment or CronJob behind it.
+    WarnOwner(WarningEvent),
     /// Labels a `postgresql` whose StatefulSet was refused, whatever its resourceVersion.
     Mark(ObjectId, Mark),
     /// Takes a `postgresql` to its next [`Step`].
@@ -94,7 +97,7 @@ impl QueuedJob {
         match &*self.1 {
             Job::Release(id) | Job::Mark(id, _) | Job::Advance(id, _) => &id.namespace,
             Job::SetCondition(it) => &it.pod.namespace,
-            Job::Warn(it) => &it.id.namespace,
+            Job::Warn(it) | Job::WarnOwner(it) => &it.id.namespace,
             Job::RecordAttempt { attempt, .. } => &attempt.namespace,
             Job::Status { .. } => "",
         }
@@ -120,7 +123,7 @@ impl fmt::Display for QueuedJob {
         let (verb, id) = match &*self.1 {
             Job::Release(pod) => ("release", pod),
             Job::SetCondition(it) => ("set the condition of", &it.pod),
-            Job::Warn(it) => ("write an Event on", &it.id),
+            Job::Warn(it) | Job::WarnOwner(it) => ("write an Event on", &it.id),
             Job::Mark(cluster, _) => ("label", cluster),
             Job::Advance(cluster, update) => match update.step {
                 Step::Mark(_) => ("label", cluster),
@@ -184,6 +187,7 @@ impl Writer {
                 .write_event(event)
                 .await
                 .map(|()| self.remember(queued)),
+            Job::WarnOwner(event) => self.warn_owner(event).await.map(|()| self.remember(queued)),
             Job::Mark(cluster, mark) => {
                 let metadata = json!({"uid": cluster.uid, "labels": {HELD_LABEL: mark.label()}});
                 postgres::patch(client, cluster, json!({"metadata": metadata})).await
@@ -214,6 +218,18 @@ impl Writer {
                 Ok(())
             }
             outcome => outcome,
+        }
+    }
+
+    /// An Event's name follows from its content, so all Jobs of a CronJob make one Event on it.
+    async fn warn_owner(&self, event: &WarningEvent) -> Result<(), CallError> {
+        self.write_event(event).await?;
+        match owners::workload_behind(&self.reporter.client, &event.id).await? {
+            Some(workload) => {
+                let same = WarningEvent::new(workload, event.reason, event.message.clone());
+                self.write_event(&same).await
+            }
+            None => Ok(()),
         }
     }
 

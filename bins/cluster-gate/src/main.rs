@@ -12,9 +12,11 @@ mod jobs;
 mod kinds;
 mod metrics;
 mod outbox;
+mod owners;
 mod pods;
 mod policy;
 mod postgres;
+mod reachability;
 mod registration;
 mod release;
 mod status;
@@ -73,13 +75,15 @@ fn main() -> ExitCode {
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, NAME));
+    let port = flags.webhook.port();
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
     let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server).await?;
-    let gate = Arc::new(Gate::start(&server, client.clone(), bus, flags.gate));
+    let gate = Arc::new(Gate::start(&server, client.clone(), bus, flags.gate, port));
     let election = Election::new(&server, client, NAME);
     let lead = election.lead(async || {
         let registrar = Registrar::new(&gate);
-        let certificate = webhook.keep_certificate(async |bundle| registrar.register(bundle).await);
+        let certificate =
+            webhook.keep_certificate(async |bundle| Ok(registrar.register(bundle).await));
         tokio::join!(certificate, controller::run(&gate, &registrar));
     });
     let serving = async {

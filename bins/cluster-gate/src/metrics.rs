@@ -21,6 +21,7 @@ pub type MissingCounts = BTreeMap<Series, i64>;
 pub struct GateMetrics {
     admissions: Family<Outcome, Histogram, fn() -> Histogram>,
     pub unauthenticated: Counter,
+    pub unreachable: Gauge,
     held: Gauge,
     missing: Family<Series, Gauge>,
     exported: Mutex<MissingCounts>,
@@ -40,6 +41,11 @@ impl GateMetrics {
                 "gate_strangers",
                 "Calls that were not the API server's",
                 Counter::default(),
+            ),
+            unreachable: metrics.add(
+                "gate_unreachable",
+                "1 while the API server cannot call the gate",
+                Gauge::default(),
             ),
             held: metrics.add(
                 "gate_pods_held",

@@ -4,30 +4,36 @@
 //! them.
 
 mod configurations;
+mod drift;
 
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use keyrail_api::gate::{
-    Action, ENABLED, Expression, HELD_LABEL, NAMESPACE_LABEL, Operator, WhenUnavailable,
+    Action, ENABLED, Expression, HELD_LABEL, NAMESPACE_LABEL, Operator, WhenUnavailable, probe,
 };
 use keyrail_kube::CallError;
+use keyrail_runtime::Check;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 pub use self::configurations::Configurations;
 use crate::{
+    admission,
     gate::Gate,
     policy::{GatePolicy, NAMESPACE_NAME},
     tokens::{self, NoRandomness, TokenRotation},
 };
 
 const TIMEOUT_SECONDS: u8 = 5;
+/// Shorter than the deadline of the gate's own calls, so that the API server's error arrives.
+const PROBE_TIMEOUT_SECONDS: u8 = 3;
 
 pub struct Registrar<'a> {
     gate: &'a Gate,
     rotation: Mutex<Option<TokenRotation>>,
     in_force: Mutex<Result<Vec<Arc<GatePolicy>>, CallError>>,
+    logged: Check,
 }
 
 impl<'a> Registrar<'a> {
@@ -36,6 +42,7 @@ impl<'a> Registrar<'a> {
             gate,
             rotation: Mutex::default(),
             in_force: Mutex::new(Ok(Vec::new())),
+            logged: Check::detached("webhook registration"),
         }
     }
 
@@ -64,8 +71,22 @@ impl<'a> Registrar<'a> {
             .map_err(Clone::clone)
     }
 
-    /// Updates both webhook configurations. Returns true if they were already up to date.
-    pub async fn register(&self, bundle: &str) -> Result<bool, CallError> {
+    /// Updates both webhook configurations, and says whether the API server trusts `bundle`.
+    ///
+    /// That depends on the `caBundle` alone. Whatever else is wrong with a webhook, it would only
+    /// get worse with no certificate.
+    pub async fn register(&self, bundle: &str) -> bool {
+        let bundle = BASE64_STANDARD.encode(bundle);
+        match self.reconcile(&bundle).await {
+            Ok(true) => self.logged.pass(),
+            Ok(false) => {}
+            Err(error) => self.logged.pend(error),
+        }
+        self.gate.configurations.trust(&bundle)
+    }
+
+    /// Returns true if both were already up to date.
+    async fn reconcile(&self, bundle: &str) -> Result<bool, CallError> {
         // Registering before the policies are known would take them out of force.
         let Configurations {
             mutating,
@@ -86,7 +107,7 @@ impl<'a> Registrar<'a> {
         let policies = self.gate.usable();
         let hooks = Hooks {
             gate: self.gate,
-            bundle: BASE64_STANDARD.encode(bundle),
+            bundle,
             prefix,
         }
         .all(&policies);
@@ -106,7 +127,8 @@ impl<'a> Registrar<'a> {
 /// written.
 struct Hooks<'a> {
     gate: &'a Gate,
-    bundle: String,
+    /// In base64.
+    bundle: &'a str,
     /// The token prefix of every webhook's path.
     prefix: String,
 }
@@ -114,7 +136,7 @@ struct Hooks<'a> {
 impl Hooks<'_> {
     /// The mutating and the validating webhooks. None is ever called for a deletion or a
     /// subresource.
-    fn all(&self, policies: &[Arc<GatePolicy>]) -> (Value, Value) {
+    fn all(&self, policies: &[Arc<GatePolicy>]) -> (Vec<Value>, Vec<Value>) {
         let (create, change) = (&["CREATE"][..], &["CREATE", "UPDATE"][..]);
         let labelled = [Expression::new(NAMESPACE_LABEL, Operator::In, [ENABLED])];
         let mut pods = self.hook(
@@ -178,11 +200,28 @@ impl Hooks<'_> {
             };
             hooks.push(self.of_policy(policy));
         }
+        // Not the first, from whose path the token in use is read.
+        mutating.push(self.probe());
         // A later webhook may add references.
         mutating
             .iter_mut()
             .for_each(|hook| hook["reinvocationPolicy"] = "IfNeeded".into());
-        (mutating.into(), validating.into())
+        (mutating, validating)
+    }
+
+    fn probe(&self) -> Value {
+        let labelled = json!({"key": probe::LABEL, "operator": Operator::Exists});
+        let here = Expression::new(NAMESPACE_NAME, Operator::In, [&self.gate.namespace]);
+        let events = vec![rule("", &["events"], &["CREATE"])];
+        let mut hook = self.hook("probe", "", events, &[], &[]);
+        hook["name"] = probe::WEBHOOK.into();
+        // With no token, since the API server quotes this path to whoever probes.
+        hook["clientConfig"]["service"]["path"] = admission::probe::PATH.into();
+        hook["namespaceSelector"] = json!({"matchExpressions": [here]});
+        hook["objectSelector"] = json!({"matchExpressions": [labelled]});
+        hook["failurePolicy"] = "Fail".into();
+        hook["timeoutSeconds"] = PROBE_TIMEOUT_SECONDS.into();
+        hook
     }
 
     fn of_policy(&self, policy: &GatePolicy) -> Value {

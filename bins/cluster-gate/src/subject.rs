@@ -1,6 +1,8 @@
 //! An object that the gate judges.
 
-use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::{
+    api::core::v1::ObjectReference, apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::Value;
@@ -18,6 +20,16 @@ pub struct ObjectId {
 }
 
 impl ObjectId {
+    pub fn of_owner(owner: OwnerReference, namespace: &str) -> Self {
+        Self {
+            api_version: owner.api_version,
+            kind: owner.kind,
+            namespace: namespace.to_owned(),
+            name: owner.name,
+            uid: Some(owner.uid),
+        }
+    }
+
     pub fn group(&self) -> &str {
         self.api_version
             .split_once('/')
@@ -63,13 +75,7 @@ impl Subject {
                 name: metadata.name.unwrap_or_default(),
                 uid: metadata.uid,
             },
-            owner: owner.map(|owner| ObjectId {
-                api_version: owner.api_version,
-                kind: owner.kind,
-                namespace: namespace.to_owned(),
-                name: owner.name,
-                uid: Some(owner.uid),
-            }),
+            owner: owner.map(|owner| ObjectId::of_owner(owner, namespace)),
             labels: metadata.labels.unwrap_or_default(),
             object,
         }

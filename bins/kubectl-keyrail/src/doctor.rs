@@ -1,6 +1,7 @@
 //! Whether Keyrail is healthy. Each check stands alone, so that what is down hides nothing else.
 
 mod components;
+mod gate;
 mod install;
 mod nodes;
 mod trust;
@@ -60,11 +61,12 @@ impl Report for Diagnosis {
 pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
     // Without the API server, every check would say the same.
     cluster.call(cluster.client.apiserver_version()).await?;
-    let (workloads, bus, leases, webhooks, classes, install, volumes, nodes) = tokio::join!(
+    let (workloads, bus, leases, webhooks, gate, classes, install, volumes, nodes) = tokio::join!(
         components::workloads(cluster),
         components::bus(cluster),
         components::leases(cluster),
         trust::webhooks(cluster),
+        gate::calls(cluster),
         trust::classes(cluster),
         install::objects(cluster),
         volumes::troubles(cluster),
@@ -79,6 +81,7 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         ("bus", bus),
         ("leases", leases),
         ("webhooks", webhooks),
+        ("gate", gate),
         ("classes", classes),
         ("install", install),
         ("volumes", volumes),

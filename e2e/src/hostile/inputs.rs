@@ -267,7 +267,10 @@ fn plant_fifos(volume: &Path) {
 
 /// Posts to one of cluster-gate's Pods, as any Pod could.
 pub async fn post_review(gate: &Value, path: &str, review: &str) -> Result<String, CallError> {
-    let address = format!("https://{}:8443", text(&gate["status"]["podIP"]));
+    let ports = gate["spec"]["containers"][0]["ports"].as_array().unwrap();
+    let https = ports.iter().find(|port| port["name"] == "https").unwrap();
+    let (host, port) = (text(&gate["status"]["podIP"]), &https["containerPort"]);
+    let address = format!("https://{host}:{port}");
     let mut config = Config::new(address.parse().unwrap());
     (config.accept_invalid_certs, config.default_retry) = (true, false);
     let mut request = kube::core::Request::new(path)

@@ -2,29 +2,29 @@ use keyrail_e2e::{
     Workload,
     gate::{GATE, gated_sandbox, needing},
     hostile::post_review,
-    kinds::Kind,
+    kinds::MUTATING_WEBHOOKS,
     text,
 };
 use keyrail_kube::CallError;
 use serde_json::json;
 
-const MUTATING: Kind = Kind(
-    "admissionregistration.k8s.io/v1",
-    "MutatingWebhookConfiguration",
-    "mutatingwebhookconfigurations",
-);
+use crate::TURN;
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn only_a_caller_that_can_read_the_webhook_configuration_gets_an_answer() {
-    let sandbox = gated_sandbox().await;
+    let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
     let request = json!({
         "uid": "1", "kind": {"version": "v1", "kind": "Pod"}, "namespace": sandbox.namespace,
         "object": needing("probe", "absent").manifest,
     });
     let review = json!({"request": request}).to_string();
     let path = async || {
-        let configuration = sandbox.cluster.all(MUTATING).get("keyrail-gate").await;
+        let configuration = sandbox
+            .cluster
+            .all(MUTATING_WEBHOOKS)
+            .get("keyrail-gate")
+            .await;
         text(&configuration["webhooks"][0]["clientConfig"]["service"]["path"]).to_owned()
     };
     // After an upgrade from a release without tokens, the first comes within a minute or so.

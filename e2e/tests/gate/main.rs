@@ -6,6 +6,8 @@ mod outages;
 mod pods;
 mod policies;
 mod postgres;
+mod rewrites;
+mod workloads;
 
 use std::{
     io::Write,

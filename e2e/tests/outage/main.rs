@@ -6,6 +6,7 @@ mod bad_days;
 mod chaos;
 mod components;
 mod discretion;
+mod firewall;
 mod migration;
 mod observation;
 mod overload;

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use keyrail_e2e::{Cluster, FakeNode, PodSpec, Sandbox, Workload, eventually, plugin, until};
+use keyrail_e2e::{
+    Cluster, FakeNode, PodSpec, Sandbox, Workload, eventually, kinds::NODE, plugin, unique, until,
+};
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{
         ExportTraceServiceRequest, ExportTraceServiceResponse,
@@ -10,6 +12,7 @@ use opentelemetry_proto::tonic::{
     },
     trace::v1::Span,
 };
+use serde_json::json;
 use tonic::{Request, Response, Status};
 
 async fn until_doctor_is_content() -> String {
@@ -30,6 +33,7 @@ async fn doctor_is_content_until_the_kubelet_directory_is_wrong() {
         "issuer:dev",
         "lease/issuer",
         "trust/conversion-webhook",
+        "reach/cluster-gate",
         "secretclass/tls",
         "are connected",
         "node2   secrets",
@@ -44,6 +48,33 @@ async fn doctor_is_content_until_the_kubelet_directory_is_wrong() {
     csi_node.set_variable("KEYRAIL_KUBELET_DIR", None).await;
     csi_node.until_settled().await;
     until_doctor_is_content().await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn doctor_expects_no_driver_on_nodes_that_csi_node_leaves_out() {
+    let sandbox = Sandbox::new().await;
+    let mut names = Vec::new();
+    for (key, value) in [
+        ("eks.amazonaws.com/compute-type", "fargate"),
+        ("type", "virtual-kubelet"),
+    ] {
+        let labels =
+            json!({"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64", key: value});
+        let name = unique(value);
+        sandbox
+            .create_cluster_wide(NODE, &name, json!({"metadata": {"labels": labels}}))
+            .await;
+        names.push(name);
+    }
+    let table = until_doctor_is_content().await;
+    for words in names
+        .iter()
+        .map(String::as_str)
+        .chain(["leaves out 2 more"])
+    {
+        assert!(table.contains(words), "{words} is not in {table}");
+    }
 }
 
 /// Each span, with the description of the process that it came from.

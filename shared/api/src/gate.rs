@@ -1,7 +1,9 @@
 //! CreationGate, and the marks that cluster-gate leaves on other objects.
 
+pub mod probe;
 pub mod references;
 mod selector;
+pub mod webhooks;
 
 use std::fmt;
 

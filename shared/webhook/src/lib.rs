@@ -40,6 +40,13 @@ pub struct WebhookFlags {
     internal_lifetime: Duration,
 }
 
+impl WebhookFlags {
+    /// The port on which HTTPS is served.
+    pub fn port(&self) -> u16 {
+        self.webhook_address.port()
+    }
+}
+
 /// Why the HTTPS server cannot start.
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {

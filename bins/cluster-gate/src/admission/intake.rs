@@ -46,8 +46,8 @@ pub struct Received {
 }
 
 #[derive(Deserialize)]
-struct Envelope {
-    uid: String,
+pub struct Envelope {
+    pub uid: String,
     #[serde(default)]
     namespace: String,
 }

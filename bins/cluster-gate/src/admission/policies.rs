@@ -54,27 +54,28 @@ pub(super) async fn review(gate: &Gate, request: &Request) -> Response {
     }
     let response = Response::warn(warned.lines());
     let (response, id, consequence, verdict) = match denied.is_met() {
-        true => (response, subject.id.clone(), "was admitted, though", warned),
+        true => (response, subject.id.clone(), "admitted, though", warned),
         false => (
             response.deny(&denied),
             subject.as_attempt(),
-            "was denied:",
+            "denied:",
             denied,
         ),
     };
     if !verdict.is_met() && !request.is_dry_run {
-        let message = format!(
-            "{} {} {consequence} {verdict}",
-            id.kind,
-            subject.as_attempt().name
-        );
-        for id in [id].into_iter().chain(subject.owner.clone()) {
-            gate.outbox.post(Job::Warn(WarningEvent::new(
-                id,
-                verdict.reason(),
-                message.clone(),
-            )));
+        let name = subject.as_attempt().name;
+        let message = format!("{} {name} was {consequence} {verdict}", id.kind);
+        if let Some(owner) = subject.owner.clone() {
+            // It names no Pod, so that all the replicas make one Event.
+            let message = match id.kind.as_str() {
+                "Pod" => format!("Its Pods are {consequence} {verdict}"),
+                _ => message.clone(),
+            };
+            let event = WarningEvent::new(owner, verdict.reason(), message);
+            gate.outbox.post(Job::WarnOwner(event));
         }
+        let event = WarningEvent::new(id, verdict.reason(), message);
+        gate.outbox.post(Job::Warn(event));
     }
     response
 }

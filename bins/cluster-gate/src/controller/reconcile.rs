@@ -24,6 +24,7 @@ use crate::{
     pods::{HeldCondition, HeldPod},
     policy::GatePolicy,
     postgres::{Cluster, NeedsStatus, Postgres, Step},
+    reachability::Reachability,
     registration::Registrar,
     status,
     subject::ObjectId,
@@ -35,6 +36,7 @@ pub struct Reconciler<'a> {
     registrar: &'a Registrar<'a>,
     classes: &'a ClassCache,
     kinds: &'a ServedKinds,
+    reachability: &'a Reachability,
     wanted_classes: RefCell<HashSet<Dependency>>,
     /// Jobs that unblock something, or report for many Pods at once. They run before `reports`,
     /// which are about single objects.
@@ -58,6 +60,7 @@ impl<'a> Reconciler<'a> {
         registrar: &'a Registrar<'a>,
         classes: &'a ClassCache,
         kinds: &'a ServedKinds,
+        reachability: &'a Reachability,
     ) -> Self {
         let (wanted_classes, urgent, reports, missing, blocking) = Default::default();
         Self {
@@ -65,6 +68,7 @@ impl<'a> Reconciler<'a> {
             registrar,
             classes,
             kinds,
+            reachability,
             wanted_classes,
             urgent,
             reports,
@@ -168,7 +172,7 @@ impl<'a> Reconciler<'a> {
         let message = verdict.to_string();
         // It names no Pod, so that all the replicas make one Event.
         let to_owner = |owner| {
-            Job::Warn(WarningEvent::new(
+            Job::WarnOwner(WarningEvent::new(
                 owner,
                 reason,
                 format!("Its Pods are held: {message}"),
@@ -357,6 +361,13 @@ impl<'a> Reconciler<'a> {
         match self.registrar.is_in_force(policy) {
             Ok(is_in_force) => is_in_force.then_some(())?,
             Err(error) => return Some(Err(Notice::new("NotRegistered", error))),
+        }
+        if let Err(obstacle) = self.reachability.verdict(policy)? {
+            let advice = obstacle.advice(self.gate.webhook_port);
+            return Some(Err(Notice::new(
+                "Unreachable",
+                format_args!("the API server cannot reach cluster-gate: {advice}"),
+            )));
         }
         for kind in &policy.kinds {
             if !self.kinds.is_served(kind)? {

@@ -5,6 +5,7 @@ use std::{fmt, sync::Arc};
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
 };
+use keyrail_api::gate::webhooks::{CONFIGURATION, OWN_EXPRESSIONS, own_expressions};
 use keyrail_kube::{CallError, Key, Mirror, call};
 use keyrail_runtime::Server;
 use kube::{
@@ -15,9 +16,8 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+use super::drift;
 use crate::tokens::{self, NEXT_TOKEN, Token};
-
-const CONFIGURATION: &str = "keyrail-gate";
 
 pub struct Configurations {
     pub(super) mutating: WebhookConfig<MutatingWebhookConfiguration>,
@@ -32,6 +32,13 @@ impl Configurations {
         }
     }
 
+    /// Whether both have `bundle`, which is in base64, as their `caBundle`.
+    pub fn trust(&self, bundle: &str) -> bool {
+        let both = [self.mutating.get(), self.validating.get()];
+        both.into_iter()
+            .all(|it| it.is_some_and(|it| drift::trusts(&it.webhooks, bundle)))
+    }
+
     /// The tokens that the API server uses, or will use next.
     pub fn tokens(&self) -> impl Iterator<Item = Token> {
         let both = [self.mutating.get(), self.validating.get()]
@@ -44,14 +51,15 @@ impl Configurations {
 
 pub(super) struct Registered {
     version: Option<String>,
-    webhooks: Value,
+    webhooks: Vec<Value>,
+    own_expressions: Option<String>,
     pub next_token: Option<String>,
 }
 
 impl Registered {
     /// `None` while there is no webhook.
     pub fn token(&self) -> Option<Token> {
-        self.webhooks[0]["clientConfig"]["service"]["path"]
+        self.webhooks.first()?["clientConfig"]["service"]["path"]
             .as_str()
             .map(tokens::in_path)
     }
@@ -78,7 +86,11 @@ where
         let project = |it: K| {
             Some(Registered {
                 version: it.resource_version(),
-                webhooks: json!(it)["webhooks"].take(),
+                webhooks: json!(it)["webhooks"]
+                    .as_array()
+                    .cloned()
+                    .unwrap_or_default(),
+                own_expressions: it.annotations().get(OWN_EXPRESSIONS).cloned(),
                 next_token: it.annotations().get(NEXT_TOKEN).cloned(),
             })
         };
@@ -97,10 +109,21 @@ where
 
     /// Writes the webhooks and the next token if they differ. Returns true if they were already up
     /// to date.
-    pub async fn reconcile(&self, webhooks: Value, next_token: &str) -> Result<bool, CallError> {
+    ///
+    /// Expressions that others have added are no reason to write, but a write drops them. A
+    /// platform adds its own again, and a stray edit does not last.
+    pub async fn reconcile(
+        &self,
+        webhooks: Vec<Value>,
+        next_token: &str,
+    ) -> Result<bool, CallError> {
+        // Without this record, an expression that a CreationGate no longer has would pass for an
+        // addition.
+        let own = own_expressions(&webhooks);
         let version = match self.get() {
             Some(current)
-                if current.webhooks == webhooks
+                if drift::is_intact(&webhooks, &current.webhooks)
+                    && current.own_expressions.as_ref() == Some(&own)
                     && current.next_token.as_deref() == Some(next_token) =>
             {
                 return Ok(true);
@@ -115,9 +138,9 @@ where
                 return Err(CallError::Status { code: 404, message });
             }
         };
-        let patch = Patch::Merge(
-            json!({"metadata": {"resourceVersion": version, "annotations": {NEXT_TOKEN: next_token}}, "webhooks": webhooks}),
-        );
+        let annotations = json!({NEXT_TOKEN: next_token, OWN_EXPRESSIONS: own});
+        let metadata = json!({"resourceVersion": version, "annotations": annotations});
+        let patch = Patch::Merge(json!({"metadata": metadata, "webhooks": webhooks}));
         match call(
             self.api
                 .patch_metadata(CONFIGURATION, &PatchParams::default(), &patch),

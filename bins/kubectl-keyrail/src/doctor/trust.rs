@@ -8,7 +8,10 @@ use k8s_openapi::{
     },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-use keyrail_api::secret_class::{Backend, SecretClass};
+use keyrail_api::{
+    gate::{probe::Obstacle, webhooks::CONFIGURATION},
+    secret_class::{Backend, SecretClass},
+};
 use keyrail_kube::CallError;
 use keyrail_pki::Certificate;
 use keyrail_volume::Reason;
@@ -17,6 +20,7 @@ use kube::{
     api::{ApiResource, DynamicObject, ListParams},
 };
 
+use super::gate::advice;
 use crate::{
     cluster::Cluster,
     output::{self, Finding, State},
@@ -46,23 +50,27 @@ pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         )
         .await;
     if let (Err(error), State::Ok) = (through_it, conversion.state) {
+        let mut detail = format!("v1alpha1 cannot be read: {error}");
+        // The API server waits longer for a conversion than we do for the API server.
+        if error.is_outage() {
+            let obstacle = Obstacle::of(&detail);
+            let advice = advice(cluster, "conversion-webhook", obstacle).await;
+            detail = format!("{detail}. It seems that {advice}");
+        }
         conversion = Finding::stuck(
             conversion.subject,
-            format_args!("v1alpha1 cannot be read: {error}"),
+            detail,
             logs(cluster, "conversion-webhook"),
         );
     }
     let mutating = cluster
-        .get(
-            cluster.all::<MutatingWebhookConfiguration>(),
-            "keyrail-gate",
-        )
+        .get(cluster.all::<MutatingWebhookConfiguration>(), CONFIGURATION)
         .await?
         .and_then(|it| it.webhooks);
     let validating = cluster
         .get(
             cluster.all::<ValidatingWebhookConfiguration>(),
-            "keyrail-gate",
+            CONFIGURATION,
         )
         .await?
         .and_then(|it| it.webhooks);

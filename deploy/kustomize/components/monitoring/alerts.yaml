@@ -98,3 +98,10 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "The gate has held Pods for 30 minutes. List them with the label keyrail.dev/held."
+        - alert: KeyrailGateUnreachable
+          expr: >-
+            max(keyrail_gate_unreachable) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "The API server cannot reach the gate, so creations pass unchecked or are refused. Run kubectl keyrail doctor."
