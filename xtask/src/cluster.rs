@@ -25,6 +25,7 @@ use self::node::Node;
 use self::process_id::ProcessId;
 use crate::command::Run;
 use crate::daemon::Daemon;
+use crate::image::Image;
 use crate::kubectl::{Kubectl, is_ready};
 use crate::state::State;
 use crate::tools::{Tools, catalog};
@@ -36,6 +37,8 @@ use crate::{deploy, files, image, wait};
 const INIT_ID: &str = "init.json";
 const STARTED: &str = "started";
 const BINARIES: &str = "binaries";
+/// Marks a cluster that is not set up for the dev overlay.
+const EMPTY: &str = "empty";
 
 const NEW_NAMESPACES: [&str; 6] = [
     "--net",
@@ -94,18 +97,14 @@ impl<'a> Cluster<'a> {
         let binaries = self.workspace.build(profile)?;
 
         let _lock = files::lock(&self.state.dir)?;
-        if !self.is_running() {
+        if !self.is_running() || self.state.path(EMPTY).exists() {
             self.stop()?;
+            files::reset_private_dir(&self.state.dir)?;
             self.start()?;
         }
         self.state.write(BINARIES, binaries.display())?;
 
-        let nats = image::server(
-            tools,
-            &tools.path("nats-server"),
-            "nats-server",
-            "localhost/nats:dev",
-        )?;
+        let nats = image::nats(tools, "localhost/nats:dev")?;
         let mut workloads = vec![("nats".to_owned(), nats)];
         for name in self.workspace.servers() {
             let reference = format!("localhost/keyrail/{name}:dev");
@@ -132,6 +131,24 @@ impl<'a> Cluster<'a> {
         deploy::apply(self.workspace, &self.state, &kubectl, &workloads)?;
         deploy::await_rollout(&kubectl, deploy::NAMESPACE)?;
         images::prune(self)
+    }
+
+    /// Replaces the cluster with one that has nothing of Keyrail, not even its images.
+    pub fn start_empty(&self) -> Result<()> {
+        let tools = &self.state.tools;
+        tools.provide(&[catalog::CONTROL_PLANE, catalog::NODES])?;
+        let _lock = files::lock(&self.state.dir)?;
+        self.stop()?;
+        files::reset_private_dir(&self.state.dir)?;
+        self.state.write(EMPTY, "")?;
+        self.state.write(BINARIES, tools.bin_dir().display())?;
+        self.start()?;
+        images::load(self, &Vec::from_iter(&image::utilities(tools)?))?;
+        self.await_nodes(&self.kubectl()?)
+    }
+
+    pub fn load(&self, image: &Image) -> Result<()> {
+        images::load(self, &[image])
     }
 
     /// Loads images of other builds of the servers, under `tag`.
@@ -180,6 +197,14 @@ impl<'a> Cluster<'a> {
         Ok(command)
     }
 
+    /// Makes `daemon` run in a node's network, and names it for the node.
+    pub fn on_network_of(&self, node: Node, mut daemon: Daemon) -> Result<Daemon> {
+        daemon.name = format!("{}-{}", daemon.name, node.name());
+        let network = self.namespaces_of(node, &["net"])?;
+        let options = Vec::from_iter(network.iter().filter_map(|option| option.to_str()));
+        Ok(daemon.through(self.state.tools.path("nsenter"), &options))
+    }
+
     pub fn kubectl(&self) -> Result<Kubectl> {
         let network = format!("--net=/proc/{}/ns/net", self.init()?.pid);
         Ok(Kubectl::new(
@@ -210,7 +235,6 @@ impl<'a> Cluster<'a> {
     fn start(&self) -> Result<()> {
         eprintln!("Starting the dev cluster in {}", self.state.dir.display());
         let State { dir, tools } = &self.state;
-        files::reset_private_dir(dir)?;
         // A copy, because building the workspace replaces the original.
         let xtask = self.state.path("xtask");
         fs::copy("/proc/self/exe", &xtask).context("cannot copy xtask")?;

@@ -13,7 +13,11 @@ pub trait Run {
     /// Runs silently, and returns the standard output.
     fn read(&mut self) -> Result<String>;
     /// Like `read`, with `input` as the standard input.
-    fn feed(&mut self, input: &[u8]) -> Result<String>;
+    fn feed(&mut self, input: &[u8]) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.pipe(input)?).into_owned())
+    }
+    /// Like `feed`, for output that is not text.
+    fn pipe(&mut self, input: &[u8]) -> Result<Vec<u8>>;
 }
 
 impl Run for Command {
@@ -29,10 +33,10 @@ impl Run for Command {
         let output = self
             .output()
             .with_context(|| format!("cannot start `{}`", describe(self)))?;
-        stdout_of(self, &output)
+        Ok(String::from_utf8_lossy(&stdout_of(self, output)?).into_owned())
     }
 
-    fn feed(&mut self, input: &[u8]) -> Result<String> {
+    fn pipe(&mut self, input: &[u8]) -> Result<Vec<u8>> {
         self.stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -48,11 +52,11 @@ impl Run for Command {
             scope.spawn(move || stdin.write_all(input).ok());
             child.wait_with_output()
         })?;
-        stdout_of(self, &output)
+        stdout_of(self, output)
     }
 }
 
-fn stdout_of(command: &Command, output: &Output) -> Result<String> {
+fn stdout_of(command: &Command, output: Output) -> Result<Vec<u8>> {
     ensure!(
         output.status.success(),
         "`{}` failed ({}): {}",
@@ -60,7 +64,7 @@ fn stdout_of(command: &Command, output: &Output) -> Result<String> {
         output.status,
         String::from_utf8_lossy(&output.stderr).trim()
     );
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    Ok(output.stdout)
 }
 
 fn describe(command: &Command) -> String {

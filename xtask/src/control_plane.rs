@@ -24,6 +24,8 @@ pub struct ControlPlane<'a> {
     pub etcd_client_port: u16,
     pub etcd_peer_port: u16,
     pub etcd_data: String,
+    /// Whether the API server asks node-authorizer, which must then run on node1.
+    pub asks_node_authorizer: bool,
 }
 
 impl ControlPlane<'_> {
@@ -125,7 +127,7 @@ impl ControlPlane<'_> {
             ]))
     }
 
-    /// With nodes, it is set up as the component `node-authorizer` tells users to.
+    /// The webhook is set up as the component `node-authorizer` tells users to.
     fn authorization(&self) -> Result<String> {
         const CONFIGURATION: &str = include_str!(
             "../../deploy/kustomize/components/node-authorizer/api-server/authorization.yaml"
@@ -133,7 +135,7 @@ impl ControlPlane<'_> {
         const WEBHOOK: &str = include_str!(
             "../../deploy/kustomize/components/node-authorizer/api-server/webhook.yaml"
         );
-        if self.api.ip().is_loopback() {
+        if !self.asks_node_authorizer {
             return Ok("--authorization-mode=Node,RBAC".to_owned());
         }
         let webhook = self.state.write(

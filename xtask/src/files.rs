@@ -4,8 +4,11 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
+
+use crate::command::Run;
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
@@ -51,6 +54,12 @@ pub fn remove_dir(path: &Path) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         result => result.with_context(|| format!("cannot remove {}", path.display())),
     }
+}
+
+/// Copies a directory to the new path `to`, with what its links point at in their place.
+pub fn copy_dir(from: &Path, to: &Path) -> Result<()> {
+    create_parent(to)?;
+    Command::new("cp").arg("-RL").arg(from).arg(to).run()
 }
 
 pub fn append_to(path: &Path) -> Result<File> {

@@ -1,6 +1,8 @@
 //! The container images: one for each of our servers, and a few for the dev cluster.
 
-mod layer;
+pub mod artifact;
+pub mod index;
+pub mod layer;
 mod oci;
 mod servers;
 
@@ -21,8 +23,9 @@ use crate::workspace::{Profile, Workspace};
 /// What the container runtime starts to hold a Pod's namespaces.
 pub const SANDBOX: &str = "localhost/pause:dev";
 
-const UNPRIVILEGED_USER: &str = "65532:65532";
-const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+pub const UNPRIVILEGED_USER: &str = "65532:65532";
+pub const PATH: &str = "PATH=/usr/local/bin:/usr/bin:/bin";
+pub const SASL_PLUGINS: &str = "/usr/lib/sasl2";
 
 /// Writes release images for a user's own registry.
 pub fn export(workspace: &Workspace) -> Result<()> {
@@ -53,6 +56,7 @@ pub fn export(workspace: &Workspace) -> Result<()> {
 pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Result<Image> {
     let mut layer = Layer::default();
     let entrypoint = add_stripped(tools, &mut layer, program, name)?;
+    layer.add_resolver(tools)?;
     // The base runs the restarter from this image, for overlays that have no name for its own.
     let restarter = program.with_file_name("restarter");
     if name == "provisioner" && restarter.exists() {
@@ -64,6 +68,11 @@ pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Res
     }
     let config = json!({ "Entrypoint": [entrypoint], "User": UNPRIVILEGED_USER, "Env": variables });
     Ok(Image::new(reference, layer.to_tar()?, &config))
+}
+
+/// Stands in for NATS's official image.
+pub fn nats(tools: &Tools, reference: &str) -> Result<Image> {
+    server(tools, &tools.path("nats-server"), "nats-server", reference)
 }
 
 /// Returns the program's path in the image.
@@ -83,21 +92,24 @@ fn add_stripped(tools: &Tools, layer: &mut Layer, program: &Path, name: &str) ->
 
 /// Returns the variable that lets OpenLDAP's tools find their Kerberos plugin.
 fn add_kerberos_clients(tools: &Tools, layer: &mut Layer) -> Result<String> {
-    const PLUGINS: &str = "/usr/lib/sasl2";
     tools.provide(&[catalog::KERBEROS_CLIENTS])?;
     for tool in catalog::KERBEROS_CLIENTS {
-        let dir = if tool.name == catalog::SASL_PLUGIN {
-            PLUGINS
-        } else {
-            "/usr/bin"
-        };
         layer.add_program(
             tools,
             &tools.path(tool.name),
-            &format!("{dir}/{}", tool.name),
+            &kerberos_client_path(tool.name),
         )?;
     }
-    Ok(format!("SASL_PATH={PLUGINS}"))
+    Ok(format!("SASL_PATH={SASL_PLUGINS}"))
+}
+
+/// Where keytab-maker's image has one of [`catalog::KERBEROS_CLIENTS`].
+pub fn kerberos_client_path(name: &str) -> String {
+    if name == catalog::SASL_PLUGIN {
+        format!("{SASL_PLUGINS}/{name}")
+    } else {
+        format!("/usr/bin/{name}")
+    }
 }
 
 fn busybox(tools: &Tools) -> Result<Layer> {

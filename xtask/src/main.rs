@@ -1,5 +1,6 @@
 //! Keyrail's development tasks. `docs/development.md` describes them.
 
+mod architecture;
 mod cluster;
 mod command;
 mod control_plane;
@@ -12,6 +13,8 @@ mod interop;
 mod kubectl;
 mod package;
 mod processes;
+mod release;
+mod release_trial;
 mod state;
 mod suite;
 mod tools;
@@ -70,6 +73,10 @@ enum Task {
     },
     /// Write the kubectl plugin as a release archive
     Package,
+    /// Write a release to target/dist: images, chart, manifests, plugin, checksums and SBOM
+    Release(release::Options),
+    /// Push a release to a registry on loopback, and install it in every way (needs root)
+    ReleaseTrial(release_trial::Options),
     /// Upgrade from an earlier commit's images, one binary at a time, under churn (needs root)
     Upgrade { commit: String },
     /// Measure release builds on the dev cluster (needs root)
@@ -173,6 +180,11 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(&Workspace::locate()?),
         Task::Test { filters } => suite::run(&Workspace::locate()?, &filters),
         Task::Package => package::write(&Workspace::locate()?),
+        Task::Release(options) => {
+            let workspace = Workspace::locate()?;
+            release::run(&workspace, &options, &workspace.target.join("dist")).map(drop)
+        }
+        Task::ReleaseTrial(options) => release_trial::run(&Workspace::locate()?, &options),
         Task::Upgrade { commit } => trials::upgrade(&Workspace::locate()?, &commit),
         Task::Bench { of, args } => trials::bench(&Workspace::locate()?, of, &args),
         Task::Chaos { seed, faults } => trials::chaos(&Workspace::locate()?, seed, faults),

@@ -10,16 +10,19 @@ use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, Workspace};
 use crate::{files, image};
 
-const PLUGIN: &str = "kubectl-keyrail";
+pub const PLUGIN: &str = "kubectl-keyrail";
+
+pub fn archive_name(version: &str, os: &str, machine: &str) -> String {
+    format!("{PLUGIN}-{version}-{os}-{machine}.tar.gz")
+}
 
 pub fn write(workspace: &Workspace) -> Result<()> {
     let binaries = workspace.build_only(Profile::Release, &[PLUGIN.to_owned()])?;
     let directory = workspace.target.join("package");
-    let name = format!(
-        "{PLUGIN}-{}-{}-{}.tar.gz",
+    let name = archive_name(
         env!("CARGO_PKG_VERSION"),
         env::consts::OS,
-        env::consts::ARCH
+        env::consts::ARCH,
     );
     let archive = directory.join(&name);
     files::create_dir(&directory)?;

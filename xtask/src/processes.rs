@@ -1,8 +1,8 @@
 //! Keyrail without nodes, for users who cannot run the dev cluster: a real API server, NATS and
 //! our servers as plain processes on loopback.
 
-mod group;
-mod loopback;
+pub mod group;
+pub mod loopback;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -76,6 +76,7 @@ impl Processes {
             etcd_client_port,
             etcd_peer_port,
             etcd_data: state.text("etcd"),
+            asks_node_authorizer: false,
         };
         let group = Group::new(&state);
         let mut processes = Self {

@@ -5,7 +5,7 @@
 
 pub mod catalog;
 mod conda;
-mod debian;
+pub mod debian;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -35,6 +35,13 @@ impl Tools {
         let (major, minor) = catalog::KUBERNETES;
         Self {
             dir: workspace.scratch(&format!("tools-{major}.{minor}")),
+        }
+    }
+
+    /// A separate set, for another version of a program that this one has.
+    pub fn apart(&self, name: &str) -> Self {
+        Self {
+            dir: self.dir.join(name),
         }
     }
 

@@ -18,6 +18,16 @@ pub enum Profile {
     Release,
 }
 
+impl Profile {
+    /// What Cargo calls the directory of its output.
+    pub fn directory(self) -> &'static str {
+        match self {
+            Self::Debug => "debug",
+            Self::Release => "release",
+        }
+    }
+}
+
 #[derive(Deserialize)]
 pub struct Workspace {
     #[serde(rename = "workspace_root")]
@@ -69,17 +79,23 @@ impl Workspace {
         profile: Profile,
         targets: impl IntoIterator<Item = String>,
     ) -> Result<PathBuf> {
-        let (cargo_profile, directory) = match profile {
-            Profile::Debug => ("dev", "debug"),
-            Profile::Release => ("release", "release"),
+        self.build_command(profile).args(targets).run()?;
+        Ok(self.target.join(profile.directory()))
+    }
+
+    /// `cargo build`, for the caller to name the binaries.
+    pub fn build_command(&self, profile: Profile) -> Command {
+        let cargo_profile = match profile {
+            Profile::Debug => "dev",
+            Profile::Release => "release",
         };
         let mut build = cargo();
         build
             .current_dir(&self.root)
             .args(["build", "--workspace", "--profile", cargo_profile])
-            .args(targets);
-        build.arg("--target-dir").arg(&self.target).run()?;
-        Ok(self.target.join(directory))
+            .arg("--target-dir")
+            .arg(&self.target);
+        build
     }
 
     /// Runs every test that needs no cluster.
@@ -129,7 +145,7 @@ fn test_binaries(messages: &str, manifest: &Path) -> Vec<TestBinary> {
         .collect()
 }
 
-fn cargo() -> Command {
+pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     // `cargo run` describes xtask in these. Build scripts that watch them would run again.
     for (name, _) in env::vars_os() {

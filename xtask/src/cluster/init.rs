@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::node::Node;
 use super::process_id::ProcessId;
 use super::supervisor::Supervisor;
-use super::{INIT_ID, STARTED, cgroups, mounts, network, node_daemons};
+use super::{EMPTY, INIT_ID, STARTED, cgroups, mounts, network, node_daemons};
 use crate::control_plane::ControlPlane;
 use crate::daemon::Daemon;
 use crate::state::State;
@@ -33,6 +33,7 @@ pub fn run(state: &State) -> Result<()> {
         etcd_peer_port: 2380,
         // In memory, so that no request waits for a disk.
         etcd_data: "/run/etcd".to_owned(),
+        asks_node_authorizer: !state.path(EMPTY).exists(),
     };
     let mut supervisor = Supervisor::new(state);
     supervisor.start(control_plane.etcd())?;

@@ -7,8 +7,12 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use tar::{EntryType, Header};
 
+use crate::command::Run;
 use crate::files;
 use crate::tools::Tools;
+
+/// Before 2.34, glibc loads these when it first looks up a name, so no program lists them.
+pub const RESOLVER_MODULES: [&str; 2] = ["libnss_dns.so.2", "libnss_files.so.2"];
 
 #[derive(Default)]
 pub struct Layer {
@@ -30,6 +34,11 @@ impl Layer {
                 content: content.to_vec(),
             },
         );
+    }
+
+    pub fn add_executable(&mut self, path: &str, content: Vec<u8>) {
+        let mode = 0o755;
+        self.add(path, Entry::File { mode, content });
     }
 
     pub fn add_symlink(&mut self, path: &str, target: &str) {
@@ -64,13 +73,7 @@ impl Layer {
 
     /// Adds `program` as `path`, with the shared libraries that it loads.
     pub fn add_program(&mut self, tools: &Tools, program: &Path, path: &str) -> Result<()> {
-        self.add(
-            path,
-            Entry::File {
-                mode: 0o755,
-                content: files::read(program)?,
-            },
-        );
+        self.add_executable(path, files::read(program)?);
         // The status is no guide: ldd also fails for a static program, which needs nothing.
         let ldd = Command::new("ldd")
             .envs(tools.library_env())
@@ -80,13 +83,21 @@ impl Layer {
         let listing = String::from_utf8_lossy(&listing);
         for library in libraries(&listing).with_context(|| format!("cannot pack {path}"))? {
             let content = files::read(Path::new(library.source))?;
-            self.add(
-                &library.destination,
-                Entry::File {
-                    mode: 0o755,
-                    content,
-                },
-            );
+            self.add_executable(&library.destination, content);
+        }
+        Ok(())
+    }
+
+    /// Adds this machine's [`RESOLVER_MODULES`], if the layer has its glibc.
+    pub fn add_resolver(&mut self, tools: &Tools) -> Result<()> {
+        let Some(libc) = self.entries.keys().find(|path| path.ends_with("libc.so.6")) else {
+            return Ok(());
+        };
+        let libc = Path::new("/").join(libc);
+        for module in RESOLVER_MODULES.map(|name| libc.with_file_name(name)) {
+            if module.exists() {
+                self.add_program(tools, &module, &module.to_string_lossy())?;
+            }
         }
         Ok(())
     }
@@ -123,6 +134,11 @@ impl Layer {
         }
         Ok(tar.into_inner()?)
     }
+}
+
+/// Compresses without a time stamp, so that the same content gives the same bytes.
+pub fn gzip(content: &[u8]) -> Result<Vec<u8>> {
+    Command::new("gzip").arg("--no-name").pipe(content)
 }
 
 fn header(kind: EntryType, mode: u32, size: usize) -> Header {

@@ -106,6 +106,55 @@ pub const KERBEROS_SERVERS: &[Tool] = &[
     ),
 ];
 
+/// For making a release.
+pub const RELEASE: &[Tool] = &[
+    tool("helm", CondaForge("kubernetes-helm")).at_least((3, 14), HELM_VERSION),
+    tool("kubectl", CLIENT).kubernetes(&["version", "--client"]),
+    tool("readelf", Debian("binutils")),
+    tool("strip", Debian("binutils")),
+];
+pub const PUSH: &[Tool] = &[tool("skopeo", CondaForge("skopeo")).at_least((1, 13), &["--version"])];
+
+/// For building on a machine of the other architecture.
+pub const CROSS_TO_ARM64: &[Tool] = &[
+    tool("aarch64-linux-gnu-gcc", Debian("gcc-aarch64-linux-gnu")),
+    tool("aarch64-linux-gnu-ar", Debian("binutils-aarch64-linux-gnu")),
+    tool(
+        "aarch64-linux-gnu-strip",
+        Debian("binutils-aarch64-linux-gnu"),
+    ),
+    file(
+        "libc.so",
+        "/usr/aarch64-linux-gnu/lib",
+        "libc6-dev-arm64-cross",
+    ),
+];
+pub const CROSS_TO_AMD64: &[Tool] = &[
+    tool("x86_64-linux-gnu-gcc", Debian("gcc-x86-64-linux-gnu")),
+    tool("x86_64-linux-gnu-ar", Debian("binutils-x86-64-linux-gnu")),
+    tool(
+        "x86_64-linux-gnu-strip",
+        Debian("binutils-x86-64-linux-gnu"),
+    ),
+    file(
+        "libc.so",
+        "/usr/x86_64-linux-gnu/lib",
+        "libc6-dev-amd64-cross",
+    ),
+];
+
+/// For trying a release.
+pub const REGISTRY: &[Tool] = &[tool("docker-registry", Debian("docker-registry"))];
+pub const EMULATORS: &[Tool] = &[
+    tool("qemu-aarch64-static", Debian("qemu-user-static")),
+    tool("qemu-x86_64-static", Debian("qemu-user-static")),
+];
+pub const HELM_3: &[Tool] =
+    &[tool("helm", CondaForge("kubernetes-helm=3.19")).exactly((3, 19), HELM_VERSION)];
+pub const HELM_4: &[Tool] =
+    &[tool("helm", CondaForge("kubernetes-helm=4.2")).exactly((4, 2), HELM_VERSION)];
+const HELM_VERSION: &[&str] = &["version", "--short"];
+
 pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
 pub const CARGO_DENY: &[Tool] = &[tool("cargo-deny", CondaForge("cargo-deny=0.19"))];
 
@@ -168,10 +217,14 @@ impl Tool {
     }
 
     const fn kubernetes(self, probe: &'static [&'static str]) -> Self {
+        self.exactly(KUBERNETES, probe)
+    }
+
+    const fn exactly(self, version: Version, probe: &'static [&'static str]) -> Self {
         Self {
             version: Some(Requirement {
                 probe,
-                version: KUBERNETES,
+                version,
                 or_later: false,
             }),
             ..self

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -18,14 +18,41 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
+    let work = dir.join("apt");
+    for archive in download(packages, &work, &[])? {
+        unpack(&archive, &dir.join("root"))?;
+    }
+    files::remove_dir(&work)
+}
+
+/// Downloads `packages` and all that they depend on, as for an empty system of `architecture`.
+pub fn download_for(
+    architecture: &str,
+    packages: &BTreeSet<&str>,
+    work: &Path,
+) -> Result<Vec<PathBuf>> {
+    let settings = [
+        format!("APT::Architecture={architecture}"),
+        format!("APT::Architectures={architecture}"),
+        "Dir::State::status=/dev/null".to_owned(),
+    ];
+    download(packages, work, &settings)
+}
+
+pub fn unpack(archive: &Path, root: &Path) -> Result<()> {
+    let mut dpkg = Command::new("dpkg");
+    dpkg.arg("-x").arg(archive).arg(root).read().map(drop)
+}
+
+/// Returns the archives, which are under `work`.
+fn download(packages: &BTreeSet<&str>, work: &Path, settings: &[String]) -> Result<Vec<PathBuf>> {
     let apt_get = on_path("apt-get").context("apt-get is not on PATH")?;
     eprintln!(
         "Fetching with apt-get: {}",
         Vec::from_iter(packages.iter().copied()).join(", ")
     );
-    let work = dir.join("apt");
     let downloads = work.join("downloads");
-    files::remove_dir(&work)?;
+    files::remove_dir(work)?;
     for needed in ["lists/partial", "cache/archives/partial", "downloads"] {
         files::create_dir(&work.join(needed))?;
     }
@@ -46,6 +73,9 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
             "-o",
             &format!("Dir::Cache={}", work.join("cache").display()),
         ]);
+        for setting in settings {
+            apt.args(["-o", setting]);
+        }
         apt
     };
 
@@ -63,14 +93,8 @@ pub fn fetch(packages: &BTreeSet<&str>, dir: &Path) -> Result<()> {
         .chain(new_packages(&plan))
         .collect();
     apt("download").args(wanted).read()?;
-    for archive in fs::read_dir(&downloads)? {
-        Command::new("dpkg")
-            .arg("-x")
-            .arg(archive?.path())
-            .arg(dir.join("root"))
-            .read()?;
-    }
-    files::remove_dir(&work)
+    let archives = fs::read_dir(&downloads)?;
+    archives.map(|archive| Ok(archive?.path())).collect()
 }
 
 /// What a simulated installation adds. Upgrades are left out: a second libc would do harm.
