@@ -22,6 +22,12 @@ pub const STATEFUL_SET: Kind = Kind("apps/v1", "StatefulSet", "statefulsets");
 pub const DISRUPTION_BUDGET: Kind =
     Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
 pub const JOB: Kind = Kind("batch/v1", "Job", "jobs");
+pub const CRON_JOB: Kind = Kind("batch/v1", "CronJob", "cronjobs");
+pub const ROLE_BINDING: Kind = Kind(
+    "rbac.authorization.k8s.io/v1",
+    "RoleBinding",
+    "rolebindings",
+);
 pub const CRD: Kind = Kind(
     "apiextensions.k8s.io/v1",
     "CustomResourceDefinition",

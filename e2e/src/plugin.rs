@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use anyhow::ensure;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::{eventually, text};
+use crate::{Sandbox, eventually, kinds::ROLE_BINDING, kubectl, text};
 
 /// Its exit status and its output, for `arguments` split at spaces.
 pub async fn run(arguments: &str) -> (i32, String) {
@@ -27,6 +27,39 @@ pub async fn json(arguments: &str) -> (i32, Value) {
         status,
         serde_json::from_str(&output).unwrap_or_else(|_| panic!("this is no JSON: {output}")),
     )
+}
+
+/// Gives a new user one of Kubernetes' own roles in the sandbox's namespace, and nothing else.
+/// Returns the flags that run a command there as that user.
+pub async fn as_user_with(sandbox: &Sandbox, role: &str) -> String {
+    let (namespace, group) = (&sandbox.namespace, "rbac.authorization.k8s.io");
+    let user = format!("{role}-of-{namespace}");
+    let binding = json!({
+        "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": role},
+        "subjects": [{"apiGroup": group, "kind": "User", "name": user}],
+    });
+    sandbox.objects(ROLE_BINDING).create(role, binding).await;
+    let flags = format!("-n {namespace} --as {user}");
+    eventually("the role to apply", async || {
+        kubectl(&format!("auth can-i list pods {flags}"))
+    })
+    .await;
+    flags
+}
+
+/// Waits until the first line of `explain ARGUMENTS` has `cause`, with the exit status 1. Returns
+/// the output.
+pub async fn until_first_line_has(arguments: &str, cause: &str) -> String {
+    eventually(
+        &format!("explain {arguments} to begin with {cause:?}"),
+        async || {
+            let (status, output) = run(&format!("explain {arguments}")).await;
+            let first = output.lines().next().unwrap_or_default();
+            ensure!(status == 1 && first.contains(cause), "it says {output}");
+            Ok(output)
+        },
+    )
+    .await
 }
 
 /// Waits until `explain` says that the subject stands at `step`, with a cause that has `cause` and

@@ -120,6 +120,13 @@ impl PodSpec {
         )
     }
 
+    /// A Deployment, StatefulSet, DaemonSet or ReplicaSet of such Pods, labelled `app=<name>`.
+    pub fn workload(&self) -> Value {
+        let metadata = json!({"labels": {"app": self.name}});
+        let template = json!({"metadata": metadata, "spec": self.manifest["spec"]});
+        json!({"metadata": metadata, "spec": {"selector": {"matchLabels": metadata["labels"]}, "template": template}})
+    }
+
     /// Shares a directory of the node as `/host`.
     pub fn sharing(self, directory: &Path) -> Self {
         self.volume("host", "hostPath", json!({"path": directory}))

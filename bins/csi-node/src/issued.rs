@@ -74,7 +74,8 @@ pub fn start(
             prefetch.run(),
             renewal::run(Arc::new(renewer)),
             adoption::run(&context, &issuer, &volumes),
-            watchdog.run(),
+            summary::answer_requests(&context, &volumes, &watchdog),
+            watchdog.clone().run(),
         );
     };
     Ok((Arc::new(publisher), background))

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::ObjectReference;
-use keyrail_api::secret_class::{DEFAULT_CLASS, SecretClass, SecretClassStatus};
+use keyrail_api::{
+    class_catalog::ClassSummary,
+    secret_class::{DEFAULT_CLASS, SecretClass, SecretClassStatus},
+};
 use keyrail_bus::Bus;
 use keyrail_kube::{Changes, Key, Mirror};
 use keyrail_messages::reports::ConversionState;
@@ -27,6 +30,7 @@ pub struct Entry {
     pub generation: Option<i64>,
     pub backend: Option<&'static str>,
     pub status: SecretClassStatus,
+    pub summary: Option<ClassSummary>,
     pub class: Result<Arc<Class>, Notice>,
     /// The whole object, which is kept only for the default class.
     pub object: Option<Box<SecretClass>>,
@@ -42,6 +46,7 @@ impl Entry {
             .as_ref()
             .and_then(|class| class.status.clone())
             .unwrap_or_default();
+        let summary = readable.as_ref().map(ClassSummary::from);
         let object = readable
             .as_ref()
             .filter(|_| name == DEFAULT_CLASS)
@@ -63,6 +68,7 @@ impl Entry {
             generation,
             backend,
             status,
+            summary,
             class,
             object,
         }

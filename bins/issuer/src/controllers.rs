@@ -4,6 +4,7 @@
 mod bus;
 mod ca;
 mod certificates;
+mod class_catalogs;
 mod class_status;
 mod default_class;
 mod trust_stores;
@@ -47,6 +48,7 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         bus::reconcile(&context.client, namespace, flags.internal_lifetime),
         ca::reconcile(context),
         certificates::reconcile(context),
+        class_catalogs::reconcile(context, namespace),
         class_status::reconcile(context),
         trust_stores::reconcile(context),
     );

@@ -1,23 +1,39 @@
 //! The cluster of the user's kubeconfig, and Keyrail's own Pods in it.
 
-use std::{fmt, path::PathBuf, time::Duration};
+mod cache;
+
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use k8s_openapi::{
+    NamespaceResourceScope,
+    api::{core::v1::Pod, rbac::v1::ClusterRoleBinding},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use keyrail_api::secret_class::SecretClass;
 use keyrail_kube::{CallError, Item, Reader};
 use keyrail_volume::{ObjectName, duration};
 use kube::{
-    Api, Client, Config, Resource, ResourceExt,
+    Api, Client, Config, CustomResourceExt, Resource, ResourceExt,
     api::ListParams,
     config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
 use serde::de::DeserializeOwned;
 
+use self::cache::Cache;
+use crate::output;
+
+/// How many Pods are looked into at a time.
+pub const AT_ONCE: usize = 16;
+const PAGE_SIZE: u32 = 500;
+/// Where the manifests install Keyrail, unless they are told otherwise.
+const USUAL_NAMESPACE: &str = "keyrail-system";
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct KubeFlags {
-    /// The Pod's namespace [default: the context's]
+    /// The namespace [default: the context's]
     #[arg(short, long, global = true, value_parser = ObjectName::typed)]
     namespace: Option<ObjectName>,
     /// The kubeconfig file [default: $KUBECONFIG, else ~/.kube/config]
@@ -41,20 +57,28 @@ pub struct KubeFlags {
     /// How long to wait for each request
     #[arg(long, global = true, default_value = "15s", value_parser = duration::parse)]
     request_timeout: Duration,
-    /// The namespace that Keyrail is installed in
-    #[arg(long, global = true, env = "KEYRAIL_NAMESPACE", default_value = "keyrail-system", value_parser = ObjectName::typed)]
-    keyrail_namespace: ObjectName,
+    /// The namespace that Keyrail is installed in [default: found in the cluster]
+    #[arg(long, global = true, env = "KEYRAIL_NAMESPACE", value_parser = ObjectName::typed)]
+    keyrail_namespace: Option<ObjectName>,
 }
 
+#[derive(Clone)]
 pub struct Cluster {
     pub client: Client,
     pub namespace: String,
     pub system: String,
-    time_limit: Duration,
+    pub time_limit: Duration,
+    cache: Option<Arc<Cache>>,
 }
 
-pub trait Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + fmt::Debug {}
-impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + fmt::Debug> Kind for K {}
+pub trait Kind:
+    Resource<DynamicType = ()> + Clone + DeserializeOwned + fmt::Debug + Send + Sync + 'static
+{
+}
+impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + fmt::Debug + Send + Sync + 'static>
+    Kind for K
+{
+}
 
 impl Cluster {
     pub async fn connect(flags: KubeFlags) -> Result<Self> {
@@ -93,12 +117,67 @@ impl Cluster {
         let time_limit = Some(flags.request_timeout)
             .filter(|time| !time.is_zero())
             .unwrap_or(duration::DAY);
-        Ok(Self {
+        let mut cluster = Self {
             client: keyrail_kube::client(config)?,
             namespace,
-            system: flags.keyrail_namespace.to_string(),
+            system: USUAL_NAMESPACE.to_owned(),
             time_limit,
-        })
+            cache: None,
+        };
+        let system = match flags.keyrail_namespace {
+            Some(given) => Some(given),
+            None => cluster.find_system().await?,
+        };
+        if let Some(system) = system {
+            cluster.system = system.to_string();
+        }
+        Ok(cluster)
+    }
+
+    /// Keyrail's namespace, from objects that must name it. Every user may read the first. The
+    /// second serves while that is missing, or still a predecessor's.
+    async fn find_system(&self) -> Result<Option<ObjectName>, CallError> {
+        fn if_readable<T>(read: Result<Option<T>, CallError>) -> Result<Option<T>, CallError> {
+            match read {
+                Err(error) if !matches!(error, CallError::Unreachable(_)) => Ok(None),
+                read => read,
+            }
+        }
+        let crd = self.get(
+            self.all::<CustomResourceDefinition>(),
+            SecretClass::crd_name(),
+        );
+        let webhook = if_readable(crd.await)?
+            .and_then(|crd| crd.spec.conversion?.webhook?.client_config?.service)
+            .filter(|service| service.name.contains("conversion-webhook"));
+        if let Some(service) = webhook {
+            return Ok(service.namespace.parse().ok());
+        }
+        let binding = self.get(self.all::<ClusterRoleBinding>(), "keyrail-issuer");
+        let subjects = if_readable(binding.await)?.and_then(|binding| binding.subjects);
+        let mut namespaces = subjects.into_iter().flatten().filter_map(|it| it.namespace);
+        Ok(namespaces.find_map(|namespace| namespace.parse().ok()))
+    }
+
+    /// The same cluster, in which `get`, `list` and `page` ask for each thing only once.
+    pub fn snapshot(&self) -> Self {
+        Self {
+            cache: Some(Arc::default()),
+            ..self.clone()
+        }
+    }
+
+    /// In a snapshot, the first answer of its type under `key`.
+    pub async fn remember<T>(&self, key: String, read: impl Future<Output = T>) -> T
+    where
+        T: Clone + Send + Sync + 'static,
+    {
+        // On the heap, since the checks of one Pod would otherwise hold many copies of it.
+        let read = Box::pin(read);
+        match &self.cache {
+            Some(cache) => cache.get_or_read(key, read).await,
+            None => read.await,
+        }
     }
 
     pub async fn call<T>(
@@ -119,12 +198,26 @@ impl Cluster {
         Api::namespaced(self.client.clone(), namespace)
     }
 
+    pub fn within_or_all<K: Kind<Scope = NamespaceResourceScope>>(
+        &self,
+        namespace: Option<&str>,
+    ) -> Api<K> {
+        namespace.map_or_else(|| self.all(), |namespace| self.within(namespace))
+    }
+
     /// `None` also when the kind is not installed.
     pub async fn get<K: Kind>(&self, api: Api<K>, name: &str) -> Result<Option<K>, CallError> {
-        match self.call(api.get(name)).await {
-            Err(error) if error.is_not_found() => Ok(None),
-            found => found.map(Some),
+        if !is_path_segment(name) {
+            return Ok(None);
         }
+        let read = async {
+            match self.call(api.get(name)).await {
+                Err(error) if error.is_not_found() => Ok(None),
+                found => found.map(Some),
+            }
+        };
+        self.remember(format!("{}/{name}", api.resource_url()), read)
+            .await
     }
 
     /// One object that cannot be read is named, and hides no other.
@@ -133,26 +226,29 @@ impl Cluster {
         api: Api<K>,
         params: ListParams,
     ) -> Result<Vec<K>, CallError> {
-        let mut objects = Vec::new();
-        let add = |Item { identity, object }| match object {
-            Ok(object) => objects.push(object),
-            Err(cause) => anstream::eprintln!("warning: {identity} is left out, because {cause}"),
+        let key = format!("{} {params:?}", api.resource_url());
+        let read = async {
+            let mut objects = Vec::new();
+            let add = |item| objects.extend(readable(item));
+            self.call(async { Ok(Reader::new(api).page(&params, add).await) })
+                .await??;
+            Ok(objects)
         };
-        self.call(async { Ok(Reader::new(api).page(&params, add).await) })
-            .await??;
-        Ok(objects)
+        self.remember(key, read).await
     }
 
-    pub async fn pod(&self, name: &ObjectName) -> Result<Pod> {
-        let pod = self
-            .get(self.within(&self.namespace), name.as_str())
-            .await?;
-        pod.with_context(|| {
-            format!(
-                "there is no Pod {name} in namespace {}: check -n",
-                self.namespace
-            )
-        })
+    /// Like [`Self::list`], for more objects than are worth keeping. It reads them in pages.
+    pub async fn scan<K: Kind, T>(
+        &self,
+        api: Api<K>,
+        params: &ListParams,
+        keep: impl Fn(K) -> Option<T>,
+    ) -> Result<Vec<T>, CallError> {
+        let (params, mut kept) = (params.clone().limit(PAGE_SIZE), Vec::new());
+        let add = |item| kept.extend(readable(item).and_then(&keep));
+        self.call(async { Ok(Reader::new(api).list(&params, add).await) })
+            .await??;
+        Ok(kept)
     }
 
     pub async fn pods_of(
@@ -186,11 +282,31 @@ impl Cluster {
         let request = pods
             .get_subresource(&format!("proxy/{path}"), &pod)
             .map_err(|error| CallError::Unreachable(error.to_string()))?;
-        match self.call(self.client.request_text(request)).await {
+        let key = request.uri().to_string();
+        match self
+            .remember(key, self.call(self.client.request_text(request)))
+            .await
+        {
             Err(CallError::Status { code: 503, message }) => Ok(message),
             page => page,
         }
     }
+}
+
+fn readable<K>(Item { identity, object }: Item<K>) -> Option<K> {
+    object
+        .map_err(|cause| output::warn(format_args!("{identity} is left out, because {cause}")))
+        .ok()
+}
+
+/// A Pod may refer to any text as a name, and the client puts that into a URL as it is.
+fn is_path_segment(name: &str) -> bool {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_.:".contains(it);
+    !matches!(name, "" | "." | "..") && name.chars().all(is_plain)
+}
+
+pub fn is_forbidden(error: &CallError) -> bool {
+    matches!(error, CallError::Status { code: 403, .. })
 }
 
 /// The status and message of a Pod's condition.

@@ -1,8 +1,10 @@
 //! `kubectl keyrail`. It needs only a kubeconfig, and reads objects rather than asking Keyrail,
 //! which may be down.
 
+mod classes;
 mod cluster;
 mod doctor;
+mod events;
 mod explain;
 #[cfg(test)]
 mod fixtures;
@@ -10,17 +12,26 @@ mod inspect;
 mod migrate;
 mod output;
 mod rotate;
+mod selection;
+mod target;
+mod volumes;
+mod watch;
+mod workload;
 
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-use keyrail_volume::{ObjectName, duration};
 
 use crate::{
     cluster::{Cluster, KubeFlags},
     output::Format,
+    target::TargetFlags,
 };
+
+const EXPLAIN_EVERY: Duration = Duration::from_secs(2);
+/// Longer, because each round may write to the Pods.
+const INSPECT_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Parser)]
 #[command(
@@ -49,29 +60,21 @@ struct Flags {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Say where a Pod's volumes stand and what fixes them, or why a namespace does not go
-    Explain {
-        /// POD, pod/POD or namespace/NAMESPACE
-        subject: explain::Subject,
-    },
+    /// Say why Pods wait and what fixes it, or why a namespace does not go
+    #[command(after_help = "Examples:
+  kubectl keyrail explain                  all that is stuck in this namespace
+  kubectl keyrail explain deploy/web -w    until you stop it
+  kubectl keyrail explain sts db -o wide   with every step of every volume
+  kubectl keyrail explain class/tls -A     a class, and the Pods that use it")]
+    Explain(TargetFlags),
+    /// List the SecretClasses that a namespace may use
+    Classes,
     /// Check Keyrail's install, components, bus, Leases, webhook trust, CAs, nodes and volumes
     Doctor,
-    /// Show the names, issuer, expiry and next renewal of a Pod's certificates
-    Inspect {
-        #[arg(value_parser = pod_name)]
-        pod: ObjectName,
-    },
+    /// Show the names, issuer, expiry and next renewal of Pods' certificates
+    Inspect(TargetFlags),
     /// Replace a class's generated CA, and show the progress
-    RotateCa {
-        #[arg(value_parser = ObjectName::typed)]
-        class: ObjectName,
-        /// Finish within this time, such as 2h, by restarting Pods early
-        #[arg(long, value_parser = duration::parse)]
-        within: Option<Duration>,
-        /// Return once the rotation has begun
-        #[arg(long)]
-        no_wait: bool,
-    },
+    RotateCa(rotate::RotateFlags),
     /// Take over from secret-operator and the Secrets Store CSI Driver. Without --yes, only show
     /// the plan
     Migrate(migrate::MigrateFlags),
@@ -79,19 +82,13 @@ enum Command {
     Completion { shell: clap_complete::Shell },
 }
 
-fn pod_name(text: &str) -> Result<ObjectName, String> {
-    match text.parse()? {
-        explain::Subject::Pod(name) => Ok(name),
-        explain::Subject::Namespace(_) => Err("name a Pod".to_owned()),
-    }
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     match run(Flags::parse()).await {
         Ok(is_well) => ExitCode::from(u8::from(!is_well)),
         Err(error) => {
-            anstream::eprintln!("error: {error:#}");
+            let lines: Vec<_> = format!("{error:#}").lines().map(output::plain).collect();
+            anstream::eprintln!("error: {}", lines.join("\n"));
             ExitCode::from(2)
         }
     }
@@ -106,16 +103,25 @@ async fn run(
 ) -> Result<bool> {
     let cluster = Cluster::connect(kube);
     match command {
-        Command::Explain { subject } => {
-            output.print(&explain::explain(&cluster.await?, subject).await?)
+        Command::Explain(flags) => {
+            flags.target()?;
+            let (cluster, every) = (cluster.await?, flags.watch.then_some(EXPLAIN_EVERY));
+            watch::print(output, every, async || {
+                explain::explain(&cluster, &flags).await
+            })
+            .await
         }
+        Command::Classes => output.print(&classes::list(&cluster.await?).await?),
         Command::Doctor => output.print(&doctor::examine(&cluster.await?).await?),
-        Command::Inspect { pod } => output.print(&inspect::inspect(&cluster.await?, &pod).await?),
-        Command::RotateCa {
-            class,
-            within,
-            no_wait,
-        } => rotate::rotate(&cluster.await?, &class, within, !no_wait, output).await,
+        Command::Inspect(flags) => {
+            flags.target()?;
+            let (cluster, every) = (cluster.await?, flags.watch.then_some(INSPECT_EVERY));
+            watch::print(output, every, async || {
+                inspect::inspect(&cluster, &flags).await
+            })
+            .await
+        }
+        Command::RotateCa(flags) => rotate::rotate(&cluster.await?, &flags, output).await,
         Command::Migrate(flags) => migrate::migrate(&cluster.await?, &flags, output).await,
         Command::Completion { shell } => {
             clap_complete::generate(

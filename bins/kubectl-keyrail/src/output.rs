@@ -1,6 +1,6 @@
-//! Tables and colour for people, and JSON for scripts.
+//! Tables and colour for people, and JSON or YAML for scripts.
 
-use std::{io::Write, time::Duration};
+use std::{borrow::Cow, fmt::Display, io::Write, time::Duration};
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
@@ -10,27 +10,88 @@ use serde::Serialize;
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
     Table,
+    Wide,
     Json,
+    Yaml,
 }
 
 pub trait Report: Serialize {
     fn text(&self) -> String;
     fn is_well(&self) -> bool;
+
+    /// With all that `text` leaves out.
+    fn wide(&self) -> String {
+        self.text()
+    }
 }
 
 impl Format {
-    /// Colour is dropped for a pipe, and with `NO_COLOR`.
+    /// Returns whether all is well.
     pub fn print(self, report: &impl Report) -> anyhow::Result<bool> {
-        let text = if self == Self::Json {
-            serde_json::to_string_pretty(report)? + "\n"
-        } else {
-            report.text()
+        self.write(report).map(|_| report.is_well())
+    }
+
+    /// Returns whether anyone still reads. Colour is dropped for a pipe, and with `NO_COLOR`.
+    pub fn write(self, report: &impl Report) -> anyhow::Result<bool> {
+        let text = match self {
+            Self::Table => report.text(),
+            Self::Wide => report.wide(),
+            Self::Json => escaped(&serde_json::to_string_pretty(report)?) + "\n",
+            // The marker parts the documents of a command that prints several.
+            Self::Yaml => format!("---\n{}", serde_saphyr::to_string(report)?),
         };
         match anstream::stdout().write_all(text.as_bytes()) {
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(report.is_well()),
+            Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+            written => Ok(written.map(|()| true)?),
         }
     }
+}
+
+/// Control characters, and those that reorder or hide text.
+fn steers_terminal(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}')
+}
+
+/// For text that others wrote into objects, which must not steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(steers_terminal, " ")
+}
+
+/// Like [`plain`], and cut after `most` characters.
+pub fn cut(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some((end, _)) => plain(&text[..end]) + "...",
+        None => plain(text),
+    }
+}
+
+/// serde_json escapes only the control characters of ASCII.
+fn escaped(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character != '\n' && steers_terminal(character) {
+            text += &format!("\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
+        }
+    }
+    text
+}
+
+/// One word of a suggested command, whatever it holds. Kubernetes does not check every name in a
+/// Pod, and an administrator may paste the command.
+pub fn quoted(word: &str) -> String {
+    shlex::try_quote(&plain(word)).map_or_else(|_| "''".to_owned(), Cow::into_owned)
+}
+
+pub fn warn(message: impl Display) {
+    anstream::eprintln!("warning: {}", plain(&message.to_string()));
+}
+
+/// `1 Pod` or `2 Pods`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -77,7 +138,7 @@ impl Finding {
     }
 
     /// Turns an error into `Unknown`, so that what could not be read is never reported as missing.
-    pub fn or_unknown(subject: &str, checked: Result<Self, impl std::fmt::Display>) -> Self {
+    pub fn or_unknown(subject: &str, checked: Result<Self, impl Display>) -> Self {
         checked.unwrap_or_else(|error| {
             Self::new(
                 subject,
@@ -111,10 +172,9 @@ pub fn findings(title: &str, findings: &[Finding]) -> String {
 
 pub fn table(titles: &[&str], mut rows: Vec<Vec<String>>) -> String {
     rows.insert(0, titles.iter().map(ToString::to_string).collect());
-    // Cells hold what others wrote into objects, which must not steer the terminal.
     rows.iter_mut()
         .flatten()
-        .for_each(|cell| *cell = cell.replace(char::is_control, " "));
+        .for_each(|cell| *cell = plain(cell));
     let width = |column: usize| {
         rows.iter()
             .filter_map(|row| row.get(column))
@@ -164,4 +224,31 @@ pub fn roughly(time: Duration) -> Spelled {
         _ => 3600,
     };
     Spelled(Duration::from_secs(time.as_secs() / unit * unit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_format_passes_on_what_would_steer_a_terminal() {
+        let hostile = "a\u{1b}[2J\u{9b}2J\u{7f}\rb";
+        let json = escaped(&serde_json::to_string(hostile).unwrap());
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hostile);
+        let yaml = serde_saphyr::to_string(&hostile).unwrap();
+        for text in [plain(hostile), json, yaml] {
+            assert!(!text.trim_end().contains(steers_terminal), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_name_stays_one_word_of_a_command() {
+        for (name, word) in [
+            ("web-1.a", "web-1.a"),
+            ("a; rm x", "'a; rm x'"),
+            ("$(id)\n", "'$(id) '"),
+        ] {
+            assert_eq!(quoted(name), word);
+        }
+    }
 }

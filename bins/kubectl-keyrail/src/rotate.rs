@@ -1,12 +1,17 @@
 //! Asks for a CA rotation, and follows it in the class's status.
 
+mod dry_run;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use keyrail_api::secret_class::{
     Backend, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, RotationStatus, SecretClass,
 };
-use keyrail_volume::{ObjectName, duration::Spelled};
+use keyrail_volume::{
+    ObjectName,
+    duration::{self, Spelled},
+};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -14,10 +19,44 @@ use tokio::time::{Instant, sleep};
 use crate::{
     cluster::Cluster,
     output::{Format, Report},
+    target::Type,
 };
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const TAKEN_UP_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct RotateFlags {
+    /// NAME or secretclass/NAME
+    #[arg(value_parser = class_name)]
+    class: ObjectName,
+    /// Finish within this time, such as 2h, by restarting Pods early
+    #[arg(long, value_parser = duration::parse)]
+    within: Option<Duration>,
+    /// Return once the rotation has begun
+    #[arg(long)]
+    no_wait: bool,
+    /// Change nothing, and count the Pods that it would reach
+    #[arg(long, value_name = "STRATEGY", num_args = 0..=1, require_equals = true, default_value = "none",
+        default_missing_value = "client", hide_default_value = true)]
+    dry_run: DryRun,
+}
+
+/// kubectl's values. Both of the last two do the same here.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum DryRun {
+    None,
+    Client,
+    Server,
+}
+
+fn class_name(text: &str) -> Result<ObjectName, String> {
+    let name = match text.split_once('/') {
+        Some((kind, name)) if Type::parse(kind) == Some(Type::SecretClass) => name,
+        _ => text,
+    };
+    ObjectName::typed(name).map_err(|fix| fix.to_string())
+}
 
 impl Report for RotationStatus {
     fn text(&self) -> String {
@@ -29,13 +68,8 @@ impl Report for RotationStatus {
     }
 }
 
-pub async fn rotate(
-    cluster: &Cluster,
-    name: &ObjectName,
-    within: Option<Duration>,
-    wait: bool,
-    output: Format,
-) -> Result<bool> {
+pub async fn rotate(cluster: &Cluster, flags: &RotateFlags, output: Format) -> Result<bool> {
+    let (name, within, wait) = (&flags.class, flags.within, !flags.no_wait);
     let fetch = async || {
         cluster
             .get(cluster.all::<SecretClass>(), name.as_str())
@@ -55,11 +89,15 @@ pub async fn rotate(
         )
     };
     // To run this again after Ctrl-C must not start a second rotation.
-    let request = match class
-        .status
-        .and_then(|status| status.rotation)
-        .filter(|it| is_under_way(it) && within.is_none())
-    {
+    let status = class.status.as_ref();
+    let under_way = status
+        .and_then(|status| status.rotation.clone())
+        .filter(|it| is_under_way(it) && within.is_none());
+    if flags.dry_run != DryRun::None {
+        let forecast = dry_run::forecast(cluster, &class, within, under_way.is_some()).await?;
+        return output.print(&forecast);
+    }
+    let request = match under_way {
         Some(under_way) => under_way.request,
         None => {
             let request = jiff::Timestamp::now().to_string();

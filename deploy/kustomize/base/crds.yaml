@@ -1472,3 +1472,70 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  name: classcatalogs.keyrail.dev
+spec:
+  group: keyrail.dev
+  names:
+    kind: ClassCatalog
+    plural: classcatalogs
+    singular: classcatalog
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          SecretClasses that a namespace may use. `kubectl keyrail classes` joins the
+          catalog `granted` of that namespace and the catalog `open` of Keyrail's.
+        properties:
+          spec:
+            description: The classes that may be used. The issuer writes this.
+            properties:
+              classes:
+                description: The classes, ordered by name.
+                items:
+                  description: One SecretClass, without anything that names a namespace.
+                  properties:
+                    backend:
+                      description: Its backend, such as `autoTls`.
+                      type: string
+                    name:
+                      description: Its name, for the volume option `secrets.stackable.tech/class`.
+                      type: string
+                    ready:
+                      description: Whether it can serve volumes.
+                      type: boolean
+                    reason:
+                      description: |-
+                        The reason of its condition `Ready`, such as `Serving` or `WaitingForCa`. Unset until the
+                        issuer has checked the class.
+                      nullable: true
+                      type: string
+                    searchesPodNamespace:
+                      default: false
+                      description: >-
+                        Whether it is a k8sSearch class that looks for Secrets in the Pod's own
+                        namespace.
+                      type: boolean
+                  required:
+                  - backend
+                  - name
+                  - ready
+                  type: object
+                type: array
+            required:
+            - classes
+            type: object
+        required:
+        - spec
+        title: ClassCatalog
+        type: object
+    served: true
+    storage: true

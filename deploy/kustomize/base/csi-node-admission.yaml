@@ -41,7 +41,7 @@ spec:
       expression: >-
         variables.before.all(key, key in variables.after)
         && variables.after.all(key,
-          key.startsWith('restarter.stackable.tech/expires-at.') || key == 'keyrail.dev/mounted-at'
+          key.startsWith('restarter.stackable.tech/expires-at.') || key in ['keyrail.dev/mounted-at', 'keyrail.dev/report']
           || key in variables.platforms
           || (key in variables.before && variables.before[key] == variables.after[key]))
 ---

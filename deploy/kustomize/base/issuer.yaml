@@ -38,6 +38,13 @@ rules:
   - apiGroups: [secrets.stackable.tech]
     resources: [secretclasses/status, truststores/status]
     verbs: [patch]
+  # To tell each namespace which classes it may use.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+  - apiGroups: [keyrail.dev]
+    resources: [classcatalogs]
+    verbs: [list, watch, create, patch, delete]
   # For certManager. Only a CertificateRequest says why an issuer does not sign.
   - apiGroups: [cert-manager.io]
     resources: [certificates]

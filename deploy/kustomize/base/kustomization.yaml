@@ -22,3 +22,4 @@ resources:
   - nats.yaml
   - nats-alias
   - network-policies.yaml
+  - tenant-roles.yaml

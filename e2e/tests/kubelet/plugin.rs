@@ -1,15 +1,20 @@
+//! `kubectl keyrail`, as a cluster's administrator and as a namespace's own users.
+
+mod tenants;
+mod workloads;
+
 use futures::future::join_all;
 use keyrail_e2e::{
-    FakeNode, Options, PodSpec, Sandbox, Volume,
-    kinds::{NAMESPACE, POD_LISTENERS, QUOTA},
-    plugin::{self, until_it_explains},
-    uid, until,
+    FakeNode, Options, PodSpec, Sandbox, Volume, eventually,
+    kinds::{CLASS, DEPLOYMENT, NAMESPACE, POD_LISTENERS, QUOTA},
+    plugin::{self, until_first_line_has, until_it_explains},
+    text, uid, until,
 };
 use serde_json::json;
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn explain_names_the_true_cause_of_each_broken_mount() {
+async fn explain_names_the_true_cause_of_each_broken_mount_to_a_namespaces_admin() {
     let sandbox = Sandbox::new().await;
     sandbox.provide_listener_claim().await;
     let bare = FakeNode::without_driver(&sandbox.cluster).await;
@@ -24,6 +29,7 @@ async fn explain_names_the_true_cause_of_each_broken_mount() {
     let search = sandbox
         .class(json!({"backend": {"k8sSearch": {"searchNamespace": {"pod": {}}}}}))
         .await;
+    let unfit = sandbox.copying_class(json!({"user": "a"})).await;
     let pod =
         |name: &str, options: Options<'_>| PodSpec::new(name).with_listener().claim("tls", options);
     let mut misfiled = pod("storage", &[]);
@@ -35,7 +41,7 @@ async fn explain_names_the_true_cause_of_each_broken_mount() {
             pod("scope", &[("scope", "nodes")]),
             "options",
             "\"nodes\" is not a scope",
-            "replace --force",
+            "edit deployment/scope",
         ),
         (
             pod("class", &[("class", "absent")]),
@@ -71,7 +77,7 @@ async fn explain_names_the_true_cause_of_each_broken_mount() {
             pod("format", &[("format", "kerberos")]),
             "class",
             "format is kerberos",
-            "replace --force",
+            "edit deployment/format",
         ),
         (
             pod("search", &[("class", &search), ("scope", "node")]),
@@ -121,23 +127,78 @@ async fn explain_names_the_true_cause_of_each_broken_mount() {
             "no csi-node runs on",
             "edit daemonset csi-node",
         ),
+        // No object shows this one. Only a mount finds it.
+        (
+            pod("unfit", &[("class", &unfit), ("format", "tls-pem")]),
+            "class",
+            "tls.crt",
+            "describe pod unfit-",
+        ),
     ];
-    let pods = join_all(cases.iter().map(|(pod, ..)| sandbox.create(pod.clone()))).await;
-    let unaddressed = json!({"spec": {"listeners": {"listener": {"scope": "Cluster"}}}});
+    let (namespace, tenant) = (
+        &sandbox.namespace,
+        &plugin::as_user_with(&sandbox, "admin").await,
+    );
+    let deployments = sandbox.objects(DEPLOYMENT);
+    for (pod, ..) in &cases {
+        let mut deployment = pod.workload();
+        deployment["spec"]["replicas"] = if pod.name == "unlistened" { 2 } else { 1 }.into();
+        deployments.create(&pod.name, deployment).await;
+    }
+    let unaddressed = eventually("a Pod of unaddressed", async || {
+        let mut pods = sandbox.pods().list().await.into_iter();
+        pods.find(|pod| pod["metadata"]["labels"]["app"] == "unaddressed")
+            .ok_or(anyhow::anyhow!("none"))
+    });
+    let listeners = json!({"spec": {"listeners": {"listener": {"scope": "Cluster"}}}});
+    let name = format!("pod-{}", uid(&unaddressed.await));
     sandbox
         .objects(POD_LISTENERS)
-        .create(&format!("pod-{}", uid(&pods[10])), unaddressed)
+        .create(&name, listeners)
         .await;
+
     for (pod, step, cause, fix) in &cases {
-        until_it_explains(&sandbox.namespace, &pod.name, step, cause, fix).await;
+        let subject = format!("deploy/{}", pod.name);
+        let output = until_first_line_has(&format!("{subject} {tenant}"), cause).await;
+        println!("{subject}:\n{output}");
+        let views = [tenant.clone(), format!("-n {namespace}")]
+            .map(|flags| format!("explain {subject} {flags}"));
+        eventually(
+            &format!("both users to be told the same of {subject}"),
+            async || {
+                let seen = join_all(views.iter().map(|it| plugin::json(it))).await;
+                let (own, admins) = (&seen[0].1["causes"][0], &seen[1].1["causes"][0]);
+                // Why a node has no csi-node is in Keyrail's namespace.
+                let is_same = own["cause"] == admins["cause"]
+                    || (pod.name == "driverless" && text(&admins["cause"]).contains(cause));
+                anyhow::ensure!(
+                    is_same
+                        && own["step"] == *step
+                        && admins["step"] == *step
+                        && text(&admins["fix"]).contains(fix),
+                    "the namespace's admin sees {own:#}, and the cluster's {admins:#}"
+                );
+                Ok(())
+            },
+        )
+        .await;
     }
 
-    let (status, table) = plugin::run(&format!("explain Pod/CLASS -n {}", sandbox.namespace)).await;
+    // With no argument, each cause comes once, and the one that two Pods have is first.
+    let (status, all) = plugin::json(&format!("explain {tenant}")).await;
+    let causes = all["causes"].as_array().unwrap();
+    assert!(status == 1 && causes.len() == cases.len(), "{causes:#?}");
+    assert_eq!(causes[0]["objects"].as_array().unwrap().len(), 2);
+    until_first_line_has(&format!("class/{closed} {tenant}"), "may not use").await;
+    until_first_line_has("-A -l app=format", "format is kerberos").await;
+    let (_, steps) = plugin::run(&format!(
+        "explain deployments.apps CLASS -o wide -n {namespace}"
+    ))
+    .await;
     assert!(
-        status == 1
-            && table.contains("volume tls stands at class, for ")
-            && table.contains("$ kubectl get secretclasses"),
-        "{table}"
+        steps.contains("volume tls stands at class, for ")
+            && steps.contains("$ kubectl get secretclasses"),
+        "{steps}"
     );
     let (status, error) = plugin::run("explain absent").await;
     assert!(
@@ -166,6 +227,18 @@ async fn explain_sees_through_the_gate_a_quota_and_a_namespace_that_does_not_go(
         "Secret login, for volume login, does not exist",
         "--from-literal=password=",
     )
+    .await;
+    // The gate quotes the issuer, so a held Pod's class is named without any mount.
+    let viewer = plugin::as_user_with(&sandbox, "view").await;
+    sandbox
+        .create(PodSpec::new("classless").inline("tls", &[("class", "absent")]))
+        .await;
+    let output = until_first_line_has(&format!("held {viewer}"), "/login does not exist").await;
+    assert!(output.starts_with("held: "), "{output}");
+    until("the gate's words", async || {
+        let (_, output) = plugin::run(&format!("explain classless {viewer}")).await;
+        output.starts_with("SecretClass absent does not exist\n")
+    })
     .await;
     sandbox
         .put_secret("login", json!({}), json!({"user": "a"}))
@@ -237,7 +310,17 @@ async fn inspect_shows_a_certificate_and_rotate_ca_replaces_its_issuer() {
         Volume::of(&pod, "tls"),
         format!("web -n {}", sandbox.namespace),
     );
-    assert_eq!(plugin::run(&format!("explain {of_web}")).await.0, 0);
+    let tenant = plugin::as_user_with(&sandbox, "admin").await;
+    let well = format!(
+        "Pod {}/web is in order: 2 Keyrail volumes\n",
+        sandbox.namespace
+    );
+    for arguments in [of_web.clone(), format!("web {tenant}")] {
+        assert_eq!(
+            plugin::run(&format!("explain {arguments}")).await,
+            (0, well.clone())
+        );
+    }
     let (status, seen) = plugin::json(&format!("inspect {of_web}")).await;
     let certificate = json!({"names": ["node1", "10.200.0.11"], "issuer": "CN=secret-operator self-signed", "expiresAt": volume.leaf().not_after()});
     assert_eq!(
@@ -252,6 +335,27 @@ async fn inspect_shows_a_certificate_and_rotate_ca_replaces_its_issuer() {
             .await
             .1
             .contains("restart in ")
+    );
+
+    assert_eq!(
+        plugin::json(&format!("inspect web {tenant}")).await,
+        (0, seen.clone())
+    );
+    let (_, several) = plugin::json(&format!("inspect class/{class} {tenant}")).await;
+    assert_eq!(several["items"], json!([seen]));
+    let annotations = &sandbox.pods().get("web").await["metadata"]["annotations"];
+    assert!(annotations["keyrail.dev/report"].is_null(), "{annotations}");
+    let viewer = plugin::as_user_with(&sandbox, "view").await;
+    let (status, error) = plugin::run(&format!("inspect web {viewer}")).await;
+    assert!(status == 2 && error.contains("the role `edit`"), "{error}");
+
+    let (status, forecast) = plugin::json(&format!("rotate-ca {class} --dry-run")).await;
+    let counts = ["pods", "renewedInPlace", "restarted"].map(|it| forecast[it].as_u64().unwrap());
+    assert_eq!((status, counts), (0, [1, 1, 0]), "{forecast}");
+    let annotations = &sandbox.cluster.all(CLASS).get(&class).await["metadata"]["annotations"];
+    assert!(
+        annotations["keyrail.dev/rotate-ca"].is_null(),
+        "{annotations}"
     );
 
     let before = volume.signer();

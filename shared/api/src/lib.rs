@@ -5,6 +5,7 @@
 
 #![warn(missing_docs)]
 
+pub mod class_catalog;
 pub mod condition;
 pub mod coverage;
 pub mod gate;

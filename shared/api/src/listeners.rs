@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
     plural = "podlisteners",
     namespaced
 )]
+#[kube(doc = "The addresses at which one Pod is reached through its listener volumes.")]
 pub struct PodListenersSpec {
     /// The Pod's listeners, by the name of their volume.
     pub listeners: BTreeMap<String, PodListener>,
@@ -81,6 +82,7 @@ pub enum AddressType {
     status = "ListenerStatus",
     namespaced
 )]
+#[kube(doc = "Exposes a set of Pods, and reports their addresses.")]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerSpec {
@@ -105,6 +107,7 @@ pub struct ListenerStatus {
     kind = "ListenerClass",
     plural = "listenerclasses"
 )]
+#[kube(doc = "A way to expose Pods, which Listeners ask for by name.")]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct ListenerClassSpec {

@@ -54,7 +54,7 @@ pub struct PodFacts {
     pub containers: Vec<Container>,
     /// The name of each PersistentVolumeClaim, by volume. Listener volumes are among these.
     pub claims: BTreeMap<ObjectName, String>,
-    /// The annotations that csi-node writes. Others are not kept.
+    /// The annotations that csi-node writes or answers. Others are not kept.
     pub annotations: BTreeMap<String, String>,
     /// Whether it has any annotation, including those that are not kept.
     pub has_annotations: bool,

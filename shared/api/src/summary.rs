@@ -8,6 +8,15 @@ use serde::{Deserialize, Serialize};
 /// The name of csi-node's gauge of volumes that are in trouble, without the prefix `keyrail_`.
 pub const TROUBLE_METRIC: &str = "volumes_in_trouble";
 
+/// An annotation on a Pod, for those who cannot reach the admin port. They set it to
+/// [`REPORT_REQUESTED`], csi-node replaces that with the answer, and they remove it.
+pub const REPORT_ANNOTATION: &str = "keyrail.dev/report";
+/// The value of [`REPORT_ANNOTATION`] that asks for an answer.
+pub const REPORT_REQUESTED: &str = "requested";
+
+/// The reason of the Event that ends a volume's earlier Events of trouble.
+pub const RECOVERED: &str = "VolumeRecovered";
+
 /// One volume's entry in the answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VolumeReport {

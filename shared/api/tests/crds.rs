@@ -2,15 +2,20 @@
 //! them.
 #![cfg(test)]
 
-use std::{env, fs, path::Path};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use keyrail_api::{
+    class_catalog::ClassCatalog,
     listeners::{Listener, ListenerClass, PodListeners},
     secret_class,
     trust_store::TrustStore,
 };
 use kube::{CustomResourceExt, ResourceExt};
+use serde_json::Value;
 
 /// To delete a CRD deletes every object of its kind, so neither Argo CD nor Flux may.
 const NO_PRUNING: [(&str, &str); 2] = [
@@ -48,7 +53,11 @@ fn assert_current(file: &str, crds: &[CustomResourceDefinition]) {
 fn our_crds_match_the_types() {
     assert_current(
         "base/crds.yaml",
-        &[secret_class::definition().unwrap(), TrustStore::crd()],
+        &[
+            secret_class::definition().unwrap(),
+            TrustStore::crd(),
+            ClassCatalog::crd(),
+        ],
     );
 }
 
@@ -74,4 +83,68 @@ fn the_secrets_store_crds_match_the_types() {
         "components/secrets-store/crds.yaml",
         &keyrail_api::secrets_store::definitions(),
     );
+}
+
+fn manifests_in(directory: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(directory)
+        .unwrap()
+        .map(|it| it.unwrap().path());
+    let manifests = |path: PathBuf| match path.is_dir() {
+        true => manifests_in(&path),
+        false => {
+            Vec::from_iter(Some(path).filter(|it| it.extension().is_some_and(|it| it == "yaml")))
+        }
+    };
+    paths.flat_map(manifests).collect()
+}
+
+/// The paths of `schema` and the fields under it that `kubectl explain` could say nothing of.
+fn undescribed(path: &str, schema: &Value) -> Vec<String> {
+    let description = schema["description"].as_str().unwrap_or_default();
+    let is_described = !description.trim().is_empty() && !description.starts_with("Auto-generated");
+    let mut found = Vec::from_iter((!is_described).then(|| path.to_owned()));
+    // The items of a list and the values of a map are described by the field that holds them.
+    let inner = |it: &&Value| {
+        [&it["items"], &it["additionalProperties"]]
+            .into_iter()
+            .find(|it| it.is_object())
+            .cloned()
+    };
+    for level in std::iter::successors(Some(schema.clone()), |it| inner(&it)) {
+        for (name, field) in level["properties"].as_object().into_iter().flatten() {
+            found.extend(undescribed(&format!("{path}.{name}"), field));
+        }
+    }
+    found
+}
+
+#[test]
+fn the_walk_finds_a_bare_field_inside_a_list() {
+    let item = serde_json::json!({"properties": {"bare": {}, "good": {"description": "Text."}}});
+    let list = serde_json::json!({"description": "Text.", "items": {"additionalProperties": item}});
+    let root = serde_json::json!({"description": "Auto-generated", "properties": {"list": list}});
+    assert_eq!(undescribed("Kind", &root), ["Kind", "Kind.list.bare"]);
+}
+
+#[test]
+fn every_field_of_every_shipped_crd_has_a_description() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../deploy/kustomize");
+    let (mut kinds, mut found) = (0, Vec::new());
+    for path in manifests_in(&root) {
+        let text = fs::read_to_string(path).unwrap();
+        let is_crd = |it: &&str| {
+            it.lines()
+                .any(|line| line == "kind: CustomResourceDefinition")
+        };
+        for document in text.split("\n---\n").filter(is_crd) {
+            let crd: Value = serde_saphyr::from_str(document).unwrap();
+            kinds += 1;
+            for version in crd["spec"]["versions"].as_array().unwrap() {
+                let name = format!("{}/{}", crd["spec"]["names"]["kind"], version["name"]);
+                found.extend(undescribed(&name, &version["schema"]["openAPIV3Schema"]));
+            }
+        }
+    }
+    assert!(kinds >= 9, "only {kinds} CRDs were found");
+    assert!(found.is_empty(), "these need a doc comment: {found:#?}");
 }

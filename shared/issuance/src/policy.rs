@@ -86,13 +86,21 @@ impl Policy {
         })
     }
 
-    /// Checks that `namespace` may use the class. `class` is only for the message.
-    pub fn admit(&self, class: &ObjectName, namespace: &ObjectName) -> Result<(), Notice> {
-        if self
-            .namespaces
+    /// Whether it leaves `namespaces` unset.
+    pub fn admits_all(&self) -> bool {
+        self.namespaces.is_none()
+    }
+
+    /// Whether `namespace` may use the class.
+    pub fn admits(&self, namespace: &ObjectName) -> bool {
+        self.namespaces
             .as_ref()
             .is_none_or(|patterns| patterns.iter().any(|it| fits(it, namespace.as_str())))
-        {
+    }
+
+    /// Checks that `namespace` may use the class. `class` is only for the message.
+    pub fn admit(&self, class: &ObjectName, namespace: &ObjectName) -> Result<(), Notice> {
+        if self.admits(namespace) {
             return Ok(());
         }
         let fix = "use another class, or have the namespace added to its policy.namespaces";

@@ -75,7 +75,19 @@ impl Reporter {
         reason: &str,
         message: &str,
     ) -> Result<(), CallError> {
-        self.record("Normal", 0, about, reason, message).await
+        self.inform_on(0, about, reason, message).await
+    }
+
+    /// Like [`Self::inform`], but a repeat with another `occasion` is a new Event.
+    pub async fn inform_on(
+        &self,
+        occasion: u64,
+        about: &ObjectReference,
+        reason: &str,
+        message: &str,
+    ) -> Result<(), CallError> {
+        self.record("Normal", occasion, about, reason, message)
+            .await
     }
 
     async fn record(

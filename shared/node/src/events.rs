@@ -27,11 +27,18 @@ const REPEAT_RETURNED_AFTER: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const TRIES: usize = 3;
 
-struct Warning {
+struct Report {
     pod: PodId,
     volume: ObjectName,
     notice: Notice,
-    is_wait: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Warning,
+    Wait,
+    Recovery,
 }
 
 /// Until when a repeat is suppressed: by volume, and then by a hash of the notice and whether it is
@@ -65,29 +72,44 @@ impl Events {
     /// Logs `notice` and makes it an Event, unless that was done a short while ago. False if it was
     /// dropped because its namespace is over its limit.
     pub fn warn(&self, pod: &PodId, volume: &ObjectName, notice: &Notice) -> bool {
-        self.submit(Warning {
+        self.submit(Report {
             pod: pod.clone(),
             volume: volume.clone(),
             notice: notice.clone(),
-            is_wait: false,
+            kind: Kind::Warning,
         })
     }
 
     /// Like [`Self::warn`], for what a volume waits for. This supersedes its earlier waits, which
     /// are reported anew if they come back.
     pub fn warn_of_wait(&self, pod: &PodId, volume: &ObjectName, notice: &Notice) {
-        self.submit(Warning {
+        self.submit(Report {
             pod: pod.clone(),
             volume: volume.clone(),
             notice: notice.clone(),
-            is_wait: true,
+            kind: Kind::Wait,
         });
     }
 
-    fn submit(&self, warning: Warning) -> bool {
+    /// Makes `notice` a normal Event, which says that the volume's earlier warnings have ended.
+    /// They are reported anew if they come back.
+    pub fn inform_of_recovery(&self, pod: &PodId, volume: &ObjectName, notice: &Notice) {
+        self.suppressed
+            .lock()
+            .remove(&(pod.clone(), volume.clone()));
+        self.submit(Report {
+            pod: pod.clone(),
+            volume: volume.clone(),
+            notice: notice.clone(),
+            kind: Kind::Recovery,
+        });
+    }
+
+    fn submit(&self, report: Report) -> bool {
+        let is_wait = report.kind == Kind::Wait;
         let (volume, what) = (
-            (warning.pod.clone(), warning.volume.clone()),
-            (self.hasher.hash_one(&warning.notice), warning.is_wait),
+            (report.pod.clone(), report.volume.clone()),
+            (self.hasher.hash_one(&report.notice), is_wait),
         );
         let (now, mut suppressed) = (Instant::now(), self.suppressed.lock());
         if suppressed
@@ -97,7 +119,7 @@ impl Events {
         {
             return true;
         }
-        let namespace = warning.pod.namespace.as_str();
+        let namespace = report.pod.namespace.as_str();
         let Some(reservation) = self
             .queued
             .reserve(namespace, 1)
@@ -106,13 +128,17 @@ impl Events {
         else {
             return false;
         };
-        tracing::warn!(pod = %warning.pod, reason = warning.notice.reason, "volume {}: {}", warning.volume, warning.notice);
+        if report.kind == Kind::Recovery {
+            tracing::info!(pod = %report.pod, "volume {}: {}", report.volume, report.notice);
+        } else {
+            tracing::warn!(pod = %report.pod, reason = report.notice.reason, "volume {}: {}", report.volume, report.notice);
+        }
         if suppressed.len() == suppressed.capacity() {
             suppressed.retain(|_, recent| recent.values().any(|until| now < *until));
         }
         let recent = suppressed.entry(volume.clone()).or_default();
         recent.retain(|(_, was_wait), until| {
-            if warning.is_wait && *was_wait {
+            if is_wait && *was_wait {
                 *until = (now + REPEAT_RETURNED_AFTER).min(*until);
             }
             now < *until
@@ -126,10 +152,10 @@ impl Events {
         tokio::spawn(async move {
             let _permits = (
                 reservation,
-                writes.acquire(warning.pod.namespace.as_str()).await,
+                writes.acquire(report.pod.namespace.as_str()).await,
             );
-            if let Err(error) = write(&reporter, &warning).await {
-                tracing::warn!(pod = %warning.pod, %error, "cannot write an Event");
+            if let Err(error) = write(&reporter, &report).await {
+                tracing::warn!(pod = %report.pod, %error, "cannot write an Event");
                 suppressed
                     .lock()
                     .entry(volume)
@@ -143,20 +169,29 @@ impl Events {
 
 async fn write(
     reporter: &Reporter,
-    Warning {
+    Report {
         pod,
         volume,
         notice,
-        ..
-    }: &Warning,
+        kind,
+    }: &Report,
 ) -> Result<(), CallError> {
     let (about, message) = (pod::reference(pod), format!("volume {volume}: {notice}"));
     let occasion = fastrand::u64(..);
     for tries in 1.. {
-        match reporter
-            .warn_on(occasion, &about, &notice.reason, &message)
-            .await
-        {
+        let written = match kind {
+            Kind::Recovery => {
+                reporter
+                    .inform_on(occasion, &about, &notice.reason, &message)
+                    .await
+            }
+            Kind::Warning | Kind::Wait => {
+                reporter
+                    .warn_on(occasion, &about, &notice.reason, &message)
+                    .await
+            }
+        };
+        match written {
             // Our admission policy refuses until its own watch has shown the Pod.
             Err(CallError::Status { code: 422, .. }) if tries < TRIES => {
                 tokio::time::sleep(RETRY_AFTER).await

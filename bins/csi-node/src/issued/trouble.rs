@@ -3,10 +3,14 @@
 //!
 //! A separate task reads them from the files, so that this also works when renewal itself is stuck.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_api::summary::TROUBLE_METRIC;
+use keyrail_api::summary::{RECOVERED, TROUBLE_METRIC};
 use keyrail_node::kubelet::Target;
 use keyrail_pki::Certificate;
 use keyrail_runtime::Metrics;
@@ -47,6 +51,8 @@ pub struct Watchdog {
     /// Why the last attempt to keep a volume current failed.
     failures: Mutex<HashMap<Target, Notice>>,
     findings: Mutex<HashMap<Target, Finding>>,
+    /// The volumes whose Pods may have an Event of trouble that no later Event has ended.
+    troubled: Mutex<HashSet<Target>>,
     counts: Family<[(&'static str, &'static str); 1], Gauge>,
     first_expiry: Gauge,
 }
@@ -72,6 +78,7 @@ impl Watchdog {
             volumes,
             failures: Mutex::default(),
             findings: Mutex::default(),
+            troubled: Mutex::default(),
             counts: metrics.add(
                 TROUBLE_METRIC,
                 "Running Pods' certificates that need attention, by state",
@@ -86,6 +93,9 @@ impl Watchdog {
     }
 
     pub fn note_attempt(&self, target: &Target, failure: Option<Notice>) {
+        if failure.is_some() {
+            self.troubled.lock().insert(target.clone());
+        }
         match failure {
             Some(cause) => self.failures.lock().insert(target.clone(), cause),
             None => self.failures.lock().remove(target),
@@ -122,6 +132,12 @@ impl Watchdog {
                     warned.insert(key, Instant::now());
                 }
             }
+            for record in self.take_recovered(&found) {
+                warned.retain(|(target, _), _| *target != record.target);
+                let notice = Notice::new(RECOVERED, "its files are in order again");
+                let events = &self.context.events;
+                events.inform_of_recovery(&record.pod, &record.volume, &notice);
+            }
             for (reason, state) in STATES {
                 let count = troubles()
                     .filter(|(_, trouble)| trouble.reason == reason)
@@ -143,6 +159,25 @@ impl Watchdog {
                 .collect();
             tokio::time::sleep(POLL_INTERVAL).await;
         }
+    }
+
+    /// The volumes that were in trouble, and no longer are. Those who can read only Events would
+    /// otherwise take an old warning for the present state.
+    fn take_recovered(&self, found: &[(Arc<Record>, Finding)]) -> Vec<Arc<Record>> {
+        // An attempt may have failed since the volumes were examined.
+        let mut current: HashSet<_> = self.failures.lock().keys().cloned().collect();
+        let in_trouble = found.iter().filter(|(_, it)| it.trouble.is_some());
+        current.extend(in_trouble.map(|(record, _)| record.target.clone()));
+        let before = std::mem::replace(&mut *self.troubled.lock(), current.clone());
+        let is_running = |record: &Arc<Record>| {
+            let pod = self.context.pods.cached(&record.pod);
+            pod.is_some_and(|pod| !pod.is_finished)
+        };
+        before
+            .difference(&current)
+            .filter_map(|target| self.volumes.record(target))
+            .filter(is_running)
+            .collect()
     }
 
     fn examine_all(&self) -> Vec<(Arc<Record>, Finding)> {

@@ -1,5 +1,6 @@
 //! Whether the claim of an ephemeral volume exists, is the Pod's own, and is bound.
 
+use jiff::SignedDuration;
 use k8s_openapi::api::{
     core::v1::{PersistentVolumeClaim, Pod},
     storage::v1::StorageClass,
@@ -8,13 +9,23 @@ use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_volume::DRIVER;
 use kube::ResourceExt;
 
-use super::steps::{Checked, down, edit};
+use super::{
+    pod::Case,
+    steps::{Checked, down, edit},
+};
 use crate::{
-    cluster::Cluster,
+    cluster::is_forbidden,
+    events::{Events, Reported},
     output::{Finding, State},
 };
 
-pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVolume) -> Checked {
+/// Far longer than a provisioner takes to bind a claim, or to say why it cannot.
+const TIME_TO_BIND: SignedDuration = SignedDuration::from_secs(60);
+/// Kubernetes copies the provisioner of a claim's StorageClass here.
+const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+
+pub async fn step(case: &Case<'_>, facts: &PodFacts, volume: &PodVolume) -> Checked {
+    let (cluster, pod) = (case.cluster, case.pod);
     let Some(name) = facts.claims.get(&volume.name) else {
         return Ok(Finding::new(
             "claim",
@@ -37,21 +48,47 @@ pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVo
     if let Some(finding) = judge_owner(pod, &claim) {
         return Ok(finding);
     }
-    let class = match storage_class(&claim) {
-        "" => None,
-        name => cluster.get(cluster.all::<StorageClass>(), name).await?,
+    let events = Events::of(cluster, namespace).await.unwrap_or_default();
+    let events = events.about("PersistentVolumeClaim", &claim.metadata);
+    let provisioner = match cluster
+        .get(cluster.all::<StorageClass>(), storage_class(&claim))
+        .await
+    {
+        Err(error) if is_forbidden(&error) => provisioner_from_outside(&claim, &events),
+        class => class?.map(|class| class.provisioner),
     };
-    let finding = judge_binding(
-        pod,
-        &claim,
-        class.as_ref().map(|class| class.provisioner.as_str()),
-    );
+    let finding = judge_binding(pod, &claim, provisioner.as_deref());
     if finding.state != State::Waiting {
         return Ok(finding);
     }
-    Ok(down(cluster, "claim", "provisioner")
-        .await?
-        .unwrap_or(finding))
+    if let Some(event) = events.iter().find(|it| it.is_keyrails() && it.is_warning) {
+        let fix = format!("kubectl -n {namespace} describe pvc {}", claim.name_any());
+        return Ok(Finding::stuck("claim", &event.message, fix));
+    }
+    match down(cluster, "claim", "provisioner").await {
+        Err(error) if is_forbidden(&error) => {
+            let is_overdue = claim
+                .creation_timestamp()
+                .is_some_and(|it| case.events.now.duration_since(it.0) > TIME_TO_BIND);
+            if is_overdue && case.events.obstacle(volume.name.as_str()).is_none() {
+                let cause = "no provisioner runs, or none is ready: nothing has bound the claim";
+                return Ok(Finding::stuck("claim", cause, "kubectl keyrail doctor"));
+            }
+            Ok(finding)
+        }
+        fault => Ok(fault?.unwrap_or(finding)),
+    }
+}
+
+/// The provisioner of the claim's StorageClass, for a user who may not read that. It counts as ours
+/// until Kubernetes has said otherwise.
+fn provisioner_from_outside(claim: &PersistentVolumeClaim, events: &[Reported]) -> Option<String> {
+    if let Some(provisioner) = claim.annotations().get(PROVISIONER) {
+        return Some(provisioner.clone());
+    }
+    let absent = format!("{:?} not found", storage_class(claim));
+    let is_absent = events.iter().any(|event| event.message.ends_with(&absent));
+    (!is_absent).then(|| DRIVER.to_owned())
 }
 
 /// The finding, if the claim with the expected name is not this Pod's.
@@ -95,7 +132,7 @@ fn judge_binding(pod: &Pod, claim: &PersistentVolumeClaim, provisioner: Option<&
     match (provisioner, bound) {
         (Some(other), _) if other != DRIVER => {
             let cause = format!(
-                "its StorageClass {storage} is another driver's, which gives it no secret: name {DRIVER}"
+                "the claim's StorageClass {storage} is another driver's, which gives it no secret: name {DRIVER}"
             );
             Finding::stuck("claim", cause, edit(pod))
         }
@@ -105,13 +142,14 @@ fn judge_binding(pod: &Pod, claim: &PersistentVolumeClaim, provisioner: Option<&
             format_args!("{name} is bound to {bound}"),
         ),
         (None, None) => {
-            let cause = format!("its StorageClass {storage:?} does not exist: name {DRIVER}");
+            let cause =
+                format!("the claim's StorageClass {storage:?} does not exist: name {DRIVER}");
             Finding::stuck("claim", cause, "kubectl get storageclasses")
         }
         (Some(_), None) => Finding::new(
             "claim",
             State::Waiting,
-            format_args!("{name} is not bound yet"),
+            format_args!("the claim {name} is not bound yet"),
         ),
     }
 }
@@ -150,6 +188,28 @@ mod tests {
                 judge_owner(&pod(), &claim).map(|it| it.state),
                 state,
                 "{kind} {name} {uid}"
+            );
+        }
+    }
+
+    #[test]
+    fn without_the_storage_class_the_claim_and_its_events_tell_its_provisioner() {
+        let absent = r#"storageclass.storage.k8s.io "fast" not found"#;
+        for (annotations, message, provisioner) in [
+            (json!({}), "", Some(DRIVER)),
+            (json!({}), absent, None),
+            (json!({PROVISIONER: "ebs"}), absent, Some("ebs")),
+        ] {
+            let claim = object(
+                json!({"metadata": {"annotations": annotations}, "spec": {"storageClassName": "fast"}}),
+            );
+            let event = Reported {
+                message: message.to_owned(),
+                ..Reported::default()
+            };
+            assert_eq!(
+                provisioner_from_outside(&claim, &[event]).as_deref(),
+                provisioner
             );
         }
     }

@@ -1,12 +1,15 @@
 //! Whether a volume's class can give it what it asks for.
 
+mod catalog;
+
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use keyrail_api::{
+    class_catalog::ClassSummary,
     condition::Condition,
     node::NodeView,
     pod::PodFacts,
     search::{self, Query},
-    secret_class::{Backend, K8sSearch, SearchNamespace, SecretClass},
+    secret_class::{Backend, SearchNamespace, SecretClass},
 };
 use keyrail_issuance::{AsWorkload, ClassRules, policy::Policy};
 use keyrail_kube::CallError;
@@ -16,79 +19,158 @@ use keyrail_volume::{
     options::{Format, Options, PasswordSource},
     scope::Scope,
 };
-use kube::{ResourceExt, api::ListParams};
+use kube::{ResourceExt, api::ListParams, core::PartialObjectMeta};
 
 use super::steps::{Checked, edit};
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, is_forbidden},
     doctor::RESTORE_CA,
-    output::{Finding, State},
+    events::Reported,
+    output::{Finding, State, quoted},
 };
 
-pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, options: &Options) -> Checked {
-    let name = &options.class;
-    let Some(class) = cluster
+/// `obstacle` is what the volume's Events last said.
+pub async fn step(
+    cluster: &Cluster,
+    pod: &Pod,
+    facts: &PodFacts,
+    options: &Options,
+    obstacle: Option<&Reported>,
+) -> Checked {
+    let (name, namespace) = (&options.class, &facts.id.namespace);
+    let (summary, searched) = match cluster
         .get(cluster.all::<SecretClass>(), name.as_str())
-        .await?
-    else {
-        return Ok(Finding::stuck(
-            "class",
-            format_args!("SecretClass {name} does not exist"),
-            "kubectl get secretclasses",
-        ));
-    };
-    let edit_class = format!("kubectl edit secretclass {name}");
-    let ready = class
-        .status
-        .iter()
-        .flat_map(|status| &status.conditions)
-        .find(|condition| condition.kind == "Ready");
-    if let Some(unready) = ready.filter(|ready| ready.status != "True") {
-        let is_ca_missing = match &class.spec.backend {
-            Backend::AutoTls(it) if unready.has_reason(Reason::WaitingForCa) => {
-                let secrets = cluster.within::<Secret>(&it.ca.secret.namespace);
-                matches!(
-                    cluster
-                        .call(secrets.get_metadata_opt(&it.ca.secret.name))
-                        .await,
-                    Ok(None)
-                )
+        .await
+    {
+        Ok(None) => return Ok(absent(name, "kubectl get secretclasses")),
+        Ok(Some(class)) => {
+            if let Some(fault) = unusable(cluster, &class, Some(namespace)).await {
+                return Ok(fault);
             }
-            _ => false,
-        };
-        let fix = fix_for_unready(&class.spec.backend, unready, is_ca_missing);
-        return Ok(Finding::stuck(
-            "class",
-            &unready.message,
-            fix.unwrap_or(edit_class),
-        ));
-    }
-    if let Some(cause) = against_policy(cluster, &class, facts, options).await? {
-        return Ok(Finding::stuck("class", cause, edit_class));
-    }
-    let fault = match &class.spec.backend {
-        Backend::AutoTls(_) if options.output.format == Some(Format::Kerberos) => {
-            Some(Finding::stuck(
-                "class",
-                format_args!(
-                    "SecretClass {name} gives certificates, and the volume's format is kerberos"
-                ),
-                edit(pod),
-            ))
+            if let Some(cause) = against_policy(cluster, &class, facts, options).await? {
+                return Ok(Finding::stuck("class", cause, edit_class(&class)));
+            }
+            (
+                ClassSummary::from(&class),
+                search_namespace(&class, namespace),
+            )
         }
-        Backend::K8sSearch(search) => unmatched(cluster, search, facts, options).await?,
-        _ => None,
+        Err(error) if is_forbidden(&error) => {
+            let said = catalog::Said::of(pod, name, obstacle);
+            match catalog::look_up(cluster, name, namespace.as_str(), &said).await? {
+                Ok(summary) => {
+                    let searched = summary.searches_pod_namespace.then(|| namespace.clone());
+                    (summary, searched)
+                }
+                Err(fault) => return Ok(fault),
+            }
+        }
+        Err(error) => return Err(error),
     };
-    let serves = || {
+    if summary.backend == "autoTls" && options.output.format == Some(Format::Kerberos) {
+        let cause =
+            format!("SecretClass {name} gives certificates, and the volume's format is kerberos");
+        return Ok(Finding::stuck("class", cause, edit(pod)));
+    }
+    let unmatched = match searched {
+        Some(namespace) => unmatched(cluster, &namespace, facts, options).await,
+        None => Ok(None),
+    };
+    for checked in [unmatched, without_password(cluster, facts, options).await] {
+        match checked {
+            Ok(Some(fault)) => return Ok(fault),
+            // For a user who may not read Secrets, the Pod's Events have to do.
+            Err(error) if !is_forbidden(&error) => return Err(error),
+            _ => {}
+        }
+    }
+    let backend = summary.backend;
+    Ok(Finding::new(
+        "class",
+        State::Ok,
+        format_args!("{name} ({backend}) can serve it"),
+    ))
+}
+
+/// Whether a class can serve `namespace`, or with `None`, any at all.
+pub async fn alone(cluster: &Cluster, name: &ObjectName, namespace: Option<&str>) -> Checked {
+    let summary = match (
+        cluster
+            .get(cluster.all::<SecretClass>(), name.as_str())
+            .await,
+        namespace,
+    ) {
+        (Ok(None), _) => Err(absent(name, "kubectl get secretclasses")),
+        (Ok(Some(class)), _) => {
+            let namespace = namespace.and_then(|it| it.parse().ok());
+            let fault = unusable(cluster, &class, namespace.as_ref()).await;
+            fault.map_or_else(|| Ok(ClassSummary::from(&class)), Err)
+        }
+        (Err(error), Some(namespace)) if is_forbidden(&error) => {
+            catalog::look_up(cluster, name, namespace, &catalog::Said::Nothing).await?
+        }
+        (Err(error), _) => return Err(error),
+    };
+    let serves = |it: ClassSummary| {
         Finding::new(
             "class",
             State::Ok,
-            format_args!("{name} ({}) can serve it", class.spec.backend.name()),
+            format_args!("its backend {} can serve", it.backend),
         )
     };
-    Ok(fault
-        .or(without_password(cluster, facts, options).await?)
-        .unwrap_or_else(serves))
+    Ok(summary.map_or_else(|fault| fault, serves))
+}
+
+fn absent(name: &ObjectName, fix: &str) -> Finding {
+    Finding::stuck(
+        "class",
+        format_args!("SecretClass {name} does not exist"),
+        fix,
+    )
+}
+
+fn edit_class(class: &SecretClass) -> String {
+    format!("kubectl edit secretclass {}", class.name_any())
+}
+
+/// The fault, if the class refuses the namespace or is not ready. The issuer checks in that order.
+async fn unusable(
+    cluster: &Cluster,
+    class: &SecretClass,
+    namespace: Option<&ObjectName>,
+) -> Option<Finding> {
+    let policy = Policy::parse(class.spec.policy.clone().unwrap_or_default());
+    if let (Ok(policy), Ok(name), Some(namespace)) = (policy, class.name_any().parse(), namespace)
+        && let Err(refusal) = policy.admit(&name, namespace)
+    {
+        return Some(Finding::stuck("class", refusal, edit_class(class)));
+    }
+    let mut conditions = class.status.iter().flat_map(|status| &status.conditions);
+    let unready = conditions.find(|it| it.kind == "Ready" && it.status != "True")?;
+    let is_ca_missing = match &class.spec.backend {
+        Backend::AutoTls(it) if unready.has_reason(Reason::WaitingForCa) => {
+            let secrets = cluster.within::<PartialObjectMeta<Secret>>(&it.ca.secret.namespace);
+            matches!(cluster.get(secrets, &it.ca.secret.name).await, Ok(None))
+        }
+        _ => false,
+    };
+    let fix = fix_for_unready(&class.spec.backend, unready, is_ca_missing);
+    Some(Finding::stuck(
+        "class",
+        &unready.message,
+        fix.unwrap_or_else(|| edit_class(class)),
+    ))
+}
+
+/// Where a k8sSearch class looks for the Secrets of a Pod in `own`.
+fn search_namespace(class: &SecretClass, own: &ObjectName) -> Option<ObjectName> {
+    match &class.spec.backend {
+        Backend::K8sSearch(search) => match &search.search_namespace {
+            SearchNamespace::Name(name) => ObjectName::typed(name).ok(),
+            SearchNamespace::Pod {} => Some(own.clone()),
+        },
+        _ => None,
+    }
 }
 
 /// The command that makes an unready class ready, if there is a better one than to edit the class.
@@ -153,27 +235,18 @@ async fn against_policy(
 
 async fn unmatched(
     cluster: &Cluster,
-    search: &K8sSearch,
+    namespace: &ObjectName,
     pod: &PodFacts,
     options: &Options,
 ) -> Result<Option<Finding>, CallError> {
-    let namespace = match &search.search_namespace {
-        SearchNamespace::Name(name) => ObjectName::typed(name).unwrap_or(pod.id.namespace.clone()),
-        SearchNamespace::Pod {} => pod.id.namespace.clone(),
-    };
     // Without its listeners' labels, this finds too much rather than too little.
-    let mut query = Query::new(&namespace, &pod.id.name, options, &[]);
+    let mut query = Query::new(namespace, &pod.id.name, options, &[]);
     if let Some(node) = &pod.node {
         query.pin_to(node);
     }
     let of_class = ListParams::default().labels(&format!("{}={}", search::CLASS, options.class));
-    let secrets = cluster
-        .call(
-            cluster
-                .within::<Secret>(namespace.as_str())
-                .list_metadata(&of_class),
-        )
-        .await?;
+    let secrets = cluster.within::<PartialObjectMeta<Secret>>(namespace.as_str());
+    let secrets = cluster.list(secrets, of_class).await?;
     let fits = |secret: &kube::api::ObjectMeta| {
         query.matches(secret)
             && (!query.is_node_scoped || search::label(secret, search::NODE).is_some())
@@ -182,11 +255,8 @@ async fn unmatched(
         .selector()
         .split(',')
         .map(|term| {
-            if term.contains('=') {
-                term.to_owned()
-            } else {
-                format!("{term}=NODE")
-            }
+            let (key, value) = term.split_once('=').unwrap_or((term, "NODE"));
+            format!("{}={}", quoted(key), quoted(value))
         })
         .collect::<Vec<_>>();
     let fix = format!(
@@ -212,7 +282,8 @@ async fn without_password(
         .get(cluster.within::<Secret>(namespace), name.as_str())
         .await?;
     let fix = format!(
-        "kubectl -n {namespace} create secret generic {name} --from-literal={key}=PASSWORD"
+        "kubectl -n {namespace} create secret generic {name} --from-literal={}=PASSWORD",
+        quoted(key)
     );
     let has_key = secret
         .and_then(|secret| secret.data)

@@ -6,25 +6,29 @@ use keyrail_api::{
     pod::{PodFacts, PodVolume},
     summary::{VolumeReport, VolumeSummary},
 };
-use keyrail_volume::{keys, options::Renewal};
+use keyrail_kube::CallError;
+use keyrail_volume::{DRIVER, keys, options::Renewal};
 use kube::ResourceExt;
 
+use super::{node, pod::Case};
 use crate::{
-    cluster::{Cluster, condition, is_running, node_of},
+    cluster::{condition, is_forbidden, is_running, node_of},
     inspect,
     output::{Finding, State},
 };
 
-pub fn mounted(pod: &Pod) -> Finding {
+pub fn is_mounted(pod: &Pod) -> bool {
     let has_started = pod.status.as_ref().is_some_and(|status| {
         status
             .phase
             .as_deref()
             .is_some_and(|phase| phase != "Pending")
     });
-    if has_started
-        || condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true)
-    {
+    has_started || condition(pod, "PodReadyToStartContainers").is_some_and(|(is_true, _)| is_true)
+}
+
+pub fn mounted(pod: &Pod) -> Finding {
+    if is_mounted(pod) {
         return Finding::new("files", State::Ok, "mounted");
     }
     Finding::new(
@@ -34,11 +38,19 @@ pub fn mounted(pod: &Pod) -> Finding {
     )
 }
 
-pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVolume) -> Finding {
+pub async fn step(case: &Case<'_>, facts: &PodFacts, volume: &PodVolume) -> Finding {
+    let (cluster, pod) = (case.cluster, case.pod);
     let (mounted, node) = (mounted(pod), node_of(pod).unwrap_or_default());
     if mounted.state != State::Ok || facts.is_finished {
         return mounted;
     }
+    let trouble = case.events.trouble(volume.name.as_str());
+    let trouble = trouble.map(|event| Finding::stuck("files", &event.message, case.describe()));
+    let driverless = || {
+        let cause =
+            format_args!("no csi-node runs on {node}, so its Pods' files are not being renewed");
+        Finding::stuck("files", cause, "kubectl keyrail doctor")
+    };
     let unchecked = |cause| {
         Finding::new(
             "files",
@@ -46,21 +58,27 @@ pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVo
             format_args!("mounted, and not checked: {cause}"),
         )
     };
-    let driver = match cluster
-        .pods_of("csi-node", Some(node))
-        .await
-        .map(|pods| pods.into_iter().find(is_running))
-    {
+    let drivers = cluster.pods_of("csi-node", Some(node)).await;
+    let driver = match drivers.map(|pods| pods.into_iter().find(is_running)) {
         Ok(Some(driver)) => driver,
-        Ok(None) => {
-            let cause = format_args!("no csi-node runs on {node}, so they are not being renewed");
-            return Finding::stuck("files", cause, "kubectl keyrail doctor");
+        Ok(None) => return driverless(),
+        Err(error) if is_forbidden(&error) => {
+            return match node::is_registered(cluster, node, DRIVER).await {
+                Ok(false) => driverless(),
+                _ => trouble.unwrap_or(mounted),
+            };
         }
-        Err(error) => return unchecked(error.to_string()),
+        Err(error) => return trouble.unwrap_or(unchecked(error.to_string())),
     };
+    if !case.is_thorough && trouble.is_none() {
+        return mounted;
+    }
     let reports = match inspect::ask(cluster, &driver, facts.id.uid.as_str()).await {
         Ok(reports) => reports,
-        Err(error) => return unchecked(format!("{error:#}")),
+        Err(error) if error.downcast_ref::<CallError>().is_some_and(is_forbidden) => {
+            return trouble.unwrap_or(mounted);
+        }
+        Err(error) => return trouble.unwrap_or(unchecked(format!("{error:#}"))),
     };
     match reports
         .into_iter()
@@ -78,19 +96,12 @@ pub async fn step(cluster: &Cluster, pod: &Pod, facts: &PodFacts, volume: &PodVo
         Some(VolumeReport {
             trouble: Some(trouble),
             ..
-        }) => Finding::stuck(
-            "files",
-            trouble,
-            format_args!(
-                "kubectl -n {} describe pod {}",
-                facts.id.namespace, facts.id.name
-            ),
-        ),
+        }) => Finding::stuck("files", trouble, case.describe()),
         // The kubelet does not mount a volume that no container uses.
         None if !is_used(pod, volume) => mounted,
         None => Finding::stuck(
             "files",
-            "csi-node has not adopted them yet, so they are not being renewed",
+            "csi-node has not adopted the files yet, so they are not being renewed",
             format_args!("kubectl -n {} logs {}", cluster.system, driver.name_any()),
         ),
     }

@@ -9,10 +9,10 @@ use kube::{
     api::{ListParams, ObjectMeta},
 };
 
-use super::{Path, node::driver_on};
+use super::{Path, node};
 use crate::{
     cluster::{Cluster, node_of},
-    output::{self, Finding, State},
+    output::{Finding, State},
 };
 
 const MAX_PODS: u32 = 50;
@@ -74,7 +74,7 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
             _ => Finding::new(
                 format_args!("pvc/{}", claim.name_any()),
                 State::Waiting,
-                "it goes after the Pod that uses it",
+                "a claim goes after the Pod that uses it",
             ),
         }
     }));
@@ -100,7 +100,7 @@ pub(super) async fn path(cluster: &Cluster, name: &ObjectName) -> Result<Path> {
     steps.push(Finding::new(
         "namespace",
         State::Waiting,
-        "it goes once it is empty",
+        "the namespace goes once it is empty",
     ));
     Ok(Path::new("its deletion".to_owned(), Some(since), steps))
 }
@@ -111,10 +111,9 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
     }
     let subject = format!("pod/{}", pod.name_any());
     let driver = match node_of(pod).filter(|_| !has_stopped(pod)) {
-        Some(node) => driver_on(cluster, node, DRIVER)
-            .await
-            .ok()
-            .filter(|driver| driver.state == State::Stuck),
+        Some(_) => {
+            Some(node::step(cluster, pod, DRIVER).await).filter(|it| it.state == State::Stuck)
+        }
         None => None,
     };
     match driver {
@@ -126,7 +125,11 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
             ),
             ..fault
         },
-        None => Finding::new(subject, State::Waiting, "its kubelet is stopping it"),
+        None => Finding::new(
+            subject,
+            State::Waiting,
+            "the Pod is deleted, and its kubelet is stopping it",
+        ),
     }
 }
 
@@ -134,7 +137,7 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
 fn judge_metadata(pod: &Pod, now: Timestamp) -> Option<Finding> {
     let grace_ends = pod.metadata.deletion_timestamp.as_ref()?.0;
     if grace_ends > now {
-        let detail = format!("its grace period ends {}", output::relative(grace_ends));
+        let detail = format!("the Pod is deleted, and its grace period ends at {grace_ends:.0}");
         return Some(Finding::new(
             format_args!("pod/{}", pod.name_any()),
             State::Waiting,
@@ -166,7 +169,7 @@ fn finalized(kind: &str, metadata: &ObjectMeta, finalizer: &str) -> Finding {
         metadata.name.as_deref().unwrap_or_default(),
     );
     let cause = format!(
-        "the controller of {finalizer} has not let go of it. Only if that is gone for good:"
+        "the controller of {finalizer} has not let go of it. Remove the finalizer only if that controller is gone for good"
     );
     let patch =
         serde_json::json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [finalizer]}});

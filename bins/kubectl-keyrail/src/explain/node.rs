@@ -1,5 +1,6 @@
 //! Whether a Pod has a node, and that node a working driver and provider.
 
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::{
     core::v1::{CSIVolumeSource, Node, Pod},
     storage::v1::CSINode,
@@ -7,23 +8,58 @@ use k8s_openapi::api::{
 use keyrail_api::{
     coverage::{self, Need, NodeFacts},
     node::NodeView,
+    secrets_store::SecretProviderClass,
 };
-use kube::{
-    Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
-};
+use keyrail_kube::CallError;
+use kube::ResourceExt;
 
 use super::steps::Checked;
 use crate::{
-    cluster::{Cluster, condition, is_ready, node_of},
+    cluster::{Cluster, condition, is_forbidden, is_ready, node_of},
     output::{Finding, State},
+    volumes,
 };
 
+/// Far longer than a working kubelet takes to report on a new Pod.
+const TIME_TO_START: SignedDuration = SignedDuration::from_secs(60);
+
 pub async fn step(cluster: &Cluster, pod: &Pod, driver: &str) -> Finding {
-    match node_of(pod) {
-        Some(node) => Finding::or_unknown("node", driver_on(cluster, node, driver).await),
-        None => unscheduled(pod),
+    let Some(node) = node_of(pod) else {
+        return unscheduled(pod);
+    };
+    let checked = match driver_on(cluster, node, driver).await {
+        Err(error) if is_forbidden(&error) => is_registered(cluster, node, driver)
+            .await
+            .map(|is_registered| judge_from_outside(pod, driver, is_registered, Timestamp::now())),
+        checked => checked,
+    };
+    Finding::or_unknown("node", checked)
+}
+
+/// Every user may read this.
+pub async fn is_registered(cluster: &Cluster, node: &str, driver: &str) -> Result<bool, CallError> {
+    let node = cluster.get(cluster.all::<CSINode>(), node).await?;
+    Ok(node.is_some_and(|node| node.spec.drivers.iter().any(|it| it.name == driver)))
+}
+
+/// For a user who may read neither the Node nor Keyrail's Pods.
+fn judge_from_outside(pod: &Pod, driver: &str, is_registered: bool, now: Timestamp) -> Finding {
+    let (node, doctor) = (node_of(pod).unwrap_or_default(), "kubectl keyrail doctor");
+    if !is_registered {
+        let cause = format!("no csi-node runs on {node}, or it does not serve {driver} yet");
+        return Finding::stuck("node", cause, doctor);
     }
+    let status = pod.status.clone().unwrap_or_default();
+    let conditions = status.conditions.into_iter().flatten();
+    let scheduled = conditions.filter_map(|it| it.last_transition_time).max();
+    let since = scheduled.or(pod.creation_timestamp());
+    if status.start_time.is_none()
+        && since.is_some_and(|it| now.duration_since(it.0) > TIME_TO_START)
+    {
+        let cause = format!("Node {node} is not ready: its kubelet has not taken up the Pod");
+        return Finding::stuck("node", cause, format_args!("kubectl describe node {node}"));
+    }
+    Finding::new("node", State::Ok, format_args!("{node} has the driver"))
 }
 
 fn unscheduled(pod: &Pod) -> Finding {
@@ -34,7 +70,7 @@ fn unscheduled(pod: &Pod) -> Finding {
         .is_some_and(|spec| spec.scheduling_gates.iter().flatten().next().is_some());
     // The scheduler waits for claims, whose own steps say why.
     if is_held || cause.is_empty() || cause.to_lowercase().contains("persistentvolumeclaim") {
-        return Finding::new("node", State::Waiting, "not scheduled yet");
+        return Finding::new("node", State::Waiting, "the Pod is not scheduled yet");
     }
     Finding::stuck(
         "node",
@@ -66,12 +102,7 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
             format!("kubectl describe node {name}"),
         );
     }
-    let drivers = cluster
-        .get(cluster.all::<CSINode>(), name)
-        .await?
-        .map(|node| node.spec.drivers)
-        .unwrap_or_default();
-    let is_registered = drivers.iter().any(|registered| registered.name == driver);
+    let is_registered = is_registered(cluster, name, driver).await?;
     let pods = cluster.pods_of("csi-node", Some(name)).await?;
     let Some(pod) = pods.iter().find(|pod| is_ready(pod)).or(pods.first()) else {
         let cause = format!(
@@ -119,40 +150,55 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
     }
 }
 
-pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) -> Finding {
-    let look = async {
-        let namespace = pod.namespace().unwrap_or_default();
-        let Some(name) = volume
-            .volume_attributes
-            .as_ref()
-            .and_then(|attributes| attributes.get("secretProviderClass"))
-        else {
-            return Ok(Finding::stuck(
-                "class",
-                "the volume names no secretProviderClass",
-                super::steps::edit(pod),
-            ));
-        };
-        let kind = GroupVersionKind::gvk("secrets-store.csi.x-k8s.io", "v1", "SecretProviderClass");
-        let kind = ApiResource::from_gvk_with_plural(&kind, "secretproviderclasses");
-        let classes =
-            Api::<DynamicObject>::namespaced_with(cluster.client.clone(), &namespace, &kind);
-        let Some(class) = cluster.call(classes.get_opt(name)).await? else {
-            let fix = format!("kubectl -n {namespace} get secretproviderclasses");
-            return Ok(Finding::stuck(
-                "class",
-                format_args!("SecretProviderClass {name} does not exist"),
-                fix,
-            ));
-        };
-        let provider = class.data["spec"]["provider"].as_str().unwrap_or_default();
-        let Some(node) = node_of(pod) else {
-            return Ok(Finding::new(
+/// The class's provider and the step that says so, or the fault.
+pub async fn provider_class(
+    cluster: &Cluster,
+    namespace: &str,
+    name: &str,
+) -> Result<Result<(String, Finding), Finding>, CallError> {
+    let class = cluster
+        .get(cluster.within::<SecretProviderClass>(namespace), name)
+        .await?;
+    let fix = format!("kubectl -n {namespace} get secretproviderclasses");
+    let fault = |fault| {
+        Finding::stuck(
+            "class",
+            format_args!("SecretProviderClass {name} {fault}"),
+            &fix,
+        )
+    };
+    Ok(match class.map(|class| class.spec.provider) {
+        None => Err(fault("does not exist")),
+        Some(None) => Err(fault("names no provider")),
+        Some(Some(provider)) => {
+            let step = Finding::new(
                 "class",
                 State::Ok,
                 format_args!("{name} uses provider {provider}"),
-            ));
-        };
+            );
+            Ok((provider, step))
+        }
+    })
+}
+
+pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) -> Finding {
+    let Some(name) = volumes::provider_class(volume) else {
+        return Finding::stuck(
+            "class",
+            "the volume names no secretProviderClass",
+            super::steps::edit(pod),
+        );
+    };
+    let namespace = pod.namespace().unwrap_or_default();
+    let (provider, step) = match provider_class(cluster, &namespace, name).await {
+        Ok(Ok(found)) => found,
+        Ok(Err(fault)) => return fault,
+        Err(error) => return Finding::or_unknown("class", Err(error)),
+    };
+    let (provider, Some(node)) = (provider.as_str(), node_of(pod)) else {
+        return step;
+    };
+    let look = async {
         let (mut providers, need) = (
             crate::doctor::providers(cluster).await?,
             Need::Provider(provider),
@@ -182,13 +228,13 @@ pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) ->
             "kubectl get daemonsets -A".to_owned(),
             |(namespace, name)| format!("kubectl -n {namespace} edit daemonset {name}"),
         );
-        Ok::<_, keyrail_kube::CallError>(Finding::stuck(
+        Ok::<_, CallError>(Finding::stuck(
             "provider",
             format_args!("{need} does not run on {node}: {gap}"),
             fix,
         ))
     };
-    Finding::or_unknown("class", look.await)
+    Finding::or_unknown("provider", look.await)
 }
 
 #[cfg(test)]
@@ -196,7 +242,25 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::fixtures::object;
+    use crate::fixtures::{NOW, at, object};
+
+    #[test]
+    fn without_the_node_its_driver_and_its_kubelets_silence_tell() {
+        for (is_registered, age, has_started, words) in [
+            (false, 1, true, "no csi-node runs on n"),
+            (true, 1, false, "has the driver"),
+            (true, 100, false, "Node n is not ready"),
+            (true, 100, true, "has the driver"),
+        ] {
+            let pod = object(json!({
+                "metadata": {"creationTimestamp": at(-age)},
+                "spec": {"containers": [], "nodeName": "n"},
+                "status": {"startTime": has_started.then_some(NOW)},
+            }));
+            let finding = judge_from_outside(&pod, "driver", is_registered, NOW);
+            assert!(finding.detail.contains(words), "{finding:?}");
+        }
+    }
 
     #[test]
     fn the_scheduler_is_blamed_only_for_what_no_other_step_explains() {

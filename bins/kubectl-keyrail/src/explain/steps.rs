@@ -15,7 +15,9 @@ use kube::{CustomResourceExt, ResourceExt, core::PartialObjectMeta};
 
 use crate::{
     cluster::{Cluster, condition, is_ready},
-    output::{Finding, State},
+    output::{Finding, State, quoted},
+    volumes::is_held,
+    workload::{controller, deployment_of},
 };
 
 pub type Checked = Result<Finding, CallError>;
@@ -23,25 +25,14 @@ pub type Checked = Result<Finding, CallError>;
 /// A Pod's volumes cannot be changed, so it is its owner that is edited.
 pub fn edit(pod: &Pod) -> String {
     let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-    match pod
-        .owner_references()
-        .iter()
-        .find(|owner| owner.controller == Some(true))
-    {
-        Some(owner) if owner.kind == "ReplicaSet" => {
-            format!(
-                "kubectl -n {namespace} edit deployment/{}",
-                owner
-                    .name
-                    .rsplit_once('-')
-                    .map_or(&*owner.name, |(stem, _)| stem)
-            )
+    let owner = match deployment_of(pod) {
+        Some(deployment) => Some(format!("deployment/{deployment}")),
+        None => {
+            controller(&pod.metadata).map(|it| format!("{}/{}", it.kind.to_lowercase(), it.name))
         }
-        Some(owner) => format!(
-            "kubectl -n {namespace} edit {}/{}",
-            owner.kind.to_lowercase(),
-            owner.name
-        ),
+    };
+    match owner {
+        Some(owner) => format!("kubectl -n {namespace} edit {}", quoted(&owner)),
         None => format!(
             "kubectl -n {namespace} get pod {name} -o yaml >pod.yaml && $EDITOR pod.yaml && kubectl replace --force -f pod.yaml"
         ),
@@ -83,12 +74,7 @@ pub async fn down(
 }
 
 pub async fn gate(cluster: &Cluster, pod: &Pod) -> Checked {
-    let Some(spec) = pod.spec.as_ref().filter(|spec| {
-        spec.scheduling_gates
-            .iter()
-            .flatten()
-            .any(|it| it.name == gate::SCHEDULING_GATE)
-    }) else {
+    let Some(spec) = pod.spec.as_ref().filter(|_| is_held(pod)) else {
         return Ok(Finding::new("gate", State::Ok, "not held"));
     };
     let namespace = pod.namespace().unwrap_or_default();
@@ -109,7 +95,14 @@ pub async fn gate(cluster: &Cluster, pod: &Pod) -> Checked {
     }
     // What is left is a class, which has its own step, or a CreationGate's need, which only the
     // gate knows.
-    let held = || Finding::new("gate", State::Waiting, format_args!("held: {said}"));
+    let held = || match said {
+        "" => Finding::new(
+            "gate",
+            State::Waiting,
+            "held: the gate has not said why yet",
+        ),
+        said => Finding::new("gate", State::Waiting, format_args!("held: {said}")),
+    };
     Ok(down(cluster, "gate", "cluster-gate")
         .await
         .ok()
@@ -152,10 +145,10 @@ fn judge_need(namespace: &str, need: &Need, keys: Option<&[String]>) -> Option<F
         Kind::Secret => ("secret", "secret generic"),
         _ => ("configmap", "configmap"),
     };
-    let name = &need.name;
-    let what = format!("{} {name}, for {},", need.kind, need.needed_by);
+    let name = quoted(&need.name);
+    let what = format!("{} {}, for {},", need.kind, need.name, need.needed_by);
     let Some(keys) = keys else {
-        let key = need.key.as_deref().unwrap_or("KEY");
+        let key = quoted(need.key.as_deref().unwrap_or("KEY"));
         let fix =
             format!("kubectl -n {namespace} create {create} {name} --from-literal={key}=VALUE");
         return Some(Finding::stuck(
@@ -281,11 +274,13 @@ mod tests {
     fn the_owner_of_a_pod_is_what_gets_edited() {
         for (kind, owner, target) in [
             ("ReplicaSet", "web-5d9c", "deployment/web"),
+            ("ReplicaSet", "web-alone", "replicaset/web-alone"),
             ("StatefulSet", "db-main", "statefulset/db-main"),
+            ("Job", "a;id", "'job/a;id'"),
         ] {
             let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": owner, "uid": "1", "controller": true});
             let pod = object(
-                json!({"metadata": {"namespace": "shop", "name": "a", "ownerReferences": [owner]}}),
+                json!({"metadata": {"namespace": "shop", "name": "a", "labels": {"pod-template-hash": "5d9c"}, "ownerReferences": [owner]}}),
             );
             assert_eq!(edit(&pod), format!("kubectl -n shop edit {target}"));
         }

@@ -17,7 +17,7 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Auto-generated derived type for PodListenersSpec via `CustomResource`
+        description: The addresses at which one Pod is reached through its listener volumes.
         properties:
           spec:
             description: >-
@@ -96,7 +96,7 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Auto-generated derived type for ListenerSpec via `CustomResource`
+        description: Exposes a set of Pods, and reports their addresses.
         properties:
           spec:
             description: A set of Pods that is exposed in the way of a ListenerClass.
@@ -167,7 +167,7 @@ spec:
   - name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: Auto-generated derived type for ListenerClassSpec via `CustomResource`
+        description: A way to expose Pods, which Listeners ask for by name.
         properties:
           spec:
             description: A way to expose Pods.

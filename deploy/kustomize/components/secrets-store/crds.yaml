@@ -85,6 +85,7 @@ spec:
                 type: array
             type: object
           status:
+            description: Not used. Exported manifests have it, so it is accepted.
             type: object
             x-kubernetes-preserve-unknown-fields: true
         required:
@@ -165,6 +166,7 @@ spec:
                 type: array
             type: object
           status:
+            description: Not used. Exported manifests have it, so it is accepted.
             type: object
             x-kubernetes-preserve-unknown-fields: true
         required:

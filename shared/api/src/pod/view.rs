@@ -14,6 +14,7 @@ use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
 use super::{MOUNTED_ANNOTATION, PodFacts, PodVolume, RESTART_ANNOTATION};
+use crate::summary::{REPORT_ANNOTATION, REPORT_REQUESTED};
 
 /// The attributes that the kubelet adds to a volume start so.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
@@ -169,10 +170,11 @@ impl PodView {
                 .map(|claim| claim.claim_name.clone()));
             volume.name.parse().ok().zip(claim)
         };
-        let annotations = self
-            .annotations()
-            .iter()
-            .filter(|(key, _)| key.starts_with(RESTART_ANNOTATION) || *key == MOUNTED_ANNOTATION);
+        let annotations = self.annotations().iter().filter(|(key, value)| {
+            key.starts_with(RESTART_ANNOTATION)
+                || *key == MOUNTED_ANNOTATION
+                || (*key == REPORT_ANNOTATION && *value == REPORT_REQUESTED)
+        });
         Some(PodFacts {
             id: PodId {
                 namespace: self.namespace()?.try_into().ok()?,

@@ -111,6 +111,9 @@ pub fn definitions() -> [CustomResourceDefinition; 2] {
     let class = reshaped(SecretProviderClass::crd(), |root| {
         // Exported manifests carry an empty `status`, which strict validation would refuse.
         let status = JSONSchemaProps {
+            description: Some(
+                "Not used. Exported manifests have it, so it is accepted.".to_owned(),
+            ),
             type_: Some("object".to_owned()),
             x_kubernetes_preserve_unknown_fields: Some(true),
             ..JSONSchemaProps::default()

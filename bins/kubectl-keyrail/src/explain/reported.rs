@@ -1,0 +1,289 @@
+//! What a Pod's Events say of its volumes now. An Event outlives its cause, so each is weighed by
+//! its age, by later Events and by what the objects show.
+
+use jiff::{SignedDuration, Timestamp};
+use keyrail_api::summary::RECOVERED;
+
+use crate::{
+    events::Reported,
+    output::{Finding, State},
+};
+
+/// csi-node repeats a lasting cause every 10 minutes, and the kubelet may pause for 2 more.
+const CURRENT_FOR: SignedDuration = SignedDuration::from_mins(15);
+/// The kubelet repeats a failure every 2 minutes, and at worst every 5.
+const KUBELET_CURRENT_FOR: SignedDuration = SignedDuration::from_mins(6);
+
+/// The reasons of a mounted volume that needs attention, worst first.
+const TROUBLES: [&str; 4] = [
+    "CertificateExpired",
+    "RenewalOverdue",
+    "RenewalFailed",
+    "ReloadFailed",
+];
+
+/// The reasons that stop no mount. Any other may, which includes those of a newer release.
+const ADVICE: [&str; 26] = [
+    "CaFlawed",
+    "CaRunningOut",
+    "CertificateOverdue",
+    "FileOverwritten",
+    "InvalidRotation",
+    "LifetimeCut",
+    "LifetimeRaised",
+    "NameLeftOut",
+    "NodeDiskUnwritable",
+    "NotAdopted",
+    "RefreshFailed",
+    "ReloadIgnored",
+    "ReloadUnavailable",
+    "RestartBlocked",
+    "RestartDelayed",
+    "RestartHastened",
+    "RestartOverdue",
+    "ScopeNotMatched",
+    "SecretNotSynced",
+    "SeveralSecrets",
+    "SubPathMount",
+    "SubjectShortened",
+    "SuspiciousOption",
+    "SyncDelayed",
+    "TrustRootSkipped",
+    "UnknownOption",
+];
+/// Advice that is as good as a fault: the files are there, and the program cannot open them.
+const UNREADABLE: &str = "UnreadableFiles";
+
+/// One Pod's Events, newest first.
+pub struct PodEvents {
+    pub events: Vec<Reported>,
+    pub now: Timestamp,
+    pub is_scheduled: bool,
+}
+
+impl PodEvents {
+    fn is_within(&self, event: &Reported, age: SignedDuration) -> bool {
+        self.now.duration_since(event.time) < age
+    }
+
+    fn of<'a>(&'a self, volume: Option<&str>) -> impl Iterator<Item = &'a Reported> {
+        let events = self.events.iter();
+        events.filter(move |event| event.is_keyrails() && event.volume.as_deref() == volume)
+    }
+
+    /// What last kept the volume from being mounted.
+    pub fn obstacle(&self, volume: &str) -> Option<&Reported> {
+        let is_obstacle = |event: &&Reported| {
+            let reason = event.reason.as_str();
+            event.is_warning && !is_advice(reason) && !TROUBLES.contains(&reason)
+        };
+        let newest = self.of(Some(volume)).find(is_obstacle)?;
+        // The provisioner says it once, and its part is over when the Pod has a node.
+        let is_current = match newest.component.as_str() {
+            "keyrail-provisioner" => !self.is_scheduled,
+            _ => self.is_within(newest, CURRENT_FOR),
+        };
+        is_current.then_some(newest)
+    }
+
+    /// The worst that has happened to a mounted volume since it was last in order.
+    pub fn trouble(&self, volume: &str) -> Option<&Reported> {
+        let current = || {
+            self.of(Some(volume))
+                .take_while(|event| event.reason != RECOVERED && self.is_within(event, CURRENT_FOR))
+        };
+        TROUBLES
+            .iter()
+            .find_map(|reason| current().find(|event| event.reason == *reason))
+    }
+
+    /// The newest recent warning of each reason: for a volume, or with `None` for the whole Pod.
+    pub fn advice(&self, volume: Option<&str>) -> Vec<Finding> {
+        let mut newest: Vec<&Reported> = Vec::new();
+        for event in self.of(volume) {
+            let is_current = event.reason == UNREADABLE || self.is_within(event, CURRENT_FOR);
+            if is_advice(&event.reason)
+                && is_current
+                && newest.iter().all(|it| it.reason != event.reason)
+            {
+                newest.push(event);
+            }
+        }
+        let warning = |event: &Reported| Finding::new("events", State::Warning, &event.message);
+        newest.into_iter().map(warning).collect()
+    }
+
+    /// The kubelet's own word, for any volume of any driver.
+    pub fn failed_mount(&self) -> Option<&Reported> {
+        self.events.iter().find(|event| {
+            // The first passes by itself, and the second names no cause.
+            let is_noise = [
+                "no relationship found between node",
+                "Unable to attach or mount volumes",
+            ]
+            .iter()
+            .any(|words| event.message.contains(words));
+            event.reason == "FailedMount" && !is_noise && self.is_within(event, KUBELET_CURRENT_FOR)
+        })
+    }
+}
+
+fn is_advice(reason: &str) -> bool {
+    reason == UNREADABLE || ADVICE.contains(&reason)
+}
+
+/// Puts an obstacle among a volume's steps, unless they have a fault of their own or disprove it.
+/// `describe` is the command that shows the Pod's Events.
+pub fn add_obstacle(steps: &mut Vec<Finding>, event: &Reported, describe: &str) {
+    let (step, fix) = match event.reason.as_str() {
+        "KeyrailUnavailable"
+        | "ApiServerUnavailable"
+        | "NodeNotAuthenticated"
+        | "Starting"
+        | "Throttled" => ("bus", "kubectl keyrail doctor"),
+        "WaitingForListener" => ("listener", describe),
+        "WaitingForNode" => ("node", describe),
+        "ProviderMissing" | "ProviderFailed" | "ProviderSilent" => ("provider", describe),
+        "WriteFailed" | "KeyFailed" | "BadAnswer" | "OverBudget" | "UnreadableObject" => {
+            ("files", describe)
+        }
+        _ => ("class", describe),
+    };
+    let is_checked = steps
+        .iter()
+        .any(|it| it.subject == step && it.state == State::Ok);
+    // These are states of a class or a listener, which their steps have just looked at.
+    let is_visible = match event.reason.as_str() {
+        "WaitingForClass" | "WaitingForCa" | "CaLost" | "WaitingForListener" => true,
+        "NotAllowed" => event.message.contains("may not use SecretClass"),
+        _ => false,
+    };
+    if (is_checked && is_visible) || steps.iter().any(|it| it.state == State::Stuck) {
+        return;
+    }
+    let finding = match event.reason.as_str() {
+        "WaitingForKdc" | "Starting" | "Throttled" => {
+            Finding::new(step, State::Waiting, &event.message)
+        }
+        _ => Finding::stuck(step, &event.message, fix),
+    };
+    match steps.iter_mut().find(|it| it.subject == step) {
+        Some(place) => *place = finding,
+        None => steps.insert(steps.len().saturating_sub(1), finding),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixtures::{NOW, at};
+
+    fn event(reason: &str, age: i64) -> Reported {
+        Reported {
+            component: "keyrail-csi-node".to_owned(),
+            is_warning: reason != RECOVERED,
+            reason: reason.to_owned(),
+            volume: Some("tls".to_owned()),
+            message: reason.to_owned(),
+            time: at(-age),
+            ..Reported::default()
+        }
+    }
+
+    fn events(newest_first: &[(&str, i64)]) -> PodEvents {
+        PodEvents {
+            events: newest_first
+                .iter()
+                .map(|(reason, age)| event(reason, *age))
+                .collect(),
+            now: NOW,
+            is_scheduled: true,
+        }
+    }
+
+    #[test]
+    fn the_obstacle_is_the_newest_recent_event_that_stops_a_mount() {
+        let cases: [(&[_], _); 4] = [
+            (
+                &[("KerberosFailed", 5), ("WaitingForKdc", 9)],
+                Some("KerberosFailed"),
+            ),
+            (
+                &[("UnknownOption", 5), ("FromNextRelease", 9)],
+                Some("FromNextRelease"),
+            ),
+            (&[("UnreadableFiles", 5)], None),
+            (&[("KerberosFailed", 1000)], None),
+        ];
+        for (given, reason) in cases {
+            let events = events(given);
+            assert_eq!(
+                events.obstacle("tls").map(|it| &*it.reason),
+                reason,
+                "{given:?}"
+            );
+            assert!(events.obstacle("other").is_none());
+        }
+    }
+
+    #[test]
+    fn the_provisioners_word_holds_until_the_pod_has_a_node() {
+        let mut events = events(&[("WaitingForSecret", 3000)]);
+        events.events[0].component = "keyrail-provisioner".to_owned();
+        assert!(events.obstacle("tls").is_none());
+        events.is_scheduled = false;
+        assert!(events.obstacle("tls").is_some());
+    }
+
+    #[test]
+    fn trouble_is_the_worst_since_the_last_recovery() {
+        let cases: [(&[_], _); 4] = [
+            (
+                &[("RenewalFailed", 5), ("CertificateExpired", 9)],
+                Some("CertificateExpired"),
+            ),
+            (&[(RECOVERED, 5), ("CertificateExpired", 9)], None),
+            (
+                &[
+                    ("RenewalFailed", 1),
+                    (RECOVERED, 5),
+                    ("CertificateExpired", 9),
+                ],
+                Some("RenewalFailed"),
+            ),
+            (&[("RenewalFailed", 1000)], None),
+        ];
+        for (given, reason) in cases {
+            assert_eq!(
+                events(given).trouble("tls").map(|it| &*it.reason),
+                reason,
+                "{given:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_event_counts_only_where_the_objects_say_nothing_better() {
+        for (reason, class, stands_at, detail) in [
+            ("NameNotPermitted", State::Ok, "class", "NameNotPermitted"),
+            ("WaitingForCa", State::Unknown, "class", "WaitingForCa"),
+            ("WaitingForCa", State::Ok, "files", "object"),
+            ("KeyrailUnavailable", State::Stuck, "class", "object"),
+            ("KeyrailUnavailable", State::Ok, "bus", "KeyrailUnavailable"),
+            ("WaitingForKdc", State::Ok, "class", "WaitingForKdc"),
+            ("WriteFailed", State::Ok, "files", "WriteFailed"),
+        ] {
+            let mut steps = vec![
+                Finding::new("class", class, "object"),
+                Finding::new("files", State::Waiting, "object"),
+            ];
+            add_obstacle(&mut steps, &event(reason, 0), "describe");
+            let step = crate::explain::standing(&steps).unwrap();
+            assert_eq!(
+                (&*step.subject, &*step.detail),
+                (stands_at, detail),
+                "{reason} {class:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! What a CA rotation would touch, and how long it would take.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use keyrail_api::{
+    pod::{PodFacts, PodView, RESTART_ANNOTATION},
+    secret_class::{AutoTls, Backend, SecretClass},
+};
+use keyrail_issuance::rotation::RotationPolicy;
+use keyrail_volume::options::{Options, Renewal};
+use kube::{ResourceExt, api::ListParams};
+use serde::Serialize;
+
+use crate::{
+    cluster::Cluster,
+    output::{self, Report, counted},
+};
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Forecast {
+    /// The class, and the others that keep their CA in the same Secret.
+    classes: Vec<String>,
+    pods: usize,
+    namespaces: usize,
+    /// Pods that get the new CA while they run.
+    renewed_in_place: usize,
+    /// Pods that get it by a restart.
+    restarted: usize,
+    /// Those of `restarted` whose restart time is later than the new CA would begin to sign.
+    restarted_early: usize,
+    signs_from: Timestamp,
+    completes_at: Timestamp,
+    /// A rotation is under way, and the command would only follow that.
+    is_under_way: bool,
+}
+
+impl Report for Forecast {
+    fn text(&self) -> String {
+        let mut text = format!(
+            "Rotating the CA of {} would reach {} in {} (dry run).\n  Renewed in place: {}\n  Restarted: {}, of which {} early\n",
+            self.classes.join(", "),
+            counted(self.pods, "Pod"),
+            counted(self.namespaces, "namespace"),
+            self.renewed_in_place,
+            self.restarted,
+            self.restarted_early,
+        );
+        text += &match self.is_under_way {
+            true => {
+                "  A rotation is under way. Without --within, no other would start.\n".to_owned()
+            }
+            false => format!(
+                "  The new CA would sign {}, and the old one would go {}.\n",
+                output::relative(self.signs_from),
+                output::relative(self.completes_at)
+            ),
+        };
+        text
+    }
+
+    fn is_well(&self) -> bool {
+        true
+    }
+}
+
+pub async fn forecast(
+    cluster: &Cluster,
+    class: &SecretClass,
+    within: Option<Duration>,
+    is_under_way: bool,
+) -> Result<Forecast> {
+    let all = cluster
+        .list(cluster.all::<SecretClass>(), ListParams::default())
+        .await?;
+    let scheduled = ListParams::default().fields("spec.nodeName!=");
+    let running = |pod: PodView| pod.facts().filter(|it| !it.is_finished);
+    let pods = cluster.scan(cluster.all(), &scheduled, running).await;
+    let pods = pods.context("cannot list the Pods of all namespaces, to count them")?;
+    Ok(Forecast {
+        is_under_way,
+        ..predict(class, &all, &pods, within, Timestamp::now())?
+    })
+}
+
+fn auto_tls(class: &SecretClass) -> Option<&AutoTls> {
+    match &class.spec.backend {
+        Backend::AutoTls(settings) => Some(settings),
+        _ => None,
+    }
+}
+
+fn policy(settings: &AutoTls) -> Result<RotationPolicy> {
+    Ok(RotationPolicy {
+        lifetime: settings.ca.ca_certificate_lifetime.parse()?,
+        retirement: settings.ca.ca_certificate_retirement_duration.parse()?,
+        longest_allowed: settings.max_certificate_lifetime.parse()?,
+    })
+}
+
+fn predict(
+    class: &SecretClass,
+    all: &[SecretClass],
+    pods: &[PodFacts],
+    within: Option<Duration>,
+    now: Timestamp,
+) -> Result<Forecast> {
+    let Some(settings) = auto_tls(class) else {
+        bail!("SecretClass {} has no CA", class.name_any());
+    };
+    let sharing: Vec<_> = all
+        .iter()
+        .filter_map(|other| Some((other, auto_tls(other)?)))
+        .filter(|(_, other)| other.ca.secret == settings.ca.secret)
+        .collect();
+    let (mut longest, mut namespaces) = (Duration::ZERO, BTreeSet::new());
+    let (mut renewed_in_place, mut restarts) = (0, Vec::new());
+    for pod in pods {
+        let mut renewals = Vec::new();
+        for volume in &pod.volumes {
+            let Ok(options) = Options::parse(&volume.options) else {
+                continue;
+            };
+            let Some((class, settings)) = sharing
+                .iter()
+                .find(|(it, _)| it.name_any() == options.class.as_str())
+            else {
+                continue;
+            };
+            let shortest = settings
+                .min_certificate_lifetime
+                .as_ref()
+                .map(|it| it.parse());
+            let lifetime = options
+                .lifetime
+                .wanted()
+                .max(shortest.transpose()?.unwrap_or_default());
+            longest = longest.max(lifetime.min(policy(settings)?.longest_certificate()));
+            let renewal = options.renewal.or(class.spec.renewal);
+            renewals.push(match pod.sub_path_container(&volume.name) {
+                Some(_) => Renewal::Restart,
+                None => renewal.unwrap_or(Renewal::by_default(volume.is_inline)),
+            });
+        }
+        if renewals.is_empty() {
+            continue;
+        }
+        namespaces.insert(&pod.id.namespace);
+        if renewals.contains(&Renewal::Restart) {
+            restarts.push(restart_time(pod));
+        } else {
+            renewed_in_place += 1;
+        }
+    }
+    let (signs_from, completes_at) = policy(settings)?.force(longest, within, now);
+    Ok(Forecast {
+        classes: sharing.iter().map(|(class, _)| class.name_any()).collect(),
+        pods: renewed_in_place + restarts.len(),
+        namespaces: namespaces.len(),
+        renewed_in_place,
+        restarted: restarts.len(),
+        restarted_early: restarts
+            .iter()
+            .flatten()
+            .filter(|time| **time > signs_from)
+            .count(),
+        signs_from,
+        completes_at,
+        is_under_way: false,
+    })
+}
+
+fn restart_time(pod: &PodFacts) -> Option<Timestamp> {
+    let annotations = pod.annotations.iter();
+    let times = annotations.filter(|(key, _)| key.starts_with(RESTART_ANNOTATION));
+    times.filter_map(|(_, time)| time.parse().ok()).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{NOW, at, object};
+
+    fn class(name: &str, secret: &str) -> SecretClass {
+        let ca = json!({"secret": {"namespace": "pki", "name": secret}, "autoGenerate": true});
+        object(json!({"metadata": {"name": name}, "spec": {"backend": {"autoTls": {"ca": ca}}}}))
+    }
+
+    fn pod(namespace: &str, class: &str, restart: Option<i64>) -> PodFacts {
+        let renewal = restart.map_or("in-place", |_| "restart");
+        let options =
+            json!({"secrets.stackable.tech/class": class, "keyrail.dev/renewal": renewal});
+        let volume = json!({"name": "tls", "csi": {"driver": "secrets.stackable.tech", "volumeAttributes": options}});
+        let annotations = restart.map(|time| json!({format!("{RESTART_ANNOTATION}a"): at(time)}));
+        let metadata =
+            json!({"namespace": namespace, "name": "a", "uid": "1", "annotations": annotations});
+        let pod: PodView = object(json!({"metadata": metadata, "spec": {"volumes": [volume]}}));
+        pod.facts().unwrap()
+    }
+
+    #[test]
+    fn pods_of_every_class_with_the_ca_are_counted_and_only_haste_restarts_early() {
+        let classes = [
+            class("tls", "ca"),
+            class("twin", "ca"),
+            class("other", "own"),
+        ];
+        let pods = [
+            pod("shop", "tls", None),
+            pod("shop", "tls", Some(600)),
+            pod("bank", "twin", Some(7200)),
+            pod("mill", "other", Some(7200)),
+        ];
+        let day = 24 * 3600 + 60;
+        for (within, early, signs) in [(None, 0, day), (Some(7200), 1, 3600), (Some(60), 2, 30)] {
+            let within = within.map(Duration::from_secs);
+            let it = predict(&classes[0], &classes, &pods, within, NOW).unwrap();
+            assert_eq!(it.classes, ["tls", "twin"]);
+            assert_eq!(
+                (it.pods, it.namespaces, it.renewed_in_place, it.restarted),
+                (3, 2, 1, 2)
+            );
+            assert_eq!(
+                (it.restarted_early, it.signs_from, it.completes_at),
+                (early, at(signs), at(2 * signs))
+            );
+        }
+    }
+}
