@@ -28,6 +28,16 @@ pub const ROLE_BINDING: Kind = Kind(
     "RoleBinding",
     "rolebindings",
 );
+pub const CLUSTER_ROLE: Kind = Kind(
+    "rbac.authorization.k8s.io/v1",
+    "ClusterRole",
+    "clusterroles",
+);
+pub const CLUSTER_ROLE_BINDING: Kind = Kind(
+    "rbac.authorization.k8s.io/v1",
+    "ClusterRoleBinding",
+    "clusterrolebindings",
+);
 pub const CRD: Kind = Kind(
     "apiextensions.k8s.io/v1",
     "CustomResourceDefinition",

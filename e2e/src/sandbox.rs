@@ -80,6 +80,20 @@ impl Sandbox {
         self.class(spec).await
     }
 
+    /// Waits until the class's condition, for its present spec, has this reason. Returns the
+    /// condition.
+    pub async fn until_class(&self, class: &str, reason: &str) -> Value {
+        let has_reason = |it: &Value| {
+            let ready = &it["status"]["conditions"][0];
+            ready["reason"] == reason && ready["observedGeneration"] == it["metadata"]["generation"]
+        };
+        let classes = self.cluster.all(CLASS);
+        let mut class = classes
+            .until(class, &format!("to be {reason}"), has_reason)
+            .await;
+        class["status"]["conditions"][0].take()
+    }
+
     /// Creates a k8sSearch class and its one Secret, which `put_source` changes.
     pub async fn copying_class(&self, keys: Value) -> String {
         let class = self

@@ -51,6 +51,11 @@ const BACKENDS: Stage = Stage {
     name: "backends",
     threads: 4,
 };
+/// Mostly idle: they wait for intermediates and roots to take their turns.
+const VAULT: Stage = Stage {
+    name: "vault",
+    threads: 3,
+};
 const STORE: Stage = Stage {
     name: "store",
     threads: 4,
@@ -90,7 +95,7 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
 
     match cluster.check_possible() {
         Ok(()) => {
-            Tools::of(workspace).provide(&[catalog::KERBEROS_SERVERS])?;
+            Tools::of(workspace).provide(&[catalog::KERBEROS_SERVERS, catalog::VAULT])?;
             suite.run_on_cluster(&cluster)?;
         }
         Err(reason) => {
@@ -124,7 +129,7 @@ impl Suite<'_> {
             .and_then(|()| cluster.load_recipes_image());
         if up.is_ok() {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
-            self.run_beside(&[BACKENDS], &[SOCKET, KUBELET, GATE, STORE], command);
+            self.run_beside(&[BACKENDS, VAULT], &[SOCKET, KUBELET, GATE, STORE], command);
             self.run_beside(&[PROGRAMS], &[CONTROL, MANIFESTS], command);
             self.run_stage(&LONGEVITY, command);
             self.run_stage(&OUTAGE, command);

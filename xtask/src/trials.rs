@@ -9,6 +9,7 @@ use crate::cluster::Cluster;
 use crate::cluster::node::Node;
 use crate::command::Run;
 use crate::files;
+use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, Workspace};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -17,18 +18,24 @@ pub enum Bench {
     Gate,
     Scale,
     Tenants,
+    Vault,
 }
 
 pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> {
-    let program = match of {
-        Bench::Mounts => "bench-mounts",
-        Bench::Gate => "bench-gate",
-        Bench::Scale => "bench-scale",
-        Bench::Tenants => "bench-tenants",
+    let (program, flags): (_, &[&str]) = match of {
+        Bench::Mounts => ("bench-mounts", &[]),
+        Bench::Gate => ("bench-gate", &[]),
+        Bench::Scale => ("bench-scale", &[]),
+        Bench::Tenants => ("bench-tenants", &[]),
+        Bench::Vault => {
+            Tools::of(workspace).provide(&[catalog::VAULT])?;
+            ("bench-mounts", &["--vault"])
+        }
     };
     on_cluster(workspace, Profile::Release, |cluster| {
         cluster
             .command(Node::Node1, &workspace.root, program)?
+            .args(flags)
             .args(args)
             .run()
     })

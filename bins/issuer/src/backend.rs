@@ -5,6 +5,7 @@ pub mod cert_manager;
 mod fields;
 mod interface;
 pub mod kerberos;
+mod material;
 mod order;
 pub mod search;
 mod stored_files;
@@ -21,26 +22,33 @@ use self::{auto_tls::AutoTls, cert_manager::CertManager, kerberos::Kerberos, sea
 pub use self::{
     fields::BadClass,
     interface::{Backend, CaStatus},
+    material::Material,
     order::{NotServed, Order, Outcome},
     stored_files::Files,
 };
-use crate::pods::Pods;
+use crate::{access::SecretAccess, pods::Pods};
 
 /// The watches and caches that all classes of one kind of backend share.
 pub struct Backends {
-    auto_tls: Arc<auto_tls::Caches>,
+    pub auto_tls: Arc<auto_tls::Caches>,
     kerberos: Arc<kerberos::Keytabs>,
     pub search: Arc<search::Caches>,
     pub cert_manager: Arc<cert_manager::Certificates>,
 }
 
 impl Backends {
-    pub fn start(server: &Server, client: &Client, bus: &Bus, pods: Arc<Pods>) -> Self {
+    pub fn start(
+        server: &Server,
+        client: &Client,
+        access: &SecretAccess,
+        bus: &Bus,
+        pods: Arc<Pods>,
+    ) -> Self {
         Self {
-            auto_tls: Arc::new(auto_tls::Caches::new(client, pods)),
-            kerberos: Arc::new(kerberos::Keytabs::new(client, bus.clone())),
-            search: Arc::new(search::Caches::start(server, client)),
-            cert_manager: Arc::new(cert_manager::Certificates::new(client)),
+            auto_tls: Arc::new(auto_tls::Caches::new(client, access, pods)),
+            kerberos: Arc::new(kerberos::Keytabs::new(client, access, bus.clone())),
+            search: Arc::new(search::Caches::start(server, client, access)),
+            cert_manager: Arc::new(cert_manager::Certificates::new(client, access)),
         }
     }
 

@@ -9,6 +9,7 @@ use keyrail_volume::Reason;
 use kube::Client;
 
 use crate::{
+    access::SecretAccess,
     backend::Backends,
     classes::Classes,
     pods::Pods,
@@ -17,6 +18,7 @@ use crate::{
 
 pub struct Context {
     pub client: Client,
+    pub access: SecretAccess,
     pub classes: Classes,
     pub pods: Arc<Pods>,
     pub backends: Arc<Backends>,
@@ -33,12 +35,14 @@ impl Context {
         bus: &Bus,
         reporter: Reporter,
         rates: &Rates,
+        access: SecretAccess,
     ) -> Self {
         let pods = Arc::new(Pods::start(server, client.clone()));
-        let backends = Arc::new(Backends::start(server, &client, bus, pods.clone()));
+        let backends = Arc::new(Backends::start(server, &client, &access, bus, pods.clone()));
         Self {
             classes: Classes::start(server, client.clone(), backends.clone()),
             client,
+            access,
             pods,
             backends,
             rate_limits: RateLimits::new(rates),
@@ -64,12 +68,10 @@ impl Context {
     }
 
     pub fn is_starting(&self) -> bool {
-        let caches = [
-            self.classes.loaded(),
-            self.pods.loaded(),
-            self.backends.search.secrets.loaded(),
-        ];
-        caches.iter().any(|cache| cache.is_starting()) || self.is_reading_sources()
+        let caches = [self.classes.loaded(), self.pods.loaded()];
+        caches.iter().any(|cache| cache.is_starting())
+            || self.backends.search.secrets.is_starting()
+            || self.is_reading_sources()
     }
 
     /// Polls, because watches come and go with classes, and there is no one channel to wait on.

@@ -8,6 +8,7 @@ mod class_catalogs;
 mod class_status;
 mod default_class;
 mod trust_stores;
+mod vault;
 
 use std::time::Duration;
 
@@ -51,5 +52,6 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         class_catalogs::reconcile(context, namespace),
         class_status::reconcile(context),
         trust_stores::reconcile(context),
+        vault::reconcile(context),
     );
 }

@@ -3,6 +3,8 @@
 //! `front` has the ways to ask, `backend` the ways to make, and `controllers` the Lease holder's
 //! work.
 
+mod access;
+mod audit;
 mod backend;
 mod class;
 mod classes;
@@ -16,17 +18,23 @@ mod pods;
 mod rate_limit;
 mod watches;
 
-use std::{process::ExitCode, sync::Arc};
+use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use futures::future::join;
+use futures::future::join3;
 use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_kube::event::Reporter;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use crate::{context::Context, controllers::ControllerFlags, front::Front};
+use crate::{
+    access::{Namespaces, SecretAccess},
+    backend::auto_tls::vault::keeper,
+    context::Context,
+    controllers::ControllerFlags,
+    front::Front,
+};
 
 const COMPONENT: &str = "keyrail-issuer";
 
@@ -40,6 +48,19 @@ struct Flags {
     /// The ServiceAccount, in Keyrail's namespace, whose tokens speak for nodes
     #[arg(long, env = "KEYRAIL_NODE_SERVICE_ACCOUNT", default_value = "csi-node", value_parser = ObjectName::typed)]
     node_service_account: ObjectName,
+
+    /// Use Secrets only in these namespaces and in Keyrail's own, as with the component
+    /// `confined-issuer` [default: all]
+    #[arg(long, env = "KEYRAIL_SECRET_NAMESPACES", value_name = "NAME,...")]
+    secret_namespaces: Option<Namespaces>,
+
+    /// The token with which to log in to Vault
+    #[arg(
+        long,
+        env = "KEYRAIL_VAULT_TOKEN_FILE",
+        default_value = "/var/run/keyrail/vault/token"
+    )]
+    vault_token_file: PathBuf,
 
     #[command(flatten)]
     rates: rate_limit::Rates,
@@ -70,6 +91,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         &bus,
         reporter,
         &flags.rates,
+        SecretAccess::new(flags.secret_namespaces.as_ref(), &server.namespace),
     ));
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
@@ -86,14 +108,15 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let answering = tokio::spawn(front.serve(server.stop.clone()));
     let leading =
         election.lead(|| controllers::run(&context, &server.namespace, &flags.controllers));
-    let notifying = join(
+    let following = join3(
         notifications::send(&context, &bus, &server.metrics),
         context.classes.follow_webhook(&bus),
+        keeper::run(&context, &flags.vault_token_file, &server.metrics),
     );
     let (answered, (), _) = tokio::join!(
         answering,
         leading,
-        server.stop.run_until_cancelled(notifying)
+        server.stop.run_until_cancelled(following)
     );
     answered?
 }

@@ -17,6 +17,8 @@ use kube::{Api, Client, api::ObjectMeta, runtime::watcher};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
+use crate::access::SecretAccess;
+
 /// How long a question waits for a watch that has only just started.
 const FIRST_LIST: Duration = Duration::from_millis(500);
 const CLOSE_UNUSED_AFTER: Duration = Duration::from_secs(60);
@@ -114,14 +116,16 @@ struct Watch<V> {
 
 pub struct Watches<V> {
     client: Client,
+    access: SecretAccess,
     read: fn(ObjectData) -> V,
     open: Mutex<HashMap<ObjectRef, Watch<V>>>,
 }
 
 impl<V: Send + Sync + 'static> Watches<V> {
-    pub fn new(client: &Client, read: fn(ObjectData) -> V) -> Self {
+    pub fn new(client: &Client, access: &SecretAccess, read: fn(ObjectData) -> V) -> Self {
         Self {
             client: client.clone(),
+            access: access.clone(),
             read,
             open: Mutex::default(),
         }
@@ -130,7 +134,7 @@ impl<V: Send + Sync + 'static> Watches<V> {
     /// What the object holds, or `None` if it does not exist. An error says why that is not known.
     pub fn peek(&self, object: &ObjectRef) -> Result<Option<Arc<V>>, Notice> {
         let (ObjectRef::Secret(key) | ObjectRef::ConfigMap(key), watch) =
-            (object, self.watch(object));
+            (object, self.watch(object)?);
         let reason = if watch.loaded().is_starting() {
             Reason::Starting
         } else {
@@ -146,8 +150,9 @@ impl<V: Send + Sync + 'static> Watches<V> {
     }
 
     pub async fn warm_up(&self, object: &ObjectRef) {
-        let watch = self.watch(object);
-        if watch.loaded().is_starting() {
+        if let Ok(watch) = self.watch(object)
+            && watch.loaded().is_starting()
+        {
             let _ = timeout(FIRST_LIST, watch.until_loaded()).await;
         }
     }
@@ -158,14 +163,17 @@ impl<V: Send + Sync + 'static> Watches<V> {
             .retain(|_, watch| watch.used.elapsed() < CLOSE_UNUSED_AFTER);
     }
 
-    fn watch(&self, object: &ObjectRef) -> Arc<Mirror<V>> {
+    fn watch(&self, object: &ObjectRef) -> Result<Arc<Mirror<V>>, Notice> {
+        if let ObjectRef::Secret(key) = object {
+            self.access.check(&key.namespace)?;
+        }
         let mut open = self.open.lock();
         let watch = open.entry(object.clone()).or_insert_with(|| Watch {
             mirror: Arc::new(self.start(object)),
             used: Instant::now(),
         });
         watch.used = Instant::now();
-        watch.mirror.clone()
+        Ok(watch.mirror.clone())
     }
 
     fn start(&self, object: &ObjectRef) -> Mirror<V> {

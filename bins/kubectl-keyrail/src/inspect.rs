@@ -40,7 +40,15 @@ pub struct Inspection {
     error: Option<String>,
 }
 
-const TITLES: [&str; 5] = ["VOLUME", "ISSUER", "EXPIRES", "NEXT RENEWAL", "NAMES"];
+const TITLES: [&str; 7] = [
+    "VOLUME",
+    "ISSUER",
+    "EXPIRES",
+    "NEXT RENEWAL",
+    "SERIAL",
+    "SUBJECT",
+    "NAMES",
+];
 const NO_RECORD: &str =
     "csi-node has no volume of this Pod on record. If it waits, try `kubectl keyrail explain`.";
 
@@ -110,6 +118,12 @@ fn row(volume: &VolumeSummary) -> Vec<String> {
         certificate.map_or("-".to_owned(), |it| it.issuer.clone()),
         when(certificate.map(|it| it.expires_at)),
         next,
+        certificate
+            .and_then(|it| it.serial.clone())
+            .unwrap_or("-".to_owned()),
+        certificate
+            .and_then(|it| it.subject.clone())
+            .unwrap_or("-".to_owned()),
         certificate.map_or("-".to_owned(), |it| it.names.join(",")),
     ]
 }
@@ -174,7 +188,7 @@ pub async fn inspect(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     })
 }
 
-async fn volumes_of(cluster: &Cluster, pod: &Pod) -> Result<Vec<VolumeReport>> {
+pub async fn volumes_of(cluster: &Cluster, pod: &Pod) -> Result<Vec<VolumeReport>> {
     let name = pod.name_any();
     let node = node_of(pod).with_context(|| {
         format!("Pod {name} is on no node yet: try `kubectl keyrail explain {name}`")

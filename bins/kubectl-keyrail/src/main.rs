@@ -16,6 +16,7 @@ mod selection;
 mod target;
 mod volumes;
 mod watch;
+mod whois;
 mod workload;
 
 use std::{process::ExitCode, time::Duration};
@@ -71,9 +72,14 @@ enum Command {
     Classes,
     /// Check Keyrail's install, components, bus, Leases, webhook trust, CAs, nodes and volumes
     Doctor,
-    /// Show the names, issuer, expiry and next renewal of Pods' certificates
+    /// Show the serial, subject, names, issuer, expiry and next renewal of Pods' certificates
     Inspect(TargetFlags),
-    /// Replace a class's generated CA, and show the progress
+    /// Name the running Pod that holds a certificate, or else the one that was given it
+    Whois {
+        /// A serial number, a SHA-256 fingerprint, a file in PEM or DER, or - for standard input
+        certificate: String,
+    },
+    /// Replace a class's generated CA or hurry a move to a new root, and show the progress
     RotateCa(rotate::RotateFlags),
     /// Take over from secret-operator and the Secrets Store CSI Driver. Without --yes, only show
     /// the plan
@@ -120,6 +126,10 @@ async fn run(
                 inspect::inspect(&cluster, &flags).await
             })
             .await
+        }
+        Command::Whois { certificate } => {
+            let sought = whois::Sought::from_argument(&certificate)?;
+            output.print(&whois::find(&cluster.await?.snapshot(), sought).await?)
         }
         Command::RotateCa(flags) => rotate::rotate(&cluster.await?, &flags, output).await,
         Command::Migrate(flags) => migrate::migrate(&cluster.await?, &flags, output).await,

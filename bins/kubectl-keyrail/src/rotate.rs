@@ -77,9 +77,12 @@ pub async fn rotate(cluster: &Cluster, flags: &RotateFlags, output: Format) -> R
             .with_context(|| format!("there is no SecretClass {name}"))
     };
     let class = fetch().await?;
-    let is_generated = matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
+    let (is_generated, is_under_vault) = match &class.spec.backend {
+        Backend::AutoTls(it) => (it.ca.auto_generate, it.ca.vault.is_some()),
+        _ => (false, false),
+    };
     ensure!(
-        is_generated,
+        is_generated || is_under_vault,
         "SecretClass {name} has no generated CA: add a successor to a supplied CA's Secret yourself"
     );
     let is_under_way = |it: &RotationStatus| {
@@ -128,7 +131,9 @@ pub async fn rotate(cluster: &Cluster, flags: &RotateFlags, output: Format) -> R
         match class
             .status
             .and_then(|status| status.rotation)
-            .filter(|it| it.request == request && it.phase != RotationPhase::Requested)
+            .filter(|it| it.request == request)
+            // Under Vault, it waits for someone to make a root, and the status says so.
+            .filter(|it| is_under_vault || it.phase != RotationPhase::Requested)
         {
             Some(now) if shown.as_ref() != Some(&now) => {
                 let is_well = output.print(&now)?;

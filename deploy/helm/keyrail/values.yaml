@@ -18,6 +18,7 @@ tolerations: []
 # Each is the kustomize component of that name. The install page says what they do.
 components:
   autoscaling: false
+  confinedIssuer: false
   existingNats: false
   hostNetwork: false
   kerberos: false
@@ -31,6 +32,9 @@ components:
   small: false
   trustedNodes: false
   unprivileged: false
+
+# With components.confinedIssuer, the namespaces beside Keyrail's whose Secrets the issuer may use. They must exist.
+secretNamespaces: []
 
 # Each binary takes these. What you leave out stays as it is in the manifests.
 #

@@ -66,7 +66,9 @@ spec:
                   - kerberosKeytab
                 properties:
                   autoTls:
-                    description: Signs a certificate for each volume with a CA that is kept in a Secret.
+                    description: >-
+                      Signs a certificate for each volume with a CA that is kept in a Secret, or
+                      under Vault.
                     properties:
                       additionalTrustRoots:
                         default: []
@@ -182,7 +184,9 @@ spec:
                                 type: object
                             type: object
                           secret:
-                            description: The Secret that holds the CA's certificates and keys.
+                            description: |-
+                              The Secret that holds the CA's certificates and keys. With `vault`, Keyrail creates it, and
+                              keeps there which roots are trusted.
                             properties:
                               name:
                                 description: The object's name.
@@ -194,6 +198,125 @@ spec:
                             - name
                             - namespace
                             type: object
+                          vault:
+                            description: |-
+                              Keeps the root key in Vault or OpenBao. Adding or removing this moves the class, as in a
+                              rotation.
+                            nullable: true
+                            properties:
+                              address:
+                                description: The server's URL, such as `https://vault.example:8200`. It must be HTTPS.
+                                maxLength: 300
+                                type: string
+                                x-kubernetes-validations:
+                                - message: write the address as https://HOST:PORT
+                                  rule: self.trim().lowerAscii().startsWith('https://')
+                              authMount:
+                                default: kubernetes
+                                description: The path of the Kubernetes or JWT auth method.
+                                type: string
+                              intermediateLifetime:
+                                default: 7d
+                                description: |-
+                                  How long each intermediate lasts. It is replaced after a third of that, and no certificate
+                                  lasts longer than a quarter.
+                                maxLength: 128
+                                type: string
+                                x-kubernetes-validations:
+                                - message: >-
+                                    write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                    `1h30m`
+                                  rule: >-
+                                    self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                              issuer:
+                                default: default
+                                description: The name or ID of the mount's issuer that signs.
+                                type: string
+                              namespace:
+                                description: The Vault namespace, on servers that have them.
+                                nullable: true
+                                type: string
+                              permittedDnsDomains:
+                                default: []
+                                description: If set, an intermediate is valid only for DNS names in these domains.
+                                items:
+                                  type: string
+                                type: array
+                              permittedIpRanges:
+                                default: []
+                                description: >-
+                                  If set, an intermediate is valid only for IP addresses in these ranges, such as
+                                  `10.0.0.0/8`.
+                                items:
+                                  type: string
+                                type: array
+                              permittedUriDomains:
+                                default: []
+                                description: >-
+                                  If set, an intermediate is valid only for URIs with these hosts, such as SPIFFE
+                                  trust domains.
+                                items:
+                                  type: string
+                                type: array
+                              pkiMount:
+                                default: pki
+                                description: The path of the PKI secrets engine.
+                                type: string
+                              role:
+                                description: >-
+                                  The role that the issuer logs in as, with a token for the audience
+                                  `vault.keyrail.dev`.
+                                type: string
+                              serverCa:
+                                description: The CA that the server's certificate is checked against. No other is trusted.
+                                oneOf:
+                                - required:
+                                  - configMap
+                                - required:
+                                  - secret
+                                properties:
+                                  configMap:
+                                    description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                                    properties:
+                                      name:
+                                        description: The object's name.
+                                        type: string
+                                      namespace:
+                                        description: The object's namespace.
+                                        type: string
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                  secret:
+                                    description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                                    properties:
+                                      name:
+                                        description: The object's name.
+                                        type: string
+                                      namespace:
+                                        description: The object's namespace.
+                                        type: string
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                type: object
+                              storeKey:
+                                default: false
+                                description: |-
+                                  Whether to keep an intermediate's key in `ca.secret`, so that an issuer that starts while
+                                  Vault is down can sign. Otherwise keys are only ever in the issuers' memory.
+                                type: boolean
+                            required:
+                            - address
+                            - role
+                            - serverCa
+                            type: object
+                            x-kubernetes-validations:
+                            - fieldPath: .intermediateLifetime
+                              message: allow at least 1m
+                              rule: "!(self.intermediateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.intermediateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 60.0"
                         required:
                         - secret
                         type: object
@@ -682,6 +805,131 @@ spec:
                 - phase
                 - request
                 type: object
+              vaults:
+                description: |-
+                  The Vaults whose roots the class trusts. One that is taken out of the spec stays here, and
+                  goes on signing, until its successor has reached every volume.
+                items:
+                  description: >-
+                    A PKI mount of Vault or OpenBao that keeps the root key, and signs
+                    intermediates for the class.
+                  properties:
+                    address:
+                      description: The server's URL, such as `https://vault.example:8200`. It must be HTTPS.
+                      maxLength: 300
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write the address as https://HOST:PORT
+                        rule: self.trim().lowerAscii().startsWith('https://')
+                    authMount:
+                      default: kubernetes
+                      description: The path of the Kubernetes or JWT auth method.
+                      type: string
+                    intermediateLifetime:
+                      default: 7d
+                      description: |-
+                        How long each intermediate lasts. It is replaced after a third of that, and no certificate
+                        lasts longer than a quarter.
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                          `1h30m`
+                        rule: >-
+                          self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                    issuer:
+                      default: default
+                      description: The name or ID of the mount's issuer that signs.
+                      type: string
+                    namespace:
+                      description: The Vault namespace, on servers that have them.
+                      nullable: true
+                      type: string
+                    permittedDnsDomains:
+                      default: []
+                      description: If set, an intermediate is valid only for DNS names in these domains.
+                      items:
+                        type: string
+                      type: array
+                    permittedIpRanges:
+                      default: []
+                      description: >-
+                        If set, an intermediate is valid only for IP addresses in these ranges, such as
+                        `10.0.0.0/8`.
+                      items:
+                        type: string
+                      type: array
+                    permittedUriDomains:
+                      default: []
+                      description: >-
+                        If set, an intermediate is valid only for URIs with these hosts, such as SPIFFE
+                        trust domains.
+                      items:
+                        type: string
+                      type: array
+                    pkiMount:
+                      default: pki
+                      description: The path of the PKI secrets engine.
+                      type: string
+                    role:
+                      description: >-
+                        The role that the issuer logs in as, with a token for the audience
+                        `vault.keyrail.dev`.
+                      type: string
+                    serverCa:
+                      description: The CA that the server's certificate is checked against. No other is trusted.
+                      oneOf:
+                      - required:
+                        - configMap
+                      - required:
+                        - secret
+                      properties:
+                        configMap:
+                          description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                          properties:
+                            name:
+                              description: The object's name.
+                              type: string
+                            namespace:
+                              description: The object's namespace.
+                              type: string
+                          required:
+                          - name
+                          - namespace
+                          type: object
+                        secret:
+                          description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                          properties:
+                            name:
+                              description: The object's name.
+                              type: string
+                            namespace:
+                              description: The object's namespace.
+                              type: string
+                          required:
+                          - name
+                          - namespace
+                          type: object
+                      type: object
+                    storeKey:
+                      default: false
+                      description: |-
+                        Whether to keep an intermediate's key in `ca.secret`, so that an issuer that starts while
+                        Vault is down can sign. Otherwise keys are only ever in the issuers' memory.
+                      type: boolean
+                  required:
+                  - address
+                  - role
+                  - serverCa
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .intermediateLifetime
+                    message: allow at least 1m
+                    rule: "!(self.intermediateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.intermediateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 60.0"
+                maxItems: 16
+                nullable: true
+                type: array
             type: object
         required:
         - spec
@@ -732,7 +980,9 @@ spec:
                   - kerberosKeytab
                 properties:
                   autoTls:
-                    description: Signs a certificate for each volume with a CA that is kept in a Secret.
+                    description: >-
+                      Signs a certificate for each volume with a CA that is kept in a Secret, or
+                      under Vault.
                     properties:
                       additionalTrustRoots:
                         default: []
@@ -848,7 +1098,9 @@ spec:
                                 type: object
                             type: object
                           secret:
-                            description: The Secret that holds the CA's certificates and keys.
+                            description: |-
+                              The Secret that holds the CA's certificates and keys. With `vault`, Keyrail creates it, and
+                              keeps there which roots are trusted.
                             properties:
                               name:
                                 description: The object's name.
@@ -860,6 +1112,125 @@ spec:
                             - name
                             - namespace
                             type: object
+                          vault:
+                            description: |-
+                              Keeps the root key in Vault or OpenBao. Adding or removing this moves the class, as in a
+                              rotation.
+                            nullable: true
+                            properties:
+                              address:
+                                description: The server's URL, such as `https://vault.example:8200`. It must be HTTPS.
+                                maxLength: 300
+                                type: string
+                                x-kubernetes-validations:
+                                - message: write the address as https://HOST:PORT
+                                  rule: self.trim().lowerAscii().startsWith('https://')
+                              authMount:
+                                default: kubernetes
+                                description: The path of the Kubernetes or JWT auth method.
+                                type: string
+                              intermediateLifetime:
+                                default: 7d
+                                description: |-
+                                  How long each intermediate lasts. It is replaced after a third of that, and no certificate
+                                  lasts longer than a quarter.
+                                maxLength: 128
+                                type: string
+                                x-kubernetes-validations:
+                                - message: >-
+                                    write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                    `1h30m`
+                                  rule: >-
+                                    self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                              issuer:
+                                default: default
+                                description: The name or ID of the mount's issuer that signs.
+                                type: string
+                              namespace:
+                                description: The Vault namespace, on servers that have them.
+                                nullable: true
+                                type: string
+                              permittedDnsDomains:
+                                default: []
+                                description: If set, an intermediate is valid only for DNS names in these domains.
+                                items:
+                                  type: string
+                                type: array
+                              permittedIpRanges:
+                                default: []
+                                description: >-
+                                  If set, an intermediate is valid only for IP addresses in these ranges, such as
+                                  `10.0.0.0/8`.
+                                items:
+                                  type: string
+                                type: array
+                              permittedUriDomains:
+                                default: []
+                                description: >-
+                                  If set, an intermediate is valid only for URIs with these hosts, such as SPIFFE
+                                  trust domains.
+                                items:
+                                  type: string
+                                type: array
+                              pkiMount:
+                                default: pki
+                                description: The path of the PKI secrets engine.
+                                type: string
+                              role:
+                                description: >-
+                                  The role that the issuer logs in as, with a token for the audience
+                                  `vault.keyrail.dev`.
+                                type: string
+                              serverCa:
+                                description: The CA that the server's certificate is checked against. No other is trusted.
+                                oneOf:
+                                - required:
+                                  - configMap
+                                - required:
+                                  - secret
+                                properties:
+                                  configMap:
+                                    description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                                    properties:
+                                      name:
+                                        description: The object's name.
+                                        type: string
+                                      namespace:
+                                        description: The object's namespace.
+                                        type: string
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                  secret:
+                                    description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                                    properties:
+                                      name:
+                                        description: The object's name.
+                                        type: string
+                                      namespace:
+                                        description: The object's namespace.
+                                        type: string
+                                    required:
+                                    - name
+                                    - namespace
+                                    type: object
+                                type: object
+                              storeKey:
+                                default: false
+                                description: |-
+                                  Whether to keep an intermediate's key in `ca.secret`, so that an issuer that starts while
+                                  Vault is down can sign. Otherwise keys are only ever in the issuers' memory.
+                                type: boolean
+                            required:
+                            - address
+                            - role
+                            - serverCa
+                            type: object
+                            x-kubernetes-validations:
+                            - fieldPath: .intermediateLifetime
+                              message: allow at least 1m
+                              rule: "!(self.intermediateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.intermediateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 60.0"
                         required:
                         - secret
                         type: object
@@ -1348,6 +1719,131 @@ spec:
                 - phase
                 - request
                 type: object
+              vaults:
+                description: |-
+                  The Vaults whose roots the class trusts. One that is taken out of the spec stays here, and
+                  goes on signing, until its successor has reached every volume.
+                items:
+                  description: >-
+                    A PKI mount of Vault or OpenBao that keeps the root key, and signs
+                    intermediates for the class.
+                  properties:
+                    address:
+                      description: The server's URL, such as `https://vault.example:8200`. It must be HTTPS.
+                      maxLength: 300
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write the address as https://HOST:PORT
+                        rule: self.trim().lowerAscii().startsWith('https://')
+                    authMount:
+                      default: kubernetes
+                      description: The path of the Kubernetes or JWT auth method.
+                      type: string
+                    intermediateLifetime:
+                      default: 7d
+                      description: |-
+                        How long each intermediate lasts. It is replaced after a third of that, and no certificate
+                        lasts longer than a quarter.
+                      maxLength: 128
+                      type: string
+                      x-kubernetes-validations:
+                      - message: >-
+                          write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                          `1h30m`
+                        rule: >-
+                          self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                    issuer:
+                      default: default
+                      description: The name or ID of the mount's issuer that signs.
+                      type: string
+                    namespace:
+                      description: The Vault namespace, on servers that have them.
+                      nullable: true
+                      type: string
+                    permittedDnsDomains:
+                      default: []
+                      description: If set, an intermediate is valid only for DNS names in these domains.
+                      items:
+                        type: string
+                      type: array
+                    permittedIpRanges:
+                      default: []
+                      description: >-
+                        If set, an intermediate is valid only for IP addresses in these ranges, such as
+                        `10.0.0.0/8`.
+                      items:
+                        type: string
+                      type: array
+                    permittedUriDomains:
+                      default: []
+                      description: >-
+                        If set, an intermediate is valid only for URIs with these hosts, such as SPIFFE
+                        trust domains.
+                      items:
+                        type: string
+                      type: array
+                    pkiMount:
+                      default: pki
+                      description: The path of the PKI secrets engine.
+                      type: string
+                    role:
+                      description: >-
+                        The role that the issuer logs in as, with a token for the audience
+                        `vault.keyrail.dev`.
+                      type: string
+                    serverCa:
+                      description: The CA that the server's certificate is checked against. No other is trusted.
+                      oneOf:
+                      - required:
+                        - configMap
+                      - required:
+                        - secret
+                      properties:
+                        configMap:
+                          description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                          properties:
+                            name:
+                              description: The object's name.
+                              type: string
+                            namespace:
+                              description: The object's namespace.
+                              type: string
+                          required:
+                          - name
+                          - namespace
+                          type: object
+                        secret:
+                          description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                          properties:
+                            name:
+                              description: The object's name.
+                              type: string
+                            namespace:
+                              description: The object's namespace.
+                              type: string
+                          required:
+                          - name
+                          - namespace
+                          type: object
+                      type: object
+                    storeKey:
+                      default: false
+                      description: |-
+                        Whether to keep an intermediate's key in `ca.secret`, so that an issuer that starts while
+                        Vault is down can sign. Otherwise keys are only ever in the issuers' memory.
+                      type: boolean
+                  required:
+                  - address
+                  - role
+                  - serverCa
+                  type: object
+                  x-kubernetes-validations:
+                  - fieldPath: .intermediateLifetime
+                    message: allow at least 1m
+                    rule: "!(self.intermediateLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.intermediateLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.intermediateLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 60.0"
+                maxItems: 16
+                nullable: true
+                type: array
             type: object
         required:
         - spec

@@ -175,12 +175,18 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: bus, mountPath: /var/run/keyrail/bus, readOnly: true}
+            - {name: vault, mountPath: /var/run/keyrail/vault, readOnly: true}
       volumes:
         - name: bus
           secret:
             secretName: bus-issuer
             # The issuer writes it, so it is not there at first.
             optional: true
+        # For classes under Vault. The API server does not accept it.
+        - name: vault
+          projected:
+            sources:
+              - serviceAccountToken: {audience: vault.keyrail.dev, expirationSeconds: 3600, path: token}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -6,8 +6,8 @@ use anyhow::ensure;
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::RESTART_ANNOTATION;
 use keyrail_e2e::{
-    Mount, PodSpec, Sandbox, Volume, eventually, eventually_within, kinds::SECRET, name, promptly,
-    text, uid, until,
+    Mount, PodSpec, Records, Sandbox, Volume, eventually, eventually_within, kinds::SECRET, name,
+    promptly, text, uid, until,
 };
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use serde_json::{Value, json};
@@ -85,6 +85,11 @@ async fn a_real_pod_waits_for_a_missing_cert_manager_and_over_two_minutes_for_on
             .unwrap(),
         "tls.crt: OK\n"
     );
+    let record = Records::of(&pod, "issued").await;
+    let serial = sandbox.exec(&pod, "openssl x509 -in /tls/tls.crt -noout -serial");
+    let recorded = format!("serial={}\n", text(&record["certificate"]["serial"]));
+    assert_eq!(serial.unwrap().to_lowercase(), recorded);
+    assert_eq!(record["backend"], "certManager");
     let signed = sandbox.objects(CERTIFICATE).get("web-tls").await;
     assert_eq!(
         (uid(&signed), &signed["metadata"]["generation"]),

@@ -7,7 +7,7 @@ use keyrail_bus::{
     keytabs::{Access, Database, MakeKeytab},
 };
 use keyrail_e2e::{
-    PodSpec, SYSTEM, Sandbox, Volume, Workload, eventually,
+    PodSpec, Records, SYSTEM, Sandbox, Volume, Workload, eventually,
     kinds::{CLASS, SECRET},
     name, promptly, text, until,
 };
@@ -116,6 +116,11 @@ async fn a_real_pod_gets_its_keytab_while_the_first_of_two_kdcs_is_down() {
     let volume = Volume::of(&pod, "data");
     assert_works(&volume, &principals);
     assert_eq!(entries(&volume)[0].1, 7);
+    let [nn, http] = principals.each_ref().map(|it| format!("{it}@{REALM}"));
+    assert_eq!(
+        Records::of(&pod, "issued").await["principals"],
+        json!([http, nn])
+    );
 
     scene
         .change_class(

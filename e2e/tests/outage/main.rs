@@ -5,11 +5,13 @@
 mod bad_days;
 mod chaos;
 mod components;
+mod confinement;
 mod discretion;
 mod firewall;
 mod migration;
 mod observation;
 mod overload;
+mod records;
 mod reload;
 mod rollout;
 mod rotation;

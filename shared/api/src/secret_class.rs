@@ -5,6 +5,7 @@ mod cert_manager;
 mod definition;
 mod duration_text;
 mod kerberos;
+mod vault;
 mod version;
 
 use keyrail_issuance::CertificateDefaults;
@@ -25,6 +26,7 @@ pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
 pub use keyrail_issuance::policy::{PolicySpec as Policy, ScopeKind};
+pub use vault::Vault;
 pub use version::Version;
 
 /// A source of certificates, keytabs or secrets that volumes ask for by name.
@@ -98,7 +100,7 @@ pub const ROTATE_CA_WITHIN: &str = "keyrail.dev/rotate-ca-within";
 pub enum Backend {
     /// Copies an existing Secret, found by its labels.
     K8sSearch(K8sSearch),
-    /// Signs a certificate for each volume with a CA that is kept in a Secret.
+    /// Signs a certificate for each volume with a CA that is kept in a Secret, or under Vault.
     AutoTls(AutoTls),
     /// Asks cert-manager for a certificate for each volume.
     CertManager(CertManager),
@@ -135,7 +137,7 @@ pub enum SearchNamespace {
 }
 
 /// An object in a given namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Reference {
     /// The object's name.
     pub name: String,
@@ -159,6 +161,10 @@ pub struct SecretClassStatus {
     pub ca_secret: Option<String>,
     /// The progress of the last CA rotation that was asked for with `keyrail.dev/rotate-ca`.
     pub rotation: Option<RotationStatus>,
+    /// The Vaults whose roots the class trusts. One that is taken out of the spec stays here, and
+    /// goes on signing, until its successor has reached every volume.
+    #[schemars(length(max = Vault::MOST_IN_STATUS))]
+    pub vaults: Option<Vec<Vault>>,
 }
 
 /// The progress of a CA rotation on demand.

@@ -53,4 +53,32 @@ pub struct CertificateSummary {
     pub issuer: String,
     /// When it expires.
     pub expires_at: Timestamp,
+    /// Its serial number in hex. This and the next two are missing if an earlier release wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serial: Option<String>,
+    /// Its SHA-256 fingerprint in hex.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<String>,
+    /// Its own distinguished name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+}
+
+impl CertificateSummary {
+    /// Whether `hex` is its serial number or its fingerprint. Leading zeros do not count.
+    pub fn is_known_by(&self, hex: &str) -> bool {
+        let mut known = self.serial.iter().chain(&self.sha256);
+        known.any(|it| it.trim_start_matches('0') == hex.trim_start_matches('0'))
+    }
+}
+
+/// csi-node's answer at `/certificates/<serial or fingerprint>`. It names no Pod, since every peer
+/// of a Pod knows its serial.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sighting {
+    /// Whether a volume on this node has that certificate.
+    pub is_here: bool,
+    /// How many certificates here have no serial on record.
+    pub unknown: usize,
 }

@@ -35,6 +35,11 @@ impl TraceId {
         CURRENT.scope(trace, work).instrument(span)
     }
 
+    /// The trace of the work that is running.
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(|trace| *trace).ok()
+    }
+
     /// Wraps `work` so that it stays in the current trace when it is spawned as a task.
     pub fn carry<F: Future>(work: F) -> impl Future<Output = F::Output> {
         CURRENT

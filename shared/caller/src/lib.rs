@@ -44,7 +44,7 @@ impl From<Unknown> for Notice {
             Unknown::Unchecked(error) if error.is_outage() => {
                 Self::of(Reason::ApiServerDown, cause)
             }
-            _ => Self::new("NodeNotAuthenticated", cause),
+            _ => Self::of(Reason::NodeNotAuthenticated, cause),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use keyrail_volume::{
-    Notice, ObjectName,
+    Notice, ObjectName, Reason,
     address::Address,
     keys,
     options::{BadOption, Options},
@@ -104,8 +104,8 @@ impl Policy {
             return Ok(());
         }
         let fix = "use another class, or have the namespace added to its policy.namespaces";
-        Err(Notice::new(
-            "NotAllowed",
+        Err(Notice::of(
+            Reason::NotAllowed,
             format_args!("namespace {namespace} may not use SecretClass {class}: {fix}"),
         ))
     }

@@ -1,6 +1,6 @@
 //! MIT's keytab file format, version 2: a header, then entries that each start with their length.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
@@ -50,6 +50,14 @@ impl Keytab {
             rest = after;
         }
         Ok(Self(entries))
+    }
+
+    /// The principals that it has keys of.
+    pub fn principals(&self) -> BTreeSet<&str> {
+        self.0
+            .iter()
+            .map(|entry| entry.principal.as_str())
+            .collect()
     }
 
     /// A keytab with the AES-256 key that Active Directory derives from `password`. `version` is

@@ -80,6 +80,39 @@ impl Certificate {
         )
     }
 
+    /// Its whole SHA-256 fingerprint, in hex.
+    pub fn sha256(&self) -> String {
+        hex::encode(aws_lc_rs::digest::digest(
+            &aws_lc_rs::digest::SHA256,
+            &self.der,
+        ))
+    }
+
+    /// Its serial number in hex, with the digits that `openssl x509 -serial` shows.
+    pub fn serial(&self) -> String {
+        self.parsed()
+            .map(|parsed| hex::encode(parsed.serial.to_bytes_be()))
+            .unwrap_or_default()
+    }
+
+    /// The identifier of the key that signed it, in hex. It tells CAs of one name apart.
+    pub fn authority_key_id(&self) -> Option<String> {
+        let parsed = self.parsed().ok()?;
+        Some(hex::encode(
+            authority_identifier(&parsed)?.key_identifier.as_ref()?.0,
+        ))
+    }
+
+    /// How many CAs may be below it, if it is a CA that limits them.
+    pub fn path_length(&self) -> Option<u32> {
+        self.parsed()
+            .ok()?
+            .basic_constraints()
+            .ok()??
+            .value
+            .path_len_constraint
+    }
+
     pub(crate) fn is_self_signed(&self) -> bool {
         self.parsed()
             .is_ok_and(|parsed| Issuer::of(&parsed).is(&parsed))

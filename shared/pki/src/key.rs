@@ -94,6 +94,13 @@ impl PrivateKey {
         PublicKey(self.0.subject_public_key_info())
     }
 
+    /// A PKCS#10 request for its public half, as PEM. It is left to the signer to name the subject.
+    pub fn signing_request(&self) -> Result<String, Error> {
+        let mut params = rcgen::CertificateParams::default();
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        Ok(params.serialize_request(self.pair())?.pem()?)
+    }
+
     pub(crate) fn pair(&self) -> &KeyPair {
         &self.0
     }

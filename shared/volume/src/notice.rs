@@ -42,6 +42,10 @@ pub enum Reason {
     WaitingForKdc,
     /// A Secrets Store provider answered with an error.
     ProviderFailed,
+    /// A class's policy forbids the namespace, or a name.
+    NotAllowed,
+    /// A node's token is not accepted.
+    NodeNotAuthenticated,
 }
 
 impl Reason {
@@ -60,6 +64,8 @@ impl Reason {
             Self::WaitingForClass => "WaitingForClass",
             Self::WaitingForKdc => "WaitingForKdc",
             Self::ProviderFailed => "ProviderFailed",
+            Self::NotAllowed => "NotAllowed",
+            Self::NodeNotAuthenticated => "NodeNotAuthenticated",
         }
     }
 }

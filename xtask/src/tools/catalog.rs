@@ -106,6 +106,9 @@ pub const KERBEROS_SERVERS: &[Tool] = &[
     ),
 ];
 
+/// For the tests and the benchmark of classes under Vault.
+pub const VAULT: &[Tool] = &[tool("vault", CondaForge("vault")).at_least((1, 19), &["version"])];
+
 /// For making a release.
 pub const RELEASE: &[Tool] = &[
     tool("helm", CondaForge("kubernetes-helm")).at_least((3, 14), HELM_VERSION),

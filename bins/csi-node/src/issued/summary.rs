@@ -1,4 +1,4 @@
-//! What `kubectl keyrail inspect` shows. It holds nothing secret.
+//! What `kubectl keyrail inspect` and `whois` show. It holds nothing secret.
 //!
 //! An administrator asks on the admin port, by the Pod's UID. A user with rights only in the Pod's
 //! namespace cannot reach that port, and asks by an annotation on the Pod.
@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use keyrail_api::{
     pod::PodFacts,
-    summary::{REPORT_ANNOTATION, VolumeReport, VolumeSummary},
+    summary::{REPORT_ANNOTATION, Sighting, VolumeReport, VolumeSummary},
 };
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
 use keyrail_runtime::Server;
@@ -24,9 +24,22 @@ use crate::{
 const LONGEST_ANSWER: usize = 128 * 1024;
 
 pub fn serve(server: &Server, volumes: Arc<Volumes>, watchdog: Arc<Watchdog>) {
+    let for_search = volumes.clone();
+    server.pages.add("certificates", move |hex| {
+        serde_json::to_string(&search(hex, &for_search)).unwrap_or_default()
+    });
     server.pages.add("volumes", move |pod| {
         serde_json::to_string(&of_pod(pod, &volumes, &watchdog)).unwrap_or_default()
     });
+}
+
+fn search(hex: &str, volumes: &Volumes) -> Sighting {
+    let records = volumes.records();
+    let certificates = || records.iter().filter_map(|it| it.certificate.as_ref());
+    Sighting {
+        is_here: certificates().any(|it| it.is_known_by(hex)),
+        unknown: certificates().filter(|it| it.serial.is_none()).count(),
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]

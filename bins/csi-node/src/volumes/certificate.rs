@@ -4,8 +4,15 @@ use jiff::SignedDuration;
 use keyrail_api::summary::CertificateSummary;
 use keyrail_pki::{CLOCK_SKEW, Certificate};
 
+/// A copied Secret's certificate is a tenant's.
+const LONGEST_TEXT: usize = 1000;
+
 pub fn summary(leaf: &Certificate) -> CertificateSummary {
+    let cut = |text: String| Some(text.chars().take(LONGEST_TEXT).collect());
     CertificateSummary {
+        serial: cut(leaf.serial()),
+        sha256: Some(leaf.sha256()),
+        subject: cut(leaf.subject()),
         names: leaf.names().iter().map(ToString::to_string).collect(),
         issuer: leaf.issuer(),
         expires_at: leaf.not_after(),

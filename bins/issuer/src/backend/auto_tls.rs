@@ -1,4 +1,5 @@
-//! The autoTls backend: signs the node's public key with a CA from a Secret.
+//! The autoTls backend: signs the node's public key with a CA from a Secret, or with an
+//! intermediate from Vault.
 
 pub mod ca_secret;
 mod caches;
@@ -6,8 +7,10 @@ mod class;
 mod roots;
 mod settings;
 mod sign;
+mod signer;
 mod status;
 mod trust;
+pub mod vault;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -42,15 +45,13 @@ impl Backend for AutoTls {
     fn health(&self) -> Result<Option<Notice>, Notice> {
         let (now, policy) = (Timestamp::now(), &self.settings.rotation_policy);
         let trust = self.trust(now)?;
-        let windows = trust.cas.windows(self.settings.is_generated);
         let longest = policy.longest_certificate();
-        let choice = policy
-            .choose(&windows, longest, now, || longest)
-            .ok_or_else(|| self.no_signer())?;
-        let flaws = self.flaws(&trust.cas.authorities[choice.position], &trust.bundle);
+        let signer = self.signer(&trust.cas, longest, now, || longest)?;
+        let flaws = self.flaws(signer.authority(), &trust.bundle);
         let warnings = self
-            .running_out(&choice)
+            .vault_warning(&trust.cas, now)
             .into_iter()
+            .chain(signer.running_out)
             .chain(flaws)
             .chain(trust.warnings);
         Ok(warnings.reduce(|first, next| Notice {

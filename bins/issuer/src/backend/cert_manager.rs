@@ -21,6 +21,7 @@ use self::{
     request::{Request, Settings},
 };
 use super::{
+    Material,
     fields::BadClass,
     interface::{Backend, Capabilities},
     order::{NotServed, Order, Outcome},
@@ -68,19 +69,26 @@ impl Backend for CertManager {
             order.grant.names(),
         )?
         .with_subject(order.grant.common_name());
-        let watched = self.certificates.loaded().map_err(NotServed::Waiting)?;
         let key = request.key.clone();
+        let watched = self
+            .certificates
+            .loaded(Some(&key.namespace))
+            .map_err(NotServed::Waiting)?;
+        let secrets = watched
+            .secrets
+            .of(&key.namespace)
+            .map_err(NotServed::Waiting)?;
         if let Some(omission) = watched
             .certificates
             .omission(&key)
-            .or(watched.secrets.omission(&key))
+            .or(secrets.omission(&key))
         {
             let cause =
                 format_args!("Certificate {key} or its Secret is not loaded, because {omission}");
             return Err(NotServed::Waiting(Notice::new(omission.reason(), cause)));
         }
         let certificate = watched.certificates.get(&key);
-        let secret = watched.secrets.get(&key);
+        let secret = secrets.get(&key);
         let signings = watched
             .requests
             .select_in(&key.namespace, |it| it.is_for(&key.name));
@@ -114,7 +122,7 @@ impl Backend for CertManager {
     }
 
     fn health(&self) -> Result<Option<Notice>, Notice> {
-        self.certificates.loaded().map(|_| None)
+        self.certificates.loaded(None).map(|_| None)
     }
 }
 
@@ -145,5 +153,6 @@ fn copy(
             .push(Notice::new("CertificateOverdue", message));
     }
     let times = signed.validity.times(order.renewal, now);
-    order.with_files(files, revision, times)
+    let material = Material::of_copy(key, signed.secret, &order.options.output);
+    order.with_files(files, material, revision, times)
 }

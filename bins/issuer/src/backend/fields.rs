@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use keyrail_api::secret_class::{Curve, DurationText, KeyGeneration, Reference, RsaLength};
+use keyrail_api::secret_class::{
+    Curve, DurationText, KeyGeneration, Reference, RsaLength, TrustRoot,
+};
 use keyrail_kube::Key;
 use keyrail_pki::KeyType;
 use keyrail_volume::ObjectName;
+
+use crate::watches::ObjectRef;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadClass {
@@ -43,6 +47,13 @@ pub fn key(field: &'static str, reference: &Reference) -> Result<Key, BadClass> 
         name(field, &reference.namespace)?,
         name(field, &reference.name)?,
     ))
+}
+
+pub fn trust_root(field: &'static str, root: &TrustRoot) -> Result<ObjectRef, BadClass> {
+    match root {
+        TrustRoot::ConfigMap(reference) => key(field, reference).map(ObjectRef::ConfigMap),
+        TrustRoot::Secret(reference) => key(field, reference).map(ObjectRef::Secret),
+    }
 }
 
 pub fn key_type(generation: KeyGeneration) -> KeyType {

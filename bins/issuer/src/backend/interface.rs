@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use keyrail_api::{
     pod::PodFacts,
-    secret_class::{RotationStatus, SecretClassStatus},
+    secret_class::{RotationStatus, SecretClassStatus, Vault},
 };
 use keyrail_volume::{
     Notice, ObjectName,
@@ -90,6 +90,7 @@ pub struct CaStatus {
     /// The Secret in which a CA has been seen.
     pub secret: Option<String>,
     pub rotation: Option<RotationStatus>,
+    pub vaults: Option<Vec<Vault>>,
 }
 
 #[async_trait]

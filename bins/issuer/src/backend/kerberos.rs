@@ -18,6 +18,7 @@ use keyrail_volume::{
 pub use self::keytabs::Keytabs;
 use self::settings::Settings;
 use super::{
+    Material,
     fields::BadClass,
     interface::{Backend, Capabilities},
     order::{NotServed, Order, Outcome},
@@ -86,7 +87,8 @@ impl Backend for Kerberos {
                 FileRole::Key => File::key(&name, keytab.to_bytes().as_slice()),
                 _ => File::new(&name, config.as_str()),
             });
-        Ok(order.with_body(Body::Files(files.collect()), revision, Times::default()))
+        let (body, material) = (Body::Files(files.collect()), Material::of_keytab(&keytab));
+        Ok(order.with_body(body, material, revision, Times::default()))
     }
 
     fn health(&self) -> Result<Option<Notice>, Notice> {

@@ -13,6 +13,7 @@ use keyrail_volume::{
     options::{BadOption, Options, Password, Renewal},
 };
 
+use super::Material;
 use crate::{digest::digest, rate_limit::Meter};
 
 /// The least that a file adds to a message, beside its name and its bytes.
@@ -41,7 +42,7 @@ pub struct Order<'a> {
 
 #[derive(Debug)]
 pub enum Outcome {
-    Issued(Box<Content>),
+    Issued(Box<Content>, Box<Material>),
     /// The caller is to ask again, with a public key of this type.
     NeedsKey(KeyType),
     /// The content that the caller holds is current.
@@ -63,6 +64,19 @@ pub enum NotServed {
 }
 
 impl NotServed {
+    /// The cause, if the answer is no. A caller who is not allowed waits too, since that may change.
+    pub fn as_refusal(&self) -> Option<&Notice> {
+        match self {
+            Self::Refused(cause) => Some(cause),
+            Self::Waiting(cause)
+                if cause.is(Reason::NotAllowed) || cause.is(Reason::NodeNotAuthenticated) =>
+            {
+                Some(cause)
+            }
+            _ => None,
+        }
+    }
+
     pub fn into_cause(self) -> Notice {
         let (Self::Waiting(cause) | Self::InProgress(cause) | Self::Refused(cause)) = self;
         cause
@@ -106,6 +120,7 @@ impl Order<'_> {
     pub fn with_files(
         self,
         files: Vec<File>,
+        material: Material,
         revision: Revision,
         times: Times,
     ) -> Result<Outcome, NotServed> {
@@ -118,10 +133,16 @@ impl Order<'_> {
             );
             return Err(NotServed::Refused(Notice::of(Reason::OverBudget, cause)));
         }
-        Ok(self.with_body(Body::Files(files), revision, times))
+        Ok(self.with_body(Body::Files(files), material, revision, times))
     }
 
-    pub fn with_body(self, body: Body, revision: Revision, times: Times) -> Outcome {
+    pub fn with_body(
+        self,
+        body: Body,
+        material: Material,
+        revision: Revision,
+        times: Times,
+    ) -> Outcome {
         let warnings = self
             .grant
             .warnings()
@@ -129,12 +150,13 @@ impl Order<'_> {
             .cloned()
             .chain(self.warnings)
             .collect();
-        Outcome::Issued(Box::new(Content {
+        let content = Content {
             body,
             renewal: self.renewal,
             revision,
             times,
             warnings,
-        }))
+        };
+        Outcome::Issued(Box::new(content), Box::new(material))
     }
 }

@@ -14,7 +14,7 @@ use keyrail_api::{
 };
 use keyrail_kube::Key;
 use keyrail_messages::issue::Times;
-use keyrail_pki::{Certificate, chain};
+use keyrail_pki::Certificate;
 use keyrail_volume::{
     Notice, ObjectName,
     options::{Options, Output, Password},
@@ -22,6 +22,7 @@ use keyrail_volume::{
 
 pub use self::caches::Caches;
 use super::{
+    Material,
     fields::{self, BadClass},
     interface::{Backend, Capabilities, Placement, TrustSource},
     order::{NotServed, Order, Outcome},
@@ -121,16 +122,12 @@ impl Backend for Search {
         let files = stored_files::files(&contents.data, &order.options.output, &order.password);
         let Files { files, warnings } = files.map_err(|fault| fault.in_secret(key))?;
         order.warnings.extend(warnings);
+        let material = Material::of_copy(key, &contents, &order.options.output);
         // The expiry is sent along, because the node cannot open a PKCS#12 store to read it.
-        let leaf = contents
-            .data
-            .get("tls.crt")
-            .filter(|_| order.options.output.private_parts);
-        let expires_at = leaf
-            .and_then(|pem| Certificate::all_from_pem(pem).ok())
-            .and_then(|all| chain::leaf(&all).map(Certificate::not_after));
+        let expires_at = material.certificate.as_ref().map(Certificate::not_after);
         order.with_files(
             files,
+            material,
             revision,
             Times {
                 expires_at,

@@ -1,12 +1,12 @@
 //! Creates the CAs of classes with `autoGenerate`, adds their successors, and removes those that
 //! have expired or retired.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use keyrail_issuance::rotation::{CaWindow, ForcedTimes};
-use keyrail_kube::{call, run_work_queue, save};
+use keyrail_kube::{CallError, Key, call, run_work_queue, save};
 use keyrail_pki::{Authority, stored};
 use keyrail_volume::{Notice, ObjectName};
 use kube::{Api, ResourceExt};
@@ -16,6 +16,7 @@ use crate::{
     backend::auto_tls::{
         AutoTls, RotationRequest,
         ca_secret::{self, Cas, LEDGER, Ledger},
+        vault::roots::Root,
     },
     class::Class,
     context::Context,
@@ -60,7 +61,7 @@ pub async fn reconcile(context: &Context) {
 fn generating(class: &Class) -> Option<&AutoTls> {
     class
         .backend_as::<AutoTls>()
-        .filter(|class| class.settings.is_generated)
+        .filter(|class| class.settings.generates())
 }
 
 fn job(context: &Context, class: &AutoTls) -> Option<Job> {
@@ -73,12 +74,12 @@ fn job(context: &Context, class: &AutoTls) -> Option<Job> {
     };
     // A Secret that cannot be read is someone's mistake to correct, and is never written over.
     let cas = secret.ok()?;
-    let may_write = !cas.authorities.is_empty() || may_start_afresh(context, class);
+    let may_write = !cas.is_empty() || may_start_afresh(context, class);
     (may_write && is_due(class, &cas, Timestamp::now())).then(|| job(cas.windows.len()))
 }
 
 /// Asks each class that uses the same CA Secret as `class`, itself included.
-fn map_classes_sharing_secret<T>(
+pub(super) fn map_classes_sharing_secret<T>(
     context: &Context,
     class: &AutoTls,
     ask: impl Fn(&AutoTls) -> T,
@@ -91,6 +92,12 @@ fn map_classes_sharing_secret<T>(
         .filter(|other| other.settings.secret == class.settings.secret)
         .map(ask)
         .collect()
+}
+
+/// Of the certificates of all classes that use the CA Secret of `class`.
+pub(super) fn longest_in_use(context: &Context, class: &AutoTls) -> Duration {
+    let each = map_classes_sharing_secret(context, class, AutoTls::longest_in_use);
+    each.into_iter().max().unwrap_or_default()
 }
 
 /// Whether a Secret that holds no CA may get one: if someone asks, or if no Pod depends on a lost
@@ -107,6 +114,14 @@ fn may_start_afresh(context: &Context, class: &AutoTls) -> bool {
 }
 
 fn is_due(class: &AutoTls, cas: &Cas, now: Timestamp) -> bool {
+    // The move back from Vault makes the first CA itself, together with its times.
+    if cas
+        .root_windows
+        .iter()
+        .any(|root| root.forced.retires.is_none())
+    {
+        return false;
+    }
     cas.is_legacy
         || class
             .settings
@@ -122,11 +137,11 @@ fn is_due(class: &AutoTls, cas: &Cas, now: Timestamp) -> bool {
 
 /// Whether no class can still trust the CA. Classes that share a Secret may retire it at different
 /// times.
-fn is_dead(ca: &CaWindow, now: Timestamp) -> bool {
+pub(super) fn is_dead(ca: &CaWindow, now: Timestamp) -> bool {
     ca.expires <= now || ca.forced.retires.is_some_and(|retires| retires <= now)
 }
 
-fn new_rotation<'a>(class: &'a AutoTls, cas: &Cas) -> Option<&'a RotationRequest> {
+pub(super) fn new_rotation<'a>(class: &'a AutoTls, cas: &Cas) -> Option<&'a RotationRequest> {
     let last = cas.ledger.requests.get(class.name.as_str());
     class
         .settings
@@ -141,14 +156,11 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
         return Ok(());
     };
     let settings = &class.settings;
-    let secrets = Api::<Secret>::namespaced(context.client.clone(), &settings.secret.namespace);
-    let mut secret = call(secrets.get_opt(&settings.secret.name))
-        .await?
-        .unwrap_or_default();
+    let secret = load(context, class).await?;
     let stored = ObjectData::from(secret.clone());
     let cas = ca_secret::read(&stored)?;
     let now = Timestamp::now();
-    let is_afresh = cas.authorities.is_empty();
+    let is_afresh = cas.is_empty();
     if !is_due(class, &cas, now) || (is_afresh && !may_start_afresh(context, class)) {
         return Ok(());
     }
@@ -157,10 +169,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     let rotation = new_rotation(class, &cas);
     let mut successor = None;
     if rotation.is_some() || settings.rotation_policy.needs_successor(&cas.windows, now) {
-        let (key_type, expiry) = (settings.key_type, now + settings.rotation_policy.lifetime);
-        let name = settings.ca_name.clone();
-        let generate = move || Authority::generate(&name, key_type, now, expiry);
-        successor = Some(tokio::task::spawn_blocking(generate).await??);
+        successor = Some(generate(class, now).await?);
     }
     let mut ledger = match rotation.zip(successor.as_ref()) {
         Some((rotation, successor)) => force_rotation(context, class, rotation, &cas, successor),
@@ -172,23 +181,20 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     let kept: Vec<_> = stored::read(&data)?
         .iter()
         .map(|ca| ca.certificate().fingerprint())
+        .chain(cas.roots.iter().map(Root::fingerprint))
         .collect();
     ledger
         .cas
         .retain(|fingerprint, _| kept.contains(fingerprint));
 
-    if ledger != cas.ledger {
-        secret
-            .annotations_mut()
-            .insert(LEDGER.to_owned(), serde_json::to_string(&ledger)?);
-    }
-    secret.metadata.name = Some(settings.secret.name.clone());
-    secret.data = Some(
-        data.into_iter()
-            .map(|(entry, value)| (entry, ByteString(value)))
-            .collect(),
-    );
-    save(&secrets, &secret).await?;
+    store(
+        context,
+        class,
+        secret,
+        data,
+        Some(&ledger).filter(|it| **it != cas.ledger),
+    )
+    .await?;
     tracing::info!(secret = %settings.secret, new_ca = successor.is_some(), cas = kept.len(), "wrote a CA Secret");
     class.note_ca();
     if let Some(entry) = context
@@ -206,6 +212,43 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// The class's CA Secret as the API server has it, or an empty one.
+pub(super) async fn load(context: &Context, class: &AutoTls) -> Result<Secret, CallError> {
+    let Key { namespace, name } = &class.settings.secret;
+    let secrets = Api::<Secret>::namespaced(context.client.clone(), namespace);
+    Ok(call(secrets.get_opt(name)).await?.unwrap_or_default())
+}
+
+/// Writes what [`load`] gave back, with `data`, and with the ledger if that has changed.
+pub(super) async fn store(
+    context: &Context,
+    class: &AutoTls,
+    mut secret: Secret,
+    data: stored::Data,
+    ledger: Option<&Ledger>,
+) -> anyhow::Result<()> {
+    let Key { namespace, name } = &class.settings.secret;
+    if let Some(ledger) = ledger {
+        let text = serde_json::to_string(ledger)?;
+        secret.annotations_mut().insert(LEDGER.to_owned(), text);
+    }
+    secret.metadata.name = Some(name.clone());
+    let data = data
+        .into_iter()
+        .map(|(entry, value)| (entry, ByteString(value)));
+    secret.data = Some(data.collect());
+    save(&Api::namespaced(context.client.clone(), namespace), &secret).await?;
+    Ok(())
+}
+
+pub(super) async fn generate(class: &AutoTls, now: Timestamp) -> anyhow::Result<Authority> {
+    let settings = &class.settings;
+    let (key_type, expiry) = (settings.key_type, now + settings.rotation_policy.lifetime);
+    let name = settings.ca_name.clone();
+    let generate = move || Authority::generate(&name, key_type, now, expiry);
+    Ok(tokio::task::spawn_blocking(generate).await??)
+}
+
 /// The ledger with the times at which `successor` signs and all other CAs retire.
 fn force_rotation(
     context: &Context,
@@ -214,10 +257,7 @@ fn force_rotation(
     cas: &Cas,
     successor: &Authority,
 ) -> Ledger {
-    let in_use = map_classes_sharing_secret(context, class, AutoTls::longest_in_use)
-        .into_iter()
-        .max()
-        .unwrap_or_default();
+    let in_use = longest_in_use(context, class);
     let within = rotation.within.clone().unwrap_or_default();
     let (signs_from, retires) =
         class
@@ -225,11 +265,8 @@ fn force_rotation(
             .rotation_policy
             .force(in_use, within, Timestamp::now());
     let mut ledger = cas.ledger.clone();
-    for old in &cas.authorities {
-        let forced = ledger
-            .cas
-            .entry(old.certificate().fingerprint())
-            .or_default();
+    for old in cas.certificates() {
+        let forced = ledger.cas.entry(old.fingerprint()).or_default();
         forced.retires = Some(
             forced
                 .retires

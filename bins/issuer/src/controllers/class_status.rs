@@ -99,12 +99,17 @@ fn status(entry: &Entry) -> Option<SecretClassStatus> {
         .as_ref()
         .ok()
         .and_then(|class| class.backend.capabilities().ca);
-    let CaStatus { secret, rotation } = match (ca, &entry.class) {
+    let CaStatus {
+        secret,
+        rotation,
+        vaults,
+    } = match (ca, &entry.class) {
         (Some(ca), _) => ca.status(&entry.status),
         // A class that is invalid for a while must not forget that it had a CA.
         (None, Err(_)) => CaStatus {
             secret: entry.status.ca_secret.clone(),
             rotation: entry.status.rotation.clone(),
+            vaults: entry.status.vaults.clone(),
         },
         (None, Ok(_)) => CaStatus::default(),
     };
@@ -121,5 +126,6 @@ fn status(entry: &Entry) -> Option<SecretClassStatus> {
             .map(|time| time.to_string()),
         ca_secret: secret,
         rotation,
+        vaults,
     })
 }

@@ -60,7 +60,7 @@ pub async fn reconcile(context: &Context) {
         live,
     );
     let (targets, digests) = (
-        Targets::watch(&context.client),
+        Targets::watch(&context.client, &context.access),
         Mutex::new(HashMap::<Key, CachedDigest>::new()),
     );
     tokio::join!(targets.until_loaded(), context.classes.until_loaded());

@@ -22,24 +22,22 @@ impl Authenticator {
         }
     }
 
-    /// The caller's node and the Pod, provided that the Pod is on that node.
-    ///
-    /// A cached Pod that is not `is_current` is read again.
-    pub async fn pod_of_caller(
+    /// The node that the token speaks for.
+    pub async fn node_of(&self, token: &SecretString) -> Result<ObjectName, NotServed> {
+        let node = self.callers.node_of(token).await;
+        let node = node.map_err(|cause| NotServed::Waiting(cause.into()))?;
+        let charged = self.context.rate_limits.charge_node(&node);
+        charged.map(|()| node).map_err(NotServed::Waiting)
+    }
+
+    /// The Pod, provided that it is on that node. A cached one that is not `is_current` is read
+    /// again.
+    pub async fn pod_on(
         &self,
-        token: &SecretString,
+        node: &ObjectName,
         pod: &PodId,
         is_current: impl Fn(&PodFacts) -> bool,
-    ) -> Result<(ObjectName, Arc<PodFacts>), NotServed> {
-        let node = self
-            .callers
-            .node_of(token)
-            .await
-            .map_err(|cause| NotServed::Waiting(cause.into()))?;
-        self.context
-            .rate_limits
-            .charge_node(&node)
-            .map_err(NotServed::Waiting)?;
+    ) -> Result<Arc<PodFacts>, NotServed> {
         let found = self
             .context
             .pods
@@ -51,8 +49,8 @@ impl Authenticator {
                     format_args!("the issuer cannot read the Pod: {cause}"),
                 ))
             })?;
-        match found.filter(|pod| pod.node.as_ref() == Some(&node)) {
-            Some(pod) => Ok((node, pod)),
+        match found.filter(|pod| pod.node.as_ref() == Some(node)) {
+            Some(pod) => Ok(pod),
             // One answer for "absent" and "elsewhere", so that a node learns nothing about
             // other nodes.
             None => Err(NotServed::Refused(forbidden(&format!(

@@ -23,11 +23,12 @@ pub async fn which_claims(
     authenticator: Arc<Authenticator>,
     question: WhichClaims,
 ) -> Resolution<Volumes> {
-    match authenticator
-        .pod_of_caller(&question.token, &question.pod, |_| true)
-        .await
-    {
-        Ok((_, pod)) => volumes_of(&context, &pod).await.into(),
+    let pod = async {
+        let node = authenticator.node_of(&question.token).await?;
+        authenticator.pod_on(&node, &question.pod, |_| true).await
+    };
+    match pod.await {
+        Ok(pod) => volumes_of(&context, &pod).await.into(),
         Err(not_served) => Resolution::Waiting(not_served.into_cause()),
     }
 }

@@ -21,6 +21,7 @@ use super::{
     verdict::{self, Rejection},
 };
 use crate::{
+    audit::{Audit, Request},
     backend::{NotServed, Order, Outcome},
     class::Class,
     context::Context,
@@ -32,6 +33,7 @@ pub struct IssueHandler {
     authenticator: Arc<Authenticator>,
     name_facts: NameFacts,
     passwords: Passwords,
+    audit: Audit,
     verdicts: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
@@ -57,7 +59,8 @@ impl IssueHandler {
             Family::default(),
         );
         Self {
-            passwords: Passwords::new(context.client.clone()),
+            passwords: Passwords::new(context.client.clone(), context.access.clone()),
+            audit: Audit::new(std::io::stdout()),
             context,
             authenticator,
             name_facts,
@@ -66,13 +69,28 @@ impl IssueHandler {
     }
 
     pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
-        let verdict = match self.find_volume(&question).await {
+        let mut request = Request {
+            pod: &question.pod,
+            volume: &question.volume,
+            node: None,
+            service_account: None,
+            class: None,
+            backend: None,
+            is_renewal: question.is_renewal,
+            pod_is_deleting: question.pod_is_deleting,
+        };
+        let verdict = match self.find_volume(&question, &mut request).await {
             Ok(volume) => {
                 let signs_callers_key = volume.class.backend.capabilities().signs_callers_key;
                 let outcome = self.issue(volume, &question, signs_callers_key).await;
-                verdict::of(outcome, &question, signs_callers_key)
+                verdict::of(self.record(&request, outcome), &question, signs_callers_key)
             }
-            Err(rejection) => rejection.into(),
+            Err(rejection) => {
+                if let Rejection::NotServed(cause) = &rejection {
+                    self.record_refusal(&request, cause);
+                }
+                rejection.into()
+            }
         };
         let (pod, volume) = (&question.pod, &question.volume);
         let outcome = match &verdict {
@@ -95,16 +113,51 @@ impl IssueHandler {
         verdict
     }
 
-    async fn find_volume(&self, question: &Issue) -> Result<Volume, Rejection> {
+    /// Nothing is given out that has no record.
+    fn record(
+        &self,
+        request: &Request<'_>,
+        outcome: Result<Outcome, NotServed>,
+    ) -> Result<Outcome, NotServed> {
+        match &outcome {
+            Ok(Outcome::Issued(_, material)) => {
+                self.audit.issued(request, material).map_err(|error| {
+                    let cause = format_args!("the issuer cannot write its audit record: {error}");
+                    NotServed::Waiting(Notice::of(Reason::Unavailable, cause))
+                })?
+            }
+            Ok(_) => {}
+            Err(cause) => self.record_refusal(request, cause),
+        }
+        outcome
+    }
+
+    fn record_refusal(&self, request: &Request<'_>, not_served: &NotServed) {
+        if let Some(cause) = not_served.as_refusal()
+            && let Err(error) = self.audit.refused(request, cause)
+        {
+            tracing::error!(%error, "cannot write an audit record");
+        }
+    }
+
+    /// Notes in `request` what it has established, also if it then fails.
+    async fn find_volume(
+        &self,
+        question: &Issue,
+        request: &mut Request<'_>,
+    ) -> Result<Volume, Rejection> {
         // The node may have seen a change that our watch has not shown yet.
         let is_current = |pod: &PodFacts| {
             (pod.is_deleting || !question.pod_is_deleting)
                 && !(pod.ips.is_empty() && question.pod_has_ips)
         };
-        let (node, pod) = self
+        let node = self.authenticator.node_of(&question.token).await?;
+        request.node = Some(node.clone());
+        let pod = self
             .authenticator
-            .pod_of_caller(&question.token, &question.pod, is_current)
+            .pod_on(&node, &question.pod, is_current)
             .await?;
+        request.service_account = Some(pod.service_account.clone());
         verdict::check_pod(&pod, question)?;
         let volume = pod.volume(&question.volume);
         let volume = volume
@@ -113,6 +166,10 @@ impl IssueHandler {
             .options(volume)
             .map_err(|faults| NotServed::Refused(faults.into()))?;
         let classes = &self.context.classes;
+        request.class = Some(options.class.clone());
+        request.backend = classes
+            .entry(options.class.as_str())
+            .and_then(|it| it.backend);
         let class = classes
             .get_for(&options.class, &pod.id.namespace)
             .map_err(|cause| {

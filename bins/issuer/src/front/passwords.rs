@@ -15,7 +15,7 @@ use kube::{Api, Client};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::{rate_limit::Meter, watches::ObjectData};
+use crate::{access::SecretAccess, rate_limit::Meter, watches::ObjectData};
 
 /// Room for about 20,000.
 const CACHE_BYTES: u64 = 8 << 20;
@@ -28,6 +28,7 @@ pub type Versioned = (Password, String);
 
 pub struct Passwords {
     client: Client,
+    access: SecretAccess,
     /// By Secret and key.
     cache: Mutex<HashMap<(Key, String), Cached>>,
     budget: Budget,
@@ -40,9 +41,10 @@ struct Cached {
 }
 
 impl Passwords {
-    pub fn new(client: Client) -> Self {
+    pub fn new(client: Client, access: SecretAccess) -> Self {
         Self {
             client,
+            access,
             cache: Mutex::default(),
             budget: Budget::new(CACHE_BYTES),
         }
@@ -61,6 +63,7 @@ impl Passwords {
             PasswordSource::Typed(password) => return Ok((password.clone(), String::new())),
             PasswordSource::Secret { name, key } => (name, key),
         };
+        self.access.check(namespace.as_str())?;
         let cache_key = (Key::new(namespace, name), key.clone());
         let _permit = meter.charge_reads(1, 0).await?;
         let secrets = Api::<Secret>::namespaced(self.client.clone(), namespace.as_str());

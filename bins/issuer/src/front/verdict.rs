@@ -60,7 +60,7 @@ pub fn of(
         Verdict::WaitingForFiles
     };
     match outcome {
-        Ok(Outcome::Issued(content)) => Verdict::Issued(content),
+        Ok(Outcome::Issued(content, _)) => Verdict::Issued(content),
         Ok(Outcome::NeedsKey(key_type)) => Verdict::NeedsKey(key_type),
         Ok(Outcome::Unchanged) => Verdict::Unchanged,
         Ok(Outcome::Changed { by }) => Verdict::Changed { by },

@@ -133,7 +133,14 @@ fn judge_class(class: &SecretClass, now: Timestamp) -> Finding {
     if ready.status != "True" {
         return Finding::stuck(subject, &ready.message, fix);
     }
-    if ready.has_reason(Reason::CaFlawed) || ready.has_reason(Reason::TrustRootSkipped) {
+    // It serves from its intermediates, which will run out.
+    if ready.reason.starts_with("Vault") {
+        return Finding::stuck(subject, &ready.message, fix);
+    }
+    let is_warning = ready.has_reason(Reason::CaFlawed)
+        || ready.has_reason(Reason::TrustRootSkipped)
+        || ready.reason == "CaKeyLeft";
+    if is_warning {
         return Finding::new(subject, State::Warning, &ready.message);
     }
     let Some(expiry) = status
@@ -143,8 +150,7 @@ fn judge_class(class: &SecretClass, now: Timestamp) -> Finding {
         return Finding::new(subject, State::Ok, &ready.message);
     };
     let expires = format!("its CA expires {}", output::relative(expiry));
-    let is_rotated_by_keyrail =
-        matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate);
+    let is_rotated_by_keyrail = matches!(&class.spec.backend, Backend::AutoTls(it) if it.ca.auto_generate && it.ca.vault.is_none());
     if expiry < now {
         Finding::stuck(subject, expires, fix)
     } else if expiry < now + SOON && !is_rotated_by_keyrail {
@@ -204,6 +210,12 @@ mod tests {
                 State::Stuck,
                 Some("kubectl describe secretclass/tls"),
             ),
+            (
+                ready("True", "VaultSealed"),
+                State::Stuck,
+                Some("kubectl describe secretclass/tls"),
+            ),
+            (ready("True", "CaKeyLeft"), State::Warning, None),
             (ready("False", "CaLost"), State::Stuck, Some(RESTORE_CA)),
         ] {
             let finding = judge_class(&class(true, json!({"conditions": conditions})), NOW);

@@ -178,7 +178,8 @@ fn fix_for_unready(backend: &Backend, unready: &Condition, is_ca_missing: bool) 
     match backend {
         Backend::AutoTls(it) if unready.has_reason(Reason::WaitingForCa) => {
             let (namespace, secret) = (&it.ca.secret.namespace, &it.ca.secret.name);
-            Some(match (is_ca_missing, it.ca.auto_generate) {
+            let is_ours = it.ca.auto_generate || it.ca.vault.is_some();
+            Some(match (is_ca_missing, is_ours) {
                 (true, false) => format!(
                     "kubectl -n {namespace} create secret tls {secret} --cert=CA.crt --key=CA.key"
                 ),

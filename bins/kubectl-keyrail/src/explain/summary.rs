@@ -249,7 +249,7 @@ fn gist(message: &str, own_words: &[String]) -> String {
         match before {
             Some("claim" | "Pod" | "PodListeners" | "name") | None => own_words
                 .iter()
-                .fold((*word).to_owned(), |word, own| word.replace(own, "*")),
+                .fold((*word).to_owned(), |word, own| mask(&word, own)),
             _ => (*word).to_owned(),
         }
     };
@@ -259,6 +259,18 @@ fn gist(message: &str, own_words: &[String]) -> String {
         .map(general)
         .collect::<Vec<_>>()
         .join(" ")
+}
+
+/// Replaces `name` where it is not just some letters of a longer one.
+fn mask(word: &str, name: &str) -> String {
+    let is_whole = |&(start, _): &(usize, _)| {
+        !word[..start].ends_with(char::is_alphanumeric)
+            && !word[start + name.len()..].starts_with(char::is_alphanumeric)
+    };
+    match word.match_indices(name).find(is_whole) {
+        Some((start, _)) => format!("{}*{}", &word[..start], &word[start + name.len()..]),
+        None => word.to_owned(),
+    }
 }
 
 #[cfg(test)]

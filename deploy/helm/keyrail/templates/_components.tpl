@@ -16,6 +16,10 @@
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_POSTGRES_OPERATOR" "default/postgres-operator")) }}
   {{ end }}
 
+  {{ if and $on.confinedIssuer (eq .name "issuer") }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_SECRET_NAMESPACES" (join "," .Values.secretNamespaces))) }}
+  {{ end }}
+
   {{ if and $on.reload (eq .name "csi-node") }}
     {{ set .pod "hostPID" true }}
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_RELOAD" true)) }}
@@ -33,6 +37,11 @@
 {{ end }}
 
 {{ define "keyrail.components.rules" }}
+  {{ if and .Values.components.confinedIssuer (eq .object.kind "ClusterRole") (eq .name "keyrail-issuer") }}
+    {{ range .object.rules }}
+      {{ set . "resources" (without .resources "secrets") }}
+    {{ end }}
+  {{ end }}
   {{ if and .Values.components.secretsStore (eq .object.kind "ClusterRole") (eq .name "keyrail-csi-node") }}
     {{ $rule := fromYaml "{apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [get, list, watch]}" }}
     {{ include "keyrail.append" (list .object "rules" (list $rule)) }}

@@ -35,6 +35,20 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "The CA of SecretClass {{ $labels.class }} is gone while Pods use it. Restore its Secret."
+        - alert: KeyrailVaultFailing
+          expr: >-
+            max by (class, reason) (keyrail_vault_failing) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "SecretClass {{ $labels.class }} has {{ $labels.reason }}. Its condition gives the fix, and how long mounts go on."
+        - alert: KeyrailIntermediateRunningOut
+          expr: >-
+            keyrail_intermediate_expiry_timestamp_seconds - time() < keyrail_intermediate_lifetime_seconds / 2
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.pod }} has no fresh intermediate for SecretClass {{ $labels.class }}. Its mounts stop when the last expires."
         - alert: KeyrailObjectsLeftOut
           expr: >-
             increase(keyrail_objects_left_out_total[15m]) > 0 or (keyrail_objects_left_out_total unless keyrail_objects_left_out_total offset 15m)

@@ -4,6 +4,7 @@ mod calls;
 mod driver;
 mod floors;
 mod pods;
+mod vault;
 
 use std::path::PathBuf;
 
@@ -35,12 +36,19 @@ struct Flags {
     /// Leave out the others
     #[arg(long, conflicts_with = "socket")]
     pods_only: bool,
+    /// Only compare a class under Vault with one whose CA is in a Secret
+    #[arg(long, exclusive = true)]
+    vault: bool,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let flags = Flags::parse();
     heading("Mounts");
+    if flags.vault {
+        vault::compare().await;
+        return Ok(());
+    }
     if let (Some(socket), Some(kubelet), Some(node)) = (flags.socket, flags.kubelet_dir, flags.node)
     {
         calls::of_another_driver(&Driver {

@@ -3,7 +3,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DurationText, Reference};
+use super::{DurationText, Reference, Vault};
 
 /// The settings of the backend that signs certificates with a CA from a Secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -36,7 +36,8 @@ pub struct AutoTls {
     "the retirement must be shorter than caCertificateLifetime, by at least 4s",
 )]))]
 pub struct Ca {
-    /// The Secret that holds the CA's certificates and keys.
+    /// The Secret that holds the CA's certificates and keys. With `vault`, Keyrail creates it, and
+    /// keeps there which roots are trusted.
     pub secret: Reference,
     /// Whether Keyrail creates the CA and its successors.
     #[serde(default)]
@@ -55,6 +56,10 @@ pub struct Ca {
     /// The kind of key, for generated CAs and for volumes.
     #[serde(default)]
     pub key_generation: KeyGeneration,
+    /// Keeps the root key in Vault or OpenBao. Adding or removing this moves the class, as in a
+    /// rotation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vault: Option<Box<Vault>>,
 }
 
 impl AutoTls {
@@ -67,6 +72,7 @@ impl AutoTls {
             ca_certificate_lifetime: one_year(),
             ca_certificate_retirement_duration: one_hour(),
             key_generation: KeyGeneration::default(),
+            vault: None,
         };
         Self {
             ca,
@@ -78,7 +84,7 @@ impl AutoTls {
 }
 
 /// A source of more certificates for the trust bundle.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum TrustRoot {
     /// A ConfigMap with keys that end in `.crt` (PEM) or `.der`.

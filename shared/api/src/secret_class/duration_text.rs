@@ -14,7 +14,7 @@ const NUMBER: &str = r"[0-9]+(\.[0-9]+)?";
 ///
 /// It is parsed only when it is used, so that one bad class cannot make the list of all classes
 /// unreadable.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DurationText(pub String);
 
 impl DurationText {

@@ -4,9 +4,10 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use keyrail_issuance::rotation::{CaWindow, ForcedTimes};
-use keyrail_pki::{Authority, CLOCK_SKEW, stored};
+use keyrail_pki::{Authority, CLOCK_SKEW, Certificate, stored};
 use serde::{Deserialize, Serialize};
 
+use super::vault::roots::{self, Root};
 use crate::watches::ObjectData;
 
 /// The annotation that holds the [`Ledger`]. It is on the Secret, so that it changes in one step
@@ -34,6 +35,10 @@ pub struct Cas {
     pub authorities: Vec<Authority>,
     /// One for each authority.
     pub windows: Vec<CaWindow>,
+    /// The CAs whose keys are in Vault.
+    pub roots: Vec<Root>,
+    /// One for each root.
+    pub root_windows: Vec<CaWindow>,
     pub ledger: Ledger,
     pub is_legacy: bool,
     last_write: Timestamp,
@@ -62,7 +67,18 @@ pub fn read(
         .iter()
         .map(|authority| stored::can_drop(data, authority))
         .collect();
+    let roots = roots::read(data).map_err(|_| {
+        let key = roots::LIST;
+        UnreadableCa(format!(
+            "its key {key} is damaged: restore it, or remove it"
+        ))
+    })?;
     Ok(Arc::new(Cas {
+        root_windows: roots
+            .iter()
+            .map(|root| root_window(root, &ledger))
+            .collect(),
+        roots,
         authorities,
         windows,
         ledger,
@@ -88,8 +104,48 @@ pub fn window(authority: &Authority, ledger: &Ledger) -> CaWindow {
     }
 }
 
+pub fn root_window(root: &Root, ledger: &Ledger) -> CaWindow {
+    let certificate = &root.source.certificate;
+    let forced = ledger
+        .cas
+        .get(&root.fingerprint())
+        .copied()
+        .unwrap_or_default();
+    CaWindow {
+        // So its turn holds whichever CA looks older. A supplied one's age is only guessed.
+        starts: forced.signs_from.unwrap_or(certificate.not_before()),
+        published: root.published,
+        expires: certificate.not_after(),
+        forced,
+    }
+}
+
 impl Cas {
-    /// The CAs' windows. A supplied CA may have been made long before it was put in the Secret, so
+    pub fn is_empty(&self) -> bool {
+        self.authorities.is_empty() && self.roots.is_empty()
+    }
+
+    /// What goes into trust bundles: the authorities, and then the roots.
+    pub fn certificates(&self) -> impl Iterator<Item = &Certificate> {
+        let roots = self.roots.iter().map(|root| &root.source.certificate);
+        self.authorities
+            .iter()
+            .map(Authority::certificate)
+            .chain(roots)
+    }
+
+    /// What revisions call each of those. A root that is hurried gets a longer name, so that the
+    /// volumes which have it already are still told of its new times.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        let hurried = self.roots.iter().map(|root| root.hurried);
+        let hurried = self.authorities.iter().map(|_| None).chain(hurried);
+        self.certificates().zip(hurried).map(|(ca, hurried)| {
+            let suffix = hurried.map(|time| format!("@{}", time.as_second()));
+            ca.public_key().fingerprint() + &suffix.unwrap_or_default()
+        })
+    }
+
+    /// The windows of those. A supplied CA may have been made long before it was put in the Secret, so
     /// the newest counts as published no earlier than the Secret's last write.
     pub fn windows(&self, is_generated: bool) -> Vec<CaWindow> {
         let mut windows = self.windows.clone();
@@ -100,6 +156,7 @@ impl Cas {
         {
             newest.published = newest.published.max(self.last_write);
         }
+        windows.extend(&self.root_windows);
         windows
     }
 }

@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 use super::{
     ca_secret::{self, CaSecret},
     roots::{Roots, UnreadableRoots},
+    vault::Upstream,
 };
-use crate::{pods::Pods, watches::Watches};
+use crate::{access::SecretAccess, pods::Pods, watches::Watches};
 
 pub struct Caches {
     pub(super) ca_secrets: Watches<CaSecret>,
@@ -25,16 +26,19 @@ pub struct Caches {
     pub(super) lifetimes: Mutex<HashMap<ObjectName, (Instant, Duration)>>,
     /// For each class, its UID and the Secret in which this process last saw its CA.
     pub(super) seen: Mutex<HashMap<ObjectName, (Option<String>, Key)>>,
+    /// For each class under Vault, what the keeper has got from it.
+    pub(super) upstreams: Mutex<HashMap<ObjectName, Arc<Upstream>>>,
 }
 
 impl Caches {
-    pub fn new(client: &Client, pods: Arc<Pods>) -> Self {
+    pub fn new(client: &Client, access: &SecretAccess, pods: Arc<Pods>) -> Self {
         Self {
-            ca_secrets: Watches::new(client, |secret| ca_secret::read(&secret)),
-            roots: Watches::new(client, Roots::read),
+            ca_secrets: Watches::new(client, access, |secret| ca_secret::read(&secret)),
+            roots: Watches::new(client, access, Roots::read),
             pods,
             lifetimes: Mutex::default(),
             seen: Mutex::default(),
+            upstreams: Mutex::default(),
         }
     }
 

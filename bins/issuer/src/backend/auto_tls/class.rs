@@ -8,7 +8,6 @@ use std::{
 };
 
 use keyrail_api::secret_class::{self as api, ROTATE_CA, SecretClass};
-use keyrail_issuance::rotation::SignerChoice;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::ResourceExt;
 
@@ -78,7 +77,8 @@ impl AutoTls {
             .transpose()
             .map_err(|fault| self.waiting_for_ca(fault))?;
         match &cas {
-            Some(cas) if !cas.authorities.is_empty() => self.note_ca(),
+            Some(cas) if !cas.is_empty() => self.note_ca(),
+            _ if self.settings.vault.is_some() => return Err(self.no_signer()),
             _ => self.check_not_lost()?,
         }
         cas.ok_or_else(|| {
@@ -107,7 +107,7 @@ impl AutoTls {
     ///
     /// An error says why no CA may be made unasked: running Pods would not trust it.
     pub fn check_not_lost(&self) -> Result<(), Notice> {
-        if !(self.settings.is_generated && self.has_had_ca()) {
+        if !(self.settings.generates() && self.has_had_ca()) {
             return Ok(());
         }
         let (name, secret) = (&self.name, self.settings.ca_secret());
@@ -149,16 +149,12 @@ impl AutoTls {
             .1
     }
 
-    /// The warning for a CA that cuts certificates short and has no successor.
-    pub(super) fn running_out(&self, choice: &SignerChoice) -> Option<Notice> {
-        let (name, secret) = (&self.name, self.settings.ca_secret());
-        let message = format_args!(
-            "certificates are cut short, as the CA of SecretClass {name} ends soon: add a successor to {secret}"
-        );
-        (choice.is_cut && !choice.has_successor).then(|| Notice::new("CaRunningOut", message))
-    }
-
     pub(super) fn no_signer(&self) -> Notice {
+        if self.settings.vault.is_some() {
+            return self.upstream().fault.clone().unwrap_or_else(|| {
+                self.waiting_for_ca("it lists no valid root of Vault's yet. The issuer writes it; if this lasts, check that its namespace exists")
+            });
+        }
         let fix = "add a pair 0.ca.crt and 0.ca.key, or set ca.autoGenerate";
         self.waiting_for_ca(format_args!(
             "it holds no CA that is valid and not yet retired: {fix}"

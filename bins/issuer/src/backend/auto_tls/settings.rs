@@ -4,14 +4,16 @@ use std::{collections::BTreeMap, time::Duration};
 
 use keyrail_api::secret_class::{
     self as api, CA_SECRET, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, SecretClassStatus,
-    TrustRoot,
 };
 use keyrail_issuance::rotation::RotationPolicy;
 use keyrail_kube::Key;
 use keyrail_pki::KeyType;
 use keyrail_volume::duration::{self, DAY, Spelled};
 
-use super::sign::GENERIC_NAME;
+use super::{
+    sign::GENERIC_NAME,
+    vault::{Observed, Vault},
+};
 use crate::{
     backend::fields::{self, BadClass},
     watches::ObjectRef,
@@ -27,7 +29,11 @@ const DEFAULT_CA_NAME: &str = "secret-operator self-signed";
 #[derive(Debug)]
 pub struct Settings {
     pub secret: Key,
+    /// Keyrail makes and removes the CAs in that Secret.
     pub is_generated: bool,
+    pub vault: Option<Vault>,
+    /// Those that the status names, under whose roots the class may still have to sign.
+    former_vaults: Vec<Vault>,
     /// The common name of the next generated CA.
     pub ca_name: String,
     /// The class's status or annotation says that a CA has been in that Secret.
@@ -57,14 +63,7 @@ impl Settings {
         annotations: &BTreeMap<String, String>,
         status: &SecretClassStatus,
     ) -> Result<Self, BadClass> {
-        let root = |root: &TrustRoot| match root {
-            TrustRoot::ConfigMap(reference) => {
-                fields::key("additionalTrustRoots", reference).map(ObjectRef::ConfigMap)
-            }
-            TrustRoot::Secret(reference) => {
-                fields::key("additionalTrustRoots", reference).map(ObjectRef::Secret)
-            }
-        };
+        let root = |root| fields::trust_root("additionalTrustRoots", root);
         let rotation = |request: &String| RotationRequest {
             request: request.clone(),
             within: within(spec, annotations),
@@ -82,6 +81,13 @@ impl Settings {
                 == Some(&secret.to_string()),
             secret,
             is_generated: spec.ca.auto_generate,
+            vault: spec.ca.vault.as_deref().map(Vault::parse).transpose()?,
+            former_vaults: status
+                .vaults
+                .iter()
+                .flatten()
+                .flat_map(Vault::parse)
+                .collect(),
             ca_name: ca_name(&spec.ca)?,
             key_type: fields::key_type(spec.ca.key_generation),
             rotation_policy,
@@ -93,6 +99,20 @@ impl Settings {
                 .collect::<Result<_, _>>()?,
             rotation: annotations.get(ROTATE_CA).map(rotation),
         })
+    }
+
+    /// Whether the CAs are generated, and are to have successors.
+    pub fn generates(&self) -> bool {
+        self.is_generated && self.vault.is_none()
+    }
+
+    /// The spec's comes first.
+    pub fn vaults(&self) -> impl Iterator<Item = &Vault> {
+        self.vault.iter().chain(&self.former_vaults)
+    }
+
+    pub fn vault_of(&self, root: &Observed) -> Option<&Vault> {
+        self.vaults().find(|vault| vault.id == root.vault)
     }
 
     pub fn ca_secret(&self) -> ObjectRef {
@@ -117,7 +137,7 @@ fn within(
     spec: &api::AutoTls,
     annotations: &BTreeMap<String, String>,
 ) -> Result<Option<Duration>, String> {
-    if !spec.ca.auto_generate {
+    if !spec.ca.auto_generate && spec.ca.vault.is_none() {
         return Err("the CA is not generated: add a successor to its Secret yourself".to_owned());
     }
     let parse = |text: &String| {

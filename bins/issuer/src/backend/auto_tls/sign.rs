@@ -3,18 +3,21 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keyrail_issuance::rotation::{CaWindow, SignerChoice};
+use keyrail_issuance::rotation::CaWindow;
 use keyrail_messages::issue::{Body, Revision, Times};
 use keyrail_pki::{Authority, KeyType, Leaf, Usage};
 use keyrail_volume::{
     Notice,
     duration::{MINUTE, Spelled},
-    lifetime::{Cap, Lifetime, LifetimeRequest},
+    lifetime::{Lifetime, LifetimeRequest},
     options::{BadOption, Renewal},
 };
 
-use super::{ca_secret::Cas, class::AutoTls};
-use crate::backend::order::{NotServed, Order, Outcome};
+use super::{ca_secret::Cas, class::AutoTls, signer::Signer};
+use crate::backend::{
+    Material,
+    order::{NotServed, Order, Outcome},
+};
 
 pub(super) const GENERIC_NAME: &str = "generated certificate for pod";
 const THROWAWAY_LIFETIME: Duration = MINUTE.saturating_mul(5);
@@ -24,10 +27,14 @@ impl AutoTls {
         let mut trust = self.trust(now).map_err(NotServed::Waiting)?;
         order.warnings.append(&mut trust.warnings);
         order.warnings.append(&mut trust.remarks);
-        let choice = self
-            .choose_signer(&order, &trust.cas, now)
+        let wanted = match order.is_throwaway {
+            true => THROWAWAY_LIFETIME,
+            false => order.options.lifetime.wanted().max(self.settings.shortest),
+        };
+        let signer = self
+            .signer(&trust.cas, wanted, now, || self.cached_longest_in_use())
             .map_err(NotServed::Waiting)?;
-        let authority = &trust.cas.authorities[choice.position];
+        let authority = signer.authority();
         self.fit_constraints(&mut order, authority)
             .map_err(NotServed::Refused)?;
 
@@ -46,7 +53,7 @@ impl AutoTls {
             None => {}
         }
 
-        let lifetime = self.lifetime(&mut order, &choice)?;
+        let lifetime = self.lifetime(&mut order, &signer)?;
         // X.509 counts in whole seconds, so the times that follow from the expiry do too.
         let expiry = Timestamp::from_second((now + lifetime.valid_for).as_second()).unwrap_or(now);
         let key_type = if order.is_throwaway {
@@ -94,30 +101,16 @@ impl AutoTls {
         } else {
             times(&lifetime, order.renewal, expiry)
         };
+        let material = Material {
+            certificate: chain.first().cloned(),
+            ..Material::default()
+        };
         let body = Body::Certificate {
             chain,
             trust: trust.bundle,
             password: order.password.clone(),
         };
-        Ok(order.with_body(body, revision, times))
-    }
-
-    fn choose_signer(
-        &self,
-        order: &Order<'_>,
-        cas: &Cas,
-        now: Timestamp,
-    ) -> Result<SignerChoice, Notice> {
-        let wanted = match order.is_throwaway {
-            true => THROWAWAY_LIFETIME,
-            false => order.options.lifetime.wanted().max(self.settings.shortest),
-        };
-        let windows = cas.windows(self.settings.is_generated);
-        let choice = self
-            .settings
-            .rotation_policy
-            .choose(&windows, wanted, now, || self.cached_longest_in_use());
-        choice.ok_or_else(|| self.no_signer())
+        Ok(order.with_body(body, material, revision, times))
     }
 
     /// A certificate that breaks its CA's name constraints would mount, and then fail to verify.
@@ -125,10 +118,16 @@ impl AutoTls {
         if !order.options.output.private_parts {
             return Ok(());
         }
-        let constraints = format!(
-            "the name constraints of the CA in {}",
-            self.settings.ca_secret()
-        );
+        let constraints = match &self.settings.vault {
+            Some(_) => format!(
+                "the name constraints of the CA of SecretClass {}",
+                self.name
+            ),
+            None => format!(
+                "the name constraints of the CA in {}",
+                self.settings.ca_secret()
+            ),
+        };
         let refusal =
             |what: &str| Notice::new("NameNotPermitted", format_args!("{constraints} {what}"));
         if !authority.permits_any_subject() {
@@ -155,17 +154,14 @@ impl AutoTls {
     ) -> Option<Timestamp> {
         let policy = &self.settings.rotation_policy;
         let windows = cas.windows(self.settings.is_generated);
-        let is_unknown =
-            |authority: &Authority, window: &CaWindow| match held.authorities.as_slice() {
-                // An adopted volume may list no CAs. All that is known then is that it is older
-                // than any forced rotation.
-                [] => window.forced.signs_from.is_some(),
-                known => !known.contains(&authority.certificate().public_key().fingerprint()),
-            };
-        let first = (cas.authorities.iter().zip(&windows))
-            .filter(|(authority, window)| {
-                is_unknown(authority, window) && policy.is_trusted(window, now)
-            })
+        let is_unknown = |name: &str, window: &CaWindow| match held.authorities.as_slice() {
+            // An adopted volume may list no CAs. All that is known then is that it is older
+            // than any forced rotation.
+            [] => window.forced.signs_from.is_some(),
+            known => !known.iter().any(|it| it.starts_with(name)),
+        };
+        let first = (cas.names().zip(&windows))
+            .filter(|(name, window)| is_unknown(name, window) && policy.is_trusted(window, now))
             .map(|(_, window)| {
                 policy.signs_from(window, &windows, now, policy.longest_certificate())
             })
@@ -181,25 +177,21 @@ impl AutoTls {
 
     /// How long the certificate lasts. Where that is not what the volume asked for, the order gets
     /// a warning.
-    fn lifetime(
-        &self,
-        order: &mut Order<'_>,
-        choice: &SignerChoice,
-    ) -> Result<Lifetime, BadOption> {
-        let cap = self.cap(choice);
+    fn lifetime(&self, order: &mut Order<'_>, signer: &Signer<'_>) -> Result<Lifetime, BadOption> {
+        let cap = &signer.cap;
         if order.is_throwaway {
             let request = LifetimeRequest {
                 lifetime: Some(THROWAWAY_LIFETIME),
                 ..LifetimeRequest::default()
             };
-            return request.grant(&cap, fastrand::f64());
+            return request.grant(cap, fastrand::f64());
         }
         let (mut request, shortest) = (order.options.lifetime, self.settings.shortest);
-        if choice.is_cut {
+        if signer.is_cut {
             // A CA that runs out must not make the volume's restart buffer an error.
             request.restart_buffer = request
                 .restart_buffer
-                .filter(|buffer| *buffer < choice.longest / 2);
+                .filter(|buffer| *buffer < cap.longest / 2);
         }
         if let Some(asked) = request.lifetime.filter(|asked| *asked < shortest) {
             let (asked, least, name) = (Spelled(asked), Spelled(shortest), &self.name);
@@ -209,30 +201,12 @@ impl AutoTls {
             order.warnings.push(Notice::new("LifetimeRaised", message));
         }
         let mut lifetime = request
-            .at_least(shortest, &cap)
-            .grant(&cap, fastrand::f64())?;
+            .at_least(shortest, cap)
+            .grant(cap, fastrand::f64())?;
         order
             .warnings
-            .extend(self.running_out(choice).or(lifetime.cut.take()));
+            .extend(signer.running_out.clone().or(lifetime.cut.take()));
         Ok(lifetime)
-    }
-
-    fn cap(&self, choice: &SignerChoice) -> Cap {
-        let (name, policy) = (&self.name, &self.settings.rotation_policy);
-        let set_by = if choice.is_cut {
-            format!("the time left on the CA in {}", self.settings.ca_secret())
-        } else if policy.longest_allowed == choice.longest {
-            format!("maxCertificateLifetime of SecretClass {name}")
-        } else {
-            let active_life = Spelled(policy.active_life());
-            format!(
-                "SecretClass {name}, which allows a quarter of its CA's active life of {active_life}"
-            )
-        };
-        Cap {
-            longest: choice.longest,
-            set_by,
-        }
     }
 }
 

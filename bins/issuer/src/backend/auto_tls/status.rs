@@ -1,37 +1,52 @@
 //! What an autoTls class's status says of its CA and of a rotation on demand.
 
 use jiff::Timestamp;
-use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus};
-use keyrail_volume::ObjectName;
+use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus, Vault};
 
 use super::{ca_secret::Cas, class::AutoTls, settings::RotationRequest};
 use crate::backend::interface::{CaStatus, OwnCa};
 
 impl OwnCa for AutoTls {
     fn expires_at(&self) -> Option<Timestamp> {
-        self.cas()
-            .ok()?
-            .windows
-            .iter()
-            .map(|window| window.expires)
-            .max()
+        let cas = self.cas().ok()?;
+        let windows = cas.windows.iter().chain(&cas.root_windows);
+        windows.map(|window| window.expires).max()
     }
 
     fn status(&self, current: &SecretClassStatus) -> CaStatus {
         let cas = self.cas().ok();
-        let has_ca = cas.as_ref().is_some_and(|cas| !cas.authorities.is_empty());
+        let has_ca = cas.as_ref().is_some_and(|cas| !cas.is_empty());
         let rotation = self
             .settings
             .rotation
             .as_ref()
             .map(|request| match &current.rotation {
                 Some(last) if !has_ca && !request.is_open => without_ca(last.clone()),
-                _ => progress(&self.name, request, cas.as_deref()),
+                _ => progress(self, request, cas.as_deref()),
             });
         CaStatus {
             secret: self.has_had_ca().then(|| self.settings.secret.to_string()),
             rotation,
+            // While the Secret cannot be read, none is known to be done with.
+            vaults: cas.map_or(current.vaults.clone(), |cas| self.vaults_of(&cas)),
         }
+    }
+}
+
+impl AutoTls {
+    fn vaults_of(&self, cas: &Cas) -> Option<Vec<Vault>> {
+        let mut vaults = Vec::new();
+        for vault in cas
+            .roots
+            .iter()
+            .filter_map(|root| self.settings.vault_of(&root.source))
+        {
+            if !vaults.contains(&vault.spec) {
+                vaults.push(vault.spec.clone());
+            }
+        }
+        vaults.truncate(Vault::MOST_IN_STATUS);
+        Some(vaults).filter(|it| !it.is_empty())
     }
 }
 
@@ -53,7 +68,7 @@ fn without_ca(last: RotationStatus) -> RotationStatus {
 }
 
 fn progress(
-    class: &ObjectName,
+    class: &AutoTls,
     RotationRequest {
         request, within, ..
     }: &RotationRequest,
@@ -61,7 +76,7 @@ fn progress(
 ) -> RotationStatus {
     let ledger = cas
         .map(|cas| &cas.ledger)
-        .filter(|ledger| ledger.requests.get(class.as_str()) == Some(request));
+        .filter(|ledger| ledger.requests.get(class.name.as_str()) == Some(request));
     let (times, now) = (
         ledger.iter().flat_map(|ledger| ledger.cas.values()),
         Timestamp::now(),
@@ -73,6 +88,10 @@ fn progress(
         signs_from.zip(times.filter_map(|times| times.retires).max()),
     ) {
         (None, Err(cause), _) => (RotationPhase::Refused, cause.clone()),
+        (None, ..) if class.settings.vault.is_some() => (
+            RotationPhase::Requested,
+            "waiting for a new root: make one in Vault, and make it the issuer that the class names".to_owned(),
+        ),
         (None, ..) => (
             RotationPhase::Requested,
             "a successor is being made".to_owned(),

@@ -49,21 +49,15 @@ impl AutoTls {
             .map(|source| (source, self.caches.roots.peek(source)))
             .collect();
         let (cas, policy) = (self.cas()?, &self.settings.rotation_policy);
-        let own = cas
-            .authorities
-            .iter()
-            .zip(&cas.windows)
-            .filter(|(_, window)| policy.is_trusted(window, now));
-        let mut bundle: Vec<_> = own
-            .map(|(authority, _)| authority.certificate().clone())
-            .collect();
+        let windows = cas.windows.iter().chain(&cas.root_windows);
+        let (mut bundle, authorities): (Vec<_>, Vec<_>) = (cas.certificates().zip(cas.names()))
+            .zip(windows)
+            .filter(|(_, window)| policy.is_trusted(window, now))
+            .map(|((ca, name), _)| (ca.clone(), name))
+            .unzip();
         if bundle.is_empty() {
             return Err(self.no_signer());
         }
-        let authorities = bundle
-            .iter()
-            .map(|ca| ca.public_key().fingerprint())
-            .collect();
         let (mut warnings, mut remarks) = (Vec::new(), Vec::new());
         for (source, found) in roots {
             let found = found?
@@ -107,7 +101,7 @@ impl AutoTls {
                 .warnings
                 .iter()
                 .map(|warning| warning.message.as_str());
-            trust.digest() + &warnings.collect::<String>()
+            trust.digest() + &trust.authorities.concat() + &warnings.collect::<String>()
         };
         self.trust(Timestamp::now())
             .map_or_else(|cause| cause.message, version)

@@ -21,10 +21,14 @@ use super::{
     objects::{Certificate, CertificateRequest, FIELD_MANAGER, MANAGED, is_secret_of},
     request::Request,
 };
-use crate::watches::ObjectData;
+use crate::{
+    access::{SecretAccess, Secrets},
+    watches::ObjectData,
+};
 
 pub struct Certificates {
     client: Client,
+    access: SecretAccess,
     /// Started by the first certManager class, so that other clusters are not polled for a missing
     /// CRD.
     watched: OnceLock<Watched>,
@@ -44,14 +48,15 @@ const MIB_PER_NAMESPACE: usize = 32;
 /// Only the objects with our label, which cert-manager passes on from a Certificate.
 pub struct Watched {
     pub certificates: Mirror<Certificate>,
-    pub secrets: Mirror<ObjectData>,
+    pub secrets: Secrets<ObjectData>,
     pub(super) requests: Mirror<CertificateRequest>,
 }
 
 impl Certificates {
-    pub fn new(client: &Client) -> Self {
+    pub fn new(client: &Client, access: &SecretAccess) -> Self {
         Self {
             client: client.clone(),
+            access: access.clone(),
             watched: OnceLock::new(),
             started: CancellationToken::new(),
             asked: Mutex::default(),
@@ -78,10 +83,10 @@ impl Certificates {
                     quota(Certificate::weight),
                     |it| Some(Certificate::slim(it)),
                 ),
-                secrets: Mirror::with_quota(
+                secrets: self.access.watch(
                     "cert-manager's Secrets",
-                    Api::all(client()),
-                    ours(),
+                    &self.client,
+                    &ours(),
                     quota(ObjectData::weight),
                     |it: Secret| Some(it.into()),
                 ),
@@ -98,13 +103,25 @@ impl Certificates {
         watched
     }
 
-    pub(super) fn loaded(&self) -> Result<&Watched, Notice> {
+    /// The watches, if they are ready for `namespace`, or without one for the class as a whole.
+    pub(super) fn loaded(&self, namespace: Option<&str>) -> Result<&Watched, Notice> {
         let watched = self.start();
         if watched.certificates.kind_is_missing() {
             let cause = "cert-manager is not installed (the API server has no cert-manager.io/v1 Certificates): install it";
             return Err(Notice::new("CertManagerMissing", cause));
         }
-        for check in [watched.certificates.loaded(), watched.secrets.loaded()] {
+        let secrets = match namespace {
+            Some(namespace) => Some(watched.secrets.of(namespace)?),
+            None => watched
+                .secrets
+                .mirrors()
+                .find(|_| !self.access.is_confined()),
+        };
+        for check in secrets
+            .map(Mirror::loaded)
+            .into_iter()
+            .chain([watched.certificates.loaded()])
+        {
             if let Some(cause) = check.cause() {
                 let reason = if check.is_starting() {
                     Reason::Starting

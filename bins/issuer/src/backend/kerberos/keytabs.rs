@@ -14,6 +14,7 @@ use super::{
     passwords,
     settings::{Admin, Settings},
 };
+use crate::access::SecretAccess;
 use crate::watches::{ObjectData, ObjectRef, Watches};
 
 /// Shorter than the node's own timeout, so that the node learns which server did not answer.
@@ -28,11 +29,11 @@ pub struct Keytabs {
 }
 
 impl Keytabs {
-    pub fn new(client: &Client, bus: Bus) -> Self {
+    pub fn new(client: &Client, access: &SecretAccess, bus: Bus) -> Self {
         Self {
             client: client.clone(),
             bus,
-            secrets: Watches::new(client, |it| it),
+            secrets: Watches::new(client, access, |it| it),
             saving: Default::default(),
         }
     }

@@ -3,13 +3,16 @@
 use std::{collections::HashMap, sync::Arc};
 
 use keyrail_api::search::{CLASS, Query, label};
-use keyrail_kube::{Key, Mirror, Quota};
+use keyrail_kube::{Key, Quota};
 use keyrail_runtime::Server;
 use keyrail_volume::{Notice, Reason};
-use kube::{Api, Client, runtime::watcher};
+use kube::{Client, runtime::watcher};
 
 use super::labelled::{self, Labelled};
-use crate::watches::{ObjectData, Watches};
+use crate::{
+    access::{SecretAccess, Secrets},
+    watches::{ObjectData, Watches},
+};
 
 /// Room for about 7,000 Secrets with a key and a certificate.
 const QUOTA: Quota<Labelled> = Quota {
@@ -20,34 +23,33 @@ const QUOTA: Quota<Labelled> = Quota {
 pub struct Caches {
     pub(super) client: Client,
     /// Only the Secrets that are labelled for a class.
-    pub secrets: Mirror<Labelled>,
+    pub secrets: Secrets<Labelled>,
     pub trust: Watches<ObjectData>,
 }
 
 impl Caches {
-    pub fn start(server: &Server, client: &Client) -> Self {
+    pub fn start(server: &Server, client: &Client, access: &SecretAccess) -> Self {
         let labelled = watcher::Config::default()
             .labels(CLASS)
             .page_size(labelled::PAGE);
-        let secrets = Mirror::with_quota(
-            "labelled Secrets",
-            Api::all(client.clone()),
-            labelled,
-            QUOTA,
-            |it| Some(Labelled::new(it)),
-        );
-        server.readiness.require(secrets.loaded());
+        let secrets = access.watch("labelled Secrets", client, &labelled, QUOTA, |it| {
+            Some(Labelled::new(it))
+        });
+        // One namespace without its RoleBinding must not stop the issuer for all.
+        for all in secrets.mirrors().filter(|_| !access.is_confined()) {
+            server.readiness.require(all.loaded());
+        }
         Self {
             client: client.clone(),
             secrets,
-            trust: Watches::new(client, |contents| contents),
+            trust: Watches::new(client, access, |contents| contents),
         }
     }
 
     /// The versions of the Secrets that each class has in each namespace.
     pub fn versions(&self) -> HashMap<(String, String), Vec<String>> {
         let mut versions: HashMap<_, Vec<_>> = HashMap::new();
-        for (key, secret) in self.secrets.entries() {
+        for (key, secret) in self.secrets.select(|_, _| true) {
             versions
                 .entry((
                     label(secret.metadata(), CLASS)
@@ -63,21 +65,22 @@ impl Caches {
     }
 
     pub(super) fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Labelled>)>, Notice> {
-        if let Some(cause) = self.secrets.loaded().cause() {
+        let secrets = self.secrets.of(query.namespace.as_str())?;
+        if let Some(cause) = secrets.loaded().cause() {
             return Err(Notice::of(
                 Reason::Unavailable,
                 format_args!("the issuer has not listed Secrets yet ({cause})"),
             ));
         }
         // The Secret that is left out might be the one to choose.
-        if let Some(omission) = self.secrets.omission(&Key::new(&query.namespace, "")) {
+        if let Some(omission) = secrets.omission(&Key::new(&query.namespace, "")) {
             let cause = format_args!(
                 "a labelled Secret in {} is left out, because {omission}",
                 query.namespace
             );
             return Err(Notice::new(omission.reason(), cause));
         }
-        Ok(self.secrets.select_in(query.namespace.as_str(), |secret| {
+        Ok(secrets.select_in(query.namespace.as_str(), |secret| {
             query.matches(secret.metadata())
         }))
     }

@@ -1,6 +1,6 @@
 //! The ConfigMaps and Secrets that TrustStores own.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use k8s_openapi::{
     ByteString, NamespaceResourceScope,
@@ -17,6 +17,7 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
+use crate::access::{SecretAccess, Secrets};
 use crate::{backend::Files, digest::digest, watches::ObjectData};
 
 /// Lets the issuer watch its own outputs, and no other ConfigMap.
@@ -132,22 +133,18 @@ impl Target for ConfigMap {
 
 pub struct Targets {
     client: Client,
-    secrets: Mirror<Written>,
+    access: SecretAccess,
+    secrets: Secrets<Written>,
     config_maps: Mirror<Written>,
 }
 
 impl Targets {
-    pub fn watch(client: &Client) -> Self {
+    pub fn watch(client: &Client, access: &SecretAccess) -> Self {
         let labelled = watcher::Config::default().labels(LABEL);
         Self {
             client: client.clone(),
-            secrets: Mirror::with_quota(
-                "trust Secrets",
-                Api::<Secret>::all(client.clone()),
-                labelled.clone(),
-                QUOTA,
-                Written::of,
-            ),
+            access: access.clone(),
+            secrets: access.watch("trust Secrets", client, &labelled, QUOTA, Written::of),
             config_maps: Mirror::with_quota(
                 "trust ConfigMaps",
                 Api::<ConfigMap>::all(client.clone()),
@@ -164,31 +161,24 @@ impl Targets {
 
     /// Whether the TrustStore has exactly the target that it should.
     pub fn is_current(&self, key: &Key, store: &TrustStore, digest: &str) -> bool {
-        let owned = |mirror: &Mirror<Written>| {
-            mirror
-                .get(key)
-                .filter(|it| it.owner == store.uid())
+        let [secret, config_map] = self.written(key).map(|it| {
+            it.filter(|it| it.owner == store.uid())
                 .map(|it| it.digest == digest)
-        };
+        });
         match store.spec.target_kind {
-            TargetKind::Secret => {
-                (owned(&self.secrets), owned(&self.config_maps)) == (Some(true), None)
-            }
-            TargetKind::ConfigMap => {
-                (owned(&self.config_maps), owned(&self.secrets)) == (Some(true), None)
-            }
+            TargetKind::Secret => (secret, config_map) == (Some(true), None),
+            TargetKind::ConfigMap => (config_map, secret) == (Some(true), None),
         }
     }
 
     pub fn versions(&self, key: &Key) -> String {
-        [&self.secrets, &self.config_maps]
-            .map(|mirror| {
-                mirror
-                    .get(key)
-                    .map(|it| it.version.clone())
-                    .unwrap_or_default()
-            })
+        self.written(key)
+            .map(|it| it.map(|it| it.version.clone()).unwrap_or_default())
             .join(" ")
+    }
+
+    fn written(&self, key: &Key) -> [Option<Arc<Written>>; 2] {
+        [self.secrets.get(key), self.config_maps.get(key)]
     }
 
     /// The inner error is for the TrustStore's status, and the outer one is worth another try.
@@ -198,13 +188,22 @@ impl Targets {
         store: &TrustStore,
         wanted: &Wanted,
     ) -> Result<Result<(), Notice>, CallError> {
+        let secrets = self.access.check(&key.namespace);
+        let written = match store.spec.target_kind {
+            TargetKind::Secret if secrets.is_err() => return Ok(secrets),
+            TargetKind::Secret => self.put::<Secret>(key, store, wanted).await?,
+            TargetKind::ConfigMap => self.put::<ConfigMap>(key, store, wanted).await?,
+        };
+        // What it wrote while it had the other `targetKind`.
         match store.spec.target_kind {
-            TargetKind::Secret => self.replace::<Secret, ConfigMap>(key, store, wanted).await,
-            TargetKind::ConfigMap => self.replace::<ConfigMap, Secret>(key, store, wanted).await,
+            _ if written.is_err() || secrets.is_err() => {}
+            TargetKind::Secret => self.remove::<ConfigMap>(key, store).await?,
+            TargetKind::ConfigMap => self.remove::<Secret>(key, store).await?,
         }
+        Ok(written)
     }
 
-    async fn replace<New: Target + PartialEq, Old: Target>(
+    async fn put<New: Target + PartialEq>(
         &self,
         key: &Key,
         store: &TrustStore,
@@ -247,6 +246,10 @@ impl Targets {
                 saved => drop(saved?),
             }
         }
+        Ok(Ok(()))
+    }
+
+    async fn remove<Old: Target>(&self, key: &Key, store: &TrustStore) -> Result<(), CallError> {
         let api = Api::<Old>::namespaced(self.client.clone(), &key.namespace);
         if let Some(old) = call(api.get_metadata_opt(&key.name))
             .await?
@@ -258,6 +261,6 @@ impl Targets {
             };
             call(api.delete(&key.name, &DeleteParams::default().preconditions(same))).await?;
         }
-        Ok(Ok(()))
+        Ok(())
     }
 }

@@ -1,0 +1,149 @@
+//! What an autoTls class knows of Vault.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use keyrail_pki::Certificate;
+use keyrail_volume::{Notice, Reason};
+
+use super::{Intermediate, Observed, Upstream, Vault, roots::Root};
+use crate::backend::auto_tls::{AutoTls, ca_secret::Cas, roots::NAME_RULE};
+
+impl AutoTls {
+    pub fn upstream(&self) -> Arc<Upstream> {
+        let upstreams = self.caches.upstreams.lock();
+        upstreams.get(&self.name).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn server_cas(&self, vault: &Vault) -> Result<Vec<Certificate>, Notice> {
+        let source = &vault.server_ca;
+        let cause = match self.caches.roots.peek(source)?.as_deref() {
+            Some(Ok(found)) if !found.certificates.is_empty() => {
+                return Ok(found.certificates.clone());
+            }
+            Some(Ok(_)) => format!("it holds no certificate, and {NAME_RULE}"),
+            Some(Err(fault)) => fault.to_string(),
+            None => "it does not exist: create it".to_owned(),
+        };
+        let message = format_args!("{vault} cannot be checked against {source}: {cause}");
+        Err(Notice::new("VaultUnreachable", message))
+    }
+
+    fn stored_cas(&self) -> Option<Arc<Cas>> {
+        self.ca_secret().ok()??.ok()
+    }
+
+    pub(in crate::backend::auto_tls) fn trusted_roots(&self, now: Timestamp) -> Vec<Observed> {
+        let (cas, policy) = (self.stored_cas(), &self.settings.rotation_policy);
+        let roots = cas
+            .iter()
+            .flat_map(|cas| cas.roots.iter().zip(&cas.root_windows));
+        roots
+            .filter(|(_, window)| policy.is_trusted(window, now))
+            .map(|(root, _)| root.source.clone())
+            .collect()
+    }
+
+    /// What can sign under `root` now. [`Reason::Starting`] means that Vault has yet to be asked.
+    pub(in crate::backend::auto_tls) fn intermediate(
+        &self,
+        root: &Root,
+        now: Timestamp,
+    ) -> Result<Arc<Intermediate>, Notice> {
+        let upstream = self.upstream();
+        let own = upstream.intermediates.get(&root.fingerprint());
+        let mut candidates = own.into_iter().flatten().chain(&root.stored);
+        if let Some(found) = candidates.find(|it| !it.time_left(now).is_zero()) {
+            return Ok(found.clone());
+        }
+        let fault = own.map(|own| own.as_ref().err().or(upstream.fault.as_ref()));
+        Err(match fault.flatten() {
+            Some(fault) => fault.clone(),
+            None if self.settings.vault_of(&root.source).is_none() => self.unknown_vault(),
+            None => Notice::of(
+                Reason::Starting,
+                "the issuer is asking Vault for an intermediate",
+            ),
+        })
+    }
+
+    /// The one that lasts longest.
+    pub(super) fn last_intermediate(&self) -> Option<Arc<Intermediate>> {
+        let (cas, now) = (self.stored_cas()?, Timestamp::now());
+        let all = cas
+            .roots
+            .iter()
+            .flat_map(|root| self.intermediate(root, now));
+        all.max_by_key(|it| it.authority.expiry())
+    }
+
+    pub(super) fn unknown_vault(&self) -> Notice {
+        let (name, secret) = (&self.name, self.settings.ca_secret());
+        let message = format_args!(
+            "the root in {secret} is in a Vault that SecretClass {name} does not name: set its ca.vault, or give it a CA"
+        );
+        Notice::of(Reason::WaitingForCa, message)
+    }
+
+    /// What the class's condition says while it serves: a fault of Vault's, or else a move's progress.
+    pub(in crate::backend::auto_tls) fn vault_warning(
+        &self,
+        cas: &Cas,
+        now: Timestamp,
+    ) -> Option<Notice> {
+        if let Some(fault) = self
+            .settings
+            .vault
+            .as_ref()
+            .and(self.upstream().fault.clone())
+        {
+            let until = self.last_intermediate().map(|it| it.authority.expiry());
+            let until = until
+                .map(|time| format!(" until {time:.0}"))
+                .unwrap_or_default();
+            let message = format!("the class can serve volumes{until}, but {fault}");
+            return Some(Notice { message, ..fault });
+        }
+        if cas.roots.is_empty() {
+            return None;
+        }
+        let secret = self.settings.ca_secret();
+        let forced = || cas.ledger.cas.values();
+        let retires = forced()
+            .filter_map(|it| it.retires)
+            .max()
+            .filter(|it| now < *it);
+        let is_key_left = !cas.authorities.is_empty() && !self.settings.is_generated;
+        let (reason, what) = match (retires, &self.settings.vault) {
+            (Some(retires), _) => {
+                let signs = forced()
+                    .filter_map(|it| it.signs_from)
+                    .max()
+                    .unwrap_or(retires);
+                (
+                    "CaChanging",
+                    format!(
+                        "its new CA signs from {signs:.0}, and the old one goes at {retires:.0}"
+                    ),
+                )
+            }
+            (None, Some(_)) if is_key_left => (
+                "CaKeyLeft",
+                format!(
+                    "{secret} still holds the key of a CA that it no longer uses: remove that CA"
+                ),
+            ),
+            (None, None) if cas.authorities.is_empty() => (
+                "CaChanging",
+                format!(
+                    "it stays under Vault until {secret} has a CA: add one, or set ca.autoGenerate"
+                ),
+            ),
+            _ => return None,
+        };
+        Some(Notice::new(
+            reason,
+            format_args!("the class can serve volumes, and {what}"),
+        ))
+    }
+}

@@ -1,0 +1,206 @@
+//! The four calls that Keyrail makes to Vault.
+
+use std::{error::Error, iter::successors, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{Method, Request, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use keyrail_pki::Certificate;
+use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::{
+    Vault,
+    fault::{Fault, Step},
+    settings::Path,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// Room for a chain of a hundred certificates.
+const LARGEST_ANSWER: usize = 256 << 10;
+const LONGEST_QUOTE: usize = 300;
+
+/// It follows no redirect, so a token goes only to the address that the class names.
+pub struct Client<'a> {
+    vault: &'a Vault,
+    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+}
+
+/// One of a PKI mount's CAs.
+#[derive(Deserialize)]
+pub struct Issuer {
+    pub issuer_id: Path,
+    pub certificate: Certificate,
+    /// That certificate, and those above it that Vault knows.
+    pub ca_chain: Vec<Certificate>,
+}
+
+#[derive(Deserialize)]
+struct Answer<T> {
+    data: T,
+    warnings: Option<Vec<String>>,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(vault: &'a Vault, server_cas: &[Certificate]) -> Result<Self, Fault> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(server_cas.iter().map(|ca| ca.der().into()));
+        let tls = ClientConfig::builder_with_provider(Arc::new(default_provider()))
+            .with_safe_default_protocol_versions()
+            .map_err(|error| unreachable(&error))?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_only()
+            .enable_http1()
+            .build();
+        let http = legacy::Client::builder(TokioExecutor::new()).build(connector);
+        Ok(Self { vault, http })
+    }
+
+    /// Vault tells this to anyone, so the issuer logs in only when it needs a signature.
+    pub async fn issuer(&self, name: &Path) -> Result<Issuer, Fault> {
+        let path = format!("{}/issuer/{name}/json", self.vault.pki_mount);
+        let answer: Answer<_> = self.call(Step::ReadIssuer, &path, None, None).await?;
+        Ok(answer.data)
+    }
+
+    /// Logs in with `jwt`, has `issuer` sign, and logs out.
+    pub async fn sign_intermediate(
+        &self,
+        jwt: &SecretString,
+        issuer: &Path,
+        request: Value,
+    ) -> Result<Certificate, Fault> {
+        #[derive(Deserialize)]
+        struct Login {
+            auth: Auth,
+        }
+        #[derive(Deserialize)]
+        struct Auth {
+            client_token: SecretString,
+        }
+        #[derive(Deserialize)]
+        struct Signed {
+            certificate: Certificate,
+        }
+
+        let path = format!("auth/{}/login", self.vault.auth_mount);
+        let login = json!({"role": self.vault.spec.role.trim(), "jwt": jwt.expose_secret()});
+        let Login { auth } = self.call(Step::LogIn, &path, None, Some(login)).await?;
+        let token = Some(&auth.client_token);
+        let path = format!("{}/issuer/{issuer}/sign-intermediate", self.vault.pki_mount);
+        let signed = self.call(Step::Sign, &path, token, Some(request)).await;
+        // If this fails, the token expires by itself.
+        let _ = self
+            .send("auth/token/revoke-self", token, Some(json!({})))
+            .await;
+
+        let Answer::<Signed> { data, warnings } = signed?;
+        // An older server would leave out a name constraint, and only warn.
+        match warnings
+            .iter()
+            .flatten()
+            .find(|it| it.contains("unrecognized parameters"))
+        {
+            None => Ok(data.certificate),
+            Some(warning) => Err(Fault::Unusable(format!(
+                "lacks a feature ({}): upgrade it, or remove that constraint from the class",
+                quote(warning)
+            ))),
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        step: Step,
+        path: &str,
+        token: Option<&SecretString>,
+        body: Option<Value>,
+    ) -> Result<T, Fault> {
+        #[derive(Default, Deserialize)]
+        struct Failure {
+            errors: Vec<String>,
+        }
+
+        let (status, answer) = self.send(path, token, body).await?;
+        if status.is_success() {
+            // The parser's error could quote a token.
+            return serde_json::from_slice(&answer).map_err(|_| {
+                Fault::Unusable(format!(
+                    "gives no answer of Vault's to {path}: check ca.vault.address"
+                ))
+            });
+        }
+        let Failure { errors } = serde_json::from_slice(&answer).unwrap_or_default();
+        let health = self.send("sys/health", None, None).await.ok();
+        Err(Fault::of(
+            step,
+            status,
+            quote(&errors.join(" ")),
+            health.map(|(status, _)| status),
+        ))
+    }
+
+    async fn send(
+        &self,
+        path: &str,
+        token: Option<&SecretString>,
+        body: Option<Value>,
+    ) -> Result<(StatusCode, Bytes), Fault> {
+        let mut request = Request::builder()
+            .method(if body.is_some() {
+                Method::POST
+            } else {
+                Method::GET
+            })
+            .uri(format!("https://{}/v1/{path}", self.vault.server))
+            // Vault's proxies can be set to ask for this.
+            .header("X-Vault-Request", "true");
+        if let Some(token) = token {
+            request = request.header("X-Vault-Token", token.expose_secret());
+        }
+        // Only the root namespace has `sys/health`.
+        if let Some(namespace) = self
+            .vault
+            .namespace
+            .as_ref()
+            .filter(|_| !path.starts_with("sys/"))
+        {
+            request = request.header("X-Vault-Namespace", namespace);
+        }
+        let body = body.map(|it| it.to_string()).unwrap_or_default();
+        let exchange = async {
+            let response = self.http.request(request.body(body.into())?).await?;
+            let status = response.status();
+            let answer = Limited::new(response.into_body(), LARGEST_ANSWER)
+                .collect()
+                .await?;
+            Ok::<_, Box<dyn Error + Send + Sync>>((status, answer.to_bytes()))
+        };
+        match tokio::time::timeout(TIMEOUT, exchange).await {
+            Ok(outcome) => outcome.map_err(|error| unreachable(&*error)),
+            Err(_) => Err(Fault::Unreachable(format!("no answer in {TIMEOUT:?}"))),
+        }
+    }
+}
+
+/// Only the innermost error says anything.
+fn unreachable(error: &(dyn Error + 'static)) -> Fault {
+    let innermost = successors(Some(error), |&error| error.source()).last();
+    Fault::Unreachable(quote(&innermost.unwrap_or(error).to_string()))
+}
+
+/// As one short line, for a condition.
+fn quote(text: &str) -> String {
+    let line = Vec::from_iter(text.split_whitespace()).join(" ");
+    line.chars().take(LONGEST_QUOTE).collect()
+}

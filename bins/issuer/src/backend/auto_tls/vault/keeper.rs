@@ -1,0 +1,330 @@
+//! Keeps an intermediate ready under each root that a class trusts. Every replica runs it, because
+//! no key leaves the process that made it.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use keyrail_kube::run_work_queue;
+use keyrail_pki::{Authority, CLOCK_SKEW, Certificate, PrivateKey, chain};
+use keyrail_runtime::Metrics;
+use keyrail_volume::{Notice, ObjectName, Reason};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{
+    Intermediate, Observed, Upstream, Vault,
+    client::{Client, Issuer},
+    fault::Fault,
+    gauges::Gauges,
+};
+use crate::{backend::auto_tls::AutoTls, class::Class, context::Context, digest::digest};
+
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+/// Vault counts an intermediate's start and end from two readings of its clock.
+const ROUNDING: Duration = Duration::from_secs(5);
+
+/// A class, with a digest of its settings and roots, so that a change makes a new job.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Round(ObjectName, String);
+
+impl fmt::Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ask Vault for SecretClass {}", self.0)
+    }
+}
+
+fn under_vault(class: &Class) -> Option<&AutoTls> {
+    let class = class.backend_as::<AutoTls>()?;
+    class.settings.vaults().next().map(|_| class)
+}
+
+pub async fn run(context: &Context, token_file: &Path, metrics: &Metrics) {
+    let (gauges, resting) = (Gauges::new(metrics), Mutex::new(HashMap::new()));
+    let due = || {
+        let classes = context.classes.usable();
+        let classes: Vec<_> = classes.iter().filter_map(|it| under_vault(it)).collect();
+        // An invalid class keeps its keys, as it may be mended while Vault is down.
+        context
+            .backends
+            .auto_tls
+            .upstreams
+            .lock()
+            .retain(|name, _| {
+                let entry = context.classes.entry(name.as_str());
+                entry.is_some_and(|it| {
+                    it.class
+                        .as_ref()
+                        .map_or(true, |it| under_vault(it).is_some())
+                })
+            });
+        gauges.show(&classes);
+        let mut resting = resting.lock();
+        resting.retain(|_, until| Instant::now() < *until);
+        let rounds = classes.iter().filter_map(|class| round_of(class));
+        rounds
+            .filter(|round| !resting.contains_key(round))
+            .collect()
+    };
+    let perform = async |round: &Round| {
+        let class = context.classes.get(&round.0)?;
+        let Some(class) = under_vault(&class) else {
+            return Ok(());
+        };
+        let keeper = Keeper {
+            class,
+            token_file,
+            before: class.upstream(),
+        };
+        let upstream = keeper.round().await;
+        if upstream.fault != keeper.before.fault {
+            match &upstream.fault {
+                Some(fault) => {
+                    tracing::warn!(class = %class.name, reason = fault.reason, "{fault}")
+                }
+                None => tracing::info!(class = %class.name, "Vault is in order again"),
+            }
+        }
+        let pause = keeper.pause(&upstream);
+        let mut upstreams = class.caches.upstreams.lock();
+        upstreams.insert(class.name.clone(), Arc::new(upstream));
+        drop(upstreams);
+        resting.lock().insert(round.clone(), Instant::now() + pause);
+        Ok::<_, Notice>(())
+    };
+    let mut changes = context.classes.changes();
+    run_work_queue(due, async || changes.any().await, perform).await;
+}
+
+/// `None` while a watch has yet to answer.
+fn round_of(class: &AutoTls) -> Option<Round> {
+    let settings = &class.settings;
+    let mut inputs = vec![format!("{:?} {:?}", settings.vault, settings.key_type)];
+    let mut is_starting = class.ca_secret().is_err_and(|it| it.is(Reason::Starting));
+    for vault in settings.vaults() {
+        let cas = class.server_cas(vault);
+        is_starting |= cas.as_ref().is_err_and(|it| it.is(Reason::Starting));
+        inputs.extend(cas.iter().flatten().map(Certificate::fingerprint));
+    }
+    let roots = class.trusted_roots(Timestamp::now());
+    inputs.extend(roots.iter().map(|it| it.certificate.fingerprint()));
+    (!is_starting).then(|| Round(class.name.clone(), digest(inputs)))
+}
+
+struct Keeper<'a> {
+    class: &'a AutoTls,
+    token_file: &'a Path,
+    before: Arc<Upstream>,
+}
+
+impl Keeper<'_> {
+    async fn round(&self) -> Upstream {
+        let (mut upstream, settings) = (Upstream::default(), &self.class.settings);
+        if let Some(vault) = &settings.vault {
+            match self.ensure(vault, None).await {
+                Ok((root, intermediate)) => {
+                    let cap = intermediate.is_capped.then_some(intermediate.lifetime);
+                    upstream.fault = cap.map(|it| Fault::Capped(it).explain(vault));
+                    let fingerprint = root.certificate.fingerprint();
+                    upstream.intermediates.insert(fingerprint, Ok(intermediate));
+                    upstream.observed = Some(root);
+                }
+                Err(fault) => upstream.fault = Some(fault),
+            }
+        }
+        // The other roots sign until their successor has reached every volume.
+        for root in self.class.trusted_roots(Timestamp::now()) {
+            let fingerprint = root.certificate.fingerprint();
+            if upstream.intermediates.contains_key(&fingerprint) {
+                continue;
+            }
+            let (held, now) = (self.held(&fingerprint), Timestamp::now());
+            let outcome = match (held, settings.vault_of(&root)) {
+                (Some(held), _) if !held.is_due(now) => Ok(held),
+                (held, Some(vault)) => {
+                    let renewed = self.ensure(vault, Some(&root)).await;
+                    renewed
+                        .map(|(_, new)| new)
+                        .or_else(|fault| held.ok_or(fault))
+                }
+                (held, None) => held.ok_or_else(|| self.class.unknown_vault()),
+            };
+            upstream.intermediates.insert(fingerprint, outcome);
+        }
+        // A root that is not published yet must not cost a new intermediate in each round.
+        if upstream.observed.is_none() || self.class.ca_secret().is_err() {
+            for (root, held) in &self.before.intermediates {
+                let entry = upstream.intermediates.entry(root.clone());
+                entry.or_insert_with(|| held.clone());
+            }
+        }
+        upstream
+    }
+
+    /// Until the next round, which is also how soon a new root or a sealed Vault is noticed.
+    fn pause(&self, upstream: &Upstream) -> Duration {
+        let held = upstream.intermediates.values().flatten();
+        let usual = held.map(|it| it.lifetime / 12).fold(
+            self.class.settings.rotation_policy.margin() / 2,
+            Duration::min,
+        );
+        match upstream.fault {
+            Some(_) => usual.min(RETRY_AFTER),
+            None => usual,
+        }
+    }
+
+    fn held(&self, root: &str) -> Option<Arc<Intermediate>> {
+        let held = self.before.intermediates.get(root)?.clone().ok();
+        held.filter(|it| !it.time_left(Timestamp::now()).is_zero())
+    }
+
+    /// A current intermediate under `known`, or else under the root that the spec leads to.
+    async fn ensure(
+        &self,
+        vault: &Vault,
+        known: Option<&Observed>,
+    ) -> Result<(Observed, Arc<Intermediate>), Notice> {
+        let server_cas = self.class.server_cas(vault)?;
+        let attempt = async {
+            let client = Client::new(vault, &server_cas)?;
+            let name = known.map_or(&vault.issuer, |root| &root.issuer);
+            let issuer = client.issuer(name).await?;
+            let top = chain::path(&issuer.certificate, &issuer.ca_chain).pop();
+            let root = Observed {
+                certificate: top.unwrap_or(&issuer.certificate).clone(),
+                vault: vault.id.clone(),
+                issuer: issuer.issuer_id.clone(),
+            };
+            if known.is_some_and(|known| known.certificate != root.certificate) {
+                let cause = "has another root above that issuer now: wait for the new one to sign";
+                return Err(Fault::Unusable(cause.to_owned()));
+            }
+            let settings = (&vault.spec, &root.issuer, self.class.settings.key_type);
+            let made_for = digest([format!("{settings:?}")]);
+            let held = self.held(&root.certificate.fingerprint());
+            match held.filter(|it| it.made_for == made_for && !it.is_due(Timestamp::now())) {
+                Some(held) => Ok((root, held)),
+                None => Ok((
+                    root,
+                    Arc::new(self.make(vault, &client, issuer, made_for).await?),
+                )),
+            }
+        };
+        attempt.await.map_err(|fault| fault.explain(vault))
+    }
+
+    async fn make(
+        &self,
+        vault: &Vault,
+        client: &Client<'_>,
+        issuer: Issuer,
+        made_for: String,
+    ) -> Result<Intermediate, Fault> {
+        let unusable = |cause: &dyn fmt::Display| {
+            Fault::Unusable(format!("gives no intermediate that can sign: {cause}"))
+        };
+        let jwt = tokio::fs::read_to_string(self.token_file).await;
+        let jwt =
+            jwt.map_err(|it| Fault::NoToken(format!("{}: {it}", self.token_file.display())))?;
+        let key_type = self.class.settings.key_type;
+        let key = tokio::task::spawn_blocking(move || PrivateKey::generate(key_type)).await;
+        let key = key
+            .map_err(|it| unusable(&it))?
+            .map_err(|it| unusable(&it))?;
+
+        let (backdating, asked) = validity(&issuer.certificate, vault.lifetime, Timestamp::now());
+        if asked.is_zero() {
+            return Err(unusable(&"its issuer has expired, so make a new one"));
+        }
+        let mut request = json!({
+            "csr": key.signing_request().map_err(|it| unusable(&it))?,
+            // A common name has at most 64 characters.
+            "common_name": format!("Keyrail {:.56}", self.class.name.as_str()),
+            "exclude_cn_from_sans": true,
+            "max_path_length": 0,
+            "not_before_duration": backdating.as_secs(),
+            "ttl": asked.as_secs(),
+        });
+        for (parameter, values) in [
+            ("permitted_dns_domains", &vault.spec.permitted_dns_domains),
+            ("permitted_ip_ranges", &vault.ip_ranges),
+            ("permitted_uri_domains", &vault.spec.permitted_uri_domains),
+        ] {
+            if !values.is_empty() {
+                request[parameter] = values.iter().map(|it| it.trim()).collect();
+            }
+        }
+        let certificate = client
+            .sign_intermediate(&jwt.trim().into(), &issuer.issuer_id, request)
+            .await?;
+        if certificate.path_length() != Some(0) {
+            return Err(unusable(&"it is no CA of path length 0"));
+        }
+        let valid_for = certificate
+            .not_after()
+            .duration_since(certificate.not_before());
+        let lifetime = valid_for.unsigned_abs().saturating_sub(backdating);
+        tracing::info!(class = %self.class.name, serial = certificate.serial(), expires = %certificate.not_after(), "got an intermediate");
+        let chain = [vec![certificate], issuer.ca_chain].concat();
+        Ok(Intermediate {
+            authority: Authority::among(chain, key).map_err(|it| unusable(&it))?,
+            is_capped: lifetime + ROUNDING < asked,
+            lifetime,
+            made_for,
+        })
+    }
+}
+
+/// How far to backdate an intermediate, and how long it is to last. Vault refuses one that starts
+/// before its signer, and may refuse one that ends after it.
+fn validity(signer: &Certificate, wanted: Duration, now: Timestamp) -> (Duration, Duration) {
+    let seconds = |from: Timestamp, to: Timestamp| {
+        Duration::from_secs(to.duration_since(from).as_secs().try_into().unwrap_or(0))
+    };
+    // Half, because Vault's clock may be behind ours.
+    let age = Duration::from_secs(seconds(signer.not_before(), now).as_secs() / 2);
+    (
+        age.clamp(Duration::from_secs(1), CLOCK_SKEW.unsigned_abs()),
+        wanted.min(seconds(now, signer.not_after()).saturating_sub(ROUNDING)),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::SignedDuration;
+    use keyrail_pki::KeyType;
+
+    use super::*;
+
+    #[test]
+    fn an_intermediate_stays_within_its_signers_time() {
+        let at = |seconds| {
+            Timestamp::UNIX_EPOCH
+                + SignedDuration::from_secs(1 << 30)
+                + SignedDuration::from_secs(seconds)
+        };
+        let signer =
+            Authority::generate("root", KeyType::P256, at(0) + CLOCK_SKEW, at(10_000)).unwrap();
+        for (now, expected) in [
+            (-9, (1, 3600)),
+            (31, (15, 3600)),
+            (5000, (300, 3600)),
+            (9000, (300, 995)),
+            (10_001, (300, 0)),
+        ] {
+            let (backdating, asked) =
+                validity(signer.certificate(), Duration::from_secs(3600), at(now));
+            assert_eq!(
+                (backdating.as_secs(), asked.as_secs()),
+                expected,
+                "at {now}"
+            );
+        }
+    }
+}

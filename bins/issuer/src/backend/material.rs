@@ -1,0 +1,39 @@
+//! What a volume was given, for the audit record. None of it is secret.
+
+use keyrail_kerberos::Keytab;
+use keyrail_kube::Key;
+use keyrail_pki::{Certificate, chain};
+use keyrail_volume::options::Output;
+
+use crate::watches::ObjectData;
+
+#[derive(Debug, Default)]
+pub struct Material {
+    /// The workload's own certificate.
+    pub certificate: Option<Certificate>,
+    /// Those of its keytab.
+    pub principals: Vec<String>,
+    /// The Secret that it is a copy of, and that Secret's resource version.
+    pub source: Option<(Key, String)>,
+}
+
+impl Material {
+    pub fn of_keytab(keytab: &Keytab) -> Self {
+        Self {
+            principals: keytab.principals().into_iter().map(str::to_owned).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn of_copy(key: &Key, secret: &ObjectData, output: &Output) -> Self {
+        let private = |name: &str| secret.data.get(name).filter(|_| output.private_parts);
+        let certificates = private("tls.crt").and_then(|pem| Certificate::all_from_pem(pem).ok());
+        let keytab = private("keytab").and_then(|bytes| Keytab::parse(bytes).ok());
+        let version = secret.metadata.resource_version.clone().unwrap_or_default();
+        Self {
+            certificate: certificates.and_then(|all| chain::leaf(&all).cloned()),
+            source: Some((key.clone(), version)),
+            ..Self::of_keytab(&keytab.unwrap_or_default())
+        }
+    }
+}

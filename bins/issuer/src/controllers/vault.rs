@@ -1,0 +1,147 @@
+//! Publishes Vault's roots in CA Secrets, and moves classes to Vault, between its roots, and back.
+
+mod plan;
+
+use std::fmt;
+
+use jiff::Timestamp;
+use keyrail_kube::run_work_queue;
+use keyrail_pki::stored;
+use keyrail_volume::{Notice, ObjectName};
+
+use self::plan::{Plan, Planner, Target};
+use super::{ca, class_status::warn_of_class};
+use crate::{
+    backend::auto_tls::{
+        AutoTls,
+        ca_secret::{self, Cas},
+        vault::roots,
+    },
+    context::Context,
+    watches::ObjectData,
+};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Job {
+    class: ObjectName,
+    /// The work queue pauses before it repeats a job. With these, the step after a write is a new
+    /// job.
+    cas: Vec<String>,
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "write the roots of SecretClass {}", self.class)
+    }
+}
+
+pub async fn reconcile(context: &Context) {
+    // As for a generated CA: nodes would not hear of an earlier write.
+    context.is_notifying.cancelled().await;
+    let job = |class: &AutoTls| {
+        let cas = class.ca_secret().ok()?;
+        let cas = cas
+            .unwrap_or_else(|| ca_secret::read(&ObjectData::default()))
+            .ok()?;
+        plan(context, class, &cas, Timestamp::now()).map(|_| Job {
+            class: class.name.clone(),
+            cas: cas.names().collect(),
+        })
+    };
+    let due = || {
+        let classes = context.classes.usable();
+        classes
+            .iter()
+            .filter_map(|class| job(class.backend_as()?))
+            .collect()
+    };
+    let write = async |job: &Job| {
+        let outcome = write(context, &job.class).await;
+        outcome.map_err(|error| format!("{error:#}"))
+    };
+    let mut changes = context.classes.changes();
+    run_work_queue(due, async || changes.any().await, write).await;
+}
+
+/// `None` if the Secret is as it should be.
+fn plan(context: &Context, class: &AutoTls, cas: &Cas, now: Timestamp) -> Option<Plan> {
+    let (settings, upstream) = (&class.settings, class.upstream());
+    let target = match &settings.vault {
+        None if cas.roots.is_empty() => return None,
+        None => Target::Secret,
+        // What was seen under the class's last spec says nothing of this one.
+        Some(vault) => match upstream.observed.clone().filter(|it| it.vault == vault.id) {
+            Some(root) => Target::Root(root),
+            None => Target::Unknown,
+        },
+    };
+    let rotation = ca::new_rotation(class, cas).filter(|_| settings.vault.is_some());
+    let planner = Planner {
+        cas,
+        policy: &settings.rotation_policy,
+        is_generated: settings.is_generated,
+        rotation: rotation.map(|it| (class.name.as_str(), it)),
+        longest_in_use: &|| ca::longest_in_use(context, class),
+        now,
+    };
+    planner.plan(target, |root| {
+        settings
+            .vault_of(&root.source)
+            .filter(|it| it.spec.store_key)?;
+        let own = upstream.intermediates.get(&root.fingerprint());
+        own.and_then(|it| it.clone().ok()).or(root.stored.clone())
+    })
+}
+
+async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
+    let class = context.classes.get(name).map_err(anyhow::Error::msg)?;
+    let Some(class) = class.backend_as::<AutoTls>() else {
+        return Ok(());
+    };
+    check_sharers_agree(context, class).await?;
+    let secret = ca::load(context, class).await?;
+    let (before, now) = (ObjectData::from(secret.clone()), Timestamp::now());
+    let cas = ca_secret::read(&before)?;
+    let Some(mut plan) = plan(context, class, &cas, now) else {
+        return Ok(());
+    };
+
+    let mut successor = None;
+    if let Some(times) = plan.new_ca {
+        let ca = successor.insert(ca::generate(class, now).await?);
+        plan.ledger
+            .cas
+            .insert(ca.certificate().fingerprint(), times);
+    }
+    let mut data = match class.settings.is_generated {
+        true => stored::rewrite(&before.data, successor.as_ref(), |ca| {
+            plan.dropped.contains(&ca.certificate().fingerprint())
+        })?,
+        false => before.data,
+    };
+    roots::write(&mut data, &plan.roots)?;
+    ca::store(context, class, secret, data, Some(&plan.ledger)).await?;
+    tracing::info!(secret = %class.settings.secret, roots = plan.roots.len(), "wrote Vault's roots");
+    Ok(())
+}
+
+/// Classes that share a Secret and want different roots would undo each other's moves for ever.
+async fn check_sharers_agree(context: &Context, class: &AutoTls) -> anyhow::Result<()> {
+    let source = |class: &AutoTls| {
+        let vault = class.settings.vault.as_ref();
+        vault.map(|it| (it.id.clone(), it.issuer.clone(), it.spec.store_key))
+    };
+    let dissent = |other: &AutoTls| (source(other) != source(class)).then(|| other.name.clone());
+    let dissenters = ca::map_classes_sharing_secret(context, class, dissent);
+    let Some(other) = dissenters.into_iter().flatten().next() else {
+        return Ok(());
+    };
+    let message = format!(
+        "SecretClass {other} uses {} too, with another ca.vault, so neither moves: give both the same",
+        class.settings.ca_secret()
+    );
+    if let Some(entry) = context.classes.entry(class.name.as_str()) {
+        warn_of_class(context, &entry, &Notice::new("CaSecretShared", &message)).await;
+    }
+    anyhow::bail!(message)
+}

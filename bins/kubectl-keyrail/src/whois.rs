@@ -1,0 +1,216 @@
+//! Which Pod has a certificate: by the nodes' volume records, or else by the issuers' audit records.
+
+mod sought;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use futures::{AsyncBufReadExt, StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::Pod;
+use keyrail_api::summary::{CertificateSummary, Sighting};
+use kube::{
+    ResourceExt,
+    api::{ListParams, LogParams},
+};
+use serde::Serialize;
+use serde_json::Value;
+
+pub use self::sought::Sought;
+use crate::{
+    cluster::{AT_ONCE, Cluster, is_forbidden, node_of},
+    inspect::volumes_of,
+    output::{self, Report, counted},
+    volumes::facts,
+};
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Answer {
+    sought: String,
+    /// A copied Secret's certificate can be in many Pods.
+    holders: Vec<Holder>,
+    /// Looked for only if there is no holder.
+    records: Vec<Value>,
+    /// Where it could still be.
+    not_searched: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Holder {
+    namespace: String,
+    pod: String,
+    volume: String,
+    service_account: String,
+    node: String,
+    certificate: CertificateSummary,
+}
+
+impl Report for Answer {
+    fn text(&self) -> String {
+        let mut lines = Vec::from_iter(self.holders.iter().map(|it| {
+            format!(
+                "Pod {}/{} holds it, in volume {}. ServiceAccount {}, node {}. It expires {}.",
+                it.namespace,
+                it.pod,
+                it.volume,
+                it.service_account,
+                it.node,
+                output::relative(it.certificate.expires_at)
+            )
+        }));
+        if lines.is_empty() {
+            lines.push(format!("No running Pod was found with {}.", self.sought));
+            lines.extend(self.records.iter().map(describe));
+            if self.records.is_empty() {
+                lines.push(
+                    "If it was renewed or its Pod is gone, search your stored audit records for it.".to_owned(),
+                );
+            }
+        }
+        lines.extend(
+            self.not_searched
+                .iter()
+                .map(|it| format!("Not searched: {it}")),
+        );
+        lines.iter().map(|it| output::plain(it) + "\n").collect()
+    }
+
+    fn is_well(&self) -> bool {
+        !self.holders.is_empty()
+    }
+}
+
+fn describe(record: &Value) -> String {
+    let at = |path| record.pointer(path).and_then(Value::as_str).unwrap_or("-");
+    format!(
+        "It was given to Pod {}/{} at {}, for volume {}. ServiceAccount {}, node {}. It is valid until {}.",
+        at("/pod/namespace"),
+        at("/pod/name"),
+        at("/time"),
+        at("/volume"),
+        at("/serviceAccount"),
+        at("/node"),
+        at("/certificate/notAfter"),
+    )
+}
+
+pub async fn find(cluster: &Cluster, sought: Sought) -> Result<Answer> {
+    let mut answer = Answer {
+        sought: sought.to_string(),
+        ..Answer::default()
+    };
+    let pods = match cluster.pods_of("csi-node", None).await {
+        Ok(drivers) => candidates(cluster, &drivers, &sought, &mut answer.not_searched).await?,
+        Err(error) if is_forbidden(&error) => {
+            let namespace = &cluster.namespace;
+            let others = format!("other namespaces than {namespace}, for lack of rights");
+            answer.not_searched.push(others);
+            let pods = cluster.list(cluster.within(namespace), ListParams::default());
+            pods.await
+                .with_context(|| format!("cannot list the Pods of {namespace}"))?
+        }
+        Err(error) => return Err(error.into()),
+    };
+    let mut inspected = stream::iter(&pods)
+        .filter_map(async |pod| {
+            Some((
+                pod,
+                facts(pod).filter(|it| !it.is_finished && it.node.is_some())?,
+            ))
+        })
+        .map(async |(pod, facts)| (pod, facts, volumes_of(cluster, pod).await))
+        .buffered(AT_ONCE)
+        .boxed_local();
+    while let Some((pod, facts, volumes)) = inspected.next().await {
+        let volumes = volumes.unwrap_or_else(|error| {
+            answer
+                .not_searched
+                .push(format!("Pod {}: {error:#}", facts.id));
+            Vec::new()
+        });
+        for volume in volumes.into_iter().map(|it| it.summary) {
+            if let Some(certificate) = volume.certificate.filter(|it| it.is_known_by(sought.hex()))
+            {
+                answer.holders.push(Holder {
+                    namespace: facts.id.namespace.to_string(),
+                    pod: pod.name_any(),
+                    volume: volume.volume,
+                    service_account: facts.service_account.clone(),
+                    node: node_of(pod).unwrap_or_default().to_owned(),
+                    certificate,
+                });
+            }
+        }
+    }
+    if answer.holders.is_empty() {
+        match records(cluster, &sought).await {
+            Ok(records) => answer.records = records,
+            Err(error) => answer
+                .not_searched
+                .push(format!("the issuers' logs: {error:#}")),
+        }
+    }
+    Ok(answer)
+}
+
+/// The Pods of the nodes that say that they have it.
+async fn candidates(
+    cluster: &Cluster,
+    drivers: &[Pod],
+    sought: &Sought,
+    not_searched: &mut Vec<String>,
+) -> Result<Vec<Pod>> {
+    let ask = async |driver| {
+        let path = format!("certificates/{}", sought.hex());
+        anyhow::Ok(serde_json::from_str::<Sighting>(
+            &cluster.page(driver, &path).await?,
+        )?)
+    };
+    let answers = stream::iter(drivers)
+        .map(|driver| ask(driver))
+        .buffered(AT_ONCE);
+    let (mut nodes, mut unknown) = (BTreeSet::new(), 0);
+    for (driver, sighting) in drivers.iter().zip(answers.collect::<Vec<_>>().await) {
+        let node = node_of(driver).unwrap_or_default();
+        match sighting {
+            Ok(sighting) => {
+                unknown += sighting.unknown;
+                nodes.extend(sighting.is_here.then_some(node));
+            }
+            Err(error) => not_searched.push(format!(
+                "node {node}, whose csi-node cannot be asked: {error}"
+            )),
+        }
+    }
+    if unknown > 0 {
+        let volumes = counted(unknown, "volume");
+        not_searched.push(format!(
+            "{volumes} not renewed since an upgrade from a release that kept no serials"
+        ));
+    }
+    let mut pods = Vec::new();
+    for node in nodes {
+        let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        pods.extend(cluster.list(cluster.all(), here).await?);
+    }
+    Ok(pods)
+}
+
+/// From the logs that the running issuers still have.
+async fn records(cluster: &Cluster, sought: &Sought) -> Result<Vec<Value>> {
+    let (api, mut found) = (cluster.within::<Pod>(&cluster.system), Vec::new());
+    for issuer in cluster.pods_of("issuer", None).await? {
+        let (name, params) = (issuer.name_any(), LogParams::default());
+        let log = cluster.call(api.log_stream(&name, &params)).await?;
+        let matches = log
+            .lines()
+            .try_filter_map(async |line| Ok(sought.record_in(&line)));
+        let read = tokio::time::timeout(cluster.time_limit, matches.try_collect::<Vec<_>>());
+        found.extend(
+            read.await
+                .context("they take longer than --request-timeout")??,
+        );
+    }
+    Ok(found)
+}

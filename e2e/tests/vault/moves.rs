@@ -1,0 +1,163 @@
+//! From a Secret to Vault, to another root, and back.
+
+use std::{collections::HashMap, time::Duration};
+
+use anyhow::ensure;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use keyrail_e2e::{
+    Handshakes, Sandbox, Volume, eventually_within,
+    kinds::{CLASS, SECRET},
+    name, plugin, text,
+    vault::Vault,
+};
+use keyrail_pki::{Certificate, PrivateKey};
+use serde_json::json;
+
+use crate::Scene;
+
+/// Watches a volume's trust and signers change.
+struct Follower {
+    volume: Volume,
+    /// By their fingerprints.
+    intermediates: HashMap<String, Certificate>,
+}
+
+impl Follower {
+    /// Waits until the volume trusts one CA alone, which is not `former`, and returns it.
+    async fn until_it_trusts_another(&mut self, former: &Certificate) -> Certificate {
+        eventually_within(Duration::from_secs(300), "the move to end", async || {
+            let chain = Certificate::all_from_pem(self.volume.read("tls.crt").as_bytes())?;
+            let above = chain.into_iter().skip(1);
+            self.intermediates
+                .extend(above.map(|it| (it.fingerprint(), it)));
+            let trust = self.volume.trust();
+            ensure!(
+                trust.len() == 1 && trust[0] != *former,
+                "it trusts {trust:?}"
+            );
+            Ok(trust[0].clone())
+        })
+        .await
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn no_handshake_fails_on_the_way_to_vault_to_a_new_root_and_back() {
+    let sandbox = Sandbox::new().await;
+    let vault = Vault::start(&sandbox).await;
+    // This shortens the margin of each step to 15 s.
+    let ca = json!({"caCertificateLifetime": "4m", "caCertificateRetirementDuration": "0s"});
+    let class = sandbox
+        .quick_class(json!({"ca": ca, "maxCertificateLifetime": "30s"}))
+        .await;
+    let options = [
+        ("class", &*class),
+        ("backend.autotls.cert.jitter-factor", "0"),
+    ];
+    let handshakes = Handshakes::start(&sandbox, &options).await;
+    handshakes.until_more_succeed(Handshakes::RELOADING).await;
+    let mut follower = Follower {
+        volume: Volume::of(&handshakes.server, "tls"),
+        intermediates: HashMap::new(),
+    };
+    let generated = follower.volume.trust().remove(0);
+    let scene = Scene {
+        sandbox,
+        vault,
+        class,
+    };
+    let Scene {
+        sandbox,
+        vault,
+        class,
+    } = &scene;
+
+    let mut spec = vault.spec();
+    spec["intermediateLifetime"] = "2m".into();
+    scene.change(spec).await;
+    sandbox.until_class(class, "CaChanging").await;
+    let first = follower.until_it_trusts_another(&generated).await;
+    assert_eq!(first, vault.root().await);
+    handshakes.until_more_succeed(Handshakes::RELOADING).await;
+
+    let second = vault.new_root().await;
+    assert_eq!(follower.until_it_trusts_another(&first).await, second);
+    handshakes.until_more_succeed(Handshakes::RELOADING).await;
+    let intermediates = Vec::from_iter(follower.intermediates.values().cloned());
+    assert!(intermediates.len() >= 3, "only {intermediates:?} signed");
+    assert!(intermediates.iter().all(|it| it.path_length() == Some(0)));
+
+    sandbox.until_class(class, "Serving").await;
+    let secret = sandbox.objects(SECRET).get("ca").await;
+    let keys = Vec::from_iter(secret["data"].as_object().unwrap().keys());
+    assert_eq!(keys, ["vault-roots.json"]);
+    let cas = [&intermediates[..], &[generated, first, second.clone()]].concat();
+    assert_no_secret_has_a_key_of(sandbox, &cas).await;
+
+    scene.change(json!(null)).await;
+    assert_eq!(
+        follower.until_it_trusts_another(&second).await.subject(),
+        cas[intermediates.len()].subject()
+    );
+    handshakes.until_more_succeed(Handshakes::RELOADING).await;
+    let classes = sandbox.cluster.all(CLASS);
+    classes
+        .until(class, "to forget Vault", |it| {
+            it["status"]["vaults"].is_null()
+        })
+        .await;
+    eprintln!(
+        "{} connections, under {} intermediates",
+        handshakes.answers(Handshakes::RELOADING),
+        follower.intermediates.len()
+    );
+    handshakes.assert_none_failed();
+}
+
+async fn assert_no_secret_has_a_key_of(sandbox: &Sandbox, cas: &[Certificate]) {
+    let mut keys = 0;
+    for secret in sandbox.cluster.all(SECRET).list().await {
+        for value in secret["data"]
+            .as_object()
+            .into_iter()
+            .flat_map(|it| it.values())
+        {
+            let bytes = BASE64_STANDARD.decode(text(value)).unwrap();
+            let is_here = secret["metadata"]["namespace"] == sandbox.namespace;
+            assert!(!(is_here && String::from_utf8_lossy(&bytes).contains("PRIVATE KEY")));
+            if let Ok(key) = PrivateKey::from_pem(&bytes) {
+                keys += 1;
+                let is_ours = cas.iter().any(|ca| *ca.public_key() == key.public_key());
+                assert!(!is_ours, "Secret {} has a CA's key", name(&secret));
+            }
+        }
+    }
+    assert!(
+        keys > 0,
+        "the search does not even find the default class's key"
+    );
+}
+
+/// As docs/stolen-keys.md says.
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_root_that_was_stolen_is_out_of_a_running_pod_within_the_time_asked_for() {
+    let scene = Scene::new(json!({})).await;
+    let (_, volume) = scene.mount().await;
+    let (status, said) =
+        plugin::run(&format!("rotate-ca {} --within 20s --no-wait", scene.class)).await;
+    assert!(
+        status == 0 && said.contains("waiting for a new root"),
+        "{said}"
+    );
+
+    let root = scene.vault.new_root().await;
+    let (status, said) = plugin::run(&format!("rotate-ca {}", scene.class)).await;
+    assert_eq!(status, 0, "{said}");
+    keyrail_e2e::until("the old root to go", async || {
+        volume.trust() == [root.clone()]
+    })
+    .await;
+    volume.check().unwrap();
+}
