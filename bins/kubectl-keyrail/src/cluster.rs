@@ -26,6 +26,11 @@ use crate::output;
 
 /// How many Pods are looked into at a time.
 pub const AT_ONCE: usize = 16;
+/// The fix for a part of the install that is missing.
+pub const REINSTALL: &str = "kubectl apply -k OVERLAY    # or helm upgrade";
+/// Of [`Cluster::page`].
+pub const PAGE_NEEDS: &str =
+    "that needs `get` on pods/proxy, and TCP 8080 open from the control plane to the Pods";
 const PAGE_SIZE: u32 = 500;
 /// Where the manifests install Keyrail, unless they are told otherwise.
 const USUAL_NAMESPACE: &str = "keyrail-system";
@@ -244,11 +249,19 @@ impl Cluster {
         params: &ListParams,
         keep: impl Fn(K) -> Option<T>,
     ) -> Result<Vec<T>, CallError> {
-        let (params, mut kept) = (params.clone().limit(PAGE_SIZE), Vec::new());
-        let add = |item| kept.extend(readable(item).and_then(&keep));
-        self.call(async { Ok(Reader::new(api).list(&params, add).await) })
-            .await??;
-        Ok(kept)
+        let (reader, mut params) = (Reader::new(api), params.clone().limit(PAGE_SIZE));
+        let mut kept = Vec::new();
+        loop {
+            // The time limit is for each page.
+            let add = |item| kept.extend(readable(item).and_then(&keep));
+            let list = self
+                .call(async { Ok(reader.page(&params, add).await) })
+                .await??;
+            match list.next_page() {
+                Some(token) => params.continue_token = Some(token.to_owned()),
+                None => return Ok(kept),
+            }
+        }
     }
 
     pub async fn pods_of(

@@ -180,7 +180,7 @@ pub async fn inspect(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     };
     Ok(Answer::Many {
         items: stream::iter(&found.pods)
-            .map(|pod| one(pod))
+            .map(&one)
             .buffered(AT_ONCE)
             .collect()
             .await,

@@ -167,9 +167,7 @@ async fn candidates(
             &cluster.page(driver, &path).await?,
         )?)
     };
-    let answers = stream::iter(drivers)
-        .map(|driver| ask(driver))
-        .buffered(AT_ONCE);
+    let answers = stream::iter(drivers).map(&ask).buffered(AT_ONCE);
     let (mut nodes, mut unknown) = (BTreeSet::new(), 0);
     for (driver, sighting) in drivers.iter().zip(answers.collect::<Vec<_>>().await) {
         let node = node_of(driver).unwrap_or_default();

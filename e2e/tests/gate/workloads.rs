@@ -66,9 +66,9 @@ async fn until_each_says_once(sandbox: &Sandbox, workloads: &[String], words: &s
 async fn each_kind_of_workload_says_once_why_its_pods_are_held() {
     let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
     let workloads = each_kind(&sandbox, |name| needing(name, "login")).await;
-    // The DaemonSet has more than two while other tests have nodes of their own.
+    // Two of each workload and of each of the CronJob's Jobs, but the DaemonSet has one node.
     until("all Pods to be held", async || {
-        held_pods(&sandbox).await.len() >= 12
+        held_pods(&sandbox).await.len() == 11
     })
     .await;
     until_each_says_once(&sandbox, &workloads, "Its Pods are held").await;

@@ -131,7 +131,7 @@ async fn explain_names_the_true_cause_of_each_broken_mount_to_a_namespaces_admin
         (
             pod("unfit", &[("class", &unfit), ("format", "tls-pem")]),
             "class",
-            "tls.crt",
+            "has no key",
             "describe pod unfit-",
         ),
     ];
@@ -322,7 +322,11 @@ async fn inspect_shows_a_certificate_and_rotate_ca_replaces_its_issuer() {
         );
     }
     let (status, seen) = plugin::json(&format!("inspect {of_web}")).await;
-    let certificate = json!({"names": ["node1", "10.200.0.11"], "issuer": "CN=secret-operator self-signed", "expiresAt": volume.leaf().not_after()});
+    let leaf = volume.leaf();
+    let certificate = json!({
+        "names": ["node1", "10.200.0.11"], "issuer": "CN=secret-operator self-signed", "expiresAt": leaf.not_after(),
+        "serial": leaf.serial(), "sha256": leaf.sha256(), "subject": "CN=generated certificate for pod",
+    });
     assert_eq!(
         (status, &seen["volumes"][1]["certificate"]),
         (0, &certificate)

@@ -142,6 +142,11 @@ fn a_wrong_value_is_refused_by_its_name() {
             json!({"components": {"secrets-store": true}}),
             "secrets-store",
         ),
+        (
+            json!({"components": {"openshift": true, "hostNetwork": true}}),
+            "turn components.hostNetwork off",
+        ),
+        (json!({"secretNamespaces": ["shop"]}), "confinedIssuer"),
         (json!({"csiNode": {"replicas": 2}}), "replicas"),
         (json!({"issuer": {"replicaCount": 2}}), "replicaCount"),
         (json!({"kubeletDir": "var/lib/kubelet"}), "kubeletDir"),

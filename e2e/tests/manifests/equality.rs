@@ -19,7 +19,6 @@ fn by_kustomize(components: &[&str]) -> Vec<Value> {
     }
     let mut kustomization = overlay("overlays/example", &components);
     kustomization["namespace"] = NAMESPACE.into();
-    kustomization["labels"] = json!([{"pairs": {"app.kubernetes.io/part-of": "keyrail"}}]);
     // The example has named the base's images already.
     let image = |name| json!({"name": format!("keyrail/{name}"), "newName": format!("REGISTRY/keyrail/{name}"), "newTag": env!("CARGO_PKG_VERSION")});
     kustomization["images"] = ["keytab-maker", "node-authorizer", "store-sync"]
@@ -29,6 +28,12 @@ fn by_kustomize(components: &[&str]) -> Vec<Value> {
     // The chart leaves the namespace to its user.
     all.retain(|it| it["kind"] != "Namespace");
     for object in &mut all {
+        // `secrets-store` labels whatever is listed before it.
+        if components.contains(&"secrets-store")
+            && name(object).ends_with(".listeners.stackable.tech")
+        {
+            object["metadata"].as_object_mut().unwrap().remove("labels");
+        }
         // kustomize takes these for namespaced, and the API server drops the field.
         if text(&object["kind"]).starts_with("ValidatingAdmissionPolicy") {
             object["metadata"]
@@ -132,6 +137,8 @@ fn the_chart_equals_the_base_and_each_component() {
 fn the_chart_equals_the_components_together() {
     let all = components();
     let mut all: Vec<_> = all.iter().map(String::as_str).collect();
+    // The chart refuses it beside `host-network`.
+    all.retain(|it| *it != "openshift");
     assert_equal(&all);
     // These two remove what others change.
     all.retain(|it| !["autoscaling", "existing-nats"].contains(it));

@@ -49,10 +49,10 @@ async fn every_certificate_in_a_pod_has_a_record_though_issuers_are_killed_and_v
         sandbox.until_ready(&sandbox.create(pod).await).await
     };
     let (mut records, mut found) = (Records::default(), HashSet::new());
-    let renewing = join_all((0..8).map(|index| start(index))).await;
+    let renewing = join_all((0..8).map(&start)).await;
     let churn = async {
         loop {
-            let passing = join_all((0..4).map(|index| start(index))).await;
+            let passing = join_all((0..4).map(&start)).await;
             for pod in renewing.iter().chain(&passing) {
                 let leaf: Certificate = Volume::of(pod, "tls").leaf();
                 found.insert((leaf.sha256(), name(pod).to_owned()));

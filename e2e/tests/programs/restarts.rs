@@ -270,6 +270,8 @@ async fn a_sub_path_mount_is_warned_of_and_restarted_or_else_reported() {
     sandbox
         .event(&bare, "SubPathMount", &["restart the Pod"])
         .await;
+    let tenant = keyrail_e2e::plugin::as_user_with(&sandbox, "view").await;
+    keyrail_e2e::plugin::until_first_line_has(&format!("{} {tenant}", name(&bare)), "").await;
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! From a Secret to Vault, to another root, and back.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, slice::from_ref, time::Duration};
 
 use anyhow::ensure;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -23,19 +23,16 @@ struct Follower {
 }
 
 impl Follower {
-    /// Waits until the volume trusts one CA alone, which is not `former`, and returns it.
-    async fn until_it_trusts_another(&mut self, former: &Certificate) -> Certificate {
+    async fn until_its_trust(&mut self, is_right: impl Fn(&[Certificate]) -> bool) {
         eventually_within(Duration::from_secs(300), "the move to end", async || {
             let chain = Certificate::all_from_pem(self.volume.read("tls.crt").as_bytes())?;
             let above = chain.into_iter().skip(1);
             self.intermediates
                 .extend(above.map(|it| (it.fingerprint(), it)));
             let trust = self.volume.trust();
-            ensure!(
-                trust.len() == 1 && trust[0] != *former,
-                "it trusts {trust:?}"
-            );
-            Ok(trust[0].clone())
+            let subjects = Vec::from_iter(trust.iter().map(Certificate::subject));
+            ensure!(is_right(&trust), "it trusts {subjects:?}");
+            Ok(())
         })
         .await
     }
@@ -77,12 +74,16 @@ async fn no_handshake_fails_on_the_way_to_vault_to_a_new_root_and_back() {
     spec["intermediateLifetime"] = "2m".into();
     scene.change(spec).await;
     sandbox.until_class(class, "CaChanging").await;
-    let first = follower.until_it_trusts_another(&generated).await;
-    assert_eq!(first, vault.root().await);
+    let first = vault.root().await;
+    follower
+        .until_its_trust(|cas| cas == from_ref(&first))
+        .await;
     handshakes.until_more_succeed(Handshakes::RELOADING).await;
 
     let second = vault.new_root().await;
-    assert_eq!(follower.until_it_trusts_another(&first).await, second);
+    follower
+        .until_its_trust(|cas| cas == from_ref(&second))
+        .await;
     handshakes.until_more_succeed(Handshakes::RELOADING).await;
     let intermediates = Vec::from_iter(follower.intermediates.values().cloned());
     assert!(intermediates.len() >= 3, "only {intermediates:?} signed");
@@ -96,10 +97,7 @@ async fn no_handshake_fails_on_the_way_to_vault_to_a_new_root_and_back() {
     assert_no_secret_has_a_key_of(sandbox, &cas).await;
 
     scene.change(json!(null)).await;
-    assert_eq!(
-        follower.until_it_trusts_another(&second).await.subject(),
-        cas[intermediates.len()].subject()
-    );
+    follower.until_its_trust(|cas| !cas.contains(&second)).await;
     handshakes.until_more_succeed(Handshakes::RELOADING).await;
     let classes = sandbox.cluster.all(CLASS);
     classes

@@ -55,6 +55,11 @@ struct Metadata {
 }
 
 impl Identity {
+    /// For a list, the token of its next page, if it has one.
+    pub fn next_page(&self) -> Option<&str> {
+        Some(self.metadata.next_page.as_str()).filter(|token| !token.is_empty())
+    }
+
     /// The object's namespace and name.
     pub fn key(&self) -> Key {
         Key::new(&self.metadata.namespace, &self.metadata.name)

@@ -11,7 +11,7 @@ use keyrail_kube::CallError;
 use kube::{ResourceExt, api::ListParams};
 
 use crate::{
-    cluster::{Cluster, is_ready, is_running},
+    cluster::{Cluster, PAGE_NEEDS, REINSTALL, is_ready, is_running},
     output::{self, Finding, State},
 };
 
@@ -101,7 +101,7 @@ pub async fn workloads(cluster: &Cluster) -> Findings {
         Finding::stuck(
             name,
             format_args!("it is not installed in {system}: check --keyrail-namespace"),
-            "kubectl apply -k OVERLAY",
+            REINSTALL,
         )
     });
     let mut findings: Vec<_> = missing.collect();
@@ -202,7 +202,7 @@ pub async fn bus(cluster: &Cluster) -> Findings {
         (None, 0) => Finding::new(
             "bus",
             State::Warning,
-            "no Pod could be asked: that needs `get` on pods/proxy",
+            format_args!("no Pod could be asked: {PAGE_NEEDS}"),
         ),
         (None, asked) => Finding::new(
             "bus",

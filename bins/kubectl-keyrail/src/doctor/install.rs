@@ -10,6 +10,7 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use keyrail_api::{
+    class_catalog::ClassCatalog,
     secret_class::{DEFAULT_CLASS, SecretClass},
     trust_store::TrustStore,
 };
@@ -18,15 +19,20 @@ use keyrail_volume::DRIVER;
 use kube::{CustomResourceExt, core::PartialObjectMeta};
 
 use crate::{
-    cluster::{Cluster, Kind},
+    cluster::{Cluster, Kind, REINSTALL},
     output::{Finding, State},
 };
 
-const APPLY: &str = "kubectl apply -k OVERLAY";
-const NODE_POLICIES: [&str; 3] = [
-    "keyrail-csi-node-pods",
-    "keyrail-csi-node-events",
-    "keyrail-csi-node-event-subjects",
+const OTHER_NODES: &str = "a csi-node can write about other nodes' Pods";
+/// Each with what its absence allows.
+const POLICIES: [(&str, &str); 4] = [
+    ("keyrail-csi-node-pods", OTHER_NODES),
+    ("keyrail-csi-node-events", OTHER_NODES),
+    ("keyrail-csi-node-event-subjects", OTHER_NODES),
+    (
+        "keyrail-provisioner-nodes",
+        "the provisioner can change any Node",
+    ),
 ];
 
 pub async fn objects(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
@@ -45,9 +51,14 @@ pub async fn objects(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
             "there can be no TrustStore",
         )
         .await?,
+        absent::<CustomResourceDefinition>(
+            cluster,
+            ClassCatalog::crd_name(),
+            "a namespace's users cannot list their classes",
+        )
+        .await?,
     ];
-    for name in NODE_POLICIES {
-        let harm = "a csi-node can write about other nodes' Pods";
+    for (name, harm) in POLICIES {
         missing.push(absent::<ValidatingAdmissionPolicy>(cluster, name, harm).await?);
         missing.push(absent::<ValidatingAdmissionPolicyBinding>(cluster, name, harm).await?);
     }
@@ -99,7 +110,7 @@ async fn absent<K: Kind>(
         Finding::stuck(
             subject,
             format_args!("{kind} {name} does not exist, so {harm}"),
-            APPLY,
+            REINSTALL,
         )
     }))
 }

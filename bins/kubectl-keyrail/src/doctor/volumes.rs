@@ -7,7 +7,7 @@ use keyrail_kube::CallError;
 use kube::{ResourceExt, api::ListParams};
 
 use crate::{
-    cluster::{Cluster, is_running, node_of},
+    cluster::{Cluster, PAGE_NEEDS, is_running, node_of},
     inspect,
     output::{Finding, State},
 };
@@ -68,8 +68,7 @@ pub async fn troubles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         }
         (0, _) => {}
         (silent, _) => {
-            let detail =
-                format!("{silent} nodes could not be asked: that needs `get` on pods/proxy");
+            let detail = format!("{silent} nodes could not be asked: {PAGE_NEEDS}");
             findings.push(Finding::new("volumes", State::Warning, detail));
         }
     }

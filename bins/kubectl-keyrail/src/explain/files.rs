@@ -75,9 +75,8 @@ pub async fn step(case: &Case<'_>, facts: &PodFacts, volume: &PodVolume) -> Find
     }
     let reports = match inspect::ask(cluster, &driver, facts.id.uid.as_str()).await {
         Ok(reports) => reports,
-        Err(error) if error.downcast_ref::<CallError>().is_some_and(is_forbidden) => {
-            return trouble.unwrap_or(mounted);
-        }
+        // A firewall may close the admin port to the API server. The Events have to do then.
+        Err(error) if error.is::<CallError>() => return trouble.unwrap_or(mounted),
         Err(error) => return trouble.unwrap_or(unchecked(format!("{error:#}"))),
     };
     match reports

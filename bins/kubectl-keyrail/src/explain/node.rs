@@ -15,7 +15,7 @@ use kube::ResourceExt;
 
 use super::steps::Checked;
 use crate::{
-    cluster::{Cluster, condition, is_forbidden, is_ready, node_of},
+    cluster::{Cluster, REINSTALL, condition, is_forbidden, is_ready, node_of},
     output::{Finding, State},
     volumes,
 };
@@ -121,7 +121,7 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
         )),
         (true, false) => stuck(
             format!("csi-node on {name} does not serve {driver}: add its component"),
-            "kubectl apply -k OVERLAY".to_owned(),
+            REINSTALL.to_owned(),
         ),
         (false, _) => {
             let said = if pod

@@ -54,6 +54,11 @@ const ADVICE: [&str; 26] = [
 /// Advice that is as good as a fault: the files are there, and the program cannot open them.
 const UNREADABLE: &str = "UnreadableFiles";
 
+/// csi-node gives this reason as advice at the mount, and as trouble after the restart time.
+fn is_overdue_sub_path(event: &Reported) -> bool {
+    event.reason == "SubPathMount" && event.message.contains("has had to restart")
+}
+
 /// One Pod's Events, newest first.
 pub struct PodEvents {
     pub events: Vec<Reported>,
@@ -95,6 +100,7 @@ impl PodEvents {
         TROUBLES
             .iter()
             .find_map(|reason| current().find(|event| event.reason == *reason))
+            .or_else(|| current().find(|event| is_overdue_sub_path(event)))
     }
 
     /// The newest recent warning of each reason: for a volume, or with `None` for the whole Pod.
@@ -103,6 +109,7 @@ impl PodEvents {
         for event in self.of(volume) {
             let is_current = event.reason == UNREADABLE || self.is_within(event, CURRENT_FOR);
             if is_advice(&event.reason)
+                && !is_overdue_sub_path(event)
                 && is_current
                 && newest.iter().all(|it| it.reason != event.reason)
             {

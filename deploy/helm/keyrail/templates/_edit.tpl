@@ -3,7 +3,10 @@
 {{/* What kustomize's `namespace` and `labels` do. */}}
 {{ define "keyrail.metadata" }}
   {{ $ours := dict "app.kubernetes.io/part-of" "keyrail" }}
-  {{ merge .object.metadata (dict "labels" (deepCopy $ours)) }}
+  {{/* listener-operator may have come to use these, so uninstalling by that label must spare them. */}}
+  {{ if not (hasSuffix ".listeners.stackable.tech" .name) }}
+    {{ merge .object.metadata (dict "labels" (deepCopy $ours)) }}
+  {{ end }}
   {{ with dig "spec" "template" "metadata" "labels" nil .object }}
     {{ merge . $ours }}
   {{ end }}

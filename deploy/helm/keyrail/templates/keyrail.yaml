@@ -4,6 +4,10 @@ the components' patches would (_components.tpl), and then as the values say (_va
 e2e/tests/manifests holds the result equal to kustomize's.
 */ -}}
 
+{{- if and .Values.components.openshift .Values.components.hostNetwork }}
+  {{- fail "OpenShift admits no webhook on the host's network, and needs none: turn components.hostNetwork off" }}
+{{- end }}
+
 {{- $directories := list "base" }}
 {{- range $component, $isOn := .Values.components }}
   {{- if $isOn }}

@@ -3,6 +3,8 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: issuer
   namespace: keyrail-system
+  labels:
+    app.kubernetes.io/part-of: keyrail
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: issuer}
   minReplicas: 2
@@ -18,6 +20,8 @@ kind: HorizontalPodAutoscaler
 metadata:
   name: listener-resolver
   namespace: keyrail-system
+  labels:
+    app.kubernetes.io/part-of: keyrail
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: listener-resolver}
   minReplicas: 2

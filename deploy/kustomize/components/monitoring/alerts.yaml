@@ -3,6 +3,8 @@ kind: PrometheusRule
 metadata:
   name: keyrail
   namespace: keyrail-system
+  labels:
+    app.kubernetes.io/part-of: keyrail
 spec:
   groups:
     - name: keyrail

@@ -10,4 +10,4 @@ configMapGenerator:
     files: [keyrail.json=dashboard.json]
     options:
       disableNameSuffixHash: true
-      labels: {grafana_dashboard: "1"}
+      labels: {grafana_dashboard: "1", app.kubernetes.io/part-of: keyrail}

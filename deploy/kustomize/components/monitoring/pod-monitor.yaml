@@ -3,6 +3,8 @@ kind: PodMonitor
 metadata:
   name: keyrail
   namespace: keyrail-system
+  labels:
+    app.kubernetes.io/part-of: keyrail
 spec:
   jobLabel: app.kubernetes.io/name
   selector:

@@ -3,11 +3,15 @@ kind: ServiceAccount
 metadata:
   name: node-authorizer
   namespace: keyrail-system
+  labels:
+    app.kubernetes.io/part-of: keyrail
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: keyrail-node-authorizer
+  labels:
+    app.kubernetes.io/part-of: keyrail
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -17,6 +21,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: keyrail-node-authorizer
+  labels:
+    app.kubernetes.io/part-of: keyrail
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole

@@ -38,11 +38,12 @@ pub async fn compare() {
             .await,
     ];
     let mut times = [Vec::new(), Vec::new()];
-    for round in 0..EACH {
+    for (round, pair) in mounts[0].iter().zip(&mounts[1]).enumerate() {
         // They take turns, and turns at going first.
         for side in [round % 2, 1 - round % 2] {
-            times[side].push(timed(mounts[side][round].publish()).await);
-            mounts[side][round].unpublish().await;
+            let mount = [pair.0, pair.1][side];
+            times[side].push(timed(mount.publish()).await);
+            mount.unpublish().await;
         }
     }
     let figures = |times: &Vec<Duration>| [50, 99].map(|it| percentile(times.clone(), it));

@@ -1,15 +1,16 @@
 //! What a user with rights in one namespace can do and see.
 
-use std::{fs, process::Command};
+use std::fs::{self, File};
 
 use keyrail_e2e::{
-    PodSpec, Process, SYSTEM, Sandbox, eventually,
+    PodSpec, SYSTEM, Sandbox, eventually,
     kinds::{CLASS, CONFIG_MAP, EVENT},
     kubectl,
     plugin::{self, until_first_line_has},
     text, uid, until,
 };
 use serde_json::json;
+use tokio::process::Command;
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
@@ -114,15 +115,16 @@ async fn a_viewer_who_watches_sees_renewals_fail_and_recover() {
     command
         .args(["explain", "web", "--watch"])
         .args(viewer.split(' '));
-    let watch = Process::start(command, &log);
+    command.stdout(File::create(&log).unwrap());
+    let _watch = command.kill_on_drop(true).spawn().unwrap();
     let until_last_cause_has = async |words: &str| {
         eventually(&format!("the watch to say {words:?}"), async || {
-            let log = watch.log();
-            let answers = log
+            let log = fs::read_to_string(&log)?;
+            let mut answers = log
                 .lines()
                 .filter(|it| !it.is_empty() && !it.starts_with(' ') && !it.starts_with("warning"));
             anyhow::ensure!(
-                answers.last().is_some_and(|it| it.contains(words)),
+                answers.next_back().is_some_and(|it| it.contains(words)),
                 "it says {log}"
             );
             Ok(())
