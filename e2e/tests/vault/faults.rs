@@ -129,6 +129,20 @@ async fn each_fault_is_named_with_its_fix_and_passes_when_it_is_mended() {
         )
         .await;
 
+    let (vault, long_lived) = (&scene.vault, json!({"issuer": "default"}));
+    vault.run("secrets tune -max-lease-ttl=87600h pki").await;
+    vault
+        .run(
+            "write pki/root/rotate/internal common_name=brief issuer_name=brief key_type=ec ttl=2h",
+        )
+        .await;
+    scene.change(json!({"issuer": "brief"})).await;
+    scene
+        .until_it_warns("VaultIssuerExpiring", "make its successor")
+        .await;
+    scene.change(long_lived).await;
+    scene.until_all_is_well().await;
+
     // A lone server that has stepped down is a standby for ten seconds.
     eventually("the class to see a standby", async || {
         let _ = scene.vault.try_run("operator step-down").await;
@@ -136,13 +150,6 @@ async fn each_fault_is_named_with_its_fix_and_passes_when_it_is_mended() {
         let ready = &class["status"]["conditions"][0];
         ensure!(ready["reason"] == "VaultStandby", "it says {ready}");
         Ok(())
-    })
-    .await;
-    eventually("Vault to lead", async || {
-        scene
-            .vault
-            .try_run("secrets tune -max-lease-ttl=10800s pki")
-            .await
     })
     .await;
     scene.until_all_is_well().await;

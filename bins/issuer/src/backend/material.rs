@@ -2,7 +2,7 @@
 
 use keyrail_kerberos::Keytab;
 use keyrail_kube::Key;
-use keyrail_pki::{Certificate, chain};
+use keyrail_pki::{Certificate, chain, roots::Roots};
 use keyrail_volume::options::Output;
 
 use crate::watches::ObjectData;
@@ -27,11 +27,11 @@ impl Material {
 
     pub fn of_copy(key: &Key, secret: &ObjectData, output: &Output) -> Self {
         let private = |name: &str| secret.data.get(name).filter(|_| output.private_parts);
-        let certificates = private("tls.crt").and_then(|pem| Certificate::all_from_pem(pem).ok());
+        let certificates = private("tls.crt").and_then(|pem| Roots::read(pem).ok());
         let keytab = private("keytab").and_then(|bytes| Keytab::parse(bytes).ok());
         let version = secret.metadata.resource_version.clone().unwrap_or_default();
         Self {
-            certificate: certificates.and_then(|all| chain::leaf(&all).cloned()),
+            certificate: certificates.and_then(|all| chain::leaf(&all.trusted).cloned()),
             source: Some((key.clone(), version)),
             ..Self::of_keytab(&keytab.unwrap_or_default())
         }

@@ -15,7 +15,7 @@ use crate::{
     backend::auto_tls::{
         AutoTls,
         ca_secret::{self, Cas},
-        vault::roots,
+        vault::{Observed, roots},
     },
     context::Context,
     watches::ObjectData,
@@ -71,8 +71,8 @@ fn plan(context: &Context, class: &AutoTls, cas: &Cas, now: Timestamp) -> Option
         None => Target::Secret,
         // What was seen under the class's last spec says nothing of this one.
         Some(vault) => match upstream.observed.clone().filter(|it| it.vault == vault.id) {
-            Some(root) => Target::Root(root),
-            None => Target::Unknown,
+            Some(root) if !is_outdated(&root, upstream.asked_at, cas) => Target::Root(root),
+            _ => Target::Unknown,
         },
     };
     let rotation = ca::new_rotation(class, cas).filter(|_| settings.vault.is_some());
@@ -84,13 +84,29 @@ fn plan(context: &Context, class: &AutoTls, cas: &Cas, now: Timestamp) -> Option
         longest_in_use: &|| ca::longest_in_use(context, class),
         now,
     };
+    // Classes that share the Secret would replace each other's key for ever.
+    let sharers = ca::map_classes_sharing_secret(context, class, |it| it.name.clone());
+    let is_first = sharers
+        .iter()
+        .all(|other| class.name.as_str() <= other.as_str());
     planner.plan(target, |root| {
         settings
             .vault_of(&root.source)
             .filter(|it| it.spec.store_key)?;
-        let own = upstream.intermediates.get(&root.fingerprint());
+        let own = upstream
+            .intermediates
+            .get(&root.fingerprint())
+            .filter(|_| is_first);
         own.and_then(|it| it.clone().ok()).or(root.stored.clone())
     })
+}
+
+/// Whether `root` was seen before the write that began to retire it. Another class or replica may
+/// have seen its successor since, and to turn that move back would undo a request for haste.
+fn is_outdated(root: &Observed, asked_at: Timestamp, cas: &Cas) -> bool {
+    let times = cas.ledger.cas.get(&root.certificate.fingerprint());
+    times.is_some_and(|it| it.retires.is_some())
+        && asked_at.as_second() <= cas.last_write.as_second()
 }
 
 async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
@@ -127,10 +143,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
 
 /// Classes that share a Secret and want different roots would undo each other's moves for ever.
 async fn check_sharers_agree(context: &Context, class: &AutoTls) -> anyhow::Result<()> {
-    let source = |class: &AutoTls| {
-        let vault = class.settings.vault.as_ref();
-        vault.map(|it| (it.id.clone(), it.issuer.clone(), it.spec.store_key))
-    };
+    let source = |class: &AutoTls| class.settings.vault.as_ref().map(|it| it.spec.clone());
     let dissent = |other: &AutoTls| (source(other) != source(class)).then(|| other.name.clone());
     let dissenters = ca::map_classes_sharing_secret(context, class, dissent);
     let Some(other) = dissenters.into_iter().flatten().next() else {

@@ -41,7 +41,7 @@ pub struct Cas {
     pub root_windows: Vec<CaWindow>,
     pub ledger: Ledger,
     pub is_legacy: bool,
-    last_write: Timestamp,
+    pub last_write: Timestamp,
     /// For each authority, whether a rewrite could drop it.
     pub can_drop: Vec<bool>,
 }

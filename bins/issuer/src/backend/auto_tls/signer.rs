@@ -50,7 +50,7 @@ impl AutoTls {
                 Err(cause) if cause.is(Reason::Starting) => return Err(cause),
                 Err(cause) => {
                     fault.get_or_insert(cause);
-                    do_without(&mut windows, choice.position, policy.margin());
+                    do_without(&mut windows, choice.position);
                 }
             }
         }
@@ -137,14 +137,49 @@ impl AutoTls {
     }
 }
 
-/// Takes out a CA that cannot sign. Mounts must not stop until its successor's turn, so that one
-/// signs as soon as the volumes that are renewed in place have it.
-fn do_without(windows: &mut [CaWindow], unable: usize, margin: Duration) {
+/// Takes out a CA that cannot sign. Its successor still waits for its turn, since some volumes do
+/// not trust it before then.
+fn do_without(windows: &mut [CaWindow], unable: usize) {
     windows[unable].forced.retires = Some(Timestamp::MIN);
     for window in windows {
-        if let Some(turn) = &mut window.forced.signs_from {
-            *turn = (window.published + margin * 2).min(*turn);
-            window.starts = *turn;
-        }
+        window.starts = window.forced.signs_from.unwrap_or(window.starts);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use keyrail_issuance::rotation::{ForcedTimes, RotationPolicy};
+    use keyrail_volume::duration::{DAY, MINUTE};
+
+    use super::*;
+
+    #[test]
+    fn a_successor_takes_over_from_a_ca_that_cannot_sign_only_when_its_turn_has_come() {
+        let at = |days: u32| Timestamp::UNIX_EPOCH + DAY * days;
+        let window = |published, signs_from, retires| CaWindow {
+            starts: at(published),
+            published: at(published),
+            expires: at(300),
+            forced: ForcedTimes {
+                signs_from,
+                retires,
+            },
+        };
+        let policy = RotationPolicy {
+            lifetime: DAY * 365,
+            retirement: MINUTE,
+            longest_allowed: DAY,
+        };
+        let mut windows = [
+            window(0, None, Some(at(14))),
+            window(10, Some(at(12)), None),
+        ];
+        do_without(&mut windows, 0);
+        let signer = |day| {
+            policy
+                .choose(&windows, MINUTE, at(day), || DAY)
+                .map(|it| it.position)
+        };
+        assert_eq!([signer(11), signer(12)], [None, Some(1)]);
     }
 }

@@ -113,9 +113,6 @@ impl Planner<'_> {
     }
 
     fn move_to(&self, target: Observed, plan: &mut Plan) {
-        if target.certificate.not_after() <= self.now {
-            return;
-        }
         let own = target.certificate.fingerprint();
         let mut others = self.trusted();
         others.retain(|ca| *ca != own);
@@ -128,6 +125,11 @@ impl Planner<'_> {
         };
         let is_moving =
             !others.is_empty() && (is_new || others.iter().any(stays) || self.rotation.is_some());
+        // The others would be gone, and it too.
+        let needed_until = if is_moving { self.times().1 } else { self.now };
+        if target.certificate.not_after() <= needed_until + self.policy.retirement {
+            return;
+        }
 
         match plan.roots.iter_mut().find(|root| root.fingerprint() == own) {
             Some(known) => {

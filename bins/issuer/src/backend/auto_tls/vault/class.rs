@@ -52,7 +52,12 @@ impl AutoTls {
     ) -> Result<Arc<Intermediate>, Notice> {
         let upstream = self.upstream();
         let own = upstream.intermediates.get(&root.fingerprint());
-        let mut candidates = own.into_iter().flatten().chain(&root.stored);
+        let may_store = self
+            .settings
+            .vault_of(&root.source)
+            .is_some_and(|it| it.spec.store_key);
+        let stored = root.stored.iter().filter(|_| may_store);
+        let mut candidates = own.into_iter().flatten().chain(stored);
         if let Some(found) = candidates.find(|it| !it.time_left(now).is_zero()) {
             return Ok(found.clone());
         }
@@ -91,18 +96,24 @@ impl AutoTls {
         cas: &Cas,
         now: Timestamp,
     ) -> Option<Notice> {
-        if let Some(fault) = self
-            .settings
-            .vault
-            .as_ref()
-            .and(self.upstream().fault.clone())
-        {
+        let upstream = self.upstream();
+        if let Some(fault) = upstream.fault.clone() {
             let until = self.last_intermediate().map(|it| it.authority.expiry());
             let until = until
                 .map(|time| format!(" until {time:.0}"))
                 .unwrap_or_default();
             let message = format!("the class can serve volumes{until}, but {fault}");
             return Some(Notice { message, ..fault });
+        }
+        let is_published = |root: &Observed| cas.certificates().any(|it| *it == root.certificate);
+        if upstream
+            .observed
+            .as_ref()
+            .is_some_and(|it| !is_published(it))
+        {
+            let message = "the class can serve volumes, and Vault has a root that is yet to be published: \
+                           if this lasts, that root expires too soon for a move, so make another";
+            return Some(Notice::new("CaChanging", message));
         }
         if cas.roots.is_empty() {
             return None;
@@ -113,7 +124,10 @@ impl AutoTls {
             .filter_map(|it| it.retires)
             .max()
             .filter(|it| now < *it);
-        let is_key_left = !cas.authorities.is_empty() && !self.settings.is_generated;
+        let is_key_left = cas
+            .can_drop
+            .iter()
+            .any(|can_drop| !(*can_drop && self.settings.is_generated));
         let (reason, what) = match (retires, &self.settings.vault) {
             (Some(retires), _) => {
                 let signs = forced()

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use http::StatusCode;
+use jiff::Timestamp;
 use keyrail_volume::{Notice, duration::Spelled};
 
-use super::Vault;
+use super::{Intermediate, Vault};
 
 /// The audience of the token that the issuer shows to Vault, as its Deployment asks for it.
 const AUDIENCE: &str = "vault.keyrail.dev";
@@ -29,6 +30,8 @@ pub enum Fault {
     NoToken(String),
     /// The intermediate is good, but lasts only this long.
     Capped(Duration),
+    /// The intermediate is good, but no successor can outlast this time.
+    SignerEnding(Timestamp),
 }
 
 impl Fault {
@@ -41,6 +44,15 @@ impl Fault {
             Some(501 | 503) if is_servers => Self::Sealed,
             Some(429 | 472..=474) if is_servers && !said.contains("issuer") => Self::Standby,
             _ => Self::Refused(step, status, said),
+        }
+    }
+
+    /// Why an intermediate is shorter than the class wants, if it is.
+    pub fn of_short(intermediate: &Intermediate) -> Option<Self> {
+        match (intermediate.is_capped, intermediate.is_signer_ending) {
+            (true, _) => Some(Self::Capped(intermediate.lifetime)),
+            (_, true) => Some(Self::SignerEnding(intermediate.authority.expiry())),
+            _ => None,
         }
     }
 
@@ -88,6 +100,10 @@ impl Fault {
             Self::NoToken(cause) => (
                 "VaultForbidden",
                 format!("gets no token from the issuer ({cause}): apply Keyrail's manifests again"),
+            ),
+            Self::SignerEnding(end) => (
+                "VaultIssuerExpiring",
+                format!("signs with an issuer that expires at {end:.0}: make its successor the issuer {issuer} at {pki_mount}"),
             ),
             Self::Capped(lifetime) => (
                 "VaultLifetimeCapped",

@@ -40,7 +40,7 @@ impl Gauges {
 
     pub fn show(&self, classes: &[&AutoTls]) {
         let state = |class: &&AutoTls| {
-            let (vault, upstream) = (class.settings.vault.as_ref()?, class.upstream());
+            let (vault, upstream) = (class.settings.vaults().next()?, class.upstream());
             let last = class.last_intermediate();
             let lifetime = last.as_ref().map_or(vault.lifetime, |it| it.lifetime);
             Some((

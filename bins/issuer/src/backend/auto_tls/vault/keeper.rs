@@ -82,6 +82,11 @@ pub async fn run(context: &Context, token_file: &Path, metrics: &Metrics) {
             before: class.upstream(),
         };
         let upstream = keeper.round().await;
+        // A round for the class's new settings may have overtaken this one.
+        let current = context.classes.get(&round.0)?;
+        if under_vault(&current).and_then(round_of).as_ref() != Some(round) {
+            return Ok(());
+        }
         if upstream.fault != keeper.before.fault {
             match &upstream.fault {
                 Some(fault) => {
@@ -124,12 +129,15 @@ struct Keeper<'a> {
 
 impl Keeper<'_> {
     async fn round(&self) -> Upstream {
-        let (mut upstream, settings) = (Upstream::default(), &self.class.settings);
+        let settings = &self.class.settings;
+        let mut upstream = Upstream {
+            asked_at: Timestamp::now(),
+            ..Upstream::default()
+        };
         if let Some(vault) = &settings.vault {
             match self.ensure(vault, None).await {
                 Ok((root, intermediate)) => {
-                    let cap = intermediate.is_capped.then_some(intermediate.lifetime);
-                    upstream.fault = cap.map(|it| Fault::Capped(it).explain(vault));
+                    upstream.fault = Fault::of_short(&intermediate).map(|it| it.explain(vault));
                     let fingerprint = root.certificate.fingerprint();
                     upstream.intermediates.insert(fingerprint, Ok(intermediate));
                     upstream.observed = Some(root);
@@ -148,9 +156,10 @@ impl Keeper<'_> {
                 (Some(held), _) if !held.is_due(now) => Ok(held),
                 (held, Some(vault)) => {
                     let renewed = self.ensure(vault, Some(&root)).await;
-                    renewed
-                        .map(|(_, new)| new)
-                        .or_else(|fault| held.ok_or(fault))
+                    renewed.map(|(_, new)| new).or_else(|fault| {
+                        upstream.fault.get_or_insert_with(|| fault.clone());
+                        held.ok_or(fault)
+                    })
                 }
                 (held, None) => held.ok_or_else(|| self.class.unknown_vault()),
             };
@@ -274,6 +283,7 @@ impl Keeper<'_> {
         let chain = [vec![certificate], issuer.ca_chain].concat();
         Ok(Intermediate {
             authority: Authority::among(chain, key).map_err(|it| unusable(&it))?,
+            is_signer_ending: asked < vault.lifetime,
             is_capped: lifetime + ROUNDING < asked,
             lifetime,
             made_for,

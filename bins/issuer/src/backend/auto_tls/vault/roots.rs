@@ -51,6 +51,7 @@ pub fn read(data: &Data) -> serde_json::Result<Vec<Root>> {
                 lifetime: authority.expiry().duration_since(starts).unsigned_abs(),
                 authority,
                 is_capped: false,
+                is_signer_ending: false,
                 made_for: String::new(),
             })
         });

@@ -12,7 +12,9 @@ use super::settings::Path;
 pub struct Upstream {
     /// The root that the spec's Vault signs under now, once it has signed for us.
     pub observed: Option<Observed>,
-    /// What is wrong with that Vault.
+    /// When the round that found this began.
+    pub asked_at: Timestamp,
+    /// What is wrong with that Vault, or with that of a root which still signs.
     pub fault: Option<Notice>,
     /// The best that each root has given, by its fingerprint. A root that is missing here has yet
     /// to be asked.
@@ -35,6 +37,8 @@ pub struct Intermediate {
     pub lifetime: Duration,
     /// Vault gave it less time than was asked.
     pub is_capped: bool,
+    /// Less was asked than the class wants, because its signer ends soon.
+    pub is_signer_ending: bool,
     /// A digest of the settings that it was made for.
     pub made_for: String,
 }

@@ -176,6 +176,20 @@ fn a_class_with_no_ca_to_go_back_to_stays_under_vault() {
 }
 
 #[test]
+fn no_move_begins_to_a_root_that_would_not_outlast_it() {
+    // The move takes 122 minutes, and a root leaves the bundle an hour before its end.
+    for (minutes_left, is_moving) in [(180, false), (185, true)] {
+        let ending = Authority::generate("a", KeyType::P256, at(-100), at(minutes_left)).unwrap();
+        let root = Observed {
+            certificate: ending.certificate().clone(),
+            ..root("a")
+        };
+        let secret = Secret::with(Some(&ca("own", -1)), true);
+        assert_eq!(secret.plan(0, Some(&root)).is_some(), is_moving);
+    }
+}
+
+#[test]
 fn a_request_hurries_a_change_of_root_whichever_comes_first() {
     for (root_at, request_at) in [(10, 20), (20, 10)] {
         let (mut secret, a, b) = (Secret::with(None, false), root("a"), root("b"));
