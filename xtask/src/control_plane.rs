@@ -18,6 +18,9 @@ const KUBERNETES_SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 1);
 /// Requests a second for each component. The defaults would be what a burst of Pods measures.
 pub const API_QPS: u32 = 1000;
 
+/// The feature gates for Pod certificates and their trust, which are on by default from 1.37.
+pub const POD_CERTIFICATE_GATES: &str = "--feature-gates=PodCertificateRequest=true,ClusterTrustBundle=true,ClusterTrustBundleProjection=true";
+
 pub struct ControlPlane<'a> {
     pub state: &'a State,
     pub api: SocketAddrV4,
@@ -93,6 +96,9 @@ impl ControlPlane<'_> {
                 // Every five minutes it reads a whole kind in one piece, which takes etcd 9 GB
                 // in that benchmark.
                 "--feature-gates=DetectCacheInconsistency=false",
+                POD_CERTIFICATE_GATES,
+                "--runtime-config=certificates.k8s.io/v1alpha1/podcertificaterequests=true,\
+                 certificates.k8s.io/v1beta1/clustertrustbundles=true",
                 "--enable-aggregator-routing",
                 "--kubelet-preferred-address-types=InternalIP",
                 "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
@@ -152,6 +158,8 @@ impl ControlPlane<'_> {
     pub fn controller_manager(&self) -> Daemon {
         self.controller("kube-controller-manager").args([
             "--use-service-account-credentials",
+            // It then removes old requests.
+            "--feature-gates=PodCertificateRequest=true",
             // A kubelet that is starved of CPU is late, not gone.
             "--node-monitor-grace-period=30m",
             &format!("--root-ca-file={}", self.state.text("pki/ca.crt")),

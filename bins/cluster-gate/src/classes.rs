@@ -26,6 +26,7 @@ pub async fn ask(bus: &Bus, class: &Dependency) -> Lookup {
     let question = CanServe {
         class: class.name.clone(),
         namespace: class.namespace.clone(),
+        as_signer: class.as_signer,
     };
     let answer = bus
         .ask(&question, TIMEOUT)

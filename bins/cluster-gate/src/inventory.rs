@@ -143,7 +143,7 @@ impl Inventory {
             let places = [namespace].into_iter().chain(need.or_in.as_deref());
             fresh.extend(
                 places
-                    .filter_map(|it| Dependency::new(need.kind, it, &need.name))
+                    .filter_map(|it| Dependency::of(need, it))
                     .map(|it| (it, Err(Unmet::Pending))),
             );
         }

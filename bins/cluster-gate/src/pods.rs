@@ -2,7 +2,10 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
-use keyrail_api::gate::{HELD_LABEL, POD_CONDITION, SCHEDULING_GATE, references::References};
+use keyrail_api::{
+    gate::{HELD_LABEL, POD_CONDITION, SCHEDULING_GATE, references::References},
+    pod_certificate,
+};
 use keyrail_fair::weight;
 use keyrail_kube::{CallError, Mirror, Quota, call};
 use kube::{
@@ -28,9 +31,9 @@ const QUOTA: Quota<HeldPod> = Quota {
 const RELEASE_ATTEMPTS: usize = 4;
 
 pub fn references(spec: &Value) -> Option<References> {
-    PodSpec::deserialize(spec)
-        .ok()
-        .map(|spec| References::of(&spec))
+    let mut references = References::of(&PodSpec::deserialize(spec).ok()?);
+    references.mistakes.extend(pod_certificate::mistakes(spec));
+    Some(references)
 }
 
 pub fn weigh(

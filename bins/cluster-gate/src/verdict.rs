@@ -15,6 +15,8 @@ pub struct Dependency {
     pub kind: Kind,
     pub namespace: ObjectName,
     pub name: ObjectName,
+    /// A SecretClass that must also sign Pod certificates.
+    pub as_signer: bool,
 }
 
 impl Dependency {
@@ -23,6 +25,15 @@ impl Dependency {
             kind,
             namespace: namespace.parse().ok()?,
             name: name.parse().ok()?,
+            as_signer: false,
+        })
+    }
+
+    /// What `need` refers to in `namespace`.
+    pub fn of(need: &Need, namespace: &str) -> Option<Self> {
+        Some(Self {
+            as_signer: need.as_signer,
+            ..Self::new(need.kind, namespace, &need.name)?
         })
     }
 }
@@ -75,19 +86,17 @@ pub fn judge<'a>(
     providers: &[String],
     look_up: impl Fn(&Dependency) -> Lookup,
 ) -> Verdict {
-    let find = |kind, namespace: &str, name: &str| {
-        look_up(&Dependency::new(kind, namespace, name).ok_or(Unmet::BadName)?)
-    };
+    let find = |dependency: Option<Dependency>| look_up(&dependency.ok_or(Unmet::BadName)?);
     let synced: Vec<_> = providers
         .iter()
-        .flat_map(|name| find(Kind::SecretProviderClass, namespace, name))
+        .flat_map(|name| find(Dependency::new(Kind::SecretProviderClass, namespace, name)))
         .collect();
     let mut grouped: BTreeMap<_, Vec<Need>> = BTreeMap::new();
     for need in needs {
         if need.kind == Kind::Secret && synced.iter().any(|names| names.contains(&need.name)) {
             continue;
         }
-        let unmet_in = |namespace: &str| match find(need.kind, namespace, &need.name) {
+        let unmet_in = |namespace: &str| match find(Dependency::of(need, namespace)) {
             Ok(keys) => need
                 .key
                 .as_ref()

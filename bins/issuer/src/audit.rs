@@ -33,7 +33,8 @@ const LONGEST_TEXT: usize = 2000;
 pub struct Request<'a> {
     /// As the node names it.
     pub pod: &'a PodId,
-    pub volume: &'a ObjectName,
+    /// Empty for a PodCertificateRequest that fits none of the Pod's volumes.
+    pub volume: &'a str,
     /// Once its token has been checked.
     pub node: Option<ObjectName>,
     pub service_account: Option<String>,
@@ -41,6 +42,9 @@ pub struct Request<'a> {
     pub backend: Option<&'static str>,
     pub is_renewal: bool,
     pub pod_is_deleting: bool,
+    /// Its name, if the kubelet asked, and not csi-node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_certificate_request: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -194,13 +198,14 @@ mod tests {
             .unwrap();
         let request = Request {
             pod: &pod,
-            volume: &"tls".parse().unwrap(),
+            volume: "tls",
             node: "node1".parse().ok(),
             service_account: Some("web".to_owned()),
             class: "internal".parse().ok(),
             backend: Some("k8sSearch"),
             is_renewal: false,
             pod_is_deleting: false,
+            pod_certificate_request: None,
         };
         let audit = Audit::new(Vec::new());
         write(&audit, &request);

@@ -29,6 +29,8 @@ pub struct Entry {
     pub reference: ObjectReference,
     pub generation: Option<i64>,
     pub backend: Option<&'static str>,
+    /// Its spec enables `podCertificates`, even if the class is invalid.
+    pub is_signer: bool,
     pub status: SecretClassStatus,
     pub summary: Option<ClassSummary>,
     pub class: Result<Arc<Class>, Notice>,
@@ -42,6 +44,9 @@ impl Entry {
         let (name, generation, readable) =
             (object.name_any(), object.meta().generation, object.0.ok());
         let backend = readable.as_ref().map(|class| class.spec.backend.name());
+        let is_signer = readable
+            .as_ref()
+            .is_some_and(|class| class.spec.signer().is_some());
         let status = readable
             .as_ref()
             .and_then(|class| class.status.clone())
@@ -67,6 +72,7 @@ impl Entry {
             reference,
             generation,
             backend,
+            is_signer,
             status,
             summary,
             class,
@@ -128,6 +134,10 @@ impl Classes {
 
     pub fn is_loaded(&self) -> bool {
         self.mirror.loaded().cause().is_none()
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.mirror.staleness().is_none()
     }
 
     fn why_absent(&self, name: &ObjectName) -> String {

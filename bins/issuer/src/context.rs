@@ -11,6 +11,7 @@ use kube::Client;
 use crate::{
     access::SecretAccess,
     backend::Backends,
+    certificates_api::CertificatesApi,
     classes::Classes,
     pods::Pods,
     rate_limit::{RateLimits, Rates},
@@ -19,6 +20,7 @@ use crate::{
 pub struct Context {
     pub client: Client,
     pub access: SecretAccess,
+    pub certificates_api: CertificatesApi,
     pub classes: Classes,
     pub pods: Arc<Pods>,
     pub backends: Arc<Backends>,
@@ -43,6 +45,7 @@ impl Context {
             classes: Classes::start(server, client.clone(), backends.clone()),
             client,
             access,
+            certificates_api: CertificatesApi::default(),
             pods,
             backends,
             rate_limits: RateLimits::new(rates),

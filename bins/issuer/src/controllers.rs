@@ -7,6 +7,8 @@ mod certificates;
 mod class_catalogs;
 mod class_status;
 mod default_class;
+mod stranded_pods;
+mod trust_bundles;
 mod trust_stores;
 mod vault;
 
@@ -51,6 +53,8 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         certificates::reconcile(context),
         class_catalogs::reconcile(context, namespace),
         class_status::reconcile(context),
+        stranded_pods::reconcile(context),
+        trust_bundles::reconcile(context),
         trust_stores::reconcile(context),
         vault::reconcile(context),
     );

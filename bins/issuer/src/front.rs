@@ -7,6 +7,8 @@ mod class_queries;
 mod issue;
 mod name_facts;
 mod passwords;
+mod pod_certificates;
+mod trust;
 mod verdict;
 
 use std::{sync::Arc, time::Duration};
@@ -15,7 +17,9 @@ use keyrail_bus::Bus;
 use keyrail_runtime::{CancellationToken, Server};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use self::{caller::Authenticator, issue::IssueHandler, name_facts::NameFacts};
+use self::{
+    caller::Authenticator, issue::IssueHandler, name_facts::NameFacts, pod_certificates::Signer,
+};
 use crate::context::Context;
 
 /// How long a new replica leaves questions to the others while it fills its caches.
@@ -25,6 +29,8 @@ pub struct Front {
     context: Arc<Context>,
     authenticator: Arc<Authenticator>,
     issue: Arc<IssueHandler>,
+    /// For the Lease holder to run. It needs no bus.
+    pub signer: Arc<Signer>,
     bus: Bus,
 }
 
@@ -42,7 +48,17 @@ impl Front {
             &server.namespace,
             node_account,
         ));
-        let name_facts = NameFacts::start(server, &context.client, bus.clone(), domain);
+        let name_facts = Arc::new(NameFacts::start(
+            server,
+            &context.client,
+            bus.clone(),
+            domain,
+        ));
+        let signer = Arc::new(Signer::new(
+            &server.metrics,
+            context.clone(),
+            name_facts.clone(),
+        ));
         let issue = Arc::new(IssueHandler::new(
             &server.metrics,
             context.clone(),
@@ -53,6 +69,7 @@ impl Front {
             context,
             authenticator,
             issue,
+            signer,
             bus,
         }
     }
@@ -64,12 +81,18 @@ impl Front {
             authenticator,
             issue,
             bus,
+            ..
         } = self;
         let warm = context.until(|| !context.is_starting());
         stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
             .await;
         let (for_claims, for_gate) = (context.clone(), context.clone());
+        let for_trust = context.clone();
         tokio::try_join!(
+            bus.serve_sealed(&stop, move |question| trust::which_trust(
+                for_trust.clone(),
+                question
+            )),
             bus.serve_sealed(&stop, move |question| issue.clone().answer(question)),
             bus.serve_sealed(&stop, move |question| {
                 claims::which_claims(for_claims.clone(), authenticator.clone(), question)

@@ -6,6 +6,7 @@
 mod access;
 mod audit;
 mod backend;
+mod certificates_api;
 mod class;
 mod classes;
 mod context;
@@ -16,12 +17,13 @@ mod front;
 mod notifications;
 mod pods;
 mod rate_limit;
+mod signer_health;
 mod watches;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use futures::future::join3;
+use futures::future::{join, join4};
 use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_kube::event::Reporter;
 use keyrail_lease::Election;
@@ -102,13 +104,17 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         &flags.node_service_account,
         domain,
     );
+    let signer = front.signer.clone();
     let election = Election::new(&server, client, "issuer");
 
     // A task of its own, so that the controllers' work never holds up a question.
     let answering = tokio::spawn(front.serve(server.stop.clone()));
-    let leading =
-        election.lead(|| controllers::run(&context, &server.namespace, &flags.controllers));
-    let following = join3(
+    let leading = election.lead(async || {
+        let controllers = controllers::run(&context, &server.namespace, &flags.controllers);
+        join(controllers, signer.run()).await;
+    });
+    let following = join4(
+        context.certificates_api.discover(&context.client),
         notifications::send(&context, &bus, &server.metrics),
         context.classes.follow_webhook(&bus),
         keeper::run(&context, &flags.vault_token_file, &server.metrics),

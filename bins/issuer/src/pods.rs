@@ -1,4 +1,4 @@
-//! The Pods that have Keyrail volumes.
+//! The Pods that have Keyrail volumes, or `podCertificate` sources with a signer of Keyrail's.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -43,6 +43,10 @@ impl Pod {
             let longest = lifetimes.entry(options.class).or_default();
             *longest = options.lifetime.wanted().max(*longest);
         }
+        for source in facts.certificate_sources() {
+            let longest = lifetimes.entry(source.class.clone()).or_default();
+            *longest = source.longest.max(*longest);
+        }
         Self {
             facts: Arc::new(facts),
             lifetimes,
@@ -57,7 +61,7 @@ impl Pods {
             watcher::Config::default().fields("spec.nodeName!="),
         );
         let mirror = Mirror::with_quota("Pods", api, scheduled, QUOTA, |pod: PodView| {
-            pod.facts().map(Pod::new)
+            pod.facts_with_projected().map(Pod::new)
         });
         server.readiness.require(mirror.loaded());
         Self {
@@ -98,6 +102,11 @@ impl Pods {
         )
     }
 
+    pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {
+        let pods = self.mirror.select(|_, pod| pod.facts.projected.is_some());
+        pods.into_iter().map(|(_, pod)| pod.facts.clone())
+    }
+
     pub fn cached(&self, key: &Key) -> Option<Arc<PodFacts>> {
         self.mirror.get(key).map(|pod| pod.facts.clone())
     }
@@ -118,7 +127,7 @@ impl Pods {
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
         let fetched = call(pods.get_opt(id.name.as_str())).await?;
         Ok(fetched
-            .and_then(|pod| pod.facts())
+            .and_then(|pod| pod.facts_with_projected())
             .filter(|pod| pod.id == *id)
             .map(Arc::new))
     }

@@ -31,6 +31,9 @@ impl Diagnosis {
 
 impl Report for Diagnosis {
     fn text(&self) -> String {
+        if self.nodes.is_empty() {
+            return output::findings("CHECK", &self.checks);
+        }
         let list = |items: &[String]| {
             if items.is_empty() {
                 "-".to_owned()
@@ -61,16 +64,22 @@ impl Report for Diagnosis {
 pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
     // Without the API server, every check would say the same.
     cluster.call(cluster.client.apiserver_version()).await?;
+    let has_driver = !install::is_signer_only(cluster).await;
     let (workloads, bus, leases, webhooks, gate, classes, install, volumes, nodes) = tokio::join!(
-        components::workloads(cluster),
+        components::workloads(cluster, has_driver),
         components::bus(cluster),
         components::leases(cluster),
         trust::webhooks(cluster),
         gate::calls(cluster),
         trust::classes(cluster),
-        install::objects(cluster),
+        install::objects(cluster, has_driver),
         volumes::troubles(cluster),
-        nodes::coverage(cluster),
+        async {
+            match has_driver {
+                true => nodes::coverage(cluster).await,
+                false => Ok(Default::default()),
+            }
+        },
     );
     let (rows, drivers) = nodes.map_or_else(
         |error| (Vec::new(), Err(error)),

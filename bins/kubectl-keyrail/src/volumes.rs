@@ -1,10 +1,12 @@
 //! Which of a Pod's volumes are Keyrail's.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::{CSIVolumeSource, Pod};
 use keyrail_api::{
     gate::SCHEDULING_GATE,
     pod::{PodFacts, PodView},
-    secrets_store,
+    pod_certificate, secrets_store,
 };
 use keyrail_volume::{ObjectName, keys};
 
@@ -27,6 +29,25 @@ pub fn store_volumes(pod: &Pod) -> impl Iterator<Item = (&str, &CSIVolumeSource)
         .filter(|(_, csi)| csi.driver == secrets_store::DRIVER)
 }
 
+/// The volume and the class of each `podCertificate` source whose signer is Keyrail, each pair once.
+pub fn signed_volumes(pod: &Pod) -> BTreeSet<(&str, ObjectName)> {
+    let mut found = BTreeSet::new();
+    for volume in pod
+        .spec
+        .iter()
+        .flat_map(|spec| spec.volumes.iter().flatten())
+    {
+        let sources = volume
+            .projected
+            .iter()
+            .flat_map(|it| it.sources.iter().flatten());
+        let classes = sources
+            .filter_map(|it| pod_certificate::class_of(&it.pod_certificate.as_ref()?.signer_name));
+        found.extend(classes.map(|class| (volume.name.as_str(), class)));
+    }
+    found
+}
+
 pub fn provider_class(volume: &CSIVolumeSource) -> Option<&str> {
     let attributes = volume.volume_attributes.as_ref()?;
     attributes
@@ -43,7 +64,10 @@ pub fn is_held(pod: &Pod) -> bool {
 }
 
 pub fn uses_keyrail(pod: &Pod) -> bool {
-    is_held(pod) || store_volumes(pod).next().is_some() || facts(pod).is_some()
+    is_held(pod)
+        || store_volumes(pod).next().is_some()
+        || facts(pod).is_some()
+        || !signed_volumes(pod).is_empty()
 }
 
 /// Also for a volume whose other options are wrong.
@@ -51,6 +75,12 @@ pub fn uses_class(pod: &Pod, kind: Type, class: &ObjectName) -> bool {
     let is_it = |name: &str| ObjectName::typed(name).is_ok_and(|name| name == *class);
     if kind == Type::SecretProviderClass {
         return store_volumes(pod).any(|(_, volume)| provider_class(volume).is_some_and(is_it));
+    }
+    if signed_volumes(pod)
+        .iter()
+        .any(|(_, signer)| signer == class)
+    {
+        return true;
     }
     facts(pod).is_some_and(|facts| {
         let mut options = facts

@@ -606,6 +606,34 @@ spec:
                     - realmName
                     type: object
                 type: object
+              podCertificates:
+                description: |-
+                  Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
+                  projected volumes.
+                nullable: true
+                properties:
+                  enabled:
+                    description: |-
+                      Whether the class signs them, and publishes the ClusterTrustBundle
+                      `keyrail.dev:<class>:bundle`.
+                    type: boolean
+                  renewAfter:
+                    description: |-
+                      The age at which the kubelet renews a certificate, if that comes before two thirds of its
+                      lifetime. Less than `10m` counts as `10m`. Nothing else makes the kubelet renew early, so
+                      this limits how fast a CA can be replaced.
+                    maxLength: 128
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                        `1h30m`
+                      rule: >-
+                        self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                required:
+                - enabled
+                type: object
               policy:
                 description: |-
                   Who may use the class, and for which names. If unset, every namespace may, for the names of
@@ -743,7 +771,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: The condition `Ready` says whether the class can serve volumes, and if not, why.
+                description: |-
+                  The condition `Ready` says whether the class can serve volumes, and if not, why.
+                  With `podCertificates`, `SignsPodCertificates` says the same of those.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -1520,6 +1550,34 @@ spec:
                     - realmName
                     type: object
                 type: object
+              podCertificates:
+                description: |-
+                  Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
+                  projected volumes.
+                nullable: true
+                properties:
+                  enabled:
+                    description: |-
+                      Whether the class signs them, and publishes the ClusterTrustBundle
+                      `keyrail.dev:<class>:bundle`.
+                    type: boolean
+                  renewAfter:
+                    description: |-
+                      The age at which the kubelet renews a certificate, if that comes before two thirds of its
+                      lifetime. Less than `10m` counts as `10m`. Nothing else makes the kubelet renew early, so
+                      this limits how fast a CA can be replaced.
+                    maxLength: 128
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                        `1h30m`
+                      rule: >-
+                        self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                required:
+                - enabled
+                type: object
               policy:
                 description: |-
                   Who may use the class, and for which names. If unset, every namespace may, for the names of
@@ -1657,7 +1715,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: The condition `Ready` says whether the class can serve volumes, and if not, why.
+                description: |-
+                  The condition `Ready` says whether the class can serve volumes, and if not, why.
+                  With `podCertificates`, `SignsPodCertificates` says the same of those.
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -18,7 +18,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets, configmaps]
     verbs: [get, list, watch, create, update, delete]
-  # For a lost CA, and for an object that it leaves out.
+  # For a lost CA, a Pod certificate that waits, and an object that it leaves out.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -55,6 +55,20 @@ rules:
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
+  # For Pod certificates. Kubernetes checks the signer of each request and bundle that is written.
+  - apiGroups: [certificates.k8s.io]
+    resources: [podcertificaterequests]
+    verbs: [list, watch]
+  - apiGroups: [certificates.k8s.io]
+    resources: [podcertificaterequests/status]
+    verbs: [patch]
+  - apiGroups: [certificates.k8s.io]
+    resources: [clustertrustbundles]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    resourceNames: [keyrail.dev/*]
+    verbs: [sign, attest]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -35,14 +35,24 @@ impl Condition {
     /// It keeps the transition time from `before` if the status is unchanged. Otherwise it has none
     /// until [`Self::stamp`] is called.
     pub fn ready(state: Result<Notice, Notice>, generation: Option<i64>, before: &[Self]) -> Self {
+        Self::of("Ready", state, generation, before)
+    }
+
+    /// Like [`Self::ready`], for a condition of any type.
+    pub fn of(
+        kind: &str,
+        state: Result<Notice, Notice>,
+        generation: Option<i64>,
+        before: &[Self],
+    ) -> Self {
         let status = if state.is_ok() { "True" } else { "False" }.to_owned();
         let (Ok(Notice { reason, message }) | Err(Notice { reason, message })) = state;
         let unchanged = before
             .iter()
-            .find(|old| old.kind == "Ready" && old.status == status);
+            .find(|old| old.kind == kind && old.status == status);
         let last_transition_time = unchanged.and_then(|old| old.last_transition_time.clone());
         Self {
-            kind: "Ready".to_owned(),
+            kind: kind.to_owned(),
             status,
             reason,
             message,

@@ -192,6 +192,9 @@ pub struct Need {
     /// Another namespace in which the object may be instead. Never set for a Secret.
     #[serde(skip)]
     pub or_in: Option<String>,
+    /// The SecretClass must also sign Pod certificates.
+    #[serde(skip)]
+    pub as_signer: bool,
 }
 
 impl Need {
@@ -203,6 +206,7 @@ impl Need {
             key: None,
             needed_by: needed_by.into(),
             or_in: None,
+            as_signer: false,
         }
     }
 

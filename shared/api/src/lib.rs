@@ -6,12 +6,14 @@
 #![warn(missing_docs)]
 
 pub mod class_catalog;
+pub mod cluster_trust_store;
 pub mod condition;
 pub mod coverage;
 pub mod gate;
 pub mod listeners;
 pub mod node;
 pub mod pod;
+pub mod pod_certificate;
 pub mod search;
 pub mod secret_class;
 pub mod secrets_store;

@@ -60,6 +60,8 @@ pub struct PodFacts {
     pub has_annotations: bool,
     /// Its Secrets Store volumes, if it has any.
     pub outside: Option<Box<crate::secrets_store::Consumer>>,
+    /// Its `podCertificate` sources with a signer of Keyrail's, if it has any.
+    pub projected: Option<Box<crate::pod_certificate::Projected>>,
 }
 
 /// One Keyrail volume in a Pod's spec.
@@ -98,6 +100,11 @@ impl PodFacts {
         self.volumes.iter().find(|volume| volume.name == *name)
     }
 
+    /// Its `podCertificate` sources with a signer of Keyrail's.
+    pub fn certificate_sources(&self) -> &[crate::pod_certificate::Source] {
+        self.projected.as_ref().map_or(&[], |it| &it.sources)
+    }
+
     /// About how many bytes it takes.
     pub fn weight(&self) -> usize {
         let of_volume = |it: &PodVolume| {
@@ -122,6 +129,7 @@ impl PodFacts {
                 .outside
                 .as_ref()
                 .map_or(0, |consumer| consumer.weight())
+            + self.projected.as_ref().map_or(0, |it| it.weight())
     }
 
     /// The options of `volume`, checked against the rest of the Pod.

@@ -5,6 +5,7 @@ mod cert_manager;
 mod definition;
 mod duration_text;
 mod kerberos;
+mod pod_certificates;
 mod vault;
 mod version;
 
@@ -26,6 +27,7 @@ pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
 pub use keyrail_issuance::policy::{PolicySpec as Policy, ScopeKind};
+pub use pod_certificates::PodCertificates;
 pub use vault::Vault;
 pub use version::Version;
 
@@ -58,6 +60,10 @@ pub struct SecretClassSpec {
     /// its volumes' scopes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
+    /// Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
+    /// projected volumes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_certificates: Option<PodCertificates>,
 }
 
 impl SecretClassSpec {
@@ -69,6 +75,7 @@ impl SecretClassSpec {
             subject: None,
             short_names: None,
             policy: None,
+            pod_certificates: None,
         }
     }
 
@@ -150,6 +157,7 @@ pub struct Reference {
 #[serde(rename_all = "camelCase")]
 pub struct SecretClassStatus {
     /// The condition `Ready` says whether the class can serve volumes, and if not, why.
+    /// With `podCertificates`, `SignsPodCertificates` says the same of those.
     #[serde(default)]
     pub conditions: Vec<Condition>,
     /// The backend in use, such as `autoTls`.

@@ -11,6 +11,7 @@
 
 mod grant;
 mod identity;
+pub mod pod_certificate;
 pub mod policy;
 mod request;
 pub mod rotation;

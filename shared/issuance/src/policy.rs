@@ -91,6 +91,11 @@ impl Policy {
         self.namespaces.is_none()
     }
 
+    /// Its `namespaces`, normalized.
+    pub fn namespaces(&self) -> Option<&[String]> {
+        self.namespaces.as_deref()
+    }
+
     /// Whether `namespace` may use the class.
     pub fn admits(&self, namespace: &ObjectName) -> bool {
         self.namespaces
@@ -131,6 +136,10 @@ impl Policy {
 
     pub(crate) fn allows_unqualified_names(&self) -> bool {
         self.unqualified_names
+    }
+
+    pub(crate) fn has_trust_domain(&self) -> bool {
+        self.trust_domain.is_some()
     }
 
     pub(crate) fn check_scopes(

@@ -18,6 +18,13 @@ pub struct CanServe {
     pub class: ObjectName,
     /// The namespace that the Pod would be in.
     pub namespace: ObjectName,
+    /// The Pod would use the class as the signer of a `podCertificate`.
+    #[serde(
+        default,
+        rename = "asSigner",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub as_signer: bool,
 }
 
 impl Question for CanServe {

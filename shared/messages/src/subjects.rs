@@ -23,6 +23,8 @@ pub enum Identity {
     Provisioner,
     /// Writes Secrets and statuses for volumes of the Secrets Store driver.
     StoreSync,
+    /// Copies public trust to namespaces and webhooks.
+    TrustDistributor,
 }
 
 /// A kind of question. Each has one responder, and a fixed list of callers.
@@ -46,6 +48,8 @@ pub enum Service {
     Sync,
     /// Carries [`WhichClaims`](crate::issue::WhichClaims) from csi-node to the issuer.
     Claims,
+    /// Carries [`WhichTrust`](crate::trust::WhichTrust) from trust-distributor to the issuer.
+    Trust,
 }
 
 /// One row of the table of services.
@@ -66,7 +70,7 @@ enum Payload {
 /// A kind of notification or report. Neither is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
-    /// The issuer tells cluster-gate and the nodes that a class may give something new.
+    /// The issuer tells those that use classes that a class may give something new.
     ClassChanged,
     /// The conversion-webhook tells the issuer how the CRD's conversion is doing.
     ConversionState,
@@ -78,7 +82,7 @@ pub enum Topic {
 
 impl Identity {
     /// Every identity. The issuer makes bus credentials for each.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
         Self::CsiNode,
@@ -87,6 +91,7 @@ impl Identity {
         Self::ListenerResolver,
         Self::Provisioner,
         Self::StoreSync,
+        Self::TrustDistributor,
     ];
 
     /// The binary's name, as it appears in subjects and messages.
@@ -97,6 +102,7 @@ impl Identity {
             Self::CsiNode => "csi-node",
             Self::Provisioner => "provisioner",
             Self::StoreSync => "store-sync",
+            Self::TrustDistributor => "trust-distributor",
             Self::Issuer => "issuer",
             Self::KeytabMaker => "keytab-maker",
             Self::ListenerResolver => "listener-resolver",
@@ -164,7 +170,7 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::CanServe,
         Self::Placement,
         Self::Issue,
@@ -173,6 +179,7 @@ impl Service {
         Self::ListenerAddresses,
         Self::Sync,
         Self::Claims,
+        Self::Trust,
     ];
 
     fn route(self) -> Route {
@@ -186,6 +193,7 @@ impl Service {
             Self::Sync => ("sync", &[CsiNode], StoreSync, SealedFiles),
             Self::Issue => ("issue", &[CsiNode], Issuer, Sealed),
             Self::Claims => ("claims", &[CsiNode], Issuer, Sealed),
+            Self::Trust => ("trust", &[Identity::TrustDistributor], Issuer, Sealed),
             Self::Keytab => ("keytab", &[Issuer], KeytabMaker, SealedFiles),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver, Clear),
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver, Clear),
@@ -264,7 +272,11 @@ impl Topic {
             Self::ClassChanged => (
                 "class-changed",
                 Identity::Issuer,
-                &[Identity::ClusterGate, Identity::CsiNode],
+                &[
+                    Identity::ClusterGate,
+                    Identity::CsiNode,
+                    Identity::TrustDistributor,
+                ],
             ),
             Self::ListenersChanged => (
                 "listeners-changed",

@@ -14,6 +14,7 @@ mod flaws;
 mod key;
 mod leaf;
 mod pkcs12;
+mod requested_key;
 pub mod rollover;
 pub mod roots;
 pub mod stored;
@@ -23,6 +24,8 @@ pub use certificate::{Certificate, bundle};
 pub use flaws::Flaw;
 pub use key::{KeyType, PrivateKey, PublicKey};
 pub use leaf::{Leaf, Usage};
+pub use pkcs12::truststore;
+pub use requested_key::UnsupportedKey;
 
 /// Certificates start this much in the past, for peers whose clocks are behind.
 pub const CLOCK_SKEW: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);

@@ -2,7 +2,7 @@
 
 mod suggestion;
 
-pub use self::suggestion::{is_meant_for_us, misspelling, resembles_option};
+pub use self::suggestion::{is_meant_for_us, meant_by, misspelling, resembles_option};
 
 /// The SecretClass that supplies the volume. The only required option.
 pub const CLASS: &str = "secrets.stackable.tech/class";

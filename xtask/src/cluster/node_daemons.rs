@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::network;
 use super::node::Node;
-use crate::control_plane::API_QPS;
+use crate::control_plane::{API_QPS, POD_CERTIFICATE_GATES};
 use crate::daemon::Daemon;
 use crate::image;
 use crate::state::State;
@@ -89,6 +89,7 @@ pub fn kubelet(state: &State, node: Node) -> Result<Daemon> {
         ),
         format!("--kubeconfig={}", state.kubeconfig(name).display()),
         format!("--node-ip={}", node.address()),
+        POD_CERTIFICATE_GATES.to_owned(),
     ]))
 }
 

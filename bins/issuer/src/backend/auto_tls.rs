@@ -4,6 +4,7 @@
 pub mod ca_secret;
 mod caches;
 mod class;
+mod kubelet;
 mod roots;
 mod settings;
 mod sign;
@@ -16,7 +17,12 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use keyrail_volume::Notice;
 
-pub use self::{caches::Caches, class::AutoTls, settings::RotationRequest};
+pub use self::{
+    caches::Caches,
+    class::AutoTls,
+    kubelet::{ForcedRotation, Signed},
+    settings::RotationRequest,
+};
 use super::{
     interface::{Backend, Capabilities},
     order::{NotServed, Order, Outcome},

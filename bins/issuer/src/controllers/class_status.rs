@@ -5,6 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use keyrail_api::{
     condition::Condition,
+    pod_certificate,
     secret_class::{SecretClass, SecretClassStatus},
 };
 use keyrail_kube::{call, run_work_queue};
@@ -28,7 +29,7 @@ impl fmt::Display for Update {
 
 pub async fn reconcile(context: &Context) {
     let update = |entry: &Entry| {
-        status(entry)
+        status(context, entry)
             .filter(|status| *status != entry.status)
             .map(|status| Update(entry.name.clone(), status))
     };
@@ -86,13 +87,28 @@ pub async fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, me
 }
 
 /// `None` while it is not known.
-fn status(entry: &Entry) -> Option<SecretClassStatus> {
+fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
     let health = entry.class.clone().and_then(|class| class.health());
     if health
         .as_ref()
         .is_err_and(|cause| cause.is(Reason::Starting))
     {
         return None;
+    }
+    let before = &entry.status.conditions;
+    let mut conditions = vec![Condition::ready(health, entry.generation, before)];
+    if entry.is_signer {
+        let served = context.certificates_api.served()?;
+        let health = entry
+            .class
+            .clone()
+            .and_then(|it| it.signer_health(Some(&served)));
+        conditions.push(Condition::of(
+            pod_certificate::CONDITION,
+            health,
+            entry.generation,
+            before,
+        ));
     }
     let ca = entry
         .class
@@ -116,11 +132,7 @@ fn status(entry: &Entry) -> Option<SecretClassStatus> {
     Some(SecretClassStatus {
         // The status of an unreadable class is unreadable too, and would be written for ever.
         backend: Some(entry.backend?.to_owned()),
-        conditions: vec![Condition::ready(
-            health,
-            entry.generation,
-            &entry.status.conditions,
-        )],
+        conditions,
         ca_expires_at: ca
             .and_then(|ca| ca.expires_at())
             .map(|time| time.to_string()),

@@ -12,12 +12,24 @@ use crate::context::Context;
 
 pub async fn can_serve(
     context: Arc<Context>,
-    CanServe { class, namespace }: CanServe,
+    CanServe {
+        class,
+        namespace,
+        as_signer,
+    }: CanServe,
 ) -> Resolution<Present> {
     let health = context
         .classes
         .get_for(&class, &namespace)
-        .map(|class| class.health());
+        .and_then(|class| {
+            Ok(match as_signer {
+                true => {
+                    class.as_signer()?;
+                    class.signer_health(context.certificates_api.served().as_ref())
+                }
+                false => class.health(),
+            })
+        });
     // The cause would say which Secrets exist in another namespace.
     let without_details = |cause: Notice| Notice {
         message: format!("SecretClass {class} is not ready: see its status"),

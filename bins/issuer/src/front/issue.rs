@@ -4,7 +4,6 @@
 use std::sync::Arc;
 
 use keyrail_api::pod::PodFacts;
-use keyrail_issuance::{AsWorkload, Denial, Facts, Grant, NameRequest, entitle, screen};
 use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{
@@ -25,13 +24,12 @@ use crate::{
     backend::{NotServed, Order, Outcome},
     class::Class,
     context::Context,
-    rate_limit::Meter,
 };
 
 pub struct IssueHandler {
     context: Arc<Context>,
     authenticator: Arc<Authenticator>,
-    name_facts: NameFacts,
+    name_facts: Arc<NameFacts>,
     passwords: Passwords,
     audit: Audit,
     verdicts: Family<[(&'static str, &'static str); 1], Counter>,
@@ -51,7 +49,7 @@ impl IssueHandler {
         metrics: &Metrics,
         context: Arc<Context>,
         authenticator: Arc<Authenticator>,
-        name_facts: NameFacts,
+        name_facts: Arc<NameFacts>,
     ) -> Self {
         let verdicts = metrics.add(
             "issuer_verdicts",
@@ -71,13 +69,14 @@ impl IssueHandler {
     pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
         let mut request = Request {
             pod: &question.pod,
-            volume: &question.volume,
+            volume: question.volume.as_str(),
             node: None,
             service_account: None,
             class: None,
             backend: None,
             is_renewal: question.is_renewal,
             pod_is_deleting: question.pod_is_deleting,
+            pod_certificate_request: None,
         };
         let verdict = match self.find_volume(&question, &mut request).await {
             Ok(volume) => {
@@ -212,7 +211,16 @@ impl IssueHandler {
                 .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             meter.is_waived = true;
         }
-        let grant = self.grant(&volume, &meter).await?;
+        let grant = self
+            .name_facts
+            .grant(
+                &pod,
+                &volume.node,
+                &volume.options,
+                &volume.class.rules(),
+                &meter,
+            )
+            .await?;
         let password = self
             .passwords
             .of(&pod.id.namespace, &volume.options.output, &meter)
@@ -233,42 +241,5 @@ impl IssueHandler {
             meter: &meter,
         };
         volume.class.backend.issue(order).await
-    }
-
-    async fn grant(&self, volume: &Volume, meter: &Meter<'_>) -> Result<Grant, NotServed> {
-        let Volume {
-            node,
-            pod,
-            class,
-            options,
-            ..
-        } = volume;
-        let workload = pod.as_workload();
-        let request = NameRequest::from(options);
-        let rules = class.rules();
-        screen(&workload, &request, &rules).map_err(denied)?;
-        let listeners = self
-            .name_facts
-            .listeners(pod, options, meter)
-            .await
-            .map_err(NotServed::Waiting)?;
-        let node_ips = self
-            .name_facts
-            .node_ips(node, options)
-            .map_err(NotServed::Waiting)?;
-        let facts = Facts {
-            node,
-            node_ips: &node_ips,
-            listeners: &listeners,
-            domain: &self.name_facts.domain,
-        };
-        entitle(&workload, &request, &rules, &facts).map_err(denied)
-    }
-}
-
-fn denied(denial: Denial) -> NotServed {
-    match denial {
-        Denial::Namespace(cause) => NotServed::Waiting(cause),
-        Denial::Names(cause) => NotServed::Refused(cause),
     }
 }

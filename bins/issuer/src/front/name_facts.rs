@@ -1,10 +1,13 @@
 //! Looks up what a Pod's names are made from, beside the Pod itself: its listeners' addresses and
-//! its node's.
+//! its node's. Then it asks `entitle`.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use keyrail_api::{node::NodeView, pod::PodFacts};
 use keyrail_bus::Bus;
+use keyrail_issuance::{
+    AsWorkload, ClassRules, Denial, Facts, Grant, NameRequest, entitle, screen,
+};
 use keyrail_kube::{Key, Mirror};
 use keyrail_messages::listeners::{ListenerVolumes, WhichAddresses};
 use keyrail_runtime::Server;
@@ -16,7 +19,7 @@ use keyrail_volume::{
 };
 use kube::{Api, Client, runtime::watcher};
 
-use crate::rate_limit::Meter;
+use crate::{backend::NotServed, rate_limit::Meter};
 
 /// Shorter than the node's own timeout, so that the node learns which server did not answer.
 const RESOLVER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -39,6 +42,32 @@ impl NameFacts {
             node_ips,
             bus,
         }
+    }
+
+    /// The names that `pod` may have, whichever way it asks.
+    pub async fn grant(
+        &self,
+        pod: &PodFacts,
+        node: &ObjectName,
+        options: &Options,
+        rules: &ClassRules<'_>,
+        meter: &Meter<'_>,
+    ) -> Result<Grant, NotServed> {
+        let workload = pod.as_workload();
+        let request = NameRequest::from(options);
+        screen(&workload, &request, rules).map_err(denied)?;
+        let listeners = self
+            .listeners(pod, options, meter)
+            .await
+            .map_err(NotServed::Waiting)?;
+        let node_ips = self.node_ips(node, options).map_err(NotServed::Waiting)?;
+        let facts = Facts {
+            node,
+            node_ips: &node_ips,
+            listeners: &listeners,
+            domain: &self.domain,
+        };
+        entitle(&workload, &request, rules, &facts).map_err(denied)
     }
 
     pub async fn listeners(
@@ -90,5 +119,12 @@ impl NameFacts {
             .get(&Key::global(node))
             .filter(|ips| !ips.is_empty())
             .ok_or_else(waiting)
+    }
+}
+
+fn denied(denial: Denial) -> NotServed {
+    match denial {
+        Denial::Namespace(cause) => NotServed::Waiting(cause),
+        Denial::Names(cause) => NotServed::Refused(cause),
     }
 }

@@ -23,6 +23,8 @@ const REQUIRED: [&str; 6] = [
     "restarter",
     "conversion-webhook",
 ];
+/// Those of them that the component `signer-only` leaves.
+const REQUIRED_BY_SIGNER: [&str; 2] = ["issuer", "conversion-webhook"];
 /// In a large cluster, a sample of the nodes says as much as all.
 const MAX_ASKED: usize = 60;
 /// Long enough for a takeover, and for the user's clock to be a little off.
@@ -38,7 +40,7 @@ struct Workload {
     template: PodTemplateSpec,
 }
 
-pub async fn workloads(cluster: &Cluster) -> Findings {
+pub async fn workloads(cluster: &Cluster, has_driver: bool) -> Findings {
     let (system, ours) = (&cluster.system, || {
         ListParams::default().labels("app.kubernetes.io/part-of=keyrail")
     });
@@ -96,6 +98,7 @@ pub async fn workloads(cluster: &Cluster) -> Findings {
     }
     let missing = REQUIRED
         .into_iter()
+        .filter(|name| has_driver || REQUIRED_BY_SIGNER.contains(name))
         .filter(|name| found.iter().all(|it| it.name != *name));
     let missing = missing.map(|name| {
         Finding::stuck(

@@ -16,7 +16,7 @@ use keyrail_api::{
 };
 use keyrail_kube::CallError;
 use keyrail_volume::DRIVER;
-use kube::{CustomResourceExt, core::PartialObjectMeta};
+use kube::{CustomResourceExt, ResourceExt, core::PartialObjectMeta};
 
 use crate::{
     cluster::{Cluster, Kind, REINSTALL},
@@ -35,10 +35,15 @@ const POLICIES: [(&str, &str); 4] = [
     ),
 ];
 
-pub async fn objects(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
+/// Whether Keyrail is installed with the component `signer-only`.
+pub async fn is_signer_only(cluster: &Cluster) -> bool {
+    let deployments = cluster.within::<PartialObjectMeta<Deployment>>(&cluster.system);
+    let issuer = cluster.get(deployments, "issuer").await.ok().flatten();
+    issuer.is_some_and(|it| it.labels().contains_key("keyrail.dev/signer-only"))
+}
+
+pub async fn objects(cluster: &Cluster, has_driver: bool) -> Result<Vec<Finding>, CallError> {
     let mut missing = vec![
-        absent::<CSIDriver>(cluster, DRIVER, "no volume can be mounted").await?,
-        absent::<StorageClass>(cluster, DRIVER, "no claim is bound").await?,
         absent::<CustomResourceDefinition>(
             cluster,
             SecretClass::crd_name(),
@@ -58,7 +63,11 @@ pub async fn objects(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         )
         .await?,
     ];
-    for (name, harm) in POLICIES {
+    if has_driver {
+        missing.push(absent::<CSIDriver>(cluster, DRIVER, "no volume can be mounted").await?);
+        missing.push(absent::<StorageClass>(cluster, DRIVER, "no claim is bound").await?);
+    }
+    for (name, harm) in POLICIES.into_iter().filter(|_| has_driver) {
         missing.push(absent::<ValidatingAdmissionPolicy>(cluster, name, harm).await?);
         missing.push(absent::<ValidatingAdmissionPolicyBinding>(cluster, name, harm).await?);
     }
@@ -88,7 +97,10 @@ pub async fn objects(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         findings.push(Finding::new(
             "install",
             State::Ok,
-            "the driver, its CRDs and its policies are there",
+            match has_driver {
+                true => "the driver, its CRDs and its policies are there",
+                false => "it signs Pod certificates only, and its CRDs are there",
+            },
         ));
     }
     Ok(findings)

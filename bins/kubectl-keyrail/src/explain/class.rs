@@ -94,6 +94,26 @@ pub async fn step(
 
 /// Whether a class can serve `namespace`, or with `None`, any at all.
 pub async fn alone(cluster: &Cluster, name: &ObjectName, namespace: Option<&str>) -> Checked {
+    state(cluster, name, namespace, &catalog::Said::Nothing).await
+}
+
+/// Like [`alone`], for a Pod's namespace. `obstacle` is what the volume's Events last said.
+pub async fn for_pod(
+    cluster: &Cluster,
+    pod: &Pod,
+    name: &ObjectName,
+    obstacle: Option<&Reported>,
+) -> Checked {
+    let said = catalog::Said::of(pod, name, obstacle);
+    state(cluster, name, pod.namespace().as_deref(), &said).await
+}
+
+async fn state(
+    cluster: &Cluster,
+    name: &ObjectName,
+    namespace: Option<&str>,
+    said: &catalog::Said<'_>,
+) -> Checked {
     let summary = match (
         cluster
             .get(cluster.all::<SecretClass>(), name.as_str())
@@ -107,7 +127,7 @@ pub async fn alone(cluster: &Cluster, name: &ObjectName, namespace: Option<&str>
             fault.map_or_else(|| Ok(ClassSummary::from(&class)), Err)
         }
         (Err(error), Some(namespace)) if is_forbidden(&error) => {
-            catalog::look_up(cluster, name, namespace, &catalog::Said::Nothing).await?
+            catalog::look_up(cluster, name, namespace, said).await?
         }
         (Err(error), _) => return Err(error),
     };

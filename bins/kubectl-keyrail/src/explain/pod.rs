@@ -9,14 +9,14 @@ use kube::ResourceExt;
 use super::{
     Explanation, Path, claim, class, files, namespace, node,
     reported::{self, PodEvents},
-    steps,
+    signer, steps,
 };
 use crate::{
     cluster::{Cluster, node_of},
     events::Events,
     output::{Finding, State},
     target::Type,
-    volumes::{facts, store_volumes},
+    volumes::{facts, signed_volumes, store_volumes},
 };
 
 /// What the checks of one Pod share.
@@ -83,6 +83,10 @@ impl Case<'_> {
         }
         for (name, volume) in store_volumes(pod) {
             let steps = self.store_steps(volume).await;
+            paths.push(self.volume_path(name, &gate, steps));
+        }
+        for (name, class) in signed_volumes(pod) {
+            let steps = signer::steps(self, name, &class).await;
             paths.push(self.volume_path(name, &gate, steps));
         }
         let Some(first) = paths.first_mut() else {
@@ -184,7 +188,7 @@ impl Case<'_> {
 }
 
 /// A mounted volume has its files, so a fault on its path matters only at its next renewal.
-fn given_mount(step: Finding, is_mounted: bool) -> Finding {
+pub fn given_mount(step: Finding, is_mounted: bool) -> Finding {
     if is_mounted && step.state == State::Stuck && step.subject != "claim" {
         return Finding {
             state: State::Warning,

@@ -15,11 +15,12 @@ const CURRENT_FOR: SignedDuration = SignedDuration::from_mins(15);
 const KUBELET_CURRENT_FOR: SignedDuration = SignedDuration::from_mins(6);
 
 /// The reasons of a mounted volume that needs attention, worst first.
-const TROUBLES: [&str; 4] = [
+const TROUBLES: [&str; 5] = [
     "CertificateExpired",
     "RenewalOverdue",
     "RenewalFailed",
     "ReloadFailed",
+    "RestartNeeded",
 ];
 
 /// The reasons that stop no mount. Any other may, which includes those of a newer release.

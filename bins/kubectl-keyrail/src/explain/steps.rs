@@ -320,6 +320,7 @@ mod tests {
                 key,
                 needed_by: "envFrom".to_owned(),
                 or_in: None,
+                as_signer: false,
             };
             let found = judge_need("shop", &need, keys).and_then(|finding| finding.fix);
             assert_eq!(found, fix.map(|fix| format!("kubectl -n shop {fix}")));

@@ -9,7 +9,7 @@ use crate::{
     output::{self, Finding, State},
     selection::Selected,
     target::Type,
-    volumes::{facts, store_volumes, uses_keyrail},
+    volumes::{facts, signed_volumes, store_volumes, uses_keyrail},
     workload::Workload,
 };
 
@@ -136,6 +136,10 @@ async fn template_faults(cluster: &Cluster, workload: &Workload) -> Vec<Path> {
     }
     for (name, volume) in store_volumes(&pod) {
         steps.push((name.to_owned(), node::provider(cluster, &pod, volume).await));
+    }
+    for (name, class) in signed_volumes(&pod) {
+        let step = super::signer::class_step(cluster, &pod, &class, None).await;
+        steps.push((name.to_owned(), Finding::or_unknown("class", step)));
     }
     let path = |(name, step)| Path::new(format!("volume {name}"), None, vec![step]);
     steps.into_iter().map(path).collect()

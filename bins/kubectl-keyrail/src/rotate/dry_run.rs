@@ -31,6 +31,8 @@ pub struct Forecast {
     restarted: usize,
     /// Those of `restarted` whose restart time is later than the new CA would begin to sign.
     restarted_early: usize,
+    /// Pods with only a `podCertificate` of those classes, which nothing can renew early.
+    renewed_by_kubelet: usize,
     signs_from: Timestamp,
     completes_at: Timestamp,
     /// A rotation is under way, and the command would only follow that.
@@ -48,6 +50,12 @@ impl Report for Forecast {
             self.restarted,
             self.restarted_early,
         );
+        if self.renewed_by_kubelet > 0 {
+            text += &format!(
+                "  Renewed by the kubelet, and never early: {}\n",
+                self.renewed_by_kubelet
+            );
+        }
         text += &match self.is_under_way {
             true => {
                 "  A rotation is under way. Without --within, no other would start.\n".to_owned()
@@ -76,7 +84,7 @@ pub async fn forecast(
         .list(cluster.all::<SecretClass>(), ListParams::default())
         .await?;
     let scheduled = ListParams::default().fields("spec.nodeName!=");
-    let running = |pod: PodView| pod.facts().filter(|it| !it.is_finished);
+    let running = |pod: PodView| pod.facts_with_projected().filter(|it| !it.is_finished);
     let pods = cluster.scan(cluster.all(), &scheduled, running).await;
     let pods = pods.context("cannot list the Pods of all namespaces, to count them")?;
     Ok(Forecast {
@@ -117,7 +125,18 @@ fn predict(
         .collect();
     let (mut longest, mut namespaces) = (Duration::ZERO, BTreeSet::new());
     let (mut renewed_in_place, mut restarts) = (0, Vec::new());
+    let mut renewed_by_kubelet = 0;
     for pod in pods {
+        let mut is_signed_for = false;
+        for source in pod.certificate_sources() {
+            if let Some((_, settings)) = sharing
+                .iter()
+                .find(|(it, _)| it.name_any() == source.class.as_str())
+            {
+                longest = longest.max(source.longest.min(policy(settings)?.longest_certificate()));
+                is_signed_for = true;
+            }
+        }
         let mut renewals = Vec::new();
         for volume in &pod.volumes {
             let Ok(options) = Options::parse(&volume.options) else {
@@ -144,20 +163,25 @@ fn predict(
                 None => renewal.unwrap_or(Renewal::by_default(volume.is_inline)),
             });
         }
-        if renewals.is_empty() {
+        if renewals.is_empty() && !is_signed_for {
             continue;
         }
         namespaces.insert(&pod.id.namespace);
         if renewals.contains(&Renewal::Restart) {
             restarts.push(restart_time(pod));
+        } else if renewals.is_empty() {
+            renewed_by_kubelet += 1;
         } else {
             renewed_in_place += 1;
         }
     }
+    let notices = sharing.iter().map(|(it, _)| it.spec.least_notice());
+    let longest = notices.fold(longest, Duration::max);
+    let within = within.map(|it| it.max(class.spec.least_notice() * 2));
     let (signs_from, completes_at) = policy(settings)?.force(longest, within, now);
     Ok(Forecast {
         classes: sharing.iter().map(|(class, _)| class.name_any()).collect(),
-        pods: renewed_in_place + restarts.len(),
+        pods: renewed_in_place + restarts.len() + renewed_by_kubelet,
         namespaces: namespaces.len(),
         renewed_in_place,
         restarted: restarts.len(),
@@ -166,6 +190,7 @@ fn predict(
             .flatten()
             .filter(|time| **time > signs_from)
             .count(),
+        renewed_by_kubelet,
         signs_from,
         completes_at,
         is_under_way: false,

@@ -9,7 +9,7 @@ use keyrail_volume::{
 };
 
 use super::{Kind, Need};
-use crate::secrets_store;
+use crate::{pod_certificate, secrets_store};
 
 /// What a Pod's spec refers to, and the mistakes in its volume options.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -119,6 +119,15 @@ impl References {
             }
             if let Some(it) = &source.config_map {
                 self.add(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
+            }
+            let certificate = source.pod_certificate.as_ref();
+            if let Some(class) =
+                certificate.and_then(|it| pod_certificate::class_of(&it.signer_name))
+            {
+                self.needs.push(Need {
+                    as_signer: true,
+                    ..Need::new(Kind::SecretClass, class.as_str(), by)
+                });
             }
         }
     }

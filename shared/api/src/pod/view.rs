@@ -1,6 +1,7 @@
 //! A Pod as it comes from the API server, without the fields that we never read.
 
 mod containers;
+mod projected;
 mod secrets_store;
 
 use std::{
@@ -91,6 +92,7 @@ struct Volume {
     csi: Option<Csi>,
     ephemeral: Option<Ephemeral>,
     persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
+    projected: Option<crate::pod_certificate::ProjectedView>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -133,8 +135,20 @@ impl PodView {
             .filter(|pod| !pod.volumes.is_empty())
     }
 
+    /// Like [`Self::facts`], but also for a Pod that has only `podCertificate` sources.
+    pub fn facts_with_projected(&self) -> Option<PodFacts> {
+        self.any_facts()
+            .filter(|pod| !pod.volumes.is_empty() || pod.projected.is_some())
+    }
+
     /// Like [`Self::facts`], but also for a Pod that has only Secrets Store volumes.
     pub fn facts_with_outside(&self) -> Option<PodFacts> {
+        self.any_facts()
+            .filter(|pod| !pod.volumes.is_empty() || pod.outside.is_some())
+    }
+
+    fn any_facts(&self) -> Option<PodFacts> {
+        let projected = self.projected().map(Box::new);
         let lockouts = self.lockouts();
         let outside = self.consumer(&lockouts).map(Box::new);
         let volumes: Vec<_> = self
@@ -143,7 +157,7 @@ impl PodView {
             .iter()
             .filter_map(|volume| volume.as_ours(&lockouts))
             .collect();
-        if volumes.is_empty() && outside.is_none() {
+        if volumes.is_empty() && outside.is_none() && projected.is_none() {
             return None;
         }
         let stores = outside
@@ -199,6 +213,7 @@ impl PodView {
                 .contains_key("kubernetes.io/config.mirror"),
             volumes,
             outside,
+            projected,
             claims: self.spec.volumes.iter().filter_map(claim).collect(),
             annotations: annotations
                 .map(|(key, value)| (key.clone(), value.clone()))

@@ -74,8 +74,10 @@ fn shown(key: &str) -> &str {
     &key[..key.floor_char_boundary(LONGEST_SHOWN)]
 }
 
+/// The option that `key` is most like, if any.
+///
 /// Goes by the name alone: the prefix is so long that any two short names would seem alike.
-fn meant_by(key: &str) -> Option<&'static str> {
+pub fn meant_by(key: &str) -> Option<&'static str> {
     let options = KNOWN.into_iter().filter(|key| *key != CLAIM_NAME);
     let whole_names = options.clone().map(|key| (name_of(key), key));
     let last_words = options.map(|key| (last_word(key), key));

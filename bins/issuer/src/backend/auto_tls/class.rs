@@ -14,6 +14,7 @@ use kube::ResourceExt;
 use super::{
     ca_secret::{CaSecret, Cas},
     caches::Caches,
+    kubelet::KubeletSettings,
     settings::Settings,
 };
 use crate::backend::fields::BadClass;
@@ -25,6 +26,10 @@ pub struct AutoTls {
     pub name: ObjectName,
     uid: Option<String>,
     pub settings: Settings,
+    /// Set if it signs Pod certificates.
+    pub kubelets: Option<KubeletSettings>,
+    /// The least time for which a new CA is trusted before it signs.
+    least_notice: Duration,
     pub(super) caches: Arc<Caches>,
 }
 
@@ -35,15 +40,26 @@ impl AutoTls {
         spec: &api::AutoTls,
         caches: Arc<Caches>,
     ) -> Result<Self, BadClass> {
-        let settings = Settings::parse(
+        let mut settings = Settings::parse(
             spec,
             class.annotations(),
             &class.status.clone().unwrap_or_default(),
         )?;
+        let least_notice = class.spec.least_notice();
+        if let Some(Ok(Some(within))) = settings.rotation.as_mut().map(|it| &mut it.within) {
+            // The successor signs after half of it.
+            *within = (least_notice * 2).max(*within);
+        }
         Ok(Self {
             name: name.clone(),
             uid: class.uid(),
             settings,
+            kubelets: class
+                .spec
+                .signer()
+                .map(KubeletSettings::parse)
+                .transpose()?,
+            least_notice,
             caches,
         })
     }
@@ -138,6 +154,8 @@ impl AutoTls {
         asked
             .max(self.settings.shortest)
             .min(self.settings.rotation_policy.longest_certificate())
+            // A Pod may have the ClusterTrustBundle, and no certificate.
+            .max(self.least_notice)
     }
 
     pub(super) fn cached_longest_in_use(&self) -> Duration {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keyrail_issuance::rotation::CaWindow;
+use keyrail_issuance::{Grant, rotation::CaWindow};
 use keyrail_messages::issue::{Body, Revision, Times};
 use keyrail_pki::{Authority, KeyType, Leaf, Usage};
 use keyrail_volume::{
@@ -35,8 +35,10 @@ impl AutoTls {
             .signer(&trust.cas, wanted, now, || self.cached_longest_in_use())
             .map_err(NotServed::Waiting)?;
         let authority = signer.authority();
-        self.fit_constraints(&mut order, authority)
-            .map_err(NotServed::Refused)?;
+        if order.options.output.private_parts {
+            self.fit_constraints(&mut order.grant, authority)
+                .map_err(NotServed::Refused)?;
+        }
 
         let source = format!("{} {:?}", trust.digest(), self.settings.key_type);
         let revision = Revision {
@@ -114,10 +116,11 @@ impl AutoTls {
     }
 
     /// A certificate that breaks its CA's name constraints would mount, and then fail to verify.
-    fn fit_constraints(&self, order: &mut Order<'_>, authority: &Authority) -> Result<(), Notice> {
-        if !order.options.output.private_parts {
-            return Ok(());
-        }
+    pub(super) fn fit_constraints(
+        &self,
+        grant: &mut Grant,
+        authority: &Authority,
+    ) -> Result<(), Notice> {
         let constraints = match &self.settings.vault {
             Some(_) => format!(
                 "the name constraints of the CA of SecretClass {}",
@@ -135,9 +138,7 @@ impl AutoTls {
                 "limit a certificate's subject, which is only a common name: use a CA without directoryName constraints",
             ));
         }
-        let narrowed = order
-            .grant
-            .narrow(|name| authority.permits(name), &constraints);
+        let narrowed = grant.narrow(|name| authority.permits(name), &constraints);
         narrowed.map_err(|name| {
             refusal(&format!(
                 "forbid {name}: remove the scope that asks for it, or use another CA"

@@ -1,0 +1,150 @@
+//! Signs the keys that kubelets make. Their type, and the limits on times, are Kubernetes'.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use keyrail_api::secret_class::PodCertificates;
+use keyrail_issuance::{
+    Grant,
+    pod_certificate::{SHORTEST, Validity},
+};
+use keyrail_pki::{CLOCK_SKEW, Certificate, Leaf, PublicKey, Usage};
+use keyrail_volume::{Notice, duration::Spelled};
+
+use super::{class::AutoTls, sign::GENERIC_NAME, signer::Signer};
+use crate::{
+    backend::{BadClass, NotServed, fields},
+    rate_limit::Meter,
+};
+
+/// A class's `podCertificates`, parsed.
+#[derive(Clone, Copy)]
+pub struct KubeletSettings {
+    pub renew_after: Option<Duration>,
+}
+
+impl KubeletSettings {
+    pub fn parse(spec: &PodCertificates) -> Result<Self, BadClass> {
+        let parse = |text| fields::duration("podCertificates.renewAfter", text);
+        Ok(Self {
+            renew_after: spec.renew_after.as_ref().map(parse).transpose()?,
+        })
+    }
+}
+
+pub struct Signed {
+    /// The leaf comes first.
+    pub chain: Vec<Certificate>,
+    pub validity: Validity,
+    pub warnings: Vec<Notice>,
+}
+
+/// The times of a rotation on demand.
+#[derive(Clone, Copy)]
+pub struct ForcedRotation {
+    pub began: Timestamp,
+    pub signs_from: Timestamp,
+    pub retires: Timestamp,
+}
+
+impl AutoTls {
+    /// Signs for at most `requested`.
+    pub async fn sign_for_kubelet(
+        &self,
+        mut grant: Grant,
+        public_key: &PublicKey,
+        requested: Duration,
+        meter: &Meter<'_>,
+    ) -> Result<Signed, NotServed> {
+        self.warm_up().await;
+        let now = Timestamp::now();
+        let trust = self.trust(now).map_err(NotServed::Waiting)?;
+        let signer = self
+            .signer(&trust.cas, requested, now, || self.cached_longest_in_use())
+            .map_err(NotServed::Waiting)?;
+        let validity = self
+            .validity(&signer, requested, now)
+            .map_err(NotServed::Waiting)?;
+        let authority = signer.authority();
+        self.fit_constraints(&mut grant, authority)
+            .map_err(NotServed::Refused)?;
+        let size = grant.names().iter().map(|name| name.to_string().len());
+        meter.charge(size.sum()).map_err(NotServed::Waiting)?;
+
+        let leaf = authority.sign(&Leaf {
+            public_key,
+            common_name: grant.common_name().unwrap_or(GENERIC_NAME),
+            domain_components: grant.domain_components(),
+            addresses: grant.names(),
+            usage: Usage::Both,
+            // Kubernetes allows less backdating than a leaf gets by itself.
+            now: validity.not_before + CLOCK_SKEW,
+            not_after: validity.not_after,
+        });
+        let leaf = leaf.map_err(|fault| NotServed::Refused(Notice::new("SigningFailed", fault)))?;
+        let warnings = grant.warnings().iter().chain(&signer.running_out);
+        Ok(Signed {
+            chain: [leaf]
+                .into_iter()
+                .chain(authority.chain().cloned())
+                .collect(),
+            validity,
+            warnings: warnings.cloned().collect(),
+        })
+    }
+
+    /// Checks that even the shortest certificate that Kubernetes takes could be signed.
+    pub fn check_can_sign_for_kubelet(&self, now: Timestamp) -> Result<(), Notice> {
+        let trust = self.trust(now)?;
+        let signer = self.signer(&trust.cas, SHORTEST, now, || self.cached_longest_in_use())?;
+        self.validity(&signer, SHORTEST, now).map(drop)
+    }
+
+    /// What a volume of the class has in `ca.crt`.
+    pub fn bundle(&self, now: Timestamp) -> Result<Vec<Certificate>, Notice> {
+        Ok(self.trust(now)?.bundle)
+    }
+
+    /// The rotation on demand that is under way.
+    pub fn forced_rotation(&self, now: Timestamp) -> Option<ForcedRotation> {
+        let cas = self.cas().ok()?;
+        let times = || cas.ledger.cas.values();
+        let retires = times()
+            .filter_map(|it| it.retires)
+            .filter(|it| *it > now)
+            .max()?;
+        let signs_from = times().filter_map(|it| it.signs_from).max()?;
+        // Its two steps are equally long.
+        let began = signs_from
+            .checked_sub(retires.duration_since(signs_from))
+            .ok()?;
+        Some(ForcedRotation {
+            began,
+            signs_from,
+            retires,
+        })
+    }
+
+    fn validity(
+        &self,
+        signer: &Signer<'_>,
+        requested: Duration,
+        now: Timestamp,
+    ) -> Result<Validity, Notice> {
+        let renew_after = self.kubelets.and_then(|it| it.renew_after);
+        Validity::plan(requested, signer.cap.longest, renew_after, now).ok_or_else(|| {
+            let fix = match &signer.running_out {
+                Some(warning) => &warning.message,
+                None if signer.is_cut => "it signs again when the CA's successor does",
+                None => "raise that limit",
+            };
+            let (shortest, limit) = (Spelled(SHORTEST), &signer.cap.set_by);
+            Notice::new(
+                "LifetimeTooShort",
+                format_args!(
+                    "Kubernetes takes no certificate under {shortest}, and the limit set by {limit} is less: {fix}"
+                ),
+            )
+        })
+    }
+}

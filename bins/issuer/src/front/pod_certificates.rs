@@ -1,0 +1,304 @@
+//! The signer for PodCertificateRequests. The Lease holder runs it.
+//!
+//! A denial is final for a Pod, even at a renewal. So only what can never work is denied. Any other
+//! request stays open, its Pod is told why, and it is tried again every few seconds.
+
+mod case;
+mod events;
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, sync::Arc};
+
+use jiff::Timestamp;
+use keyrail_issuance::ClassRules;
+use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
+use keyrail_runtime::Metrics;
+use keyrail_volume::{Notice, ObjectName, Reason};
+use kube::{
+    Api,
+    api::{Patch, PatchParams},
+    core::ApiResource,
+    runtime::watcher,
+};
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use serde_json::Value;
+
+use self::{
+    case::{Case, Checked},
+    events::Events,
+    request::{Request, RequestObject},
+};
+use super::name_facts::NameFacts;
+use crate::{
+    audit::{self, Audit},
+    backend::{Material, NotServed, auto_tls::Signed},
+    class::Class,
+    context::Context,
+};
+
+/// Room for about 2,000 open requests. Further ones are read as those are answered.
+const QUOTA: Quota<Request> = Quota {
+    mib_per_namespace: 4,
+    weigh: Request::weight,
+};
+
+/// Why a request gets no certificate.
+#[derive(Debug)]
+enum Unsigned {
+    /// Someone can still mend it.
+    Open(NotServed),
+    Denied(Notice),
+}
+
+impl From<NotServed> for Unsigned {
+    fn from(cause: NotServed) -> Self {
+        Self::Open(cause)
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Job(Key);
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "answer PodCertificateRequest {}", self.0)
+    }
+}
+
+/// Sets the gauge to zero when the work ends, as it does when the Lease is lost.
+struct OpenCount<'a>(&'a Gauge);
+
+impl Drop for OpenCount<'_> {
+    fn drop(&mut self) {
+        self.0.set(0);
+    }
+}
+
+pub struct Signer {
+    context: Arc<Context>,
+    name_facts: Arc<NameFacts>,
+    audit: Audit,
+    events: Events,
+    answers: Family<[(&'static str, &'static str); 1], Counter>,
+    open: Gauge,
+}
+
+impl Signer {
+    pub(super) fn new(
+        metrics: &Metrics,
+        context: Arc<Context>,
+        name_facts: Arc<NameFacts>,
+    ) -> Self {
+        Self {
+            events: Events::new(context.reporter.clone()),
+            context,
+            name_facts,
+            audit: Audit::new(std::io::stdout()),
+            answers: metrics.add(
+                "pod_certificate_answers",
+                "PodCertificateRequests that were answered, by outcome",
+                Family::default(),
+            ),
+            open: metrics.add(
+                "pod_certificate_requests_open",
+                "PodCertificateRequests that wait for an answer",
+                Gauge::default(),
+            ),
+        }
+    }
+
+    /// Answers requests until the future is dropped.
+    pub async fn run(&self) {
+        let work = async |resource: &ApiResource| self.serve(resource).await;
+        let api = &self.context.certificates_api;
+        api.while_served(|served| served.requests, work).await;
+    }
+
+    async fn serve(&self, resource: &ApiResource) {
+        let requests = Mirror::with_quota(
+            "PodCertificateRequests",
+            Api::<RequestObject>::all_with(self.context.client.clone(), resource),
+            watcher::Config::default(),
+            QUOTA,
+            Request::if_open,
+        );
+        let mut changes = requests.changes();
+        self.context.classes.until_loaded().await;
+        let open = OpenCount(&self.open);
+        let due = || {
+            let entries = requests.entries().into_iter();
+            let jobs: Vec<_> = entries.map(|(key, _)| Job(key)).collect();
+            open.0.set(jobs.len().try_into().unwrap_or(i64::MAX));
+            jobs
+        };
+        let answer = async |Job(key): &Job| match requests.get(key) {
+            Some(request) => self.answer(resource, &request).await,
+            None => Ok(()),
+        };
+        run_fair_work_queue(
+            due,
+            |job| &job.0.namespace,
+            async || changes.any().await,
+            answer,
+        )
+        .await;
+    }
+
+    async fn answer(&self, resource: &ApiResource, request: &Request) -> Result<(), CallError> {
+        let pod = self.context.pods.find(&request.pod, |_| true).await?;
+        let case = Case::new(request, pod.as_deref());
+        let outcome = self.sign(&case, resource).await;
+        let outcome = self.record(&case, outcome);
+
+        let status = match &outcome {
+            Ok(signed) => request.issued(signed, Timestamp::now()),
+            Err(Unsigned::Denied(cause)) => request.denied(cause, Timestamp::now()),
+            Err(Unsigned::Open(cause)) => {
+                self.events.waiting(&case, cause.clone().into_cause()).await;
+                return Ok(());
+            }
+        };
+        match self.write(resource, request, status).await {
+            Ok(()) => self.announce(&case, outcome).await,
+            // It has gone with its Pod, or the last Lease holder has answered it.
+            Err(error) if error.is_not_found() || error.is_conflict() => {}
+            Err(error) if error.is_outage() => return Err(error),
+            Err(error) => {
+                self.events.waiting(&case, not_accepted(&error)).await;
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    async fn sign(&self, case: &Case<'_>, resource: &ApiResource) -> Result<Signed, Unsigned> {
+        let request = case.request;
+        let Checked {
+            pod,
+            public_key,
+            options,
+            warnings,
+        } = case.check(resource)?;
+        let class = self.class(request).map_err(NotServed::Waiting)?;
+        let backend = class.as_signer().map_err(NotServed::Waiting)?;
+        let rules = ClassRules {
+            // A Pod has none before its first certificate, and the kubelet does not ask again when
+            // it gets them.
+            names_pod_ips: false,
+            ..class.rules()
+        };
+        let options = options.into_options(&class.policy);
+        let meter = self.context.rate_limits.meter(&pod.id.namespace);
+        let grant = self
+            .name_facts
+            .grant(pod, &request.node, &options, &rules, &meter)
+            .await?;
+        let mut signed = backend
+            .sign_for_kubelet(grant, public_key, request.longest, &meter)
+            .await?;
+        signed.warnings.extend(warnings);
+        Ok(signed)
+    }
+
+    fn class(&self, request: &Request) -> Result<Arc<Class>, Notice> {
+        let (name, classes) = (&request.class, &self.context.classes);
+        if classes.entry(name.as_str()).is_none() {
+            let cause =
+                format_args!("SecretClass {name} does not exist: create it, or correct signerName");
+            return Err(Notice::of(Reason::WaitingForClass, cause));
+        }
+        classes.get_for(name, &request.pod.namespace)
+    }
+
+    /// No answer is given that has no record.
+    fn record(
+        &self,
+        case: &Case<'_>,
+        outcome: Result<Signed, Unsigned>,
+    ) -> Result<Signed, Unsigned> {
+        let request = case.request;
+        let class = self.context.classes.entry(request.class.as_str());
+        let asked = audit::Request {
+            pod: &request.pod,
+            volume: case.volume().map_or("", ObjectName::as_str),
+            node: Some(request.node.clone()),
+            service_account: Some(request.service_account.clone()),
+            class: Some(request.class.clone()),
+            backend: class.and_then(|it| it.backend),
+            is_renewal: case.is_renewal(),
+            pod_is_deleting: case.pod.is_some_and(|it| it.is_deleting),
+            pod_certificate_request: Some(&request.name),
+        };
+        let written = match &outcome {
+            Ok(signed) => {
+                let material = Material {
+                    certificate: signed.chain.first().cloned(),
+                    ..Material::default()
+                };
+                self.audit.issued(&asked, &material)
+            }
+            Err(Unsigned::Denied(cause)) => self.audit.refused(&asked, cause),
+            Err(Unsigned::Open(cause)) => cause
+                .as_refusal()
+                .map_or(Ok(()), |cause| self.audit.refused(&asked, cause)),
+        };
+        written.map_err(|error| {
+            let cause = format_args!("the issuer cannot write its audit record: {error}");
+            NotServed::Waiting(Notice::of(Reason::Unavailable, cause))
+        })?;
+        outcome
+    }
+
+    async fn write(
+        &self,
+        resource: &ApiResource,
+        request: &Request,
+        status: Value,
+    ) -> Result<(), CallError> {
+        let (client, namespace) = (self.context.client.clone(), request.pod.namespace.as_str());
+        let requests = Api::<RequestObject>::namespaced_with(client, namespace, resource);
+        call(requests.patch_status(
+            &request.name,
+            &PatchParams::default(),
+            &Patch::Merge(status),
+        ))
+        .await
+        .map(drop)
+    }
+
+    /// Tells of an answer that the API server has taken.
+    async fn announce(&self, case: &Case<'_>, outcome: Result<Signed, Unsigned>) {
+        let (pod, request) = (&case.request.pod, &case.request.name);
+        let count = |outcome| self.answers.get_or_create(&[("outcome", outcome)]).inc();
+        match outcome {
+            Ok(signed) => {
+                tracing::info!(%pod, request, "issued");
+                count("issued");
+                self.events.issued(case, &signed.warnings).await;
+            }
+            Err(Unsigned::Denied(cause)) => {
+                tracing::warn!(%pod, request, %cause, "denied");
+                count("denied");
+                self.events.denied(case, &cause).await;
+            }
+            Err(Unsigned::Open(_)) => {}
+        }
+    }
+}
+
+fn not_accepted(error: &CallError) -> Notice {
+    // The API server may quote the whole chain, and gives its reason after that.
+    let said = error.to_string();
+    let said = said
+        .rsplit("-----END CERTIFICATE-----")
+        .next()
+        .unwrap_or(&said);
+    Notice::new(
+        "SigningFailed",
+        format_args!(
+            "the issuer's answer is not accepted. Check its clock and its permissions: {said}"
+        ),
+    )
+}

@@ -1,0 +1,38 @@
+//! Answers trust-distributor's question of what a class trusts.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use keyrail_messages::{
+    listeners::Resolution,
+    trust::{ClassTrust, WhichTrust},
+};
+use keyrail_volume::{Notice, ObjectName, Reason};
+
+use crate::{backend::auto_tls::AutoTls, context::Context};
+
+pub async fn which_trust(context: Arc<Context>, question: WhichTrust) -> Resolution<ClassTrust> {
+    trust_of(&context, &question.class).into()
+}
+
+fn trust_of(context: &Context, name: &ObjectName) -> Result<ClassTrust, Notice> {
+    // A replica that is cut off would undo, everywhere, what the others have said since.
+    if !context.classes.is_current() {
+        let cause = "the issuer's watch of SecretClasses is not current";
+        return Err(Notice::of(Reason::Unavailable, cause));
+    }
+    let entry = context.classes.entry(name.as_str()).ok_or_else(|| {
+        let cause =
+            format_args!("SecretClass {name} does not exist: create it, or correct the name");
+        Notice::of(Reason::WaitingForClass, cause)
+    })?;
+    let class = entry.class.clone()?;
+    let backend = class.backend_as::<AutoTls>().ok_or_else(|| {
+        let cause = format_args!("SecretClass {name} has no CA of its own: name an autoTls class");
+        Notice::new("InvalidClass", cause)
+    })?;
+    Ok(ClassTrust {
+        bundle: backend.bundle(Timestamp::now())?,
+        namespaces: class.policy.namespaces().map(<[_]>::to_vec),
+    })
+}
