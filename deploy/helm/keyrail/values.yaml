@@ -29,7 +29,9 @@ components:
   postgresOperator: false
   reload: false
   secretsStore: false
+  signerOnly: false
   small: false
+  trustDistributor: false
   trustedNodes: false
   unprivileged: false
 
@@ -54,6 +56,7 @@ nodeAuthorizer: {}
 provisioner: {}
 restarter: {}
 storeSync: {}
+trustDistributor: {}
 
 # It takes the same, except for `tag` and `env`.
 nats:

@@ -21,9 +21,14 @@ fn by_kustomize(components: &[&str]) -> Vec<Value> {
     kustomization["namespace"] = NAMESPACE.into();
     // The example has named the base's images already.
     let image = |name| json!({"name": format!("keyrail/{name}"), "newName": format!("REGISTRY/keyrail/{name}"), "newTag": env!("CARGO_PKG_VERSION")});
-    kustomization["images"] = ["keytab-maker", "node-authorizer", "store-sync"]
-        .map(image)
-        .into();
+    kustomization["images"] = [
+        "keytab-maker",
+        "node-authorizer",
+        "store-sync",
+        "trust-distributor",
+    ]
+    .map(image)
+    .into();
     let mut all = objects(&render(kustomization));
     // The chart leaves the namespace to its user.
     all.retain(|it| it["kind"] != "Namespace");
@@ -105,7 +110,7 @@ fn flatten(objects: Vec<Value>) -> BTreeMap<String, Value> {
 
 fn assert_equal(components: &[&str]) {
     let wanted = by_kustomize(components);
-    assert!(workloads(&wanted).count() >= 7);
+    assert!(workloads(&wanted).count() >= 4);
     let (wanted, got) = (flatten(wanted), flatten(by_helm(components)));
     let differences: BTreeMap<_, _> = wanted
         .keys()
@@ -143,4 +148,16 @@ fn the_chart_equals_the_components_together() {
     // These two remove what others change.
     all.retain(|it| !["autoscaling", "existing-nats"].contains(it));
     assert_equal(&all);
+}
+
+#[test]
+#[ignore = "needs `cargo xtask test`"]
+fn the_chart_equals_the_signer_alone_and_with_what_goes_with_it() {
+    assert_equal(&["signer-only"]);
+    assert_equal(&[
+        "openshift",
+        "trust-distributor",
+        "autoscaling",
+        "signer-only",
+    ]);
 }

@@ -120,3 +120,25 @@ fn the_small_overlay_has_one_of_each_server() {
     let replicas: Vec<_> = servers.map(|it| it["spec"]["replicas"].as_u64()).collect();
     assert_eq!(replicas, [Some(1); 7]);
 }
+
+#[test]
+#[ignore = "needs `cargo xtask test`"]
+fn the_signer_only_overlay_has_nothing_on_the_nodes() {
+    let rendered = render(overlay("overlays/signer-only", &[]));
+    let all = objects(&rendered);
+    let mut servers: Vec<_> = workloads(&all).map(name).collect();
+    servers.sort_unstable();
+    assert_eq!(
+        servers,
+        ["cluster-gate", "conversion-webhook", "issuer", "nats"]
+    );
+    for word in [
+        "privileged",
+        "hostPath",
+        "CSIDriver",
+        "kind: StorageClass",
+        "name: csi-node",
+    ] {
+        assert!(!rendered.contains(word), "it has {word}");
+    }
+}

@@ -7,11 +7,13 @@ mod kustomize;
 
 use std::fs;
 
-/// Every component, in an order that the manual allows.
+/// Every component but `signer-only`, which removes what most others change. They are in an order
+/// that the manual allows.
 fn components() -> Vec<String> {
     let entries = fs::read_dir("../deploy/kustomize/components").unwrap();
     let mut names: Vec<_> = entries
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .filter(|name| name != "signer-only")
         .collect();
     let last = [
         "kubelet-dir",

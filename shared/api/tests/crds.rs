@@ -78,6 +78,14 @@ fn the_gates_crd_matches_its_type() {
 }
 
 #[test]
+fn the_cluster_trust_stores_crd_matches_its_type() {
+    assert_current(
+        "components/trust-distributor/crd.yaml",
+        &[keyrail_api::cluster_trust_store::ClusterTrustStore::crd()],
+    );
+}
+
+#[test]
 fn the_secrets_store_crds_match_the_types() {
     assert_current(
         "components/secrets-store/crds.yaml",

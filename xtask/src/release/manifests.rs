@@ -40,7 +40,12 @@ pub fn overlay_dir(release: &Release) -> PathBuf {
 
 pub fn write(workspace: &Workspace, tools: &Tools, release: &Release) -> Result<()> {
     let kustomize = release.dir.join("kustomize");
-    for part in ["base", "components", "overlays/small"] {
+    for part in [
+        "base",
+        "components",
+        "overlays/signer-only",
+        "overlays/small",
+    ] {
         let source = workspace.root.join("deploy/kustomize").join(part);
         files::copy_dir(&source, &kustomize.join(part))?;
     }

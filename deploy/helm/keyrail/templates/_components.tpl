@@ -20,6 +20,10 @@
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_SECRET_NAMESPACES" (join "," .Values.secretNamespaces))) }}
   {{ end }}
 
+  {{ if and $on.signerOnly (eq .name "issuer") }}
+    {{ set .object.metadata.labels "keyrail.dev/signer-only" "true" }}
+  {{ end }}
+
   {{ if and $on.reload (eq .name "csi-node") }}
     {{ set .pod "hostPID" true }}
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_RELOAD" true)) }}

@@ -28,8 +28,9 @@ e2e/tests/manifests holds the result equal to kustomize's.
 {{- range $document := compact $documents }}
   {{- $object := $document | replace "namespace: keyrail-system" (printf "namespace: %q" $.Release.Namespace) | fromYaml }}
   {{- $isNats := has $object.metadata.name (list "nats" "nats-routes") }}
+  {{- $isForVolumes := regexMatch "^((keyrail-)?(csi-node|listener-resolver|provisioner|restarter)(-.*)?|secrets[.]stackable[.]tech)$" $object.metadata.name }}
   {{- /* The namespace is the user's. Uninstalling must not delete it, since it holds the CAs. */}}
-  {{- if not (or (eq $object.kind "Namespace") (and $isNats $.Values.components.existingNats)) }}
+  {{- if not (or (eq $object.kind "Namespace") (and $isNats $.Values.components.existingNats) (and $isForVolumes $.Values.components.signerOnly)) }}
     {{- $it := dict "Values" $.Values "Chart" $.Chart "Release" $.Release "object" $object "name" $object.metadata.name }}
     {{- $_ := include "keyrail.metadata" $it }}
     {{- $_ = include "keyrail.components.rules" $it }}

@@ -32,7 +32,10 @@ patches:
   - target: {group: apps, name: store-sync}
     patch: |
       - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-store-sync}}}
-  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync"}
+  - target: {group: apps, name: trust-distributor}
+    patch: |
+      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-trust-distributor}}}
+  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync|trust-distributor"}
     patch: |
       - op: add
         path: /spec/template/spec/containers/0/volumeMounts/-

@@ -93,6 +93,20 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "Mounts on {{ $labels.pod }} wait or fail. Run kubectl keyrail explain on the Pending Pods."
+        - alert: KeyrailPodCertificatesWaiting
+          expr: >-
+            max(min_over_time(keyrail_pod_certificate_requests_open[1m])) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "Pod certificates are not being signed or renewed. Run kubectl keyrail explain -A."
+        - alert: KeyrailTrustNotCurrent
+          expr: >-
+            max by (kind) (keyrail_trust_not_current) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "The trust of a {{ $labels.kind }} is not being kept current. Its status or Events say why."
         - alert: KeyrailOffTheBus
           expr: >-
             keyrail_bus_connected == 0

@@ -61,3 +61,4 @@ subjects:
   - {kind: ServiceAccount, name: provisioner}
   - {kind: ServiceAccount, name: restarter}
   - {kind: ServiceAccount, name: store-sync}
+  - {kind: ServiceAccount, name: trust-distributor}

@@ -10,6 +10,7 @@ components:
   - ../../components/postgres-operator
   - ../../components/reload
   - ../../components/secrets-store
+  - ../../components/trust-distributor
 images:
   - {name: keyrail/cluster-gate, newName: localhost/keyrail/cluster-gate, newTag: dev}
   - {name: keyrail/conversion-webhook, newName: localhost/keyrail/conversion-webhook, newTag: dev}
@@ -21,6 +22,7 @@ images:
   - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
   - {name: keyrail/restarter, newName: localhost/keyrail/restarter, newTag: dev}
   - {name: keyrail/store-sync, newName: localhost/keyrail/store-sync, newTag: dev}
+  - {name: keyrail/trust-distributor, newName: localhost/keyrail/trust-distributor, newTag: dev}
   - {name: docker.io/library/nats, newName: localhost/nats, newTag: dev}
 patches:
   # The restarter's own image, in place of the provisioner's.
