@@ -31,6 +31,18 @@ impl Mark {
             .collect()
     }
 
+    /// Those of its calls that would change something other than its Lease.
+    pub fn writes_by(&self, account: &str) -> Vec<Value> {
+        let mut calls = self.calls_by(account);
+        calls.retain(|call| {
+            !["get", "list", "watch"]
+                .iter()
+                .any(|verb| call["verb"] == *verb)
+                && call["objectRef"]["resource"] != "leases"
+        });
+        calls
+    }
+
     pub fn calls_from(&self, node: &str) -> Vec<Value> {
         let is_from_node = |call: &Value| {
             call["user"]["extra"]["authentication.kubernetes.io/node-name"][0] == node

@@ -114,3 +114,20 @@ pub const OPERATOR_CONFIGURATION: Kind = Kind(
     "OperatorConfiguration",
     "operatorconfigurations",
 );
+
+pub const POD_CERTIFICATE_REQUEST: Kind = Kind(
+    "certificates.k8s.io/v1alpha1",
+    "PodCertificateRequest",
+    "podcertificaterequests",
+);
+pub const CLUSTER_TRUST_BUNDLE: Kind = Kind(
+    "certificates.k8s.io/v1beta1",
+    "ClusterTrustBundle",
+    "clustertrustbundles",
+);
+pub const CLUSTER_TRUST_STORE: Kind = Kind(
+    "keyrail.dev/v1alpha1",
+    "ClusterTrustStore",
+    "clustertruststores",
+);
+pub const API_SERVICE: Kind = Kind("apiregistration.k8s.io/v1", "APIService", "apiservices");

@@ -22,6 +22,7 @@ mod old_client;
 pub mod openssl;
 pub mod plugin;
 mod pod;
+pub mod pod_certificate;
 mod process;
 pub mod provider;
 mod records;

@@ -103,6 +103,20 @@ impl Objects {
         Ok(self.client.request(request.unwrap()).await?)
     }
 
+    pub async fn try_json_patch(&self, name: &str, steps: Value) -> Result<Value, CallError> {
+        let patch = Patch::Json::<()>(serde_json::from_value(steps).unwrap());
+        let request = self.request.patch(name, &PatchParams::default(), &patch);
+        Ok(self.client.request(request.unwrap()).await?)
+    }
+
+    pub async fn try_replace(&self, object: Value) -> Result<Value, CallError> {
+        let body = object.to_string().into();
+        let request = self
+            .request
+            .replace(name(&object), &PostParams::default(), body);
+        Ok(self.client.request(request.unwrap()).await?)
+    }
+
     pub async fn patch(&self, name: &str, patch: Value) -> Value {
         self.try_patch(name, patch)
             .await

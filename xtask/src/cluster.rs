@@ -112,13 +112,15 @@ impl<'a> Cluster<'a> {
             workloads.push((name, image));
         }
         let mut utilities = image::utilities(tools)?;
-        let provider = "test-provider";
-        utilities.push(image::server(
-            tools,
-            &binaries.join(provider),
-            provider,
-            "localhost/test-provider:dev",
-        )?);
+        for name in ["test-provider", "test-webhook"] {
+            let reference = format!("localhost/{name}:dev");
+            utilities.push(image::server(
+                tools,
+                &binaries.join(name),
+                name,
+                &reference,
+            )?);
+        }
         let all: Vec<_> = workloads
             .iter()
             .map(|(_, image)| image)

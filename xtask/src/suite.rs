@@ -70,6 +70,11 @@ const PROGRAMS: Stage = Stage {
     name: "programs",
     threads: 4,
 };
+/// Mostly idle: they wait for the kubelet to try a mount again, and for a CA to be replaced.
+const TRUST: Stage = Stage {
+    name: "trust",
+    threads: 3,
+};
 const CONTROL: Stage = Stage {
     name: "control",
     threads: 1,
@@ -130,7 +135,7 @@ impl Suite<'_> {
         if up.is_ok() {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
             self.run_beside(&[BACKENDS, VAULT], &[SOCKET, KUBELET, GATE, STORE], command);
-            self.run_beside(&[PROGRAMS], &[CONTROL, MANIFESTS], command);
+            self.run_beside(&[PROGRAMS, TRUST], &[CONTROL, MANIFESTS], command);
             self.run_stage(&LONGEVITY, command);
             self.run_stage(&OUTAGE, command);
         }

@@ -18,6 +18,7 @@ pub enum Bench {
     Gate,
     Scale,
     Tenants,
+    Trust,
     Vault,
 }
 
@@ -27,6 +28,7 @@ pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> 
         Bench::Gate => ("bench-gate", &[]),
         Bench::Scale => ("bench-scale", &[]),
         Bench::Tenants => ("bench-tenants", &[]),
+        Bench::Trust => ("bench-trust", &[]),
         Bench::Vault => {
             Tools::of(workspace).provide(&[catalog::VAULT])?;
             ("bench-mounts", &["--vault"])
