@@ -55,7 +55,7 @@ rules:
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
-  # For Pod certificates. Kubernetes checks the signer of each request and bundle that is written.
+  # For Pod certificates. Kubernetes checks the signer of a request, and of a bundle that has one and is not being deleted.
   - apiGroups: [certificates.k8s.io]
     resources: [podcertificaterequests]
     verbs: [list, watch]

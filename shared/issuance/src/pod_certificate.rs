@@ -9,7 +9,7 @@ use keyrail_volume::duration::MINUTE;
 
 pub use self::{
     options::{Annotations, CertificateOptions, OPTIONS, meant_option},
-    validity::{SHORTEST, Validity},
+    validity::{KUBELET_DELAY, SHORTEST, Validity},
 };
 
 /// The time that Kubernetes allows for a change of a ClusterTrustBundle to reach every Pod.

@@ -100,6 +100,18 @@ pub(super) fn longest_in_use(context: &Context, class: &AutoTls) -> Duration {
     each.into_iter().max().unwrap_or_default()
 }
 
+/// The time that `rotation` asks for, or more if a class that uses the CA needs longer notice.
+pub(super) fn time_allowed(
+    context: &Context,
+    class: &AutoTls,
+    rotation: &RotationRequest,
+) -> Option<Duration> {
+    let notices = map_classes_sharing_secret(context, class, |it| it.least_notice * 2);
+    let asked = rotation.within.clone().ok()??;
+    // The successor signs after half of it.
+    Some(notices.into_iter().fold(asked, Duration::max))
+}
+
 /// Whether a Secret that holds no CA may get one: if someone asks, or if no Pod depends on a lost
 /// one.
 fn may_start_afresh(context: &Context, class: &AutoTls) -> bool {
@@ -258,7 +270,7 @@ fn force_rotation(
     successor: &Authority,
 ) -> Ledger {
     let in_use = longest_in_use(context, class);
-    let within = rotation.within.clone().unwrap_or_default();
+    let within = time_allowed(context, class, rotation);
     let (signs_from, retires) =
         class
             .settings

@@ -6,9 +6,9 @@ use std::{collections::HashSet, fmt, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_api::pod::{self, PodFacts};
-use keyrail_issuance::pod_certificate::Validity;
+use keyrail_issuance::pod_certificate::{KUBELET_DELAY, Validity};
 use keyrail_kube::run_fair_work_queue;
-use keyrail_volume::{PodId, duration::MINUTE};
+use keyrail_volume::PodId;
 use parking_lot::Mutex;
 
 use crate::{
@@ -16,8 +16,6 @@ use crate::{
     context::Context,
 };
 
-/// The kubelet adds up to five minutes to a renewal's time, and looks once a minute.
-const KUBELET_DELAY: Duration = MINUTE.saturating_mul(6);
 /// Well within the hour for which Events are kept.
 const REPEAT_EVERY_SECONDS: u64 = 600;
 
@@ -77,7 +75,7 @@ fn warnings(context: &Context) -> HashSet<Warning> {
 
 fn message(pod: &PodFacts, class: &AutoTls, rotation: ForcedRotation) -> Option<String> {
     let projected = pod.projected.as_ref().filter(|_| !pod.is_finished)?;
-    // What has been signed since the rotation began ends before its CA does.
+    // What has been signed since the rotation began is renewed before its CA goes.
     if projected.created > rotation.began.as_second() {
         return None;
     }

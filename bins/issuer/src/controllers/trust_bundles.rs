@@ -60,7 +60,8 @@ async fn publish(context: &Context, resource: &ApiResource) {
         let mut stored: BTreeMap<_, _> = stored.iter().map(|it| (it.0.as_str(), &**it)).collect();
         let mut updates = Vec::new();
         for entry in context.classes.entries() {
-            if entry.is_signer {
+            // A class that cannot be read may still be a signer.
+            if entry.is_signer || entry.backend.is_none() {
                 let current = stored.remove(entry.name.as_str()).map(|(_, pem)| pem);
                 updates.extend(wanted(&entry).filter(|it| it.1.as_ref() != current));
             }

@@ -13,7 +13,7 @@ use self::plan::{Plan, Planner, Target};
 use super::{ca, class_status::warn_of_class};
 use crate::{
     backend::auto_tls::{
-        AutoTls,
+        AutoTls, RotationRequest,
         ca_secret::{self, Cas},
         vault::{Observed, roots},
     },
@@ -76,11 +76,16 @@ fn plan(context: &Context, class: &AutoTls, cas: &Cas, now: Timestamp) -> Option
         },
     };
     let rotation = ca::new_rotation(class, cas).filter(|_| settings.vault.is_some());
+    let rotation = rotation.map(|it| RotationRequest {
+        request: it.request.clone(),
+        within: Ok(ca::time_allowed(context, class, it)),
+        is_open: it.is_open,
+    });
     let planner = Planner {
         cas,
         policy: &settings.rotation_policy,
         is_generated: settings.is_generated,
-        rotation: rotation.map(|it| (class.name.as_str(), it)),
+        rotation: rotation.as_ref().map(|it| (class.name.as_str(), it)),
         longest_in_use: &|| ca::longest_in_use(context, class),
         now,
     };

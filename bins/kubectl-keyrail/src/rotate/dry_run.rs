@@ -176,8 +176,8 @@ fn predict(
         }
     }
     let notices = sharing.iter().map(|(it, _)| it.spec.least_notice());
-    let longest = notices.fold(longest, Duration::max);
-    let within = within.map(|it| it.max(class.spec.least_notice() * 2));
+    let notice = notices.max().unwrap_or_default();
+    let (longest, within) = (longest.max(notice), within.map(|it| it.max(notice * 2)));
     let (signs_from, completes_at) = policy(settings)?.force(longest, within, now);
     Ok(Forecast {
         classes: sharing.iter().map(|(class, _)| class.name_any()).collect(),

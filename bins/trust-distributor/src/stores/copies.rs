@@ -100,6 +100,10 @@ impl Copies {
                 }
                 save(&api, &wanted).await?;
             }
+            // A tenant's finalizer can keep it for ever.
+            (None, Some(found)) if found.metadata.deletion_timestamp.is_some() => {
+                return Err(NotWritten::Outdated);
+            }
             (None, Some(found)) => {
                 let same = Preconditions {
                     resource_version: found.resource_version(),

@@ -87,6 +87,12 @@ impl Roots {
         let bytes = found.content.get(entry);
         let bytes = bytes
             .ok_or_else(|| waiting(&format!("has no key {entry:?}: add it, or correct `key`")))?;
+        // A placeholder that a GitOps tool puts back must not take the roots out of every namespace.
+        if bytes.trim_ascii().is_empty() {
+            return Err(waiting(&format!(
+                "has an empty key {entry:?}: fill it, or remove the source"
+            )));
+        }
         roots::Roots::read(bytes).map_err(|error| {
             let cause = diagnosis::explain(bytes, &error);
             waiting(&format!(

@@ -12,6 +12,8 @@ pub const SHORTEST: Duration = HOUR;
 const BACKDATING: Duration = MINUTE.saturating_mul(2);
 /// The API server wants the renewal at least this long after the start.
 const EARLIEST_RENEWAL: Duration = MINUTE.saturating_mul(10);
+/// The kubelet adds up to five minutes to a renewal's time, and looks once a minute.
+pub const KUBELET_DELAY: Duration = MINUTE.saturating_mul(6);
 
 /// The times of one certificate, in whole seconds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +48,21 @@ impl Validity {
             not_before,
             begin_refresh_at: not_before.checked_add(whole(renewal)).ok()?,
             not_after: not_before.checked_add(span).ok()?,
+        })
+    }
+
+    /// The shortest certificate, renewed at `turn` or as near to it as the API server allows.
+    pub fn until_turn(turn: Timestamp, now: Timestamp) -> Option<Self> {
+        let shortest = Self::plan(SHORTEST, SHORTEST, None, now)?;
+        let (earliest, latest) = (
+            shortest.not_before + EARLIEST_RENEWAL,
+            shortest.begin_refresh_at,
+        );
+        // The second after it, since a renewal that came too early would meet the same CA.
+        let turn = Timestamp::from_second(turn.as_second() + 1).ok()?;
+        Some(Self {
+            begin_refresh_at: turn.clamp(earliest, latest),
+            ..shortest
         })
     }
 
@@ -89,6 +106,22 @@ mod tests {
                 since_start,
                 expected.map(|it| it.map(str::to_owned)),
                 "{requested} {allowed} {renew_after}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_certificate_from_a_ca_that_is_leaving_is_renewed_at_its_successors_turn() {
+        let at = |time: &str| format!("2026-01-01T{time}Z").parse::<Timestamp>().unwrap();
+        for (turn, renewal) in [
+            ("12:01:00", "12:08:00"),
+            ("12:27:00.5", "12:27:01"),
+            ("12:55:00", "12:38:00"),
+        ] {
+            let planned = Validity::until_turn(at(turn), at("12:00:00")).unwrap();
+            assert_eq!(
+                (planned.begin_refresh_at, planned.not_after),
+                (at(renewal), at("12:58:00"))
             );
         }
     }

@@ -29,7 +29,7 @@ pub struct AutoTls {
     /// Set if it signs Pod certificates.
     pub kubelets: Option<KubeletSettings>,
     /// The least time for which a new CA is trusted before it signs.
-    least_notice: Duration,
+    pub least_notice: Duration,
     pub(super) caches: Arc<Caches>,
 }
 
@@ -40,16 +40,11 @@ impl AutoTls {
         spec: &api::AutoTls,
         caches: Arc<Caches>,
     ) -> Result<Self, BadClass> {
-        let mut settings = Settings::parse(
+        let settings = Settings::parse(
             spec,
             class.annotations(),
             &class.status.clone().unwrap_or_default(),
         )?;
-        let least_notice = class.spec.least_notice();
-        if let Some(Ok(Some(within))) = settings.rotation.as_mut().map(|it| &mut it.within) {
-            // The successor signs after half of it.
-            *within = (least_notice * 2).max(*within);
-        }
         Ok(Self {
             name: name.clone(),
             uid: class.uid(),
@@ -59,7 +54,7 @@ impl AutoTls {
                 .signer()
                 .map(KubeletSettings::parse)
                 .transpose()?,
-            least_notice,
+            least_notice: class.spec.least_notice(),
             caches,
         })
     }

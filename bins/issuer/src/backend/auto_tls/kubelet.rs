@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use keyrail_api::secret_class::PodCertificates;
 use keyrail_issuance::{
     Grant,
-    pod_certificate::{SHORTEST, Validity},
+    pod_certificate::{KUBELET_DELAY, SHORTEST, Validity},
 };
 use keyrail_pki::{CLOCK_SKEW, Certificate, Leaf, PublicKey, Usage};
 use keyrail_volume::{Notice, duration::Spelled};
@@ -125,6 +125,17 @@ impl AutoTls {
         })
     }
 
+    /// For a CA that a hurried rotation has left with less than Kubernetes' shortest lifetime. Its
+    /// certificate outlasts the trust in it, which does no harm if the kubelet renews before.
+    fn stopgap(&self, signer: &Signer<'_>, now: Timestamp) -> Option<Validity> {
+        let rotation = self.forced_rotation(now).filter(|_| signer.is_cut)?;
+        let allowed = self.settings.rotation_policy.longest_certificate();
+        Validity::until_turn(rotation.signs_from, now).filter(|it| {
+            it.begin_refresh_at + KUBELET_DELAY < rotation.retires
+                && it.not_after <= signer.authority().expiry().min(now + allowed)
+        })
+    }
+
     fn validity(
         &self,
         signer: &Signer<'_>,
@@ -132,7 +143,8 @@ impl AutoTls {
         now: Timestamp,
     ) -> Result<Validity, Notice> {
         let renew_after = self.kubelets.and_then(|it| it.renew_after);
-        Validity::plan(requested, signer.cap.longest, renew_after, now).ok_or_else(|| {
+        let planned = Validity::plan(requested, signer.cap.longest, renew_after, now);
+        planned.or_else(|| self.stopgap(signer, now)).ok_or_else(|| {
             let fix = match &signer.running_out {
                 Some(warning) => &warning.message,
                 None if signer.is_cut => "it signs again when the CA's successor does",
