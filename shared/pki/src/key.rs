@@ -89,6 +89,11 @@ impl PrivateKey {
         self.0.serialize_pem().into()
     }
 
+    /// The key as unencrypted PKCS#8, in DER.
+    pub fn pkcs8(&self) -> &[u8] {
+        self.0.serialized_der()
+    }
+
     /// Its public half.
     pub fn public_key(&self) -> PublicKey {
         PublicKey(self.0.subject_public_key_info())
@@ -138,6 +143,11 @@ impl PublicKey {
             },
             _ => None,
         }
+    }
+
+    /// Its DER encoding.
+    pub fn der(&self) -> &[u8] {
+        &self.0
     }
 
     /// The first 16 bytes of its SHA-256 digest, in hex.
