@@ -16,7 +16,10 @@ use keyrail_volume::{Notice, ObjectName, PodId};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::{backend::Material, digest::digest};
+use crate::{
+    backend::{Material, Token},
+    digest::digest,
+};
 
 const FORM: &str = "keyrail.dev/v1";
 /// A held mount asks every second, and would push other records out of the kubelet's log files.
@@ -61,6 +64,8 @@ enum Outcome<'a> {
         certificate: Option<Box<Described>>,
         principals: Vec<String>,
         source: Option<Source<'a>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        token: Option<&'a Token>,
     },
     Refused {
         reason: &'a str,
@@ -114,6 +119,7 @@ impl<Out: Write> Audit<Out> {
             certificate: material.certificate.as_ref().map(describe),
             principals: shortened(&material.principals),
             source,
+            token: material.token.as_ref(),
         };
         self.write(request, outcome)
     }
@@ -225,6 +231,7 @@ mod tests {
             certificate: Some(certificate.clone()),
             principals: vec!["HTTP/web@EXAMPLE".to_owned()],
             source: Some((Key::new("shop", "web-tls"), "7".to_owned())),
+            token: None,
         };
         let written = records(|audit, request| audit.issued(request, &material).unwrap());
         let expected = json!({

@@ -22,7 +22,7 @@ use self::{auto_tls::AutoTls, cert_manager::CertManager, kerberos::Kerberos, sea
 pub use self::{
     fields::BadClass,
     interface::{Backend, CaStatus},
-    material::Material,
+    material::{Material, Token},
     order::{NotServed, Order, Outcome},
     stored_files::Files,
 };
@@ -45,7 +45,12 @@ impl Backends {
         pods: Arc<Pods>,
     ) -> Self {
         Self {
-            auto_tls: Arc::new(auto_tls::Caches::new(client, access, pods)),
+            auto_tls: Arc::new(auto_tls::Caches::new(
+                client,
+                access,
+                &server.namespace,
+                pods,
+            )),
             kerberos: Arc::new(kerberos::Keytabs::new(client, access, bus.clone())),
             search: Arc::new(search::Caches::start(server, client, access)),
             cert_manager: Arc::new(cert_manager::Certificates::new(client, access)),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use keyrail_bus::Bus;
 use keyrail_kube::event::Reporter;
 use keyrail_runtime::{CancellationToken, Server};
-use keyrail_volume::Reason;
+use keyrail_volume::{ObjectName, Reason};
 use kube::Client;
 
 use crate::{
@@ -24,6 +24,8 @@ pub struct Context {
     pub backends: Arc<Backends>,
     pub rate_limits: RateLimits,
     pub reporter: Reporter,
+    /// The class of a socket that names none.
+    pub spiffe_class: ObjectName,
     /// Set once nodes would be notified of a change in a class.
     pub is_notifying: CancellationToken,
 }
@@ -36,8 +38,9 @@ impl Context {
         reporter: Reporter,
         rates: &Rates,
         access: SecretAccess,
+        spiffe_class: ObjectName,
     ) -> Self {
-        let pods = Arc::new(Pods::start(server, client.clone()));
+        let pods = Arc::new(Pods::start(server, client.clone(), spiffe_class.clone()));
         let backends = Arc::new(Backends::start(server, &client, &access, bus, pods.clone()));
         Self {
             classes: Classes::start(server, client.clone(), backends.clone()),
@@ -47,6 +50,7 @@ impl Context {
             backends,
             rate_limits: RateLimits::new(rates),
             reporter,
+            spiffe_class,
             is_notifying: CancellationToken::new(),
         }
     }

@@ -7,6 +7,7 @@ mod certificates;
 mod class_catalogs;
 mod class_status;
 mod default_class;
+mod jwt_keys;
 mod trust_stores;
 mod vault;
 
@@ -51,6 +52,7 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         certificates::reconcile(context),
         class_catalogs::reconcile(context, namespace),
         class_status::reconcile(context),
+        jwt_keys::reconcile(context),
         trust_stores::reconcile(context),
         vault::reconcile(context),
     );

@@ -7,6 +7,7 @@ mod class_queries;
 mod issue;
 mod name_facts;
 mod passwords;
+pub mod svids;
 mod verdict;
 
 use std::{sync::Arc, time::Duration};
@@ -15,7 +16,7 @@ use keyrail_bus::Bus;
 use keyrail_runtime::{CancellationToken, Server};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-use self::{caller::Authenticator, issue::IssueHandler, name_facts::NameFacts};
+use self::{caller::Authenticator, issue::IssueHandler, name_facts::NameFacts, svids::SvidHandler};
 use crate::context::Context;
 
 /// How long a new replica leaves questions to the others while it fills its caches.
@@ -58,7 +59,11 @@ impl Front {
     }
 
     /// Answers questions on the bus until `stop`.
-    pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
+    pub async fn serve(
+        self,
+        svids: Arc<SvidHandler>,
+        stop: CancellationToken,
+    ) -> anyhow::Result<()> {
         let Self {
             context,
             authenticator,
@@ -69,7 +74,10 @@ impl Front {
         stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
             .await;
         let (for_claims, for_gate) = (context.clone(), context.clone());
+        let for_tokens = svids.clone();
         tokio::try_join!(
+            bus.serve_sealed(&stop, move |question| svids.clone().x509(question)),
+            bus.serve_sealed(&stop, move |question| for_tokens.clone().jwt(question)),
             bus.serve_sealed(&stop, move |question| issue.clone().answer(question)),
             bus.serve_sealed(&stop, move |question| {
                 claims::which_claims(for_claims.clone(), authenticator.clone(), question)

@@ -11,6 +11,7 @@ mod classes;
 mod context;
 mod controllers;
 mod digest;
+mod discovery;
 mod domain;
 mod front;
 mod notifications;
@@ -33,7 +34,10 @@ use crate::{
     backend::auto_tls::vault::keeper,
     context::Context,
     controllers::ControllerFlags,
-    front::Front,
+    front::{
+        Front,
+        svids::{SvidFlags, SvidHandler},
+    },
 };
 
 const COMPONENT: &str = "keyrail-issuer";
@@ -67,6 +71,10 @@ struct Flags {
     #[command(flatten)]
     controllers: ControllerFlags,
     #[command(flatten)]
+    svids: SvidFlags,
+    #[command(flatten)]
+    discovery: discovery::DiscoveryFlags,
+    #[command(flatten)]
     bus: BusFlags,
     #[command(flatten)]
     server: ServerFlags,
@@ -92,9 +100,18 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         reporter,
         &flags.rates,
         SecretAccess::new(flags.secret_namespaces.as_ref(), &server.namespace),
+        flags.svids.spiffe_class.clone(),
     ));
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
+    let svids = SvidHandler::new(
+        &server,
+        context.clone(),
+        &flags.svids,
+        &flags.rates,
+        domain.clone(),
+    );
+    discovery::start(context.clone(), &flags.discovery).await?;
     let front = Front::start(
         &server,
         context.clone(),
@@ -105,7 +122,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let election = Election::new(&server, client, "issuer");
 
     // A task of its own, so that the controllers' work never holds up a question.
-    let answering = tokio::spawn(front.serve(server.stop.clone()));
+    let answering = tokio::spawn(front.serve(Arc::new(svids), server.stop.clone()));
     let leading =
         election.lead(|| controllers::run(&context, &server.namespace, &flags.controllers));
     let following = join3(

@@ -33,7 +33,7 @@ struct Pod {
 }
 
 impl Pod {
-    fn new(facts: PodFacts) -> Self {
+    fn new(facts: PodFacts, spiffe_class: &ObjectName) -> Self {
         let mut lifetimes = BTreeMap::<_, Duration>::new();
         for options in facts
             .volumes
@@ -43,6 +43,14 @@ impl Pod {
             let longest = lifetimes.entry(options.class).or_default();
             *longest = options.lifetime.wanted().max(*longest);
         }
+        // A socket asks for no lifetime. Its class says what it gets.
+        for class in facts
+            .sockets
+            .iter()
+            .flat_map(|it| it.class_or(spiffe_class))
+        {
+            lifetimes.entry(class.clone()).or_default();
+        }
         Self {
             facts: Arc::new(facts),
             lifetimes,
@@ -51,13 +59,13 @@ impl Pod {
 }
 
 impl Pods {
-    pub fn start(server: &Server, client: Client) -> Self {
+    pub fn start(server: &Server, client: Client, spiffe_class: ObjectName) -> Self {
         let (api, scheduled) = (
             Api::all(client.clone()),
             watcher::Config::default().fields("spec.nodeName!="),
         );
-        let mirror = Mirror::with_quota("Pods", api, scheduled, QUOTA, |pod: PodView| {
-            pod.facts().map(Pod::new)
+        let mirror = Mirror::with_quota("Pods", api, scheduled, QUOTA, move |pod: PodView| {
+            Some(Pod::new(pod.facts_with_sockets()?, &spiffe_class))
         });
         server.readiness.require(mirror.loaded());
         Self {
@@ -118,7 +126,7 @@ impl Pods {
         let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
         let fetched = call(pods.get_opt(id.name.as_str())).await?;
         Ok(fetched
-            .and_then(|pod| pod.facts())
+            .and_then(|pod| pod.facts_with_sockets())
             .filter(|pod| pod.id == *id)
             .map(Arc::new))
     }

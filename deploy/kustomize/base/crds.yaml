@@ -348,6 +348,90 @@ spec:
                             `1h30m`
                           rule: >-
                             self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                      spiffe:
+                        description: |-
+                          Lets the class serve the SPIFFE Workload API. It needs `policy.spiffeTrustDomain`. `{}` takes
+                          the default of each setting.
+                        nullable: true
+                        properties:
+                          federatedBundles:
+                            description: |-
+                              A ConfigMap with the bundles of other trust domains. Each key is a trust domain, and its
+                              value is a SPIFFE bundle in JSON, or CA certificates in PEM.
+                            nullable: true
+                            properties:
+                              name:
+                                description: The object's name.
+                                type: string
+                              namespace:
+                                description: The object's namespace.
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                          jwtAlgorithm:
+                            default: ES256
+                            description: How tokens are signed. A change takes effect with the next key.
+                            enum:
+                            - ES256
+                            - RS256
+                            type: string
+                          jwtIssuer:
+                            description: |-
+                              The `iss` of tokens: the URL under which verifiers find OIDC discovery, such as
+                              `https://oidc.example.org`. If unset, tokens have none.
+                            maxLength: 512
+                            nullable: true
+                            type: string
+                          jwtKeyLifetime:
+                            default: 1d
+                            description: >-
+                              How long each JWT key signs. Its successor is published for the second half of
+                              that time.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          jwtLifetime:
+                            default: 5m
+                            description: How long a JWT-SVID lasts. At most `jwtKeyLifetime`.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          x509Lifetime:
+                            default: 1h
+                            description: |-
+                              How long an X.509-SVID lasts, within the class's limits for all certificates. It is renewed
+                              after half of that.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .x509Lifetime
+                          message: allow at least 10s
+                          rule: "!(self.x509Lifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.x509Lifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 10.0"
+                        - fieldPath: .jwtLifetime
+                          message: allow at least 10s
+                          rule: "!(self.jwtLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.jwtLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 10.0"
+                        - fieldPath: .jwtKeyLifetime
+                          message: allow at least 10s
+                          rule: "!(self.jwtKeyLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.jwtKeyLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 10.0"
                     required:
                     - ca
                     type: object
@@ -1262,6 +1346,90 @@ spec:
                             `1h30m`
                           rule: >-
                             self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                      spiffe:
+                        description: |-
+                          Lets the class serve the SPIFFE Workload API. It needs `policy.spiffeTrustDomain`. `{}` takes
+                          the default of each setting.
+                        nullable: true
+                        properties:
+                          federatedBundles:
+                            description: |-
+                              A ConfigMap with the bundles of other trust domains. Each key is a trust domain, and its
+                              value is a SPIFFE bundle in JSON, or CA certificates in PEM.
+                            nullable: true
+                            properties:
+                              name:
+                                description: The object's name.
+                                type: string
+                              namespace:
+                                description: The object's namespace.
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                          jwtAlgorithm:
+                            default: ES256
+                            description: How tokens are signed. A change takes effect with the next key.
+                            enum:
+                            - ES256
+                            - RS256
+                            type: string
+                          jwtIssuer:
+                            description: |-
+                              The `iss` of tokens: the URL under which verifiers find OIDC discovery, such as
+                              `https://oidc.example.org`. If unset, tokens have none.
+                            maxLength: 512
+                            nullable: true
+                            type: string
+                          jwtKeyLifetime:
+                            default: 1d
+                            description: >-
+                              How long each JWT key signs. Its successor is published for the second half of
+                              that time.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          jwtLifetime:
+                            default: 5m
+                            description: How long a JWT-SVID lasts. At most `jwtKeyLifetime`.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          x509Lifetime:
+                            default: 1h
+                            description: |-
+                              How long an X.509-SVID lasts, within the class's limits for all certificates. It is renewed
+                              after half of that.
+                            maxLength: 128
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                                `1h30m`
+                              rule: >-
+                                self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .x509Lifetime
+                          message: allow at least 10s
+                          rule: "!(self.x509Lifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.x509Lifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.x509Lifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 10.0"
+                        - fieldPath: .jwtLifetime
+                          message: allow at least 10s
+                          rule: "!(self.jwtLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.jwtLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.jwtLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 10.0"
+                        - fieldPath: .jwtKeyLifetime
+                          message: allow at least 10s
+                          rule: "!(self.jwtKeyLifetime.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.jwtKeyLifetime.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.jwtKeyLifetime.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 10.0"
                     required:
                     - ca
                     type: object

@@ -15,6 +15,7 @@ pub mod pod;
 pub mod search;
 pub mod secret_class;
 pub mod secrets_store;
+pub mod socket;
 pub mod summary;
 pub mod trust_store;
 

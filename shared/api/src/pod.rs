@@ -16,6 +16,8 @@ use keyrail_volume::{
 pub use container::{Container, Mount, Run};
 pub use view::PodView;
 
+use crate::socket::SocketVolume;
+
 /// The prefix of the annotations that hold restart times. The restarter evicts the Pod by the
 /// earliest of them, and so does Stackable's commons-operator.
 pub const RESTART_ANNOTATION: &str = "restarter.stackable.tech/expires-at.";
@@ -60,6 +62,8 @@ pub struct PodFacts {
     pub has_annotations: bool,
     /// Its Secrets Store volumes, if it has any.
     pub outside: Option<Box<crate::secrets_store::Consumer>>,
+    /// Its volumes of the driver `csi.spiffe.io`.
+    pub sockets: Vec<SocketVolume>,
 }
 
 /// One Keyrail volume in a Pod's spec.
@@ -98,6 +102,11 @@ impl PodFacts {
         self.volumes.iter().find(|volume| volume.name == *name)
     }
 
+    /// The volume of the driver `csi.spiffe.io` that has this name.
+    pub fn socket(&self, name: &ObjectName) -> Option<&SocketVolume> {
+        self.sockets.iter().find(|volume| volume.name == *name)
+    }
+
     /// About how many bytes it takes.
     pub fn weight(&self) -> usize {
         let of_volume = |it: &PodVolume| {
@@ -111,6 +120,7 @@ impl PodFacts {
             .map(|(volume, claim)| (volume.as_str(), claim));
         size_of::<Self>()
             + self.volumes.iter().map(of_volume).sum::<usize>()
+            + self.sockets.iter().map(SocketVolume::weight).sum::<usize>()
             + self.containers.iter().map(Container::weight).sum::<usize>()
             + weight::of_strings(claims.flat_map(|(volume, claim)| [volume, claim]))
             + weight::of_strings(

@@ -5,6 +5,7 @@ mod cert_manager;
 mod definition;
 mod duration_text;
 mod kerberos;
+mod spiffe;
 mod vault;
 mod version;
 
@@ -26,6 +27,7 @@ pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
 pub use keyrail_issuance::policy::{PolicySpec as Policy, ScopeKind};
+pub use spiffe::{JwtAlgorithm, Spiffe};
 pub use vault::Vault;
 pub use version::Version;
 

@@ -21,19 +21,21 @@ const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unknown {
     /// The TokenReview itself failed, so the token may be good.
-    #[error("csi-node's token cannot be checked: {0}")]
+    #[error("the node's token cannot be checked: {0}")]
     Unchecked(#[from] CallError),
     /// The API server rejects the token, or does not confirm its audience.
     #[error(
-        "csi-node's token has expired, or is not for the audience {AUDIENCE}: check the token volume of its DaemonSet"
+        "the node's token has expired, or is not for the audience {AUDIENCE}: check the token volume of its DaemonSet"
     )]
     Invalid,
     /// The token belongs to another user than the expected one, which is given.
-    #[error("the token is not one of {0}: check --node-service-account")]
+    #[error(
+        "the token is not one of {0}: check the flag that names that ServiceAccount, such as --node-service-account"
+    )]
     OtherAccount(String),
     /// The token does not name exactly one valid node.
     #[error(
-        "csi-node's token names no node: it must be bound to its Pod, on Kubernetes 1.32 or later"
+        "the node's token names no node: it must be bound to its Pod, on Kubernetes 1.32 or later"
     )]
     NoNode,
 }

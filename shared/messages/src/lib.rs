@@ -15,6 +15,7 @@ pub mod listeners;
 pub mod reports;
 pub mod secrets_store;
 pub mod subjects;
+pub mod svids;
 
 pub use decode::{DecodeError, decode};
 use serde::{Serialize, de::DeserializeOwned};

@@ -23,6 +23,8 @@ pub enum Identity {
     Provisioner,
     /// Writes Secrets and statuses for volumes of the Secrets Store driver.
     StoreSync,
+    /// Serves the SPIFFE Workload API on each node.
+    WorkloadApi,
 }
 
 /// A kind of question. Each has one responder, and a fixed list of callers.
@@ -46,6 +48,10 @@ pub enum Service {
     Sync,
     /// Carries [`WhichClaims`](crate::issue::WhichClaims) from csi-node to the issuer.
     Claims,
+    /// Carries [`IssueX509Svid`](crate::svids::IssueX509Svid) from workload-api to the issuer.
+    X509Svid,
+    /// Carries [`IssueJwtSvid`](crate::svids::IssueJwtSvid) from workload-api to the issuer.
+    JwtSvid,
 }
 
 /// One row of the table of services.
@@ -78,7 +84,7 @@ pub enum Topic {
 
 impl Identity {
     /// Every identity. The issuer makes bus credentials for each.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
         Self::CsiNode,
@@ -87,6 +93,7 @@ impl Identity {
         Self::ListenerResolver,
         Self::Provisioner,
         Self::StoreSync,
+        Self::WorkloadApi,
     ];
 
     /// The binary's name, as it appears in subjects and messages.
@@ -100,6 +107,7 @@ impl Identity {
             Self::Issuer => "issuer",
             Self::KeytabMaker => "keytab-maker",
             Self::ListenerResolver => "listener-resolver",
+            Self::WorkloadApi => "workload-api",
         }
     }
 
@@ -164,7 +172,7 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::CanServe,
         Self::Placement,
         Self::Issue,
@@ -173,11 +181,14 @@ impl Service {
         Self::ListenerAddresses,
         Self::Sync,
         Self::Claims,
+        Self::X509Svid,
+        Self::JwtSvid,
     ];
 
     fn route(self) -> Route {
         use Identity::{
             ClusterGate, CsiNode, Issuer, KeytabMaker, ListenerResolver, Provisioner, StoreSync,
+            WorkloadApi,
         };
         use Payload::{Clear, Sealed, SealedFiles};
         let (name, callers, responder, payload): (_, &[_], _, _) = match self {
@@ -189,6 +200,8 @@ impl Service {
             Self::Keytab => ("keytab", &[Issuer], KeytabMaker, SealedFiles),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver, Clear),
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver, Clear),
+            Self::X509Svid => ("x509-svid", &[WorkloadApi], Issuer, Sealed),
+            Self::JwtSvid => ("jwt-svid", &[WorkloadApi], Issuer, Sealed),
         };
         Route {
             name,
@@ -264,7 +277,11 @@ impl Topic {
             Self::ClassChanged => (
                 "class-changed",
                 Identity::Issuer,
-                &[Identity::ClusterGate, Identity::CsiNode],
+                &[
+                    Identity::ClusterGate,
+                    Identity::CsiNode,
+                    Identity::WorkloadApi,
+                ],
             ),
             Self::ListenersChanged => (
                 "listeners-changed",

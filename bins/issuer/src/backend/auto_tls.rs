@@ -8,6 +8,7 @@ mod roots;
 mod settings;
 mod sign;
 mod signer;
+pub mod spiffe;
 mod status;
 mod trust;
 pub mod vault;
@@ -44,6 +45,8 @@ impl Backend for AutoTls {
 
     fn health(&self) -> Result<Option<Notice>, Notice> {
         let (now, policy) = (Timestamp::now(), &self.settings.rotation_policy);
+        // First, so that its watches stay open whatever else fails.
+        let of_spiffe = self.spiffe_warnings(now);
         let trust = self.trust(now)?;
         let longest = policy.longest_certificate();
         let signer = self.signer(&trust.cas, longest, now, || longest)?;
@@ -53,7 +56,8 @@ impl Backend for AutoTls {
             .into_iter()
             .chain(signer.running_out)
             .chain(flaws)
-            .chain(trust.warnings);
+            .chain(trust.warnings)
+            .chain(of_spiffe?);
         Ok(warnings.reduce(|first, next| Notice {
             message: format!("{first}; {next}"),
             ..first
@@ -61,6 +65,6 @@ impl Backend for AutoTls {
     }
 
     fn fingerprint(&self) -> String {
-        self.trust_version()
+        self.trust_version() + &self.spiffe_version(Timestamp::now())
     }
 }

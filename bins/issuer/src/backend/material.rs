@@ -1,9 +1,12 @@
 //! What a volume was given, for the audit record. None of it is secret.
 
+use jiff::Timestamp;
 use keyrail_kerberos::Keytab;
 use keyrail_kube::Key;
 use keyrail_pki::{Certificate, chain, roots::Roots};
+use keyrail_spiffe::{Audiences, Jwk, SpiffeId, jwt::Claims};
 use keyrail_volume::options::Output;
+use serde::Serialize;
 
 use crate::watches::ObjectData;
 
@@ -15,6 +18,31 @@ pub struct Material {
     pub principals: Vec<String>,
     /// The Secret that it is a copy of, and that Secret's resource version.
     pub source: Option<(Key, String)>,
+    /// Its JWT-SVID.
+    pub token: Option<Token>,
+}
+
+/// What a JWT-SVID says. Without the signature, nobody can use it.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Token {
+    id: String,
+    subject: SpiffeId,
+    audiences: Audiences,
+    expires_at: Timestamp,
+    key_id: String,
+}
+
+impl Token {
+    pub fn new(claims: Claims, key: &Jwk) -> Self {
+        Self {
+            id: claims.jti,
+            subject: claims.sub,
+            audiences: claims.aud,
+            expires_at: claims.exp,
+            key_id: key.id().to_owned(),
+        }
+    }
 }
 
 impl Material {

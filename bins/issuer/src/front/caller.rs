@@ -7,7 +7,7 @@ use keyrail_caller::Callers;
 use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use secrecy::SecretString;
 
-use crate::{backend::NotServed, context::Context};
+use crate::{backend::NotServed, context::Context, rate_limit::RateLimits};
 
 pub struct Authenticator {
     context: Arc<Context>,
@@ -24,9 +24,18 @@ impl Authenticator {
 
     /// The node that the token speaks for.
     pub async fn node_of(&self, token: &SecretString) -> Result<ObjectName, NotServed> {
+        self.node_within(&self.context.rate_limits, token).await
+    }
+
+    /// The same for a caller whose questions count against other limits than csi-node's.
+    pub async fn node_within(
+        &self,
+        limits: &RateLimits,
+        token: &SecretString,
+    ) -> Result<ObjectName, NotServed> {
         let node = self.callers.node_of(token).await;
         let node = node.map_err(|cause| NotServed::Waiting(cause.into()))?;
-        let charged = self.context.rate_limits.charge_node(&node);
+        let charged = limits.charge_node(&node);
         charged.map(|()| node).map_err(NotServed::Waiting)
     }
 

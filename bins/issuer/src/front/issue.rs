@@ -266,7 +266,7 @@ impl IssueHandler {
     }
 }
 
-fn denied(denial: Denial) -> NotServed {
+pub fn denied(denial: Denial) -> NotServed {
     match denial {
         Denial::Namespace(cause) => NotServed::Waiting(cause),
         Denial::Names(cause) => NotServed::Refused(cause),

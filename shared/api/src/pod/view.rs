@@ -14,7 +14,10 @@ use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
 use super::{MOUNTED_ANNOTATION, PodFacts, PodVolume, RESTART_ANNOTATION};
-use crate::summary::{REPORT_ANNOTATION, REPORT_REQUESTED};
+use crate::{
+    socket::{self, SocketVolume},
+    summary::{REPORT_ANNOTATION, REPORT_REQUESTED},
+};
 
 /// The attributes that the kubelet adds to a volume start so.
 const KUBELET_PREFIX: &str = "csi.storage.k8s.io/";
@@ -97,6 +100,7 @@ struct Volume {
 #[serde(default, rename_all = "camelCase")]
 struct Csi {
     driver: String,
+    read_only: Option<bool>,
     volume_attributes: BTreeMap<String, String>,
 }
 
@@ -135,6 +139,17 @@ impl PodView {
 
     /// Like [`Self::facts`], but also for a Pod that has only Secrets Store volumes.
     pub fn facts_with_outside(&self) -> Option<PodFacts> {
+        self.any_facts()
+            .filter(|pod| !pod.volumes.is_empty() || pod.outside.is_some())
+    }
+
+    /// Like [`Self::facts`], but also for a Pod that has only volumes of `csi.spiffe.io`.
+    pub fn facts_with_sockets(&self) -> Option<PodFacts> {
+        self.any_facts()
+            .filter(|pod| !pod.volumes.is_empty() || !pod.sockets.is_empty())
+    }
+
+    fn any_facts(&self) -> Option<PodFacts> {
         let lockouts = self.lockouts();
         let outside = self.consumer(&lockouts).map(Box::new);
         let volumes: Vec<_> = self
@@ -143,7 +158,8 @@ impl PodView {
             .iter()
             .filter_map(|volume| volume.as_ours(&lockouts))
             .collect();
-        if volumes.is_empty() && outside.is_none() {
+        let sockets = self.sockets();
+        if volumes.is_empty() && outside.is_none() && sockets.is_empty() {
             return None;
         }
         let stores = outside
@@ -173,7 +189,8 @@ impl PodView {
         let annotations = self.annotations().iter().filter(|(key, value)| {
             key.starts_with(RESTART_ANNOTATION)
                 || *key == MOUNTED_ANNOTATION
-                || (*key == REPORT_ANNOTATION && *value == REPORT_REQUESTED)
+                || ([REPORT_ANNOTATION, socket::REPORT_ANNOTATION].contains(&key.as_str())
+                    && *value == REPORT_REQUESTED)
         });
         Some(PodFacts {
             id: PodId {
@@ -199,12 +216,32 @@ impl PodView {
                 .contains_key("kubernetes.io/config.mirror"),
             volumes,
             outside,
+            sockets,
             claims: self.spec.volumes.iter().filter_map(claim).collect(),
             annotations: annotations
                 .map(|(key, value)| (key.clone(), value.clone()))
                 .collect(),
             has_annotations: !self.annotations().is_empty(),
         })
+    }
+
+    fn sockets(&self) -> Vec<SocketVolume> {
+        let volumes = self.spec.volumes.iter();
+        volumes
+            .filter_map(|volume| Some((&volume.name, volume.csi.as_ref()?)))
+            .filter(|(_, csi)| csi.driver == socket::DRIVER)
+            .enumerate()
+            .filter_map(|(position, (name, csi))| {
+                let is_read_only = csi.read_only == Some(true);
+                let attributes = &csi.volume_attributes;
+                Some(SocketVolume::new(
+                    name.parse().ok()?,
+                    position,
+                    is_read_only,
+                    attributes,
+                ))
+            })
+            .collect()
     }
 
     fn lockouts(&self) -> Lockouts<'_> {

@@ -3,7 +3,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DurationText, Reference, Vault};
+use super::{DurationText, Reference, Spiffe, Vault};
 
 /// The settings of the backend that signs certificates with a CA from a Secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -24,6 +24,10 @@ pub struct AutoTls {
     /// renewed. Defaults to `1s`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_certificate_lifetime: Option<DurationText>,
+    /// Lets the class serve the SPIFFE Workload API. It needs `policy.spiffeTrustDomain`. `{}` takes
+    /// the default of each setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spiffe: Option<Box<Spiffe>>,
 }
 
 /// Where a class's CA is kept, and how it is generated.
@@ -79,6 +83,7 @@ impl AutoTls {
             additional_trust_roots: Vec::new(),
             max_certificate_lifetime: fifteen_days(),
             min_certificate_lifetime: None,
+            spiffe: None,
         }
     }
 }

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::{
     ca_secret::{self, CaSecret},
     roots::{Roots, UnreadableRoots},
+    spiffe::{federation::Federation, jwt_keys::JwtKeys},
     vault::Upstream,
 };
 use crate::{access::SecretAccess, pods::Pods, watches::Watches};
@@ -21,6 +22,10 @@ use crate::{access::SecretAccess, pods::Pods, watches::Watches};
 pub struct Caches {
     pub(super) ca_secrets: Watches<CaSecret>,
     pub(super) roots: Watches<Result<Roots, UnreadableRoots>>,
+    pub(super) jwt_keys: Watches<JwtKeys>,
+    pub(super) federations: Watches<Federation>,
+    /// Keyrail's own.
+    pub(super) namespace: String,
     pub(super) pods: Arc<Pods>,
     /// For each class, the longest lifetime in use, and when that was worked out.
     pub(super) lifetimes: Mutex<HashMap<ObjectName, (Instant, Duration)>>,
@@ -31,10 +36,13 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn new(client: &Client, access: &SecretAccess, pods: Arc<Pods>) -> Self {
+    pub fn new(client: &Client, access: &SecretAccess, namespace: &str, pods: Arc<Pods>) -> Self {
         Self {
             ca_secrets: Watches::new(client, access, |secret| ca_secret::read(&secret)),
             roots: Watches::new(client, access, Roots::read),
+            jwt_keys: Watches::new(client, access, |secret| JwtKeys::read(&secret)),
+            federations: Watches::new(client, access, Federation::read),
+            namespace: namespace.to_owned(),
             pods,
             lifetimes: Mutex::default(),
             seen: Mutex::default(),
@@ -45,5 +53,7 @@ impl Caches {
     pub fn close_unused(&self) {
         self.ca_secrets.close_unused();
         self.roots.close_unused();
+        self.jwt_keys.close_unused();
+        self.federations.close_unused();
     }
 }

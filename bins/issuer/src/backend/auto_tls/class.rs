@@ -15,6 +15,7 @@ use super::{
     ca_secret::{CaSecret, Cas},
     caches::Caches,
     settings::Settings,
+    spiffe::{Spiffe, jwt_keys},
 };
 use crate::backend::fields::BadClass;
 
@@ -25,6 +26,8 @@ pub struct AutoTls {
     pub name: ObjectName,
     uid: Option<String>,
     pub settings: Settings,
+    /// Set if it serves the Workload API.
+    pub spiffe: Option<Spiffe>,
     pub(super) caches: Arc<Caches>,
 }
 
@@ -40,10 +43,13 @@ impl AutoTls {
             class.annotations(),
             &class.status.clone().unwrap_or_default(),
         )?;
+        let policy = class.spec.policy.as_ref();
+        let spiffe = |spec| Spiffe::parse(spec, policy, jwt_keys::secret(name, &caches.namespace));
         Ok(Self {
             name: name.clone(),
             uid: class.uid(),
             settings,
+            spiffe: spec.spiffe.as_deref().map(spiffe).transpose()?,
             caches,
         })
     }
@@ -135,7 +141,9 @@ impl AutoTls {
             .pods
             .longest_lifetime(&self.name)
             .unwrap_or(Duration::MAX);
+        let of_sockets = self.spiffe.as_ref().map(|it| it.x509_lifetime);
         asked
+            .max(of_sockets.unwrap_or_default())
             .max(self.settings.shortest)
             .min(self.settings.rotation_policy.longest_certificate())
     }

@@ -95,7 +95,7 @@ impl Keyring {
             ),
         ]);
         files.extend(match identity {
-            Identity::CsiNode => Some((
+            Identity::CsiNode | Identity::WorkloadApi => Some((
                 credentials::ISSUER_KEY,
                 self.in_use(now, |material| Some(&material.sealing_public)),
             )),

@@ -1,0 +1,165 @@
+//! What an autoTls class has for the Workload API, beside its CAs: JWT keys, and the bundles of
+//! other trust domains.
+
+pub mod federation;
+pub mod jwt_keys;
+mod settings;
+mod svids;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use keyrail_pki::Certificate;
+use keyrail_spiffe::{Bundle, Bundles};
+use keyrail_volume::{Notice, Reason};
+
+pub use self::settings::Spiffe;
+use self::{federation::Federation, jwt_keys::JwtKeys};
+use super::AutoTls;
+use crate::{digest::digest, watches::ObjectRef};
+
+/// For each class.
+const MOST_WARNINGS: usize = 5;
+
+/// A class that serves the Workload API.
+#[derive(Clone, Copy)]
+pub struct SpiffeClass<'a> {
+    pub tls: &'a AutoTls,
+    pub settings: &'a Spiffe,
+}
+
+/// What its workloads trust beside its CAs, at one moment.
+struct FurtherTrust {
+    keys: Arc<JwtKeys>,
+    federation: Arc<Federation>,
+    /// Changes when anything here does.
+    version: String,
+    warnings: Vec<Notice>,
+}
+
+impl AutoTls {
+    pub fn as_spiffe(&self) -> Option<SpiffeClass<'_>> {
+        Some(SpiffeClass {
+            tls: self,
+            settings: self.spiffe.as_ref()?,
+        })
+    }
+
+    /// A fault here is only a warning, since the class can serve other volumes.
+    pub(super) fn spiffe_warnings(&self, now: Timestamp) -> Result<Vec<Notice>, Notice> {
+        match self.as_spiffe().map(|class| class.further_trust(now)) {
+            None => Ok(Vec::new()),
+            Some(Ok(trust)) => Ok(trust.warnings),
+            Some(Err(cause)) if cause.is(Reason::Starting) => Err(cause),
+            Some(Err(cause)) => Ok(vec![cause]),
+        }
+    }
+
+    pub(super) fn spiffe_version(&self, now: Timestamp) -> String {
+        let trust = self.as_spiffe().map(|class| class.further_trust(now));
+        trust
+            .and_then(Result::ok)
+            .map(|it| it.version)
+            .unwrap_or_default()
+    }
+}
+
+impl SpiffeClass<'_> {
+    /// The JWT keys as their watch shows them. There are none if their Secret does not exist.
+    pub fn jwt_keys(self) -> Result<Arc<JwtKeys>, Notice> {
+        let found = self.tls.caches.jwt_keys.peek(&self.key_secret())?;
+        Ok(found.unwrap_or_default())
+    }
+
+    /// What others are to trust of its own domain.
+    pub fn own_bundle(self, now: Timestamp) -> Result<Bundle, Notice> {
+        let (keys, cas) = (self.usable_keys(now)?, self.tls.trust(now)?.bundle);
+        Ok(bundle(cas, &keys, now))
+    }
+
+    /// Its JWT keys alone, which a fault of the CA must not take from verifiers.
+    pub fn jwt_bundle(self, now: Timestamp) -> Result<Bundle, Notice> {
+        Ok(bundle(Vec::new(), &*self.usable_keys(now)?, now))
+    }
+
+    fn key_secret(self) -> ObjectRef {
+        ObjectRef::Secret(self.settings.key_secret.clone())
+    }
+
+    /// Gives watches that have only just started a moment to get their first answer.
+    async fn warm_up(self) {
+        let caches = &self.tls.caches;
+        caches.jwt_keys.warm_up(&self.key_secret()).await;
+        if let Some(source) = &self.settings.federation {
+            caches.federations.warm_up(source).await;
+        }
+    }
+
+    fn usable_keys(self, now: Timestamp) -> Result<Arc<JwtKeys>, Notice> {
+        let keys = Some(self.jwt_keys()?).filter(|keys| keys.signer(now).is_some());
+        keys.ok_or_else(|| self.waiting_for_key())
+    }
+
+    fn waiting_for_key(self) -> Notice {
+        let (name, secret) = (&self.tls.name, self.key_secret());
+        let message = format_args!(
+            "waiting for the JWT key of SecretClass {name}: the issuer that holds the Lease writes it to {secret}"
+        );
+        Notice::new("WaitingForJwtKey", message)
+    }
+
+    fn further_trust(self, now: Timestamp) -> Result<FurtherTrust, Notice> {
+        // Both are looked at before either can fail, so that both watches start together.
+        let (keys, federation) = (self.usable_keys(now), self.federation());
+        let (keys, (federation, warnings)) = (keys?, federation?);
+        let key_ids = keys.published(now).map(|key| key.id());
+        Ok(FurtherTrust {
+            version: digest(key_ids.chain([federation.version.as_str()])),
+            keys,
+            federation,
+            warnings,
+        })
+    }
+
+    /// What is wrong with another domain's bundle must not stop our own identities, so it is left
+    /// out with a warning.
+    fn federation(self) -> Result<(Arc<Federation>, Vec<Notice>), Notice> {
+        let Some(source) = &self.settings.federation else {
+            return Ok(Default::default());
+        };
+        let warning = |fault: &str| {
+            let name = &self.tls.name;
+            let message =
+                format_args!("in the federated bundles of SecretClass {name}, {source} {fault}");
+            Notice::new("BundleSkipped", message)
+        };
+        let Some(found) = self.tls.caches.federations.peek(source)? else {
+            return Ok((Arc::default(), vec![warning("does not exist: create it")]));
+        };
+        let has_own = found.bundles.contains_key(&self.settings.domain);
+        let own = has_own
+            .then_some("has a key for the class's own trust domain, which is left out: remove it");
+        let faults = own
+            .into_iter()
+            .chain(found.faults.iter().map(String::as_str));
+        let warnings = faults.take(MOST_WARNINGS).map(warning).collect();
+        Ok((found, warnings))
+    }
+
+    /// All that a workload is to trust, where `cas` are the class's own.
+    fn bundles(self, cas: Vec<Certificate>, further: &FurtherTrust, now: Timestamp) -> Bundles {
+        let mut bundles = further.federation.bundles.clone();
+        bundles.insert(
+            self.settings.domain.clone(),
+            bundle(cas, &further.keys, now),
+        );
+        bundles
+    }
+}
+
+fn bundle(cas: Vec<Certificate>, keys: &JwtKeys, now: Timestamp) -> Bundle {
+    Bundle {
+        x509_authorities: cas,
+        jwt_authorities: keys.published(now).cloned().collect(),
+    }
+}
