@@ -1,6 +1,6 @@
 //! CSI's Identity and Node services.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use keyrail_bus::TraceId;
 use keyrail_csi::{
@@ -11,14 +11,9 @@ use keyrail_csi::{
 };
 use keyrail_node::kubelet::KubeletDir;
 use keyrail_volume::DRIVER;
-use tokio::time::Instant;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{call::HeldCall, context::Context, driver::Driver, failure::Failure, request};
-
-/// The kubelet's own limit, for a caller that states none.
-const LONGEST_CALL: Duration = Duration::from_secs(120);
-const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -77,12 +72,7 @@ impl Node for Services {
         &self,
         call: Request<csi::NodePublishVolumeRequest>,
     ) -> Answer<csi::NodePublishVolumeResponse> {
-        let allowed = call
-            .metadata()
-            .get("grpc-timeout")
-            .and_then(|value| parse_timeout(value.to_str().ok()?));
-        let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
-        let deadline = Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10);
+        let deadline = keyrail_node::call::deadline(&call);
         let request = request::Request::parse(call.into_inner(), &self.kubelet)
             .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
         let _reservation = self
@@ -161,54 +151,5 @@ impl Node for Services {
             node_id: self.context.node.to_string(),
             accessible_topology,
         }))
-    }
-}
-
-/// tonic enforces the `grpc-timeout` header, but does not tell a handler what it was.
-fn parse_timeout(header: &str) -> Option<Duration> {
-    let (count, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
-    let unit = match unit {
-        "H" => Duration::from_secs(3600),
-        "M" => Duration::from_secs(60),
-        "S" => Duration::from_secs(1),
-        "m" => Duration::from_millis(1),
-        "u" => Duration::from_micros(1),
-        "n" => Duration::from_nanos(1),
-        _ => return None,
-    };
-    unit.checked_mul(count.parse().ok()?)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::{prelude::*, test_runner::RngSeed};
-
-    use super::*;
-
-    #[test]
-    fn timeouts_are_read_in_every_unit() {
-        for (header, millis) in [
-            ("119999m", 119_999),
-            ("2M", 120_000),
-            ("3S", 3000),
-            ("5000u", 5),
-            ("1H", 3_600_000),
-        ] {
-            assert_eq!(parse_timeout(header), Some(Duration::from_millis(millis)));
-        }
-        assert_eq!(
-            ["", "S", "5", "5s", "-1S", "1é"].map(parse_timeout),
-            [None; 6]
-        );
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::default() })]
-
-        #[test]
-        fn only_a_number_and_a_unit_make_a_timeout(header in "[0-9]{0,22}[HMSmunxé]{0,2}") {
-            let is_well_formed = header.trim_start_matches(|c: char| c.is_ascii_digit()).len() == 1 && header.len() > 1;
-            prop_assert!(parse_timeout(&header).is_none() || is_well_formed);
-        }
     }
 }

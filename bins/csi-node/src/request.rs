@@ -40,6 +40,7 @@ impl Request {
                 "the call needs a volume id and a target path",
             ));
         }
+        let pod = keyrail_node::call::pod(&call);
         let Some(AccessType::Mount(mount)) = call
             .volume_capability
             .and_then(|capability| capability.access_type)
@@ -57,23 +58,7 @@ impl Request {
         let target = kubelet.target(&call.target_path)?;
 
         let context = &call.volume_context;
-        let given = |key: &str| {
-            context
-                .get(&format!("csi.storage.k8s.io/{key}"))
-                .map(String::as_str)
-        };
-        let pod = || {
-            let (namespace, name) = (
-                given("pod.namespace")?.parse().ok()?,
-                given("pod.name")?.parse().ok()?,
-            );
-            Some(PodId {
-                namespace,
-                name,
-                uid: given("pod.uid")?.parse().ok()?,
-            })
-        };
-        let pod = pod().ok_or(Failure::BadRequest(
+        let pod = pod.ok_or(Failure::BadRequest(
             "the call names no Pod: set podInfoOnMount in the CSIDriver",
         ))?;
         if pod.uid != target.pod {
@@ -81,8 +66,11 @@ impl Request {
                 "the target is in the directory of another Pod than the call names",
             ));
         }
+        let is_inline = context
+            .get("csi.storage.k8s.io/ephemeral")
+            .is_some_and(|it| it == "true");
         let origin = match context.get(keys::CLAIM_NAME) {
-            _ if given("ephemeral") == Some("true") => Origin::Inline,
+            _ if is_inline => Origin::Inline,
             Some(claim) => Origin::Claim(claim.clone()),
             None => Origin::Options(context.iter().collect()),
         };

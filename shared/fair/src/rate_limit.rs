@@ -50,6 +50,24 @@ impl RateLimit {
         }
     }
 
+    /// Takes `tokens` whether or not the user has them, and waits until the debt is paid. Callers
+    /// go on in the order of their calls, and each is woken once.
+    pub async fn pace(&self, user: &str, tokens: u32) {
+        let now = Instant::now();
+        let debt = {
+            let mut full_at = self.full_at.lock();
+            if full_at.len() == full_at.capacity() {
+                full_at.retain(|_, full| *full > now);
+            }
+            let full = full_at.entry(user.to_owned()).or_insert(now);
+            *full = now.max(*full) + self.interval.saturating_mul(tokens);
+            *full - now
+        };
+        if debt > self.burst {
+            sleep_until(now + (debt - self.burst)).await;
+        }
+    }
+
     fn take_or_say_when(&self, user: &str, tokens: u32) -> Result<(), Instant> {
         let (now, cost) = (Instant::now(), self.interval.saturating_mul(tokens));
         let mut full_at = self.full_at.lock();
@@ -95,6 +113,15 @@ mod tests {
                 admitted,
                 "{user}"
             );
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_paced_user_waits_only_beyond_its_burst() {
+        let (limit, start) = (ten_a_second(), Instant::now());
+        for (user, tokens, millis) in [("noisy", 40, 0), ("noisy", 5, 500), ("quiet", 40, 500)] {
+            limit.pace(user, tokens).await;
+            assert_eq!(start.elapsed().as_millis(), millis);
         }
     }
 

@@ -2,6 +2,7 @@
 //! the bus.
 
 mod request;
+mod svids;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -13,6 +14,7 @@ use futures::StreamExt;
 use keyrail_bus::{AskError, Backoff, Bus, Notifications};
 use keyrail_fair::Permit;
 use keyrail_messages::{
+    Question,
     classes::ClassChanged,
     issue::{Body, Issue, Revision, Verdict, WhichClaims},
     listeners::{AreListenersReady, ListenerVolumes, Resolution},
@@ -27,7 +29,10 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-pub use self::request::{Freshness, IssueRequest, Issued, NotServed};
+pub use self::{
+    request::{Freshness, IssueRequest, Issued, NotServed},
+    svids::SvidRequest,
+};
 use crate::{
     keys::{self, Keys},
     limits::{self, Limits, Urgency},
@@ -39,6 +44,27 @@ use crate::{
 const OUTAGE_LASTS: Duration = Duration::from_secs(10);
 /// Without the API server, only a replica that has seen the token before can answer.
 const TRIES_IN_OUTAGE: usize = 4;
+
+/// A question that shows the node's token.
+trait Authenticated: Question + Sync {
+    fn token(&mut self) -> &mut SecretString;
+
+    /// The cause, if the answer is "not yet". The token may then not have been accepted.
+    fn wait_in(answer: &Self::Answer) -> Option<&Notice>;
+}
+
+impl Authenticated for Issue {
+    fn token(&mut self) -> &mut SecretString {
+        &mut self.token
+    }
+
+    fn wait_in(answer: &Verdict) -> Option<&Notice> {
+        match answer {
+            Verdict::Waiting(cause) => Some(cause),
+            _ => None,
+        }
+    }
+}
 
 /// Asks the issuer for volumes' content. One is shared by all volumes on a node.
 pub struct IssuerClient {
@@ -198,12 +224,8 @@ impl IssuerClient {
         })
     }
 
-    fn note<T>(
-        &self,
-        request: &mut IssueRequest<'_>,
-        answer: Result<T, AskError>,
-    ) -> Result<T, Notice> {
-        request.backoff.note(&answer);
+    fn note<T>(&self, backoff: &mut Backoff, answer: Result<T, AskError>) -> Result<T, Notice> {
+        backoff.note(&answer);
         answer
             .map_err(Notice::from)
             .inspect_err(|cause| *self.outage.lock() = Some((cause.clone(), Instant::now())))
@@ -233,7 +255,10 @@ impl IssuerClient {
         match self.bus.ask(&question, request.backoff.timeout()).await {
             // The backoff is left alone, so that the issuer's answer decides it.
             Ok(Resolution::Ready(_)) => Ok(()),
-            answer => self.note(request, answer)?.into_result().map(drop),
+            answer => self
+                .note(&mut request.backoff, answer)?
+                .into_result()
+                .map(drop),
         }
     }
 
@@ -302,7 +327,7 @@ impl IssuerClient {
         question: Issue,
     ) -> Result<Verdict, NotServed> {
         let verdict = self
-            .send(request, question)
+            .send(&mut request.backoff, question)
             .await
             .map_err(NotServed::Waiting)?;
         let learnt = match &verdict {
@@ -324,30 +349,27 @@ impl IssuerClient {
         }
     }
 
-    async fn send(
+    async fn send<Q: Authenticated>(
         &self,
-        request: &mut IssueRequest<'_>,
-        mut question: Issue,
-    ) -> Result<Verdict, Notice> {
+        backoff: &mut Backoff,
+        mut question: Q,
+    ) -> Result<Q::Answer, Notice> {
         let mut tries = 0;
         loop {
-            let answer = self
-                .bus
-                .ask_sealed(&question, request.backoff.timeout())
-                .await;
-            let verdict = self.note(request, answer)?;
+            let answer = self.bus.ask_sealed(&question, backoff.timeout()).await;
+            let answer = self.note(backoff, answer)?;
             tries += 1;
-            match &verdict {
-                Verdict::Waiting(cause)
-                    if cause.is(Reason::ApiServerDown) && tries < TRIES_IN_OUTAGE =>
-                {
-                    question.token = self.accepted_token.lock().clone().unwrap_or(question.token);
+            match Q::wait_in(&answer) {
+                Some(cause) if cause.is(Reason::ApiServerDown) && tries < TRIES_IN_OUTAGE => {
+                    if let Some(accepted) = self.accepted_token.lock().clone() {
+                        *question.token() = accepted;
+                    }
                     continue;
                 }
-                Verdict::Waiting(_) => {}
-                _ => *self.accepted_token.lock() = Some(question.token),
+                Some(_) => {}
+                None => *self.accepted_token.lock() = Some(question.token().clone()),
             }
-            return Ok(verdict);
+            return Ok(answer);
         }
     }
 

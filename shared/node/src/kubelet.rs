@@ -38,7 +38,7 @@ pub struct Target {
 /// A target path that is not a CSI volume's place in the kubelet's directory.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the target {given:?} is not a volume's directory under {}/pods: set csi-node's --kubelet-dir, \
+    "the target {given:?} is not a volume's directory under {}/pods: set the driver's --kubelet-dir, \
      and its host paths, to the kubelet's root directory",
     kubelet.display()
 )]

@@ -4,6 +4,7 @@
 #![warn(missing_docs)]
 
 pub mod burst;
+pub mod call;
 pub mod events;
 pub mod issuer;
 pub mod keys;
@@ -12,4 +13,5 @@ pub mod limits;
 pub mod node_name;
 pub mod plugin;
 pub mod pods;
+pub mod reports;
 pub mod token;

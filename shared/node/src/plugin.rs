@@ -1,6 +1,6 @@
 //! Serves a CSI driver on its socket, and registers it with the kubelet on a second one.
 
-mod authority;
+pub mod authority;
 mod registration;
 
 use std::{

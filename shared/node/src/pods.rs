@@ -17,13 +17,17 @@ const QUOTA: Quota<PodFacts> = Quota {
 /// Concurrent reads of uncached Pods: in all, and for one namespace.
 const READS_AT_ONCE: (usize, usize) = (16, 4);
 
-/// A cache of this node's Pods that have Keyrail or Secrets Store volumes, kept by a watch.
+/// A cache of this node's Pods that have volumes of one binary's drivers, kept by a watch.
 pub struct Pods {
     client: Client,
     node: ObjectName,
     mirror: Mirror<PodFacts>,
     reads: FairQueue,
+    keep: Keep,
 }
+
+/// Gives the facts of a Pod that is of interest.
+pub type Keep = fn(&PodView) -> Option<PodFacts>;
 
 /// The result of looking for a Pod.
 pub enum Found {
@@ -38,15 +42,20 @@ pub enum Found {
 }
 
 impl Pods {
-    /// Starts the watch. The server is not ready until the first list has arrived.
+    /// Watches the Pods that have Keyrail or Secrets Store volumes.
     pub fn start(server: &Server, client: Client, node: &ObjectName) -> Self {
+        Self::keeping(PodView::facts_with_outside, server, client, node)
+    }
+
+    /// Starts the watch. The server is not ready until the first list has arrived.
+    pub fn keeping(keep: Keep, server: &Server, client: Client, node: &ObjectName) -> Self {
         let on_this_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
         let mirror = Mirror::with_quota(
             "Pods",
             Api::<PodView>::all(client.clone()),
             on_this_node,
             QUOTA,
-            |pod| pod.facts_with_outside(),
+            move |pod| keep(&pod),
         );
         server.readiness.require(mirror.loaded());
         Self {
@@ -54,6 +63,7 @@ impl Pods {
             node: node.clone(),
             mirror,
             reads: FairQueue::new(READS_AT_ONCE.0, READS_AT_ONCE.1),
+            keep,
         }
     }
 
@@ -111,9 +121,9 @@ impl Pods {
         call(async { Ok(pods.page(&here, |item| read = Some(item.object)).await) }).await??;
         Ok(match read {
             Some(Err(cause)) => Found::LeftOut(left_out(cause.into())),
-            Some(Ok(pod)) if pod.uid().as_deref() == Some(id.uid.as_str()) => pod
-                .facts_with_outside()
-                .map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod))),
+            Some(Ok(pod)) if pod.uid().as_deref() == Some(id.uid.as_str()) => {
+                (self.keep)(&pod).map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod)))
+            }
             _ => Found::Gone,
         })
     }
@@ -139,7 +149,7 @@ impl Pods {
 fn left_out(omission: Omission) -> Notice {
     Notice::new(
         omission.reason(),
-        format_args!("csi-node leaves the Pod out, because {omission}"),
+        format_args!("the node's driver leaves the Pod out, because {omission}"),
     )
 }
 

@@ -19,7 +19,7 @@ impl TokenFile {
                 let file = self.0.display();
                 Notice::new(
                     "NodeNotAuthenticated",
-                    format_args!("csi-node cannot read {file} ({error}): check --token-file"),
+                    format_args!("the driver cannot read {file} ({error}): check --token-file"),
                 )
             })
     }
