@@ -43,7 +43,7 @@ impl Workload {
 
     pub fn controllers(&self) -> Objects {
         let kind = match self.name.as_str() {
-            "csi-node" | "node-authorizer" => DAEMON_SET,
+            "csi-node" | "node-authorizer" | "workload-api" => DAEMON_SET,
             "nats" => STATEFUL_SET,
             _ => DEPLOYMENT,
         };

@@ -130,6 +130,7 @@ impl<'a> Cluster<'a> {
         self.await_nodes(&kubectl)?;
         deploy::apply(self.workspace, &self.state, &kubectl, &workloads)?;
         deploy::await_rollout(&kubectl, deploy::NAMESPACE)?;
+        deploy::apply_classes(self.workspace, &kubectl)?;
         images::prune(self)
     }
 

@@ -54,6 +54,21 @@ pub fn apply(
     Ok(())
 }
 
+/// Applies the overlay's SecretClasses. Call it once their CRD and its webhook are served.
+pub fn apply_classes(workspace: &Workspace, kubectl: &Kubectl) -> Result<()> {
+    kubectl
+        .command(&[
+            "apply",
+            "--server-side",
+            "--force-conflicts",
+            "--field-manager=xtask",
+        ])
+        .arg("--filename")
+        .arg(workspace.root.join(OVERLAY).join("classes.yaml"))
+        .read()?;
+    Ok(())
+}
+
 fn digest_patch(workload: &str, image: &Image) -> Value {
     let annotations = json!({ "keyrail.dev/image-digest": image.digest() });
     // With a target, kustomize ignores the patch's own kind and name.

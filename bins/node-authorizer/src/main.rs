@@ -34,6 +34,10 @@ struct Flags {
     #[arg(long, env = "KEYRAIL_NODE_SERVICE_ACCOUNT", default_value = "csi-node", value_parser = ObjectName::typed)]
     node_service_account: ObjectName,
 
+    /// The same for workload-api
+    #[arg(long, env = "KEYRAIL_WORKLOAD_API_SERVICE_ACCOUNT", default_value = "workload-api", value_parser = ObjectName::typed)]
+    workload_api_service_account: ObjectName,
+
     #[command(flatten)]
     server: ServerFlags,
 }
@@ -48,17 +52,18 @@ fn main() -> ExitCode {
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     let address = flags.authorizer_address;
-    let account = format!(
-        "system:serviceaccount:{}:{}",
-        server.namespace, flags.node_service_account
-    );
+    let accounts = [
+        flags.node_service_account,
+        flags.workload_api_service_account,
+    ]
+    .map(|account| format!("system:serviceaccount:{}:{account}", server.namespace));
     let denials: Counter = server.metrics.add(
         "authorizer_denials",
         "Reads by a csi-node that were denied",
         Counter::default(),
     );
     let authorize = async move |Json(review): Json<SubjectAccessReview>| {
-        let denial = denial(&client, rule::decide(&review.spec, &account)).await;
+        let denial = denial(&client, rule::decide(&review.spec, &accounts)).await;
         if let Some(reason) = &denial {
             tracing::warn!(reason, "denied");
             denials.inc();

@@ -18,8 +18,8 @@ pub enum Decision {
     },
 }
 
-/// Decides a request. Only reads of Pods by `account`, csi-node's ServiceAccount, are restricted.
-pub fn decide(review: &SubjectAccessReviewSpec, account: &str) -> Decision {
+/// Decides a request. Only reads of Pods by `accounts`, those of the nodes' drivers, are restricted.
+pub fn decide(review: &SubjectAccessReviewSpec, accounts: &[String]) -> Decision {
     let reads_pods = |request: &&ResourceAttributes| {
         request.group.as_deref().unwrap_or_default().is_empty()
             && request.resource.as_deref() == Some("pods")
@@ -29,7 +29,12 @@ pub fn decide(review: &SubjectAccessReviewSpec, account: &str) -> Decision {
         .resource_attributes
         .as_ref()
         .filter(reads_pods)
-        .filter(|_| review.user.as_deref() == Some(account))
+        .filter(|_| {
+            review
+                .user
+                .as_ref()
+                .is_some_and(|user| accounts.contains(user))
+        })
     else {
         return Decision::NoOpinion;
     };
@@ -80,7 +85,10 @@ mod tests {
         let review =
             json!({"user": user, "extra": {NODE_NAME: nodes}, "resourceAttributes": request});
         matches!(
-            decide(&serde_json::from_value(review).unwrap(), "csi-node"),
+            decide(
+                &serde_json::from_value(review).unwrap(),
+                &["csi-node".into(), "workload-api".into()]
+            ),
             Decision::Deny(_)
         )
     }
@@ -100,6 +108,10 @@ mod tests {
             json!({"verb": "list", "resource": "pods"}),
         ] {
             assert!(is_denied("csi-node", &["a"], request.clone()), "{request}");
+            assert!(
+                is_denied("workload-api", &["a"], request.clone()),
+                "{request}"
+            );
         }
     }
 

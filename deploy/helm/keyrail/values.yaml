@@ -12,7 +12,7 @@ architectures: [amd64, arm64]
 # The kubelet's root directory on every node.
 kubeletDir: /var/lib/kubelet
 
-# Added to those of every server. csi-node and node-authorizer tolerate everything already.
+# Added to those of every server. The DaemonSets tolerate everything already.
 tolerations: []
 
 # Each is the kustomize component of that name. The install page says what they do.
@@ -32,6 +32,7 @@ components:
   small: false
   trustedNodes: false
   unprivileged: false
+  workloadApi: false
 
 # With components.confinedIssuer, the namespaces beside Keyrail's whose Secrets the issuer may use. They must exist.
 secretNamespaces: []
@@ -39,7 +40,7 @@ secretNamespaces: []
 # Each binary takes these. What you leave out stays as it is in the manifests.
 #
 #   tag: 0.1.1
-#   replicas: 3                          # not for csiNode and nodeAuthorizer, which are DaemonSets
+#   replicas: 3                          # not for csiNode, nodeAuthorizer and workloadApi, which are DaemonSets
 #   resources: {limits: {memory: 2Gi}}   # merged into the defaults
 #   tolerations: [{key: infra, operator: Exists}]
 #   nodeSelector: {pool: infra}
@@ -54,6 +55,7 @@ nodeAuthorizer: {}
 provisioner: {}
 restarter: {}
 storeSync: {}
+workloadApi: {}
 
 # It takes the same, except for `tag` and `env`.
 nats:

@@ -1,4 +1,4 @@
-# Ties what a csi-node writes to its own node's Pods. Its token names the node.
+# Ties what a csi-node writes to its own node's Pods. Its token names the node. workload-api is held to the same.
 # It is known by a permission that its ClusterRole grants, so that the policies hold under any name and namespace.
 # No role grants `do-anything`. It tells an administrator's ServiceAccount, which has every verb, from a csi-node.
 apiVersion: admissionregistration.k8s.io/v1
@@ -42,7 +42,7 @@ spec:
         variables.before.all(key, key in variables.after)
         && variables.after.all(key,
           key.startsWith('restarter.stackable.tech/expires-at.') || key in ['keyrail.dev/mounted-at', 'keyrail.dev/report']
-          || key in variables.platforms
+          || key == 'keyrail.dev/socket-report' || key in variables.platforms
           || (key in variables.before && variables.before[key] == variables.after[key]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -76,7 +76,7 @@ spec:
         && object.involvedObject.?namespace.orValue('') == request.namespace
         && object.involvedObject.?uid.orValue('') != ''
         && object.metadata.?labels[?'keyrail.dev/from-node'].orValue('') == 'true'
-        && object.?source.?component.orValue('') == 'keyrail-csi-node'
+        && object.?source.?component.orValue('') in ['keyrail-csi-node', 'keyrail-workload-api']
         && request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
         == [object.?source.?host.orValue('')]
 ---

@@ -39,7 +39,7 @@ fn every_binary_takes_its_own_values() {
     let mut values = json!({
         "image": {"registry": "registry.example:5000/team/", "pullSecrets": ["plain", {"name": "usual"}]},
         "architectures": ["arm64"],
-        "components": {"kerberos": true, "nodeAuthorizer": true, "secretsStore": true},
+        "components": {"kerberos": true, "nodeAuthorizer": true, "secretsStore": true, "workloadApi": true},
     });
     let binaries: Vec<_> = fs::read_dir("../bins")
         .unwrap()

@@ -21,9 +21,14 @@ fn by_kustomize(components: &[&str]) -> Vec<Value> {
     kustomization["namespace"] = NAMESPACE.into();
     // The example has named the base's images already.
     let image = |name| json!({"name": format!("keyrail/{name}"), "newName": format!("REGISTRY/keyrail/{name}"), "newTag": env!("CARGO_PKG_VERSION")});
-    kustomization["images"] = ["keytab-maker", "node-authorizer", "store-sync"]
-        .map(image)
-        .into();
+    kustomization["images"] = [
+        "keytab-maker",
+        "node-authorizer",
+        "store-sync",
+        "workload-api",
+    ]
+    .map(image)
+    .into();
     let mut all = objects(&render(kustomization));
     // The chart leaves the namespace to its user.
     all.retain(|it| it["kind"] != "Namespace");

@@ -103,7 +103,7 @@ fn the_openshift_component_gives_every_account_one_security_context() {
             .filter(|it| items(&it["subjects"]).any(|subject| subject["name"] == account))
             .map(name)
             .collect();
-        let wanted = if account == "csi-node" {
+        let wanted = if ["csi-node", "workload-api"].contains(&account) {
             "scc-privileged"
         } else {
             "scc-nonroot"

@@ -25,6 +25,11 @@
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_RELOAD" true)) }}
   {{ end }}
 
+  {{ if and $on.workloadApi (eq .name "issuer") }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_DISCOVERY_ADDRESS" "[::]:8081")) }}
+    {{ include "keyrail.append" (list .container "ports" (list (dict "name" "discovery" "containerPort" 8081))) }}
+  {{ end }}
+
   {{ if and $on.trustedNodes $isServer }}
     {{ set .pod.nodeSelector "node-restriction.kubernetes.io/keyrail" "trusted" }}
     {{ include "keyrail.append" (list .pod "tolerations" (list (dict "key" "keyrail.dev/trusted" "operator" "Exists"))) }}

@@ -32,7 +32,10 @@ patches:
   - target: {group: apps, name: store-sync}
     patch: |
       - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-store-sync}}}
-  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync"}
+  - target: {group: apps, name: workload-api}
+    patch: |
+      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-workload-api}}}
+  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync|workload-api"}
     patch: |
       - op: add
         path: /spec/template/spec/containers/0/volumeMounts/-

@@ -22,3 +22,22 @@ patches:
               - {name: pods, hostPath: {path: /var/lib/k0s/kubelet/pods}}
               - {name: plugin, hostPath: {path: /var/lib/k0s/kubelet/plugins/secrets.stackable.tech}}
               - {name: registry, hostPath: {path: /var/lib/k0s/kubelet/plugins_registry}}
+  # This finds nothing without the component workload-api, which must be listed first.
+  - target: {kind: DaemonSet, name: workload-api}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: KEYRAIL_KUBELET_DIR, value: /var/lib/k0s/kubelet}}
+      - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/0/mountPath, value: /var/lib/k0s/kubelet/pods}
+      - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/1/mountPath, value: /var/lib/k0s/kubelet/plugins/csi.spiffe.io}
+      - {op: replace, path: /spec/template/spec/containers/0/volumeMounts/2/mountPath, value: /var/lib/k0s/kubelet/plugins_registry}
+  - target: {kind: DaemonSet, name: workload-api}
+    patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: workload-api}
+      spec:
+        template:
+          spec:
+            volumes:
+              - {name: pods, hostPath: {path: /var/lib/k0s/kubelet/pods}}
+              - {name: plugin, hostPath: {path: /var/lib/k0s/kubelet/plugins/csi.spiffe.io}}
+              - {name: registry, hostPath: {path: /var/lib/k0s/kubelet/plugins_registry}}

@@ -1,4 +1,4 @@
-# csi-node mounts, in the kubelet's directory.
+# csi-node and workload-api write in the kubelet's directory.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -25,6 +25,7 @@ roleRef:
   name: scc-privileged
 subjects:
   - {kind: ServiceAccount, name: csi-node}
+  - {kind: ServiceAccount, name: workload-api}
 ---
 # The servers run as user 65532, which is outside the range that `restricted-v2` gives a namespace.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,4 +1,4 @@
-# What `cargo xtask up` installs.
+# What `cargo xtask up` installs. It then applies classes.yaml, whose kind these objects define.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -10,6 +10,7 @@ components:
   - ../../components/postgres-operator
   - ../../components/reload
   - ../../components/secrets-store
+  - ../../components/workload-api
 images:
   - {name: keyrail/cluster-gate, newName: localhost/keyrail/cluster-gate, newTag: dev}
   - {name: keyrail/conversion-webhook, newName: localhost/keyrail/conversion-webhook, newTag: dev}
@@ -21,6 +22,7 @@ images:
   - {name: keyrail/provisioner, newName: localhost/keyrail/provisioner, newTag: dev}
   - {name: keyrail/restarter, newName: localhost/keyrail/restarter, newTag: dev}
   - {name: keyrail/store-sync, newName: localhost/keyrail/store-sync, newTag: dev}
+  - {name: keyrail/workload-api, newName: localhost/keyrail/workload-api, newTag: dev}
   - {name: docker.io/library/nats, newName: localhost/nats, newTag: dev}
 patches:
   # The restarter's own image, in place of the provisioner's.

@@ -14,6 +14,7 @@ images:
   - {name: keyrail/provisioner, newName: REGISTRY/keyrail/provisioner, newTag: 0.1.0}
   - {name: keyrail/restarter, newName: REGISTRY/keyrail/restarter, newTag: 0.1.0}
   - {name: keyrail/store-sync, newName: REGISTRY/keyrail/store-sync, newTag: 0.1.0}
+  - {name: keyrail/workload-api, newName: REGISTRY/keyrail/workload-api, newTag: 0.1.0}
   # For a mirror, change newName.
   - {name: docker.io/library/nats, newName: docker.io/library/nats}
 patches:

@@ -10,10 +10,11 @@ authorizers:
       matchConditionSubjectAccessReviewVersion: v1
       timeout: 3s
       unauthorizedTTL: 1s
-      # Only csi-node's reads of Pods are sent there, so only they are denied while it is down.
+      # Only the node drivers' reads of Pods are sent there, so only they are denied while it is down.
       failurePolicy: Deny
       matchConditions:
-        - expression: request.user == 'system:serviceaccount:keyrail-system:csi-node'
+        - expression: >-
+            request.user in ['system:serviceaccount:keyrail-system:csi-node', 'system:serviceaccount:keyrail-system:workload-api']
         - expression: >-
             has(request.resourceAttributes) && request.resourceAttributes.resource == 'pods'
             && request.resourceAttributes.verb in ['get', 'list', 'watch']

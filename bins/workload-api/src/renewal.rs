@@ -1,0 +1,173 @@
+//! Gets a volume's X.509-SVID, and replaces it when it is due or its class gives something new.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use keyrail_bus::TraceId;
+use keyrail_messages::classes::ClassChanged;
+use keyrail_node::issuer::{NotServed, SvidRequest};
+use tokio::{sync::broadcast, time::sleep};
+
+use crate::{
+    identity::{Identity, State},
+    svid::Svid,
+};
+
+/// In case the notification of a change was lost.
+const CHECK_EVERY: Duration = Duration::from_secs(300);
+/// Also bounds the renewals of a node whose clock is ahead of the issuer's.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// Runs until it is dropped. `is_in_use` is false for a volume whose Pod is yet to start.
+pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
+    let context = &identity.context;
+    let mut request = SvidRequest::new(&identity.pod, &identity.volume);
+    request.is_renewal = is_in_use;
+    let (mut changes, mut connections) =
+        (context.issuer.class_changes(), context.bus.connections());
+    loop {
+        let span = tracing::info_span!("svid", trace = tracing::field::Empty);
+        // On the heap, so that a volume at rest does not hold the room for it.
+        let outcome = Box::pin(TraceId::follow(span, attempt(&identity, &mut request))).await;
+        let label = match &outcome {
+            Ok(Some(_)) => "issued",
+            Ok(None) => "unchanged",
+            Err(_) => "failed",
+        };
+        context
+            .metrics
+            .x509_svids
+            .get_or_create(&[("outcome", label)])
+            .inc();
+        identity.state.send_modify(|state| match outcome {
+            Ok(new) => {
+                let svid = new.map(Arc::new).or(state.svid.take());
+                *state = State {
+                    svid,
+                    ..State::default()
+                };
+            }
+            Err(not_served) => state.fail(not_served.into()),
+        });
+
+        let state = identity.state.borrow().clone();
+        request.is_renewal |= state.svid.is_some();
+        let pause = pause(
+            &state,
+            request.backoff.pause(),
+            Timestamp::now(),
+            fastrand::f64(),
+        );
+        tokio::select! {
+            () = sleep(pause) => {}
+            () = until_changed(&mut changes, &identity, state.svid.as_deref()) => {}
+            // Notifications may have been missed.
+            Ok(()) = connections.changed() => {}
+        }
+    }
+}
+
+/// A new SVID, or `None` if the one that is held is current.
+async fn attempt(
+    identity: &Identity,
+    request: &mut SvidRequest<'_>,
+) -> Result<Option<Svid>, NotServed> {
+    let (context, namespace) = (&identity.context, identity.pod.namespace.as_str());
+    let held = identity.state.borrow().svid.clone();
+    let _permit = match &held {
+        Some(held) => {
+            let queue = &context.node_limits.renewals;
+            let permit = queue
+                .acquire_ranked(namespace, held.expires_at().as_second())
+                .await;
+            if Timestamp::now() < held.renew_at
+                && context
+                    .issuer
+                    .is_svid_current(request, &held.revision)
+                    .await?
+            {
+                return Ok(None);
+            }
+            context.node_limits.renewal_rate.take(namespace).await;
+            Some(permit)
+        }
+        None => None,
+    };
+    let (issued, key) = context.issuer.x509_svid(request).await?;
+    issued
+        .warnings
+        .iter()
+        .for_each(|warning| identity.warn(warning));
+    let svid = Svid::new(issued, key, &context.bundles).map_err(NotServed::Refused)?;
+    tracing::info!(pod = %identity.pod, volume = %identity.volume, id = %svid.id, expires = %svid.expires_at(), "got an SVID");
+    Ok(Some(svid))
+}
+
+/// Returns when the class of `svid` may give something new. Without an SVID, any class may be the
+/// volume's.
+async fn until_changed(
+    changes: &mut broadcast::Receiver<ClassChanged>,
+    identity: &Identity,
+    svid: Option<&Svid>,
+) {
+    let is_ours = |change: &ClassChanged| {
+        svid.is_none_or(|svid| svid.class == change.class)
+            && change
+                .namespace
+                .as_ref()
+                .is_none_or(|it| *it == identity.pod.namespace)
+    };
+    while changes.recv().await.is_ok_and(|change| !is_ours(&change)) {}
+    // The attempt that follows covers those that are queued.
+    *changes = changes.resubscribe();
+}
+
+/// The time until the next attempt. `retry` is the bus's pause, and `chance` is from 0 to 1.
+fn pause(state: &State, retry: Duration, now: Timestamp, chance: f64) -> Duration {
+    let until = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
+    let spread = |time: Duration| time.mul_f64(1.0 - chance / 4.0);
+    let pause = match (&state.svid, state.failures) {
+        (Some(svid), 0) => until(svid.renew_at).min(spread(CHECK_EVERY)),
+        // Failures back off, but leave several more attempts before the SVID expires.
+        (Some(svid), failures) if now < svid.expires_at() => {
+            let backoff = (retry * (1 << (failures - 1).min(8))).min(LONGEST_RETRY);
+            spread(backoff.min(until(svid.expires_at()) / 4))
+        }
+        _ => retry,
+    };
+    pause.max(SHORTEST_PAUSE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::svid::tests::{at, svid};
+
+    #[test]
+    fn the_next_attempt_is_at_the_renewal_or_sooner_after_a_failure() {
+        for (has_svid, failures, now, seconds) in [
+            (true, 0, 10, 40),
+            (true, 0, -1000, 300),
+            (true, 0, 70, 1),
+            (true, 1, 50, 2),
+            (true, 3, 50, 8),
+            (true, u32::MAX, -1000, 30),
+            (true, 9, 80, 5),
+            (true, 9, 100, 2),
+            (false, 9, 0, 2),
+        ] {
+            let state = State {
+                svid: has_svid.then(svid),
+                failure: None,
+                failures,
+            };
+            let pause = pause(&state, Duration::from_secs(2), at(now), 0.0);
+            assert_eq!(
+                pause,
+                Duration::from_secs(seconds),
+                "{failures} failures at {now}"
+            );
+        }
+    }
+}
