@@ -7,6 +7,7 @@ mod namespace;
 mod node;
 mod pod;
 mod reported;
+mod socket;
 mod steps;
 mod summary;
 mod workload;

@@ -1,4 +1,4 @@
-//! What Pods' volumes hold, as their csi-node sees it. No key is ever read.
+//! What Pods' volumes hold, as their node sees it. No key is ever read.
 
 mod request;
 
@@ -16,7 +16,7 @@ use crate::{
     output::{self, Report},
     selection,
     target::TargetFlags,
-    volumes::facts,
+    volumes::{Daemon, facts_with_sockets},
 };
 
 #[derive(Serialize)]
@@ -50,7 +50,7 @@ const TITLES: [&str; 7] = [
     "NAMES",
 ];
 const NO_RECORD: &str =
-    "csi-node has no volume of this Pod on record. If it waits, try `kubectl keyrail explain`.";
+    "Its node has no volume of this Pod on record. If it waits, try `kubectl keyrail explain`.";
 
 impl Report for Answer {
     fn text(&self) -> String {
@@ -173,7 +173,7 @@ pub async fn inspect(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     }
     found
         .pods
-        .retain(|pod| facts(pod).is_some_and(|it| !it.is_finished));
+        .retain(|pod| facts_with_sockets(pod).is_some_and(|it| !it.is_finished));
     let one = async |pod| match volumes_of(cluster, pod).await {
         Ok(volumes) => Inspection::new(pod, volumes, None),
         Err(error) => Inspection::new(pod, Vec::new(), Some(format!("{error:#}"))),
@@ -193,33 +193,50 @@ pub async fn volumes_of(cluster: &Cluster, pod: &Pod) -> Result<Vec<VolumeReport
     let node = node_of(pod).with_context(|| {
         format!("Pod {name} is on no node yet: try `kubectl keyrail explain {name}`")
     })?;
-    if facts(pod).is_none() {
-        return Ok(Vec::new());
+    let mut reports = Vec::new();
+    for daemon in facts_with_sockets(pod).iter().flat_map(Daemon::serving) {
+        reports.extend(reports_of(cluster, daemon, node, pod).await?);
     }
-    let drivers = match cluster.pods_of("csi-node", Some(node)).await {
-        Err(error) if is_forbidden(&error) => return request::by_annotation(cluster, pod).await,
+    Ok(reports)
+}
+
+async fn reports_of(
+    cluster: &Cluster,
+    daemon: Daemon,
+    node: &str,
+    pod: &Pod,
+) -> Result<Vec<VolumeReport>> {
+    let drivers = match cluster.pods_of(daemon.name, Some(node)).await {
+        Err(error) if is_forbidden(&error) => {
+            return request::by_annotation(cluster, daemon, pod).await;
+        }
         drivers => drivers?,
     };
     let Some(driver) = drivers.iter().find(|pod| is_running(pod)) else {
-        bail!("no csi-node runs on {node}: try `kubectl keyrail doctor`");
+        bail!(
+            "no {} runs on {node}: try `kubectl keyrail doctor`",
+            daemon.name
+        );
     };
     match ask(cluster, driver, &pod.uid().unwrap_or_default()).await {
         // Some platforms let the API server reach no Pod's admin port.
-        Err(refusal) => request::by_annotation(cluster, pod)
+        Err(refusal) => request::by_annotation(cluster, daemon, pod)
             .await
             .with_context(|| format!("{refusal:#}. Besides")),
         reports => reports,
     }
 }
 
-/// What the csi-node `driver` says of the volumes of the Pod with this UID, on its admin port.
+/// What `driver`, a Pod of a [`Daemon`], says of the volumes of the Pod with this UID, on its admin port.
 pub async fn ask(cluster: &Cluster, driver: &Pod, pod: &str) -> Result<Vec<VolumeReport>> {
+    let name = driver.labels().get("app.kubernetes.io/name");
+    let name = name.map_or("the driver", String::as_str);
     let page = cluster.page(driver, &format!("volumes/{pod}")).await;
     let page = page.with_context(|| {
         format!(
-            "cannot ask csi-node, which needs `get` on pods/proxy in {}",
+            "cannot ask {name}, which needs `get` on pods/proxy in {}",
             cluster.system
         )
     })?;
-    serde_json::from_str(&page).with_context(|| format!("csi-node did not answer: {page}"))
+    serde_json::from_str(&page).with_context(|| format!("{name} did not answer: {page}"))
 }

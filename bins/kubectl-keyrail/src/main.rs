@@ -13,6 +13,7 @@ mod migrate;
 mod output;
 mod rotate;
 mod selection;
+mod sockets;
 mod target;
 mod volumes;
 mod watch;

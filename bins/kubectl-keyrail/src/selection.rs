@@ -13,7 +13,7 @@ use crate::{
     classes,
     cluster::{Cluster, is_forbidden},
     events::Events,
-    output,
+    output, sockets,
     target::{Target, TargetFlags, Type},
     volumes::{uses_class, uses_keyrail},
     workload::{self, Workload},
@@ -220,7 +220,13 @@ impl Finder<'_> {
         } else {
             self.namespace
         };
-        let users = self.pods(within, &self.labels, |pod| uses_class(pod, kind, &name));
+        let default = sockets::default_class(self.cluster).await;
+        let has_socket = |pod: &Pod| {
+            kind == Type::SecretClass && sockets::uses_class(pod, &name, default.as_ref())
+        };
+        let users = self.pods(within, &self.labels, |pod| {
+            uses_class(pod, kind, &name) || has_socket(pod)
+        });
         let users = users.await?;
         self.found.pods.extend(users);
         match kind {

@@ -4,16 +4,63 @@ use k8s_openapi::api::core::v1::{CSIVolumeSource, Pod};
 use keyrail_api::{
     gate::SCHEDULING_GATE,
     pod::{PodFacts, PodView},
-    secrets_store,
+    secrets_store, socket,
+    summary::REPORT_ANNOTATION,
 };
+use keyrail_kube::CallError;
 use keyrail_volume::{ObjectName, keys};
 
-use crate::target::Type;
+use crate::{cluster::Cluster, target::Type};
+
+/// A DaemonSet that serves volumes, and reports on them.
+#[derive(Clone, Copy)]
+pub struct Daemon {
+    pub name: &'static str,
+    /// By which a namespace's user asks it for a report.
+    pub annotation: &'static str,
+}
+
+impl Daemon {
+    pub const CSI_NODE: Self = Self {
+        name: "csi-node",
+        annotation: REPORT_ANNOTATION,
+    };
+    pub const WORKLOAD_API: Self = Self {
+        name: "workload-api",
+        annotation: socket::REPORT_ANNOTATION,
+    };
+
+    pub fn of(driver: &str) -> Self {
+        match driver {
+            socket::DRIVER => Self::WORKLOAD_API,
+            _ => Self::CSI_NODE,
+        }
+    }
+
+    /// Those that have something to report of the Pod.
+    pub fn serving(pod: &PodFacts) -> impl Iterator<Item = Self> + use<> {
+        let of_files = (!pod.volumes.is_empty()).then_some(Self::CSI_NODE);
+        let of_sockets = (!pod.sockets.is_empty()).then_some(Self::WORKLOAD_API);
+        of_files.into_iter().chain(of_sockets)
+    }
+
+    /// The Pods of both kinds.
+    pub async fn all_pods(cluster: &Cluster) -> Result<Vec<Pod>, CallError> {
+        let mut pods = cluster.pods_of(Self::CSI_NODE.name, None).await?;
+        pods.extend(cluster.pods_of(Self::WORKLOAD_API.name, None).await?);
+        Ok(pods)
+    }
+}
 
 /// `None` if it has no volume of the driver `secrets.stackable.tech`.
 pub fn facts(pod: &Pod) -> Option<PodFacts> {
+    facts_with_sockets(pod).filter(|it| !it.volumes.is_empty())
+}
+
+/// The same, but also for a Pod that has only volumes of `csi.spiffe.io`.
+pub fn facts_with_sockets(pod: &Pod) -> Option<PodFacts> {
     let view: PodView = serde_json::from_value(serde_json::to_value(pod).ok()?).ok()?;
-    view.facts()
+    view.facts_with_sockets()
 }
 
 /// Its Secrets Store volumes, with their names.
@@ -43,7 +90,7 @@ pub fn is_held(pod: &Pod) -> bool {
 }
 
 pub fn uses_keyrail(pod: &Pod) -> bool {
-    is_held(pod) || store_volumes(pod).next().is_some() || facts(pod).is_some()
+    is_held(pod) || store_volumes(pod).next().is_some() || facts_with_sockets(pod).is_some()
 }
 
 /// Also for a volume whose other options are wrong.

@@ -20,7 +20,7 @@ use crate::{
     cluster::{AT_ONCE, Cluster, is_forbidden, node_of},
     inspect::volumes_of,
     output::{self, Report, counted},
-    volumes::facts,
+    volumes::{Daemon, facts_with_sockets},
 };
 
 #[derive(Default, Serialize)]
@@ -100,7 +100,7 @@ pub async fn find(cluster: &Cluster, sought: Sought) -> Result<Answer> {
         sought: sought.to_string(),
         ..Answer::default()
     };
-    let pods = match cluster.pods_of("csi-node", None).await {
+    let pods = match Daemon::all_pods(cluster).await {
         Ok(drivers) => candidates(cluster, &drivers, &sought, &mut answer.not_searched).await?,
         Err(error) if is_forbidden(&error) => {
             let namespace = &cluster.namespace;
@@ -116,7 +116,7 @@ pub async fn find(cluster: &Cluster, sought: Sought) -> Result<Answer> {
         .filter_map(async |pod| {
             Some((
                 pod,
-                facts(pod).filter(|it| !it.is_finished && it.node.is_some())?,
+                facts_with_sockets(pod).filter(|it| !it.is_finished && it.node.is_some())?,
             ))
         })
         .map(async |(pod, facts)| (pod, facts, volumes_of(cluster, pod).await))
@@ -177,7 +177,8 @@ async fn candidates(
                 nodes.extend(sighting.is_here.then_some(node));
             }
             Err(error) => not_searched.push(format!(
-                "node {node}, whose csi-node cannot be asked: {error}"
+                "node {node}, whose {} cannot be asked: {error}",
+                driver.name_any()
             )),
         }
     }

@@ -175,7 +175,7 @@ pub async fn bus(cluster: &Cluster) -> Findings {
         )
         .await?;
     pods.retain(is_running);
-    pods.sort_by_key(|pod| pod.name_any().starts_with("csi-node"));
+    pods.sort_by_key(|pod| ["csi-node", "workload-api"].map(|it| pod.name_any().starts_with(it)));
     let ask = async |pod: &Pod| {
         cluster
             .page(pod, "metrics")

@@ -1,5 +1,7 @@
 //! The running Pods whose certificates have expired, are overdue or are no longer being renewed.
 
+use std::collections::HashSet;
+
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Pod;
 use keyrail_api::{pod::PodView, summary::TROUBLE_METRIC};
@@ -10,6 +12,7 @@ use crate::{
     cluster::{Cluster, PAGE_NEEDS, is_running, node_of},
     inspect,
     output::{Finding, State},
+    volumes::Daemon,
 };
 
 const AT_ONCE: usize = 16;
@@ -18,14 +21,16 @@ const NODES_EXPLAINED: usize = 10;
 const VOLUMES_NAMED: usize = 10;
 
 pub async fn troubles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
-    let drivers = cluster.pods_of("csi-node", None).await?;
+    let drivers = Daemon::all_pods(cluster).await?;
     let count = async |driver| {
         cluster
             .page(driver, "metrics")
             .await
             .map(|page| (driver, in_trouble(&page)))
     };
-    let counts: Vec<_> = stream::iter(drivers.iter().filter(|it| is_running(it)))
+    let running = drivers.iter().filter(|it| is_running(it));
+    let nodes = HashSet::<_>::from_iter(running.clone().map(node_of));
+    let counts: Vec<_> = stream::iter(running)
         .map(count)
         .buffered(AT_ONCE)
         .collect()
@@ -51,13 +56,18 @@ pub async fn troubles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
             let detail = format!(
                 "{others} further volumes have a certificate that has expired or is not being renewed"
             );
-            let fix = "kubectl get events -A --field-selector source=keyrail-csi-node";
+            let name = driver
+                .labels()
+                .get("app.kubernetes.io/name")
+                .cloned()
+                .unwrap_or_default();
+            let fix = format!("kubectl get events -A --field-selector source=keyrail-{name}");
             findings.push(Finding::stuck(format_args!("volumes/{node}"), detail, fix));
         }
     }
     match (
         counts.iter().filter(|count| count.is_err()).count(),
-        counts.len(),
+        nodes.len(),
     ) {
         (0, asked) if findings.is_empty() => {
             findings.push(Finding::new(
@@ -68,7 +78,7 @@ pub async fn troubles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         }
         (0, _) => {}
         (silent, _) => {
-            let detail = format!("{silent} nodes could not be asked: {PAGE_NEEDS}");
+            let detail = format!("{silent} drivers could not be asked: {PAGE_NEEDS}");
             findings.push(Finding::new("volumes", State::Warning, detail));
         }
     }
@@ -108,9 +118,10 @@ async fn troubled_volumes(cluster: &Cluster, driver: &Pod) -> Result<Vec<Finding
         });
         stream::iter(findings)
     };
-    let ours = pods
-        .iter()
-        .filter(|pod| pod.facts().is_some_and(|facts| !facts.is_finished));
+    let ours = pods.iter().filter(|pod| {
+        pod.facts_with_sockets()
+            .is_some_and(|facts| !facts.is_finished)
+    });
     Ok(stream::iter(ours)
         .map(of_pod)
         .buffered(AT_ONCE)

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolumeClaim, Pod};
+use keyrail_api::socket;
 use keyrail_volume::{DRIVER, ObjectName};
 use kube::{
     ResourceExt,
@@ -13,6 +14,7 @@ use super::{Path, node};
 use crate::{
     cluster::{Cluster, node_of},
     output::{Finding, State},
+    volumes::facts_with_sockets,
 };
 
 const MAX_PODS: u32 = 50;
@@ -111,9 +113,7 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
     }
     let subject = format!("pod/{}", pod.name_any());
     let driver = match node_of(pod).filter(|_| !has_stopped(pod)) {
-        Some(_) => {
-            Some(node::step(cluster, pod, DRIVER).await).filter(|it| it.state == State::Stuck)
-        }
+        Some(_) => stuck_driver(cluster, pod).await,
         None => None,
     };
     match driver {
@@ -131,6 +131,20 @@ pub async fn pod(cluster: &Cluster, pod: &Pod) -> Finding {
             "the Pod is deleted, and its kubelet is stopping it",
         ),
     }
+}
+
+async fn stuck_driver(cluster: &Cluster, pod: &Pod) -> Option<Finding> {
+    let has_socket = facts_with_sockets(pod).is_some_and(|it| !it.sockets.is_empty());
+    for driver in [DRIVER]
+        .into_iter()
+        .chain(has_socket.then_some(socket::DRIVER))
+    {
+        let step = node::step(cluster, pod, driver).await;
+        if step.state == State::Stuck {
+            return Some(step);
+        }
+    }
+    None
 }
 
 /// Why a deleted Pod is still there, if its grace period or a finalizer explains it.

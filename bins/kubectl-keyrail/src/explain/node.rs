@@ -17,7 +17,7 @@ use super::steps::Checked;
 use crate::{
     cluster::{Cluster, REINSTALL, condition, is_forbidden, is_ready, node_of},
     output::{Finding, State},
-    volumes,
+    volumes::{self, Daemon},
 };
 
 /// Far longer than a working kubelet takes to report on a new Pod.
@@ -46,7 +46,8 @@ pub async fn is_registered(cluster: &Cluster, node: &str, driver: &str) -> Resul
 fn judge_from_outside(pod: &Pod, driver: &str, is_registered: bool, now: Timestamp) -> Finding {
     let (node, doctor) = (node_of(pod).unwrap_or_default(), "kubectl keyrail doctor");
     if !is_registered {
-        let cause = format!("no csi-node runs on {node}, or it does not serve {driver} yet");
+        let daemon = Daemon::of(driver).name;
+        let cause = format!("no {daemon} runs on {node}, or it does not serve {driver} yet");
         return Finding::stuck("node", cause, doctor);
     }
     let status = pod.status.clone().unwrap_or_default();
@@ -103,14 +104,15 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
         );
     }
     let is_registered = is_registered(cluster, name, driver).await?;
-    let pods = cluster.pods_of("csi-node", Some(name)).await?;
+    let daemon = Daemon::of(driver).name;
+    let pods = cluster.pods_of(daemon, Some(name)).await?;
     let Some(pod) = pods.iter().find(|pod| is_ready(pod)).or(pods.first()) else {
         let cause = format!(
-            "no csi-node runs on {name}: the DaemonSet's node selector or tolerations leave it out"
+            "no {daemon} runs on {name}: the DaemonSet's node selector or tolerations leave it out"
         );
         return stuck(
             cause,
-            format!("kubectl -n {system} edit daemonset csi-node"),
+            format!("kubectl -n {system} edit daemonset {daemon}"),
         );
     };
     match (is_ready(pod), is_registered) {
@@ -120,7 +122,7 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
             format_args!("{name} has the driver"),
         )),
         (true, false) => stuck(
-            format!("csi-node on {name} does not serve {driver}: add its component"),
+            format!("{daemon} on {name} does not serve {driver}: add its component"),
             REINSTALL.to_owned(),
         ),
         (false, _) => {
@@ -143,7 +145,7 @@ pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
                 ". If the kubelet's directory is not /var/lib/kubelet, see the component kubelet-dir"
             };
             stuck(
-                format!("csi-node on {name} is not ready: {}{hint}", said.trim()),
+                format!("{daemon} on {name} is not ready: {}{hint}", said.trim()),
                 format!("kubectl -n {system} describe pod {}", pod.name_any()),
             )
         }

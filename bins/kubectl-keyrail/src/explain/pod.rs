@@ -9,14 +9,14 @@ use kube::ResourceExt;
 use super::{
     Explanation, Path, claim, class, files, namespace, node,
     reported::{self, PodEvents},
-    steps,
+    socket, steps,
 };
 use crate::{
     cluster::{Cluster, node_of},
     events::Events,
     output::{Finding, State},
     target::Type,
-    volumes::{facts, store_volumes},
+    volumes::{facts_with_sockets, store_volumes},
 };
 
 /// What the checks of one Pod share.
@@ -75,9 +75,13 @@ impl Case<'_> {
         }
         let gate = Finding::or_unknown("gate", steps::gate(cluster, pod).await);
         let mut paths = Vec::new();
-        if let Some(facts) = facts(pod) {
+        if let Some(facts) = facts_with_sockets(pod) {
             for volume in &facts.volumes {
                 let steps = self.issued_steps(&facts, volume).await;
+                paths.push(self.volume_path(volume.name.as_str(), &gate, steps));
+            }
+            for volume in &facts.sockets {
+                let steps = socket::steps(self, &facts, volume).await;
                 paths.push(self.volume_path(volume.name.as_str(), &gate, steps));
             }
         }
@@ -184,7 +188,7 @@ impl Case<'_> {
 }
 
 /// A mounted volume has its files, so a fault on its path matters only at its next renewal.
-fn given_mount(step: Finding, is_mounted: bool) -> Finding {
+pub fn given_mount(step: Finding, is_mounted: bool) -> Finding {
     if is_mounted && step.state == State::Stuck && step.subject != "claim" {
         return Finding {
             state: State::Warning,

@@ -15,7 +15,8 @@ const CURRENT_FOR: SignedDuration = SignedDuration::from_mins(15);
 const KUBELET_CURRENT_FOR: SignedDuration = SignedDuration::from_mins(6);
 
 /// The reasons of a mounted volume that needs attention, worst first.
-const TROUBLES: [&str; 4] = [
+const TROUBLES: [&str; 5] = [
+    "IdentityWithdrawn",
     "CertificateExpired",
     "RenewalOverdue",
     "RenewalFailed",
@@ -23,9 +24,11 @@ const TROUBLES: [&str; 4] = [
 ];
 
 /// The reasons that stop no mount. Any other may, which includes those of a newer release.
-const ADVICE: [&str; 26] = [
+const ADVICE: [&str; 29] = [
+    "BundleSkipped",
     "CaFlawed",
     "CaRunningOut",
+    "CallRefused",
     "CertificateOverdue",
     "FileOverwritten",
     "InvalidRotation",
@@ -43,6 +46,7 @@ const ADVICE: [&str; 26] = [
     "RestartOverdue",
     "ScopeNotMatched",
     "SecretNotSynced",
+    "SecretRejected",
     "SeveralSecrets",
     "SubPathMount",
     "SubjectShortened",

@@ -167,6 +167,10 @@ fn judge_need(namespace: &str, need: &Need, keys: Option<&[String]>) -> Option<F
 }
 
 pub async fn bus(cluster: &Cluster, options: &Options) -> Checked {
+    servers(cluster, options.listener_volumes().next().is_some()).await
+}
+
+pub async fn servers(cluster: &Cluster, needs_resolver: bool) -> Checked {
     let issuer = cluster
         .get(cluster.within::<Deployment>(&cluster.system), "issuer")
         .await?;
@@ -180,10 +184,7 @@ pub async fn bus(cluster: &Cluster, options: &Options) -> Checked {
     let needed = [
         has_own_nats.then_some("nats"),
         Some("issuer"),
-        options
-            .listener_volumes()
-            .next()
-            .map(|_| "listener-resolver"),
+        needs_resolver.then_some("listener-resolver"),
     ];
     for component in needed.into_iter().flatten() {
         if let Some(fault) = down(cluster, "bus", component).await? {

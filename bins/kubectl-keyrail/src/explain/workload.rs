@@ -9,7 +9,7 @@ use crate::{
     output::{self, Finding, State},
     selection::Selected,
     target::Type,
-    volumes::{facts, store_volumes, uses_keyrail},
+    volumes::{facts_with_sockets, store_volumes, uses_keyrail},
     workload::Workload,
 };
 
@@ -116,7 +116,7 @@ fn command(verb: &str, workload: &Workload) -> String {
 /// The faults that need no Pod and no node to be seen.
 async fn template_faults(cluster: &Cluster, workload: &Workload) -> Vec<Path> {
     let (pod, mut steps) = (workload.template_pod(), Vec::new());
-    if let Some(facts) = facts(&pod) {
+    if let Some(facts) = facts_with_sockets(&pod) {
         for volume in &facts.volumes {
             let step = match facts.options(volume) {
                 Err(faults) => Finding::stuck("options", faults, steps::edit(&pod)),
@@ -131,6 +131,10 @@ async fn template_faults(cluster: &Cluster, workload: &Workload) -> Vec<Path> {
                     )
                 }
             };
+            steps.push((volume.name.to_string(), step));
+        }
+        for volume in &facts.sockets {
+            let step = super::socket::class(cluster, &pod, volume).await;
             steps.push((volume.name.to_string(), step));
         }
     }

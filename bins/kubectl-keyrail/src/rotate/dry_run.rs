@@ -16,6 +16,7 @@ use serde::Serialize;
 use crate::{
     cluster::Cluster,
     output::{self, Report, counted},
+    sockets,
 };
 
 #[derive(Debug, Serialize)]
@@ -76,9 +77,14 @@ pub async fn forecast(
         .list(cluster.all::<SecretClass>(), ListParams::default())
         .await?;
     let scheduled = ListParams::default().fields("spec.nodeName!=");
-    let running = |pod: PodView| pod.facts().filter(|it| !it.is_finished);
+    let running = |pod: PodView| pod.facts_with_sockets().filter(|it| !it.is_finished);
     let pods = cluster.scan(cluster.all(), &scheduled, running).await;
-    let pods = pods.context("cannot list the Pods of all namespaces, to count them")?;
+    let mut pods = pods.context("cannot list the Pods of all namespaces, to count them")?;
+    let default = sockets::default_class(cluster).await;
+    let sockets = pods.iter_mut().flat_map(|pod| &mut pod.sockets);
+    for class in sockets.flat_map(|it| &mut it.class) {
+        *class = class.take().or(default.clone());
+    }
     Ok(Forecast {
         is_under_way,
         ..predict(class, &all, &pods, within, Timestamp::now())?
@@ -144,6 +150,14 @@ fn predict(
                 None => renewal.unwrap_or(Renewal::by_default(volume.is_inline)),
             });
         }
+        for class in pod.sockets.iter().flat_map(|it| &it.class).flatten() {
+            if sharing
+                .iter()
+                .any(|(it, _)| it.name_any() == class.as_str())
+            {
+                renewals.push(Renewal::InPlace);
+            }
+        }
         if renewals.is_empty() {
             continue;
         }
@@ -152,6 +166,13 @@ fn predict(
             restarts.push(restart_time(pod));
         } else {
             renewed_in_place += 1;
+        }
+    }
+    // The issuer allows for SVIDs whether or not a Pod has one.
+    for (_, settings) in &sharing {
+        if let Some(spiffe) = &settings.spiffe {
+            let lifetime = spiffe.x509_lifetime.parse()?;
+            longest = longest.max(lifetime.min(policy(settings)?.longest_certificate()));
         }
     }
     let (signs_from, completes_at) = policy(settings)?.force(longest, within, now);
