@@ -1,4 +1,4 @@
-//! A node with a real csi-node and no kubelet: the test makes the kubelet's calls.
+//! A node with a real csi-node or workload-api, and no kubelet: the test makes the kubelet's calls.
 
 use std::{
     fs,
@@ -44,6 +44,8 @@ pub struct FakeNode {
     /// Its only way to the API server.
     pub api: Relay,
     bus_url: String,
+    /// The driver's binary, and so also its ServiceAccount and its bus identity.
+    binary: &'static str,
     driver: Option<Process>,
 }
 
@@ -59,6 +61,10 @@ impl FakeNode {
     /// Creates a Node with nothing on it, and returns the tokens that its csi-node would show to
     /// the API server and the issuer.
     pub async fn register(cluster: &Cluster, name: &str) -> (String, String) {
+        Self::register_for("csi-node", cluster, name).await
+    }
+
+    async fn register_for(account: &str, cluster: &Cluster, name: &str) -> (String, String) {
         let status = json!({
             "addresses": [{"type": "InternalIP", "address": Self::IP}],
             "conditions": [{"type": "Ready", "status": "True"}],
@@ -73,20 +79,20 @@ impl FakeNode {
         // A token names a node only through a Pod on it.
         let stand_in = PodSpec::new(name)
             .on(name)
-            .with("serviceAccountName", "csi-node");
+            .with("serviceAccountName", account);
         let pod = cluster
             .within(SYSTEM, POD)
             .create(name, stand_in.manifest)
             .await;
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid(&pod)});
         let for_api = cluster
-            .token("csi-node", json!({"boundObjectRef": bound}))
+            .token(account, json!({"boundObjectRef": bound}))
             .await;
         (
             for_api,
             cluster
                 .token(
-                    "csi-node",
+                    account,
                     json!({"boundObjectRef": bound, "audiences": [AUDIENCE]}),
                 )
                 .await,
@@ -94,8 +100,13 @@ impl FakeNode {
     }
 
     pub async fn without_driver(cluster: &Cluster) -> Self {
+        Self::for_binary("csi-node", cluster).await
+    }
+
+    /// A node for `binary`, which is not started yet.
+    pub async fn for_binary(binary: &'static str, cluster: &Cluster) -> Self {
         let (name, root) = (unique("fake"), TempDir::new().unwrap());
-        let (api_token, issuer_token) = Self::register(cluster, &name).await;
+        let (api_token, issuer_token) = Self::register_for(binary, cluster, &name).await;
         let api = Relay::to(cluster.address()).await;
         let kubeconfig = cluster.kubeconfig(&api.address, Some(&api_token));
         fs::write(
@@ -105,7 +116,7 @@ impl FakeNode {
         .unwrap();
         fs::write(root.path().join("token"), &issuer_token).unwrap();
         cluster
-            .copy_secret(SYSTEM, "bus-csi-node", &root.path().join("bus"))
+            .copy_secret(SYSTEM, &format!("bus-{binary}"), &root.path().join("bus"))
             .await;
         Self {
             name,
@@ -114,6 +125,7 @@ impl FakeNode {
             issuer_token,
             api,
             bus_url: cluster.bus_url(),
+            binary,
             driver: None,
         }
     }
@@ -137,7 +149,7 @@ impl FakeNode {
         self.driver = None;
         let _ = fs::remove_file(self.socket());
         let root = self.root.path();
-        let mut command = Command::new("csi-node");
+        let mut command = Command::new(self.binary);
         command
             .env("KUBECONFIG", root.join("kubeconfig"))
             .args(flags)
@@ -152,13 +164,16 @@ impl FakeNode {
         command.env("KEYRAIL_UNPRIVILEGED", (!has_kubelet()).to_string());
         self.driver = Some(Process::start(
             command,
-            &root.join(unique("csi-node") + ".log"),
+            &root.join(unique(self.binary) + ".log"),
         ));
     }
 
     /// A further connection with its credentials.
     pub async fn bus(&self, cluster: &Cluster) -> Bus {
-        crate::bus::connect(cluster, Identity::CsiNode, &self.root.path().join("bus")).await
+        let identity = Identity::ALL
+            .into_iter()
+            .find(|it| it.name() == self.binary);
+        crate::bus::connect(cluster, identity.unwrap(), &self.root.path().join("bus")).await
     }
 
     pub fn driver(&self) -> &Process {
@@ -170,7 +185,11 @@ impl FakeNode {
     }
 
     pub fn socket(&self) -> PathBuf {
-        self.root.path().join(format!("plugins/{DRIVER}/csi.sock"))
+        let driver = match self.binary {
+            "workload-api" => keyrail_api::socket::DRIVER,
+            _ => DRIVER,
+        };
+        self.root.path().join(format!("plugins/{driver}/csi.sock"))
     }
 
     /// The files of csi-node's volume records.

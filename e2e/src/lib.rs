@@ -27,6 +27,7 @@ pub mod provider;
 mod records;
 mod relay;
 mod sandbox;
+pub mod socket;
 mod starts;
 pub mod vault;
 mod volume;

@@ -44,6 +44,9 @@ pub struct Programs {
     /// Helm
     #[arg(long)]
     helm: Option<PathBuf>,
+    /// Envoy. It runs in Pods, with this machine's C library
+    #[arg(long)]
+    envoy: Option<PathBuf>,
 }
 
 struct Scenario<'a> {
@@ -80,6 +83,7 @@ impl Programs {
                 ],
             ),
             ("helm::", vec![("helm", self.helm.as_ref())]),
+            ("envoy::", vec![("envoy", self.envoy.as_ref())]),
         ];
         postgres
             .chain(others)

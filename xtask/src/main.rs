@@ -101,6 +101,9 @@ enum Task {
     /// Fetch the Kerberos servers, to run the `backends` tests under `exec`
     #[command(hide = true)]
     KerberosServers,
+    /// Fetch py-spiffe, to run the `spiffe` tests under `exec`
+    #[command(hide = true)]
+    PythonLibraries,
     /// Lint shell scripts, fetching shellcheck if need be
     #[command(hide = true)]
     Shellcheck { scripts: Vec<PathBuf> },
@@ -192,6 +195,7 @@ fn run(task: Task) -> Result<()> {
         Task::KerberosServers => {
             Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS])
         }
+        Task::PythonLibraries => Tools::of(&Workspace::locate()?).provide_python_libraries(),
         Task::Shellcheck { scripts } => {
             let tools = Tools::of(&Workspace::locate()?);
             tools.provide(&[catalog::LINTERS])?;

@@ -70,6 +70,7 @@ impl State {
             .env("KUBECONFIG", self.kubeconfig("admin"))
             .env("KUBECACHEDIR", self.path("kubectl-cache"))
             .env("KEYRAIL_E2E_UNPACKED", self.tools.unpacked())
+            .env("KEYRAIL_E2E_PYTHONPATH", self.tools.python_libraries())
             .env("KEYRAIL_E2E_MODE", mode)
             .env("KEYRAIL_E2E_STATE", &self.dir);
         Ok(())

@@ -70,6 +70,11 @@ const PROGRAMS: Stage = Stage {
     name: "programs",
     threads: 4,
 };
+/// Mostly idle: they wait for SVIDs and keys to take their turns. One restarts node2's workload-api.
+const SPIFFE: Stage = Stage {
+    name: "spiffe",
+    threads: 4,
+};
 const CONTROL: Stage = Stage {
     name: "control",
     threads: 1,
@@ -96,6 +101,7 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
     match cluster.check_possible() {
         Ok(()) => {
             Tools::of(workspace).provide(&[catalog::KERBEROS_SERVERS, catalog::VAULT])?;
+            Tools::of(workspace).provide_python_libraries()?;
             suite.run_on_cluster(&cluster)?;
         }
         Err(reason) => {
@@ -130,7 +136,7 @@ impl Suite<'_> {
         if up.is_ok() {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
             self.run_beside(&[BACKENDS, VAULT], &[SOCKET, KUBELET, GATE, STORE], command);
-            self.run_beside(&[PROGRAMS], &[CONTROL, MANIFESTS], command);
+            self.run_beside(&[PROGRAMS, SPIFFE], &[CONTROL, MANIFESTS], command);
             self.run_stage(&LONGEVITY, command);
             self.run_stage(&OUTAGE, command);
         }

@@ -6,6 +6,7 @@
 pub mod catalog;
 mod conda;
 pub mod debian;
+mod pypi;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

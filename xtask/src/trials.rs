@@ -17,6 +17,7 @@ pub enum Bench {
     Mounts,
     Gate,
     Scale,
+    Spiffe,
     Tenants,
     Vault,
 }
@@ -26,6 +27,7 @@ pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> 
         Bench::Mounts => ("bench-mounts", &[]),
         Bench::Gate => ("bench-gate", &[]),
         Bench::Scale => ("bench-scale", &[]),
+        Bench::Spiffe => ("bench-spiffe", &[]),
         Bench::Tenants => ("bench-tenants", &[]),
         Bench::Vault => {
             Tools::of(workspace).provide(&[catalog::VAULT])?;

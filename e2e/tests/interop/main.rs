@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod cert_manager;
+mod envoy;
 mod helm;
 mod outside;
 mod postgres;

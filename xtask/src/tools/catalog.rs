@@ -109,6 +109,9 @@ pub const KERBEROS_SERVERS: &[Tool] = &[
 /// For the tests and the benchmark of classes under Vault.
 pub const VAULT: &[Tool] = &[tool("vault", CondaForge("vault")).at_least((1, 19), &["version"])];
 
+/// For the tests of the Workload API: py-spiffe, and an ordinary JWT library.
+pub const PYTHON_LIBRARIES: &[&str] = &["spiffe==0.3.2", "pyjwt==2.15.1"];
+
 /// For making a release.
 pub const RELEASE: &[Tool] = &[
     tool("helm", CondaForge("kubernetes-helm")).at_least((3, 14), HELM_VERSION),
