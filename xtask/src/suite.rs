@@ -75,6 +75,11 @@ const TRUST: Stage = Stage {
     name: "trust",
     threads: 3,
 };
+/// Alone: their SVIDs last seconds, and one restarts node2's workload-api.
+const SPIFFE: Stage = Stage {
+    name: "spiffe",
+    threads: 4,
+};
 const CONTROL: Stage = Stage {
     name: "control",
     threads: 1,
@@ -101,6 +106,7 @@ pub fn run(workspace: &Workspace, filters: &[OsString]) -> Result<()> {
     match cluster.check_possible() {
         Ok(()) => {
             Tools::of(workspace).provide(&[catalog::KERBEROS_SERVERS, catalog::VAULT])?;
+            Tools::of(workspace).provide_python_libraries()?;
             suite.run_on_cluster(&cluster)?;
         }
         Err(reason) => {
@@ -136,6 +142,7 @@ impl Suite<'_> {
             let command = |dir: &Path, binary: &Path| cluster.command(Node::Node1, dir, binary);
             self.run_beside(&[BACKENDS, VAULT], &[SOCKET, KUBELET, GATE, STORE], command);
             self.run_beside(&[PROGRAMS, TRUST], &[CONTROL, MANIFESTS], command);
+            self.run_stage(&SPIFFE, command);
             self.run_stage(&LONGEVITY, command);
             self.run_stage(&OUTAGE, command);
         }

@@ -7,6 +7,7 @@ mod certificates;
 mod class_catalogs;
 mod class_status;
 mod default_class;
+mod jwt_keys;
 mod stranded_pods;
 mod trust_bundles;
 mod trust_stores;
@@ -55,6 +56,7 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         class_status::reconcile(context),
         stranded_pods::reconcile(context),
         trust_bundles::reconcile(context),
+        jwt_keys::reconcile(context),
         trust_stores::reconcile(context),
         vault::reconcile(context),
     );

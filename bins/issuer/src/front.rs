@@ -8,6 +8,7 @@ mod issue;
 mod name_facts;
 mod passwords;
 mod pod_certificates;
+pub mod svids;
 mod trust;
 mod verdict;
 
@@ -19,6 +20,7 @@ use keyrail_volume::{ObjectName, address::ClusterDomain};
 
 use self::{
     caller::Authenticator, issue::IssueHandler, name_facts::NameFacts, pod_certificates::Signer,
+    svids::SvidHandler,
 };
 use crate::context::Context;
 
@@ -75,7 +77,11 @@ impl Front {
     }
 
     /// Answers questions on the bus until `stop`.
-    pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
+    pub async fn serve(
+        self,
+        svids: Arc<SvidHandler>,
+        stop: CancellationToken,
+    ) -> anyhow::Result<()> {
         let Self {
             context,
             authenticator,
@@ -87,12 +93,15 @@ impl Front {
         stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
             .await;
         let (for_claims, for_gate) = (context.clone(), context.clone());
+        let for_tokens = svids.clone();
         let for_trust = context.clone();
         tokio::try_join!(
             bus.serve_sealed(&stop, move |question| trust::which_trust(
                 for_trust.clone(),
                 question
             )),
+            bus.serve_sealed(&stop, move |question| svids.clone().x509(question)),
+            bus.serve_sealed(&stop, move |question| for_tokens.clone().jwt(question)),
             bus.serve_sealed(&stop, move |question| issue.clone().answer(question)),
             bus.serve_sealed(&stop, move |question| {
                 claims::which_claims(for_claims.clone(), authenticator.clone(), question)

@@ -8,6 +8,7 @@ mod node;
 mod pod;
 mod reported;
 mod signer;
+mod socket;
 mod steps;
 mod summary;
 mod workload;

@@ -26,6 +26,7 @@ fn by_kustomize(components: &[&str]) -> Vec<Value> {
         "node-authorizer",
         "store-sync",
         "trust-distributor",
+        "workload-api",
     ]
     .map(image)
     .into();

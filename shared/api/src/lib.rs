@@ -17,6 +17,7 @@ pub mod pod_certificate;
 pub mod search;
 pub mod secret_class;
 pub mod secrets_store;
+pub mod socket;
 pub mod summary;
 pub mod trust_store;
 

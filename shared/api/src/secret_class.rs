@@ -6,6 +6,7 @@ mod definition;
 mod duration_text;
 mod kerberos;
 mod pod_certificates;
+mod spiffe;
 mod vault;
 mod version;
 
@@ -28,6 +29,7 @@ pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
 pub use keyrail_issuance::policy::{PolicySpec as Policy, ScopeKind};
 pub use pod_certificates::PodCertificates;
+pub use spiffe::{JwtAlgorithm, Spiffe};
 pub use vault::Vault;
 pub use version::Version;
 

@@ -25,6 +25,8 @@ pub enum Identity {
     StoreSync,
     /// Copies public trust to namespaces and webhooks.
     TrustDistributor,
+    /// Serves the SPIFFE Workload API on each node.
+    WorkloadApi,
 }
 
 /// A kind of question. Each has one responder, and a fixed list of callers.
@@ -50,6 +52,10 @@ pub enum Service {
     Claims,
     /// Carries [`WhichTrust`](crate::trust::WhichTrust) from trust-distributor to the issuer.
     Trust,
+    /// Carries [`IssueX509Svid`](crate::svids::IssueX509Svid) from workload-api to the issuer.
+    X509Svid,
+    /// Carries [`IssueJwtSvid`](crate::svids::IssueJwtSvid) from workload-api to the issuer.
+    JwtSvid,
 }
 
 /// One row of the table of services.
@@ -82,7 +88,7 @@ pub enum Topic {
 
 impl Identity {
     /// Every identity. The issuer makes bus credentials for each.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::ClusterGate,
         Self::ConversionWebhook,
         Self::CsiNode,
@@ -92,6 +98,7 @@ impl Identity {
         Self::Provisioner,
         Self::StoreSync,
         Self::TrustDistributor,
+        Self::WorkloadApi,
     ];
 
     /// The binary's name, as it appears in subjects and messages.
@@ -106,6 +113,7 @@ impl Identity {
             Self::Issuer => "issuer",
             Self::KeytabMaker => "keytab-maker",
             Self::ListenerResolver => "listener-resolver",
+            Self::WorkloadApi => "workload-api",
         }
     }
 
@@ -170,7 +178,7 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 11] = [
         Self::CanServe,
         Self::Placement,
         Self::Issue,
@@ -180,11 +188,14 @@ impl Service {
         Self::Sync,
         Self::Claims,
         Self::Trust,
+        Self::X509Svid,
+        Self::JwtSvid,
     ];
 
     fn route(self) -> Route {
         use Identity::{
             ClusterGate, CsiNode, Issuer, KeytabMaker, ListenerResolver, Provisioner, StoreSync,
+            WorkloadApi,
         };
         use Payload::{Clear, Sealed, SealedFiles};
         let (name, callers, responder, payload): (_, &[_], _, _) = match self {
@@ -197,6 +208,8 @@ impl Service {
             Self::Keytab => ("keytab", &[Issuer], KeytabMaker, SealedFiles),
             Self::ListenersReady => ("listeners-ready", &[CsiNode], ListenerResolver, Clear),
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver, Clear),
+            Self::X509Svid => ("x509-svid", &[WorkloadApi], Issuer, Sealed),
+            Self::JwtSvid => ("jwt-svid", &[WorkloadApi], Issuer, Sealed),
         };
         Route {
             name,
@@ -276,6 +289,7 @@ impl Topic {
                     Identity::ClusterGate,
                     Identity::CsiNode,
                     Identity::TrustDistributor,
+                    Identity::WorkloadApi,
                 ],
             ),
             Self::ListenersChanged => (

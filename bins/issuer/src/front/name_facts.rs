@@ -122,7 +122,7 @@ impl NameFacts {
     }
 }
 
-fn denied(denial: Denial) -> NotServed {
+pub fn denied(denial: Denial) -> NotServed {
     match denial {
         Denial::Namespace(cause) => NotServed::Waiting(cause),
         Denial::Names(cause) => NotServed::Refused(cause),

@@ -9,14 +9,14 @@ use kube::ResourceExt;
 use super::{
     Explanation, Path, claim, class, files, namespace, node,
     reported::{self, PodEvents},
-    signer, steps,
+    signer, socket, steps,
 };
 use crate::{
     cluster::{Cluster, node_of},
     events::Events,
     output::{Finding, State},
     target::Type,
-    volumes::{facts, signed_volumes, store_volumes},
+    volumes::{facts_with_sockets, signed_volumes, store_volumes},
 };
 
 /// What the checks of one Pod share.
@@ -75,9 +75,13 @@ impl Case<'_> {
         }
         let gate = Finding::or_unknown("gate", steps::gate(cluster, pod).await);
         let mut paths = Vec::new();
-        if let Some(facts) = facts(pod) {
+        if let Some(facts) = facts_with_sockets(pod) {
             for volume in &facts.volumes {
                 let steps = self.issued_steps(&facts, volume).await;
+                paths.push(self.volume_path(volume.name.as_str(), &gate, steps));
+            }
+            for volume in &facts.sockets {
+                let steps = socket::steps(self, &facts, volume).await;
                 paths.push(self.volume_path(volume.name.as_str(), &gate, steps));
             }
         }

@@ -35,7 +35,10 @@ patches:
   - target: {group: apps, name: trust-distributor}
     patch: |
       - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-trust-distributor}}}
-  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync|trust-distributor"}
+  - target: {group: apps, name: workload-api}
+    patch: |
+      - {op: add, path: /spec/template/spec/volumes/-, value: {name: nats, secret: {secretName: nats-workload-api}}}
+  - target: {group: apps, name: "cluster-gate|conversion-webhook|csi-node|issuer|listener-resolver|provisioner|keytab-maker|store-sync|trust-distributor|workload-api"}
     patch: |
       - op: add
         path: /spec/template/spec/containers/0/volumeMounts/-

@@ -16,6 +16,7 @@ use super::{
     caches::Caches,
     kubelet::KubeletSettings,
     settings::Settings,
+    spiffe::{Spiffe, jwt_keys},
 };
 use crate::backend::fields::BadClass;
 
@@ -30,6 +31,8 @@ pub struct AutoTls {
     pub kubelets: Option<KubeletSettings>,
     /// The least time for which a new CA is trusted before it signs.
     pub least_notice: Duration,
+    /// Set if it serves the Workload API.
+    pub spiffe: Option<Spiffe>,
     pub(super) caches: Arc<Caches>,
 }
 
@@ -45,6 +48,8 @@ impl AutoTls {
             class.annotations(),
             &class.status.clone().unwrap_or_default(),
         )?;
+        let policy = class.spec.policy.as_ref();
+        let spiffe = |spec| Spiffe::parse(spec, policy, jwt_keys::secret(name, &caches.namespace));
         Ok(Self {
             name: name.clone(),
             uid: class.uid(),
@@ -55,6 +60,7 @@ impl AutoTls {
                 .map(KubeletSettings::parse)
                 .transpose()?,
             least_notice: class.spec.least_notice(),
+            spiffe: spec.spiffe.as_deref().map(spiffe).transpose()?,
             caches,
         })
     }
@@ -146,7 +152,9 @@ impl AutoTls {
             .pods
             .longest_lifetime(&self.name)
             .unwrap_or(Duration::MAX);
+        let of_sockets = self.spiffe.as_ref().map(|it| it.x509_lifetime);
         asked
+            .max(of_sockets.unwrap_or_default())
             .max(self.settings.shortest)
             .min(self.settings.rotation_policy.longest_certificate())
             // A Pod may have the ClusterTrustBundle, and no certificate.

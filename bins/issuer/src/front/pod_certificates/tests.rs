@@ -39,7 +39,7 @@ fn read(scene: &Value) -> (Option<Request>, Option<PodFacts>, ApiResource) {
     let pod: PodView = from_value(scene["pod"].clone()).unwrap();
     (
         Request::if_open(from_value(scene["request"].clone()).unwrap()),
-        pod.facts_with_projected(),
+        pod.facts_for_issuer(),
         ApiResource::from_gvk(&GroupVersionKind::gvk(
             group,
             version,
