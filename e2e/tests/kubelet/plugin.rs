@@ -189,7 +189,7 @@ async fn explain_names_the_true_cause_of_each_broken_mount_to_a_namespaces_admin
     let causes = all["causes"].as_array().unwrap();
     assert!(status == 1 && causes.len() == cases.len(), "{causes:#?}");
     assert_eq!(causes[0]["objects"].as_array().unwrap().len(), 2);
-    until_first_line_has(&format!("class/{closed} {tenant}"), "may not use").await;
+    until_first_line_has(&format!("class/{closed} {tenant}"), "cannot use it").await;
     until_first_line_has("-A -l app=format", "format is kerberos").await;
     let (_, steps) = plugin::run(&format!(
         "explain deployments.apps CLASS -o wide -n {namespace}"
