@@ -51,7 +51,9 @@ pub fn listen(path: &Path) -> Result<UnixListener, DirectoryError> {
     let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
     let bind = || {
         let unfinished = short.join(UNFINISHED);
-        ignoring(ErrorKind::NotFound, fs::remove_file(&unfinished))?;
+        // The kubelet makes a directory for any `subPath`, even in a read-only volume.
+        let cleared = fs::remove_file(&unfinished).or_else(|_| fs::remove_dir_all(&unfinished));
+        ignoring(ErrorKind::NotFound, cleared)?;
         let listener = UnixListener::bind(&unfinished)?;
         listener.set_nonblocking(true)?;
         // Any user of the Pod may call. The kubelet's directories keep out those of the node.

@@ -1,5 +1,6 @@
 //! The gRPC server on one volume's socket. It knows one identity, so no call can reach another.
 
+mod answers;
 mod sds;
 mod workload;
 
@@ -15,9 +16,13 @@ use keyrail_spiffe_grpc::{
 use tokio::{io::DuplexStream, net::UnixListener};
 use tokio_util::sync::DropGuard;
 use tonic::{
-    Request, Status, codegen::BoxStream, service::interceptor::InterceptedService,
+    Request, Status,
+    body::Body,
+    codegen::{BoxStream, http},
+    service::interceptor::InterceptedService,
     transport::Server,
 };
+use tower::util::MapResponseLayer;
 
 use crate::{
     identity::Identity,
@@ -46,11 +51,16 @@ impl Endpoint {
         let sds = SecretDiscoveryServiceServer::new(sds::Service(identity.clone()))
             .max_decoding_message_size(LONGEST_SDS_REQUEST);
         let stop = CancellationToken::new();
+        let limits = identity.limits.clone();
+        let count = move |answer: http::Response<Body>| {
+            answer.map(|body| answers::counted(body, limits.clone()))
+        };
         let serving = Server::builder()
             .initial_connection_window_size(WINDOW)
             .initial_stream_window_size(WINDOW)
             // More than a Pod may have, so that a call too many gets an error, and does not hang.
             .max_concurrent_streams(2 * limits::CALLS as u32)
+            .layer(MapResponseLayer::new(count))
             .add_service(InterceptedService::new(
                 workload,
                 admission(identity.clone(), LONGEST_REQUEST),

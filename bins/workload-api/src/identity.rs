@@ -159,10 +159,13 @@ impl Identity {
             .refusals
             .get_or_create(&[("kind", kind)])
             .inc();
-        self.warn(&Notice::new(
-            "CallRefused",
-            format_args!("a call on its socket was refused: {cause}"),
-        ));
+        let may_quote_caller = matches!(code, Code::InvalidArgument | Code::PermissionDenied);
+        if !may_quote_caller || self.limits.admit_event() {
+            self.warn(&Notice::new(
+                "CallRefused",
+                format_args!("a call on its socket was refused: {cause}"),
+            ));
+        }
         Status::new(code, cause.to_string())
     }
 

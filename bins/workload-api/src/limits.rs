@@ -18,6 +18,8 @@ pub const CALLS: usize = 64;
 /// New tokens a second, and the burst size.
 const POD_TOKENS: (u32, u32) = (10, 100);
 const NAMESPACE_TOKENS: (u32, u32) = (50, 500);
+/// The time between Events about wrong calls, and the burst size.
+const POD_EVENTS: (Duration, u32) = (Duration::from_secs(60), 30);
 /// A namespace's units of work a second, and the burst size. A small call takes about six.
 const WORK: (u32, u32) = (10_000, 40_000);
 
@@ -56,6 +58,7 @@ pub struct Limits {
 struct Shared {
     memory: Budget,
     work: RateLimit,
+    pod_events: RateLimit,
     pod_tokens: RateLimit,
     namespace_tokens: RateLimit,
 }
@@ -83,6 +86,7 @@ impl Default for Limits {
             shared: Arc::new(Shared {
                 memory: Budget::new(MEMORY),
                 work: rate(WORK),
+                pod_events: RateLimit::new(POD_EVENTS.0, POD_EVENTS.1),
                 pod_tokens: rate(POD_TOKENS),
                 namespace_tokens: rate(NAMESPACE_TOKENS),
             }),
@@ -133,6 +137,16 @@ impl PodLimits {
             .namespace_tokens
             .try_take(self.namespace().as_str(), 1);
         is_admitted.then_some(()).ok_or(Exceeded::NamespaceTokens)
+    }
+
+    /// For a part of an answer that is yet to be sent, with the buffer and stream that it keeps.
+    pub fn reserve_answer(&self, bytes: usize) -> Result<Reservation, Exceeded> {
+        self.reserve(CALL_BYTES + bytes as u64)
+    }
+
+    /// For an Event that quotes the caller, who could make each one new.
+    pub fn admit_event(&self) -> bool {
+        self.shared.pod_events.try_take(self.pod.uid.as_str(), 1)
     }
 
     pub fn reserve(&self, bytes: u64) -> Result<Reservation, Exceeded> {

@@ -16,6 +16,8 @@ use self::subscription::Subscription;
 use super::Admitted;
 use crate::{identity::Identity, svid::Svid};
 
+const MOST_NAMES: usize = 1024;
+
 pub struct Service(pub Arc<Identity>);
 
 /// One open stream.
@@ -53,6 +55,12 @@ impl SecretDiscoveryService for Service {
         request: Request<DiscoveryRequest>,
     ) -> Result<Response<DiscoveryResponse>, Status> {
         let _call = Admitted::of(&request);
+        // Before the wait, since empty names take far more memory than they did on the wire.
+        if request.get_ref().resource_names.len() > MOST_NAMES {
+            return Err(self
+                .0
+                .refuse_as_invalid(format_args!("a request may name {MOST_NAMES} secrets")));
+        }
         let answer = Subscription::new(self.0.current().await?).on_request(request.into_inner());
         let response = answer.map_err(|fault| self.0.refuse_as_invalid(fault))?;
         // A first request is always answered.
