@@ -84,6 +84,12 @@ async fn a_namespace_of_waiting_pods_is_deleted_and_no_container_starts() {
         .all(NAMESPACE)
         .delete(&sandbox.namespace)
         .await;
+    // On a busy cluster, the namespace controller alone takes ten seconds to get to them.
+    until("the Pods to be deleted", async || {
+        let is_deleting = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_string();
+        sandbox.pods().list().await.iter().all(is_deleting)
+    })
+    .await;
     keyrail_e2e::promptly(
         "the Pods",
         until("the Pods to go", async || {
