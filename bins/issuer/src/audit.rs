@@ -12,7 +12,7 @@ use std::{
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
 use keyrail_pki::Certificate;
-use keyrail_volume::{Notice, ObjectName, PodId};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -159,6 +159,12 @@ impl<Out: Write> Audit<Out> {
         let mut out = self.out.lock();
         out.write_all(&line).and_then(|()| out.flush())
     }
+}
+
+/// What a caller waits for while its record cannot be written.
+pub fn unwritten(error: io::Error) -> Notice {
+    let cause = format_args!("the issuer cannot write its audit record: {error}");
+    Notice::of(Reason::Unavailable, cause)
 }
 
 fn describe(certificate: &Certificate) -> Box<Described> {

@@ -10,6 +10,7 @@ use kube::Client;
 
 use crate::{
     access::SecretAccess,
+    audit::Audit,
     backend::Backends,
     certificates_api::CertificatesApi,
     classes::Classes,
@@ -20,6 +21,7 @@ use crate::{
 pub struct Context {
     pub client: Client,
     pub access: SecretAccess,
+    pub audit: Audit,
     pub certificates_api: CertificatesApi,
     pub classes: Classes,
     pub pods: Arc<Pods>,
@@ -48,6 +50,7 @@ impl Context {
             classes: Classes::start(server, client.clone(), backends.clone()),
             client,
             access,
+            audit: Audit::new(std::io::stdout()),
             certificates_api: CertificatesApi::default(),
             pods,
             backends,

@@ -20,7 +20,7 @@ use super::{
     verdict::{self, Rejection},
 };
 use crate::{
-    audit::{Audit, Request},
+    audit::{self, Request},
     backend::{NotServed, Order, Outcome},
     class::Class,
     context::Context,
@@ -31,7 +31,6 @@ pub struct IssueHandler {
     authenticator: Arc<Authenticator>,
     name_facts: Arc<NameFacts>,
     passwords: Passwords,
-    audit: Audit,
     verdicts: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
@@ -58,7 +57,6 @@ impl IssueHandler {
         );
         Self {
             passwords: Passwords::new(context.client.clone(), context.access.clone()),
-            audit: Audit::new(std::io::stdout()),
             context,
             authenticator,
             name_facts,
@@ -119,12 +117,11 @@ impl IssueHandler {
         outcome: Result<Outcome, NotServed>,
     ) -> Result<Outcome, NotServed> {
         match &outcome {
-            Ok(Outcome::Issued(_, material)) => {
-                self.audit.issued(request, material).map_err(|error| {
-                    let cause = format_args!("the issuer cannot write its audit record: {error}");
-                    NotServed::Waiting(Notice::of(Reason::Unavailable, cause))
-                })?
-            }
+            Ok(Outcome::Issued(_, material)) => self
+                .context
+                .audit
+                .issued(request, material)
+                .map_err(|error| NotServed::Waiting(audit::unwritten(error)))?,
             Ok(_) => {}
             Err(cause) => self.record_refusal(request, cause),
         }
@@ -133,7 +130,7 @@ impl IssueHandler {
 
     fn record_refusal(&self, request: &Request<'_>, not_served: &NotServed) {
         if let Some(cause) = not_served.as_refusal()
-            && let Err(error) = self.audit.refused(request, cause)
+            && let Err(error) = self.context.audit.refused(request, cause)
         {
             tracing::error!(%error, "cannot write an audit record");
         }

@@ -32,7 +32,7 @@ use self::{
 };
 use super::name_facts::NameFacts;
 use crate::{
-    audit::{self, Audit},
+    audit,
     backend::{Material, NotServed, auto_tls::Signed},
     class::Class,
     context::Context,
@@ -79,7 +79,6 @@ impl Drop for OpenCount<'_> {
 pub struct Signer {
     context: Arc<Context>,
     name_facts: Arc<NameFacts>,
-    audit: Audit,
     events: Events,
     answers: Family<[(&'static str, &'static str); 1], Counter>,
     open: Gauge,
@@ -95,7 +94,6 @@ impl Signer {
             events: Events::new(context.reporter.clone()),
             context,
             name_facts,
-            audit: Audit::new(std::io::stdout()),
             answers: metrics.add(
                 "pod_certificate_answers",
                 "PodCertificateRequests that were answered, by outcome",
@@ -237,17 +235,14 @@ impl Signer {
                     certificate: signed.chain.first().cloned(),
                     ..Material::default()
                 };
-                self.audit.issued(&asked, &material)
+                self.context.audit.issued(&asked, &material)
             }
-            Err(Unsigned::Denied(cause)) => self.audit.refused(&asked, cause),
+            Err(Unsigned::Denied(cause)) => self.context.audit.refused(&asked, cause),
             Err(Unsigned::Open(cause)) => cause
                 .as_refusal()
-                .map_or(Ok(()), |cause| self.audit.refused(&asked, cause)),
+                .map_or(Ok(()), |cause| self.context.audit.refused(&asked, cause)),
         };
-        written.map_err(|error| {
-            let cause = format_args!("the issuer cannot write its audit record: {error}");
-            NotServed::Waiting(Notice::of(Reason::Unavailable, cause))
-        })?;
+        written.map_err(|error| NotServed::Waiting(audit::unwritten(error)))?;
         outcome
     }
 

@@ -14,7 +14,7 @@ use super::{
     name_facts::denied,
 };
 use crate::{
-    audit::{Audit, Request},
+    audit::{self, Request},
     backend::{
         Material, NotServed,
         auto_tls::{AutoTls, spiffe::SpiffeClass},
@@ -42,7 +42,6 @@ pub struct SvidHandler {
     domain: ClusterDomain,
     /// Apart from csi-node's, so that a flood of tokens delays no other volume.
     rate_limits: RateLimits,
-    audit: Audit,
     answers: Family<[(&'static str, &'static str); 2], Counter>,
 }
 
@@ -67,7 +66,6 @@ impl SvidHandler {
             context,
             domain,
             rate_limits: RateLimits::new(rates),
-            audit: Audit::new(std::io::stdout()),
             answers: server.metrics.add(
                 "issuer_svid_answers",
                 "Questions from workload-api, by kind and answer",
@@ -195,21 +193,15 @@ impl SvidHandler {
         let (pod, volume) = (request.pod, request.volume);
         if let Some(cause) = outcome.as_ref().err().and_then(NotServed::as_refusal) {
             tracing::warn!(%pod, %volume, kind, %cause, "refused");
-            if let Err(error) = self.audit.refused(request, cause) {
+            if let Err(error) = self.context.audit.refused(request, cause) {
                 tracing::error!(%error, "cannot write an audit record");
             }
         }
         let (label, reply) = match outcome {
             Ok((answer, None)) => ("checked", Reply::Granted(answer)),
-            Ok((answer, Some(material))) => match self.audit.issued(request, &material) {
+            Ok((answer, Some(material))) => match self.context.audit.issued(request, &material) {
                 Ok(()) => ("issued", Reply::Granted(answer)),
-                Err(error) => {
-                    let cause = format_args!("the issuer cannot write its audit record: {error}");
-                    (
-                        "waiting",
-                        Reply::Waiting(Notice::of(Reason::Unavailable, cause)),
-                    )
-                }
+                Err(error) => ("waiting", Reply::Waiting(audit::unwritten(error))),
             },
             Err(NotServed::Refused(cause)) => ("refused", Reply::Refused(cause)),
             Err(other) => ("waiting", Reply::Waiting(other.into_cause())),
