@@ -93,6 +93,9 @@ impl Keys {
         if is_cheap(key_type) {
             return PrivateKey::generate(key_type);
         }
+        if let Some(key) = self.pool.take(key_type, self.pool.reserve()) {
+            return Ok(key);
+        }
         let leave = if self.reserve_rate.try_take(namespace.as_str(), 1) {
             0
         } else {
@@ -188,6 +191,20 @@ impl Pool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn one_namespaces_burst_may_have_the_whole_pool() {
+        const CAPACITY: usize = 24;
+        let keys = Keys::start(CAPACITY, &Metrics::default()).unwrap();
+        while keys.pool.count.get() < CAPACITY as i64 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let namespace = "ns".parse().unwrap();
+        for _ in 0..CAPACITY {
+            keys.take(&namespace, KeyType::Rsa2048).await.unwrap();
+        }
+        assert_eq!(keys.misses.get(), 0);
+    }
 
     #[tokio::test]
     async fn no_key_is_given_out_twice_whether_it_was_ready_or_not() {
