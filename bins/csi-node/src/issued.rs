@@ -14,7 +14,7 @@ mod trouble;
 use std::sync::Arc;
 
 use keyrail_fair::Budget;
-use keyrail_node::{issuer::IssuerClient, keys::Keys};
+use keyrail_node::{issuer::IssuerClient, keys::Keys, rounds::Rounds};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 
@@ -60,19 +60,20 @@ pub fn start(
         volumes: volumes.clone(),
         prefetch: prefetch.clone(),
     };
-    let renewer = Renewer {
+    let renewer = Arc::new(Renewer {
         context: context.clone(),
         issuer: issuer.clone(),
         volumes: volumes.clone(),
         watchdog: watchdog.clone(),
-        check_every: flags.check_every,
+        rounds: Rounds::new(flags.check_every, fastrand::f64()),
         metrics: renewal::RenewalMetrics::new(&server.metrics),
-    };
+    });
     let background = async move {
         tokio::join!(
             issuer.follow_class_changes(),
             prefetch.run(),
-            renewal::run(Arc::new(renewer)),
+            renewer.rounds.follow(issuer.class_changes()),
+            renewal::run(renewer.clone()),
             adoption::run(&context, &issuer, &volumes),
             summary::answer_requests(&context, &volumes, &watchdog),
             watchdog.clone().run(),

@@ -1,6 +1,10 @@
 //! The Pods that have Keyrail volumes, or `podCertificate` sources with a signer of Keyrail's.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_fair::{FairQueue, weight};
@@ -23,6 +27,12 @@ pub struct Pods {
     client: Client,
     mirror: Mirror<Pod>,
     reads: FairQueue,
+}
+
+/// How many Pods use a class, and on how many nodes.
+pub struct Users {
+    pub pods: usize,
+    pub nodes: usize,
 }
 
 struct Pod {
@@ -108,6 +118,17 @@ impl Pods {
                 .iter()
                 .any(|pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class)),
         )
+    }
+
+    pub fn users_of(&self, class: &ObjectName) -> Users {
+        let pods = self
+            .mirror
+            .select(|_, pod| pod.lifetimes.contains_key(class));
+        let nodes: HashSet<_> = pods.iter().map(|(_, pod)| &pod.facts.node).collect();
+        Users {
+            pods: pods.len(),
+            nodes: nodes.len(),
+        }
     }
 
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {

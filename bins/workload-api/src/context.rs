@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keyrail_bus::Bus;
-use keyrail_node::{events::Events, issuer::IssuerClient, pods::Pods};
+use keyrail_node::{events::Events, issuer::IssuerClient, pods::Pods, rounds::Rounds};
 use keyrail_runtime::{CancellationToken, seconds_histogram};
 use keyrail_volume::ObjectName;
 use prometheus_client::metrics::{counter::Counter, family::Family, histogram::Histogram};
@@ -15,6 +15,7 @@ pub struct Context {
     pub pods: Pods,
     pub bus: Bus,
     pub issuer: IssuerClient,
+    pub rounds: Rounds,
     /// On the kubelet's calls, and on questions for the issuer.
     pub node_limits: Arc<keyrail_node::limits::Limits>,
     /// On what Pods do with their sockets.

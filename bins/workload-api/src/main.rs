@@ -31,6 +31,7 @@ use keyrail_node::{
     plugin,
     pods::Pods,
     reports,
+    rounds::Rounds,
     token::TokenFile,
 };
 use keyrail_runtime::{Server, ServerFlags};
@@ -97,6 +98,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         pods: Pods::keeping(with_sockets, &server, client.clone(), &node),
         node,
         issuer: IssuerClient::new(bus.clone(), node_limits.clone(), token, keys),
+        rounds: Rounds::new(renewal::CHECK_EVERY, fastrand::f64()),
         bus,
         node_limits,
         limits: Default::default(),
@@ -112,6 +114,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let background = async {
         tokio::join!(
             context.issuer.follow_class_changes(),
+            context.rounds.follow(context.issuer.class_changes()),
             volumes.clone().adopt(),
             trouble::watch(&context, &volumes, &server.metrics),
             reports::answer_requests(&client, &context.pods, socket::REPORT_ANNOTATION, |pod| {

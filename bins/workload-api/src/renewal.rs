@@ -4,9 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
-use keyrail_messages::classes::ClassChanged;
 use keyrail_node::issuer::{NotServed, SvidRequest};
-use tokio::{sync::broadcast, time::sleep};
+use tokio::time::sleep;
 
 use crate::{
     identity::{Identity, State},
@@ -14,7 +13,7 @@ use crate::{
 };
 
 /// In case the notification of a change was lost.
-const CHECK_EVERY: Duration = Duration::from_secs(300);
+pub const CHECK_EVERY: Duration = Duration::from_secs(300);
 /// Also bounds the renewals of a node whose clock is ahead of the issuer's.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
@@ -24,8 +23,7 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
     let context = &identity.context;
     let mut request = SvidRequest::new(&identity.pod, &identity.volume);
     request.is_renewal = is_in_use;
-    let (mut changes, mut connections) =
-        (context.issuer.class_changes(), context.bus.connections());
+    let (mut changes, mut connections) = (context.rounds.changes(), context.bus.connections());
     loop {
         let span = tracing::info_span!("svid", trace = tracing::field::Empty);
         // On the heap, so that a volume at rest does not hold the room for it.
@@ -56,12 +54,15 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
         let pause = pause(
             &state,
             request.backoff.pause(),
+            context.rounds.until_next(),
             Timestamp::now(),
             fastrand::f64(),
         );
+        // Without an SVID, any class may be the volume's.
+        let class = state.svid.as_ref().map(|svid| &svid.class);
         tokio::select! {
             () = sleep(pause) => {}
-            () = until_changed(&mut changes, &identity, state.svid.as_deref()) => {}
+            () = changes.of(class, &identity.pod.namespace) => {}
             // Notifications may have been missed.
             Ok(()) = connections.changed() => {}
         }
@@ -104,31 +105,18 @@ async fn attempt(
     Ok(Some(svid))
 }
 
-/// Returns when the class of `svid` may give something new. Without an SVID, any class may be the
-/// volume's.
-async fn until_changed(
-    changes: &mut broadcast::Receiver<ClassChanged>,
-    identity: &Identity,
-    svid: Option<&Svid>,
-) {
-    let is_ours = |change: &ClassChanged| {
-        svid.is_none_or(|svid| svid.class == change.class)
-            && change
-                .namespace
-                .as_ref()
-                .is_none_or(|it| *it == identity.pod.namespace)
-    };
-    while changes.recv().await.is_ok_and(|change| !is_ours(&change)) {}
-    // The attempt that follows covers those that are queued.
-    *changes = changes.resubscribe();
-}
-
 /// The time until the next attempt. `retry` is the bus's pause, and `chance` is from 0 to 1.
-fn pause(state: &State, retry: Duration, now: Timestamp, chance: f64) -> Duration {
+fn pause(
+    state: &State,
+    retry: Duration,
+    until_round: Duration,
+    now: Timestamp,
+    chance: f64,
+) -> Duration {
     let until = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
     let spread = |time: Duration| time.mul_f64(1.0 - chance / 4.0);
     let pause = match (&state.svid, state.failures) {
-        (Some(svid), 0) => until(svid.renew_at).min(spread(CHECK_EVERY)),
+        (Some(svid), 0) => until(svid.renew_at).min(until_round),
         // Failures back off, but leave several more attempts before the SVID expires.
         (Some(svid), failures) if now < svid.expires_at() => {
             let backoff = (retry * (1 << (failures - 1).min(8))).min(LONGEST_RETRY);
@@ -162,7 +150,7 @@ mod tests {
                 failure: None,
                 failures,
             };
-            let pause = pause(&state, Duration::from_secs(2), at(now), 0.0);
+            let pause = pause(&state, Duration::from_secs(2), CHECK_EVERY, at(now), 0.0);
             assert_eq!(
                 pause,
                 Duration::from_secs(seconds),

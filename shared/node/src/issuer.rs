@@ -15,7 +15,7 @@ use keyrail_bus::{AskError, Backoff, Bus, Notifications};
 use keyrail_fair::Permit;
 use keyrail_messages::{
     Question,
-    classes::ClassChanged,
+    classes::SpreadChange,
     issue::{Body, Issue, Revision, Verdict, WhichClaims},
     listeners::{AreListenersReady, ListenerVolumes, Resolution},
     subjects::Topic,
@@ -79,7 +79,7 @@ pub struct IssuerClient {
     /// The key that each class last asked for, which saves a round trip. `None` for a class that
     /// gives files.
     key_types: Mutex<HashMap<ObjectName, Option<KeyType>>>,
-    class_changes: broadcast::Sender<ClassChanged>,
+    class_changes: broadcast::Sender<SpreadChange>,
 }
 
 impl IssuerClient {
@@ -108,7 +108,7 @@ impl IssuerClient {
     }
 
     /// Subscribes to changes of classes. None arrive unless [`Self::follow_class_changes`] runs.
-    pub fn class_changes(&self) -> broadcast::Receiver<ClassChanged> {
+    pub fn class_changes(&self) -> broadcast::Receiver<SpreadChange> {
         self.class_changes.subscribe()
     }
 

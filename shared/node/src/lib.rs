@@ -13,5 +13,7 @@ pub mod limits;
 pub mod node_name;
 pub mod plugin;
 pub mod pods;
+pub mod renewal;
 pub mod reports;
+pub mod rounds;
 pub mod token;

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_bus::TraceId;
 use keyrail_fair::{Budget, Reservation};
-use keyrail_messages::classes::ClassChanged;
+use keyrail_messages::classes::SpreadChange;
 use keyrail_node::issuer::{IssueRequest, Issued, IssuerClient};
 use keyrail_pki::PrivateKey;
 use keyrail_runtime::Metrics;
@@ -50,7 +50,7 @@ struct Attempt {
     /// After a failure, the mount can still use the key.
     outcome: Result<Issued, Option<PrivateKey>>,
     began: Timestamp,
-    class_changes: broadcast::Receiver<ClassChanged>,
+    class_changes: broadcast::Receiver<SpreadChange>,
     connections: watch::Receiver<()>,
     _reservation: Reservation,
 }
@@ -184,7 +184,7 @@ impl Attempt {
     fn may_be_stale(&mut self, options: &Options) -> bool {
         loop {
             match self.class_changes.try_recv() {
-                Ok(change) if change.class != options.class => {}
+                Ok(heard) if heard.change.class != options.class => {}
                 Err(TryRecvError::Empty) => return self.connections.has_changed().unwrap_or(true),
                 _ => return true,
             }

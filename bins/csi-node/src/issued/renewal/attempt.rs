@@ -8,12 +8,14 @@ use keyrail_messages::issue::Body;
 use keyrail_node::{
     issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
     limits,
+    renewal::{self, Step},
+    rounds::Rounds,
 };
 use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, options::Renewal};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
-use super::plan::{self, Step};
+use super::plan;
 use crate::{
     context::Context,
     issued::{
@@ -31,7 +33,7 @@ pub struct Renewer {
     pub issuer: Arc<IssuerClient>,
     pub volumes: Arc<Volumes>,
     pub watchdog: Arc<Watchdog>,
-    pub check_every: Duration,
+    pub rounds: Rounds,
     pub metrics: RenewalMetrics,
 }
 
@@ -54,7 +56,7 @@ impl RenewalMetrics {
 }
 
 pub fn is_due(record: &Record) -> bool {
-    plan::is_due(&record.times, record.is_whole(), Timestamp::now())
+    renewal::is_due(&record.times, record.is_whole(), Timestamp::now())
 }
 
 /// The cause, if the Pod's owner should hear of it.
@@ -89,7 +91,7 @@ impl Renewer {
         {
             self.bring_restart_forward(record, by).await?;
         }
-        match plan::after_check(answer, record.renewal) {
+        match renewal::after_check(answer, record.renewal) {
             Step::Nothing => Ok(()),
             Step::Renew => self.renew(record, request).await,
             Step::RestartBefore(by) => self.bring_restart_forward(record, by).await,

@@ -1,49 +1,10 @@
-//! The decisions of a renewal, apart from its I/O. Time and chance are passed in.
+//! What a renewal may do to a Pod's restart time and files. Time and chance are passed in.
 
-use std::{collections::HashSet, time::Duration};
+use std::collections::HashSet;
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_messages::issue::Times;
-use keyrail_node::issuer::{Freshness, NotServed};
-use keyrail_volume::{
-    FileRole, Notice,
-    file_name::FileName,
-    options::{Format, Renewal},
-};
-
-pub const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LAST_RETRY: Duration = Duration::from_secs(60);
-
-/// What follows from the issuer's answer to a check.
-#[derive(Debug, PartialEq)]
-pub enum Step {
-    Nothing,
-    Renew,
-    /// A new CA signs from then on, and the Pod will only trust it after a restart.
-    RestartBefore(Timestamp),
-    /// With the cause, if the Pod's owner should hear of it.
-    Retry(Option<Notice>),
-}
-
-/// `is_whole` is false after a write that was cut off.
-pub fn is_due(times: &Times, is_whole: bool, now: Timestamp) -> bool {
-    !is_whole || times.renew_at.is_some_and(|time| time <= now)
-}
-
-pub fn after_check(answer: Result<Freshness, NotServed>, renewal: Renewal) -> Step {
-    match (answer, renewal) {
-        (Ok(Freshness::Stale { .. }), Renewal::InPlace) => Step::Renew,
-        (Ok(Freshness::Stale { by: Some(by) }), Renewal::Restart) => Step::RestartBefore(by),
-        (Ok(_) | Err(NotServed::PodIsDeleting), _) => Step::Nothing,
-        // Its source has gone, which is worth knowing before the files expire.
-        (Err(NotServed::Waiting(cause) | NotServed::Refused(cause)), Renewal::InPlace)
-            if !cause.is_transient() =>
-        {
-            Step::Retry(Some(cause))
-        }
-        (Err(_), _) => Step::Retry(None),
-    }
-}
+use keyrail_volume::{FileRole, Notice, file_name::FileName, options::Format};
 
 /// The times with which a Pod is gone before `by`, or `None` if it will be anyway.
 ///
@@ -81,33 +42,6 @@ pub fn restart_alone_before(
         restart_at: earlier.restart_at,
         ..*times
     })
-}
-
-/// The time until the next attempt. Failures back off, but leave several more attempts before the
-/// files expire.
-pub fn pause(
-    check_every: Duration,
-    times: &Times,
-    failures: u32,
-    now: Timestamp,
-    chance: f64,
-) -> Duration {
-    let left = times
-        .expires_at
-        .and_then(|time| Duration::try_from(time.duration_since(now)).ok());
-    let longest = left.map_or(LAST_RETRY, |left| {
-        (left / 4).clamp(FIRST_RETRY / 2, LAST_RETRY)
-    });
-    let pause = match failures {
-        0 => check_every,
-        _ => (FIRST_RETRY * (1 << (failures - 1).min(8))).min(longest),
-    };
-    pause.mul_f64(1.0 - chance / 4.0)
-}
-
-/// One failure may only have met a replica that was starting or stopping.
-pub fn is_worth_an_event(cause: &Notice, failures: u32) -> bool {
-    failures > 1 || !cause.is_transient()
 }
 
 /// Refuses a renewal that would take a file from a running Pod, which means that its class has

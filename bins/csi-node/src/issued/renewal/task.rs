@@ -7,21 +7,23 @@ use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Notifications;
 use keyrail_kube::Changes;
-use keyrail_messages::classes::ClassChanged;
-use keyrail_node::{issuer::IssueRequest, kubelet::Target, pods};
+use keyrail_node::{
+    issuer::IssueRequest,
+    kubelet::Target,
+    pods,
+    renewal::{self, FIRST_RETRY},
+    rounds::DueChanges,
+};
 use keyrail_volume::{
     options::{Options, Renewal},
     scope::Scope,
 };
 use tokio::{
-    sync::{broadcast, watch},
+    sync::watch,
     time::{Instant, sleep_until},
 };
 
-use super::{
-    attempt::{Renewer, is_due},
-    plan::{self, FIRST_RETRY},
-};
+use super::attempt::{Renewer, is_due};
 
 /// The first check only catches changes between the mount and this task's start, so it can wait
 /// while other mounts go first.
@@ -33,7 +35,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 /// missed.
 struct Triggers {
     pods: Changes,
-    classes: broadcast::Receiver<ClassChanged>,
+    classes: DueChanges,
     listeners: Option<Notifications>,
     connections: watch::Receiver<()>,
 }
@@ -47,7 +49,7 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
     } = &*renewer;
     let mut triggers = Triggers {
         pods: context.pods.changes(),
-        classes: issuer.class_changes(),
+        classes: renewer.rounds.changes(),
         listeners: None,
         connections: context.bus.connections(),
     };
@@ -89,8 +91,8 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
             spare_key = request.key.take().filter(|_| outcome.is_err());
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
             next_check = Instant::now()
-                + plan::pause(
-                    renewer.check_every,
+                + renewal::pause(
+                    renewer.rounds.until_next(),
                     &record.times,
                     failures,
                     Timestamp::now(),
@@ -98,7 +100,7 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
                 );
             match outcome {
                 Ok(()) => renewer.watchdog.note_attempt(&target, None),
-                Err(Some(cause)) if plan::is_worth_an_event(&cause, failures) => {
+                Err(Some(cause)) if renewal::is_worth_an_event(&cause, failures) => {
                     renewer.report_failure(&record, &cause)
                 }
                 Err(_) => {}
@@ -136,22 +138,9 @@ impl Triggers {
                 }
             }
         };
-        let concerns_us = |change: ClassChanged| {
-            change.class == options.class
-                && change.namespace.is_none_or(|it| it == pod.id.namespace)
-        };
-        // An error means that notifications were dropped.
-        let of_class = async {
-            while self
-                .classes
-                .recv()
-                .await
-                .is_ok_and(|change| !concerns_us(change))
-            {}
-        };
         tokio::select! {
             () = of_pod => {}
-            () = of_class => {}
+            () = self.classes.of(Some(&options.class), &pod.id.namespace) => {}
             () = Notifications::next_of(&mut self.listeners) => {}
             _ = self.connections.changed() => {}
         }
