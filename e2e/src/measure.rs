@@ -30,6 +30,17 @@ pub fn percentile(mut times: Vec<Duration>, percent: usize) -> Duration {
     times[(times.len() * percent).div_ceil(100).saturating_sub(1)]
 }
 
+/// The median and the 99th percentile, or the worst of too few for that.
+pub fn median_and_tail(times: &[Duration]) -> String {
+    let [median, tail] = [50, 99].map(|percent| percentile(times.to_vec(), percent));
+    let name = if times.len() < 100 {
+        "worst"
+    } else {
+        "99th percentile"
+    };
+    format!("{median:.2?}, {name} of {} {tail:.2?}", times.len())
+}
+
 pub fn resident_mib(process: impl Display) -> f64 {
     memory_mib(process, "VmRSS")
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use keyrail_volume::DRIVER;
 use serde_json::{Value, json};
 
-use crate::{kinds::CSI_DRIVER, plugin, state_file};
+use crate::{Cluster, SYSTEM, kinds::CSI_DRIVER, kubectl, plugin, state_file};
 
 pub fn old_driver(name: &str, mode: &str) -> Value {
     let spec =
@@ -28,6 +28,19 @@ pub fn old_workload(kind: &str, chart: &str) -> Value {
     }
     let spec = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
     json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": chart, "labels": labels}, "spec": spec})
+}
+
+/// Removes csi-node, and puts the CSIDriver as secret-operator has it in the place of ours.
+pub async fn put_back_old_driver(cluster: &Cluster) {
+    kubectl(&format!(
+        "-n {SYSTEM} delete daemonset csi-node --cascade=foreground"
+    ))
+    .unwrap();
+    let drivers = cluster.all(CSI_DRIVER);
+    drivers.delete(DRIVER).await;
+    drivers
+        .create(DRIVER, old_driver(DRIVER, "Persistent"))
+        .await;
 }
 
 /// Runs `migrate` with the dev overlay, and returns its status and output.

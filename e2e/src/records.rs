@@ -2,15 +2,15 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
+    fs::File,
     io::{Read, Seek},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use anyhow::Context;
 use serde_json::Value;
 
-use crate::{SYSTEM, eventually, state_file};
+use crate::{eventually, node_files};
 
 /// The files stay open, so a Pod's records outlive it.
 #[derive(Default)]
@@ -20,13 +20,7 @@ impl Records {
     /// Opens the logs of containers that have started since the last call.
     pub fn follow(&mut self) {
         for node in ["node1", "node2"] {
-            let pid = fs::read_to_string(state_file(&format!("pids/{node}.pid"))).unwrap();
-            let is_issuer = |pod: &PathBuf| {
-                pod.to_string_lossy()
-                    .contains(&format!("/{SYSTEM}_issuer-"))
-            };
-            let pods = entries(format!("/proc/{}/root/var/log/pods", pid.trim()));
-            for log in pods.filter(is_issuer).flat_map(entries).flat_map(entries) {
+            for log in node_files::logs(node, "issuer-") {
                 if let Ok(file) = File::open(&log) {
                     self.0.entry(log).or_insert(file);
                 }
@@ -64,10 +58,4 @@ impl Records {
         })
         .await
     }
-}
-
-/// The kubelet may remove any of them meanwhile.
-fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path())
 }

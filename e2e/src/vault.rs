@@ -3,11 +3,14 @@
 use std::{
     fs::{self, File},
     net::TcpListener,
+    path::Path,
     process::{Child, Command},
+    sync::Mutex,
 };
 
 use anyhow::{Context, Result};
 use keyrail_pki::Certificate;
+use rustix::process::Pid;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -24,7 +27,7 @@ pub struct Vault {
     pub address: String,
     namespace: String,
     directory: TempDir,
-    server: Child,
+    server: Mutex<Child>,
     root_token: String,
     unseal_key: String,
 }
@@ -79,16 +82,10 @@ impl Vault {
             "disable_mlock": true,
         });
         fs::write(path.join("config.json"), config.to_string()).unwrap();
-        let log = File::create(path.join("log")).unwrap();
-        let mut server = Command::new("vault");
-        server
-            .args(["server", "-config=config.json"])
-            .current_dir(path);
-        server.stdout(log.try_clone().unwrap()).stderr(log);
         Self {
             address: format!("https://{api}"),
             namespace: sandbox.namespace.clone(),
-            server: server.spawn().unwrap(),
+            server: spawn(path).into(),
             directory,
             root_token: String::new(),
             unseal_key: String::new(),
@@ -105,7 +102,11 @@ impl Vault {
             .await;
         let accounts = sandbox.objects(SERVICE_ACCOUNT);
         let reviewer = accounts
-            .post_to("default", "token", json!({"spec": {}}))
+            .post_to(
+                "default",
+                "token",
+                json!({"spec": {"expirationSeconds": 86_400}}),
+            )
             .await;
         let config_maps = sandbox.objects(CONFIG_MAP);
         let ca = config_maps
@@ -154,13 +155,24 @@ impl Vault {
         self.run("policy write keyrail policy.hcl").await;
     }
 
+    pub fn process(&self) -> Pid {
+        Pid::from_child(&self.server.lock().unwrap())
+    }
+
+    /// Kills it, and starts it again. It is sealed then.
+    pub fn crash(&self) {
+        let mut server = self.server.lock().unwrap();
+        end(&mut server);
+        *server = spawn(self.directory.path());
+    }
+
     pub async fn seal(&self) {
         self.run("operator seal").await;
     }
 
     pub async fn unseal(&self) {
-        self.run(&format!("operator unseal {}", self.unseal_key))
-            .await;
+        let unseal = format!("operator unseal {}", self.unseal_key);
+        eventually("Vault to be unsealed", async || self.try_run(&unseal).await).await;
         eventually("Vault to lead", async || self.try_run("secrets list").await).await;
     }
 
@@ -197,7 +209,21 @@ impl Vault {
 
 impl Drop for Vault {
     fn drop(&mut self) {
-        let _ = self.server.kill();
-        let _ = self.server.wait();
+        end(self.server.get_mut().unwrap());
     }
+}
+
+fn spawn(directory: &Path) -> Child {
+    let log = File::create(directory.join("log")).unwrap();
+    let mut server = Command::new("vault");
+    server
+        .args(["server", "-config=config.json"])
+        .current_dir(directory);
+    server.stdout(log.try_clone().unwrap()).stderr(log);
+    server.spawn().unwrap()
+}
+
+fn end(server: &mut Child) {
+    let _ = server.kill();
+    let _ = server.wait();
 }

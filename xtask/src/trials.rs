@@ -17,6 +17,7 @@ pub enum Bench {
     Mounts,
     Gate,
     Scale,
+    Soak,
     Spiffe,
     Tenants,
     Trust,
@@ -24,28 +25,30 @@ pub enum Bench {
 }
 
 pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> {
-    let (program, flags): (_, &[&str]) = match of {
-        Bench::Mounts => ("bench-mounts", &[]),
-        Bench::Gate => ("bench-gate", &[]),
-        Bench::Scale => ("bench-scale", &[]),
-        Bench::Spiffe => ("bench-spiffe", &[]),
-        Bench::Tenants => ("bench-tenants", &[]),
-        Bench::Trust => ("bench-trust", &[]),
-        Bench::Vault => {
-            Tools::of(workspace).provide(&[catalog::VAULT])?;
-            ("bench-mounts", &["--vault"])
-        }
+    let words: &[&str] = match of {
+        Bench::Mounts => &["mounts"],
+        Bench::Gate => &["gate"],
+        Bench::Scale => &["scale"],
+        Bench::Soak => &["soak"],
+        Bench::Spiffe => &["spiffe"],
+        Bench::Tenants => &["tenants"],
+        Bench::Trust => &["trust"],
+        Bench::Vault => &["mounts", "--vault"],
     };
+    if matches!(of, Bench::Soak | Bench::Vault) {
+        Tools::of(workspace).provide(&[catalog::VAULT])?;
+    }
     on_cluster(workspace, Profile::Release, |cluster| {
         cluster
-            .command(Node::Node1, &workspace.root, program)?
-            .args(flags)
+            .command(Node::Node1, &workspace.root, "bench")?
+            .args(words)
             .args(args)
             .run()
     })
 }
 
 pub fn chaos(workspace: &Workspace, seed: u64, faults: u32) -> Result<()> {
+    Tools::of(workspace).provide(&[catalog::VAULT])?;
     let settings = [
         ("KEYRAIL_CHAOS_SEED", seed.to_string()),
         ("KEYRAIL_CHAOS_FAULTS", faults.to_string()),

@@ -28,6 +28,10 @@ impl CpuTimes {
         done
     }
 
+    pub fn of(&self, program: &str) -> Duration {
+        self.0.get(program).copied().unwrap_or_default()
+    }
+
     pub fn per(self, rounds: usize) -> Self {
         Self(
             self.0

@@ -144,7 +144,7 @@ async fn known_pods_are_renewed_through_three_minutes_without_the_api_server() {
     mount.timeout = Duration::from_secs(40);
 
     let (frozen, began) = (
-        Frozen::new(vec![crate::chaos::daemon("kube-apiserver")]),
+        Frozen::new(vec![keyrail_e2e::daemon("kube-apiserver")]),
         Instant::now(),
     );
     let call = mount.begin();

@@ -1,22 +1,23 @@
 //! Pods and namespaces churn, and a tenant is hostile, while every part is killed, frozen or cut
 //! off. `cargo xtask chaos` makes the run long.
 
-mod churn;
 mod faults;
-mod logs;
-mod tenants;
 
-use std::{cell::Cell, collections::HashMap, fs};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, HashMap},
+    fs,
+};
 
 use anyhow::ensure;
 use futures::future::join_all;
 use keyrail_e2e::{
-    Cluster, SYSTEM, Sandbox, Starts, Workload, eventually,
+    Cluster, SYSTEM, Sandbox, Starts, Workload, daemon,
+    endurance::{Logs, Quiet, churn, hostility},
+    eventually,
     kinds::{PERSISTENT_VOLUME, POD},
     name, text, uid,
 };
-
-pub use self::faults::daemon;
 
 /// Faults follow each other without a break. After so many, every part is let up.
 const CALM_EVERY: u64 = 40;
@@ -73,7 +74,7 @@ async fn the_promises_hold_through_faults() {
         )
         .await
     };
-    let mut hostile = tenants::hostile().await;
+    let mut hostile = hostility::tenant().await;
     let tasks_before = tasks().await;
     let mut residents = Vec::new();
     for node in ["node1", "node2"] {
@@ -83,7 +84,7 @@ async fn the_promises_hold_through_faults() {
         residents.push(sandbox.until_ready(&sandbox.create(pod).await).await);
     }
 
-    let (quiet, at_first) = (tenants::Quiet::start().await, restarts(cluster).await);
+    let (quiet, at_first) = (Quiet::start(&shared).await, restarts(cluster).await);
     let check_restarts = async || {
         for (uid, (pod, count)) in restarts(cluster).await {
             assert_eq!(
@@ -94,16 +95,16 @@ async fn the_promises_hold_through_faults() {
         }
     };
 
-    let (is_over, logs) = (Cell::new(false), logs::Logs::default());
+    let (is_over, logs) = (Cell::new(false), Logs::default());
     let disturb = async {
         let mut chance = fastrand::Rng::with_seed(seed);
+        let mut hits = BTreeMap::<_, usize>::new();
         for number in 1..=count {
             // A Pod's log goes with the Pod.
             logs.check();
-            eprintln!(
-                "fault {number}: {}",
-                faults::inflict(cluster, &mut chance).await
-            );
+            let fault = faults::inflict(cluster, &quiet.vault, &mut chance).await;
+            eprintln!("fault {number}: {fault}");
+            *hits.entry(fault.part).or_default() += 1;
             check_restarts().await;
             if number % CALM_EVERY == 0 || number == count {
                 join_all(workloads.iter().map(Workload::until_settled)).await;
@@ -111,17 +112,26 @@ async fn the_promises_hold_through_faults() {
             }
         }
         is_over.set(true);
+        hits
     };
-    let churners = join_all(
-        (0..3).map(|number| churn::run(&sandbox, &shared, &logs, seed + number, &is_over)),
-    );
-    let hurt = tenants::hurt(
+    let churners = join_all((0..3).map(|number| {
+        churn::run(
+            &sandbox,
+            &shared,
+            &quiet.classes,
+            &logs,
+            seed + number,
+            &is_over,
+        )
+    }));
+    let hurt = hostility::hurt(
         &mut hostile,
         seed,
         setting("KEYRAIL_CHAOS_PERCENT", 10).try_into().unwrap(),
         &is_over,
     );
-    let ((), pods, hurt, expired) = tokio::join!(disturb, churners, hurt, quiet.watch(&is_over));
+    let (hits, pods, hurt, (renewals, expired)) =
+        tokio::join!(disturb, churners, hurt, quiet.watch(&is_over));
     let mut pods = pods.concat();
     drop(quiet);
     join_all(workloads.iter().map(Workload::until_settled)).await;
@@ -181,6 +191,9 @@ async fn the_promises_hold_through_faults() {
         pods.len()
     );
     eprintln!("{hurt}");
-    eprintln!("quiet certificates that expired, all while a part was down: {expired}");
+    eprintln!("the faults hit {hits:?}");
+    eprintln!(
+        "{renewals} quiet certificates were renewed, and these expired while a part was down: {expired:?}"
+    );
     eprintln!("the longest that a call outlasted its namespace's deletion: {longest:.1} s");
 }

@@ -3,10 +3,9 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use keyrail_e2e::{
-    PodSpec, SYSTEM, Sandbox, Volume,
+    PodSpec, Sandbox, Volume,
     kinds::{CSI_DRIVER, DAEMON_SET, DEPLOYMENT, NAMESPACE, OLD_CLASS, PERSISTENT_VOLUME, SECRET},
-    kubectl,
-    migration::{migrate, old_driver, old_workload, try_migrate},
+    migration::{migrate, old_workload, put_back_old_driver, try_migrate},
     openssl::{self, Ca},
     until,
 };
@@ -71,14 +70,7 @@ async fn migrate_twice(sandbox: &Sandbox, ca: &Value) {
         sandbox.cluster.all(CSI_DRIVER),
         tempfile::tempdir().unwrap(),
     );
-    kubectl(&format!(
-        "-n {SYSTEM} delete daemonset csi-node --cascade=foreground"
-    ))
-    .unwrap();
-    drivers.delete(DRIVER).await;
-    drivers
-        .create(DRIVER, old_driver(DRIVER, "Persistent"))
-        .await;
+    put_back_old_driver(&sandbox.cluster).await;
     for kind in [DEPLOYMENT, DAEMON_SET] {
         sandbox
             .objects(kind)

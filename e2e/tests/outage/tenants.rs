@@ -235,7 +235,7 @@ async fn large_syncs_queue_on_the_node_while_the_api_server_is_slow() {
     // Twice as many as may be under way. A debug build takes about a second for each.
     let scene = Scene::beside_part_of(Input::LargeSyncs, 20).await;
     until("the first sync", async || scene.tenant.mounted() > 0).await;
-    let frozen = keyrail_e2e::Frozen::new(vec![crate::chaos::daemon("kube-apiserver")]);
+    let frozen = keyrail_e2e::Frozen::new(vec![keyrail_e2e::daemon("kube-apiserver")]);
     // How long the fault lasts, not a wait for anything.
     tokio::time::sleep(std::time::Duration::from_secs(6)).await;
     drop(frozen);

@@ -1,98 +1,132 @@
 //! One fault at a time, to a process of the dev cluster. The next does not wait for the last one's
 //! recovery.
 
-use std::{fs, process::Command, time::Duration};
+use std::{fmt, process::Command, time::Duration};
 
 use anyhow::Context;
 use keyrail_e2e::{
-    Cluster, Frozen, SYSTEM, Workload, eventually, is_ready, kinds::POD, name, output, state_file,
+    Cluster, Frozen, SYSTEM, Workload, daemon, eventually, is_ready, kinds::POD, name, output,
+    text, vault::Vault,
 };
 use kube::api::ListParams;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 
 /// Long enough to lose a Lease and a connection to the bus.
 const LONG: Duration = Duration::from_secs(18);
 
-pub fn daemon(name: &str) -> Pid {
-    Pid::from_raw(
-        fs::read_to_string(state_file(&format!("pids/{name}.pid")))
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap(),
-    )
-    .unwrap()
+pub struct Fault {
+    /// A binary of Keyrail's, or another program.
+    pub part: String,
+    kind: Kind,
+    lasted: Duration,
 }
 
-/// Returns what it did.
-pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Kill,
+    Freeze,
+    Cut,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match self.kind {
+            Kind::Kill => "killed",
+            Kind::Freeze => "froze",
+            Kind::Cut => "cut off",
+        };
+        write!(f, "{verb} {} for {:.1?}", self.part, self.lasted)
+    }
+}
+
+/// What a fault hits, and so how it comes back from a kill.
+enum Target {
+    /// The dev cluster starts it again.
+    Daemon,
+    Pod(String),
+    Vault,
+}
+
+pub async fn inflict(cluster: &Cluster, vault: &Vault, chance: &mut fastrand::Rng) -> Fault {
     let (pods, ours) = (
         cluster.within(SYSTEM, POD),
         ListParams::default().labels("app.kubernetes.io/part-of=keyrail"),
     );
     let (kind, pick, brief) = (
-        chance.usize(..3),
+        [Kind::Kill, Kind::Freeze, Kind::Cut][chance.usize(..3)],
         chance.usize(..),
         Duration::from_millis(chance.u64(500..2500)),
     );
-    let lasts = if kind != 0 && chance.usize(..16) == 0 {
+    let lasts = if kind != Kind::Kill && chance.usize(..16) == 0 {
         LONG
     } else {
         brief
     };
-    let (target, process, cut) = match chance.usize(..12) {
-        0 => (
-            "kube-apiserver".to_owned(),
-            daemon("kube-apiserver"),
-            "INPUT -p tcp --dport 6443",
-        ),
+    let of_cluster = |name: &str, cut: &str| {
+        (
+            Target::Daemon,
+            name.to_owned(),
+            daemon(name),
+            cut.to_owned(),
+        )
+    };
+    let (target, part, process, cut) = match chance.usize(..14) {
+        0 => of_cluster("kube-apiserver", "INPUT -p tcp --dport 6443"),
         // The test itself runs on node1, and would be cut off with it.
-        1 if kind != 2 => ("kubelet-node1".to_owned(), daemon("kubelet-node1"), ""),
-        1 | 2 => (
-            "kubelet-node2".to_owned(),
-            daemon("kubelet-node2"),
-            "OUTPUT -p tcp --dport 6443",
-        ),
+        1 if kind != Kind::Cut => of_cluster("kubelet-node1", ""),
+        1 | 2 => of_cluster("kubelet-node2", "OUTPUT -p tcp --dport 6443"),
+        3 => {
+            let port = vault.address.rsplit_once(':').unwrap().1;
+            (
+                Target::Vault,
+                "vault".to_owned(),
+                vault.process(),
+                format!("INPUT -p tcp --dport {port}"),
+            )
+        }
         _ => {
             eventually("a Pod to disturb", async || {
                 let mut ready = pods.try_list(&ours).await?;
                 ready.retain(|pod| {
                     is_ready(pod)
                         && pod["metadata"]["deletionTimestamp"].is_null()
-                        && (kind != 2 || pod["spec"]["hostNetwork"] != true)
+                        && (kind != Kind::Cut || pod["spec"]["hostNetwork"] != true)
                 });
                 let pod = ready
                     .get(pick % ready.len().max(1))
                     .context("none is ready")?;
                 Ok((
-                    name(pod).to_owned(),
+                    Target::Pod(name(pod).to_owned()),
+                    text(&pod["metadata"]["labels"]["app.kubernetes.io/name"]).to_owned(),
                     Workload::running_process_of(pod).context("it has no process")?,
-                    "INPUT",
+                    "INPUT".to_owned(),
                 ))
             })
             .await
         }
     };
-    let is_pod = !target.starts_with("kube");
-    if kind == 0 {
-        kill_process(process, Signal::KILL).unwrap();
-        if is_pod {
-            // A new Pod, since the kubelet would wait ever longer to restart one that keeps
-            // dying.
+    match (kind, &target) {
+        (Kind::Kill, Target::Vault) => vault.crash(),
+        (Kind::Kill, Target::Pod(name)) => {
+            kill_process(process, Signal::KILL).unwrap();
+            // A new Pod, since the kubelet would wait ever longer to restart one that keeps dying.
             eventually("its replacement", async || {
-                Ok(pods.try_delete(&target, &Default::default()).await?)
+                Ok(pods.try_delete(name, &Default::default()).await?)
             })
             .await;
-        } else {
+        }
+        (Kind::Kill, Target::Daemon) => {
+            kill_process(process, Signal::KILL).unwrap();
             eventually("it to be back", async || {
                 pods.try_list(&ours)
                     .await
                     .ok()
-                    .filter(|_| daemon(&target) != process)
+                    .filter(|_| daemon(&part) != process)
                     .context("it is not")
             })
             .await;
         }
+        _ => {}
     }
     let filter = |verb: &str| {
         let mut command = Command::new("nsenter");
@@ -109,8 +143,8 @@ pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
                 .args(["-j", "DROP"]),
         )
     };
-    let frozen = (kind == 1).then(|| Frozen::new(vec![process]));
-    let is_cut = kind == 2 && filter("-I").map(|_| true).unwrap();
+    let frozen = (kind == Kind::Freeze).then(|| Frozen::new(vec![process]));
+    let is_cut = kind == Kind::Cut && filter("-I").map(|_| true).unwrap();
     // How long the fault lasts, not a wait for anything.
     tokio::time::sleep(lasts).await;
     drop(frozen);
@@ -118,8 +152,12 @@ pub async fn inflict(cluster: &Cluster, chance: &mut fastrand::Rng) -> String {
         // A Pod that has ended meanwhile has taken its rules with it.
         let _ = filter("-D");
     }
-    format!(
-        "{} {target} for {lasts:.1?}",
-        ["killed", "froze", "cut off"][kind]
-    )
+    if let (Kind::Kill, Target::Vault) = (kind, target) {
+        vault.unseal().await;
+    }
+    Fault {
+        part,
+        kind,
+        lasted: lasts,
+    }
 }

@@ -1,7 +1,4 @@
-//! Measures the signer of Pod certificates, and trust-distributor. Run it under `cargo xtask exec`,
-//! with nothing else going on.
-//!
-//! Its one argument is the number of namespaces: 1000 by default.
+//! Measures the signer of Pod certificates, and trust-distributor.
 
 use std::time::{Duration, Instant};
 
@@ -24,12 +21,15 @@ const REQUESTS: usize = 200;
 const IDLE: Duration = Duration::from_secs(60);
 const LONG: Duration = Duration::from_secs(600);
 
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The number of namespaces
+    #[arg(default_value_t = 1000)]
+    namespaces: usize,
+}
+
 #[tokio::main]
-async fn main() -> Result<()> {
-    let namespaces = std::env::args()
-        .nth(1)
-        .map_or(Ok(1000), |number| number.trim().parse());
-    let namespaces = namespaces.context("the argument is a number of namespaces, such as 1000")?;
+pub async fn run(Flags { namespaces }: Flags) -> Result<()> {
     heading("Pod certificates and trust");
     signing(&Sandbox::new().await).await?;
     distribution(&Sandbox::new().await, namespaces).await

@@ -10,7 +10,7 @@ use anyhow::Result;
 use keyrail_e2e::measure::percentile;
 use keyrail_pki::{Authority, KeyType, Leaf, PrivateKey, Usage};
 
-use crate::driver::{BURST, ONE_BY_ONE};
+use super::driver::ONE_BY_ONE;
 
 fn time_of<T>(work: impl FnOnce() -> T) -> Duration {
     let start = Instant::now();
@@ -30,13 +30,13 @@ pub fn key(key_type: KeyType) -> String {
     )
 }
 
-pub fn keys_on_all_cores() -> Duration {
+pub fn keys_on_all_cores(count: usize) -> Duration {
     let (cores, made) = (
         thread::available_parallelism().map_or(1, usize::from),
         AtomicUsize::new(0),
     );
     let make = || {
-        while made.fetch_add(1, Ordering::Relaxed) < BURST {
+        while made.fetch_add(1, Ordering::Relaxed) < count {
             drop(PrivateKey::generate(KeyType::Rsa2048));
         }
     };

@@ -1,8 +1,4 @@
-//! Measures the installed cluster-gate. Run it under `cargo xtask exec`, with nothing else going
-//! on.
-//!
-//! Its one argument is the number of Secrets for the memory figures: 10000 by default, and 0 to
-//! leave them out.
+//! Measures the installed cluster-gate.
 
 use std::time::{Duration, Instant};
 
@@ -23,12 +19,15 @@ const ADMISSIONS: usize = 1000;
 const LARGE_VALUE: usize = 50_000;
 const LONG: Duration = Duration::from_secs(600);
 
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The number of Secrets for the memory figures, or 0 to leave those out
+    #[arg(default_value_t = 10_000)]
+    secrets: usize,
+}
+
 #[tokio::main]
-async fn main() -> Result<()> {
-    let secrets = std::env::args()
-        .nth(1)
-        .map_or(Ok(10_000), |number| number.trim().parse());
-    let secrets = secrets.context("the argument is a number of Secrets, such as 10000")?;
+pub async fn run(Flags { secrets }: Flags) -> Result<()> {
     let (gated, plain) = (gated_sandbox().await, Sandbox::new().await);
     heading("cluster-gate");
     admission(&gated, &plain, "").await?;

@@ -2,15 +2,18 @@
 
 use std::cell::Cell;
 
-use anyhow::Context;
-use keyrail_e2e::{
+use crate::{
     Objects, PodSpec, Sandbox, Starts, eventually, eventually_within, is_ready,
     kinds::{NAMESPACE, POD, POD_LISTENERS},
-    uid, unique,
+    pod_certificate, uid, unique,
 };
+use anyhow::Context;
 use serde_json::{Value, json};
 
-use super::logs::Logs;
+use super::{
+    Logs,
+    quiet::{Classes, TRUST},
+};
 
 const SCOPE: (&str, &str) = ("scope", "listener-volume=listener");
 /// After repeated failures the kubelet pauses for two minutes, and no driver can shorten that.
@@ -32,6 +35,18 @@ pub fn checking(name: &str, shared: &Starts, has_listener: bool) -> PodSpec {
         ))
 }
 
+/// Adds a volume without which the Pod cannot start.
+fn with_one_more(pod: PodSpec, classes: &Classes, chance: &mut fastrand::Rng) -> PodSpec {
+    match chance.usize(..3) {
+        0 => pod.inline("vault", &[("class", &classes.under_vault)]),
+        1 => pod.volume("trust", "configMap", json!({"name": TRUST})),
+        _ => {
+            let source = pod_certificate::source(&classes.signer, "tls", "ECDSAP256", 3600);
+            pod.volume("native", "projected", json!({"sources": [source]}))
+        }
+    }
+}
+
 async fn create(objects: &Objects, name: &str, object: &Value) -> Value {
     eventually(name, async || {
         match objects.try_create(name, object.clone()).await {
@@ -46,6 +61,7 @@ async fn create(objects: &Objects, name: &str, object: &Value) -> Value {
 pub async fn run(
     sandbox: &Sandbox,
     shared: &Starts,
+    classes: &Classes,
     logs: &Logs,
     seed: u64,
     is_over: &Cell<bool>,
@@ -54,18 +70,28 @@ pub async fn run(
         (&sandbox.cluster, fastrand::Rng::with_seed(seed), Vec::new());
     while !is_over.get() {
         let namespace = unique(&sandbox.namespace);
-        create(&cluster.all(NAMESPACE), &namespace, &json!({})).await;
+        create(
+            &cluster.all(NAMESPACE),
+            &namespace,
+            &json!({"metadata": {"labels": {TRUST: "true"}}}),
+        )
+        .await;
         let pods = cluster.within(&namespace, POD);
         for gets_addresses in [true, false, true, false] {
             // A deleted Pod can start with its throwaway certificate if its kubelet is the one
             // that is frozen.
             let pod = if gets_addresses {
-                checking(&unique("live"), shared, true)
+                with_one_more(
+                    checking(&unique("live"), shared, true),
+                    classes,
+                    &mut chance,
+                )
             } else {
                 PodSpec::new(unique("doomed"))
             };
             let pod = pod
                 .on(["node1", "node2"][chance.usize(..2)])
+                .socket(Some(&classes.rotating))
                 .claim("listener", &[("provision-parts", "public")]);
             let pod = if chance.bool() {
                 pod.claim("tls", &[SCOPE])

@@ -1,27 +1,27 @@
 //! Simulated nodes on the real bus, and their Pods in the real API server.
-//! `cargo xtask bench --of scale` runs it.
 //!
 //! It leaves its objects behind, because to stop the cluster is much quicker than to delete them.
 
+mod all_day;
 mod fleet;
+mod node;
 mod probe;
 
 use std::{cell::Cell, mem::ManuallyDrop};
 
 use anyhow::Result;
-use clap::Parser;
 use futures::{StreamExt, future::join_all, stream};
 use keyrail_e2e::{
     Cluster, Workload,
-    measure::{CpuTimes, heading, largest_mib, percentile, resident_mib, row, timed, until_idle},
+    measure::{
+        CpuTimes, heading, largest_mib, median_and_tail, percentile, resident_mib, row, timed,
+        until_idle,
+    },
     until,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::{
-    fleet::{Fleet, NAMESPACES},
-    probe::Probe,
-};
+use self::{fleet::Fleet, probe::Probe};
 
 const SCOPE: (&str, &str) = ("scope", "node,service=web");
 const ISSUED: &str = "keyrail_issuer_verdicts_total{verdict=\"issued\"}";
@@ -29,8 +29,8 @@ const FLOOD: usize = 64;
 /// One round is so short that a busy moment of the control plane decides it.
 const ROUNDS: usize = 5;
 
-#[derive(Parser)]
-struct Flags {
+#[derive(clap::Args)]
+pub struct Flags {
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(2..))]
     nodes: u16,
     /// Measured at a tenth of this, and then at this
@@ -39,8 +39,8 @@ struct Flags {
 }
 
 #[tokio::main]
-async fn main() -> Result<()> {
-    let (flags, files) = (Flags::parse(), getrlimit(Resource::Nofile));
+pub async fn run(flags: Flags) -> Result<()> {
+    let files = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,
         Rlimit {
@@ -48,24 +48,25 @@ async fn main() -> Result<()> {
             ..files
         },
     )?;
-    let (cluster, probe) = (Cluster::as_admin().await, Probe::start().await);
+    let cluster = Cluster::as_admin().await;
+    crate::log_as_installed(&cluster).await;
+    let probe = Probe::start().await;
     let mut fleet = ManuallyDrop::new(Fleet::connect(flags.nodes.into(), &probe.node).await?);
 
     heading(&format!("{} nodes", flags.nodes));
     for per_node in [(flags.pods_per_node / 10).max(1), flags.pods_per_node] {
         fleet
             .grow_to(usize::from(per_node) * usize::from(flags.nodes))
-            .await;
+            .await?;
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
             let mounts = probe.prepare().await;
             until_idle().await;
             times.extend(probe.time(&mounts).await);
         }
-        let median = percentile(times, 50);
         row(
-            format_args!("{} Pods: one mount, median", fleet.questions.len()),
-            format!("{median:.2?}"),
+            format_args!("{} Pods: one mount", fleet.questions.len()),
+            median_and_tail(&times),
             "",
             "flat",
         );
@@ -86,28 +87,19 @@ async fn main() -> Result<()> {
     let issuers = Workload::new(&cluster, "issuer");
     everyone_at_once(&fleet, &issuers).await;
     beside_a_flood("a node", &fleet, &[1], &probe).await;
-    beside_a_flood(
-        "a namespace",
-        &fleet,
-        &Vec::from_iter((1..fleet.questions.len()).step_by(NAMESPACES)),
-        &probe,
-    )
-    .await;
+    beside_a_flood("a namespace", &fleet, &fleet.of_one_namespace(), &probe).await;
     row(
         "The peak of each so far, in MiB",
         memory(&cluster, "VmHWM").await,
         "",
         "issuer 150",
     );
-    let roll = timed(issuers.roll()).await;
+    all_day::measure(&cluster, &fleet, &probe).await?;
     row(
-        "A roll of the issuers",
-        format!(
-            "{roll:.1?}, peak {:.0} MiB",
-            largest_mib(&issuers, "VmHWM").await
-        ),
+        "The peak of each, in MiB",
+        memory(&cluster, "VmHWM").await,
         "",
-        "150 MiB",
+        "issuer 150",
     );
     Ok(())
 }

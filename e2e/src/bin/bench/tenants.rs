@@ -1,5 +1,4 @@
 //! Measures a neighbour's mounts, and each binary's memory, beside a hostile tenant.
-//! `cargo xtask bench` runs it.
 
 use std::{
     cell::Cell,
@@ -9,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 use keyrail_e2e::{
     Mount, PodSpec, Sandbox, Workload,
     hostile::{Input, Tenant, declaring, mount_on_node1, take_down},
@@ -23,8 +22,8 @@ const TARGET: Duration = Duration::from_secs(1);
 /// A modest neighbour. Each mount has a new RSA key.
 const MOUNT_EVERY: Duration = Duration::from_secs(2);
 
-#[derive(Parser)]
-struct Flags {
+#[derive(clap::Args)]
+pub struct Flags {
     /// The size of each input, in percent of the usual
     #[arg(long, default_value_t = 1000)]
     percent: usize,
@@ -82,8 +81,7 @@ impl Container {
 }
 
 #[tokio::main]
-async fn main() -> Result<()> {
-    let flags = Flags::parse();
+pub async fn run(flags: Flags) -> Result<()> {
     let (neighbour, mut tenant) = (Sandbox::new().await, Tenant::new().await);
     let (mut containers, mut before) = (Vec::new(), Vec::new());
     for workload in Workload::all(&neighbour.cluster).await {

@@ -9,12 +9,12 @@ use futures::future::join_all;
 use keyrail_e2e::{
     Mount, Options, PodSpec, Sandbox,
     kinds::CLAIM,
-    measure::{percentile, timed, until_idle},
+    measure::{median_and_tail, percentile, timed, until_idle},
     name, unique,
 };
 
 pub const BURST: usize = 100;
-pub const ONE_BY_ONE: usize = 40;
+pub const ONE_BY_ONE: usize = 100;
 
 pub struct Driver {
     pub sandbox: Sandbox,
@@ -50,18 +50,29 @@ impl Driver {
             .collect()
     }
 
-    pub async fn remove(&self, mounts: &[Mount]) {
-        let pods = self.sandbox.pods();
-        join_all(mounts.iter().map(|mount| pods.delete_now(mount.pod_name()))).await;
+    /// As a node has at most 110 Pods by default, each of these has several inline volumes.
+    pub async fn prepare_inline(&self, count: usize, options: Options<'_>) -> Vec<Mount> {
+        const VOLUMES: [&str; 4] = ["a", "b", "c", "d"];
+        let pod = |_| {
+            let pod = PodSpec::new(unique("web")).on(&self.node);
+            self.sandbox.create(
+                VOLUMES
+                    .iter()
+                    .fold(pod, |pod, name| pod.inline(name, options)),
+            )
+        };
+        let pods = join_all((0..count / VOLUMES.len()).map(pod)).await;
+        let mounts = |pod| VOLUMES.map(|name| Mount::new(&self.kubelet, &self.socket, pod, name));
+        pods.iter().flat_map(mounts).collect()
     }
 
     pub async fn one_by_one(&self, options: Options<'_>) -> String {
-        in_turn(&self.prepare(ONE_BY_ONE, options).await).await
+        median_and_tail(&in_turn(&self.prepare(ONE_BY_ONE, options).await).await)
     }
 
     pub async fn deleting(&self) -> String {
         let mut times = Vec::new();
-        for mount in self.prepare(5, &[crate::LISTENER]).await {
+        for mount in self.prepare(5, &[super::LISTENER]).await {
             self.sandbox.pods().delete(mount.pod_name()).await;
             let start = Instant::now();
             if let Err(status) = mount.try_publish().await {
@@ -73,14 +84,13 @@ impl Driver {
     }
 }
 
-/// The median.
-pub async fn in_turn(mounts: &[Mount]) -> String {
+pub async fn in_turn(mounts: &[Mount]) -> Vec<Duration> {
     let mut times = Vec::new();
     for mount in mounts {
         times.push(timed(mount.publish()).await);
     }
     unpublish(mounts).await;
-    format!("{:.2?}", percentile(times, 50))
+    times
 }
 
 pub async fn at_once(mounts: &[Mount]) -> Duration {

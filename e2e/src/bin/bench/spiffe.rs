@@ -1,5 +1,4 @@
-//! Measures the Workload API through real sockets, the bus and the issuer. `cargo xtask bench --of
-//! spiffe` runs it.
+//! Measures the Workload API through real sockets, the bus and the issuer.
 
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ const PODS: usize = 250;
 const BETWEEN_TOKENS: Duration = Duration::from_millis(20);
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
+pub async fn run() -> Result<()> {
     let sandbox = Sandbox::new().await;
     let class = sandbox.spiffe_class(json!({})).await;
     let mut node = FakeNode::for_binary("workload-api", &sandbox.cluster).await;

@@ -1,26 +1,27 @@
-//! Measures mounts through the real socket, bus and API server. `cargo xtask bench` runs it.
+//! Measures mounts through the real socket, bus and API server.
 
+mod bursts;
 mod calls;
 mod driver;
 mod floors;
+mod memory;
 mod pods;
 mod vault;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Parser;
-use keyrail_e2e::{Sandbox, measure::heading};
+use keyrail_e2e::{Cluster, Sandbox, measure::heading};
 
-use crate::driver::Driver;
+use self::driver::Driver;
 
 const SCOPE: (&str, &str) = ("scope", "node,pod,service=web");
 const LISTENER: (&str, &str) = ("scope", "listener-volume=listener");
 /// csi-node's default.
 const READY_KEYS: f64 = 128.0;
 
-#[derive(Parser)]
-struct Flags {
+#[derive(clap::Args)]
+pub struct Flags {
     /// Measure only the calls, on another driver's socket
     #[arg(long, requires_all = ["kubelet_dir", "node"])]
     socket: Option<PathBuf>,
@@ -36,19 +37,17 @@ struct Flags {
     /// Leave out the others
     #[arg(long, conflicts_with = "socket")]
     pods_only: bool,
+    /// How often to start Pods with claims, before a takeover and again after it
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
     /// Only compare a class under Vault with one whose CA is in a Secret
     #[arg(long, exclusive = true)]
     vault: bool,
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let flags = Flags::parse();
+pub async fn run(flags: Flags) -> Result<()> {
     heading("Mounts");
-    if flags.vault {
-        vault::compare().await;
-        return Ok(());
-    }
     if let (Some(socket), Some(kubelet), Some(node)) = (flags.socket, flags.kubelet_dir, flags.node)
     {
         calls::of_another_driver(&Driver {
@@ -60,12 +59,19 @@ async fn main() -> Result<()> {
         .await;
         return Ok(());
     }
+    let cluster = Cluster::as_admin().await;
+    crate::log_as_installed(&cluster).await;
+    if flags.vault {
+        vault::compare().await;
+        return Ok(());
+    }
     if !flags.pods_only {
+        memory::when_idle(&cluster).await;
         calls::of_csi_node().await?;
     }
     if !flags.calls_only {
-        pods::starts().await;
         pods::late_address().await;
+        pods::starts(flags.rounds.into()).await;
     }
     Ok(())
 }

@@ -4,16 +4,15 @@
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
-    fs::{self, File},
+    fs::File,
     io::{Read, Seek, SeekFrom},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use jiff::Timestamp;
-use keyrail_e2e::SYSTEM;
 
-use super::faults::daemon;
+use crate::node_files;
 
 /// A key, the start of any token, and a panic.
 const NEVER_LOGGED: [&str; 3] = ["PRIVATE KEY", "eyJhbGciOi", "stopping on a bug"];
@@ -44,21 +43,7 @@ impl Logs {
 
     pub fn check(&self) {
         for node in ["node1", "node2"] {
-            let pods = entries(format!(
-                "/proc/{}/root/var/log/pods",
-                daemon(node).as_raw_nonzero()
-            ));
-            let is_ours = |pod: &PathBuf| {
-                pod.file_name()
-                    .unwrap()
-                    .to_string_lossy()
-                    .starts_with(SYSTEM)
-            };
-            let logs: Vec<_> = pods
-                .filter(is_ours)
-                .flat_map(entries)
-                .flat_map(entries)
-                .collect();
+            let logs = node_files::logs(node, "");
             assert!(!logs.is_empty(), "{node} has no log of Keyrail's");
             for log in logs {
                 let text = self.new_lines(&log).unwrap_or_default();
@@ -114,13 +99,4 @@ impl Logs {
             .unwrap_or(0.0);
         (since_deletion >= 0.0).then_some(since_deletion.min(elapsed))
     }
-}
-
-/// The kubelet may remove any of them meanwhile.
-fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
 }

@@ -9,7 +9,7 @@ use keyrail_e2e::{
 };
 use serde_json::json;
 
-use crate::{SCOPE, driver::Driver};
+use super::{SCOPE, driver::Driver};
 
 const EACH: usize = 200;
 

@@ -1,0 +1,157 @@
+//! What the fleet costs while nothing happens, and what a restart and a CA rotation do to it.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use keyrail_api::secret_class::{ROTATE_CA, ROTATE_CA_WITHIN};
+use keyrail_e2e::{
+    Cluster, FakeNode, Mount, PodSpec, Sandbox, Workload, eventually_within,
+    kinds::{CLASS, EVENT},
+    measure::{CpuTimes, median_and_tail, row, series, timed},
+    unique,
+};
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{
+    SCOPE,
+    fleet::Fleet,
+    node::{CHECK_EVERY, Tally},
+    probe::{Probe, time_during},
+};
+
+/// A real csi-node with volumes of the fleet's class, to hold the simulated ones against.
+struct Control {
+    node: FakeNode,
+    mounts: Vec<Mount>,
+    sandbox: Sandbox,
+}
+
+impl Control {
+    const VOLUMES: usize = 100;
+
+    async fn start(class: &str) -> Self {
+        let sandbox = Sandbox::new().await;
+        let (mut node, mut mounts) = (FakeNode::without_driver(&sandbox.cluster).await, Vec::new());
+        node.start_driver_with(&["--log-level=info"]).await;
+        for _ in 0..Self::VOLUMES {
+            let pod = PodSpec::new(unique("control")).on(&node.name);
+            let pod = sandbox
+                .create(pod.inline("tls", &[("class", class), SCOPE]))
+                .await;
+            let mount = node.mount(&pod, "tls");
+            mount.publish().await;
+            mounts.push(mount);
+        }
+        Self {
+            node,
+            mounts,
+            sandbox,
+        }
+    }
+
+    async fn questions(&self) -> f64 {
+        let answered = "keyrail_bus_question_seconds_count{service=\"issue\",outcome=\"answered\"}";
+        series(&self.node.driver().get("/metrics").await, answered)
+    }
+
+    async fn warnings(&self) -> usize {
+        let events = self.sandbox.objects(EVENT).list().await;
+        events.iter().filter(|it| it["type"] == "Warning").count()
+    }
+}
+
+pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<()> {
+    let (control, mounts) = (Control::start(&fleet.class).await, probe.prepare().await);
+    let tally = fleet.mount_all().await?;
+    let volumes = tally.mounted.load(Relaxed);
+    steady_load(&tally, &control, volumes).await;
+
+    let events = async || {
+        format!(
+            "so far {} failed attempts, and {} Events and {} of the real node's",
+            tally.failures.load(Relaxed),
+            tally.events.load(Relaxed),
+            control.warnings().await
+        )
+    };
+    let issuers = Workload::new(cluster, "issuer");
+    let (roll, times) = time_during(&mounts, timed(issuers.roll())).await?;
+    row(
+        "Both issuers are restarted, in turn",
+        format!("{roll:.1?}; {}", events().await),
+        "",
+        "no Event",
+    );
+    row("One mount meanwhile", median_and_tail(&times), "", "50 ms");
+
+    let mut cpu = CpuTimes::default();
+    let rotation = cpu.during(rotate(cluster, &fleet.class, &tally, &control));
+    let (spread, times) = time_during(&mounts, rotation).await?;
+    row(
+        format_args!("A new CA reaches {volumes} volumes"),
+        format!("{spread:.1?}; {}", events().await),
+        "",
+        "5 minutes, no Event",
+    );
+    row("One mount meanwhile", median_and_tail(&times), "", "50 ms");
+    row("CPU for each of those volumes", cpu.per(volumes), "", "");
+    Ok(())
+}
+
+/// Over one whole interval, in which every node has its round.
+async fn steady_load(tally: &Tally, control: &Control, volumes: usize) {
+    let counts = || [&tally.checks, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed));
+    let (before, asked, mut cpu) = (counts(), control.questions().await, CpuTimes::default());
+    cpu.during(sleep(CHECK_EVERY)).await;
+    let [checks, renewals] = [0, 1].map(|it| counts()[it] - before[it]);
+    let [issuers, nats, api_server] = ["issuer", "nats-server", "kube-apiserver"]
+        .map(|it| cpu.of(it).div_duration_f64(CHECK_EVERY));
+    row(
+        format_args!("{volumes} volumes at rest: cores of the issuers and NATS"),
+        format!("{:.3}: {issuers:.3} and {nats:.3}", issuers + nats),
+        "",
+        "0.2",
+    );
+    row(
+        "The API server's, for all that it does",
+        format!("{api_server:.3}"),
+        "",
+        "",
+    );
+    row(
+        format_args!("Their work in {CHECK_EVERY:?}"),
+        format!("{checks} checks and {renewals} renewals"),
+        format!(
+            "{} questions for the {} volumes of a real csi-node",
+            control.questions().await - asked,
+            Control::VOLUMES
+        ),
+        "",
+    );
+}
+
+async fn rotate(cluster: &Cluster, class: &str, tally: &Tally, control: &Control) -> Duration {
+    let (start, annotations) = (
+        Instant::now(),
+        json!({ROTATE_CA: "1", ROTATE_CA_WITHIN: "1h"}),
+    );
+    cluster
+        .all(CLASS)
+        .patch(class, json!({"metadata": {"annotations": annotations}}))
+        .await;
+    eventually_within(CHECK_EVERY * 3, "the new CA to be everywhere", async || {
+        let left = tally.mounted.load(Relaxed) - tally.with_new_trust.load(Relaxed);
+        ensure!(left == 0, "{left} volumes lack it");
+        ensure!(
+            control.mounts.iter().all(|it| it.volume.trust().len() == 2),
+            "the real node lacks it"
+        );
+        Ok(())
+    })
+    .await;
+    start.elapsed()
+}

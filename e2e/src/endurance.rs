@@ -1,0 +1,8 @@
+//! The tenants of a long run, and the checks on them. Chaos and the soak share them.
+
+pub mod churn;
+pub mod hostility;
+mod logs;
+mod quiet;
+
+pub use self::{logs::Logs, quiet::Quiet};
