@@ -18,9 +18,9 @@ use keyrail_bus::Bus;
 use keyrail_runtime::{CancellationToken, Server};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
+pub use self::name_facts::NameFacts;
 use self::{
-    caller::Authenticator, issue::IssueHandler, name_facts::NameFacts, pod_certificates::Signer,
-    svids::SvidHandler,
+    caller::Authenticator, issue::IssueHandler, pod_certificates::Signer, svids::SvidHandler,
 };
 use crate::context::Context;
 
@@ -33,6 +33,7 @@ pub struct Front {
     issue: Arc<IssueHandler>,
     /// For the Lease holder to run. It needs no bus.
     pub signer: Arc<Signer>,
+    pub name_facts: Arc<NameFacts>,
     bus: Bus,
 }
 
@@ -65,13 +66,14 @@ impl Front {
             &server.metrics,
             context.clone(),
             authenticator.clone(),
-            name_facts,
+            name_facts.clone(),
         ));
         Self {
             context,
             authenticator,
             issue,
             signer,
+            name_facts,
             bus,
         }
     }

@@ -40,6 +40,7 @@ use crate::{
         Front,
         svids::{SvidFlags, SvidHandler},
     },
+    notifications::Announcer,
 };
 
 const COMPONENT: &str = "keyrail-issuer";
@@ -121,7 +122,12 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         &flags.node_service_account,
         domain,
     );
-    let signer = front.signer.clone();
+    let (signer, name_facts) = (front.signer.clone(), front.name_facts.clone());
+    let announcer = Announcer {
+        context: &context,
+        name_facts: &name_facts,
+        bus: &bus,
+    };
     let election = Election::new(&server, client, "issuer");
 
     // A task of its own, so that the controllers' work never holds up a question.
@@ -132,7 +138,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     });
     let following = join4(
         context.certificates_api.discover(&context.client),
-        notifications::send(&context, &bus, &server.metrics),
+        notifications::send(&context, &announcer, &server.metrics),
         context.classes.follow_webhook(&bus),
         keeper::run(&context, &flags.vault_token_file, &server.metrics),
     );

@@ -2,32 +2,28 @@
 //!
 //! What a replica finds at its start is not announced, or every volume would be checked at once.
 
+mod announcer;
+
 use std::{
     collections::{HashMap, HashSet},
     hash::Hash,
     time::Duration,
 };
 
-use keyrail_bus::Bus;
-use keyrail_messages::classes::{ClassChanged, SpreadChange};
+use keyrail_messages::classes::ClassChanged;
 use keyrail_runtime::Metrics;
 use keyrail_volume::{ObjectName, Reason};
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::{Instant, sleep, timeout_at};
 
+pub use self::announcer::Announcer;
 use crate::{
     backend::{cert_manager::objects::Holder, search::Search},
     context::Context,
-    pods::Users,
 };
 
 /// Trust also changes by time alone, so classes are polled.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-
-const MILLIS_FOR_A_POD: usize = 20;
-const MILLIS_FOR_A_NODE: usize = 250;
-/// In milliseconds. With the work itself, a change is everywhere within five minutes.
-const LONGEST_SPREAD: u32 = 240_000;
 
 type PerClass = Family<[(&'static str, String); 1], Gauge>;
 
@@ -40,17 +36,17 @@ struct State {
     is_ca_lost: bool,
 }
 
-pub async fn send(context: &Context, bus: &Bus, metrics: &Metrics) {
+pub async fn send(context: &Context, announcer: &Announcer<'_>, metrics: &Metrics) {
     tokio::join!(
-        announce_classes(context, bus, metrics),
-        announce_secrets(context, bus),
-        announce_certificates(context, bus)
+        announce_classes(context, announcer, metrics),
+        announce_secrets(context, announcer),
+        announce_certificates(context, announcer)
     );
 }
 
 /// Announces each class whose content or health changes. Looking at them also keeps their watches
 /// open.
-async fn announce_classes(context: &Context, bus: &Bus, metrics: &Metrics) {
+async fn announce_classes(context: &Context, announcer: &Announcer<'_>, metrics: &Metrics) {
     let expiries = metrics.add(
         "ca_expiry_timestamp_seconds",
         "When each class's last CA expires",
@@ -70,40 +66,18 @@ async fn announce_classes(context: &Context, bus: &Bus, metrics: &Metrics) {
             set(&losses, &class, is_lost.then_some(1));
             set(&expiries, &class, last_expiry(context, &class));
             if context.is_notifying.is_cancelled() {
-                announce(
-                    context,
-                    bus,
-                    ClassChanged {
+                announcer
+                    .send(ClassChanged {
                         class,
                         namespace: None,
-                    },
-                )
-                .await;
+                    })
+                    .await;
             }
         }
         context.is_notifying.cancel();
         context.backends.close_unused_watches();
         sleep(POLL_INTERVAL).await;
     }
-}
-
-async fn announce(context: &Context, bus: &Bus, change: ClassChanged) {
-    let spread_millis = match change.namespace {
-        Some(_) => 0,
-        None => spread_millis(context.pods.users_of(&change.class)),
-    };
-    bus.report(&SpreadChange {
-        change,
-        spread_millis,
-    })
-    .await;
-}
-
-/// The time in which the class's volumes can be renewed without delaying new mounts. The nodes
-/// bound it too, because a tenant chooses the number of Pods.
-fn spread_millis(users: Users) -> u32 {
-    let millis = (users.pods * MILLIS_FOR_A_POD).min(users.nodes * MILLIS_FOR_A_NODE);
-    u32::try_from(millis).map_or(LONGEST_SPREAD, |millis| millis.min(LONGEST_SPREAD))
 }
 
 fn states(context: &Context) -> HashMap<ObjectName, State> {
@@ -137,7 +111,7 @@ fn set(gauges: &PerClass, class: &ObjectName, value: Option<i64>) {
     }
 }
 
-async fn announce_secrets(context: &Context, bus: &Bus) {
+async fn announce_secrets(context: &Context, announcer: &Announcer<'_>) {
     let search = &context.backends.search;
     search.secrets.until_loaded().await;
     let mut changes = search.secrets.changes();
@@ -146,7 +120,7 @@ async fn announce_secrets(context: &Context, bus: &Bus) {
         changes.any().await;
         for (class, namespace) in differences(&mut secrets, search.versions()) {
             if let Some(change) = secret_change(context, &class, &namespace) {
-                announce(context, bus, change).await;
+                announcer.send(change).await;
             }
         }
         sleep(POLL_INTERVAL).await;
@@ -172,7 +146,7 @@ fn secret_change(context: &Context, class: &str, namespace: &str) -> Option<Clas
 
 /// Announces each cert-manager Certificate or Secret that changes, so that renewals reach volumes
 /// at once.
-async fn announce_certificates(context: &Context, bus: &Bus) {
+async fn announce_certificates(context: &Context, announcer: &Announcer<'_>) {
     let watched = context.backends.cert_manager.watched().await;
     tokio::join!(
         watched.certificates.until_loaded(),
@@ -203,7 +177,7 @@ async fn announce_certificates(context: &Context, bus: &Bus) {
             })
         });
         for change in HashSet::<_>::from_iter(changes) {
-            announce(context, bus, change).await;
+            announcer.send(change).await;
         }
     }
 }
@@ -221,27 +195,4 @@ fn differences<K: Clone + Eq + Hash, V: PartialEq>(
     changed.extend(before.keys().filter(|key| !now.contains_key(key)).cloned());
     *before = now;
     changed
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_many_pods_on_many_nodes_spread_a_change_out() {
-        for (pods, nodes, millis) in [
-            (0, 0, 0),
-            (5, 5, 100),
-            (50_000, 2, 500),
-            (3000, 100, 25_000),
-            (1000, 1000, 20_000),
-            (150_000, 5000, 240_000),
-        ] {
-            assert_eq!(
-                spread_millis(Users { pods, nodes }),
-                millis,
-                "{pods} Pods on {nodes} nodes"
-            );
-        }
-    }
 }

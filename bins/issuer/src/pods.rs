@@ -1,10 +1,6 @@
 //! The Pods that have Keyrail volumes, or `podCertificate` sources with a signer of Keyrail's.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_fair::{FairQueue, weight};
@@ -27,12 +23,6 @@ pub struct Pods {
     client: Client,
     mirror: Mirror<Pod>,
     reads: FairQueue,
-}
-
-/// How many Pods use a class, and on how many nodes.
-pub struct Users {
-    pub pods: usize,
-    pub nodes: usize,
 }
 
 struct Pod {
@@ -113,22 +103,14 @@ impl Pods {
 
     /// Whether a Pod that may still run has a volume of `class`, or `None` while that is not known.
     pub fn any_uses(&self, class: &ObjectName) -> Option<bool> {
-        Some(
-            self.all()?
-                .iter()
-                .any(|pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class)),
-        )
+        self.count_users(class, 1).map(|users| users > 0)
     }
 
-    pub fn users_of(&self, class: &ObjectName) -> Users {
-        let pods = self
-            .mirror
-            .select(|_, pod| pod.lifetimes.contains_key(class));
-        let nodes: HashSet<_> = pods.iter().map(|(_, pod)| &pod.facts.node).collect();
-        Users {
-            pods: pods.len(),
-            nodes: nodes.len(),
-        }
+    /// The same, with their number up to `most`.
+    pub fn count_users(&self, class: &ObjectName, most: usize) -> Option<usize> {
+        let is_user = |pod: &Pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class);
+        let is_loaded = self.loaded().cause().is_none();
+        is_loaded.then(|| self.mirror.count(most, is_user))
     }
 
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {

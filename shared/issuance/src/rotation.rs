@@ -135,6 +135,21 @@ impl RotationPolicy {
             .map_or(halfway, |waited| waited.min(halfway))
     }
 
+    /// How late a volume may hear of a change, while the newest CA is being brought in. `None` at
+    /// other times.
+    ///
+    /// It is half of the time from that CA's arrival to its first signature. So it is nothing for a
+    /// CA that replaces another outright, and a hurried rotation also retires the old CA in a hurry.
+    pub fn slack(&self, cas: &[CaWindow], now: Timestamp, in_use: Duration) -> Option<Duration> {
+        let newest = cas.iter().max_by_key(|ca| ca.published)?;
+        let since_arrival = |time: Timestamp| {
+            Duration::try_from(time.duration_since(newest.published)).unwrap_or_default()
+        };
+        let signs_from = newest.forced.signs_from;
+        let lead = since_arrival(signs_from.unwrap_or(self.signs_from(newest, cas, now, in_use)));
+        (since_arrival(now) <= lead * 2 + MINUTE).then_some(lead / 2)
+    }
+
     /// Picks the CA to sign a certificate that is to last `wanted`. `None` if no CA may sign.
     ///
     /// It is the first to retire among those that may sign and outlast the certificate. Failing

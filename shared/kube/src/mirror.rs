@@ -127,6 +127,13 @@ impl<V: Send + Sync + 'static> Mirror<V> {
             .collect()
     }
 
+    /// How many values are wanted, counting to `most` at the most. It copies nothing.
+    pub fn count(&self, most: usize, is_wanted: impl Fn(&V) -> bool) -> usize {
+        let contents = self.shared.contents.read();
+        let all = contents.starting_at(Key::global(""));
+        all.filter(|(_, value)| is_wanted(value)).take(most).count()
+    }
+
     /// A snapshot of all values, with their keys.
     pub fn entries(&self) -> Vec<(Key, Arc<V>)> {
         self.select(|_, _| true)

@@ -20,8 +20,9 @@ const LOWEST_PRIORITY: i32 = 19;
 /// Refilling the pool takes a core, so it waits this long for the Pods that took keys to start.
 const QUIET: Duration = Duration::from_secs(10);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// The rate limit on the pool's reserve: the interval between keys, and the burst size.
-const RESERVE_RATE: (Duration, u32) = (Duration::from_secs(2), 16);
+/// The rate limit on the pool's reserve: the interval between keys, and the burst size. That is
+/// half of the usual reserve, so that one namespace's burst leaves keys for its neighbours.
+const RESERVE_RATE: (Duration, u32) = (Duration::from_secs(2), 8);
 
 /// Hands out private keys. RSA keys are slow to make, so they come from a pool when it has one.
 pub struct Keys {
@@ -193,7 +194,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn one_namespaces_burst_may_have_the_whole_pool() {
+    async fn keys_from_above_the_reserve_do_not_count_against_its_rate() {
         const CAPACITY: usize = 24;
         let keys = Keys::start(CAPACITY, &Metrics::default()).unwrap();
         while keys.pool.count.get() < CAPACITY as i64 {

@@ -2,6 +2,8 @@
 
 use std::any::Any;
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use jiff::Timestamp;
 use keyrail_api::{
@@ -80,6 +82,9 @@ pub trait TrustSource: Sync {
 pub trait OwnCa: Sync {
     /// When the CA that lasts longest expires.
     fn expires_at(&self) -> Option<Timestamp>;
+
+    /// How late a volume may hear of a change now, if a rotation sets a limit.
+    fn slack(&self) -> Option<Duration>;
 
     /// What the class's status is to say, given what it says now.
     fn status(&self, current: &SecretClassStatus) -> CaStatus;

@@ -44,6 +44,10 @@ impl NameFacts {
         }
     }
 
+    pub fn node_count(&self) -> usize {
+        self.node_ips.count(usize::MAX, |_| true)
+    }
+
     /// The names that `pod` may have, whichever way it asks.
     pub async fn grant(
         &self,

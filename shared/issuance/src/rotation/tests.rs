@@ -150,3 +150,28 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn volumes_hear_of_a_new_ca_well_before_it_signs() {
+    let forced = |within: Duration| {
+        let (signs_from, retires) = POLICY.force(DAY, Some(within), day(3.0));
+        let (mut old, mut new) = (born(&POLICY, day(0.0)), born(&POLICY, day(3.0)));
+        (old.forced.retires, new.forced.signs_from) = (Some(retires), Some(signs_from));
+        vec![old, new]
+    };
+    let by_age = vec![born(&POLICY, day(0.0)), born(&POLICY, day(10.0))];
+    let outright = vec![born(&POLICY, day(3.0))];
+    for (cas, now, seconds) in [
+        (forced(MINUTE * 2), day(3.0), Some(30)),
+        // The old CA retires.
+        (forced(MINUTE * 2), day(3.0) + MINUTE * 2, Some(30)),
+        (forced(MINUTE * 2), day(4.0), None),
+        (by_age, day(10.0), Some(43_230)),
+        (outright.clone(), day(3.0), Some(0)),
+        (outright, day(4.0), None),
+        (Vec::new(), day(0.0), None),
+    ] {
+        let slack = POLICY.slack(&cas, now, DAY);
+        assert_eq!(slack.map(|it| it.as_secs()), seconds, "{cas:?} at {now}");
+    }
+}

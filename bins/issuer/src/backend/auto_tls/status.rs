@@ -1,5 +1,7 @@
 //! What an autoTls class's status says of its CA and of a rotation on demand.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus, Vault};
 
@@ -11,6 +13,12 @@ impl OwnCa for AutoTls {
         let cas = self.cas().ok()?;
         let windows = cas.windows.iter().chain(&cas.root_windows);
         windows.map(|window| window.expires).max()
+    }
+
+    fn slack(&self) -> Option<Duration> {
+        let windows = self.cas().ok()?.windows(self.settings.is_generated);
+        let policy = &self.settings.rotation_policy;
+        policy.slack(&windows, Timestamp::now(), self.cached_longest_in_use())
     }
 
     fn status(&self, current: &SecretClassStatus) -> CaStatus {
