@@ -169,14 +169,22 @@ impl Workload {
     pub async fn metric(&self, series: &str) -> Vec<f64> {
         let mut values = Vec::new();
         for pod in self.pods().await {
-            let page = crate::http_get(
-                &format!("{}:8080", text(&pod["status"]["podIP"])),
-                "/metrics",
-            )
-            .await;
+            let page = crate::http_get(&Self::admin_address(&pod), "/metrics").await;
             values.push(crate::measure::series(&page.unwrap_or_default(), series));
         }
         values
+    }
+
+    pub fn admin_address(pod: &Value) -> String {
+        let mut ports = pod["spec"]["containers"][0]["ports"]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let admin = ports.find(|port| port["name"] == "admin");
+        let port = admin
+            .and_then(|it| it["containerPort"].as_u64())
+            .unwrap_or(8080);
+        format!("{}:{port}", text(&pod["status"]["podIP"]))
     }
 
     /// The main process of one of the dev cluster's Pods. The cluster has a PID namespace of its

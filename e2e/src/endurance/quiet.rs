@@ -1,4 +1,5 @@
-//! A quiet tenant, with a short-lived certificate from each way that Keyrail has to deliver one.
+//! A quiet tenant, with short-lived certificates in volumes and on a socket, a Pod for the
+//! restarter, and distributed trust.
 
 use std::{
     cell::{Cell, RefCell},

@@ -22,6 +22,9 @@ use keyrail_e2e::{
 /// Faults follow each other without a break. After so many, every part is let up.
 const CALM_EVERY: u64 = 40;
 
+/// So many faults should hit every part.
+const HITS_ALL: u64 = 200;
+
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
@@ -192,6 +195,12 @@ async fn the_promises_hold_through_faults() {
     );
     eprintln!("{hurt}");
     eprintln!("the faults hit {hits:?}");
+    let parts = workloads.iter().map(|it| it.name.as_str()).chain(["vault"]);
+    let spared: Vec<_> = parts.filter(|part| !hits.contains_key(*part)).collect();
+    assert!(
+        count < HITS_ALL || spared.is_empty(),
+        "no fault hit {spared:?}: take another seed"
+    );
     eprintln!(
         "{renewals} quiet certificates were renewed, and these expired while a part was down: {expired:?}"
     );

@@ -38,7 +38,7 @@ pub struct Flags {
     #[arg(long, conflicts_with = "socket")]
     pods_only: bool,
     /// How often to start Pods with claims, before a takeover and again after it
-    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u8).range(2..))]
     rounds: u8,
     /// Only compare a class under Vault with one whose CA is in a Secret
     #[arg(long, exclusive = true)]

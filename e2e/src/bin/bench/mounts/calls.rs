@@ -75,7 +75,7 @@ pub async fn of_csi_node() -> Result<()> {
     node.start_driver_with(&["--log-level=info", "--ready-keys=0"])
         .await;
     row(
-        "The same, no key ready",
+        "One NodePublishVolume, no key ready",
         driver.one_by_one(&[SCOPE]).await,
         floors::key(KeyType::Rsa2048),
         "",

@@ -42,33 +42,37 @@ fn with_claim(pod: PodSpec) -> PodSpec {
 
 pub async fn starts(rounds: usize) {
     let sandbox = Sandbox::new().await;
-    compare(&sandbox, rounds, "").await;
+    compare(&sandbox, rounds, None).await;
     migration::put_back_old_driver(&sandbox.cluster).await;
     let folder = tempfile::tempdir().expect("a temporary folder");
     migration::migrate(&folder.path().join("cas.json"), "--yes").await;
-    let Round { scheduled, running } = start(&sandbox, with_claim).await;
+    let first = start(&sandbox, with_claim).await;
+    compare(&sandbox, rounds - 1, Some(first)).await;
+    let Round { scheduled, running } = first;
+    let measured = format!("{running:.2?}, scheduled after {scheduled:.2?}");
     row(
-        format_args!("{PODS} Pods to Running, claims, straight after a takeover"),
-        format!("{running:.2?}, scheduled after {scheduled:.2?}"),
+        "The first of those, which waits for no idle machine or ready keys",
+        measured,
         "",
         "",
     );
-    compare(&sandbox, rounds, ", after a takeover").await;
 }
 
-async fn compare(sandbox: &Sandbox, rounds: usize, when: &str) {
+async fn compare(sandbox: &Sandbox, rounds: usize, after_takeover: Option<Round>) {
+    let when = after_takeover.map_or("", |_| ", after a takeover");
     let at_rest = async |add: fn(PodSpec) -> PodSpec| {
         until_keys_are_ready(&sandbox.cluster).await;
         until_idle().await;
         start(sandbox, add).await
     };
-    let (mut bare, mut claims, mut inline) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut bare, mut claims, mut inline) =
+        (Vec::new(), Vec::from_iter(after_takeover), Vec::new());
     for round in 0..rounds {
         if round % FLOOR_EVERY == 0 {
             bare.push(at_rest(|pod| pod).await.running);
         }
         claims.push(at_rest(with_claim).await);
-        if round % INLINE_EVERY == 0 && when.is_empty() {
+        if round % INLINE_EVERY == 0 && after_takeover.is_none() {
             // With scope `pod`, each is issued twice, the second time with the Pod's IP.
             inline.push(at_rest(|pod| pod.inline("tls", &[SCOPE])).await.running);
         }

@@ -68,7 +68,7 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
     let (control, mounts) = (Control::start(&fleet.class).await, probe.prepare().await);
     let tally = fleet.mount_all().await?;
     let volumes = tally.mounted.load(Relaxed);
-    steady_load(&tally, &control, volumes).await;
+    steady_load(&tally, &control, volumes).await?;
 
     let events = async || {
         format!(
@@ -103,13 +103,17 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
 }
 
 /// Over one whole interval, in which every node has its round.
-async fn steady_load(tally: &Tally, control: &Control, volumes: usize) {
+async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result<()> {
     let counts = || [&tally.checks, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed));
     let (before, asked, mut cpu) = (counts(), control.questions().await, CpuTimes::default());
     cpu.during(sleep(CHECK_EVERY)).await;
     let [checks, renewals] = [0, 1].map(|it| counts()[it] - before[it]);
     let [issuers, nats, api_server] = ["issuer", "nats-server", "kube-apiserver"]
         .map(|it| cpu.of(it).div_duration_f64(CHECK_EVERY));
+    ensure!(
+        issuers > 0.0 && nats > 0.0,
+        "no process of the issuer or of NATS was seen"
+    );
     row(
         format_args!("{volumes} volumes at rest: cores of the issuers and NATS"),
         format!("{:.3}: {issuers:.3} and {nats:.3}", issuers + nats),
@@ -132,6 +136,7 @@ async fn steady_load(tally: &Tally, control: &Control, volumes: usize) {
         ),
         "",
     );
+    Ok(())
 }
 
 async fn rotate(cluster: &Cluster, class: &str, tally: &Tally, control: &Control) -> Duration {

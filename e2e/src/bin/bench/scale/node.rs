@@ -1,5 +1,5 @@
-//! A simulated node. It has no kubelet and writes no files. All that the bus and the issuers see of
-//! it comes from the code that csi-node uses: its client, its limits, its rounds and its retries.
+//! A simulated node. It checks and renews with csi-node's own client, limits, rounds and retries.
+//! It has no kubelet, writes no files, annotations or Events, and does not check after a reconnect.
 
 use std::{
     fs,
@@ -49,7 +49,7 @@ pub struct Tally {
     /// The volumes that have a second CA, or whose Pod will be restarted for it.
     pub with_new_trust: AtomicUsize,
     pub failures: AtomicUsize,
-    /// The failures that csi-node would have made an Event of.
+    /// The failures and warnings that csi-node would have made an Event of.
     pub events: AtomicUsize,
 }
 
@@ -194,6 +194,9 @@ impl Volume<'_> {
             Err(NotServed::Waiting(cause) | NotServed::Refused(cause)) => return Err(Some(cause)),
         };
         self.tally.renewals.fetch_add(1, Relaxed);
+        self.tally
+            .events
+            .fetch_add(self.content.warnings.len(), Relaxed);
         if self.content.revision.authorities.len() > 1 {
             self.note_new_trust();
         }
