@@ -45,7 +45,7 @@ impl Fleet {
         let first = &sandboxes[0];
         let class = first.class(first.auto_tls(true)).await;
         first.until_class(&class, "Serving").await;
-        let ca = json!({"keyGeneration": {"ecdsa": {"curve": "P-256"}}});
+        let ca = json!({"keyGeneration": {"rsa": null, "ecdsa": {"curve": "P-256"}}});
         let patch = json!({"spec": {"backend": {"autoTls": {"ca": ca}}}});
         first.cluster.all(CLASS).patch(&class, patch).await;
         let nodes = stream::iter(0..nodes)
