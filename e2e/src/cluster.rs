@@ -14,6 +14,8 @@ use crate::{
 };
 
 pub const SYSTEM: &str = "keyrail-system";
+/// The address of `node1`, where the tests run. Only the dev cluster reaches it.
+pub const NODE1_IP: &str = "10.200.0.11";
 
 fn variable(name: &str) -> String {
     env::var(name)

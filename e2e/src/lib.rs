@@ -37,7 +37,7 @@ mod volume;
 mod wait;
 mod workload;
 
-pub use cluster::{Cluster, SYSTEM, has_kubelet, state_file, unique};
+pub use cluster::{Cluster, NODE1_IP, SYSTEM, has_kubelet, state_file, unique};
 pub use fake_node::{FakeNode, Mount};
 pub use handshakes::Handshakes;
 pub use node_files::daemon;

@@ -15,12 +15,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    SYSTEM, Sandbox, eventually,
+    NODE1_IP, SYSTEM, Sandbox, eventually,
     kinds::{CLUSTER_ROLE_BINDING, CONFIG_MAP, SERVICE_ACCOUNT},
     openssl, output, text, unique,
 };
 
-const HERE: &str = "10.200.0.11";
 pub const POLICY: &str = r#"path "pki/issuer/+/sign-intermediate" { capabilities = ["update"] }"#;
 
 pub struct Vault {
@@ -66,12 +65,12 @@ impl Vault {
             "-keyout ca.key -out ca.crt -subj /CN=ca -addext basicConstraints=critical,CA:TRUE"
                 .to_owned(),
             format!(
-                "-keyout tls.key -out tls.crt -subj /CN=vault -CA ca.crt -CAkey ca.key -addext subjectAltName=IP:{HERE}"
+                "-keyout tls.key -out tls.crt -subj /CN=vault -CA ca.crt -CAkey ca.key -addext subjectAltName=IP:{NODE1_IP}"
             ),
         ] {
             openssl::run(path, &format!("{request} {rest}")).unwrap();
         }
-        let ports = [(); 2].map(|()| TcpListener::bind((HERE, 0)).unwrap());
+        let ports = [(); 2].map(|()| TcpListener::bind((NODE1_IP, 0)).unwrap());
         let [api, peers] = ports.map(|it| it.local_addr().unwrap().to_string());
         // Raft, because only a server with leader election can be a standby.
         let config = json!({

@@ -1,12 +1,12 @@
 //! kerberosKeytab, against a Samba domain controller. It takes seconds to set up and has fixed
 //! ports, so one serves all.
 
-use keyrail_e2e::{Sandbox, kinds::SECRET, openssl};
+use keyrail_e2e::{NODE1_IP, Sandbox, kinds::SECRET, openssl};
 use serde_json::{Value, json};
 
 use crate::{
     Scene,
-    realm::{self, HERE, Servers, assert_works, entries, free_port},
+    realm::{self, Servers, assert_works, entries, free_port},
 };
 
 /// The cluster's DNS resolves `<address>.<namespace>.pod.cluster.local`, which gives the controller
@@ -31,7 +31,7 @@ async fn start_controller() -> Servers {
     .unwrap();
     let options = [
         "server services=ldap kdc".to_owned(),
-        format!("interfaces={HERE}"),
+        format!("interfaces={NODE1_IP}"),
         "bind interfaces only=yes".to_owned(),
         format!("tls keyfile={}", path("key")),
         format!("tls certfile={}", path("ca.crt")),
@@ -44,7 +44,7 @@ async fn start_controller() -> Servers {
     ];
     let provision = format!(
         "samba-tool domain provision --server-role=dc --dns-backend=NONE --domain=TEST \
-         --realm={REALM} --host-name={HOST} --host-ip={HERE} --targetdir={}",
+         --realm={REALM} --host-name={HOST} --host-ip={NODE1_IP} --targetdir={}",
         path("")
     );
     let options = options.map(|option| format!("--option={option}"));

@@ -7,7 +7,7 @@ use keyrail_bus::{
     keytabs::{Access, Database, MakeKeytab},
 };
 use keyrail_e2e::{
-    PodSpec, Records, SYSTEM, Sandbox, Volume, Workload, eventually,
+    NODE1_IP, PodSpec, Records, SYSTEM, Sandbox, Volume, Workload, eventually,
     kinds::{CLASS, SECRET},
     name, promptly, text, until,
 };
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Scene,
-    realm::{self, HERE, Servers, assert_works, entries, free_port},
+    realm::{self, Servers, assert_works, entries, free_port},
 };
 
 const REALM: &str = "MIT.TEST";
@@ -35,8 +35,8 @@ impl Kdc {
         let config = format!(
             "[libdefaults]\ndefault_realm = {REALM}\n[realms]\n{REALM} = {{\n\
              database_name = {directory}/db\nkey_stash_file = {directory}/stash\nacl_file = {directory}/acl\n\
-             kdc_listen = {HERE}:{kdc}\nkdc_tcp_listen = {HERE}:{kdc}\n\
-             kadmind_listen = {HERE}:{kadmin}\nkpasswd_listen = {HERE}:{kpasswd}\n}}\n[logging]\ndefault = STDERR\n"
+             kdc_listen = {NODE1_IP}:{kdc}\nkdc_tcp_listen = {NODE1_IP}:{kdc}\n\
+             kadmind_listen = {NODE1_IP}:{kadmin}\nkpasswd_listen = {NODE1_IP}:{kpasswd}\n}}\n[logging]\ndefault = STDERR\n"
         );
         servers.write("krb5.conf", &config);
         servers.write("acl", &format!("{ADMIN} ae\n"));
@@ -55,8 +55,8 @@ impl Kdc {
         servers.start(&["kadmind", "-nofork"], &[kadmin]).await;
         let settings = json!({
             "realmName": REALM,
-            "kdc": format!("{HERE}:{kdc}"),
-            "admin": {"mit": {"kadminServer": format!("{HERE}:{kadmin}")}},
+            "kdc": format!("{NODE1_IP}:{kdc}"),
+            "admin": {"mit": {"kadminServer": format!("{NODE1_IP}:{kadmin}")}},
             "adminKeytabSecret": servers.share(sandbox, "admin", "keytab").await,
             "adminPrincipal": ADMIN,
         });
@@ -89,7 +89,7 @@ async fn every_scope_passes_kinit_and_twenty_pods_share_a_principal() {
 async fn a_real_pod_gets_its_keytab_while_the_first_of_two_kdcs_is_down() {
     let (scene, kdc) = scene(|class| {
         class["additionalKdcs"] = json!([class["kdc"]]);
-        class["kdc"] = format!("{HERE}:{}", free_port()).into();
+        class["kdc"] = format!("{NODE1_IP}:{}", free_port()).into();
     })
     .await;
     // A principal that was there before keeps its keys.
@@ -190,7 +190,7 @@ async fn each_fault_of_a_class_is_named_until_it_is_mended() {
         ),
         (
             "kdc",
-            format!("{HERE}:{}", free_port()),
+            format!("{NODE1_IP}:{}", free_port()),
             "KerberosFailed",
             "Cannot contact any KDC",
         ),
@@ -248,7 +248,7 @@ async fn a_pod_gets_no_principal_that_is_not_for_pods() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_silent_kdc_holds_up_no_other_class_and_no_deletion() {
-    let silent = TcpListener::bind((HERE, 0)).unwrap();
+    let silent = TcpListener::bind((NODE1_IP, 0)).unwrap();
     let (scene, kdc) =
         scene(|class| class["kdc"] = silent.local_addr().unwrap().to_string().into()).await;
     let (pod, stuck) = scene
@@ -299,7 +299,7 @@ async fn the_keytab_maker_answers_only_with_the_issuers_pass() {
         .copy_secret(SYSTEM, "bus-issuer", directory.path())
         .await;
     let bus = keyrail_e2e::bus::connect(&cluster, Identity::Issuer, directory.path()).await;
-    let (realm, kadmin) = (REALM.parse().unwrap(), HERE.parse().unwrap());
+    let (realm, kadmin) = (REALM.parse().unwrap(), NODE1_IP.parse().unwrap());
     let (admin, database) = (
         Principal::typed(ADMIN, &realm).unwrap(),
         Database::Mit { kadmin },

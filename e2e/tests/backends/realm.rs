@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::join_all;
 use keyrail_e2e::{
-    FakeNode, PodSpec, Sandbox, Volume, eventually,
+    FakeNode, NODE1_IP, PodSpec, Sandbox, Volume, eventually,
     kinds::{NODE, SECRET},
     output,
 };
@@ -19,9 +19,6 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::Scene;
-
-/// The address of `node1`, where the tests run. Only the dev cluster reaches it.
-pub const HERE: &str = "10.200.0.11";
 
 /// The servers look for their modules in /usr, so each gets a private view with the unpacked
 /// packages in it.
@@ -31,7 +28,7 @@ const WITH_PACKAGES: &str = r#"
 "#;
 
 pub fn free_port() -> u16 {
-    TcpListener::bind((HERE, 0))
+    TcpListener::bind((NODE1_IP, 0))
         .unwrap()
         .local_addr()
         .unwrap()
@@ -93,7 +90,8 @@ impl Servers {
         self.running.push(command.spawn().unwrap());
         for port in ports {
             let connect = async || {
-                TcpStream::connect((HERE, *port)).with_context(|| fs::read_to_string(&log).unwrap())
+                TcpStream::connect((NODE1_IP, *port))
+                    .with_context(|| fs::read_to_string(&log).unwrap())
             };
             eventually(&format!("{} to listen", words[0]), connect).await;
         }

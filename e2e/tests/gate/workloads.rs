@@ -4,14 +4,12 @@ use anyhow::ensure;
 use keyrail_e2e::{
     Sandbox, eventually,
     gate::{gated_sandbox, held_pods, idle, needing},
-    kinds::{DAEMON_SET, DEPLOYMENT, JOB, Kind, STATEFUL_SET},
+    kinds::{CRON_JOB, DAEMON_SET, DEPLOYMENT, JOB, Kind, STATEFUL_SET},
     kubectl, until,
 };
 use serde_json::{Value, json};
 
 use crate::{TURN, policy, workload};
-
-const CRON_JOB: Kind = Kind("batch/v1", "CronJob", "cronjobs");
 
 /// Creates a workload of each kind with Pods like `pod`, and returns what to describe.
 async fn each_kind(sandbox: &Sandbox, pod: impl Fn(&str) -> keyrail_e2e::PodSpec) -> Vec<String> {

@@ -8,9 +8,7 @@ use std::{
     process::{Child, Command},
 };
 
-use keyrail_e2e::{state_file, unique, until};
-
-pub const NODE1: &str = "10.200.0.11";
+use keyrail_e2e::{NODE1_IP, state_file, unique, until};
 
 /// What `cargo xtask interop` was given as this flag.
 pub fn given(flag: &str) -> String {
@@ -21,7 +19,7 @@ pub fn given(flag: &str) -> String {
 
 /// One that Pods can reach.
 pub fn free_address() -> String {
-    TcpListener::bind((NODE1, 0))
+    TcpListener::bind((NODE1_IP, 0))
         .unwrap()
         .local_addr()
         .unwrap()

@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use anyhow::ensure;
 use keyrail_api::store::DRIVER;
 use keyrail_e2e::{
-    PodSpec, Sandbox, eventually,
+    NODE1_IP, PodSpec, Sandbox, eventually,
     kinds::{CONFIG_MAP, DAEMON_SET, Kind, PROVIDER_CLASS, SECRET, SERVICE_ACCOUNT},
     openssl, output,
     provider::{self, Dedicated, SOCKETS},
@@ -14,7 +14,7 @@ use keyrail_e2e::{
 use serde_json::{Value, json};
 
 use crate::{
-    outside::{NODE1, Server, given},
+    outside::{Server, given},
     vault::Vault,
 };
 
@@ -211,10 +211,10 @@ async fn aws_provider_assumes_the_pods_role_and_writes_the_files_itself() {
     let mut moto = Command::new(given("moto"));
     let moto = Server::start(
         "moto",
-        moto.args(["-H", NODE1, "-p", "443", "-c", &certificate, "-k", &key]),
+        moto.args(["-H", NODE1_IP, "-p", "443", "-c", &certificate, "-k", &key]),
     );
     let (_moto, url) = (
-        moto.listening(&format!("{NODE1}:443")).await,
+        moto.listening(&format!("{NODE1_IP}:443")).await,
         format!("https://{}", hosts[0]),
     );
     let call = |action: &str, body: Value| {
@@ -234,7 +234,7 @@ async fn aws_provider_assumes_the_pods_role_and_writes_the_files_itself() {
             "--cacert",
             &certificate,
             "--connect-to",
-            &format!("::{NODE1}:443"),
+            &format!("::{NODE1_IP}:443"),
         ]);
         output(curl.args(["-H", scope, "-H", &target, "-d", &body.to_string(), &url])).unwrap();
     };
@@ -259,7 +259,7 @@ async fn aws_provider_assumes_the_pods_role_and_writes_the_files_itself() {
             .iter()
             .map(|(name, value)| json!({"name": name, "value": value}))
             .collect(),
-        host_aliases: json!([{"ip": NODE1, "hostnames": hosts}]),
+        host_aliases: json!([{"ip": NODE1_IP, "hostnames": hosts}]),
         parameters: json!({"region": "us-east-1", "objects": "[{objectName: password, objectType: secretsmanager}]"}),
     };
     let put = |it: &str| {

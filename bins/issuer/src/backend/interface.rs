@@ -1,8 +1,6 @@
 //! What a backend implements. The rest of the issuer knows a backend only by this.
 
-use std::any::Any;
-
-use std::time::Duration;
+use std::{any::Any, time::Duration};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
