@@ -10,6 +10,7 @@ mod renewal;
 mod sub_path;
 mod summary;
 mod trouble;
+mod wake;
 
 use std::sync::Arc;
 
@@ -68,10 +69,12 @@ pub fn start(
         rounds: Rounds::new(flags.check_every, fastrand::f64()),
         metrics: renewal::RenewalMetrics::new(&server.metrics),
     });
+    let kubelet = flags.kubelet_dir.clone();
     let background = async move {
         tokio::join!(
             issuer.follow_class_changes(),
             prefetch.run(),
+            wake::run(&context, &kubelet),
             renewer.rounds.follow(issuer.class_changes()),
             renewal::run(renewer.clone()),
             adoption::run(&context, &issuer, &volumes),

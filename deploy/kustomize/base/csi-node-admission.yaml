@@ -42,7 +42,7 @@ spec:
         variables.before.all(key, key in variables.after)
         && variables.after.all(key,
           key.startsWith('restarter.stackable.tech/expires-at.') || key in ['keyrail.dev/mounted-at', 'keyrail.dev/report']
-          || key == 'keyrail.dev/socket-report' || key in variables.platforms
+          || key in ['keyrail.dev/socket-report', 'keyrail.dev/woken-at'] || key in variables.platforms
           || (key in variables.before && variables.before[key] == variables.after[key]))
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -3,7 +3,7 @@ use keyrail_e2e::{
     kinds::{CLAIM, PERSISTENT_VOLUME},
     text, until,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
@@ -141,4 +141,18 @@ async fn a_claim_that_no_pod_owns_is_told_why_it_stays_unbound() {
             &["no Pod owns this claim", "volumeClaimTemplate"],
         )
         .await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_kubelet_that_could_not_read_a_pods_claim_is_woken() {
+    let sandbox = Sandbox::new().await;
+    let pod = PodSpec::new("web").on("node1").claim("tls", &[]);
+    // The kubelet refuses a claim that is not the Pod's own, and pauses as if it had been refused.
+    let template = &pod.manifest["spec"]["volumes"][0]["ephemeral"]["volumeClaimTemplate"];
+    let claims = sandbox.objects(CLAIM);
+    claims.create("web-tls", template.clone()).await;
+    sandbox.create(pod).await;
+    let is_woken = |pod: &Value| pod["metadata"]["annotations"]["keyrail.dev/woken-at"].is_string();
+    sandbox.pods().until("web", "to be woken", is_woken).await;
 }

@@ -193,7 +193,7 @@ impl Attempt {
 }
 
 /// A Pod gets its IP after its volumes.
-fn is_new(pod: &PodFacts) -> bool {
+pub fn is_new(pod: &PodFacts) -> bool {
     pod.ips.is_empty() && !pod.is_deleting && !pod.is_finished
 }
 
