@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
-use keyrail_node::issuer::{NotServed, SvidRequest};
+use keyrail_node::issuer::{Freshness, NotServed, SvidRequest};
 use tokio::time::sleep;
 
 use crate::{
@@ -18,6 +18,14 @@ pub const CHECK_EVERY: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
+/// An attempt that did not fail.
+enum Attempted {
+    Issued(Arc<Svid>),
+    Unchanged,
+    /// The issuers are busy for this long.
+    Postponed(Duration),
+}
+
 /// Runs until it is dropped. `is_in_use` is false for a volume whose Pod is yet to start.
 pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
     let context = &identity.context;
@@ -28,10 +36,15 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
         let span = tracing::info_span!("svid", trace = tracing::field::Empty);
         // On the heap, so that a volume at rest does not hold the room for it.
         let outcome = Box::pin(TraceId::follow(span, attempt(&identity, &mut request))).await;
-        let label = match &outcome {
-            Ok(Some(_)) => "issued",
-            Ok(None) => "unchanged",
-            Err(_) => "failed",
+        let mut until_round = context.rounds.until_next();
+        let (label, outcome) = match outcome {
+            Ok(Attempted::Issued(svid)) => ("issued", Ok(Some(svid))),
+            Ok(Attempted::Unchanged) => ("unchanged", Ok(None)),
+            Ok(Attempted::Postponed(time)) => {
+                until_round = time;
+                ("postponed", Ok(None))
+            }
+            Err(not_served) => ("failed", Err(not_served)),
         };
         context
             .metrics
@@ -40,7 +53,7 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
             .inc();
         identity.state.send_modify(|state| match outcome {
             Ok(new) => {
-                let svid = new.map(Arc::new).or(state.svid.take());
+                let svid = new.or(state.svid.take());
                 *state = State {
                     svid,
                     ..State::default()
@@ -54,7 +67,7 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
         let pause = pause(
             &state,
             request.backoff.pause(),
-            context.rounds.until_next(),
+            until_round,
             Timestamp::now(),
             fastrand::f64(),
         );
@@ -69,11 +82,10 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
     }
 }
 
-/// A new SVID, or `None` if the one that is held is current.
 async fn attempt(
     identity: &Identity,
     request: &mut SvidRequest<'_>,
-) -> Result<Option<Svid>, NotServed> {
+) -> Result<Attempted, NotServed> {
     let (context, namespace) = (&identity.context, identity.pod.namespace.as_str());
     let held = identity.state.borrow().svid.clone();
     let _permit = match &held {
@@ -82,13 +94,12 @@ async fn attempt(
             let permit = queue
                 .acquire_ranked(namespace, held.expires_at().as_second())
                 .await;
-            if Timestamp::now() < held.renew_at
-                && context
-                    .issuer
-                    .is_svid_current(request, &held.revision)
-                    .await?
-            {
-                return Ok(None);
+            if Timestamp::now() < held.renew_at {
+                match context.issuer.check_svid(request, &held.revision).await? {
+                    Freshness::Current => return Ok(Attempted::Unchanged),
+                    Freshness::Postponed(time) => return Ok(Attempted::Postponed(time)),
+                    Freshness::Stale { .. } => {}
+                }
             }
             context.node_limits.renewal_rate.take(namespace).await;
             Some(permit)
@@ -102,7 +113,7 @@ async fn attempt(
         .for_each(|warning| identity.warn(warning));
     let svid = Svid::new(issued, key, &context.bundles).map_err(NotServed::Refused)?;
     tracing::info!(pod = %identity.pod, volume = %identity.volume, id = %svid.id, expires = %svid.expires_at(), "got an SVID");
-    Ok(Some(svid))
+    Ok(Attempted::Issued(Arc::new(svid)))
 }
 
 /// The time until the next attempt. `retry` is the bus's pause, and `chance` is from 0 to 1.

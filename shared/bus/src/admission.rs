@@ -26,7 +26,17 @@ const LONGEST_QUESTION: usize = 64 << 10;
 const LONGEST_QUEUE: Duration = Duration::from_millis(500);
 /// Only an idle replica takes a resent question, since another is probably working on it.
 const LONGEST_QUEUE_FOR_REPEAT: Duration = Duration::from_millis(20);
+/// A crowd of questions that can wait delays the others by about this much.
+const LONGEST_QUEUE_IF_CAN_WAIT: Duration = Duration::from_millis(100);
 pub(crate) const LONGEST_WORK: Duration = Duration::from_secs(10);
+
+/// Which questions an overloaded responder refuses first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Priority {
+    Repeat,
+    CanWait,
+    Normal,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Refusal {
@@ -90,12 +100,13 @@ pub(crate) struct Deadlines {
 }
 
 impl Deadlines {
-    pub(crate) fn new(service: Service, time_left: Option<Duration>, is_repeat: bool) -> Self {
-        let queue = match service {
-            _ if is_repeat => LONGEST_QUEUE_FOR_REPEAT,
-            _ if service.is_sealed() => LONGEST_QUEUE,
+    pub(crate) fn new(service: Service, time_left: Option<Duration>, priority: Priority) -> Self {
+        let queue = match priority {
+            Priority::Repeat => LONGEST_QUEUE_FOR_REPEAT,
+            Priority::CanWait => LONGEST_QUEUE_IF_CAN_WAIT,
+            Priority::Normal if service.is_sealed() => LONGEST_QUEUE,
             // The others are answered from memory, which costs no more than a refusal.
-            _ => LONGEST_WORK,
+            Priority::Normal => LONGEST_WORK,
         };
         let now = Instant::now();
         Self {
@@ -190,30 +201,35 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn no_work_is_done_for_a_question_that_queued_too_long_or_whose_caller_has_gone() {
+        use Priority::{CanWait, Normal, Repeat};
+
         let millis = Duration::from_millis;
-        for (time_left, is_repeat, queued, takes, expected) in [
-            (Some(2000), false, 500, 1400, Ok(Some(()))),
-            (Some(2000), false, 501, 0, Err(Refusal::Busy)),
-            (Some(2000), true, 20, 1000, Ok(Some(()))),
-            (Some(2000), true, 21, 0, Err(Refusal::Busy)),
-            (Some(2000), false, 500, 1600, Ok(None)),
-            (Some(100), false, 200, 0, Ok(None)),
-            (Some(u64::MAX), false, 0, 11_000, Ok(None)),
-            (None, false, 0, 9000, Ok(Some(()))),
+        for (time_left, priority, queued, takes, expected) in [
+            (Some(2000), Normal, 500, 1400, Ok(Some(()))),
+            (Some(2000), Normal, 501, 0, Err(Refusal::Busy)),
+            (Some(2000), Repeat, 20, 1000, Ok(Some(()))),
+            (Some(2000), Repeat, 21, 0, Err(Refusal::Busy)),
+            (Some(2000), CanWait, 100, 1000, Ok(Some(()))),
+            (Some(2000), CanWait, 101, 0, Err(Refusal::Busy)),
+            (Some(2000), Normal, 500, 1600, Ok(None)),
+            (Some(100), Normal, 200, 0, Ok(None)),
+            (Some(u64::MAX), Normal, 0, 11_000, Ok(None)),
+            (None, Normal, 0, 9000, Ok(Some(()))),
         ] {
-            let deadlines = Deadlines::new(Service::Issue, time_left.map(millis), is_repeat);
+            let deadlines = Deadlines::new(Service::Issue, time_left.map(millis), priority);
             advance(millis(queued)).await;
             let outcome = deadlines.run(async { sleep(millis(takes)).await }).await;
             assert_eq!(
                 outcome, expected,
-                "{time_left:?}, queued for {queued} ms, taking {takes} ms"
+                "{time_left:?}, {priority:?}, queued for {queued} ms, taking {takes} ms"
             );
         }
     }
 
     #[tokio::test(start_paused = true)]
     async fn the_gate_is_answered_from_behind_a_crowd_of_mounts() {
-        let deadlines = Deadlines::new(Service::CanServe, Some(LONGEST_QUEUE * 3), false);
+        let deadlines =
+            Deadlines::new(Service::CanServe, Some(LONGEST_QUEUE * 3), Priority::Normal);
         advance(LONGEST_QUEUE * 2).await;
         assert_eq!(deadlines.run(async {}).await, Ok(Some(())));
     }

@@ -9,7 +9,9 @@ use keyrail_volume::{Notice, Reason};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use zeroize::Zeroizing;
 
-use crate::{Bus, Identity, Question, Service, TraceId, credentials, header, seal};
+use crate::{
+    Bus, Identity, Question, Service, TraceId, admission::Priority, credentials, header, seal,
+};
 
 /// A frozen member of a queue group still gets its share of questions and never answers. So a
 /// question is sent again after this long, or after a tenth of its timeout if that is longer.
@@ -59,6 +61,7 @@ impl Bus {
             self.new_inbox(),
             payload.into(),
             time_limit,
+            Priority::Normal,
             |answer| Some(answer.to_vec()),
         );
         decode::<Q>(&answer.await?)
@@ -70,6 +73,25 @@ impl Bus {
         question: &Q,
         time_limit: Duration,
     ) -> Result<Q::Answer, AskError> {
+        self.sealed(question, time_limit, Priority::Normal).await
+    }
+
+    /// Like [`Self::ask_sealed`], for a question that can wait. A responder that falls behind
+    /// refuses it early, with [`AskError::Busy`].
+    pub async fn ask_sealed_unless_busy<Q: Question>(
+        &self,
+        question: &Q,
+        time_limit: Duration,
+    ) -> Result<Q::Answer, AskError> {
+        self.sealed(question, time_limit, Priority::CanWait).await
+    }
+
+    async fn sealed<Q: Question>(
+        &self,
+        question: &Q,
+        time_limit: Duration,
+        priority: Priority,
+    ) -> Result<Q::Answer, AskError> {
         let key_file = match Q::SERVICE.responder() {
             Identity::KeytabMaker => credentials::KEYTAB_MAKER_KEY,
             _ => credentials::ISSUER_KEY,
@@ -80,9 +102,14 @@ impl Bus {
         let (sealed, answer_key) = seal::seal(&responder, &inbox, &plain).map_err(fault::<Q>)?;
         decode::<Q>(
             &self
-                .exchange(Q::SERVICE, inbox, sealed.into(), time_limit, |answer| {
-                    answer_key.open(answer).ok()
-                })
+                .exchange(
+                    Q::SERVICE,
+                    inbox,
+                    sealed.into(),
+                    time_limit,
+                    priority,
+                    |answer| answer_key.open(answer).ok(),
+                )
                 .await?,
         )
     }
@@ -99,6 +126,7 @@ impl Bus {
         inbox: String,
         question: Bytes,
         time_limit: Duration,
+        priority: Priority,
         accept: impl Fn(&[u8]) -> Option<T>,
     ) -> Result<T, AskError> {
         self.ensure_connected()?;
@@ -120,8 +148,9 @@ impl Bus {
             let (mut sent, mut refused) = (0, 0);
             loop {
                 if Instant::now() >= resend_at {
+                    let priority = if sent > 0 { Priority::Repeat } else { priority };
                     let (subject, headers) =
-                        (service.subject(self.identity), headers(deadline, sent > 0));
+                        (service.subject(self.identity), headers(deadline, priority));
                     let sending = self.client.publish_with_reply_and_headers(
                         subject,
                         inbox.clone(),
@@ -176,7 +205,7 @@ impl Bus {
     }
 }
 
-fn headers(deadline: Instant, is_repeat: bool) -> HeaderMap {
+fn headers(deadline: Instant, priority: Priority) -> HeaderMap {
     let mut headers = HeaderMap::new();
     headers.insert(
         header::TIME_LEFT,
@@ -186,8 +215,10 @@ fn headers(deadline: Instant, is_repeat: bool) -> HeaderMap {
             .to_string(),
     );
     headers.insert(header::TRACE, TraceId::header());
-    if is_repeat {
-        headers.insert(header::REPEAT, "true");
+    match priority {
+        Priority::Repeat => headers.insert(header::REPEAT, "true"),
+        Priority::CanWait => headers.insert(header::CAN_WAIT, "true"),
+        Priority::Normal => {}
     }
     headers
 }

@@ -39,6 +39,8 @@ mod header {
     pub const BUSY: &str = "Keyrail-Busy";
     /// The caller has sent this question before.
     pub const REPEAT: &str = "Keyrail-Repeat";
+    /// The caller would rather be refused than delay another's question.
+    pub const CAN_WAIT: &str = "Keyrail-Can-Wait";
     pub const TRACE: &str = "traceparent";
 
     pub fn digest(question: &[u8]) -> String {

@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use crate::{
     Bus, MAX_MESSAGE, Question, Service, TraceId,
-    admission::{self, Deadlines, Refusal, Turns},
+    admission::{self, Deadlines, Priority, Refusal, Turns},
     credentials, header, seal,
 };
 
@@ -176,8 +176,12 @@ impl Bus {
             };
             let time_left =
                 header::get(&message, header::TIME_LEFT).and_then(|millis| millis.parse().ok());
-            let deadlines =
-                Deadlines::new(service, time_left.map(Duration::from_millis), is_repeat);
+            let priority = match header::get(&message, header::CAN_WAIT) {
+                _ if is_repeat => Priority::Repeat,
+                Some(_) => Priority::CanWait,
+                None => Priority::Normal,
+            };
+            let deadlines = Deadlines::new(service, time_left.map(Duration::from_millis), priority);
             let parent = header::get(&message, header::TRACE).map(str::to_owned);
             let span = tracing::info_span!(
                 "answer",

@@ -2,6 +2,7 @@
 //! the bus.
 
 mod request;
+mod rest;
 mod svids;
 
 use std::{
@@ -29,6 +30,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use self::rest::Rest;
 pub use self::{
     request::{Freshness, IssueRequest, Issued, NotServed},
     svids::SvidRequest,
@@ -49,6 +51,9 @@ const TRIES_IN_OUTAGE: usize = 4;
 trait Authenticated: Question + Sync {
     fn token(&mut self) -> &mut SecretString;
 
+    /// Whether it only asks if something has changed, which can wait.
+    fn is_check(&self) -> bool;
+
     /// The cause, if the answer is "not yet". The token may then not have been accepted.
     fn wait_in(answer: &Self::Answer) -> Option<&Notice>;
 }
@@ -56,6 +61,10 @@ trait Authenticated: Question + Sync {
 impl Authenticated for Issue {
     fn token(&mut self) -> &mut SecretString {
         &mut self.token
+    }
+
+    fn is_check(&self) -> bool {
+        self.check.is_some()
     }
 
     fn wait_in(answer: &Verdict) -> Option<&Notice> {
@@ -75,6 +84,7 @@ pub struct IssuerClient {
     accepted_token: Mutex<Option<SecretString>>,
     /// Why the last question got no answer, and when.
     outage: Mutex<Option<(Notice, Instant)>>,
+    rest: Mutex<Rest>,
     keys: Keys,
     /// The key that each class last asked for, which saves a round trip. `None` for a class that
     /// gives files.
@@ -91,6 +101,7 @@ impl IssuerClient {
             token,
             accepted_token: Mutex::default(),
             outage: Mutex::default(),
+            rest: Mutex::default(),
             keys,
             key_types: Mutex::default(),
             class_changes: broadcast::Sender::new(64),
@@ -159,13 +170,33 @@ impl IssuerClient {
             check: Some(held.clone()),
             ..self.question(request, false)?
         };
-        let _permit = self
-            .permit(request, false)
-            .await
-            .map_err(NotServed::Waiting)?;
-        match self.ask(request, question).await? {
-            Verdict::Changed { by } => Ok(Freshness::Stale { by }),
-            _ => Ok(Freshness::Current),
+        self.unless_resting(async {
+            let _permit = self
+                .permit(request, false)
+                .await
+                .map_err(NotServed::Waiting)?;
+            match self.ask(request, question).await? {
+                Verdict::Changed { by } => Ok(Freshness::Stale { by }),
+                _ => Ok(Freshness::Current),
+            }
+        })
+        .await
+    }
+
+    /// Postpones a check that would come during a rest, or that was refused and so began one.
+    async fn unless_resting(
+        &self,
+        check: impl Future<Output = Result<Freshness, NotServed>>,
+    ) -> Result<Freshness, NotServed> {
+        let postponed = || self.rest.lock().left().map(Freshness::Postponed);
+        if let Some(postponed) = postponed() {
+            return Ok(postponed);
+        }
+        match check.await {
+            Err(NotServed::Waiting(cause)) if cause.is_transient() => {
+                postponed().ok_or(NotServed::Waiting(cause))
+            }
+            outcome => outcome,
         }
     }
 
@@ -356,7 +387,14 @@ impl IssuerClient {
     ) -> Result<Q::Answer, Notice> {
         let mut tries = 0;
         loop {
-            let answer = self.bus.ask_sealed(&question, backoff.timeout()).await;
+            let (bus, time_limit) = (&self.bus, backoff.timeout());
+            let answer = match question.is_check() {
+                true => bus.ask_sealed_unless_busy(&question, time_limit).await,
+                false => bus.ask_sealed(&question, time_limit).await,
+            };
+            if let Err(AskError::Busy(_)) = answer {
+                self.rest.lock().begin(fastrand::f64());
+            }
             let answer = self.note(backoff, answer)?;
             tries += 1;
             match Q::wait_in(&answer) {

@@ -21,6 +21,8 @@ pub enum Step {
     Renew,
     /// A new CA signs from then on, and the Pod will only trust it after a restart.
     RestartBefore(Timestamp),
+    /// The issuers are busy, and the check is made again after this time.
+    Postpone(Duration),
     /// The check failed. With the cause, if the Pod's owner should hear of it.
     Retry(Option<Notice>),
 }
@@ -36,6 +38,7 @@ pub fn after_check(answer: Result<Freshness, NotServed>, renewal: Renewal) -> St
     match (answer, renewal) {
         (Ok(Freshness::Stale { .. }), Renewal::InPlace) => Step::Renew,
         (Ok(Freshness::Stale { by: Some(by) }), Renewal::Restart) => Step::RestartBefore(by),
+        (Ok(Freshness::Postponed(time)), _) => Step::Postpone(time),
         (Ok(_) | Err(NotServed::PodIsDeleting), _) => Step::Nothing,
         // Its source has gone, which is worth knowing before the files expire.
         (Err(NotServed::Waiting(cause) | NotServed::Refused(cause)), Renewal::InPlace)
@@ -70,9 +73,10 @@ pub fn pause(
     }
 }
 
-/// One failure may only have met a replica that was starting or stopping.
-pub fn is_worth_an_event(cause: &Notice, failures: u32) -> bool {
-    failures > 1 || !cause.is_transient()
+/// One failure may only have met a replica that was starting or stopping. Content that is not due
+/// is in no danger, so its owner hears of an outage only after about two minutes.
+pub fn is_worth_an_event(cause: &Notice, failures: u32, is_due: bool) -> bool {
+    !cause.is_transient() || failures > if is_due { 1 } else { 7 }
 }
 
 #[cfg(test)]
@@ -115,6 +119,11 @@ mod tests {
         let stale = |by: Option<i64>| Ok(Freshness::Stale { by: by.map(at) });
         for (answer, renewal, expected) in [
             (Ok(Freshness::Current), Renewal::InPlace, Step::Nothing),
+            (
+                Ok(Freshness::Postponed(FIRST_RETRY)),
+                Renewal::Restart,
+                Step::Postpone(FIRST_RETRY),
+            ),
             (stale(None), Renewal::InPlace, Step::Renew),
             (stale(Some(50)), Renewal::InPlace, Step::Renew),
             (stale(None), Renewal::Restart, Step::Nothing),
@@ -178,14 +187,16 @@ mod tests {
     }
 
     #[test]
-    fn only_the_first_failure_of_an_outage_goes_without_an_event() {
-        for (reason, failures, expected) in [
-            (Reason::Unavailable, 1, false),
-            (Reason::Unavailable, 2, true),
-            (Reason::CaLost, 1, true),
+    fn a_short_outage_goes_without_an_event() {
+        for (reason, failures, is_due, expected) in [
+            (Reason::Unavailable, 1, true, false),
+            (Reason::Unavailable, 2, true, true),
+            (Reason::Unavailable, 7, false, false),
+            (Reason::Unavailable, 8, false, true),
+            (Reason::CaLost, 1, false, true),
         ] {
             assert_eq!(
-                is_worth_an_event(&Notice::of(reason, ""), failures),
+                is_worth_an_event(&Notice::of(reason, ""), failures, is_due),
                 expected,
                 "{reason:?} {failures}"
             );

@@ -1,5 +1,7 @@
 //! What a node asks the issuer for, and what it can get.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Backoff;
@@ -65,6 +67,8 @@ pub enum NotServed {
 pub enum Freshness {
     /// The content is what the issuer would make now.
     Current,
+    /// The issuers are busy. Check again after this time.
+    Postponed(Duration),
     /// Something that the content was made from has changed.
     Stale {
         /// From then on, peers may have certificates that the volume does not trust.

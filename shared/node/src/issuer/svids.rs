@@ -13,7 +13,7 @@ use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use secrecy::SecretString;
 use tokio::time::timeout;
 
-use super::{Authenticated, IssuerClient, NotServed};
+use super::{Authenticated, Freshness, IssuerClient, NotServed};
 use crate::{
     keys,
     limits::{self, Urgency},
@@ -82,19 +82,24 @@ impl IssuerClient {
     }
 
     /// Whether the X.509-SVID of the revision `held`, and its bundles, are still current.
-    pub async fn is_svid_current(
+    pub async fn check_svid(
         &self,
         request: &mut SvidRequest<'_>,
         held: &SvidRevision,
-    ) -> Result<bool, NotServed> {
+    ) -> Result<Freshness, NotServed> {
         let question = IssueX509Svid {
             socket: self.socket(request)?,
             public_key: None,
             is_renewal: true,
             check: Some(held.clone()),
         };
-        let answer = self.ask_for_socket(request, question).await?;
-        Ok(matches!(answer, X509Answer::Unchanged))
+        self.unless_resting(async {
+            match self.ask_for_socket(request, question).await? {
+                X509Answer::Unchanged => Ok(Freshness::Current),
+                _ => Ok(Freshness::Stale { by: None }),
+            }
+        })
+        .await
     }
 
     /// One attempt to get a JWT-SVID. `subject` is the ID that the workload named, if any.
@@ -161,6 +166,10 @@ impl IssuerClient {
 }
 
 impl Authenticated for IssueX509Svid {
+    fn is_check(&self) -> bool {
+        self.check.is_some()
+    }
+
     fn token(&mut self) -> &mut SecretString {
         &mut self.socket.token
     }
@@ -171,6 +180,10 @@ impl Authenticated for IssueX509Svid {
 }
 
 impl Authenticated for IssueJwtSvid {
+    fn is_check(&self) -> bool {
+        false
+    }
+
     fn token(&mut self) -> &mut SecretString {
         &mut self.socket.token
     }

@@ -62,12 +62,19 @@ pub fn is_due(record: &Record) -> bool {
 /// The cause, if the Pod's owner should hear of it.
 type Failure = Option<Notice>;
 
+/// An attempt that did not fail.
+pub(super) enum Attempted {
+    Done,
+    /// The issuers are busy for this long.
+    Postponed(Duration),
+}
+
 impl Renewer {
     pub(super) async fn attempt(
         &self,
         record: &Record,
         request: &mut IssueRequest<'_>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Attempted, Failure> {
         let _permit = self.permit(record).await;
         if self
             .volumes
@@ -76,14 +83,14 @@ impl Renewer {
             .await
             .map_err(write_failed)?
         {
-            return Ok(());
+            return Ok(Attempted::Done);
         }
         if is_due(record) {
-            return self.renew(record, request).await;
+            return self.renew(record, request).await.map(|()| Attempted::Done);
         }
         // A Pod that drains needs only to stay valid, and its listeners may have gone already.
         if request.in_use_by.is_some_and(|pod| pod.is_deleting) {
-            return Ok(());
+            return Ok(Attempted::Done);
         }
         let answer = self.issuer.check(request, &record.revision).await;
         if let Ok(Freshness::Stale { by: Some(by) }) = answer
@@ -92,11 +99,13 @@ impl Renewer {
             self.bring_restart_forward(record, by).await?;
         }
         match renewal::after_check(answer, record.renewal) {
-            Step::Nothing => Ok(()),
-            Step::Renew => self.renew(record, request).await,
-            Step::RestartBefore(by) => self.bring_restart_forward(record, by).await,
-            Step::Retry(cause) => Err(cause),
+            Step::Nothing => {}
+            Step::Renew => self.renew(record, request).await?,
+            Step::RestartBefore(by) => self.bring_restart_forward(record, by).await?,
+            Step::Postpone(time) => return Ok(Attempted::Postponed(time)),
+            Step::Retry(cause) => return Err(cause),
         }
+        Ok(Attempted::Done)
     }
 
     /// Waits for a renewal permit. Namespaces take turns, and within each the nearest expiry goes

@@ -23,7 +23,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::attempt::{Renewer, is_due};
+use super::attempt::{Attempted, Renewer, is_due};
 
 /// The first check only catches changes between the mount and this task's start, so it can wait
 /// while other mounts go first.
@@ -90,20 +90,26 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
             let outcome = renewer.attempt(&record, &mut request).await;
             spare_key = request.key.take().filter(|_| outcome.is_err());
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
+            let until_round = match outcome {
+                Ok(Attempted::Postponed(time)) => time,
+                _ => renewer.rounds.until_next(),
+            };
             next_check = Instant::now()
                 + renewal::pause(
-                    renewer.rounds.until_next(),
+                    until_round,
                     &record.times,
                     failures,
                     Timestamp::now(),
                     fastrand::f64(),
                 );
             match outcome {
-                Ok(()) => renewer.watchdog.note_attempt(&target, None),
-                Err(Some(cause)) if renewal::is_worth_an_event(&cause, failures) => {
+                Ok(Attempted::Done) => renewer.watchdog.note_attempt(&target, None),
+                Err(Some(cause))
+                    if renewal::is_worth_an_event(&cause, failures, is_due(&record)) =>
+                {
                     renewer.report_failure(&record, &cause)
                 }
-                Err(_) => {}
+                Ok(Attempted::Postponed(_)) | Err(_) => {}
             }
         }
         let renew_at = volumes

@@ -72,7 +72,8 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
 
     let events = async || {
         format!(
-            "so far {} failed attempts, and {} Events and {} of the real node's",
+            "so far {} postponed checks, {} failed attempts, {} Events and {} of the real node's",
+            tally.postponed.load(Relaxed),
             tally.failures.load(Relaxed),
             tally.events.load(Relaxed),
             control.warnings().await

@@ -17,7 +17,7 @@ use keyrail_bus::Bus;
 use keyrail_e2e::{Cluster, FakeNode, unique};
 use keyrail_messages::issue::Content;
 use keyrail_node::{
-    issuer::{IssueRequest, IssuerClient, NotServed},
+    issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
     keys::Keys,
     limits::Limits,
     renewal::{self, Step},
@@ -49,6 +49,7 @@ pub struct Tally {
     /// The volumes that have a second CA, or whose Pod will be restarted for it.
     pub with_new_trust: AtomicUsize,
     pub failures: AtomicUsize,
+    pub postponed: AtomicUsize,
     /// The failures and warnings that csi-node would have made an Event of.
     pub events: AtomicUsize,
 }
@@ -139,10 +140,11 @@ struct Volume<'a> {
 impl Volume<'_> {
     async fn keep_current(&mut self) {
         let (rounds, mut failures) = (&self.node.rounds, 0);
-        let mut changes = rounds.changes();
+        let (mut changes, mut postponed) = (rounds.changes(), None);
         loop {
             let (times, now) = (&self.content.times, Timestamp::now());
-            let pause = renewal::pause(rounds.until_next(), times, failures, now, fastrand::f64());
+            let until_round = postponed.take().unwrap_or_else(|| rounds.until_next());
+            let pause = renewal::pause(until_round, times, failures, now, fastrand::f64());
             let until_due = times
                 .renew_at
                 .filter(|_| failures == 0)
@@ -154,20 +156,26 @@ impl Volume<'_> {
                 () = changes.of(Some(&self.options.class), &self.pod.id.namespace) => {}
             }
             // On the heap, so that a volume at rest does not hold the room for it.
-            let Err(cause) = Box::pin(self.attempt()).await else {
-                failures = 0;
-                continue;
+            let cause = match Box::pin(self.attempt()).await {
+                Ok(time) => {
+                    (postponed, failures) = (time, 0);
+                    continue;
+                }
+                Err(cause) => cause,
             };
+            let is_due = renewal::is_due(&self.content.times, true, Timestamp::now());
             failures += 1;
             self.tally.failures.fetch_add(1, Relaxed);
-            if let Some(cause) = cause.filter(|it| renewal::is_worth_an_event(it, failures)) {
+            if let Some(cause) = cause.filter(|it| renewal::is_worth_an_event(it, failures, is_due))
+            {
                 eprintln!("{} would get an Event: {cause}", self.pod.id);
                 self.tally.events.fetch_add(1, Relaxed);
             }
         }
     }
 
-    async fn attempt(&mut self) -> Result<(), Option<Notice>> {
+    /// Returns the time for which its check is postponed, if it is.
+    async fn attempt(&mut self) -> Result<Option<Duration>, Option<Notice>> {
         let (Node { issuer, limits, .. }, namespace) = (self.node, self.pod.id.namespace.as_str());
         let mut request = IssueRequest {
             in_use_by: Some(self.pod),
@@ -175,13 +183,18 @@ impl Volume<'_> {
         };
         let _permit = limits.renewals.acquire(namespace).await;
         if !renewal::is_due(&self.content.times, true, Timestamp::now()) {
-            self.tally.checks.fetch_add(1, Relaxed);
             let answer = issuer.check(&mut request, &self.content.revision).await;
+            let is_made = !matches!(answer, Ok(Freshness::Postponed(_)));
+            self.tally.checks.fetch_add(is_made.into(), Relaxed);
             match renewal::after_check(answer, self.content.renewal) {
-                Step::Nothing => return Ok(()),
+                Step::Nothing => return Ok(None),
+                Step::Postpone(time) => {
+                    self.tally.postponed.fetch_add(1, Relaxed);
+                    return Ok(Some(time));
+                }
                 Step::RestartBefore(_) => {
                     self.note_new_trust();
-                    return Ok(());
+                    return Ok(None);
                 }
                 Step::Retry(cause) => return Err(cause),
                 Step::Renew => {}
@@ -200,7 +213,7 @@ impl Volume<'_> {
         if self.content.revision.authorities.len() > 1 {
             self.note_new_trust();
         }
-        Ok(())
+        Ok(None)
     }
 
     fn note_new_trust(&mut self) {
