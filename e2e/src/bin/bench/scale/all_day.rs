@@ -23,6 +23,9 @@ use super::{
     probe::{Probe, time_during},
 };
 
+/// For which a node holds back its checks.
+const LONGEST_REST: Duration = Duration::from_secs(30);
+
 /// A real csi-node with volumes of the fleet's class, to hold the simulated ones against.
 struct Control {
     node: FakeNode,
@@ -68,6 +71,9 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
     let (control, mounts) = (Control::start(&fleet.class).await, probe.prepare().await);
     let tally = fleet.mount_all().await?;
     let volumes = tally.mounted.load(Relaxed);
+    // The checks that were postponed behind those mounts are no part of the steady load.
+    sleep(LONGEST_REST * 2).await;
+    tally.postponed.store(0, Relaxed);
     steady_load(&tally, &control, volumes).await?;
 
     let events = async || {
@@ -100,15 +106,20 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
     );
     row("One mount meanwhile", median_and_tail(&times), "", "50 ms");
     row("CPU for each of those volumes", cpu.per(volumes), "", "");
+    if let Some(cause) = tally.first_event.get() {
+        row("The first of the Events", cause, "", "");
+    }
     Ok(())
 }
 
 /// Over one whole interval, in which every node has its round.
 async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result<()> {
-    let counts = || [&tally.checks, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed));
+    let counts = || {
+        [&tally.checks, &tally.postponed, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed))
+    };
     let (before, asked, mut cpu) = (counts(), control.questions().await, CpuTimes::default());
     cpu.during(sleep(CHECK_EVERY)).await;
-    let [checks, renewals] = [0, 1].map(|it| counts()[it] - before[it]);
+    let [checks, postponed, renewals] = [0, 1, 2].map(|it| counts()[it] - before[it]);
     let [issuers, nats, api_server] = ["issuer", "nats-server", "kube-apiserver"]
         .map(|it| cpu.of(it).div_duration_f64(CHECK_EVERY));
     ensure!(
@@ -129,7 +140,7 @@ async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result
     );
     row(
         format_args!("Their work in {CHECK_EVERY:?}"),
-        format!("{checks} checks and {renewals} renewals"),
+        format!("{checks} checks, {postponed} postponed, and {renewals} renewals"),
         format!(
             "{} questions for the {} volumes of a real csi-node",
             control.questions().await - asked,

@@ -4,7 +4,7 @@
 use std::{
     fs,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -52,6 +52,7 @@ pub struct Tally {
     pub postponed: AtomicUsize,
     /// The failures and warnings that csi-node would have made an Event of.
     pub events: AtomicUsize,
+    pub first_event: OnceLock<Notice>,
 }
 
 impl Node {
@@ -168,7 +169,7 @@ impl Volume<'_> {
             self.tally.failures.fetch_add(1, Relaxed);
             if let Some(cause) = cause.filter(|it| renewal::is_worth_an_event(it, failures, is_due))
             {
-                eprintln!("{} would get an Event: {cause}", self.pod.id);
+                self.tally.first_event.get_or_init(|| cause);
                 self.tally.events.fetch_add(1, Relaxed);
             }
         }
