@@ -30,4 +30,5 @@ pub use self::{
     handle::{Filled, VolumeHandle, VolumeState},
     record::{Fetch, Mount, Record},
     registry::Volumes,
+    unrecorded::VolumeData,
 };

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
-use keyrail_node::issuer::{Freshness, NotServed, SvidRequest};
+use keyrail_node::issuer::{Freshness, NotServed, Patience, SvidRequest};
 use tokio::time::sleep;
 
 use crate::{
@@ -36,30 +36,31 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
         let span = tracing::info_span!("svid", trace = tracing::field::Empty);
         // On the heap, so that a volume at rest does not hold the room for it.
         let outcome = Box::pin(TraceId::follow(span, attempt(&identity, &mut request))).await;
-        let mut until_round = context.rounds.until_next();
-        let (label, outcome) = match outcome {
-            Ok(Attempted::Issued(svid)) => ("issued", Ok(Some(svid))),
-            Ok(Attempted::Unchanged) => ("unchanged", Ok(None)),
-            Ok(Attempted::Postponed(time)) => {
-                until_round = time;
-                ("postponed", Ok(None))
-            }
-            Err(not_served) => ("failed", Err(not_served)),
+        let (label, postponed) = match &outcome {
+            Ok(Attempted::Issued(_)) => ("issued", None),
+            Ok(Attempted::Unchanged) => ("unchanged", None),
+            Ok(Attempted::Postponed(time)) => ("postponed", Some(*time)),
+            Err(_) => ("failed", None),
         };
         context
             .metrics
             .x509_svids
             .get_or_create(&[("outcome", label)])
             .inc();
-        identity.state.send_modify(|state| match outcome {
-            Ok(new) => {
-                let svid = new.or(state.svid.take());
-                *state = State {
-                    svid,
-                    ..State::default()
-                };
-            }
-            Err(not_served) => state.fail(not_served.into()),
+        if outcome.is_ok() && postponed.is_none() {
+            request.patience = Patience::default();
+        }
+        identity.state.send_modify(|state| {
+            let svid = match outcome {
+                Ok(Attempted::Issued(svid)) => Some(svid),
+                Ok(Attempted::Unchanged) => state.svid.take(),
+                Ok(Attempted::Postponed(_)) => return,
+                Err(not_served) => return state.fail(not_served.into()),
+            };
+            *state = State {
+                svid,
+                ..State::default()
+            };
         });
 
         let state = identity.state.borrow().clone();
@@ -67,7 +68,7 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
         let pause = pause(
             &state,
             request.backoff.pause(),
-            until_round,
+            postponed.unwrap_or_else(|| context.rounds.until_next()),
             Timestamp::now(),
             fastrand::f64(),
         );

@@ -1,6 +1,7 @@
 //! A node's client of the issuer: it makes the key, keeps within the node's limits, and asks over
 //! the bus.
 
+mod patience;
 mod request;
 mod rest;
 mod svids;
@@ -32,6 +33,7 @@ use tokio::{
 
 use self::rest::Rest;
 pub use self::{
+    patience::Patience,
     request::{Freshness, IssueRequest, Issued, NotServed},
     svids::SvidRequest,
 };
@@ -51,9 +53,6 @@ const TRIES_IN_OUTAGE: usize = 4;
 trait Authenticated: Question + Sync {
     fn token(&mut self) -> &mut SecretString;
 
-    /// Whether it only asks if something has changed, which can wait.
-    fn is_check(&self) -> bool;
-
     /// The cause, if the answer is "not yet". The token may then not have been accepted.
     fn wait_in(answer: &Self::Answer) -> Option<&Notice>;
 }
@@ -61,10 +60,6 @@ trait Authenticated: Question + Sync {
 impl Authenticated for Issue {
     fn token(&mut self) -> &mut SecretString {
         &mut self.token
-    }
-
-    fn is_check(&self) -> bool {
-        self.check.is_some()
     }
 
     fn wait_in(answer: &Verdict) -> Option<&Notice> {
@@ -170,33 +165,38 @@ impl IssuerClient {
             check: Some(held.clone()),
             ..self.question(request, false)?
         };
-        self.unless_resting(async {
-            let _permit = self
-                .permit(request, false)
-                .await
-                .map_err(NotServed::Waiting)?;
-            match self.ask(request, question).await? {
-                Verdict::Changed { by } => Ok(Freshness::Stale { by }),
-                _ => Ok(Freshness::Current),
-            }
-        })
-        .await
-    }
-
-    /// Postpones a check that would come during a rest, or that was refused and so began one.
-    async fn unless_resting(
-        &self,
-        check: impl Future<Output = Result<Freshness, NotServed>>,
-    ) -> Result<Freshness, NotServed> {
-        let postponed = || self.rest.lock().left().map(Freshness::Postponed);
-        if let Some(postponed) = postponed() {
+        if let Some(postponed) = self.postponement(&mut request.patience) {
             return Ok(postponed);
         }
-        match check.await {
-            Err(NotServed::Waiting(cause)) if cause.is_transient() => {
-                postponed().ok_or(NotServed::Waiting(cause))
+        let _permit = self
+            .permit(request, false)
+            .await
+            .map_err(NotServed::Waiting)?;
+        match self.ask(request, question).await {
+            Ok(Verdict::Changed { by }) => Ok(Freshness::Stale { by }),
+            Ok(_) => Ok(Freshness::Current),
+            Err(failure) => self.postpone_if_busy(&mut request.patience, failure),
+        }
+    }
+
+    /// The answer to a check during a rest, if it can wait.
+    fn postponement(&self, patience: &mut Patience) -> Option<Freshness> {
+        let left = self.rest.lock().left().filter(|_| patience.lasts())?;
+        patience.note_postponement();
+        Some(Freshness::Postponed(left))
+    }
+
+    /// A check that a busy issuer refused has begun a rest, and is no failure.
+    fn postpone_if_busy(
+        &self,
+        patience: &mut Patience,
+        failure: NotServed,
+    ) -> Result<Freshness, NotServed> {
+        match &failure {
+            NotServed::Waiting(cause) if cause.is_transient() => {
+                self.postponement(patience).ok_or(failure)
             }
-            outcome => outcome,
+            _ => Err(failure),
         }
     }
 
@@ -357,8 +357,9 @@ impl IssuerClient {
         request: &mut IssueRequest<'_>,
         question: Issue,
     ) -> Result<Verdict, NotServed> {
+        let can_wait = question.check.is_some() && request.patience.lasts();
         let verdict = self
-            .send(&mut request.backoff, question)
+            .send(&mut request.backoff, question, can_wait)
             .await
             .map_err(NotServed::Waiting)?;
         let learnt = match &verdict {
@@ -384,11 +385,12 @@ impl IssuerClient {
         &self,
         backoff: &mut Backoff,
         mut question: Q,
+        can_wait: bool,
     ) -> Result<Q::Answer, Notice> {
         let mut tries = 0;
         loop {
             let (bus, time_limit) = (&self.bus, backoff.timeout());
-            let answer = match question.is_check() {
+            let answer = match can_wait {
                 true => bus.ask_sealed_unless_busy(&question, time_limit).await,
                 false => bus.ask_sealed(&question, time_limit).await,
             };

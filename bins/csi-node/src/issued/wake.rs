@@ -15,12 +15,12 @@ use std::{
 use jiff::Timestamp;
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
 use keyrail_node::kubelet::KubeletDir;
-use keyrail_volume::PodId;
+use keyrail_volume::{DRIVER, PodId};
 use kube::Api;
 use parking_lot::Mutex;
 
 use super::prefetch::is_new;
-use crate::context::Context;
+use crate::{context::Context, volumes::VolumeData};
 
 const WOKEN_ANNOTATION: &str = "keyrail.dev/woken-at";
 /// From when a Pod is first seen. Earlier the kubelet may just be busy, and later it has tried
@@ -89,7 +89,9 @@ pub async fn run(Context { client, pods, .. }: &Context, kubelet: &KubeletDir) {
 /// `csi_volumes` before it asks for a volume. That of a claim is named for its PersistentVolume.
 fn seems_paused(csi_volumes: &Path, claims: usize) -> bool {
     let begun = fs::read_dir(csi_volumes).into_iter().flatten().flatten();
-    let begun = begun.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"pvc-"));
+    let begun = begun
+        .filter(|it| it.file_name().as_encoded_bytes().starts_with(b"pvc-"))
+        .filter(|it| VolumeData::read(&it.path()).is_none_or(|it| it.driver_name == DRIVER));
     csi_volumes.parent().is_some_and(Path::exists) && begun.count() < claims
 }
 
@@ -105,11 +107,20 @@ mod tests {
             (&["volumes/csi/inline"], 1, true),
             (&["volumes/csi/pvc-1"], 1, false),
             (&["volumes/csi/pvc-1"], 2, true),
+            (&["volumes/csi/pvc-foreign"], 1, true),
             (&["volumes/csi/pvc-1", "volumes/csi/pvc-2"], 1, false),
         ] {
             let pod = tempfile::tempdir().unwrap();
             for directory in directories {
-                fs::create_dir_all(pod.path().join(directory)).unwrap();
+                let path = pod.path().join(directory);
+                fs::create_dir_all(&path).unwrap();
+                let driver = if path.ends_with("pvc-foreign") {
+                    "other"
+                } else {
+                    DRIVER
+                };
+                let note = serde_json::json!({"driverName": driver, "volumeHandle": "1"});
+                fs::write(path.join("vol_data.json"), note.to_string()).unwrap();
             }
             assert_eq!(
                 seems_paused(&pod.path().join("volumes/csi"), claims),

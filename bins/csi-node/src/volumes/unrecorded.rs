@@ -1,6 +1,6 @@
 //! Finds the volumes that are mounted and have no record.
 
-use std::{fs, os::unix::fs::MetadataExt, sync::Arc};
+use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
 use keyrail_node::kubelet::Target;
 use keyrail_volume::{DRIVER, Uid};
@@ -13,9 +13,16 @@ const SET_GROUP_ID: u32 = 0o2000;
 /// The kubelet's own note beside each mount, which is out of the Pod's reach.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct VolumeData {
-    driver_name: String,
+pub struct VolumeData {
+    pub driver_name: String,
     volume_handle: String,
+}
+
+impl VolumeData {
+    /// `directory` is the parent of the volume's mount point.
+    pub fn read(directory: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(directory.join("vol_data.json")).ok()?).ok()
+    }
 }
 
 impl Volumes {
@@ -44,9 +51,7 @@ impl Volumes {
         if self.records.get(&target).is_some() || !self.backing.is_present(&path) {
             return None;
         }
-        let note = fs::read(path.with_file_name("vol_data.json")).ok();
-        let volume_id = match note.and_then(|note| serde_json::from_slice::<VolumeData>(&note).ok())
-        {
+        let volume_id = match path.parent().and_then(VolumeData::read) {
             Some(note) => (note.driver_name == DRIVER).then_some(note.volume_handle)?,
             // Whatever lost our record may have lost this too.
             None => target.directory.to_string(),

@@ -10,6 +10,8 @@ use keyrail_messages::issue::Content;
 use keyrail_pki::PrivateKey;
 use keyrail_volume::{Notice, ObjectName, PodId, options::Options};
 
+use super::Patience;
+
 /// A request for one volume's content. Keep it between attempts, so that its key is made only once.
 pub struct IssueRequest<'a> {
     /// The Pod that has the volume.
@@ -24,6 +26,8 @@ pub struct IssueRequest<'a> {
     pub in_use_by: Option<&'a PodFacts>,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
     pub backoff: Backoff,
+    /// Whether a check may still be postponed.
+    pub patience: Patience,
 }
 
 impl<'a> IssueRequest<'a> {
@@ -36,6 +40,7 @@ impl<'a> IssueRequest<'a> {
             key: None,
             in_use_by: None,
             backoff: Backoff::default(),
+            patience: Patience::default(),
         }
     }
 }

@@ -13,7 +13,7 @@ use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use secrecy::SecretString;
 use tokio::time::timeout;
 
-use super::{Authenticated, Freshness, IssuerClient, NotServed};
+use super::{Authenticated, Freshness, IssuerClient, NotServed, Patience};
 use crate::{
     keys,
     limits::{self, Urgency},
@@ -27,6 +27,8 @@ pub struct SvidRequest<'a> {
     pub is_renewal: bool,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
     pub backoff: Backoff,
+    /// Whether a check may still be postponed.
+    pub patience: Patience,
     /// What the class last asked for.
     key_type: KeyType,
     key: Option<PrivateKey>,
@@ -40,6 +42,7 @@ impl<'a> SvidRequest<'a> {
             volume,
             is_renewal: false,
             backoff: Backoff::default(),
+            patience: Patience::default(),
             key_type: KeyType::P256,
             key: None,
         }
@@ -64,7 +67,7 @@ impl IssuerClient {
                 is_renewal: request.is_renewal,
                 check: None,
             };
-            match self.ask_for_socket(request, question).await {
+            match self.ask_for_socket(request, question, false).await {
                 Ok(X509Answer::Issued(svid)) => return Ok((*svid, key)),
                 Ok(X509Answer::NeedsKey(needed)) => request.key_type = needed,
                 Ok(X509Answer::Unchanged | X509Answer::Changed) => break,
@@ -93,13 +96,15 @@ impl IssuerClient {
             is_renewal: true,
             check: Some(held.clone()),
         };
-        self.unless_resting(async {
-            match self.ask_for_socket(request, question).await? {
-                X509Answer::Unchanged => Ok(Freshness::Current),
-                _ => Ok(Freshness::Stale { by: None }),
-            }
-        })
-        .await
+        if let Some(postponed) = self.postponement(&mut request.patience) {
+            return Ok(postponed);
+        }
+        let can_wait = request.patience.lasts();
+        match self.ask_for_socket(request, question, can_wait).await {
+            Ok(X509Answer::Unchanged) => Ok(Freshness::Current),
+            Ok(_) => Ok(Freshness::Stale { by: None }),
+            Err(failure) => self.postpone_if_busy(&mut request.patience, failure),
+        }
     }
 
     /// One attempt to get a JWT-SVID. `subject` is the ID that the workload named, if any.
@@ -114,7 +119,7 @@ impl IssuerClient {
             audiences,
             subject,
         };
-        self.ask_for_socket(request, question).await
+        self.ask_for_socket(request, question, false).await
     }
 
     async fn svid_key(&self, request: &SvidRequest<'_>) -> Result<PrivateKey, Notice> {
@@ -138,6 +143,7 @@ impl IssuerClient {
         &self,
         request: &mut SvidRequest<'_>,
         question: Q,
+        can_wait: bool,
     ) -> Result<T, NotServed>
     where
         Q: Authenticated + Question<Answer = Reply<T>>,
@@ -157,7 +163,7 @@ impl IssuerClient {
                         .unwrap_or_else(|| limits::throttled(namespace)),
                 )
             })?;
-        match self.send(&mut request.backoff, question).await {
+        match self.send(&mut request.backoff, question, can_wait).await {
             Ok(Reply::Granted(answer)) => Ok(answer),
             Ok(Reply::Waiting(cause)) | Err(cause) => Err(NotServed::Waiting(cause)),
             Ok(Reply::Refused(cause)) => Err(NotServed::Refused(cause)),
@@ -166,10 +172,6 @@ impl IssuerClient {
 }
 
 impl Authenticated for IssueX509Svid {
-    fn is_check(&self) -> bool {
-        self.check.is_some()
-    }
-
     fn token(&mut self) -> &mut SecretString {
         &mut self.socket.token
     }
@@ -180,10 +182,6 @@ impl Authenticated for IssueX509Svid {
 }
 
 impl Authenticated for IssueJwtSvid {
-    fn is_check(&self) -> bool {
-        false
-    }
-
     fn token(&mut self) -> &mut SecretString {
         &mut self.socket.token
     }

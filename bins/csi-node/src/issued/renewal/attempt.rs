@@ -102,7 +102,10 @@ impl Renewer {
             Step::Nothing => {}
             Step::Renew => self.renew(record, request).await?,
             Step::RestartBefore(by) => self.bring_restart_forward(record, by).await?,
-            Step::Postpone(time) => return Ok(Attempted::Postponed(time)),
+            Step::Postpone(time) => {
+                self.count("postponed");
+                return Ok(Attempted::Postponed(time));
+            }
             Step::Retry(cause) => return Err(cause),
         }
         Ok(Attempted::Done)

@@ -8,7 +8,7 @@ use keyrail_api::pod::PodFacts;
 use keyrail_bus::Notifications;
 use keyrail_kube::Changes;
 use keyrail_node::{
-    issuer::IssueRequest,
+    issuer::{IssueRequest, Patience},
     kubelet::Target,
     pods,
     renewal::{self, FIRST_RETRY},
@@ -62,6 +62,8 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
     let mut failures = 0;
     // Kept from a try that failed, because an RSA key is slow to make.
     let mut spare_key = None;
+    // The first check may be the one that adds the Pod's address.
+    let mut patience = Patience::none();
     while let Some(record) = volumes.record(&target) {
         let pod = context
             .pods
@@ -80,6 +82,7 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
         };
         let mut request = IssueRequest {
             in_use_by: Some(&pod),
+            patience,
             ..IssueRequest::new(&record.pod, &record.volume, &options)
         };
         if triggers.listeners.is_none() && record.renewal == Renewal::InPlace {
@@ -88,29 +91,26 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
         if Instant::now() >= next_check || (failures == 0 && is_due(&record)) {
             request.key = spare_key.take();
             let outcome = renewer.attempt(&record, &mut request).await;
-            spare_key = request.key.take().filter(|_| outcome.is_err());
-            failures = if outcome.is_ok() { 0 } else { failures + 1 };
-            let until_round = match outcome {
-                Ok(Attempted::Postponed(time)) => time,
-                _ => renewer.rounds.until_next(),
-            };
-            next_check = Instant::now()
-                + renewal::pause(
-                    until_round,
-                    &record.times,
-                    failures,
-                    Timestamp::now(),
-                    fastrand::f64(),
-                );
+            (spare_key, patience) = (request.key.take(), request.patience);
+            let mut until_round = renewer.rounds.until_next();
             match outcome {
-                Ok(Attempted::Done) => renewer.watchdog.note_attempt(&target, None),
-                Err(Some(cause))
-                    if renewal::is_worth_an_event(&cause, failures, is_due(&record)) =>
-                {
-                    renewer.report_failure(&record, &cause)
+                Ok(Attempted::Done) => {
+                    (failures, spare_key, patience) = (0, None, Patience::default());
+                    renewer.watchdog.note_attempt(&target, None);
                 }
-                Ok(Attempted::Postponed(_)) | Err(_) => {}
+                Ok(Attempted::Postponed(time)) => until_round = time,
+                Err(cause) => {
+                    failures += 1;
+                    if let Some(cause) = cause
+                        && renewal::is_worth_an_event(&cause, failures, is_due(&record))
+                    {
+                        renewer.report_failure(&record, &cause);
+                    }
+                }
             }
+            let (now, chance) = (Timestamp::now(), fastrand::f64());
+            next_check =
+                Instant::now() + renewal::pause(until_round, &record.times, failures, now, chance);
         }
         let renew_at = volumes
             .record(&target)
@@ -123,13 +123,26 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
         });
         tokio::select! {
             () = sleep_until(next_check.min(Instant::now() + until_due.min(LONGEST_SLEEP))) => {}
-            () = triggers.next(&renewer, &pod, &options) => next_check = Instant::now(),
+            trigger = triggers.next(&renewer, &pod, &options) => {
+                next_check = Instant::now();
+                if trigger == Trigger::Addresses {
+                    patience = Patience::none();
+                }
+            }
         }
     }
 }
 
+#[derive(PartialEq)]
+enum Trigger {
+    /// Those of the Pod or its listeners.
+    Addresses,
+    /// It has changed, or a notification may have been missed.
+    Class,
+}
+
 impl Triggers {
-    async fn next(&mut self, renewer: &Renewer, pod: &PodFacts, options: &Options) {
+    async fn next(&mut self, renewer: &Renewer, pod: &PodFacts, options: &Options) -> Trigger {
         let of_pod = async {
             loop {
                 self.pods.of(&pods::key(&pod.id)).await;
@@ -145,10 +158,10 @@ impl Triggers {
             }
         };
         tokio::select! {
-            () = of_pod => {}
-            () = self.classes.of(Some(&options.class), &pod.id.namespace) => {}
-            () = Notifications::next_of(&mut self.listeners) => {}
-            _ = self.connections.changed() => {}
+            () = of_pod => Trigger::Addresses,
+            () = self.classes.of(Some(&options.class), &pod.id.namespace) => Trigger::Class,
+            () = Notifications::next_of(&mut self.listeners) => Trigger::Addresses,
+            _ = self.connections.changed() => Trigger::Class,
         }
     }
 }

@@ -17,7 +17,7 @@ use keyrail_bus::Bus;
 use keyrail_e2e::{Cluster, FakeNode, unique};
 use keyrail_messages::issue::Content;
 use keyrail_node::{
-    issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
+    issuer::{Freshness, IssueRequest, IssuerClient, NotServed, Patience},
     keys::Keys,
     limits::Limits,
     renewal::{self, Step},
@@ -120,6 +120,7 @@ impl Node {
                 options: &options,
                 tally: &tally,
                 content,
+                patience: Patience::default(),
                 has_new_trust: false,
             };
             volume.keep_current().await;
@@ -135,6 +136,7 @@ struct Volume<'a> {
     options: &'a Options,
     tally: &'a Tally,
     content: Content,
+    patience: Patience,
     has_new_trust: bool,
 }
 
@@ -158,8 +160,12 @@ impl Volume<'_> {
             }
             // On the heap, so that a volume at rest does not hold the room for it.
             let cause = match Box::pin(self.attempt()).await {
+                Ok(None) => {
+                    (failures, self.patience) = (0, Patience::default());
+                    continue;
+                }
                 Ok(time) => {
-                    (postponed, failures) = (time, 0);
+                    postponed = time;
                     continue;
                 }
                 Err(cause) => cause,
@@ -180,11 +186,13 @@ impl Volume<'_> {
         let (Node { issuer, limits, .. }, namespace) = (self.node, self.pod.id.namespace.as_str());
         let mut request = IssueRequest {
             in_use_by: Some(self.pod),
+            patience: self.patience,
             ..IssueRequest::new(&self.pod.id, self.name, self.options)
         };
         let _permit = limits.renewals.acquire(namespace).await;
         if !renewal::is_due(&self.content.times, true, Timestamp::now()) {
             let answer = issuer.check(&mut request, &self.content.revision).await;
+            self.patience = request.patience;
             let is_made = !matches!(answer, Ok(Freshness::Postponed(_)));
             self.tally.checks.fetch_add(is_made.into(), Relaxed);
             match renewal::after_check(answer, self.content.renewal) {
