@@ -148,7 +148,7 @@ impl Tenant {
                 .map_err(CallError::from)
         };
         let mut internal_errors = 0;
-        eventually(&format!("an answer about {name}"), async || {
+        eventually(&format!("an answer about {} {name}", kind.1), async || {
             match send(
                 objects
                     .request
@@ -169,6 +169,8 @@ impl Tenant {
                         Ok(Err(error))
                     }
                 }
+                // To list all that is wrong with an odd object can outlast its own time limit.
+                Err(error @ CallError::Status { code: 504, .. }) => Ok(Err(error)),
                 Err(error) if error.is_outage() => Err(error.into()),
                 answer => Ok(answer),
             }
@@ -177,10 +179,16 @@ impl Tenant {
     }
 
     async fn put(&self, kind: Kind, name: &str, object: Value) -> String {
-        let created = self
-            .try_put(kind, true, name, odd::spell(kind, name, object))
-            .await;
-        created.unwrap_or_else(|error| panic!("cannot create {} {name}: {error}", kind.1))
+        self.put_text(kind, name, &odd::spell(kind, name, object))
+            .await
+    }
+
+    /// For an object that the API server has no reason to refuse.
+    async fn put_text(&self, kind: Kind, name: &str, text: &str) -> String {
+        eventually(&format!("{} {name}", kind.1), async || {
+            Ok(self.try_put(kind, true, name, text.to_owned()).await?)
+        })
+        .await
     }
 
     async fn put_pod(&mut self, pod: PodSpec) -> Value {

@@ -88,10 +88,8 @@ impl Tenant {
                 let class = json!({"spec": {"provider": "vault", "parameters": {"objects": "x".repeat(1_400_000)}}});
                 let (tenant, text) = (&*self, odd::spell(PROVIDER_CLASS, "NAME", class));
                 let create = async |name: String| {
-                    tenant
-                        .try_put(PROVIDER_CLASS, true, &name, text.replacen("NAME", &name, 1))
-                        .await
-                        .unwrap();
+                    let text = text.replacen("NAME", &name, 1);
+                    tenant.put_text(PROVIDER_CLASS, &name, &text).await;
                 };
                 stream::iter(0..scaled(180))
                     .map(|_| unique("unused"))
