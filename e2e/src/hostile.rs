@@ -169,7 +169,7 @@ impl Tenant {
                         Ok(Err(error))
                     }
                 }
-                // To list all that is wrong with an odd object can outlast its own time limit.
+                // It can run out of time while it lists all that is wrong with an odd object.
                 Err(error @ CallError::Status { code: 504, .. }) => Ok(Err(error)),
                 Err(error) if error.is_outage() => Err(error.into()),
                 answer => Ok(answer),
@@ -186,9 +186,13 @@ impl Tenant {
     /// For an object that the API server has no reason to refuse.
     async fn put_text(&self, kind: Kind, name: &str, text: &str) -> String {
         eventually(&format!("{} {name}", kind.1), async || {
-            Ok(self.try_put(kind, true, name, text.to_owned()).await?)
+            match self.try_put(kind, true, name, text.to_owned()).await {
+                Err(error) if error.is_outage() => Err(error.into()),
+                answer => Ok(answer),
+            }
         })
         .await
+        .unwrap_or_else(|error| panic!("the API server refused {} {name}: {error}", kind.1))
     }
 
     async fn put_pod(&mut self, pod: PodSpec) -> Value {
