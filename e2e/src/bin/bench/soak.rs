@@ -3,18 +3,27 @@
 
 use std::{
     cell::Cell,
+    collections::BTreeSet,
     fs,
+    panic::{AssertUnwindSafe, resume_unwind},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
+use jiff::Timestamp;
 use keyrail_e2e::{
-    Sandbox, Starts, Workload,
+    PodSpec, Sandbox, Starts, Workload,
     endurance::{Logs, Quiet, churn, hostility},
     http_get,
     measure::{memory_mib, series},
     name,
+    pod_certificate::{signing_class, source, until_signer},
+    uid,
 };
+use keyrail_pki::Certificate;
+use serde_json::json;
 
 const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 /// Each figure's name, and by how much it may grow beyond a tenth.
@@ -57,6 +66,46 @@ impl Subject {
     }
 }
 
+/// One that the kubelet renews. Kubernetes allows none short enough for the quiet tenant.
+struct PodCertificate {
+    file: PathBuf,
+    expiries: BTreeSet<Timestamp>,
+}
+
+impl PodCertificate {
+    async fn start(sandbox: &Sandbox) -> Self {
+        let class = signing_class(sandbox, json!({"podCertificates": {"renewAfter": "10m"}})).await;
+        until_signer(sandbox, &class, "Signing").await;
+        let pod = PodSpec::new("native").on("node1").projecting([source(
+            &class,
+            "tls",
+            "ECDSAP256",
+            3600,
+        )]);
+        let pod = sandbox.until_ready(&sandbox.create(pod).await).await;
+        let volumes = format!("/var/lib/kubelet/pods/{}/volumes", uid(&pod));
+        Self {
+            file: format!("{volumes}/kubernetes.io~projected/tls/tls.crt").into(),
+            expiries: BTreeSet::new(),
+        }
+    }
+
+    fn sample(&mut self) -> Result<()> {
+        let chain = Certificate::all_from_pem(&fs::read(&self.file)?)?;
+        let expiry = chain.first().context("an empty chain")?.not_after();
+        ensure!(
+            Timestamp::now() < expiry,
+            "the Pod certificate expired at {expiry}"
+        );
+        self.expiries.insert(expiry);
+        Ok(())
+    }
+
+    fn renewals(&self) -> usize {
+        self.expiries.len().saturating_sub(1)
+    }
+}
+
 /// The lowest value in each sixth of a series. Bursts come and go, and a leak raises the floor.
 fn floors(series: &[f64]) -> Option<[f64; 6]> {
     let sixth = |number| &series[number * series.len() / 6..(number + 1) * series.len() / 6];
@@ -73,6 +122,7 @@ fn is_flat([_, _, warm, _, _, last]: [f64; 6], slack: f64) -> bool {
 pub async fn run(flags: Flags) -> Result<()> {
     let (sandbox, shared) = (Sandbox::new().await, Starts::new());
     let (quiet, mut hostile) = (Quiet::start(&shared).await, hostility::tenant().await);
+    let mut pod_certificate = PodCertificate::start(&sandbox).await;
     let mut subjects = Vec::new();
     for workload in Workload::all(&sandbox.cluster).await {
         subjects.extend(workload.pods().await.iter().map(|pod| Subject {
@@ -90,6 +140,7 @@ pub async fn run(flags: Flags) -> Result<()> {
             for subject in &mut subjects {
                 subject.sample().await?;
             }
+            pod_certificate.sample()?;
             logs.check();
             tokio::time::sleep(SAMPLE_EVERY).await;
         }
@@ -109,12 +160,21 @@ pub async fn run(flags: Flags) -> Result<()> {
             quiet.watch(&is_over),
         ))
     };
-    let ((), ((), pods, hurt, (renewals, expired))) = tokio::try_join!(sampling, tenants)?;
+    // The figures of a run that fails late are still worth having.
+    let outcome = AssertUnwindSafe(async { tokio::try_join!(sampling, tenants) })
+        .catch_unwind()
+        .await;
     let growing = report(&subjects);
+    let ((), ((), pods, hurt, (renewals, expired))) =
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
     println!("{} Pods came and went, beside {hurt}", pods.len());
     println!(
         "{renewals} quiet certificates were renewed, and {} expired",
         expired.len()
+    );
+    println!(
+        "The Pod certificate was renewed {} times",
+        pod_certificate.renewals()
     );
     ensure!(
         expired.is_empty(),
