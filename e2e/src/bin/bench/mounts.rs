@@ -6,6 +6,7 @@ mod driver;
 mod floors;
 mod memory;
 mod pods;
+mod takeovers;
 mod vault;
 
 use std::path::PathBuf;
@@ -40,6 +41,9 @@ pub struct Flags {
     /// How often to start Pods with claims, before a takeover and again after it
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u8).range(2..))]
     rounds: u8,
+    /// Only time the first Pods after each of this many takeovers, stage by stage
+    #[arg(long, exclusive = true, value_parser = clap::value_parser!(u8).range(1..))]
+    takeovers: Option<u8>,
     /// Only compare a class under Vault with one whose CA is in a Secret
     #[arg(long, exclusive = true)]
     vault: bool,
@@ -63,6 +67,10 @@ pub async fn run(flags: Flags) -> Result<()> {
     crate::log_as_installed(&cluster).await;
     if flags.vault {
         vault::compare().await;
+        return Ok(());
+    }
+    if let Some(takeovers) = flags.takeovers {
+        takeovers::compare(takeovers.into()).await;
         return Ok(());
     }
     if !flags.pods_only {

@@ -15,37 +15,35 @@ use k8s_openapi::api::core::v1::Pod;
 use keyrail_e2e::{
     Cluster, PodSpec, Sandbox, Workload, eventually_within,
     measure::{median_and_tail, percentile, row, timed, until_idle},
-    migration, unique, until,
+    unique, until,
 };
 use kube::{
     Api,
     runtime::{WatchStreamExt, watcher},
 };
 
-use super::{LISTENER, READY_KEYS, SCOPE};
+use super::{LISTENER, READY_KEYS, SCOPE, takeovers::take_over};
 
-const PODS: usize = 30;
+pub const PODS: usize = 30;
 /// The rounds with claims for each round of the floor, and for each with an inline volume.
 const FLOOR_EVERY: usize = 2;
 const INLINE_EVERY: usize = 5;
 
 /// From the Pods' creation until the last was given a node, and until the last was Running.
 #[derive(Clone, Copy)]
-struct Round {
-    scheduled: Duration,
-    running: Duration,
+pub struct Round {
+    pub scheduled: Duration,
+    pub running: Duration,
 }
 
-fn with_claim(pod: PodSpec) -> PodSpec {
+pub fn with_claim(pod: PodSpec) -> PodSpec {
     pod.claim("tls", &[SCOPE])
 }
 
 pub async fn starts(rounds: usize) {
     let sandbox = Sandbox::new().await;
     compare(&sandbox, rounds, None).await;
-    migration::put_back_old_driver(&sandbox.cluster).await;
-    let folder = tempfile::tempdir().expect("a temporary folder");
-    migration::migrate(&folder.path().join("cas.json"), "--yes").await;
+    take_over(&sandbox).await;
     let first = start(&sandbox, with_claim).await;
     compare(&sandbox, rounds - 1, Some(first)).await;
     let Round { scheduled, running } = first;
@@ -104,18 +102,27 @@ async fn compare(sandbox: &Sandbox, rounds: usize, after_takeover: Option<Round>
 }
 
 async fn start(sandbox: &Sandbox, add: fn(PodSpec) -> PodSpec) -> Round {
+    let round = start_and_keep(sandbox, add).await;
+    clear(sandbox).await;
+    round
+}
+
+pub async fn start_and_keep(sandbox: &Sandbox, add: fn(PodSpec) -> PodSpec) -> Round {
     let create = join_all((0..PODS).map(|_| sandbox.create(add(PodSpec::new(unique("web"))))));
     let (_, round) = join(create, until_running(sandbox, PODS)).await;
     eprintln!(
         "scheduled after {:.2?}, Running after {:.2?}",
         round.scheduled, round.running
     );
+    round
+}
+
+pub async fn clear(sandbox: &Sandbox) {
     sandbox.pods().delete_all().await;
     until("the Pods to go", async || {
         sandbox.pods().list().await.is_empty()
     })
     .await;
-    round
 }
 
 pub async fn late_address() {
