@@ -161,6 +161,8 @@ spec:
                   fieldPath: metadata.namespace
             # Firewalls let a control plane reach the kubelet's port, and on private GKE clusters little else.
             - {name: KEYRAIL_WEBHOOK_ADDRESS, value: "[::]:10250"}
+            # Or glibc keeps the freed buffers of a tenant's large objects.
+            - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
           ports:
             - {name: admin, containerPort: 8080}
             - {name: https, containerPort: 10250}

@@ -124,6 +124,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            # Or glibc keeps the freed buffers of a tenant's large objects.
+            - {name: MALLOC_MMAP_THRESHOLD_, value: "131072"}
           ports:
             - {name: admin, containerPort: 8080}
           readinessProbe:
