@@ -196,10 +196,10 @@ async fn known_pods_are_renewed_through_three_minutes_without_the_api_server() {
 async fn an_issuer_that_starts_draws_no_crowd_and_no_false_event() {
     const VOLUMES: usize = 40;
     let sandbox = Sandbox::new().await;
-    let (node, class) = (
-        FakeNode::start(&sandbox.cluster).await,
-        sandbox.quick_class(json!({})).await,
-    );
+    let mut node = FakeNode::without_driver(&sandbox.cluster).await;
+    // The node's regular round comes at a random time, and would pass for a crowd.
+    node.start_driver_with(&["--check-every", "1d"]).await;
+    let class = sandbox.quick_class(json!({})).await;
     let issuer = Workload::new(&sandbox.cluster, "issuer");
     let checks = async || {
         issuer
@@ -229,7 +229,8 @@ async fn an_issuer_that_starts_draws_no_crowd_and_no_false_event() {
     issuer.roll().await;
     short.until_renewed().await;
     short.until_renewed().await;
-    assert!(checks().await < VOLUMES as f64 / 2.0);
+    let crowd = checks().await;
+    assert!(crowd < VOLUMES as f64 / 2.0, "{crowd} checks");
     assert!(
         sandbox
             .events(&pod)
