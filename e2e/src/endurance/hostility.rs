@@ -1,6 +1,10 @@
 //! A hostile tenant that goes through its inputs, again and again.
 
-use std::{cell::Cell, collections::BTreeMap, time::Duration};
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use clap::ValueEnum;
 use serde_json::json;
@@ -43,14 +47,21 @@ pub async fn hurt(tenant: &mut Tenant, seed: u64, percent: usize, is_over: &Cell
     chance.shuffle(&mut inputs);
     for input in inputs.into_iter().cycle().take_while(|_| !is_over.get()) {
         eprintln!("the hostile tenant tries {input:?}");
+        let began = Instant::now();
         tenant.apply(input, percent).await;
+        let in_place = began.elapsed().as_secs();
         tenant
             .offer_odd_objects(&mut chance)
             .await
             .into_iter()
             .for_each(|kind| *odd.entry(kind).or_default() += 1);
+        let offered = began.elapsed().as_secs();
         tokio::time::sleep(STAYS).await;
         tenant.withdraw().await;
+        eprintln!(
+            "{input:?} was in place after {in_place} s, the odd objects after {offered} s, and all was gone after {} s",
+            began.elapsed().as_secs()
+        );
         applied += 1;
     }
     format!("{applied} hostile inputs, and these odd objects: {odd:?}")
