@@ -64,6 +64,11 @@ impl Volume {
         Certificate::from_pem(self.read("tls.crt").as_bytes()).unwrap()
     }
 
+    pub fn leaf_in_keystore(&self, password: &str) -> Certificate {
+        let arguments = format!("pkcs12 -in keystore.p12 -passin pass:{password} -nokeys -clcerts");
+        Certificate::from_pem(self.openssl(&arguments).unwrap().as_bytes()).unwrap()
+    }
+
     pub fn trust(&self) -> Vec<Certificate> {
         Certificate::all_from_pem(self.read("ca.crt").as_bytes()).unwrap()
     }

@@ -122,17 +122,21 @@ async fn known_pods_are_renewed_through_three_minutes_without_the_api_server() {
         .put_secret("password", json!({}), json!({"password": "secret"}))
         .await;
     let store = [
-        (LIFETIME, "45s"),
+        (LIFETIME, "90s"),
         ("format", "tls-pkcs12"),
         ("keyrail.dev/pkcs12-password-secret", "password"),
     ];
-    let pod = PodSpec::new("web")
-        .inline("tls", &[(LIFETIME, "45s")])
-        .inline("java", &store);
+    let stores = ["store1", "store2", "store3", "store4"];
+    let pod = PodSpec::new("web").inline("tls", &[(LIFETIME, "60s")]);
+    let pod = stores
+        .iter()
+        .fold(pod, |pod, name| pod.inline(name, &store));
+    let issuer = Workload::new(&sandbox.cluster, "issuer");
+    issuer.scale(1).await;
     let pod = sandbox.until_ready(&sandbox.create(pod).await).await;
-    let (volume, java) = (
+    let (volume, stores) = (
         Volume::of(&pod, "tls"),
-        Volume::of(&pod, "java").0.join("keystore.p12"),
+        stores.map(|name| Volume::of(&pod, name)),
     );
     // A node whose token no issuer has seen.
     let mut stranger = FakeNode::without_driver(&sandbox.cluster).await;
@@ -142,30 +146,27 @@ async fn known_pods_are_renewed_through_three_minutes_without_the_api_server() {
     stranger.start_driver().await;
     let mut mount = stranger.mount(&waiting, "tls");
     mount.timeout = Duration::from_secs(40);
+    // This replica has seen neither the node's token nor the password, and is the quicker to answer.
+    issuer.scale(2).await;
 
     let (frozen, began) = (
         Frozen::new(vec![keyrail_e2e::daemon("kube-apiserver")]),
         Instant::now(),
     );
     let call = mount.begin();
-    while began.elapsed() < Duration::from_secs(130) {
-        let expiry = volume.leaf().not_after();
-        volume.until_renewed().await;
-        assert!(
-            Timestamp::now() < expiry,
-            "it expired after {:?}",
-            began.elapsed()
-        );
+    let mut glances = tokio::time::interval(Duration::from_secs(1));
+    while began.elapsed() < Duration::from_secs(180) {
+        glances.tick().await;
+        let now = Timestamp::now();
+        let in_stores = stores.iter().map(|it| (it, it.leaf_in_keystore("secret")));
+        for (volume, leaf) in in_stores.chain([(&volume, volume.leaf())]) {
+            assert!(
+                now < leaf.not_after(),
+                "{volume:?} expired after {:?}",
+                began.elapsed()
+            );
+        }
     }
-    let before = fs::read(&java).unwrap();
-    until("the store to be renewed", async || {
-        fs::read(&java).unwrap() != before
-    })
-    .await;
-    until("the third minute to end", async || {
-        began.elapsed() > Duration::from_secs(180)
-    })
-    .await;
     drop(frozen);
     let refusal = call.await.unwrap().unwrap_err();
     assert!(

@@ -9,9 +9,7 @@ use keyrail_volume::{Notice, Reason};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use zeroize::Zeroizing;
 
-use crate::{
-    Bus, Identity, Question, Service, TraceId, admission::Priority, credentials, header, seal,
-};
+use crate::{Bus, Identity, Question, TraceId, admission::Priority, credentials, header, seal};
 
 /// A frozen member of a queue group still gets its share of questions and never answers. So a
 /// question is sent again after this long, or after a tenth of its timeout if that is longer.
@@ -56,15 +54,9 @@ impl Bus {
         time_limit: Duration,
     ) -> Result<Q::Answer, AskError> {
         let payload = serde_json::to_vec(question).map_err(fault::<Q>)?;
-        let answer = self.exchange(
-            Q::SERVICE,
-            self.new_inbox(),
-            payload.into(),
-            time_limit,
-            Priority::Normal,
-            |answer| Some(answer.to_vec()),
-        );
-        decode::<Q>(&answer.await?)
+        let (inbox, open) = (self.new_inbox(), |answer: &[u8]| Some(decode::<Q>(answer)));
+        self.exchange::<Q>(inbox, payload.into(), time_limit, Priority::Normal, open)
+            .await
     }
 
     /// Asks so that only the responder can read the question, and only we can read the answer.
@@ -100,42 +92,33 @@ impl Bus {
         let plain = Zeroizing::new(serde_json::to_vec(question).map_err(fault::<Q>)?);
         let inbox = self.new_inbox();
         let (sealed, answer_key) = seal::seal(&responder, &inbox, &plain).map_err(fault::<Q>)?;
-        decode::<Q>(
-            &self
-                .exchange(
-                    Q::SERVICE,
-                    inbox,
-                    sealed.into(),
-                    time_limit,
-                    priority,
-                    |answer| answer_key.open(answer).ok(),
-                )
-                .await?,
-        )
+        let open = |answer: &[u8]| Some(decode::<Q>(&answer_key.open(answer).ok()?));
+        self.exchange::<Q>(inbox, sealed.into(), time_limit, priority, open)
+            .await
     }
 
     fn new_inbox(&self) -> String {
         format!("{}.{:032x}", self.identity.inbox(), fastrand::u128(..))
     }
 
-    /// Resends `question` until `accept` takes a reply as its answer. Gives up early once a busy
-    /// responder has refused every copy.
-    async fn exchange<T>(
+    /// Resends `question` until `open` finds an answer in a reply. A provisional answer counts only
+    /// if no other comes in time. Gives up early once a busy responder has refused every copy.
+    async fn exchange<Q: Question>(
         &self,
-        service: Service,
         inbox: String,
         question: Bytes,
         time_limit: Duration,
         priority: Priority,
-        accept: impl Fn(&[u8]) -> Option<T>,
-    ) -> Result<T, AskError> {
+        open: impl Fn(&[u8]) -> Option<Result<Q::Answer, AskError>>,
+    ) -> Result<Q::Answer, AskError> {
         self.ensure_connected()?;
+        let service = Q::SERVICE;
         let (deadline, responder, digest) = (
             Instant::now() + time_limit,
             service.responder(),
             header::digest(&question),
         );
-        let mut failure = AskError::Silence(responder);
+        let (mut provisional, mut failure) = (None, AskError::Silence(responder));
         let attempts = async {
             let unsent =
                 |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
@@ -181,12 +164,16 @@ impl Bus {
                             (refused, resend_at) = (refused + 1, Instant::now() + RESEND_WHEN_BUSY)
                         }
                     }
-                } else if let Some(answer) = accept(&message.payload) {
-                    return Ok(answer);
+                } else if let Some(answer) = open(&message.payload).transpose()? {
+                    if !Q::is_provisional(&answer) {
+                        return Ok(answer);
+                    }
+                    provisional = Some(answer);
                 }
             }
         };
-        let outcome = timeout_at(deadline, attempts).await.unwrap_or(Err(failure));
+        let outcome = timeout_at(deadline, attempts).await;
+        let outcome = outcome.unwrap_or_else(|_| provisional.ok_or(failure));
         let labels = [
             ("service", service.name()),
             (

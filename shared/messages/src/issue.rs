@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use keyrail_pki::{Certificate, KeyType, PublicKey};
 use keyrail_volume::{
-    File, Notice, ObjectName, PodId,
+    File, Notice, ObjectName, PodId, Reason,
     options::{Password, Renewal},
 };
 use secrecy::{ExposeSecret, SecretString};
@@ -79,6 +79,14 @@ pub(crate) fn expose<S: Serializer>(
 impl Question for Issue {
     const SERVICE: Service = Service::Issue;
     type Answer = Verdict;
+
+    /// Without the API server, each replica goes by what it has cached.
+    fn is_provisional(answer: &Verdict) -> bool {
+        matches!(
+            answer,
+            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) if cause.is(Reason::ApiServerDown)
+        )
+    }
 }
 
 /// The issuer's answer to an [`Issue`].

@@ -31,4 +31,9 @@ pub trait Question: Serialize + DeserializeOwned + Send + 'static {
     const SERVICE: Service;
     /// What comes back.
     type Answer: Serialize + DeserializeOwned + Send;
+
+    /// Whether another replica may have a better answer, which is then worth waiting for.
+    fn is_provisional(_answer: &Self::Answer) -> bool {
+        false
+    }
 }

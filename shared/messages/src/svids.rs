@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use keyrail_pki::{Certificate, KeyType, PublicKey};
 use keyrail_spiffe::{Audiences, Bundles, SpiffeId};
-use keyrail_volume::{Notice, ObjectName, PodId};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,10 @@ pub struct IssueX509Svid {
 impl Question for IssueX509Svid {
     const SERVICE: Service = Service::X509Svid;
     type Answer = Reply<X509Answer>;
+
+    fn is_provisional(answer: &Self::Answer) -> bool {
+        answer.lacks_api_server()
+    }
 }
 
 /// Asks for a JWT-SVID.
@@ -57,6 +61,10 @@ pub struct IssueJwtSvid {
 impl Question for IssueJwtSvid {
     const SERVICE: Service = Service::JwtSvid;
     type Answer = Reply<JwtSvid>;
+
+    fn is_provisional(answer: &Self::Answer) -> bool {
+        answer.lacks_api_server()
+    }
 }
 
 /// The issuer's answer, or why there is none.
@@ -78,6 +86,11 @@ impl<T> Reply<T> {
             Self::Waiting(cause) => Some(cause),
             _ => None,
         }
+    }
+
+    fn lacks_api_server(&self) -> bool {
+        self.wait()
+            .is_some_and(|cause| cause.is(Reason::ApiServerDown))
     }
 }
 

@@ -25,7 +25,7 @@ use keyrail_messages::{
 use keyrail_pki::{KeyType, PrivateKey};
 use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use parking_lot::Mutex;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::{
     sync::broadcast,
     time::{Instant, timeout},
@@ -46,8 +46,6 @@ use crate::{
 /// How long an unanswered question counts as an outage. This is over the longest timeout, so that
 /// it lasts from one failed question to the next.
 const OUTAGE_LASTS: Duration = Duration::from_secs(10);
-/// Without the API server, only a replica that has seen the token before can answer.
-const TRIES_IN_OUTAGE: usize = 4;
 
 /// A question that shows the node's token.
 trait Authenticated: Question + Sync {
@@ -77,7 +75,7 @@ pub struct IssuerClient {
     token: TokenFile,
     /// The last token that the issuer accepted. The kubelet may have replaced it since.
     accepted_token: Mutex<Option<SecretString>>,
-    /// Why the last question got no answer, and when.
+    /// Why the last question got no answer, or only a provisional one, and when.
     outage: Mutex<Option<(Notice, Instant)>>,
     rest: Mutex<Rest>,
     keys: Keys,
@@ -259,7 +257,11 @@ impl IssuerClient {
         backoff.note(&answer);
         answer
             .map_err(Notice::from)
-            .inspect_err(|cause| *self.outage.lock() = Some((cause.clone(), Instant::now())))
+            .inspect_err(|cause| self.note_outage(cause))
+    }
+
+    fn note_outage(&self, cause: &Notice) {
+        *self.outage.lock() = Some((cause.clone(), Instant::now()));
     }
 
     /// Notifications of changes in the Pod's listeners, if the volume has any and the bus is up.
@@ -387,7 +389,7 @@ impl IssuerClient {
         mut question: Q,
         can_wait: bool,
     ) -> Result<Q::Answer, Notice> {
-        let mut tries = 0;
+        let mut has_fallen_back = false;
         loop {
             let (bus, time_limit) = (&self.bus, backoff.timeout());
             let answer = match can_wait {
@@ -398,16 +400,21 @@ impl IssuerClient {
                 self.rest.lock().begin(fastrand::f64());
             }
             let answer = self.note(backoff, answer)?;
-            tries += 1;
-            match Q::wait_in(&answer) {
-                Some(cause) if cause.is(Reason::ApiServerDown) && tries < TRIES_IN_OUTAGE => {
-                    if let Some(accepted) = self.accepted_token.lock().clone() {
-                        *question.token() = accepted;
-                    }
+            if Q::is_provisional(&answer) {
+                // Not the answer's own cause, which may name one tenant's Secret.
+                let cause = "the API server cannot be reached from the issuer";
+                self.note_outage(&Notice::of(Reason::ApiServerDown, cause));
+                // No replica can review a token that is new to it, but one may know the last.
+                let shown = question.token();
+                if let Some(accepted) = self.accepted_token.lock().clone()
+                    && accepted.expose_secret() != shown.expose_secret()
+                    && !has_fallen_back
+                {
+                    (*shown, has_fallen_back) = (accepted, true);
                     continue;
                 }
-                Some(_) => {}
-                None => *self.accepted_token.lock() = Some(question.token().clone()),
+            } else if Q::wait_in(&answer).is_none() {
+                *self.accepted_token.lock() = Some(question.token().clone());
             }
             return Ok(answer);
         }

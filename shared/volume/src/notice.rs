@@ -20,7 +20,8 @@ pub struct Notice {
 pub enum Reason {
     /// Keyrail or the API server is at fault, and not the volume.
     Unavailable,
-    /// A server cannot check its caller's token, because the API server is down.
+    /// The API server is down, and this replica has not cached what it needs, such as the review of
+    /// its caller's token.
     ApiServerDown,
     /// A watch has not finished its first list, so nothing is known of its objects yet.
     Starting,

@@ -76,8 +76,12 @@ impl Passwords {
             },
         };
         let secret = secret.map_err(|error| {
+            let reason = match error.is_outage() {
+                true => Reason::ApiServerDown,
+                false => Reason::Unavailable,
+            };
             Notice::of(
-                Reason::Unavailable,
+                reason,
                 format_args!("the issuer cannot read Secret {name}: {error}"),
             )
         })?;
