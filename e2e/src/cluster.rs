@@ -58,6 +58,13 @@ impl Cluster {
         }
     }
 
+    /// The usual client sends a request up to 15 more times after a 429, 503 or 504.
+    pub fn client_without_retries(&self) -> Client {
+        let mut config = self.config.clone();
+        config.default_retry = false;
+        config.try_into().unwrap()
+    }
+
     pub fn all(&self, kind: Kind) -> Objects {
         Objects::new(self.client.clone(), kind, None)
     }

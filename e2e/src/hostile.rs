@@ -17,7 +17,10 @@ use std::{
 
 use futures::{StreamExt, stream};
 use keyrail_kube::{CallError, json::prune_and_parse};
-use kube::api::{DeleteParams, PostParams};
+use kube::{
+    Client,
+    api::{DeleteParams, PostParams},
+};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -47,6 +50,9 @@ pub struct Tenant {
     provider: Option<(Process, tempfile::TempDir, PathBuf)>,
     /// What it has asked for since it last cleared up. To list them could take gigabytes.
     made: Mutex<Vec<(Objects, String)>>,
+    /// Without retries: the API server works on an object for minutes after its 504, and each
+    /// copy would cost it as much.
+    client: Client,
     pub sandbox: Sandbox,
 }
 
@@ -91,6 +97,7 @@ impl Tenant {
             tasks,
             provider,
             made,
+            client: sandbox.cluster.client_without_retries(),
             sandbox,
         }
     }
@@ -140,9 +147,7 @@ impl Tenant {
             .unwrap()
             .push((objects.clone(), name.to_owned()));
         let send = async |request| {
-            self.sandbox
-                .cluster
-                .client
+            self.client
                 .request_text(request)
                 .await
                 .map_err(CallError::from)
