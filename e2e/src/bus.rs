@@ -37,6 +37,7 @@ pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
         is_renewal: false,
         pod_has_ips: false,
         check: None,
+        source: None,
     }
 }
 

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use keyrail_api::secret_class::{Backend as Spec, SecretClass};
 use keyrail_bus::Bus;
+use keyrail_issuance::policy::Policy;
 use keyrail_runtime::Server;
 use keyrail_volume::ObjectName;
 use kube::Client;
@@ -26,7 +27,7 @@ pub use self::{
     order::{NotServed, Order, Outcome},
     stored_files::Files,
 };
-use crate::{access::SecretAccess, pods::Pods};
+use crate::{access::SecretAccess, namespaces::Namespaces, pods::Pods};
 
 /// The watches and caches that all classes of one kind of backend share.
 pub struct Backends {
@@ -43,6 +44,7 @@ impl Backends {
         access: &SecretAccess,
         bus: &Bus,
         pods: Arc<Pods>,
+        namespaces: Arc<Namespaces>,
     ) -> Self {
         Self {
             auto_tls: Arc::new(auto_tls::Caches::new(
@@ -50,8 +52,14 @@ impl Backends {
                 access,
                 &server.namespace,
                 pods,
+                namespaces,
             )),
-            kerberos: Arc::new(kerberos::Keytabs::new(client, access, bus.clone())),
+            kerberos: Arc::new(kerberos::Keytabs::new(
+                client,
+                access,
+                bus.clone(),
+                &server.namespace,
+            )),
             search: Arc::new(search::Caches::start(server, client, access)),
             cert_manager: Arc::new(cert_manager::Certificates::new(client, access)),
         }
@@ -62,14 +70,21 @@ impl Backends {
         &self,
         name: &ObjectName,
         class: &SecretClass,
+        policy: &Policy,
     ) -> Result<Box<dyn Backend>, BadClass> {
         Ok(match &class.spec.backend {
-            Spec::AutoTls(spec) => {
-                Box::new(AutoTls::new(name, class, spec, self.auto_tls.clone())?)
-            }
+            Spec::AutoTls(spec) => Box::new(AutoTls::new(
+                name,
+                class,
+                spec,
+                policy,
+                self.auto_tls.clone(),
+            )?),
             Spec::K8sSearch(spec) => Box::new(Search::new(name, spec, self.search.clone())?),
             Spec::CertManager(spec) => Box::new(CertManager::new(spec, self.cert_manager.clone())?),
-            Spec::KerberosKeytab(spec) => Box::new(Kerberos::new(spec, self.kerberos.clone())?),
+            Spec::KerberosKeytab(spec) => {
+                Box::new(Kerberos::new(spec, policy, self.kerberos.clone())?)
+            }
         })
     }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use keyrail_api::secret_class::SecretClass;
-use keyrail_issuance::{CertificateDefaults, ClassRules, policy::Policy};
+use keyrail_issuance::{CertificateDefaults, ClassRules, policy::Policy, selector::Labels};
 use keyrail_volume::{Notice, ObjectName, options::Renewal};
 
 use crate::backend::{Backend, Backends, BadClass};
@@ -24,10 +24,10 @@ impl Class {
             .as_ref()
             .and_then(|name| name.parse().ok())
             .ok_or(BadClass::Unreadable)?;
-        let backend = backends.build(&name, &object)?;
-        let defaults = object.spec.certificate_defaults();
-        let policy = Policy::parse(object.spec.policy.unwrap_or_default());
+        let policy = object.spec.effective_policy();
         let policy = policy.map_err(|bad| BadClass::field(bad.field, bad.value, bad.fix))?;
+        let backend = backends.build(&name, &object, &policy)?;
+        let defaults = object.spec.certificate_defaults();
         Ok(Self {
             name,
             renewal: object.spec.renewal,
@@ -37,11 +37,13 @@ impl Class {
         })
     }
 
-    pub fn rules(&self) -> ClassRules<'_> {
+    /// For a workload in a namespace with these labels.
+    pub fn rules<'a>(&'a self, namespace_labels: Option<&'a Labels>) -> ClassRules<'a> {
         let capabilities = self.backend.capabilities();
         ClassRules {
             name: &self.name,
             policy: &self.policy,
+            namespace_labels,
             names_pod_ips: capabilities.names_pod_ips,
             vouches_for_names: capabilities.vouches_for_names,
             certificates: capabilities.makes_certificates.then_some(self.defaults),

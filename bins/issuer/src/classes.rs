@@ -20,6 +20,7 @@ use tokio::time::timeout;
 use crate::{
     backend::{Backends, BadClass},
     class::Class,
+    namespaces::Namespaces,
 };
 
 const REPORTS_LAST: Duration = Duration::from_secs(20);
@@ -83,12 +84,18 @@ impl Entry {
 
 pub struct Classes {
     mirror: Mirror<Entry>,
+    namespaces: Arc<Namespaces>,
     /// Classes that are stored in an old version can be listed only through the webhook.
     conversion: Mutex<Option<ConversionState>>,
 }
 
 impl Classes {
-    pub fn start(server: &Server, client: Client, backends: Arc<Backends>) -> Self {
+    pub fn start(
+        server: &Server,
+        client: Client,
+        backends: Arc<Backends>,
+        namespaces: Arc<Namespaces>,
+    ) -> Self {
         let mirror = Mirror::start(
             "SecretClasses",
             Api::all(client),
@@ -98,6 +105,7 @@ impl Classes {
         server.readiness.require(mirror.loaded());
         Self {
             mirror,
+            namespaces,
             conversion: Mutex::default(),
         }
     }
@@ -112,8 +120,14 @@ impl Classes {
 
     /// The class, if `namespace` may use it.
     pub fn get_for(&self, name: &ObjectName, namespace: &ObjectName) -> Result<Arc<Class>, Notice> {
-        self.get(name)
-            .and_then(|class| class.policy.admit(name, namespace).map(|()| class))
+        let class = self.get(name)?;
+        if class.policy.namespaces.selector().is_some() {
+            self.namespaces.check_loaded()?;
+        }
+        let labels = self.namespaces.labels(namespace.as_str());
+        let admitted = class.policy.admit(name, namespace, labels.as_deref());
+        admitted.map_err(|unlisted| unlisted.notice(name))?;
+        Ok(class)
     }
 
     pub fn entry(&self, name: &str) -> Option<Arc<Entry>> {

@@ -14,6 +14,7 @@ use crate::{
     backend::Backends,
     certificates_api::CertificatesApi,
     classes::Classes,
+    namespaces::Namespaces,
     pods::Pods,
     rate_limit::{RateLimits, Rates},
 };
@@ -24,6 +25,7 @@ pub struct Context {
     pub audit: Audit,
     pub certificates_api: CertificatesApi,
     pub classes: Classes,
+    pub namespaces: Arc<Namespaces>,
     pub pods: Arc<Pods>,
     pub backends: Arc<Backends>,
     pub rate_limits: RateLimits,
@@ -45,13 +47,22 @@ impl Context {
         spiffe_class: ObjectName,
     ) -> Self {
         let pods = Arc::new(Pods::start(server, client.clone(), spiffe_class.clone()));
-        let backends = Arc::new(Backends::start(server, &client, &access, bus, pods.clone()));
+        let namespaces = Arc::new(Namespaces::start(server, &client));
+        let backends = Arc::new(Backends::start(
+            server,
+            &client,
+            &access,
+            bus,
+            pods.clone(),
+            namespaces.clone(),
+        ));
         Self {
-            classes: Classes::start(server, client.clone(), backends.clone()),
+            classes: Classes::start(server, client.clone(), backends.clone(), namespaces.clone()),
             client,
             access,
             audit: Audit::new(std::io::stdout()),
             certificates_api: CertificatesApi::default(),
+            namespaces,
             pods,
             backends,
             rate_limits: RateLimits::new(rates),
@@ -78,7 +89,11 @@ impl Context {
     }
 
     pub fn is_starting(&self) -> bool {
-        let caches = [self.classes.loaded(), self.pods.loaded()];
+        let caches = [
+            self.classes.loaded(),
+            self.namespaces.mirror.loaded(),
+            self.pods.loaded(),
+        ];
         caches.iter().any(|cache| cache.is_starting())
             || self.backends.search.secrets.is_starting()
             || self.is_reading_sources()

@@ -8,6 +8,7 @@ mod class_catalogs;
 mod class_status;
 mod default_class;
 mod jwt_keys;
+mod keep;
 mod stranded_pods;
 mod trust_bundles;
 mod trust_stores;
@@ -38,15 +39,16 @@ pub struct ControllerFlags {
 
 /// Runs every controller until the future is dropped. `namespace` is Keyrail's own.
 pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
+    let ca_namespace = flags
+        .default_ca_namespace
+        .as_ref()
+        .map_or(namespace, ObjectName::as_str);
     let default_class = async {
         if flags.default_class {
-            let ca_namespace = flags
-                .default_ca_namespace
-                .as_ref()
-                .map_or(namespace, ObjectName::as_str);
             default_class::reconcile(context, namespace, ca_namespace).await;
         }
     };
+    let kept = [namespace, ca_namespace];
     tokio::join!(
         default_class,
         bus::reconcile(&context.client, namespace, flags.internal_lifetime),
@@ -57,6 +59,7 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         stranded_pods::reconcile(context),
         trust_bundles::reconcile(context),
         jwt_keys::reconcile(context),
+        keep::install(&context.client, &kept),
         trust_stores::reconcile(context),
         vault::reconcile(context),
     );

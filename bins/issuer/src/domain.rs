@@ -4,9 +4,7 @@ use keyrail_volume::{BadName, address::ClusterDomain};
 
 pub fn detect() -> Result<ClusterDomain, BadName> {
     let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
-    in_search_list(&resolv_conf)
-        .unwrap_or("cluster.local")
-        .parse()
+    in_search_list(&resolv_conf).map_or_else(|| Ok(ClusterDomain::default()), str::parse)
 }
 
 /// The list starts with `<namespace>.svc.<domain> svc.<domain> <domain>`.

@@ -51,12 +51,7 @@ impl Front {
             &server.namespace,
             node_account,
         ));
-        let name_facts = Arc::new(NameFacts::start(
-            server,
-            &context.client,
-            bus.clone(),
-            domain,
-        ));
+        let name_facts = Arc::new(NameFacts::start(server, &context, bus.clone(), domain));
         let signer = Arc::new(Signer::new(
             &server.metrics,
             context.clone(),
@@ -88,10 +83,11 @@ impl Front {
             context,
             authenticator,
             issue,
+            name_facts,
             bus,
             ..
         } = self;
-        let warm = context.until(|| !context.is_starting());
+        let warm = context.until(|| !(context.is_starting() || name_facts.is_starting()));
         stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
             .await;
         let (for_claims, for_gate) = (context.clone(), context.clone());

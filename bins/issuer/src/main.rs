@@ -15,13 +15,14 @@ mod digest;
 mod discovery;
 mod domain;
 mod front;
+mod namespaces;
 mod notifications;
 mod pods;
 mod rate_limit;
 mod signer_health;
 mod watches;
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc};
+use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use futures::future::{join, join4};
@@ -33,7 +34,7 @@ use keyrail_volume::{ObjectName, address::ClusterDomain};
 
 use crate::{
     access::{Namespaces, SecretAccess},
-    backend::auto_tls::vault::keeper,
+    backend::auto_tls::vault::{TokenFlags, Tokens, keeper},
     context::Context,
     controllers::ControllerFlags,
     front::{
@@ -61,14 +62,8 @@ struct Flags {
     #[arg(long, env = "KEYRAIL_SECRET_NAMESPACES", value_name = "NAME,...")]
     secret_namespaces: Option<Namespaces>,
 
-    /// The token with which to log in to Vault
-    #[arg(
-        long,
-        env = "KEYRAIL_VAULT_TOKEN_FILE",
-        default_value = "/var/run/keyrail/vault/token"
-    )]
-    vault_token_file: PathBuf,
-
+    #[command(flatten)]
+    vault: TokenFlags,
     #[command(flatten)]
     rates: rate_limit::Rates,
     #[command(flatten)]
@@ -128,6 +123,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         name_facts: &name_facts,
         bus: &bus,
     };
+    let vault_tokens = Tokens::new(&client, &server.namespace, flags.vault);
     let election = Election::new(&server, client, "issuer");
 
     // A task of its own, so that the controllers' work never holds up a question.
@@ -140,7 +136,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         context.certificates_api.discover(&context.client),
         notifications::send(&context, &announcer, &server.metrics),
         context.classes.follow_webhook(&bus),
-        keeper::run(&context, &flags.vault_token_file, &server.metrics),
+        keeper::run(&context, &vault_tokens, &server.metrics),
     );
     let (answered, (), _) = tokio::join!(
         answering,

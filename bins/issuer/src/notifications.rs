@@ -54,7 +54,7 @@ async fn announce_classes(context: &Context, announcer: &Announcer<'_>, metrics:
     );
     let losses = metrics.add(
         "ca_lost",
-        "Classes whose generated CA is gone while Pods use it",
+        "Classes whose CA is gone from its Secret",
         PerClass::default(),
     );
     context.classes.until_loaded().await;

@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_fair::{FairQueue, weight};
+use keyrail_issuance::ClassRules;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call};
 use keyrail_runtime::{Check, Server};
 use keyrail_volume::{ObjectName, PodId, options::Options};
 use kube::{Api, Client, runtime::watcher};
 
-use crate::rate_limit::READS_AT_ONCE;
+use crate::{namespaces::Namespaces, rate_limit::READS_AT_ONCE};
 
 /// Room for about 20,000. Any further Pod is read for each question.
 const QUOTA: Quota<Pod> = Quota {
@@ -90,27 +91,39 @@ impl Pods {
             .then(|| self.mirror.values())
     }
 
-    /// The longest lifetime that any Pod asks of `class`, or `None` while that is not known.
-    pub fn longest_lifetime(&self, class: &ObjectName) -> Option<Duration> {
-        Some(
-            self.all()?
-                .iter()
-                .filter_map(|pod| pod.lifetimes.get(class).copied())
-                .max()
-                .unwrap_or_default(),
-        )
+    /// The longest lifetime that `class` has given, or is about to give, to a Pod that may still run.
+    /// `None` while that is not known.
+    pub fn longest_lifetime(
+        &self,
+        class: &ClassRules<'_>,
+        namespaces: &Namespaces,
+    ) -> Option<Duration> {
+        namespaces.check_loaded().ok()?;
+        let mut longest = Duration::ZERO;
+        for pod in self.all()?.iter().filter(|it| !it.facts.is_finished) {
+            // What a Pod asks for bounds what it gets, so few need a closer look.
+            if pod
+                .lifetimes
+                .get(class.name)
+                .is_some_and(|asked| *asked > longest)
+            {
+                let labels = namespaces.labels(pod.facts.id.namespace.as_str());
+                let namespace_labels = labels.as_deref();
+                let given = pod.facts.longest_lifetime(&ClassRules {
+                    namespace_labels,
+                    ..*class
+                });
+                longest = longest.max(given);
+            }
+        }
+        Some(longest)
     }
 
-    /// Whether a Pod that may still run has a volume of `class`, or `None` while that is not known.
-    pub fn any_uses(&self, class: &ObjectName) -> Option<bool> {
-        self.count_users(class, 1).map(|users| users > 0)
-    }
-
-    /// The same, with their number up to `most`.
-    pub fn count_users(&self, class: &ObjectName, most: usize) -> Option<usize> {
+    /// How many Pods that may still run use `class`, or `None` while that is not known.
+    pub fn count_users(&self, class: &ObjectName) -> Option<usize> {
         let is_user = |pod: &Pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class);
         let is_loaded = self.loaded().cause().is_none();
-        is_loaded.then(|| self.mirror.count(most, is_user))
+        is_loaded.then(|| self.mirror.count(usize::MAX, is_user))
     }
 
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {

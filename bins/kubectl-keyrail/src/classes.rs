@@ -5,7 +5,6 @@ use keyrail_api::{
     class_catalog::{ClassCatalog, ClassSummary, GRANTED, OPEN},
     secret_class::SecretClass,
 };
-use keyrail_issuance::policy::Policy;
 use keyrail_kube::CallError;
 use keyrail_volume::ObjectName;
 use kube::api::ListParams;
@@ -14,6 +13,7 @@ use serde::Serialize;
 use crate::{
     cluster::{Cluster, is_forbidden},
     output::{self, Report},
+    policy::ClassPolicy,
 };
 
 #[derive(Serialize)]
@@ -64,13 +64,16 @@ pub async fn usable(cluster: &Cluster, namespace: Option<&str>) -> Result<Vec<Cl
         (listed, _) => listed?,
     };
     let namespace = namespace.map(ObjectName::typed).transpose()?;
-    let is_usable = |class: &&SecretClass| {
-        let policy = || Policy::parse(class.spec.policy.clone().unwrap_or_default());
-        namespace
-            .as_ref()
-            .is_none_or(|it| policy().is_ok_and(|policy| policy.admits(it)))
-    };
-    Ok(classes.iter().filter(is_usable).map(Into::into).collect())
+    let mut usable = Vec::new();
+    for class in &classes {
+        let is_usable = match (&namespace, ClassPolicy::of(class)) {
+            (None, _) => true,
+            (Some(namespace), Ok(policy)) => policy.refusal(cluster, namespace).await?.is_none(),
+            (Some(_), Err(_)) => false,
+        };
+        usable.extend(is_usable.then(|| class.into()));
+    }
+    Ok(usable)
 }
 
 pub async fn from_catalogs(

@@ -4,6 +4,7 @@ mod components;
 mod gate;
 mod install;
 mod nodes;
+mod policies;
 mod trust;
 mod volumes;
 
@@ -65,13 +66,14 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
     // Without the API server, every check would say the same.
     cluster.call(cluster.client.apiserver_version()).await?;
     let has_driver = !install::is_signer_only(cluster).await;
-    let (workloads, bus, leases, webhooks, gate, classes, install, volumes, nodes) = tokio::join!(
+    let (workloads, bus, leases, webhooks, gate, classes, policies, install, volumes, nodes) = tokio::join!(
         components::workloads(cluster, has_driver),
         components::bus(cluster),
         components::leases(cluster),
         trust::webhooks(cluster),
         gate::calls(cluster),
         trust::classes(cluster),
+        policies::check(cluster),
         install::objects(cluster, has_driver),
         volumes::troubles(cluster),
         async {
@@ -92,6 +94,7 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         ("webhooks", webhooks),
         ("gate", gate),
         ("classes", classes),
+        ("policies", policies),
         ("install", install),
         ("volumes", volumes),
         ("nodes", drivers),

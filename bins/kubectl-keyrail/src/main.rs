@@ -11,6 +11,7 @@ mod fixtures;
 mod inspect;
 mod migrate;
 mod output;
+mod policy;
 mod rotate;
 mod selection;
 mod sockets;

@@ -4,6 +4,7 @@
 //! stopped.
 
 mod backup;
+mod classes;
 mod helm;
 mod overlay;
 mod plan;
@@ -139,6 +140,12 @@ async fn perform(cluster: &Cluster, plan: &Plan, step: Step, time_limit: Duratio
             }
             overlay.apply(cluster, Part::Servers).await?;
             wait::servers(cluster, overlay, time_limit).await
+        }
+        Step::Policies => {
+            for gap in plan.gaps.of_classes() {
+                classes::close(cluster, gap).await?;
+            }
+            Ok(())
         }
         Step::Nodes => {
             try_join_all(

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use keyrail_api::listeners::{AddressType, Ingress, ListenerScope, PodListener, PodListenersSpec};
+use keyrail_api::listeners::{Ingress, ListenerScope, PodListener, PodListenersSpec};
 use keyrail_fair::weight;
 use keyrail_volume::{
     ObjectName,
@@ -48,18 +48,11 @@ impl From<PodListenersSpec> for PodAddresses {
 
 impl Addresses {
     pub fn of(ingresses: &[Ingress]) -> Self {
-        Self(ingresses.iter().map(address).collect())
+        Self(ingresses.iter().map(Ingress::parse).collect())
     }
 
     pub fn weight(&self) -> usize {
         weight::of_strings(self.0.iter().flatten().map(Address::to_string))
-    }
-}
-
-fn address(ingress: &Ingress) -> Option<Address> {
-    match ingress.address_type {
-        AddressType::Hostname => Address::host_name(&ingress.address),
-        AddressType::Ip => ingress.address.trim().parse().ok().map(Address::Ip),
     }
 }
 

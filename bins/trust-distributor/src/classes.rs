@@ -27,7 +27,7 @@ const CONCURRENCY: usize = 8;
 
 pub struct Trust {
     pub bundle: Vec<Certificate>,
-    /// Only its `namespaces` are set.
+    /// Only its `namespaces` and selector are set.
     pub policy: Policy,
 }
 
@@ -67,9 +67,16 @@ impl Entry {
     }
 }
 
-fn parse(ClassTrust { bundle, namespaces }: ClassTrust) -> Result<Trust, Notice> {
+fn parse(
+    ClassTrust {
+        bundle,
+        namespaces,
+        selector,
+    }: ClassTrust,
+) -> Result<Trust, Notice> {
     let policy = Policy::parse(PolicySpec {
         namespaces,
+        namespace_selector: selector,
         ..PolicySpec::default()
     });
     let policy = policy.map_err(|fault| Notice::new("InvalidClass", fault))?;
@@ -153,6 +160,7 @@ mod tests {
             Ok(ClassTrust {
                 bundle: Vec::new(),
                 namespaces: None,
+                selector: None,
             })
         };
         let fault = |reason| Err(Notice::of(reason, ""));

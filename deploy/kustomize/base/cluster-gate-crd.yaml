@@ -4,6 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: creationgates.keyrail.dev
 spec:

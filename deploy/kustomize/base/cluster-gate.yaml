@@ -44,6 +44,10 @@ rules:
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [keyrail-gate]
     verbs: [list, watch, patch]
+  # No API has this verb. It tells cluster-gate-admission.yaml whom to confine.
+  - apiGroups: [keyrail.dev]
+    resources: [creationgates]
+    verbs: [enforce]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -129,6 +133,12 @@ spec:
         kubernetes.io/os: linux
       affinity:
         nodeAffinity:
+          # A kubelet can act as any Pod that it hosts. The component trusted-nodes makes this a rule.
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions:
+                  - {key: node-restriction.kubernetes.io/keyrail, operator: In, values: [trusted]}
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
@@ -138,6 +148,7 @@ spec:
       tolerations:
         - {key: keyrail.dev/not-ready, operator: Exists}
         - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
+        - {key: keyrail.dev/trusted, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

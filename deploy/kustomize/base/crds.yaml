@@ -4,6 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: secretclasses.secrets.stackable.tech
 spec:
@@ -263,9 +264,9 @@ spec:
                                 description: The path of the PKI secrets engine.
                                 type: string
                               role:
-                                description: >-
+                                description: |-
                                   The role that the issuer logs in as, with a token for the audience
-                                  `vault.keyrail.dev`.
+                                  `vault.keyrail.dev/<host>:<port>`, as in `address`.
                                 type: string
                               serverCa:
                                 description: The CA that the server's certificate is checked against. No other is trusted.
@@ -535,7 +536,9 @@ spec:
                           - name
                         properties:
                           name:
-                            description: One namespace for all Pods.
+                            description: >-
+                              One namespace for all Pods. Only its own may use the class, unless the policy
+                              lists others.
                             type: string
                           pod:
                             description: The namespace of the Pod that asks.
@@ -665,9 +668,10 @@ spec:
                         description: The principal that creates the Pods' principals, with or without `@REALM`.
                         type: string
                       allowedServiceNames:
-                        description: >-
-                          The services that volumes may list in `kerberos.service.names`. If unset, any
-                          is allowed.
+                        description: |-
+                          The services that volumes may list in `kerberos.service.names`. `*`, which is the default,
+                          allows any, but gives no key that may be a machine's own, such as `host/<node>`. For that, list
+                          the service by name.
                         items:
                           type: string
                         nullable: true
@@ -682,6 +686,12 @@ spec:
                       realmName:
                         description: The Kerberos realm, such as `EXAMPLE.COM`.
                         type: string
+                      sharePrincipals:
+                        description: |-
+                          Whether every namespace that may use the class may have a principal that another has, such as
+                          `HTTP/<node>`. Otherwise only those may that `policy.namespaces` lists by name.
+                        nullable: true
+                        type: boolean
                     required:
                     - admin
                     - adminKeytabSecret
@@ -720,8 +730,8 @@ spec:
                 type: object
               policy:
                 description: |-
-                  Who may use the class, and for which names. If unset, every namespace may, for the names of
-                  its volumes' scopes.
+                  Who may use the class, and for which names. If unset, each namespace gets only what is its
+                  own, and the names of its Pods' nodes.
                 nullable: true
                 properties:
                   dnsNames:
@@ -740,9 +750,10 @@ spec:
                     nullable: true
                     type: array
                   ipRanges:
-                    description: >-
-                      The CIDR ranges that IP addresses in a certificate must be in. If unset, any is
-                      allowed.
+                    description: |-
+                      The CIDR ranges that IP addresses in a certificate must be in. If unset, any is allowed.
+                      A listener may add a loopback address, or another namespace's Service's, only if that very
+                      address is an item.
                     items:
                       maxLength: 256
                       type: string
@@ -754,8 +765,9 @@ spec:
                     type: array
                   listenerNames:
                     description: |-
-                      The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed.
-                      The name of a Service in another namespace never is.
+                      The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed
+                      but wildcards, `localhost` and short names of Services, which need an item here or in
+                      `dnsNames`. A name under `<another namespace>.svc` is never allowed.
                     items:
                       maxLength: 256
                       type: string
@@ -767,10 +779,49 @@ spec:
                     maxItems: 4096
                     nullable: true
                     type: array
+                  namespaceSelector:
+                    description: Namespaces with these labels may use the class, beside those in `namespaces`.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        default: []
+                        description: Requirements that must all hold.
+                        items:
+                          description: A requirement on one label.
+                          properties:
+                            key:
+                              description: The label's key.
+                              type: string
+                            operator:
+                              description: "How the label is tested: against `values`, or for being present."
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for `In` and `NotIn`. Leave it empty for `Exists` and `DoesNotExist`.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        default: {}
+                        description: Labels that must all be present, with these values.
+                        type: object
+                    type: object
                   namespaces:
-                    description: >-
-                      The namespaces that may use the class. `*` in a name stands for any text. If
-                      unset, all may.
+                    description: |-
+                      The namespaces that may use the class. `*` in a name stands for any text. With neither this
+                      nor `namespaceSelector`, all may, except that a k8sSearch class with `searchNamespace.name`
+                      serves only that namespace. Those that are listed by name may share Kerberos principals.
                     items:
                       maxLength: 256
                       type: string
@@ -853,6 +904,25 @@ spec:
                   the CA counts as lost.
                 nullable: true
                 type: string
+              cas:
+                description: |-
+                  The CAs that have been in that Secret. A retired one is not trusted again when an old backup
+                  is restored. Remove this field to accept the Secret as it is.
+                nullable: true
+                properties:
+                  current:
+                    default: []
+                    description: Those in its Secret that no rotation is withdrawing.
+                    items:
+                      type: string
+                    type: array
+                  retired:
+                    default: []
+                    description: The last 64 that have been withdrawn or are being withdrawn, oldest first.
+                    items:
+                      type: string
+                    type: array
+                type: object
               conditions:
                 default: []
                 description: |-
@@ -987,9 +1057,9 @@ spec:
                       description: The path of the PKI secrets engine.
                       type: string
                     role:
-                      description: >-
+                      description: |-
                         The role that the issuer logs in as, with a token for the audience
-                        `vault.keyrail.dev`.
+                        `vault.keyrail.dev/<host>:<port>`, as in `address`.
                       type: string
                     serverCa:
                       description: The CA that the server's certificate is checked against. No other is trusted.
@@ -1291,9 +1361,9 @@ spec:
                                 description: The path of the PKI secrets engine.
                                 type: string
                               role:
-                                description: >-
+                                description: |-
                                   The role that the issuer logs in as, with a token for the audience
-                                  `vault.keyrail.dev`.
+                                  `vault.keyrail.dev/<host>:<port>`, as in `address`.
                                 type: string
                               serverCa:
                                 description: The CA that the server's certificate is checked against. No other is trusted.
@@ -1563,7 +1633,9 @@ spec:
                           - name
                         properties:
                           name:
-                            description: One namespace for all Pods.
+                            description: >-
+                              One namespace for all Pods. Only its own may use the class, unless the policy
+                              lists others.
                             type: string
                           pod:
                             description: The namespace of the Pod that asks.
@@ -1693,9 +1765,10 @@ spec:
                         description: The principal that creates the Pods' principals, with or without `@REALM`.
                         type: string
                       allowedServiceNames:
-                        description: >-
-                          The services that volumes may list in `kerberos.service.names`. If unset, any
-                          is allowed.
+                        description: |-
+                          The services that volumes may list in `kerberos.service.names`. `*`, which is the default,
+                          allows any, but gives no key that may be a machine's own, such as `host/<node>`. For that, list
+                          the service by name.
                         items:
                           type: string
                         nullable: true
@@ -1710,6 +1783,12 @@ spec:
                       realmName:
                         description: The Kerberos realm, such as `EXAMPLE.COM`.
                         type: string
+                      sharePrincipals:
+                        description: |-
+                          Whether every namespace that may use the class may have a principal that another has, such as
+                          `HTTP/<node>`. Otherwise only those may that `policy.namespaces` lists by name.
+                        nullable: true
+                        type: boolean
                     required:
                     - admin
                     - adminKeytabSecret
@@ -1748,8 +1827,8 @@ spec:
                 type: object
               policy:
                 description: |-
-                  Who may use the class, and for which names. If unset, every namespace may, for the names of
-                  its volumes' scopes.
+                  Who may use the class, and for which names. If unset, each namespace gets only what is its
+                  own, and the names of its Pods' nodes.
                 nullable: true
                 properties:
                   dnsNames:
@@ -1768,9 +1847,10 @@ spec:
                     nullable: true
                     type: array
                   ipRanges:
-                    description: >-
-                      The CIDR ranges that IP addresses in a certificate must be in. If unset, any is
-                      allowed.
+                    description: |-
+                      The CIDR ranges that IP addresses in a certificate must be in. If unset, any is allowed.
+                      A listener may add a loopback address, or another namespace's Service's, only if that very
+                      address is an item.
                     items:
                       maxLength: 256
                       type: string
@@ -1782,8 +1862,9 @@ spec:
                     type: array
                   listenerNames:
                     description: |-
-                      The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed.
-                      The name of a Service in another namespace never is.
+                      The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed
+                      but wildcards, `localhost` and short names of Services, which need an item here or in
+                      `dnsNames`. A name under `<another namespace>.svc` is never allowed.
                     items:
                       maxLength: 256
                       type: string
@@ -1795,10 +1876,49 @@ spec:
                     maxItems: 4096
                     nullable: true
                     type: array
+                  namespaceSelector:
+                    description: Namespaces with these labels may use the class, beside those in `namespaces`.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        default: []
+                        description: Requirements that must all hold.
+                        items:
+                          description: A requirement on one label.
+                          properties:
+                            key:
+                              description: The label's key.
+                              type: string
+                            operator:
+                              description: "How the label is tested: against `values`, or for being present."
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for `In` and `NotIn`. Leave it empty for `Exists` and `DoesNotExist`.
+                              items:
+                                type: string
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        default: {}
+                        description: Labels that must all be present, with these values.
+                        type: object
+                    type: object
                   namespaces:
-                    description: >-
-                      The namespaces that may use the class. `*` in a name stands for any text. If
-                      unset, all may.
+                    description: |-
+                      The namespaces that may use the class. `*` in a name stands for any text. With neither this
+                      nor `namespaceSelector`, all may, except that a k8sSearch class with `searchNamespace.name`
+                      serves only that namespace. Those that are listed by name may share Kerberos principals.
                     items:
                       maxLength: 256
                       type: string
@@ -1881,6 +2001,25 @@ spec:
                   the CA counts as lost.
                 nullable: true
                 type: string
+              cas:
+                description: |-
+                  The CAs that have been in that Secret. A retired one is not trusted again when an old backup
+                  is restored. Remove this field to accept the Secret as it is.
+                nullable: true
+                properties:
+                  current:
+                    default: []
+                    description: Those in its Secret that no rotation is withdrawing.
+                    items:
+                      type: string
+                    type: array
+                  retired:
+                    default: []
+                    description: The last 64 that have been withdrawn or are being withdrawn, oldest first.
+                    items:
+                      type: string
+                    type: array
+                type: object
               conditions:
                 default: []
                 description: |-
@@ -2015,9 +2154,9 @@ spec:
                       description: The path of the PKI secrets engine.
                       type: string
                     role:
-                      description: >-
+                      description: |-
                         The role that the issuer logs in as, with a token for the audience
-                        `vault.keyrail.dev`.
+                        `vault.keyrail.dev/<host>:<port>`, as in `address`.
                       type: string
                     serverCa:
                       description: The CA that the server's certificate is checked against. No other is trusted.
@@ -2087,6 +2226,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: truststores.secrets.stackable.tech
 spec:
@@ -2202,6 +2342,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: classcatalogs.keyrail.dev
 spec:

@@ -38,7 +38,7 @@ rules:
   - apiGroups: [secrets.stackable.tech]
     resources: [secretclasses/status, truststores/status]
     verbs: [patch]
-  # To tell each namespace which classes it may use.
+  # For a policy's selector, and to tell each namespace which classes it may use.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
@@ -69,6 +69,19 @@ rules:
     resources: [signers]
     resourceNames: [keyrail.dev/*]
     verbs: [sign, attest]
+  # So that no listener gets the address of another namespace's Service.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  # The policy that keeps the CAs and classes through an uninstall. Server-side apply names what it creates.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [keyrail-keep]
+    verbs: [create, patch]
+  # No API has this. It tells issuer-admission.yaml whom to confine.
+  - apiGroups: [keyrail.dev]
+    resources: [vaults]
+    verbs: [log-in]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -102,6 +115,11 @@ rules:
     resources: [statefulsets]
     resourceNames: [nats]
     verbs: [list, watch, patch]
+  # A token for each Vault. issuer-admission.yaml allows no other.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [issuer]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -139,6 +157,12 @@ spec:
         kubernetes.io/os: linux
       affinity:
         nodeAffinity:
+          # A kubelet can act as any Pod that it hosts. The component trusted-nodes makes this a rule.
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions:
+                  - {key: node-restriction.kubernetes.io/keyrail, operator: In, values: [trusted]}
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
@@ -148,6 +172,7 @@ spec:
       tolerations:
         - {key: keyrail.dev/not-ready, operator: Exists}
         - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
+        - {key: keyrail.dev/trusted, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -198,7 +223,7 @@ spec:
             secretName: bus-issuer
             # The issuer writes it, so it is not there at first.
             optional: true
-        # For classes under Vault. The API server does not accept it.
+        # For a lone Vault whose role has this audience. The API server does not accept it.
         - name: vault
           projected:
             sources:

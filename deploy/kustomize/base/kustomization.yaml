@@ -11,10 +11,12 @@ resources:
   - driver.yaml
   - cluster-gate-crd.yaml
   - cluster-gate.yaml
+  - cluster-gate-admission.yaml
   - conversion-webhook.yaml
   - csi-node.yaml
   - csi-node-admission.yaml
   - issuer.yaml
+  - issuer-admission.yaml
   - listener-resolver.yaml
   - provisioner.yaml
   - provisioner-admission.yaml

@@ -56,6 +56,12 @@ spec:
         kubernetes.io/os: linux
       affinity:
         nodeAffinity:
+          # A kubelet can act as any Pod that it hosts. The component trusted-nodes makes this a rule.
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              preference:
+                matchExpressions:
+                  - {key: node-restriction.kubernetes.io/keyrail, operator: In, values: [trusted]}
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
@@ -65,6 +71,7 @@ spec:
       tolerations:
         - {key: keyrail.dev/not-ready, operator: Exists}
         - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
+        - {key: keyrail.dev/trusted, operator: Exists}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

@@ -6,7 +6,8 @@ metadata:
     # For csi-node, which mounts. Every other Pod here meets `restricted`.
     pod-security.kubernetes.io/enforce: privileged
   annotations:
-    # It holds the default CA, so neither Argo CD nor Flux may delete it.
+    # It holds the default CA, so neither kubectl, Argo CD nor Flux may delete it.
+    keyrail.dev/keep: "true"
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
     kustomize.toolkit.fluxcd.io/prune: disabled
 ---

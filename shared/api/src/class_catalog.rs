@@ -11,7 +11,7 @@ use crate::secret_class::{Backend, SearchNamespace, SecretClass};
 /// The catalog of the classes that every namespace may use. It is in Keyrail's namespace, and every
 /// user may read it.
 pub const OPEN: &str = "open";
-/// The catalog of the classes whose `policy.namespaces` admits the namespace that it is in. A
+/// The catalog of the classes whose policy admits the namespace that it is in. A
 /// namespace with no such class has none.
 pub const GRANTED: &str = "granted";
 

@@ -2,14 +2,13 @@
 
 pub mod probe;
 pub mod references;
-mod selector;
 pub mod webhooks;
 
 use std::fmt;
 
+pub use keyrail_issuance::selector::{Expression, Operator, Selector};
 use kube::CustomResource;
 use schemars::JsonSchema;
-pub use selector::{Expression, Operator, Selector};
 use serde::{Deserialize, Serialize};
 
 use crate::condition::Condition;

@@ -17,9 +17,16 @@ pub mod pod_certificate;
 pub mod search;
 pub mod secret_class;
 pub mod secrets_store;
+pub mod service;
 pub mod socket;
 pub mod summary;
 pub mod trust_store;
+
+/// An annotation on a namespace or CRD. While it is `true`, the API server refuses to delete that.
+/// Keyrail's own namespace is kept unless it is `false`.
+pub const KEEP_ANNOTATION: &str = "keyrail.dev/keep";
+/// The admission policy that does so, and its binding. The issuer writes them.
+pub const KEEP_POLICY: &str = "keyrail-keep";
 
 #[doc(hidden)]
 pub use {keyrail_issuance::policy, secrets_store as store};

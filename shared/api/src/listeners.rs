@@ -6,6 +6,7 @@
 
 use std::collections::BTreeMap;
 
+use keyrail_volume::address::Address;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,16 @@ pub struct Ingress {
     pub address_type: AddressType,
     /// The port numbers at this address, by name.
     pub ports: BTreeMap<String, i32>,
+}
+
+impl Ingress {
+    /// The address, if a certificate can hold it.
+    pub fn parse(&self) -> Option<Address> {
+        match self.address_type {
+            AddressType::Hostname => Address::host_name(&self.address),
+            AddressType::Ip => self.address.trim().parse().ok().map(Address::Ip),
+        }
+    }
 }
 
 /// Whether an address is a host name or an IP address.

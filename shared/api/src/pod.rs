@@ -3,11 +3,11 @@
 mod container;
 mod view;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use keyrail_fair::weight;
-use keyrail_issuance::{AsWorkload, Workload};
+use keyrail_issuance::{AsWorkload, ClassRules, Workload, is_certain};
 use keyrail_volume::{
     Notice, ObjectName, PodId, keys,
     options::{BadOption, BadOptions, Options, RawOptions, Reload, StoreOptions},
@@ -29,6 +29,10 @@ pub const RESTART_SWITCH: &str = "keyrail.dev/restart";
 /// paused its sync.
 pub const MOUNTED_ANNOTATION: &str = "keyrail.dev/mounted-at";
 
+const MOST_MISSPELLINGS: usize = 32;
+/// How many of a volume's keys are compared with the options. A tenant chooses their number.
+const MOST_KEYS: usize = 128;
+
 /// What Keyrail keeps of a Pod that has Keyrail or Secrets Store volumes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodFacts {
@@ -44,6 +48,8 @@ pub struct PodFacts {
     pub subdomain: Option<String>,
     /// Its IP addresses. It has none until its volumes are mounted.
     pub ips: Vec<IpAddr>,
+    /// Its `spec.hostNetwork`.
+    pub is_on_host_network: bool,
     /// It has a deletion timestamp, though it may still be running.
     pub is_deleting: bool,
     /// It has succeeded or failed, and will not run again.
@@ -75,6 +81,8 @@ pub struct PodVolume {
     pub name: ObjectName,
     /// True for a `csi` volume, and false for an `ephemeral` claim.
     pub is_inline: bool,
+    /// A container that mounts it has been started, which proves that the volume was served.
+    pub was_served: bool,
     /// Its options as written. [`PodFacts::options`] parses them.
     pub options: RawOptions,
     /// Its other keys, which have none of the options' prefixes.
@@ -85,16 +93,31 @@ pub struct PodVolume {
 }
 
 impl PodVolume {
-    /// A warning for each key that was meant as an option, and is none.
+    /// A warning for each key that was meant as an option, and is ignored. Their number is capped.
     pub fn misspellings(&self) -> impl Iterator<Item = Notice> {
+        let harmless = self.keys().filter(|key| self.near_miss(key).is_none());
+        harmless
+            .filter_map(|key| keys::misspelling(key))
+            .take(MOST_MISSPELLINGS)
+    }
+
+    fn keys(&self) -> impl Iterator<Item = &String> {
         // A claim's annotations may be meant for others. An inline volume's attributes are all ours.
         let strays = self
             .strays
             .iter()
             .filter(|key| self.is_inline || keys::resembles_option(key));
         self.options
-            .misspellings()
-            .chain(strays.filter_map(|key| keys::misspelling(key)))
+            .iter()
+            .map(|(key, _)| key)
+            .take(MOST_KEYS)
+            .chain(strays)
+    }
+
+    fn near_miss(&self, key: &str) -> Option<BadOption> {
+        let meant = keys::missed_safety_option(key).filter(|meant| !self.options.has(meant))?;
+        let key = keys::shown(key).to_owned();
+        Some(BadOption::NearMiss { key, meant })
     }
 }
 
@@ -162,6 +185,47 @@ impl PodFacts {
         )]))
     }
 
+    /// Like [`Self::options`], for a volume that has no content yet: a near miss of a safety option
+    /// is a fault too. A volume in use is still renewed, since its Pod has the key already.
+    pub fn options_to_mount(&self, volume: &PodVolume) -> Result<Options, BadOptions> {
+        let near_miss = volume.keys().find_map(|key| volume.near_miss(key));
+        match (near_miss, self.options(volume)) {
+            (None, options) => options,
+            (Some(near_miss), options) => {
+                let others = options.err().into_iter().flat_map(|faults| faults.0);
+                Err(BadOptions([near_miss].into_iter().chain(others).collect()))
+            }
+        }
+    }
+
+    /// The longest lifetime among the certificates that it has from `class`, or is about to get. What
+    /// it asks for in vain has no say in how long a CA's rotation takes.
+    pub fn longest_lifetime(&self, class: &ClassRules<'_>) -> Duration {
+        let is_admitted =
+            (class.policy.namespaces).admits(&self.id.namespace, class.namespace_labels);
+        let of_volume = |volume: &PodVolume| {
+            let options = match volume.was_served {
+                true => self.options(volume).ok()?,
+                false => is_admitted.then(|| self.options_to_mount(volume).ok())??,
+            };
+            let is_served =
+                || volume.was_served || is_certain(&self.as_workload(), &(&options).into(), class);
+            (options.class == *class.name && is_served()).then(|| options.lifetime.wanted())
+        };
+        let may_have_sources =
+            is_admitted || self.projected.as_ref().is_some_and(|it| it.has_started);
+        let sources = self.certificate_sources().iter();
+        let of_sources = sources
+            .filter(|it| may_have_sources && it.class == *class.name)
+            .map(|it| it.longest);
+        self.volumes
+            .iter()
+            .filter_map(of_volume)
+            .chain(of_sources)
+            .max()
+            .unwrap_or_default()
+    }
+
     /// The options of the Secrets Store volume of this name, checked against the rest of the Pod.
     pub fn store_options(&self, name: &ObjectName) -> Result<StoreOptions, BadOptions> {
         let mut volumes = self.outside.iter().flat_map(|it| &it.volumes);
@@ -202,6 +266,7 @@ impl AsWorkload for PodFacts {
             hostname: self.hostname.as_deref(),
             subdomain: self.subdomain.as_deref(),
             ips: &self.ips,
+            is_on_host_network: self.is_on_host_network,
         }
     }
 }

@@ -10,9 +10,13 @@ mod spiffe;
 mod vault;
 mod version;
 
-use keyrail_issuance::CertificateDefaults;
+use keyrail_issuance::{
+    CertificateDefaults,
+    policy::{self, BadPolicy},
+    rotation::CaHistory,
+};
 use keyrail_volume::{
-    Reason,
+    ObjectName,
     options::{Renewal, Subject},
 };
 use kube::CustomResource;
@@ -58,8 +62,8 @@ pub struct SecretClassSpec {
     /// The default of the volume option `keyrail.dev/short-names`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub short_names: Option<bool>,
-    /// Who may use the class, and for which names. If unset, every namespace may, for the names of
-    /// its volumes' scopes.
+    /// Who may use the class, and for which names. If unset, each namespace gets only what is its
+    /// own, and the names of its Pods' nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
     /// Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
@@ -81,6 +85,22 @@ impl SecretClassSpec {
         }
     }
 
+    /// Its policy, with the default that its backend needs.
+    pub fn effective_policy(&self) -> Result<policy::Policy, BadPolicy> {
+        let mut policy = policy::Policy::parse(self.policy.clone().unwrap_or_default())?;
+        if let Backend::K8sSearch(search) = &self.backend
+            && let SearchNamespace::Name(name) = &search.search_namespace
+        {
+            let home = ObjectName::typed(name).map_err(|fix| BadPolicy {
+                field: "searchNamespace.name",
+                value: name.clone(),
+                fix: fix.to_string(),
+            })?;
+            policy.namespaces.default_to(home);
+        }
+        Ok(policy)
+    }
+
     /// What its certificates have, unless a volume says otherwise.
     pub fn certificate_defaults(&self) -> CertificateDefaults {
         CertificateDefaults {
@@ -96,8 +116,6 @@ pub const DEFAULT_CLASS: &str = "tls";
 pub const ROTATE_CA: &str = "keyrail.dev/rotate-ca";
 /// An annotation that stands in for `status.caSecret`, on a class restored without its status.
 pub const CA_SECRET: &str = "keyrail.dev/ca-secret";
-/// The reason of a class's condition while Pods use a generated CA that is no longer in its Secret.
-pub const CA_LOST: &str = Reason::CaLost.name();
 /// An annotation beside [`ROTATE_CA`]: how soon the old CA must be gone. Pods are restarted early
 /// to meet it.
 pub const ROTATE_CA_WITHIN: &str = "keyrail.dev/rotate-ca-within";
@@ -141,7 +159,7 @@ pub struct K8sSearch {
 pub enum SearchNamespace {
     /// The namespace of the Pod that asks.
     Pod {},
-    /// One namespace for all Pods.
+    /// One namespace for all Pods. Only its own may use the class, unless the policy lists others.
     Name(String),
 }
 
@@ -169,6 +187,9 @@ pub struct SecretClassStatus {
     /// The Secret in which a CA was last seen, as `<namespace>/<name>`. If that Secret is emptied,
     /// the CA counts as lost.
     pub ca_secret: Option<String>,
+    /// The CAs that have been in that Secret. A retired one is not trusted again when an old backup
+    /// is restored. Remove this field to accept the Secret as it is.
+    pub cas: Option<CaHistory>,
     /// The progress of the last CA rotation that was asked for with `keyrail.dev/rotate-ca`.
     pub rotation: Option<RotationStatus>,
     /// The Vaults whose roots the class trusts. One that is taken out of the spec stays here, and

@@ -17,8 +17,9 @@ use keyrail_api::{
 use kube::{CustomResourceExt, ResourceExt};
 use serde_json::Value;
 
-/// To delete a CRD deletes every object of its kind, so neither Argo CD nor Flux may.
-const NO_PRUNING: [(&str, &str); 2] = [
+/// To delete a CRD deletes every object of its kind, so neither kubectl, Argo CD nor Flux may.
+const NO_PRUNING: [(&str, &str); 3] = [
+    (keyrail_api::KEEP_ANNOTATION, "true"),
     (
         "argocd.argoproj.io/sync-options",
         "Prune=false,Delete=false",

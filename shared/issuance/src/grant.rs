@@ -12,8 +12,10 @@ use keyrail_volume::{
 
 use crate::{
     identity::{self, CertificateDefaults},
-    policy::Policy,
+    listener,
+    policy::{Policy, Unlisted},
     request::{Facts, NameRequest, Workload},
+    selector::Labels,
 };
 
 /// What a class allows, and what its backend does with names.
@@ -23,6 +25,8 @@ pub struct ClassRules<'a> {
     pub name: &'a ObjectName,
     /// Its policy.
     pub policy: &'a Policy,
+    /// The labels of the workload's namespace, for the policy's selector. `None` if they are not known.
+    pub namespace_labels: Option<&'a Labels>,
     /// Whether the scope `pod` includes the Pod's IP addresses.
     pub names_pod_ips: bool,
     /// Whether the backend puts names in what it makes. False for one that only copies Secrets,
@@ -36,9 +40,10 @@ pub struct ClassRules<'a> {
 /// Why there is no grant.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Denial {
-    /// The namespace may not use the class. An administrator can change that while the Pod waits.
+    /// The class does not list the namespace, or a name. An administrator can add it while the Pod
+    /// waits.
     #[error("{0}")]
-    Namespace(Notice),
+    Unlisted(Notice),
     /// The workload asks for a name that it may not have.
     #[error("{0}")]
     Names(Notice),
@@ -70,8 +75,9 @@ pub fn entitle(
     facts: &Facts<'_>,
 ) -> Result<Grant, Denial> {
     let extra_names = allowed_extra_names(workload, request, class)?;
-    if class.vouches_for_names {
-        check_listeners(workload, request, class, facts)?;
+    check_listeners(workload, request, class, facts)?;
+    if let Some(unlisted) = unlisted_names(workload, request, class, facts).next() {
+        return Err(class.deny(unlisted));
     }
     let inputs = NameInputs {
         pod: workload.pod,
@@ -151,18 +157,80 @@ pub fn screen(
     allowed_extra_names(workload, request, class).map(drop)
 }
 
+/// Whether [`entitle`] gives a grant whatever the facts are.
+pub fn is_certain(
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    class: &ClassRules<'_>,
+) -> bool {
+    let depends_on_facts = |scope: &Scope| match scope {
+        Scope::ListenerVolume(_) => true,
+        Scope::Node => class.policy.limits_addresses(),
+        Scope::Pod | Scope::Service(_) => false,
+    };
+    screen(workload, request, class).is_ok() && !request.scopes.iter().any(depends_on_facts)
+}
+
+/// Every name for which [`entitle`] has the workload wait until its class lists it.
+pub fn unlisted_names<'a>(
+    workload: &'a Workload<'_>,
+    request: &'a NameRequest<'_>,
+    class: &'a ClassRules<'_>,
+    facts: &'a Facts<'_>,
+) -> impl Iterator<Item = Unlisted> {
+    let namespace = &workload.pod.namespace;
+    let unlisted = move |address: &Address| {
+        let hazard = listener::hazard(address, namespace, facts)?;
+        let cause = format_args!("the listener's address {address} {hazard}");
+        Some(Unlisted::new(
+            cause,
+            class.policy.to_list(address, namespace)?,
+        ))
+    };
+    let of_listeners = listener_addresses(request, class, facts)
+        .filter(|address| listener_fault(address, namespace, class, facts).is_none())
+        .filter_map(unlisted);
+    node_address(workload, request, class)
+        .into_iter()
+        .chain(of_listeners)
+}
+
+/// On the host's network, the scope `pod` gives what the scope `node` does.
+fn node_address(
+    workload: &Workload<'_>,
+    request: &NameRequest<'_>,
+    class: &ClassRules<'_>,
+) -> Option<Unlisted> {
+    let gets_it = workload.is_on_host_network
+        && class.names_pod_ips
+        && class.vouches_for_names
+        && request.scopes.contains(&Scope::Pod);
+    let cause =
+        "with hostNetwork, the scope pod gives the node's address, and so counts as the scope node";
+    let addition = gets_it.then(|| class.policy.to_allow_node_scope())??;
+    Some(Unlisted::new(cause, addition))
+}
+
+impl ClassRules<'_> {
+    fn deny(&self, unlisted: Unlisted) -> Denial {
+        Denial::Unlisted(unlisted.notice(self.name))
+    }
+}
+
 fn allowed_extra_names(
     workload: &Workload<'_>,
     request: &NameRequest<'_>,
-    ClassRules { name, policy, .. }: &ClassRules<'_>,
+    class: &ClassRules<'_>,
 ) -> Result<Vec<Address>, Denial> {
+    let ClassRules { name, policy, .. } = class;
     policy
-        .admit(name, &workload.pod.namespace)
-        .map_err(Denial::Namespace)?;
+        .admit(name, &workload.pod.namespace, class.namespace_labels)
+        .map_err(|unlisted| class.deny(unlisted))?;
     let scopes = policy.check_scopes(name, request.scopes);
-    scopes
+    let names = scopes
         .and_then(|()| policy.names_beyond_scopes(name, request, workload))
-        .map_err(|it| Denial::Names(it.into()))
+        .map_err(|it| Denial::Names(it.into()))?;
+    node_address(workload, request, class).map_or(Ok(names), |it| Err(class.deny(it)))
 }
 
 fn short_names(
@@ -197,36 +265,58 @@ fn ignored_options(request: &NameRequest<'_>, class: &ClassRules<'_>) -> Option<
     })
 }
 
+/// The listeners' addresses that the backend would vouch for.
+fn listener_addresses<'a>(
+    request: &'a NameRequest<'_>,
+    class: &'a ClassRules<'_>,
+    facts: &'a Facts<'_>,
+) -> impl Iterator<Item = &'a Address> {
+    let is_asked = |volume: &ObjectName| {
+        request
+            .scopes
+            .contains(&Scope::ListenerVolume(volume.clone()))
+    };
+    let listeners = facts.listeners.iter();
+    listeners
+        .filter(move |(volume, _)| class.vouches_for_names && is_asked(volume))
+        .flat_map(|(_, addresses)| addresses)
+}
+
+/// Why a listener's address is refused outright.
+fn listener_fault(
+    address: &Address,
+    namespace: &ObjectName,
+    class: &ClassRules<'_>,
+    facts: &Facts<'_>,
+) -> Option<String> {
+    if matches!(address, Address::Uri(_)) {
+        Some("is no host name or IP address".to_owned())
+    } else if address.is_service_outside(namespace, facts.domain) {
+        Some("is a name in another namespace, whose keys this Pod may not have".to_owned())
+    } else {
+        (!class.policy.allows_listener(address, namespace)).then(|| {
+            format!(
+                "is outside policy.listenerNames of SecretClass {}",
+                class.name
+            )
+        })
+    }
+}
+
 fn check_listeners(
     workload: &Workload<'_>,
     request: &NameRequest<'_>,
     class: &ClassRules<'_>,
     facts: &Facts<'_>,
 ) -> Result<(), Denial> {
-    let namespace = &workload.pod.namespace;
-    let requested = facts.listeners.iter().filter(|(volume, _)| {
-        request
-            .scopes
-            .contains(&Scope::ListenerVolume((*volume).clone()))
-    });
-    for address in requested.flat_map(|(_, addresses)| addresses) {
-        let fault = if matches!(address, Address::Uri(_)) {
-            "is no host name or IP address".to_owned()
-        } else if address.is_service_outside(namespace, facts.domain) {
-            "is a name in another namespace, whose keys this Pod may not have".to_owned()
-        } else if !class.policy.allows_listener(address, namespace) {
-            format!(
-                "is outside policy.listenerNames of SecretClass {}",
-                class.name
-            )
-        } else {
-            continue;
-        };
-        return Err(not_allowed(format!(
-            "{address} {fault}: correct the listener's address"
-        )));
-    }
-    Ok(())
+    listener_addresses(request, class, facts).try_for_each(|address| {
+        match listener_fault(address, &workload.pod.namespace, class, facts) {
+            Some(fault) => Err(not_allowed(format!(
+                "{address} {fault}: correct the listener's address"
+            ))),
+            None => Ok(()),
+        }
+    })
 }
 
 fn check_count(names: usize, most: usize) -> Result<(), Denial> {

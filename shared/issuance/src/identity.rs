@@ -113,6 +113,7 @@ mod tests {
             hostname: None,
             subdomain: None,
             ips: &[],
+            is_on_host_network: false,
         })
     }
 

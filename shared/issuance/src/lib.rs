@@ -11,11 +11,15 @@
 
 mod grant;
 mod identity;
+pub mod kerberos;
+mod listener;
 pub mod pod_certificate;
 pub mod policy;
 mod request;
 pub mod rotation;
+pub mod selector;
 
-pub use grant::{ClassRules, Denial, Grant, entitle, screen};
+pub use grant::{ClassRules, Denial, Grant, entitle, is_certain, screen, unlisted_names};
 pub use identity::CertificateDefaults;
+pub use listener::Neighbours;
 pub use request::{AsWorkload, Facts, NameRequest, Workload};

@@ -1,20 +1,23 @@
 //! Who may use a class, and for which names.
 
+mod addition;
+mod namespaces;
 mod spec;
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use keyrail_volume::{
-    Notice, ObjectName, Reason,
-    address::Address,
-    keys,
-    options::{BadOption, Options},
-    scope::Scope,
-};
+use keyrail_volume::{ObjectName, address::Address, keys, options::BadOption, scope::Scope};
 
-pub use self::spec::{PolicySpec, ScopeKind};
-use crate::request::{AsWorkload, NameRequest, Workload};
+pub use self::{
+    addition::{Addition, ClassPatch, Unlisted},
+    namespaces::Namespaces,
+    spec::{PolicySpec, ScopeKind},
+};
+use crate::{
+    request::{NameRequest, Workload},
+    selector::Labels,
+};
 
 /// A field of a policy that cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -29,11 +32,12 @@ pub struct BadPolicy {
 }
 
 /// A class's policy, parsed. The default lets every namespace have the names of its scopes.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Policy {
-    namespaces: Option<Vec<String>>,
+    /// Who may use the class.
+    pub namespaces: Namespaces,
     ip_ranges: Option<Vec<IpNet>>,
-    dns_names: Vec<String>,
+    dns_names: Option<Vec<String>>,
     trust_domain: Option<ObjectName>,
     listener_names: Option<Vec<String>>,
     scopes: Option<Vec<ScopeKind>>,
@@ -68,12 +72,12 @@ impl Policy {
             })
         };
         Ok(Self {
-            namespaces: spec.namespaces.map(tidy),
+            namespaces: Namespaces::new(spec.namespaces.map(tidy), spec.namespace_selector)?,
             ip_ranges: spec
                 .ip_ranges
                 .map(|ranges| ranges.iter().map(range).collect())
                 .transpose()?,
-            dns_names: spec.dns_names.map(tidy).unwrap_or_default(),
+            dns_names: spec.dns_names.map(tidy),
             listener_names: spec.listener_names.map(tidy),
             scopes: spec.scopes,
             unqualified_names: spec.unqualified_names.unwrap_or(false),
@@ -86,33 +90,19 @@ impl Policy {
         })
     }
 
-    /// Whether it leaves `namespaces` unset.
-    pub fn admits_all(&self) -> bool {
-        self.namespaces.is_none()
-    }
-
-    /// Its `namespaces`, normalized.
-    pub fn namespaces(&self) -> Option<&[String]> {
-        self.namespaces.as_deref()
-    }
-
-    /// Whether `namespace` may use the class.
-    pub fn admits(&self, namespace: &ObjectName) -> bool {
-        self.namespaces
-            .as_ref()
-            .is_none_or(|patterns| patterns.iter().any(|it| fits(it, namespace.as_str())))
-    }
-
     /// Checks that `namespace` may use the class. `class` is only for the message.
-    pub fn admit(&self, class: &ObjectName, namespace: &ObjectName) -> Result<(), Notice> {
-        if self.admits(namespace) {
-            return Ok(());
-        }
-        let fix = "use another class, or have the namespace added to its policy.namespaces";
-        Err(Notice::of(
-            Reason::NotAllowed,
-            format_args!("namespace {namespace} may not use SecretClass {class}: {fix}"),
-        ))
+    pub fn admit(
+        &self,
+        class: &ObjectName,
+        namespace: &ObjectName,
+        labels: Option<&Labels>,
+    ) -> Result<(), Unlisted> {
+        let is_admitted = self.namespaces.admits(namespace, labels);
+        let addition = (!is_admitted).then(|| self.namespaces.to_list(&[namespace]));
+        addition.flatten().map_or(Ok(()), |addition| {
+            let cause = format_args!("namespace {namespace} may not use SecretClass {class}");
+            Err(Unlisted::new(cause, addition))
+        })
     }
 
     /// Whether `name` passes `ipRanges`. Anything but an IP address does.
@@ -132,6 +122,41 @@ impl Policy {
             }
             _ => true,
         }
+    }
+
+    /// What would consent to a listener's address that is refused by default, or `None` if the
+    /// policy does.
+    pub(crate) fn to_list(&self, address: &Address, namespace: &ObjectName) -> Option<Addition> {
+        let name = match address {
+            Address::Dns(name) | Address::Uri(name) => name.to_ascii_lowercase(),
+            Address::Ip(ip) => {
+                // A wide range limits addresses. It is no consent to each Service in it.
+                let ranges = self.ip_ranges.as_deref();
+                let is_listed = ranges.into_iter().flatten().any(|range| {
+                    range.contains(ip)
+                        && (*range == IpNet::from(*ip) || range.network().is_loopback())
+                });
+                let all = ["0.0.0.0/0", "::/0"];
+                return (!is_listed).then(|| Addition::to("policy.ipRanges", ranges, [ip], &all));
+            }
+        };
+        // With `listenerNames` set, the name has had to pass that. Setting it would shut out every
+        // other listener, so the name goes in `dnsNames`.
+        let is_listed =
+            self.listener_names.is_some() || self.allows_dns_name(&name, namespace.as_str());
+        (!is_listed)
+            .then(|| Addition::to("policy.dnsNames", self.dns_names.as_deref(), [name], &[]))
+    }
+
+    /// What would allow the scope `node`, or `None` if it is allowed.
+    pub(crate) fn to_allow_node_scope(&self) -> Option<Addition> {
+        let scopes = self.scopes.as_deref()?;
+        (!scopes.contains(&ScopeKind::Node))
+            .then(|| Addition::to("policy.scopes", Some(scopes), ["node"], &[]))
+    }
+
+    pub(crate) fn limits_addresses(&self) -> bool {
+        self.ip_ranges.is_some()
     }
 
     pub(crate) fn allows_unqualified_names(&self) -> bool {
@@ -163,14 +188,6 @@ impl Policy {
     }
 
     /// The names that a volume asks for beyond its scopes, if it may have them all.
-    pub fn extra_names(
-        &self,
-        options: &Options,
-        pod: &impl AsWorkload,
-    ) -> Result<Vec<Address>, BadOption> {
-        self.names_beyond_scopes(&options.class, &options.into(), &pod.as_workload())
-    }
-
     pub(crate) fn names_beyond_scopes(
         &self,
         class: &ObjectName,
@@ -211,7 +228,11 @@ impl Policy {
     }
 
     fn allows_dns_name(&self, name: &str, namespace: &str) -> bool {
-        is_among(&self.dns_names, name, namespace)
+        is_among(
+            self.dns_names.as_deref().unwrap_or_default(),
+            name,
+            namespace,
+        )
     }
 }
 

@@ -9,6 +9,8 @@ use keyrail_volume::{
     scope::Scope,
 };
 
+use crate::Neighbours;
+
 /// Who asks, according to the API server. It need not have a volume.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload<'a> {
@@ -22,6 +24,8 @@ pub struct Workload<'a> {
     pub subdomain: Option<&'a str>,
     /// Its IP addresses. It has none until its volumes are mounted.
     pub ips: &'a [IpAddr],
+    /// Its `spec.hostNetwork`. Its IP addresses are then its node's.
+    pub is_on_host_network: bool,
 }
 
 /// Anything that can describe a Pod as a [`Workload`].
@@ -89,11 +93,13 @@ impl<'a> From<&'a Options> for NameRequest<'a> {
 pub struct Facts<'a> {
     /// The node that the Pod is on.
     pub node: &'a ObjectName,
-    /// That node's addresses. They are needed only for the scope `node`.
+    /// That node's addresses. They are needed only for the scopes `node` and `listener-volume`.
     pub node_ips: &'a [IpAddr],
     /// The addresses of the listeners that the scopes name. A tenant may have written them, so they
     /// are checked.
     pub listeners: &'a ListenerAddresses,
+    /// What other namespaces have, of all that those addresses could stand for.
+    pub neighbours: &'a Neighbours,
     /// The cluster's DNS suffix.
     pub domain: &'a ClusterDomain,
 }

@@ -7,11 +7,15 @@
 //!
 //! Where there is no time for the second, volumes are told by when they must have the new bundle.
 
+mod history;
+
 use std::{cell::LazyCell, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_volume::duration::MINUTE;
 use serde::{Deserialize, Serialize};
+
+pub use self::history::{CaHistory, StoredCa};
 
 /// The settings of a class that time its CAs' rotation.
 #[derive(Clone, Copy, Debug)]

@@ -19,6 +19,8 @@ pub struct Keytab(Vec<Entry>);
 #[derive(Clone, PartialEq, Eq)]
 struct Entry {
     principal: String,
+    /// The low byte of the key version number.
+    version: u8,
     bytes: Zeroizing<Vec<u8>>,
 }
 
@@ -42,10 +44,7 @@ impl Keytab {
                 0 => break,
                 // A hole, where an entry was removed.
                 ..0 => {}
-                _ => entries.push(Entry {
-                    principal: owner(entry).ok_or(BadKeytab)?,
-                    bytes: entry.to_vec().into(),
-                }),
+                _ => entries.push(Entry::parse(entry).ok_or(BadKeytab)?),
             }
             rest = after;
         }
@@ -88,6 +87,7 @@ impl Keytab {
         bytes.extend(version.to_be_bytes());
         Ok(Self(vec![Entry {
             principal: principal.to_string(),
+            version: short_version,
             bytes,
         }]))
     }
@@ -102,6 +102,14 @@ impl Keytab {
             .cloned()
             .collect();
         (!entries.is_empty()).then_some(Self(entries))
+    }
+
+    /// Whether `principal` has had new keys since it was created.
+    pub fn is_rekeyed(&self, principal: &Principal) -> bool {
+        let wanted = principal.to_string();
+        self.0
+            .iter()
+            .any(|it| it.principal == wanted && it.version != 1)
     }
 
     /// The content of a keytab file.
@@ -122,20 +130,26 @@ impl Keytab {
     }
 }
 
-/// The principal at the start of an entry.
-fn owner(entry: &[u8]) -> Option<String> {
-    let (count, mut rest) = entry.split_first_chunk()?;
-    let mut next = || {
-        let (length, after) = rest.split_first_chunk()?;
-        let (text, after) = after.split_at_checked(u16::from_be_bytes(*length).into())?;
-        rest = after;
-        Some(String::from_utf8_lossy(text))
-    };
-    let realm = next()?;
-    let components = (0..u16::from_be_bytes(*count))
-        .map(|_| next())
-        .collect::<Option<Vec<_>>>()?;
-    Some(format!("{}@{realm}", components.join("/")))
+impl Entry {
+    fn parse(entry: &[u8]) -> Option<Self> {
+        let (count, mut rest) = entry.split_first_chunk()?;
+        let mut next = || {
+            let (length, after) = rest.split_first_chunk()?;
+            let (text, after) = after.split_at_checked(u16::from_be_bytes(*length).into())?;
+            rest = after;
+            Some(String::from_utf8_lossy(text))
+        };
+        let realm = next()?;
+        let components = (0..u16::from_be_bytes(*count))
+            .map(|_| next())
+            .collect::<Option<Vec<_>>>()?;
+        Some(Self {
+            principal: format!("{}@{realm}", components.join("/")),
+            // It follows the name's type and a time, of four bytes each.
+            version: *rest.get(8)?,
+            bytes: entry.to_vec().into(),
+        })
+    }
 }
 
 impl FromIterator<Self> for Keytab {

@@ -39,6 +39,9 @@ pub struct Issue {
     pub pod_has_ips: bool,
     /// Asks only whether content of this revision is still current.
     pub check: Option<Revision>,
+    /// In a renewal, the [`Revision::source`] of the content that is being replaced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 /// Asks which of a Pod's volumes each PersistentVolume belongs to. The kubelet names its
@@ -67,6 +70,9 @@ pub struct Revision {
     pub digest: String,
     /// The fingerprints of the keys of the class's CAs that the content trusts.
     pub authorities: Vec<String>,
+    /// The name of the Secret that k8sSearch has copied, so that the volume keeps it in a tie.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 pub(crate) fn expose<S: Serializer>(

@@ -1,5 +1,6 @@
 //! What trust-distributor asks the issuer.
 
+use keyrail_issuance::selector::Selector;
 use keyrail_pki::Certificate;
 use keyrail_volume::ObjectName;
 use serde::{Deserialize, Serialize};
@@ -18,8 +19,11 @@ pub struct WhichTrust {
 pub struct ClassTrust {
     /// What a volume of the class has in `ca.crt`.
     pub bundle: Vec<Certificate>,
-    /// The class's `policy.namespaces`.
+    /// The class's `policy.namespaces`. It is empty, not unset, for a class with only a selector.
     pub namespaces: Option<Vec<String>>,
+    /// The class's `policy.namespaceSelector`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selector: Option<Selector>,
 }
 
 impl Question for WhichTrust {

@@ -350,6 +350,7 @@ impl IssuerClient {
             is_renewal: request.in_use_by.is_some(),
             pod_has_ips: request.in_use_by.is_some_and(|pod| !pod.ips.is_empty()),
             check: None,
+            source: request.source.map(str::to_owned),
         })
     }
 

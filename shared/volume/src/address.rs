@@ -52,20 +52,46 @@ impl Address {
         }
     }
 
-    /// Whether it is the DNS name of a Service, or of a Pod behind one, outside `namespace`.
+    /// Whether it is the DNS name of a Service or a Pod outside `namespace`.
     pub fn is_service_outside(&self, namespace: &ObjectName, domain: &ClusterDomain) -> bool {
-        let Self::Dns(host) = self else { return false };
+        self.namespace(domain)
+            .is_some_and(|it| it != namespace.as_str())
+    }
+
+    /// Whether it is the DNS name of a Service or a Pod in `namespace`.
+    pub fn is_service_within(&self, namespace: &ObjectName, domain: &ClusterDomain) -> bool {
+        self.namespace(domain)
+            .is_some_and(|it| it == namespace.as_str())
+    }
+
+    /// The namespace in a name of the cluster's DNS.
+    fn namespace(&self, domain: &ClusterDomain) -> Option<String> {
+        let Self::Dns(host) = self else { return None };
         let host = host.trim_end_matches('.').to_ascii_lowercase();
         // Many programs know only the usual domain, whatever the cluster's is.
-        let suffixes = [&format!(".svc.{domain}"), ".svc.cluster.local", ".svc"];
-        let within = suffixes.iter().find_map(|suffix| host.strip_suffix(suffix));
-        within.is_some_and(|within| within.rsplit('.').next() != Some(namespace.as_str()))
+        let domains = [
+            &format!(".{domain}"),
+            ".cluster.local",
+            ".clusterset.local",
+            "",
+        ];
+        let within = domains.iter().find_map(|domain| {
+            let short = host.strip_suffix(domain)?;
+            short.strip_suffix(".svc").or(short.strip_suffix(".pod"))
+        })?;
+        within.rsplit('.').next().map(str::to_owned)
     }
 }
 
 /// The cluster's DNS suffix, without a trailing dot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterDomain(ObjectName);
+
+impl Default for ClusterDomain {
+    fn default() -> Self {
+        Self(ObjectName::known("cluster.local"))
+    }
+}
 
 impl FromStr for ClusterDomain {
     type Err = BadName;
@@ -231,6 +257,8 @@ mod tests {
             ("a.prod.svc", true),
             ("*.svc.k8s.corp", true),
             ("web.*.svc", true),
+            ("web.prod.svc.clusterset.local", true),
+            ("10-1-0-7.prod.pod.k8s.corp", true),
         ] {
             let (namespace, domain) = ("a".parse().unwrap(), "k8s.corp".parse().unwrap());
             assert_eq!(

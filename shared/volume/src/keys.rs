@@ -2,7 +2,9 @@
 
 mod suggestion;
 
-pub use self::suggestion::{is_meant_for_us, meant_by, misspelling, resembles_option};
+pub use self::suggestion::{
+    is_meant_for_us, meant_by, missed_safety_option, misspelling, resembles_option, shown,
+};
 
 /// The SecretClass that supplies the volume. The only required option.
 pub const CLASS: &str = "secrets.stackable.tech/class";

@@ -29,7 +29,7 @@ pub enum Reason {
     Throttled,
     /// A namespace has used up its share of a resource, such as a cache's memory.
     OverBudget,
-    /// Pods use a generated CA that is no longer in its Secret.
+    /// A class's CA is gone from its Secret, or a retired one has come back.
     CaLost,
     /// A class's CA Secret is missing, unreadable or retired.
     WaitingForCa,

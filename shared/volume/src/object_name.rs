@@ -77,6 +77,11 @@ fn is_uid(text: &str) -> bool {
 }
 
 impl ObjectName {
+    /// For a name in our own code, which needs no check.
+    pub(crate) fn known(name: &'static str) -> Self {
+        Self(name.into())
+    }
+
     /// Reads a name that a person typed: trims it and lowers its case, and then checks it.
     pub fn typed(text: &str) -> Result<Self, BadName> {
         crate::options::trim(text).to_ascii_lowercase().try_into()

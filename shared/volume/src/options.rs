@@ -64,6 +64,11 @@ impl RawOptions {
         self.0
     }
 
+    /// Whether the option of this very key is set.
+    pub fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
     /// A warning for each key that is not an option. Their number is capped.
     pub fn misspellings(&self) -> impl Iterator<Item = Notice> {
         self.0
@@ -137,6 +142,14 @@ pub enum BadOption {
         keys::CLASS
     )]
     NoClass,
+    /// A key is almost that of an option which protects the key or keeps it away.
+    #[error("{key:?} is not a volume option, and to ignore it could expose a key: write {meant}")]
+    NearMiss {
+        /// The key as it was typed. Its value is left out, since it may be a password.
+        key: String,
+        /// The option that it is like.
+        meant: &'static str,
+    },
     /// An option has a value that cannot be used.
     #[error("option {key} is {value:?}: {fix}")]
     Value {

@@ -75,9 +75,12 @@ impl Publisher {
             .misspellings()
             .chain(unreadable_warning(volume))
             .for_each(|warning| call.warn(&warning));
-        let options = pod
-            .options(volume)
-            .map_err(|faults| Failure::BadOptions(faults.into()))?;
+        let options = match state {
+            // Another driver has filled it, and its Pod is running.
+            VolumeState::Unrecorded => pod.options(volume),
+            _ => pod.options_to_mount(volume),
+        };
+        let options = options.map_err(|faults| Failure::BadOptions(faults.into()))?;
         let unavailable = reload::unavailable(&self.context, options.reload.as_ref());
         options
             .warnings()

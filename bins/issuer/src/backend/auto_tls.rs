@@ -5,6 +5,7 @@ pub mod ca_secret;
 mod caches;
 mod class;
 mod kubelet;
+mod loss;
 mod roots;
 mod settings;
 mod sign;

@@ -8,6 +8,7 @@ use keyrail_api::{
     pod::PodFacts,
     secret_class::{RotationStatus, SecretClassStatus, Vault},
 };
+use keyrail_issuance::rotation::CaHistory;
 use keyrail_volume::{
     Notice, ObjectName,
     options::{Options, Output},
@@ -92,6 +93,7 @@ pub trait OwnCa: Sync {
 pub struct CaStatus {
     /// The Secret in which a CA has been seen.
     pub secret: Option<String>,
+    pub history: Option<CaHistory>,
     pub rotation: Option<RotationStatus>,
     pub vaults: Option<Vec<Vault>>,
 }

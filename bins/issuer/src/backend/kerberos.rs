@@ -2,6 +2,8 @@
 //! for their keys.
 
 mod keytabs;
+mod outside;
+mod owners;
 mod passwords;
 mod settings;
 
@@ -9,6 +11,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use keyrail_api::secret_class::KerberosKeytab;
+use keyrail_issuance::policy::Policy;
+use keyrail_kerberos::{Keytab, Principal};
 use keyrail_messages::issue::{Body, Times};
 use keyrail_volume::{
     File, FileRole, Notice, Reason,
@@ -30,10 +34,27 @@ pub struct Kerberos {
 }
 
 impl Kerberos {
-    pub fn new(spec: &KerberosKeytab, keytabs: Arc<Keytabs>) -> Result<Self, BadClass> {
+    pub fn new(
+        spec: &KerberosKeytab,
+        policy: &Policy,
+        keytabs: Arc<Keytabs>,
+    ) -> Result<Self, BadClass> {
         Ok(Self {
-            settings: Settings::parse(spec)?,
+            settings: Settings::parse(spec, policy)?,
             keytabs,
+        })
+    }
+
+    async fn keytab(
+        &self,
+        order: &Order<'_>,
+        principals: Vec<Principal>,
+    ) -> Result<Keytab, NotServed> {
+        order.charge(0)?;
+        let keytab = self.keytabs.keytab(&self.settings, principals).await;
+        keytab.map_err(|cause| match cause.is(Reason::WaitingForKdc) {
+            true => NotServed::InProgress(cause),
+            false => NotServed::Waiting(cause),
         })
     }
 }
@@ -58,6 +79,8 @@ impl Backend for Kerberos {
             .settings
             .principals(&order.options, order.grant.names())
             .map_err(NotServed::Refused)?;
+        // Also for a check, so that a running Pod's namespace owns the keys that it has.
+        self.secure_outside_principals(&order, &principals).await?;
         let config = self.settings.config(order.grant.domain()).to_string();
         let revision = order.revision(&config);
         let checked = match order.check(&revision) {
@@ -67,14 +90,7 @@ impl Backend for Kerberos {
             Some(answer) => return Ok(answer),
             None => None,
         };
-        order.charge(0)?;
-        let keytab = match self.keytabs.keytab(&self.settings, principals).await {
-            Ok(keytab) => keytab,
-            Err(cause) if cause.is(Reason::WaitingForKdc) => {
-                return Err(NotServed::InProgress(cause));
-            }
-            Err(cause) => return Err(NotServed::Waiting(cause)),
-        };
+        let keytab = self.keytab(&order, principals).await?;
         if let Some(answer) = checked {
             return Ok(answer);
         }

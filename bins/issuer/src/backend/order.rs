@@ -32,6 +32,8 @@ pub struct Order<'a> {
     pub is_throwaway: bool,
     /// Set if the caller has content of this revision, and asks only whether that is current.
     pub held: Option<&'a Revision>,
+    /// The source of the content that a renewal replaces, if its revision named one.
+    pub held_source: Option<&'a str>,
     pub password: Password,
     /// Changes when the password does.
     pub password_version: String,
@@ -103,7 +105,7 @@ impl Order<'_> {
     /// The answer, if the caller asks only whether it has `current`.
     pub fn check(&self, current: &Revision) -> Option<Outcome> {
         self.held.map(|held| {
-            if held == current {
+            if held.digest == current.digest {
                 Outcome::Unchanged
             } else {
                 Outcome::Changed { by: None }

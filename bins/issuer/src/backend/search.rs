@@ -13,7 +13,7 @@ use keyrail_api::{
     secret_class::{K8sSearch, SearchNamespace},
 };
 use keyrail_kube::Key;
-use keyrail_messages::issue::Times;
+use keyrail_messages::issue::{Revision, Times};
 use keyrail_pki::Certificate;
 use keyrail_volume::{
     Notice, ObjectName,
@@ -21,6 +21,7 @@ use keyrail_volume::{
 };
 
 pub use self::caches::Caches;
+use self::labelled::Labelled;
 use super::{
     Material,
     fields::{self, BadClass},
@@ -69,7 +70,7 @@ impl Search {
         let listeners = listeners::describe(&self.caches.client, pod, options, meter).await?;
         Ok(Query::new(
             self.namespace.as_ref().unwrap_or(&pod.id.namespace),
-            &pod.id.name,
+            &pod.id,
             options,
             &listeners,
         ))
@@ -105,12 +106,23 @@ impl Backend for Search {
             .map_err(NotServed::Waiting)?;
         query.pin_to(order.grant.node());
         let candidates = self.caches.candidates(&query).map_err(NotServed::Waiting)?;
-        let chosen = query.choose(&Vec::from_iter(
-            candidates.iter().map(|(_, secret)| secret.metadata()),
-        ));
+        let revision_of = |(key, secret): &(Key, Arc<Labelled>)| Revision {
+            source: Some(key.name.clone()),
+            ..order.revision(&secret.version())
+        };
+        let held = match order.held {
+            // A record of version 1 need not name its Secret, which then shows in the digest.
+            Some(held) => held.source.clone().or_else(|| {
+                let mut revisions = candidates.iter().map(revision_of);
+                revisions.find(|it| it.digest == held.digest)?.source
+            }),
+            None => order.held_source.map(str::to_owned),
+        };
+        let secrets = candidates.iter().map(|(_, secret)| secret.metadata());
+        let chosen = query.choose(&Vec::from_iter(secrets), held.as_deref());
         let (position, warnings) = chosen.ok_or_else(|| NotServed::Waiting(query.no_match()))?;
         let (key, secret) = &candidates[position];
-        let revision = order.revision(&secret.version());
+        let revision = revision_of(&candidates[position]);
         if let Some(answer) = order.check(&revision) {
             return Ok(answer);
         }

@@ -69,13 +69,13 @@ fn job(context: &Context, class: &AutoTls) -> Option<Job> {
         class: class.name.clone(),
         cas,
     };
-    let Some(secret) = class.ca_secret().ok()? else {
-        return may_start_afresh(context, class).then(|| job(0));
-    };
+    let secret = class.ca_secret().ok()?;
     // A Secret that cannot be read is someone's mistake to correct, and is never written over.
-    let cas = secret.ok()?;
-    let may_write = !cas.is_empty() || may_start_afresh(context, class);
-    (may_write && is_due(class, &cas, Timestamp::now())).then(|| job(cas.windows.len()))
+    let cas = secret
+        .unwrap_or_else(|| ca_secret::read(&ObjectData::default()))
+        .ok()?;
+    (is_due(class, &cas, Timestamp::now()) && may_write(context, class, &cas))
+        .then(|| job(cas.windows.len()))
 }
 
 /// Asks each class that uses the same CA Secret as `class`, itself included.
@@ -112,17 +112,20 @@ pub(super) fn time_allowed(
     Some(notices.into_iter().fold(asked, Duration::max))
 }
 
-/// Whether a Secret that holds no CA may get one: if someone asks, or if no Pod depends on a lost
-/// one.
-fn may_start_afresh(context: &Context, class: &AutoTls) -> bool {
-    class
-        .settings
-        .rotation
-        .as_ref()
-        .is_some_and(|rotation| rotation.is_open && rotation.within.is_ok())
-        || map_classes_sharing_secret(context, class, AutoTls::check_not_lost)
-            .iter()
-            .all(Result::is_ok)
+/// Whether `cas` undoes a rotation of any class that uses its Secret.
+pub(super) fn is_rolled_back(context: &Context, class: &AutoTls, cas: &Cas) -> bool {
+    map_classes_sharing_secret(context, class, |it| it.check_not_rolled_back(cas).is_err())
+        .contains(&true)
+}
+
+/// A Secret that has lost its CA gets another only if someone asks.
+fn may_write(context: &Context, class: &AutoTls, cas: &Cas) -> bool {
+    let is_lost = match cas.is_empty() {
+        true => map_classes_sharing_secret(context, class, |it| it.check_not_lost().is_err())
+            .contains(&true),
+        false => is_rolled_back(context, class, cas),
+    };
+    !is_lost || new_rotation(class, cas).is_some()
 }
 
 fn is_due(class: &AutoTls, cas: &Cas, now: Timestamp) -> bool {
@@ -153,13 +156,13 @@ pub(super) fn is_dead(ca: &CaWindow, now: Timestamp) -> bool {
     ca.expires <= now || ca.forced.retires.is_some_and(|retires| retires <= now)
 }
 
+/// A request that neither the class's status nor its Secret shows an outcome of. Either may be older
+/// than the other.
 pub(super) fn new_rotation<'a>(class: &'a AutoTls, cas: &Cas) -> Option<&'a RotationRequest> {
     let last = cas.ledger.requests.get(class.name.as_str());
-    class
-        .settings
-        .rotation
-        .as_ref()
-        .filter(|rotation| rotation.within.is_ok() && last != Some(&rotation.request))
+    class.settings.rotation.as_ref().filter(|rotation| {
+        rotation.is_open && rotation.within.is_ok() && last != Some(&rotation.request)
+    })
 }
 
 async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
@@ -172,11 +175,11 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     let stored = ObjectData::from(secret.clone());
     let cas = ca_secret::read(&stored)?;
     let now = Timestamp::now();
-    let is_afresh = cas.is_empty();
-    if !is_due(class, &cas, now) || (is_afresh && !may_start_afresh(context, class)) {
+    if !(is_due(class, &cas, now) && may_write(context, class, &cas)) {
         return Ok(());
     }
-    let replaces_lost = is_afresh && class.has_had_ca();
+    let is_rolled_back = is_rolled_back(context, class, &cas);
+    let replaces_lost = is_rolled_back || (cas.is_empty() && class.has_had_ca());
 
     let rotation = new_rotation(class, &cas);
     let mut successor = None;
@@ -187,6 +190,16 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
         Some((rotation, successor)) => force_rotation(context, class, rotation, &cas, successor),
         None => cas.ledger.clone(),
     };
+    if is_rolled_back {
+        // A CA that has come back gets no time in which to be replaced.
+        for ca in cas
+            .fingerprints
+            .iter()
+            .filter(|ca| !settings.history.current.contains(ca))
+        {
+            ledger.cas.entry(ca.clone()).or_default().retires = Some(now);
+        }
+    }
     let data = stored::rewrite(&stored.data, successor.as_ref(), |ca| {
         is_dead(&ca_secret::window(ca, &ledger), now)
     })?;

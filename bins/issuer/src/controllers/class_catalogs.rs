@@ -4,20 +4,17 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use k8s_openapi::api::core::v1::Namespace;
 use keyrail_api::class_catalog::{ClassCatalog, ClassCatalogSpec, ClassSummary, GRANTED, OPEN};
 use keyrail_issuance::policy::Policy;
 use keyrail_kube::{CallError, Key, Mirror, call, run_work_queue};
-use keyrail_volume::ObjectName;
 use kube::{
     Api, ResourceExt,
     api::{DeleteParams, Patch, PatchParams},
-    core::PartialObjectMeta,
     runtime::watcher,
 };
 use parking_lot::Mutex;
 
-use crate::{COMPONENT, context::Context};
+use crate::{COMPONENT, context::Context, namespaces};
 
 /// A catalog's new content, or `None` to delete it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,15 +30,7 @@ type Catalogs = BTreeMap<Key, Vec<ClassSummary>>;
 
 /// `system` is Keyrail's own namespace.
 pub async fn reconcile(context: &Context, system: &str) {
-    let namespaces = Mirror::start(
-        "Namespaces",
-        Api::all(context.client.clone()),
-        watcher::Config::default(),
-        |namespace: PartialObjectMeta<Namespace>| {
-            let is_live = namespace.metadata.deletion_timestamp.is_none();
-            namespace.name_any().parse().ok().filter(|_| is_live)
-        },
-    );
+    let namespaces = &context.namespaces.mirror;
     let catalogs = Mirror::start(
         "ClassCatalogs",
         Api::all(context.client.clone()),
@@ -94,21 +83,26 @@ pub async fn reconcile(context: &Context, system: &str) {
 fn wanted<'a>(
     system: &str,
     classes: &[(&ClassSummary, &Policy)],
-    namespaces: impl Iterator<Item = &'a ObjectName>,
+    namespaces: impl Iterator<Item = &'a namespaces::Entry>,
 ) -> Catalogs {
-    let (open, restricted): (Vec<_>, Vec<_>) =
-        classes.iter().partition(|(_, policy)| policy.admits_all());
+    let (open, restricted): (Vec<_>, Vec<_>) = classes
+        .iter()
+        .partition(|(_, policy)| policy.namespaces.admits_all());
     let summary = |(summary, _): &(&ClassSummary, &Policy)| (*summary).clone();
     let mut catalogs =
         Catalogs::from([(Key::new(system, OPEN), open.iter().map(summary).collect())]);
-    for namespace in namespaces {
+    for namespace in namespaces.filter(|it| !it.is_deleting) {
         let granted: Vec<_> = restricted
             .iter()
-            .filter(|(_, policy)| policy.admits(namespace))
+            .filter(|(_, policy)| {
+                policy
+                    .namespaces
+                    .admits(&namespace.name, Some(&namespace.labels))
+            })
             .map(summary)
             .collect();
         if !granted.is_empty() {
-            catalogs.insert(Key::new(namespace, GRANTED), granted);
+            catalogs.insert(Key::new(&namespace.name, GRANTED), granted);
         }
     }
     catalogs
@@ -170,7 +164,11 @@ mod tests {
             class("tls", Value::Null),
         ];
         let classes: Vec<_> = classes.iter().map(|(it, policy)| (it, policy)).collect();
-        let namespaces = ["other", "team-a", "team-b"].map(|name| name.parse().unwrap());
+        let namespaces = ["other", "team-a", "team-b"].map(|name| namespaces::Entry {
+            name: name.parse().unwrap(),
+            labels: Default::default(),
+            is_deleting: false,
+        });
         assert_eq!(
             wanted("system", &classes, namespaces.iter()),
             catalogs(&[

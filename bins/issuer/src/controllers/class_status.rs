@@ -42,12 +42,10 @@ pub async fn reconcile(context: &Context) {
             .conditions
             .iter_mut()
             .for_each(|condition| condition.stamp(Timestamp::now()));
-        let loss = status
-            .conditions
-            .iter()
-            .find(|condition| condition.has_reason(Reason::CaLost));
-        if let Some((loss, entry)) = loss.zip(context.classes.entry(name)) {
-            warn_of_class(context, &entry, &Notice::of(Reason::CaLost, &loss.message)).await;
+        if let Some(entry) = context.classes.entry(name) {
+            for warning in warnings(&entry, &status) {
+                warn_of_class(context, &entry, &warning).await;
+            }
         }
         call(api.patch_status(
             name,
@@ -71,6 +69,25 @@ pub async fn reconcile(context: &Context) {
         write,
     )
     .await;
+}
+
+/// What the change from the status of `entry` to `new` must not pass over in silence.
+fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
+    let losses = new
+        .conditions
+        .iter()
+        .filter(|it| it.has_reason(Reason::CaLost));
+    let losses = losses.map(|loss| Notice::of(Reason::CaLost, &loss.message));
+    let was_retired = |ca: &&String| entry.status.cas.iter().any(|it| it.retired.contains(ca));
+    let returned = new.cas.iter().flat_map(|it| &it.current).filter(was_retired).map(|ca| {
+        let message = format_args!(
+            "the Secret of SecretClass {} again holds a CA that had been retired, with the SHA-256 fingerprint {ca}: \
+             remove it, unless you meant to trust it again",
+            entry.name
+        );
+        Notice::new("RetiredCaReturned", message)
+    });
+    losses.take(1).chain(returned).collect()
 }
 
 /// Puts a warning about a class in the log, and in an Event.
@@ -117,6 +134,7 @@ fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
         .and_then(|class| class.backend.capabilities().ca);
     let CaStatus {
         secret,
+        history,
         rotation,
         vaults,
     } = match (ca, &entry.class) {
@@ -124,6 +142,7 @@ fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
         // A class that is invalid for a while must not forget that it had a CA.
         (None, Err(_)) => CaStatus {
             secret: entry.status.ca_secret.clone(),
+            history: entry.status.cas.clone(),
             rotation: entry.status.rotation.clone(),
             vaults: entry.status.vaults.clone(),
         },
@@ -137,6 +156,7 @@ fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
             .and_then(|ca| ca.expires_at())
             .map(|time| time.to_string()),
         ca_secret: secret,
+        cas: history,
         rotation,
         vaults,
     })

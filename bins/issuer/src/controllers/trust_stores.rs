@@ -63,7 +63,11 @@ pub async fn reconcile(context: &Context) {
         Targets::watch(&context.client, &context.access),
         Mutex::new(HashMap::<Key, CachedDigest>::new()),
     );
-    tokio::join!(targets.until_loaded(), context.classes.until_loaded());
+    tokio::join!(
+        targets.until_loaded(),
+        context.classes.until_loaded(),
+        context.namespaces.mirror.until_loaded()
+    );
     let due = || {
         let (mut digests, mut sources) = (digests.lock(), Sources::default());
         digests.retain(|key, _| stores.get(key).is_some());
@@ -161,8 +165,14 @@ impl Sources {
                             .entry(scope)
                             .or_insert_with(|| trust.version(&namespace))
                     });
+            // A selector's answer changes with the namespace's labels.
+            let is_admitted = entry.class.as_ref().is_ok_and(|class| {
+                let labels = context.namespaces.labels(&key.namespace);
+                let admits = |it| class.policy.namespaces.admits(&it, labels.as_deref());
+                key.namespace.parse().is_ok_and(admits)
+            });
             Some(format!(
-                "{:?} {:?} {version:?}",
+                "{:?} {:?} {is_admitted} {version:?}",
                 entry.reference.uid, entry.generation
             ))
         };

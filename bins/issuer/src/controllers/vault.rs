@@ -68,6 +68,7 @@ fn plan(context: &Context, class: &AutoTls, cas: &Cas, now: Timestamp) -> Option
     let (settings, upstream) = (&class.settings, class.upstream());
     let target = match &settings.vault {
         None if cas.roots.is_empty() => return None,
+        _ if ca::is_rolled_back(context, class, cas) => return None,
         None => Target::Secret,
         // What was seen under the class's last spec says nothing of this one.
         Some(vault) => match upstream.observed.clone().filter(|it| it.vault == vault.id) {
@@ -79,7 +80,7 @@ fn plan(context: &Context, class: &AutoTls, cas: &Cas, now: Timestamp) -> Option
     let rotation = rotation.map(|it| RotationRequest {
         request: it.request.clone(),
         within: Ok(ca::time_allowed(context, class, it)),
-        is_open: it.is_open,
+        ..*it
     });
     let planner = Planner {
         cas,

@@ -158,9 +158,11 @@ impl IssueHandler {
         let volume = pod.volume(&question.volume);
         let volume = volume
             .ok_or_else(|| NotServed::Refused(forbidden("the Pod has no such Keyrail volume")))?;
-        let options = pod
-            .options(volume)
-            .map_err(|faults| NotServed::Refused(faults.into()))?;
+        let options = match question.is_renewal {
+            true => pod.options(volume),
+            false => pod.options_to_mount(volume),
+        };
+        let options = options.map_err(|faults| NotServed::Refused(faults.into()))?;
         let classes = &self.context.classes;
         request.class = Some(options.class.clone());
         request.backend = classes
@@ -208,13 +210,14 @@ impl IssueHandler {
                 .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             meter.is_waived = true;
         }
+        let labels = self.context.namespaces.labels(pod.id.namespace.as_str());
         let grant = self
             .name_facts
             .grant(
                 &pod,
                 &volume.node,
                 &volume.options,
-                &volume.class.rules(),
+                &volume.class.rules(labels.as_deref()),
                 &meter,
             )
             .await?;
@@ -232,6 +235,7 @@ impl IssueHandler {
             public_key: question.public_key.as_ref(),
             is_throwaway,
             held: question.check.as_ref(),
+            held_source: question.source.as_deref(),
             warnings: password.warning().into_iter().collect(),
             password,
             password_version,

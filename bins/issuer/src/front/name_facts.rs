@@ -1,47 +1,74 @@
-//! Looks up what a Pod's names are made from, beside the Pod itself: its listeners' addresses and
-//! its node's. Then it asks `entitle`.
+//! Looks up what a Pod's names are made from, beside the Pod itself: its listeners' addresses, its
+//! node's, and those of other namespaces' Services. Then it asks `entitle`.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use keyrail_api::{node::NodeView, pod::PodFacts};
-use keyrail_bus::Bus;
-use keyrail_issuance::{
-    AsWorkload, ClassRules, Denial, Facts, Grant, NameRequest, entitle, screen,
+use keyrail_api::{
+    node::NodeView,
+    pod::PodFacts,
+    service::{ServiceAddresses, ServiceView},
 };
-use keyrail_kube::{Key, Mirror};
+use keyrail_bus::Bus;
+use keyrail_fair::weight;
+use keyrail_issuance::{
+    AsWorkload, ClassRules, Denial, Facts, Grant, NameRequest, Neighbours, entitle, screen,
+};
+use keyrail_kube::{Key, Mirror, Quota};
 use keyrail_messages::listeners::{ListenerVolumes, WhichAddresses};
 use keyrail_runtime::Server;
 use keyrail_volume::{
     Notice, ObjectName, Reason,
-    address::{ClusterDomain, ListenerAddresses},
+    address::{Address, ClusterDomain, ListenerAddresses},
     options::Options,
     scope::Scope,
 };
-use kube::{Api, Client, runtime::watcher};
+use kube::{Api, runtime::watcher};
 
-use crate::{backend::NotServed, rate_limit::Meter};
+use crate::{backend::NotServed, context::Context, namespaces::Namespaces, rate_limit::Meter};
 
 /// Shorter than the node's own timeout, so that the node learns which server did not answer.
 const RESOLVER_TIMEOUT: Duration = Duration::from_secs(1);
+/// Room for about 10,000.
+const SERVICES: Quota<ServiceAddresses> = Quota {
+    mib_per_namespace: 4,
+    weigh: |it| weight::of_strings(it.addresses.iter().map(Address::to_string)),
+};
 
 pub struct NameFacts {
     pub domain: ClusterDomain,
     node_ips: Mirror<Vec<IpAddr>>,
+    services: Mirror<ServiceAddresses>,
+    namespaces: Arc<Namespaces>,
     bus: Bus,
 }
 
 impl NameFacts {
-    pub fn start(server: &Server, client: &Client, bus: Bus, domain: ClusterDomain) -> Self {
+    pub fn start(server: &Server, context: &Context, bus: Bus, domain: ClusterDomain) -> Self {
+        let client = &context.client;
         let nodes = Api::<NodeView>::all(client.clone());
         let node_ips = Mirror::start("Nodes", nodes, watcher::Config::default(), |node| {
             Some(node.ips())
         });
         server.readiness.require(node_ips.loaded());
+        let services = Mirror::with_quota(
+            "Services",
+            Api::all(client.clone()),
+            watcher::Config::default(),
+            SERVICES,
+            ServiceView::addresses,
+        );
+        server.readiness.require(services.loaded());
         Self {
             domain,
             node_ips,
+            services,
+            namespaces: context.namespaces.clone(),
             bus,
         }
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.node_ips.loaded().is_starting() || self.services.loaded().is_starting()
     }
 
     pub fn node_count(&self) -> usize {
@@ -65,10 +92,14 @@ impl NameFacts {
             .await
             .map_err(NotServed::Waiting)?;
         let node_ips = self.node_ips(node, options).map_err(NotServed::Waiting)?;
+        let neighbours = self
+            .neighbours(&pod.id.namespace, &listeners)
+            .map_err(NotServed::Waiting)?;
         let facts = Facts {
             node,
             node_ips: &node_ips,
             listeners: &listeners,
+            neighbours: &neighbours,
             domain: &self.domain,
         };
         entitle(&workload, &request, rules, &facts).map_err(denied)
@@ -99,13 +130,38 @@ impl NameFacts {
             .addresses)
     }
 
+    fn neighbours(
+        &self,
+        own: &ObjectName,
+        listeners: &ListenerAddresses,
+    ) -> Result<Neighbours, Notice> {
+        if listeners.is_empty() {
+            return Ok(Neighbours::default());
+        }
+        self.namespaces.check_loaded()?;
+        if let Some(cause) = self.services.loaded().cause() {
+            let cause = format_args!("the issuer has not listed Services yet ({cause})");
+            return Err(Notice::of(Reason::Unavailable, cause));
+        }
+        let services = self.services.values();
+        Ok(Neighbours::of(
+            own,
+            listeners.values().flatten(),
+            |name| self.namespaces.labels(name).is_some(),
+            services
+                .iter()
+                .map(|it| (it.namespace.as_str(), &it.addresses[..])),
+        ))
+    }
+
     pub fn node_ips(
         &self,
         node: &ObjectName,
         options: &Options,
     ) -> Result<Arc<Vec<IpAddr>>, Notice> {
         if !options.scopes.contains(&Scope::Node) {
-            return Ok(Arc::default());
+            // They only show that a listener's address is the node's own.
+            return Ok(self.node_ips.get(&Key::global(node)).unwrap_or_default());
         }
         if let Some(cause) = self.node_ips.loaded().cause() {
             return Err(Notice::of(
@@ -128,7 +184,7 @@ impl NameFacts {
 
 pub fn denied(denial: Denial) -> NotServed {
     match denial {
-        Denial::Namespace(cause) => NotServed::Waiting(cause),
+        Denial::Unlisted(cause) => NotServed::Waiting(cause),
         Denial::Names(cause) => NotServed::Refused(cause),
     }
 }

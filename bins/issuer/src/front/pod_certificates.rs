@@ -181,11 +181,12 @@ impl Signer {
         } = case.check(resource)?;
         let class = self.class(request).map_err(NotServed::Waiting)?;
         let backend = class.as_signer().map_err(NotServed::Waiting)?;
+        let labels = self.context.namespaces.labels(pod.id.namespace.as_str());
         let rules = ClassRules {
             // A Pod has none before its first certificate, and the kubelet does not ask again when
             // it gets them.
             names_pod_ips: false,
-            ..class.rules()
+            ..class.rules(labels.as_deref())
         };
         let options = options.into_options(&class.policy);
         let meter = self.context.rate_limits.meter(&pod.id.namespace);

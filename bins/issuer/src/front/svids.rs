@@ -154,12 +154,14 @@ impl SvidHandler {
             node: &node,
             node_ips: &[],
             listeners: &Default::default(),
+            neighbours: &Default::default(),
             domain: &self.domain,
         };
+        let labels = self.context.namespaces.labels(pod.id.namespace.as_str());
         let grant = entitle(
             &pod.as_workload(),
             &(&options).into(),
-            &class.rules(),
+            &class.rules(labels.as_deref()),
             &facts,
         )
         .map_err(denied)?;

@@ -33,6 +33,7 @@ fn trust_of(context: &Context, name: &ObjectName) -> Result<ClassTrust, Notice> 
     })?;
     Ok(ClassTrust {
         bundle: backend.bundle(Timestamp::now())?,
-        namespaces: class.policy.namespaces().map(<[_]>::to_vec),
+        namespaces: class.policy.namespaces.patterns(),
+        selector: class.policy.namespaces.selector().cloned(),
     })
 }

@@ -39,7 +39,7 @@ impl Announcer<'_> {
         let Context { pods, classes, .. } = self.context;
         let slack = || classes.get(class).ok()?.backend.capabilities().ca?.slack();
         spread(
-            pods.count_users(class, usize::MAX),
+            pods.count_users(class),
             self.name_facts.node_count(),
             slack(),
         )

@@ -10,6 +10,7 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use keyrail_api::{
+    KEEP_POLICY,
     class_catalog::ClassCatalog,
     secret_class::{DEFAULT_CLASS, SecretClass},
     trust_store::TrustStore,
@@ -32,6 +33,26 @@ const POLICIES: [(&str, &str); 4] = [
     (
         "keyrail-provisioner-nodes",
         "the provisioner can change any Node",
+    ),
+];
+
+/// Those whose absence is only a warning, so that `doctor` can pass before an upgrade brings them.
+const SAFEGUARDS: [(&str, &str); 4] = [
+    (
+        KEEP_POLICY,
+        "deleting Keyrail's manifests or namespace destroys its CAs",
+    ),
+    (
+        "keyrail-cluster-gate-pods",
+        "cluster-gate can change any Pod",
+    ),
+    (
+        "keyrail-cluster-gate-webhooks",
+        "cluster-gate can see and change any request",
+    ),
+    (
+        "keyrail-issuer-tokens",
+        "the issuer can make lasting tokens for the API server",
     ),
 ];
 
@@ -70,6 +91,22 @@ pub async fn objects(cluster: &Cluster, has_driver: bool) -> Result<Vec<Finding>
     for (name, harm) in POLICIES.into_iter().filter(|_| has_driver) {
         missing.push(absent::<ValidatingAdmissionPolicy>(cluster, name, harm).await?);
         missing.push(absent::<ValidatingAdmissionPolicyBinding>(cluster, name, harm).await?);
+    }
+    for (name, harm) in SAFEGUARDS {
+        let policy = absent::<ValidatingAdmissionPolicy>(cluster, name, harm).await?;
+        let binding = absent::<ValidatingAdmissionPolicyBinding>(cluster, name, harm).await?;
+        let fix = match name {
+            KEEP_POLICY => format!(
+                "kubectl -n {} rollout restart deployment/issuer",
+                cluster.system
+            ),
+            _ => REINSTALL.to_owned(),
+        };
+        missing.push(policy.or(binding).map(|it| Finding {
+            state: State::Warning,
+            fix: Some(fix),
+            ..it
+        }));
     }
     if let Some(finding) =
         absent::<SecretClass>(cluster, DEFAULT_CLASS, "volumes that name it wait").await?

@@ -11,7 +11,7 @@ use keyrail_api::{
     search::{self, Query},
     secret_class::{Backend, SearchNamespace, SecretClass},
 };
-use keyrail_issuance::{AsWorkload, ClassRules, policy::Policy};
+use keyrail_issuance::{AsWorkload, policy::Unlisted};
 use keyrail_kube::CallError;
 use keyrail_volume::{
     ObjectName, Reason,
@@ -27,6 +27,7 @@ use crate::{
     doctor::RESTORE_CA,
     events::Reported,
     output::{Finding, State, quoted},
+    policy::ClassPolicy,
 };
 
 /// `obstacle` is what the volume's Events last said.
@@ -44,7 +45,7 @@ pub async fn step(
     {
         Ok(None) => return Ok(absent(name, "kubectl get secretclasses")),
         Ok(Some(class)) => {
-            if let Some(fault) = unusable(cluster, &class, Some(namespace)).await {
+            if let Some(fault) = unusable(cluster, &class, Some(namespace)).await? {
                 return Ok(fault);
             }
             if let Some(cause) = against_policy(cluster, &class, facts, options).await? {
@@ -123,7 +124,7 @@ async fn state(
         (Ok(None), _) => Err(absent(name, "kubectl get secretclasses")),
         (Ok(Some(class)), _) => {
             let namespace = namespace.and_then(|it| it.parse().ok());
-            let fault = unusable(cluster, &class, namespace.as_ref()).await;
+            let fault = unusable(cluster, &class, namespace.as_ref()).await?;
             fault.map_or_else(|| Ok(ClassSummary::from(&class)), Err)
         }
         (Err(error), Some(namespace)) if is_forbidden(&error) => {
@@ -158,15 +159,24 @@ async fn unusable(
     cluster: &Cluster,
     class: &SecretClass,
     namespace: Option<&ObjectName>,
-) -> Option<Finding> {
-    let policy = Policy::parse(class.spec.policy.clone().unwrap_or_default());
-    if let (Ok(policy), Ok(name), Some(namespace)) = (policy, class.name_any().parse(), namespace)
-        && let Err(refusal) = policy.admit(&name, namespace)
+) -> Result<Option<Finding>, CallError> {
+    if let (Ok(policy), Some(namespace)) = (ClassPolicy::of(class), namespace)
+        && let Some(Unlisted { cause, addition }) = policy.refusal(cluster, namespace).await?
     {
-        return Some(Finding::stuck("class", refusal, edit_class(class)));
+        let cause = format_args!(
+            "{cause}: use another class, or add it to {}",
+            addition.field()
+        );
+        return Ok(Some(Finding::stuck(
+            "class",
+            cause,
+            addition.command(&policy.name),
+        )));
     }
     let mut conditions = class.status.iter().flat_map(|status| &status.conditions);
-    let unready = conditions.find(|it| it.kind == "Ready" && it.status != "True")?;
+    let Some(unready) = conditions.find(|it| it.kind == "Ready" && it.status != "True") else {
+        return Ok(None);
+    };
     let is_ca_missing = match &class.spec.backend {
         Backend::AutoTls(it) if unready.has_reason(Reason::WaitingForCa) => {
             let secrets = cluster.within::<PartialObjectMeta<Secret>>(&it.ca.secret.namespace);
@@ -175,11 +185,11 @@ async fn unusable(
         _ => false,
     };
     let fix = fix_for_unready(&class.spec.backend, unready, is_ca_missing);
-    Some(Finding::stuck(
+    Ok(Some(Finding::stuck(
         "class",
         &unready.message,
         fix.unwrap_or_else(|| edit_class(class)),
-    ))
+    )))
 }
 
 /// Where a k8sSearch class looks for the Secrets of a Pod in `own`.
@@ -219,17 +229,12 @@ async fn against_policy(
     pod: &PodFacts,
     options: &Options,
 ) -> Result<Option<String>, CallError> {
-    let policy = match Policy::parse(class.spec.policy.clone().unwrap_or_default()) {
+    let policy = match ClassPolicy::of(class) {
         Ok(policy) => policy,
         Err(fault) => return Ok(Some(fault.to_string())),
     };
-    let rules = ClassRules {
-        name: &options.class,
-        policy: &policy,
-        names_pod_ips: true,
-        vouches_for_names: true,
-        certificates: None,
-    };
+    let labels = policy.labels(cluster, &pod.id.namespace).await?;
+    let rules = policy.rules(labels.as_ref());
     if let Err(denial) = keyrail_issuance::screen(&pod.as_workload(), &options.into(), &rules) {
         return Ok(Some(denial.to_string()));
     }
@@ -245,7 +250,9 @@ async fn against_policy(
         .await?
         .map(|node| node.ips())
         .unwrap_or_default();
-    let outside = ips.into_iter().find(|ip| !policy.allows(&Address::Ip(*ip)));
+    let outside = ips
+        .into_iter()
+        .find(|ip| !rules.policy.allows(&Address::Ip(*ip)));
     Ok(outside.map(|ip| {
         format!(
             "the node's address {ip} is outside policy.ipRanges of SecretClass {}",
@@ -261,7 +268,7 @@ async fn unmatched(
     options: &Options,
 ) -> Result<Option<Finding>, CallError> {
     // Without its listeners' labels, this finds too much rather than too little.
-    let mut query = Query::new(namespace, &pod.id.name, options, &[]);
+    let mut query = Query::new(namespace, &pod.id, options, &[]);
     if let Some(node) = &pod.node {
         query.pin_to(node);
     }

@@ -147,7 +147,11 @@ impl Case<'_> {
 
     async fn issued_steps(&self, facts: &PodFacts, volume: &PodVolume) -> Vec<Finding> {
         let (cluster, pod) = (self.cluster, self.pod);
-        let options = match facts.options(volume) {
+        let options = match volume.was_served {
+            true => facts.options(volume),
+            false => facts.options_to_mount(volume),
+        };
+        let options = match options {
             Ok(options) => options,
             Err(faults) => return vec![Finding::stuck("options", faults, steps::edit(pod))],
         };

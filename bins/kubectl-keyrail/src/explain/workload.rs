@@ -118,7 +118,7 @@ async fn template_faults(cluster: &Cluster, workload: &Workload) -> Vec<Path> {
     let (pod, mut steps) = (workload.template_pod(), Vec::new());
     if let Some(facts) = facts_with_sockets(&pod) {
         for volume in &facts.volumes {
-            let step = match facts.options(volume) {
+            let step = match facts.options_to_mount(volume) {
                 Err(faults) => Finding::stuck("options", faults, steps::edit(&pod)),
                 Ok(mut options) => {
                     // k8sSearch would look for a Secret of a Pod whose name is not known yet.

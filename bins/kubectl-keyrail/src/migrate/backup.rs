@@ -10,17 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use k8s_openapi::{
-    api::core::v1::Secret,
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-};
-use keyrail_api::secret_class::SecretClass;
-use keyrail_kube::CallError;
-use kube::{
-    Api, CustomResourceExt, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams, ObjectMeta},
-};
-use serde_json::{from_value, json};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{ResourceExt, api::ObjectMeta};
+use serde_json::{Value, from_value, json};
 
 use super::overlay;
 use crate::cluster::Cluster;
@@ -28,58 +20,13 @@ use crate::cluster::Cluster;
 pub struct Backup {
     file: PathBuf,
     secrets: Vec<Secret>,
-    pub has_kerberos_class: bool,
-}
-
-/// Lists the classes in any version that can be read: secret-operator may serve only the older, and
-/// its conversion may be gone.
-async fn classes(cluster: &Cluster) -> Result<Vec<DynamicObject>, CallError> {
-    let mut outcome = Ok(Vec::new());
-    for version in ["v1alpha2", "v1alpha1"] {
-        let current = SecretClass::api_resource();
-        let kind = ApiResource {
-            version: version.into(),
-            api_version: format!("{}/{version}", current.group),
-            ..current
-        };
-        match cluster
-            .call(Api::all_with(cluster.client.clone(), &kind).list(&ListParams::default()))
-            .await
-        {
-            Ok(classes) => return Ok(classes.items),
-            Err(error) if error.is_not_found() => {}
-            Err(error) => outcome = Err(error),
-        }
-    }
-    outcome
-}
-
-/// Whether an earlier run has come as far as the CRDs, and so has saved the CAs.
-async fn is_taken_over(cluster: &Cluster) -> Result<bool> {
-    let crd = cluster
-        .get(
-            cluster.all::<CustomResourceDefinition>(),
-            SecretClass::crd_name(),
-        )
-        .await?;
-    let converter = crd.and_then(|crd| crd.spec.conversion?.webhook?.client_config?.service);
-    Ok(converter
-        .is_some_and(|it| it.namespace == cluster.system && it.name == "conversion-webhook"))
 }
 
 impl Backup {
-    pub async fn read(cluster: &Cluster, file: Option<PathBuf>) -> Result<Self> {
-        let classes = match classes(cluster).await {
-            Err(error) if error.is_outage() && is_taken_over(cluster).await? => {
-                anstream::eprintln!(
-                    "warning: no CA is saved this time, as the classes cannot be read: {error}"
-                );
-                Vec::new()
-            }
-            read => read.context("cannot read the SecretClasses, whose CAs are to be saved")?,
-        };
-        let backends = || classes.iter().map(|class| &class.data["spec"]["backend"]);
-        let places = backends().map(|backend| &backend["autoTls"]["ca"]["secret"]);
+    pub async fn read(cluster: &Cluster, classes: &[Value], file: Option<PathBuf>) -> Result<Self> {
+        let places = classes
+            .iter()
+            .map(|class| &class["spec"]["backend"]["autoTls"]["ca"]["secret"]);
         let places: BTreeSet<_> = places
             .filter_map(|it| it["namespace"].as_str().zip(it["name"].as_str()))
             .collect();
@@ -114,11 +61,9 @@ impl Backup {
             )
             .into()
         };
-        let has_kerberos_class = backends().any(|backend| backend["kerberosKeytab"].is_object());
         Ok(Self {
             file: file.unwrap_or_else(timed),
             secrets,
-            has_kerberos_class,
         })
     }
 

@@ -265,9 +265,11 @@ async fn apply(cluster: &Cluster, api: &Api<DynamicObject>, object: &DynamicObje
     }
 }
 
-/// What tells Helm, Argo CD and Flux not to delete an object along with whatever installed it.
+/// What tells Helm, Argo CD and Flux not to delete an object along with whatever installed it. The
+/// first keeps kubectl from deleting a namespace or CRD.
 fn keep_marks() -> Value {
     json!({
+        keyrail_api::KEEP_ANNOTATION: "true",
         helm::POLICY: "keep",
         "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
         "kustomize.toolkit.fluxcd.io/prune": "disabled",

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use k8s_openapi::api::storage::v1::CSIDriver;
 
 use super::{
     backup::Backup,
+    classes,
     helm::Release,
     overlay::Overlay,
     predecessor::{Found, Predecessor},
@@ -14,6 +15,7 @@ use super::{
 use crate::{
     cluster::Cluster,
     output::{Finding, State},
+    policy::gaps::{Gap, Gaps, Survey},
 };
 
 #[derive(Clone, Copy)]
@@ -22,12 +24,15 @@ pub enum Step {
     Rehearse,
     Keep,
     Servers,
+    Policies,
     Nodes,
 }
 
 pub struct Plan {
     pub overlay: Overlay,
     pub backup: Backup,
+    pub gaps: Gaps,
+    has_kerberos_class: bool,
     pub predecessors: Vec<Predecessor>,
     pub releases: Vec<Release>,
     /// The audiences of tokens that the installed CSIDrivers ask for, and the overlay does not.
@@ -55,8 +60,17 @@ impl Plan {
             running: predecessors,
             idle,
         } = Predecessor::find(cluster, &drivers).await?;
+        let classes = classes::read(cluster).await?;
+        let readable = classes
+            .iter()
+            .filter_map(|it| serde_json::from_value(it.clone()).ok());
+        let survey = Survey::take(cluster, &Vec::from_iter(readable)).await;
         Ok(Self {
-            backup: Backup::read(cluster, file).await?,
+            backup: Backup::read(cluster, &classes, file).await?,
+            gaps: Gaps::find(&survey.context("cannot find out which classes are in use")?),
+            has_kerberos_class: classes
+                .iter()
+                .any(|it| it["spec"]["backend"]["kerberosKeytab"].is_object()),
             predecessors,
             releases,
             overlay,
@@ -90,6 +104,15 @@ impl Plan {
             .flat_map(Release::kept)
             .chain(self.backup.names())
             .collect::<Vec<_>>();
+        let allow = |gap: &Gap| {
+            format!(
+                "add to {} of {} ({})",
+                gap.addition.field(),
+                gap.class,
+                gap.causes()
+            )
+        };
+        let policies = Vec::from_iter(self.gaps.of_classes().map(allow)).join(", ");
         let steps = [
             (Step::Save, "save", self.backup.summary()),
             (
@@ -110,6 +133,11 @@ impl Plan {
                 )),
             ),
             (
+                Step::Policies,
+                "policies",
+                Some(policies).filter(|it| !it.is_empty()),
+            ),
+            (
                 Step::Nodes,
                 "nodes",
                 Some(format!("{drivers}apply the CSIDrivers and start csi-node")),
@@ -122,12 +150,17 @@ impl Plan {
     }
 
     pub fn remaining(&self) -> Vec<Finding> {
-        let mut remaining: Vec<_> = obstacles(
-            &self.overlay,
-            &self.predecessors,
-            self.backup.has_kerberos_class,
-        )
-        .collect();
+        let mut remaining: Vec<_> =
+            obstacles(&self.overlay, &self.predecessors, self.has_kerberos_class).collect();
+        remaining.extend(self.gaps.of_volumes.iter().cloned());
+        remaining.extend(
+            self.gaps.of_classes().map(|gap| Finding {
+                state: State::Warning,
+                detail: "`policies` makes this change: make it also in any manifest of the class"
+                    .to_owned(),
+                ..gap.finding()
+            }),
+        );
         let mut warn =
             |subject, detail: String| remaining.push(Finding::new(subject, State::Warning, detail));
         for audience in &self.audiences {

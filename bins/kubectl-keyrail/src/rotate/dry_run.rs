@@ -16,6 +16,7 @@ use serde::Serialize;
 use crate::{
     cluster::Cluster,
     output::{self, Report, counted},
+    policy::{ClassPolicy, NamespaceLabels, namespace_labels},
     sockets,
 };
 
@@ -95,7 +96,14 @@ pub async fn forecast(
     }
     Ok(Forecast {
         is_under_way,
-        ..predict(class, &all, &pods, within, Timestamp::now())?
+        ..predict(
+            class,
+            &all,
+            &pods,
+            &namespace_labels(cluster).await?,
+            within,
+            Timestamp::now(),
+        )?
     })
 }
 
@@ -118,6 +126,7 @@ fn predict(
     class: &SecretClass,
     all: &[SecretClass],
     pods: &[PodFacts],
+    labels: &NamespaceLabels,
     within: Option<Duration>,
     now: Timestamp,
 ) -> Result<Forecast> {
@@ -129,40 +138,26 @@ fn predict(
         .filter_map(|other| Some((other, auto_tls(other)?)))
         .filter(|(_, other)| other.ca.secret == settings.ca.secret)
         .collect();
-    let (mut longest, mut namespaces) = (Duration::ZERO, BTreeSet::new());
+    let mut namespaces = BTreeSet::new();
     let (mut renewed_in_place, mut restarts) = (0, Vec::new());
     let mut renewed_by_kubelet = 0;
     for pod in pods {
-        let mut is_signed_for = false;
-        for source in pod.certificate_sources() {
-            if let Some((_, settings)) = sharing
-                .iter()
-                .find(|(it, _)| it.name_any() == source.class.as_str())
-            {
-                longest = longest.max(source.longest.min(policy(settings)?.longest_certificate()));
-                is_signed_for = true;
-            }
-        }
+        let is_shared = |name: &str| sharing.iter().any(|(it, _)| it.name_any() == name);
+        let is_signed_for = pod
+            .certificate_sources()
+            .iter()
+            .any(|it| is_shared(it.class.as_str()));
         let mut renewals = Vec::new();
         for volume in &pod.volumes {
             let Ok(options) = Options::parse(&volume.options) else {
                 continue;
             };
-            let Some((class, settings)) = sharing
+            let Some((class, _)) = sharing
                 .iter()
                 .find(|(it, _)| it.name_any() == options.class.as_str())
             else {
                 continue;
             };
-            let shortest = settings
-                .min_certificate_lifetime
-                .as_ref()
-                .map(|it| it.parse());
-            let lifetime = options
-                .lifetime
-                .wanted()
-                .max(shortest.transpose()?.unwrap_or_default());
-            longest = longest.max(lifetime.min(policy(settings)?.longest_certificate()));
             let renewal = options.renewal.or(class.spec.renewal);
             renewals.push(match pod.sub_path_container(&volume.name) {
                 Some(_) => Renewal::Restart,
@@ -170,10 +165,7 @@ fn predict(
             });
         }
         for class in pod.sockets.iter().flat_map(|it| &it.class).flatten() {
-            if sharing
-                .iter()
-                .any(|(it, _)| it.name_any() == class.as_str())
-            {
+            if is_shared(class.as_str()) {
                 renewals.push(Renewal::InPlace);
             }
         }
@@ -189,12 +181,19 @@ fn predict(
             renewed_in_place += 1;
         }
     }
-    // The issuer allows for SVIDs whether or not a Pod has one.
-    for (_, settings) in &sharing {
-        if let Some(spiffe) = &settings.spiffe {
-            let lifetime = spiffe.x509_lifetime.parse()?;
-            longest = longest.max(lifetime.min(policy(settings)?.longest_certificate()));
+    let mut longest = Duration::ZERO;
+    for (class, settings) in &sharing {
+        let class = ClassPolicy::of(class)?;
+        let given = |pod: &PodFacts| {
+            pod.longest_lifetime(&class.rules(labels.get(pod.id.namespace.as_str())))
+        };
+        let mut lifetime = pods.iter().map(given).max().unwrap_or_default();
+        // The issuer allows for SVIDs whether or not a Pod has one.
+        let of_svids = settings.spiffe.iter().map(|it| &it.x509_lifetime);
+        for least in of_svids.chain(&settings.min_certificate_lifetime) {
+            lifetime = lifetime.max(least.parse()?);
         }
+        longest = longest.max(lifetime.min(policy(settings)?.longest_certificate()));
     }
     let notices = sharing.iter().map(|(it, _)| it.spec.least_notice());
     let notice = notices.max().unwrap_or_default();
@@ -264,7 +263,15 @@ mod tests {
         let day = 24 * 3600 + 60;
         for (within, early, signs) in [(None, 0, day), (Some(7200), 1, 3600), (Some(60), 2, 30)] {
             let within = within.map(Duration::from_secs);
-            let it = predict(&classes[0], &classes, &pods, within, NOW).unwrap();
+            let it = predict(
+                &classes[0],
+                &classes,
+                &pods,
+                &Default::default(),
+                within,
+                NOW,
+            )
+            .unwrap();
             assert_eq!(it.classes, ["tls", "twin"]);
             assert_eq!(
                 (it.pods, it.namespaces, it.renewed_in_place, it.restarted),

@@ -91,11 +91,10 @@ impl Plan {
         namespaces: impl Iterator<Item = &'a Labelled>,
         stored: impl Fn(&Key) -> Option<Arc<Stored>>,
     ) -> Self {
-        let (name, selector) = (store.name_any(), store.spec.namespace_selector.clone());
+        let (name, selector) = (store.name_any(), &store.spec.namespace_selector);
         let stored = |namespace: &ObjectName| stored(&Key::new(namespace, &name));
-        let selector = selector.into_expressions();
         let (matching, others): (Vec<_>, Vec<_>) =
-            namespaces.partition(|it| selector.iter().all(|rule| rule.matches(&it.labels)));
+            namespaces.partition(|it| selector.matches(&it.labels));
         let mut writes: Vec<_> = others
             .iter()
             .filter(|it| stored(&it.name).is_some())
@@ -132,11 +131,11 @@ fn fill(
     // Namespaces that the same classes admit share one content.
     let mut contents = HashMap::new();
     let (mut count, mut writes) = (0, Vec::new());
-    for Labelled { name, .. } in namespaces {
+    for Labelled { name, labels } in namespaces {
         let admitted: Vec<_> = sources
             .classes
             .iter()
-            .map(|it| it.policy.admits(name))
+            .map(|it| it.policy.namespaces.admits(name, Some(labels)))
             .collect();
         let wanted = match contents.entry(admitted) {
             Entry::Occupied(known) => known.into_mut(),

@@ -36,7 +36,6 @@
 
   {{ if and $on.trustedNodes $isServer }}
     {{ set .pod.nodeSelector "node-restriction.kubernetes.io/keyrail" "trusted" }}
-    {{ include "keyrail.append" (list .pod "tolerations" (list (dict "key" "keyrail.dev/trusted" "operator" "Exists"))) }}
   {{ end }}
 
   {{ if $on.hostNetwork }}{{ include "keyrail.hostNetwork" . }}{{ end }}

@@ -4,6 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: podlisteners.listeners.stackable.tech
 spec:
@@ -83,6 +84,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: listeners.listeners.stackable.tech
 spec:
@@ -154,6 +156,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: listenerclasses.listeners.stackable.tech
 spec:

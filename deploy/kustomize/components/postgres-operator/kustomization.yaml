@@ -2,6 +2,7 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
+  - admission.yaml
   - rbac.yaml
 patches:
   # The namespace and name of the operator's OperatorConfiguration or ConfigMap. docs/gate.md shows how to change it.

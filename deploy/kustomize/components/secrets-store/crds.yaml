@@ -4,6 +4,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: secretproviderclasses.secrets-store.csi.x-k8s.io
 spec:
@@ -181,6 +182,7 @@ kind: CustomResourceDefinition
 metadata:
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    keyrail.dev/keep: "true"
     kustomize.toolkit.fluxcd.io/prune: disabled
   name: secretproviderclasspodstatuses.secrets-store.csi.x-k8s.io
 spec:

@@ -1,4 +1,5 @@
-# Keeps what can read Secrets or forge addresses on nodes that run nothing else. A kubelet can act as any Pod that it hosts.
+# Keeps what can read Secrets or forge addresses on nodes that run nothing else, which the base only prefers.
+# A kubelet can act as any Pod that it hosts.
 #
 #   kubectl label node NODE node-restriction.kubernetes.io/keyrail=trusted
 #   kubectl taint node NODE keyrail.dev/trusted:NoSchedule
@@ -18,8 +19,3 @@ patches:
           spec:
             nodeSelector:
               node-restriction.kubernetes.io/keyrail: trusted
-            # This replaces the list, so it repeats the base's.
-            tolerations:
-              - {key: keyrail.dev/not-ready, operator: Exists}
-              - {key: startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready, operator: Exists}
-              - {key: keyrail.dev/trusted, operator: Exists}

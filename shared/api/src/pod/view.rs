@@ -5,7 +5,7 @@ mod projected;
 mod secrets_store;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
 };
 
@@ -42,6 +42,7 @@ struct Spec {
     service_account_name: String,
     hostname: Option<String>,
     subdomain: Option<String>,
+    host_network: bool,
     security_context: SecurityContext,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
@@ -162,11 +163,12 @@ impl PodView {
         let projected = self.projected().map(Box::new);
         let lockouts = self.lockouts();
         let outside = self.consumer(&lockouts).map(Box::new);
+        let mounted = self.mounted_volumes();
         let volumes: Vec<_> = self
             .spec
             .volumes
             .iter()
-            .filter_map(|volume| volume.as_ours(&lockouts))
+            .filter_map(|volume| volume.as_ours(&lockouts, &mounted))
             .collect();
         let sockets = self.sockets();
         if volumes.is_empty() && outside.is_none() && sockets.is_empty() && projected.is_none() {
@@ -219,6 +221,7 @@ impl PodView {
                 .iter()
                 .filter_map(|ip| ip.ip.parse().ok())
                 .collect(),
+            is_on_host_network: self.spec.host_network,
             is_deleting: self.metadata.deletion_timestamp.is_some(),
             is_finished: matches!(self.status.phase.as_str(), "Succeeded" | "Failed"),
             is_mirror: self
@@ -289,7 +292,7 @@ impl PodView {
 type Lockouts<'a> = HashMap<&'a str, String>;
 
 impl Volume {
-    fn as_ours(&self, lockouts: &Lockouts<'_>) -> Option<PodVolume> {
+    fn as_ours(&self, lockouts: &Lockouts<'_>, mounted: &HashSet<&str>) -> Option<PodVolume> {
         let (options, strays) = match (&self.csi, &self.ephemeral) {
             (Some(csi), _) if csi.driver == DRIVER => {
                 let attributes = &csi.volume_attributes;
@@ -316,6 +319,7 @@ impl Volume {
         Some(PodVolume {
             name: self.name.parse().ok()?,
             is_inline: self.csi.is_some(),
+            was_served: mounted.contains(&*self.name),
             options,
             strays,
             locked_out_container: lockouts.get(&*self.name).cloned(),
@@ -399,6 +403,59 @@ mod tests {
             )
             .unwrap();
             assert_eq!(pod.options(&pod.volumes[0]).is_ok(), is_valid, "{listener}");
+        }
+    }
+
+    #[test]
+    fn a_near_miss_of_a_safety_option_stops_only_a_first_mount() {
+        let typo = "secrets.stackable.tech/provision-part";
+        for (keys, is_stopped, warnings) in [
+            (&[typo][..], true, 0),
+            (&["provision-parts"], true, 0),
+            (&[typo, keys::PARTS], false, 1),
+            (&["secrets.stackable.tech/scopes"], false, 1),
+            (&["backup.example/password"], false, 0),
+        ] {
+            let mut options = json!({keys::CLASS: "tls"});
+            keys.iter().for_each(|key| options[key] = "public".into());
+            let pod = facts(json!({}), json!([claim("tls", DRIVER, options)])).unwrap();
+            let volume = &pod.volumes[0];
+            let fault = pod.options_to_mount(volume).err();
+            let names_it = fault.map(|it| it.to_string().ends_with(keys::PARTS));
+            assert_eq!(names_it, is_stopped.then_some(true), "{keys:?}");
+            assert_eq!(volume.misspellings().count(), warnings, "{keys:?}");
+            assert!(pod.options(volume).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_volume_was_served_once_a_container_has_started_and_one_mounts_it() {
+        let started = json!([{"name": "init", "containerID": "containerd://1"}]);
+        for (status, expected) in [
+            (json!({"phase": "Pending"}), [false, false]),
+            // As after `activeDeadlineSeconds`.
+            (json!({"phase": "Failed"}), [false, false]),
+            (
+                json!({"phase": "Pending", "initContainerStatuses": started}),
+                [true, false],
+            ),
+            (json!({"phase": "Running"}), [true, false]),
+        ] {
+            let volumes = ["tls", "unused"].map(|name| claim(name, DRIVER, json!({})));
+            let pod = json!({
+                "metadata": {"namespace": "demo", "name": "web", "uid": "1"},
+                "spec": {"containers": [{"volumeMounts": [{"name": "tls"}]}], "volumes": volumes},
+                "status": status,
+            });
+            let pod = serde_json::from_value::<PodView>(pod)
+                .unwrap()
+                .facts()
+                .unwrap();
+            assert_eq!(
+                Vec::from_iter(pod.volumes.iter().map(|it| it.was_served)),
+                expected,
+                "{status}"
+            );
         }
     }
 

@@ -1,3 +1,4 @@
+use keyrail_issuance::{kerberos::PrincipalPolicy, policy::Policy};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -20,12 +21,29 @@ pub struct KerberosKeytab {
     pub admin_keytab_secret: Reference,
     /// The principal that creates the Pods' principals, with or without `@REALM`.
     pub admin_principal: String,
-    /// The services that volumes may list in `kerberos.service.names`. If unset, any is allowed.
+    /// The services that volumes may list in `kerberos.service.names`. `*`, which is the default,
+    /// allows any, but gives no key that may be a machine's own, such as `host/<node>`. For that, list
+    /// the service by name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allowed_service_names: Option<Vec<String>>,
+    /// Whether every namespace that may use the class may have a principal that another has, such as
+    /// `HTTP/<node>`. Otherwise only those may that `policy.namespaces` lists by name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share_principals: Option<bool>,
     /// Sections and settings that are merged into each volume's `krb5.conf`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub extra_krb5_conf: Option<String>,
+}
+
+impl KerberosKeytab {
+    /// Who may have which principals, under the class's `policy`.
+    pub fn principal_policy(&self, policy: &Policy) -> PrincipalPolicy {
+        PrincipalPolicy::new(
+            self.allowed_service_names.as_deref(),
+            self.share_principals.unwrap_or_default(),
+            policy.namespaces.clone(),
+        )
+    }
 }
 
 /// How principals are created in the realm.

@@ -25,7 +25,8 @@ pub struct Vault {
     /// The path of the Kubernetes or JWT auth method.
     #[serde(default = "kubernetes")]
     pub auth_mount: String,
-    /// The role that the issuer logs in as, with a token for the audience `vault.keyrail.dev`.
+    /// The role that the issuer logs in as, with a token for the audience
+    /// `vault.keyrail.dev/<host>:<port>`, as in `address`.
     pub role: String,
     /// The path of the PKI secrets engine.
     #[serde(default = "pki")]
@@ -57,6 +58,13 @@ impl Vault {
     pub const MOST_IN_STATUS: usize = 16;
     /// The least `intermediateLifetime`.
     pub const SHORTEST_INTERMEDIATE: Duration = Duration::from_secs(60);
+
+    /// Of the tokens for this server, and no other. The prefix keeps it from being the API server's.
+    pub fn audience(&self) -> String {
+        let address = self.address.trim().to_ascii_lowercase();
+        let server = address.split('/').nth(2).unwrap_or_default();
+        format!("vault.keyrail.dev/{server}")
+    }
 }
 
 fn kubernetes() -> String {

@@ -18,6 +18,7 @@ struct Case {
     listener: Vec<Address>,
     names_pod_ips: bool,
     vouches_for_names: bool,
+    is_on_host_network: bool,
     hostname: Option<&'static str>,
     subject: Option<Subject>,
     short_names: Option<bool>,
@@ -41,6 +42,7 @@ fn asks(scopes: &str) -> Case {
         listener: Vec::new(),
         names_pod_ips: true,
         vouches_for_names: true,
+        is_on_host_network: false,
         hostname: None,
         subject: None,
         short_names: None,
@@ -83,6 +85,7 @@ impl Case {
             hostname: self.hostname,
             subdomain: Some("hl"),
             ips: &[POD_IP.parse().unwrap()],
+            is_on_host_network: self.is_on_host_network,
         };
         let request = NameRequest {
             scopes: &scope::parse(&self.scopes).unwrap(),
@@ -95,6 +98,7 @@ impl Case {
         let class = ClassRules {
             name: &"tls".parse().unwrap(),
             policy: &Policy::parse(serde_json::from_value(self.policy.clone()).unwrap()).unwrap(),
+            namespace_labels: None,
             names_pod_ips: self.names_pod_ips,
             vouches_for_names: self.vouches_for_names,
             certificates: self.certificates,
@@ -103,6 +107,7 @@ impl Case {
             node: &"node1".parse().unwrap(),
             node_ips: &[NODE_IP.parse().unwrap()],
             listeners: &[("in".parse().unwrap(), self.listener.clone())].into(),
+            neighbours: &Default::default(),
             domain: &"k8s".parse().unwrap(),
         };
         (
@@ -300,8 +305,71 @@ fn a_namespace_that_is_not_listed_gets_nothing_at_all() {
     let (screened, granted) = asks("")
         .under(json!({"namespaces": ["bank", "shop-*"]}))
         .decide();
-    assert!(matches!(screened, Err(Denial::Namespace(_))));
+    assert!(matches!(screened, Err(Denial::Unlisted(_))));
     assert_eq!(granted.err(), screened.err());
+}
+
+#[test]
+fn what_needs_consent_waits_with_the_patch_that_gives_it() {
+    let on_host = |scopes| Case {
+        is_on_host_network: true,
+        ..asks("pod").under(json!({"scopes": scopes}))
+    };
+    let ranges = json!({"ipRanges": ["127.0.0.1", "0.0.0.0/0", "::/0"]});
+    for (case, policy) in [
+        (listens_at("db.bank"), json!({"dnsNames": ["db.bank"]})),
+        (listens_at("LocalHost"), json!({"dnsNames": ["localhost"]})),
+        (
+            listens_at("*.example.com"),
+            json!({"dnsNames": ["*.example.com"]}),
+        ),
+        (listens_at("127.0.0.1"), ranges),
+    ] {
+        let Err(Denial::Unlisted(cause)) = case.entitle() else {
+            panic!("{case:?} does not wait")
+        };
+        let patch = json!({"spec": {"policy": policy}});
+        assert!(
+            cause
+                .message
+                .ends_with(&format!("--type=merge -p '{patch}'")),
+            "{cause}"
+        );
+        assert_eq!(
+            case.clone().under(policy).entitle().unwrap().names(),
+            case.listener
+        );
+    }
+    for (case, is_granted) in [
+        (
+            listens_at("db.bank").under(json!({"listenerNames": ["db.bank"]})),
+            true,
+        ),
+        (
+            listens_at("127.0.0.1").under(json!({"ipRanges": ["127.0.0.0/8"]})),
+            true,
+        ),
+        (
+            listens_at("127.0.0.1").under(json!({"ipRanges": ["0.0.0.0/0"]})),
+            false,
+        ),
+        (on_host(json!(["pod"])), false),
+        (on_host(json!(["pod", "node"])), true),
+        (on_host(json!(null)), true),
+        (
+            Case {
+                names_pod_ips: false,
+                ..on_host(json!(["pod"]))
+            },
+            true,
+        ),
+    ] {
+        match case.entitle() {
+            Ok(_) if is_granted => {}
+            Err(Denial::Unlisted(_)) if !is_granted => {}
+            other => panic!("{case:?} gives {other:?}"),
+        }
+    }
 }
 
 #[test]
@@ -478,6 +546,8 @@ fn may_have(case: &Case, name: &Address) -> bool {
         Address::Dns(host) => {
             let labels: Vec<_> = host.split('.').collect();
             let fits_pattern = matches!(labels[..], [_, "shop", "example"]);
+            let is_listed = fits_pattern && (is_set("listenerNames") || is_set("dnsNames"));
+            let is_safe = !host.contains('*') || labels.contains(&"svc");
             let is_in_namespace = labels
                 .iter()
                 .rposition(|it| *it == "svc")
@@ -489,7 +559,7 @@ fn may_have(case: &Case, name: &Address) -> bool {
                     || (is_short && host.ends_with(".shop.svc"))
                     || (has_consent && ["hl.shop", "hl", "localhost"].contains(&&**host))
                     || (case.dns_names.contains(host) && is_set("dnsNames") && fits_pattern)
-                    || (is_listeners && (fits_pattern || !is_set("listenerNames"))))
+                    || (is_listeners && (is_listed || (is_safe && !is_set("listenerNames")))))
         }
     };
     is_rightful

@@ -3,14 +3,23 @@
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
+use crate::selector::Selector;
+
 /// Who may use a SecretClass, and for which names.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PolicySpec {
-    /// The namespaces that may use the class. `*` in a name stands for any text. If unset, all may.
+    /// The namespaces that may use the class. `*` in a name stands for any text. With neither this
+    /// nor `namespaceSelector`, all may, except that a k8sSearch class with `searchNamespace.name`
+    /// serves only that namespace. Those that are listed by name may share Kerberos principals.
     #[schemars(default, schema_with = "namespaces")]
     pub namespaces: Option<Vec<String>>,
+    /// Namespaces with these labels may use the class, beside those in `namespaces`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<Selector>,
     /// The CIDR ranges that IP addresses in a certificate must be in. If unset, any is allowed.
+    /// A listener may add a loopback address, or another namespace's Service's, only if that very
+    /// address is an item.
     #[schemars(default, schema_with = "ranges")]
     pub ip_ranges: Option<Vec<String>>,
     /// The names that volumes may ask for with `keyrail.dev/dns-names`. `*` stands for any text
@@ -21,8 +30,9 @@ pub struct PolicySpec {
     /// `spiffe://<domain>/ns/<namespace>/sa/<ServiceAccount>`.
     #[schemars(default, schema_with = "trust_domain")]
     pub spiffe_trust_domain: Option<String>,
-    /// The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed.
-    /// The name of a Service in another namespace never is.
+    /// The host names that a listener may add, written as in `dnsNames`. If unset, any is allowed
+    /// but wildcards, `localhost` and short names of Services, which need an item here or in
+    /// `dnsNames`. A name under `<another namespace>.svc` is never allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(default, schema_with = "host_names")]
     pub listener_names: Option<Vec<String>>,

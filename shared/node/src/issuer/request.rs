@@ -24,6 +24,8 @@ pub struct IssueRequest<'a> {
     pub key: Option<PrivateKey>,
     /// The Pod as we know it, if the volume is in use already.
     pub in_use_by: Option<&'a PodFacts>,
+    /// The Secret that its content is a copy of, if the issuer has named one.
+    pub source: Option<&'a str>,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
     pub backoff: Backoff,
     /// Whether a check may still be postponed.
@@ -39,6 +41,7 @@ impl<'a> IssueRequest<'a> {
             options,
             key: None,
             in_use_by: None,
+            source: None,
             backoff: Backoff::default(),
             patience: Patience::default(),
         }

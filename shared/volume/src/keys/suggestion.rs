@@ -10,7 +10,7 @@ const PREFIXES: [&str; 2] = ["secrets.stackable.tech/", "keyrail.dev/"];
 const NEAR_PREFIXES: [&str; 3] = ["keyrail", "secret", "cert-manager"];
 
 /// What other tools call our options, above all cert-manager's CSI driver.
-const SYNONYMS: [(&str, &str); 21] = [
+const SYNONYMS: [(&str, &str); 24] = [
     ("duration", LIFETIME),
     ("ttl", LIFETIME),
     ("renew-before", RESTART_BUFFER),
@@ -28,11 +28,17 @@ const SYNONYMS: [(&str, &str); 21] = [
     ("pkcs12-enable", FORMAT),
     ("pkcs12-filename", KEYSTORE_NAME),
     ("pkcs12-password", PASSWORD),
+    ("password-secret", PASSWORD_SECRET),
+    ("parts", PARTS),
+    ("provision", PARTS),
     ("combined-pem", COMBINED_NAME),
     ("reload", RELOAD_SIGNAL),
     ("signal", RELOAD_SIGNAL),
     ("restart", RENEWAL),
 ];
+
+/// The options without which a Pod gets more than it asked for, or gets it less well protected.
+const SAFETY_OPTIONS: [&str; 5] = [PARTS, PASSWORD, PASSWORD_SECRET, KEY_MODE, KEY_OWNER];
 
 /// Whether `key` is one of our options, or was meant to be. Claims carry other annotations too.
 pub fn is_meant_for_us(key: &str) -> bool {
@@ -66,11 +72,18 @@ pub fn misspelling(key: &str) -> Option<Notice> {
     });
     Some(Notice::new(
         "UnknownOption",
-        format_args!("{key:?} is not a volume option, and is ignored. {fix}"),
+        format_args!("{key:?} is not a volume option. {fix}"),
     ))
 }
 
-fn shown(key: &str) -> &str {
+/// The safety option that `key` is a near miss of. To ignore such a key would fail open.
+pub fn missed_safety_option(key: &str) -> Option<&'static str> {
+    let meant = (!KNOWN.contains(&key)).then(|| meant_by(shown(key)))??;
+    SAFETY_OPTIONS.contains(&meant).then_some(meant)
+}
+
+/// As much of `key` as a message shows.
+pub fn shown(key: &str) -> &str {
     &key[..key.floor_char_boundary(LONGEST_SHOWN)]
 }
 
@@ -93,6 +106,7 @@ pub fn meant_by(key: &str) -> Option<&'static str> {
             let nearest = names.clone().filter_map(near).min_by_key(|it| it.0);
             nearest.map(|(_, key)| key)
         })
+        .or_else(|| letters(name_of(key)).contains("passw").then_some(PASSWORD))
 }
 
 fn name_of(key: &str) -> &str {
@@ -166,6 +180,36 @@ mod tests {
         ] {
             assert!(resembles_option(key), "{key}");
             assert_suggests(key, meant);
+        }
+    }
+
+    #[test]
+    fn a_near_miss_of_a_safety_option_is_told_from_other_slips() {
+        for (key, meant) in [
+            ("secrets.stackable.tech/provision-part", Some(PARTS)),
+            ("secrets.stackable.tech/provisionParts", Some(PARTS)),
+            ("secrets.stackable.tech/parts", Some(PARTS)),
+            ("secrets.stackable.io/provision-parts", Some(PARTS)),
+            ("keyrail.dev/provision-parts", Some(PARTS)),
+            ("provision-parts", Some(PARTS)),
+            (
+                "secrets.stackable.tech/format.tls-pkcs12.password",
+                Some(PASSWORD),
+            ),
+            (
+                "secrets.stackable.tech/format.compatibility.tls-pkcs12.pasword",
+                Some(PASSWORD),
+            ),
+            ("keyrail.dev/keystore-passwd", Some(PASSWORD)),
+            ("keyrail.dev/pkcs12-pasword-secret", Some(PASSWORD_SECRET)),
+            ("keyrail.dev/password-secret", Some(PASSWORD_SECRET)),
+            ("keyrail.dev/keymod", Some(KEY_MODE)),
+            ("keyrail.dev/key-ownr", Some(KEY_OWNER)),
+            (PARTS, None),
+            ("keyrail.dev/key-name", None),
+            ("secrets.stackable.tech/scopes", None),
+        ] {
+            assert_eq!(missed_safety_option(key), meant, "{key}");
         }
     }
 

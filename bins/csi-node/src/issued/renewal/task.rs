@@ -82,6 +82,7 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
         };
         let mut request = IssueRequest {
             in_use_by: Some(&pod),
+            source: record.revision.source.as_deref(),
             patience,
             ..IssueRequest::new(&record.pod, &record.volume, &options)
         };

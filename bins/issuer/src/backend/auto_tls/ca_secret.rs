@@ -39,6 +39,8 @@ pub struct Cas {
     pub roots: Vec<Root>,
     /// One for each root.
     pub root_windows: Vec<CaWindow>,
+    /// Of each of [`Self::certificates`].
+    pub fingerprints: Vec<String>,
     pub ledger: Ledger,
     pub is_legacy: bool,
     pub last_write: Timestamp,
@@ -73,7 +75,9 @@ pub fn read(
             "its key {key} is damaged: restore it, or remove it"
         ))
     })?;
+    let own = authorities.iter().map(|it| it.certificate().fingerprint());
     Ok(Arc::new(Cas {
+        fingerprints: own.chain(roots.iter().map(Root::fingerprint)).collect(),
         root_windows: roots
             .iter()
             .map(|root| root_window(root, &ledger))

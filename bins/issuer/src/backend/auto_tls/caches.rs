@@ -17,7 +17,7 @@ use super::{
     spiffe::{federation::Federation, jwt_keys::JwtKeys},
     vault::Upstream,
 };
-use crate::{access::SecretAccess, pods::Pods, watches::Watches};
+use crate::{access::SecretAccess, namespaces::Namespaces, pods::Pods, watches::Watches};
 
 pub struct Caches {
     pub(super) ca_secrets: Watches<CaSecret>,
@@ -27,6 +27,7 @@ pub struct Caches {
     /// Keyrail's own.
     pub(super) namespace: String,
     pub(super) pods: Arc<Pods>,
+    pub(super) namespaces: Arc<Namespaces>,
     /// For each class, the longest lifetime in use, and when that was worked out.
     pub(super) lifetimes: Mutex<HashMap<ObjectName, (Instant, Duration)>>,
     /// For each class, its UID and the Secret in which this process last saw its CA.
@@ -36,7 +37,13 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn new(client: &Client, access: &SecretAccess, namespace: &str, pods: Arc<Pods>) -> Self {
+    pub fn new(
+        client: &Client,
+        access: &SecretAccess,
+        namespace: &str,
+        pods: Arc<Pods>,
+        namespaces: Arc<Namespaces>,
+    ) -> Self {
         Self {
             ca_secrets: Watches::new(client, access, |secret| ca_secret::read(&secret)),
             roots: Watches::new(client, access, Roots::read),
@@ -44,6 +51,7 @@ impl Caches {
             federations: Watches::new(client, access, Federation::read),
             namespace: namespace.to_owned(),
             pods,
+            namespaces,
             lifetimes: Mutex::default(),
             seen: Mutex::default(),
             upstreams: Mutex::default(),

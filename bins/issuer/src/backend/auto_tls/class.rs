@@ -1,5 +1,4 @@
-//! One autoTls class: which CAs it has, whether it has lost them, and how long its certificates in
-//! use last.
+//! One autoTls class: which CAs it has, and how long its certificates in use last.
 
 use std::{
     fmt,
@@ -7,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use keyrail_api::secret_class::{self as api, ROTATE_CA, SecretClass};
+use keyrail_api::secret_class::{self as api, SecretClass};
+use keyrail_issuance::{ClassRules, policy::Policy};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::ResourceExt;
 
@@ -25,7 +25,8 @@ const CACHE_LIFETIMES_FOR: Duration = Duration::from_secs(5);
 
 pub struct AutoTls {
     pub name: ObjectName,
-    uid: Option<String>,
+    pub(super) uid: Option<String>,
+    policy: Policy,
     pub settings: Settings,
     /// Set if it signs Pod certificates.
     pub kubelets: Option<KubeletSettings>,
@@ -41,6 +42,7 @@ impl AutoTls {
         name: &ObjectName,
         class: &SecretClass,
         spec: &api::AutoTls,
+        policy: &Policy,
         caches: Arc<Caches>,
     ) -> Result<Self, BadClass> {
         let settings = Settings::parse(
@@ -48,11 +50,12 @@ impl AutoTls {
             class.annotations(),
             &class.status.clone().unwrap_or_default(),
         )?;
-        let policy = class.spec.policy.as_ref();
-        let spiffe = |spec| Spiffe::parse(spec, policy, jwt_keys::secret(name, &caches.namespace));
+        let written = class.spec.policy.as_ref();
+        let spiffe = |spec| Spiffe::parse(spec, written, jwt_keys::secret(name, &caches.namespace));
         Ok(Self {
             name: name.clone(),
             uid: class.uid(),
+            policy: policy.clone(),
             settings,
             kubelets: class
                 .spec
@@ -94,7 +97,10 @@ impl AutoTls {
             .transpose()
             .map_err(|fault| self.waiting_for_ca(fault))?;
         match &cas {
-            Some(cas) if !cas.is_empty() => self.note_ca(),
+            Some(cas) if !cas.is_empty() => {
+                self.note_ca();
+                self.check_not_rolled_back(cas)?;
+            }
             _ if self.settings.vault.is_some() => return Err(self.no_signer()),
             _ => self.check_not_lost()?,
         }
@@ -106,51 +112,20 @@ impl AutoTls {
         })
     }
 
-    /// Remembers that the class has a CA, for the moment before its status says so too.
-    pub fn note_ca(&self) {
-        self.caches.seen.lock().insert(
-            self.name.clone(),
-            (self.uid.clone(), self.settings.secret.clone()),
-        );
-    }
-
-    pub fn has_had_ca(&self) -> bool {
-        let is_same = |(uid, secret): &(_, _)| *uid == self.uid && *secret == self.settings.secret;
-        self.settings.has_had_ca || self.caches.seen.lock().get(&self.name).is_some_and(is_same)
-    }
-
-    /// Tells a generated CA that is lost from one that is yet to be made, for a class whose Secret
-    /// holds none.
-    ///
-    /// An error says why no CA may be made unasked: running Pods would not trust it.
-    pub fn check_not_lost(&self) -> Result<(), Notice> {
-        if !(self.settings.generates() && self.has_had_ca()) {
-            return Ok(());
-        }
-        let (name, secret) = (&self.name, self.settings.ca_secret());
-        match self.caches.pods.any_uses(name) {
-            Some(false) => Ok(()),
-            Some(true) => Err(Notice::of(
-                Reason::CaLost,
-                format_args!(
-                    "the CA of SecretClass {name} is gone from {secret}, and Pods still use it: restore the Secret with \
-                     `kubectl create -f <backup>`, or ask for a new CA, which running Pods do not trust, by giving the \
-                     class's annotation {ROTATE_CA} a new value"
-                ),
-            )),
-            None => Err(Notice::of(
-                Reason::Unavailable,
-                format_args!("{secret} holds no CA, and Pods are not listed yet"),
-            )),
-        }
-    }
-
     /// An upper bound on the lifetime of the class's certificates that are in use.
     pub fn longest_in_use(&self) -> Duration {
+        let rules = ClassRules {
+            name: &self.name,
+            policy: &self.policy,
+            namespace_labels: None,
+            names_pod_ips: true,
+            vouches_for_names: true,
+            certificates: None,
+        };
         let asked = self
             .caches
             .pods
-            .longest_lifetime(&self.name)
+            .longest_lifetime(&rules, &self.caches.namespaces)
             .unwrap_or(Duration::MAX);
         let of_sockets = self.spiffe.as_ref().map(|it| it.x509_lifetime);
         asked

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use keyrail_api::secret_class::{
     self as api, CA_SECRET, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, SecretClassStatus,
 };
-use keyrail_issuance::rotation::RotationPolicy;
+use keyrail_issuance::rotation::{CaHistory, RotationPolicy};
 use keyrail_kube::Key;
 use keyrail_pki::KeyType;
 use keyrail_volume::duration::{self, DAY, Spelled};
@@ -38,6 +38,8 @@ pub struct Settings {
     pub ca_name: String,
     /// The class's status or annotation says that a CA has been in that Secret.
     pub has_had_ca: bool,
+    /// Which, as far as the status says.
+    pub history: CaHistory,
     pub key_type: KeyType,
     pub rotation_policy: RotationPolicy,
     /// The class's `minCertificateLifetime`.
@@ -55,6 +57,8 @@ pub struct RotationRequest {
     /// The class's status shows no outcome of it yet. The Secret records that too, but may have
     /// been lost.
     pub is_open: bool,
+    /// The status shows that it is complete.
+    pub is_complete: bool,
 }
 
 impl Settings {
@@ -64,21 +68,29 @@ impl Settings {
         status: &SecretClassStatus,
     ) -> Result<Self, BadClass> {
         let root = |root| fields::trust_root("additionalTrustRoots", root);
-        let rotation = |request: &String| RotationRequest {
-            request: request.clone(),
-            within: within(spec, annotations),
-            is_open: status
-                .rotation
-                .as_ref()
-                .is_none_or(|it| it.request != *request || it.phase == RotationPhase::Requested),
+        let rotation = |request: &String| {
+            let progress = status.rotation.as_ref().filter(|it| it.request == *request);
+            let phase = progress.map_or(RotationPhase::Requested, |it| it.phase);
+            RotationRequest {
+                request: request.clone(),
+                within: within(spec, annotations),
+                is_open: phase == RotationPhase::Requested,
+                is_complete: phase == RotationPhase::Complete,
+            }
         };
         let (secret, rotation_policy) = (
             fields::key("ca.secret", &spec.ca.secret)?,
             rotation_policy(spec)?,
         );
+        let has_had_ca =
+            status.ca_secret.as_ref().or(annotations.get(CA_SECRET)) == Some(&secret.to_string());
         Ok(Self {
-            has_had_ca: status.ca_secret.as_ref().or(annotations.get(CA_SECRET))
-                == Some(&secret.to_string()),
+            has_had_ca,
+            history: status
+                .cas
+                .clone()
+                .filter(|_| has_had_ca)
+                .unwrap_or_default(),
             secret,
             is_generated: spec.ca.auto_generate,
             vault: spec.ca.vault.as_deref().map(Vault::parse).transpose()?,

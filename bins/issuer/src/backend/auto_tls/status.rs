@@ -23,17 +23,23 @@ impl OwnCa for AutoTls {
 
     fn status(&self, current: &SecretClassStatus) -> CaStatus {
         let cas = self.cas().ok();
-        let has_ca = cas.as_ref().is_some_and(|cas| !cas.is_empty());
+        let held = cas.as_deref().filter(|cas| !cas.is_empty());
+        let is_settled = held.is_none_or(|cas| self.lacks_completed_rotation(cas));
+        let history = &self.settings.history;
+        let history = held.map_or(history.clone(), |cas| {
+            history.after(&self.stored_cas_of(cas))
+        });
         let rotation = self
             .settings
             .rotation
             .as_ref()
             .map(|request| match &current.rotation {
-                Some(last) if !has_ca && !request.is_open => without_ca(last.clone()),
+                Some(last) if is_settled && !request.is_open => without_ca(last.clone()),
                 _ => progress(self, request, cas.as_deref()),
             });
         CaStatus {
             secret: self.has_had_ca().then(|| self.settings.secret.to_string()),
+            history: Some(history).filter(|it| *it != Default::default()),
             rotation,
             // While the Secret cannot be read, none is known to be done with.
             vaults: cas.map_or(current.vaults.clone(), |cas| self.vaults_of(&cas)),

@@ -9,9 +9,11 @@ mod gauges;
 pub mod keeper;
 pub mod roots;
 mod settings;
+mod tokens;
 mod upstream;
 
 pub use self::{
     settings::Vault,
+    tokens::{TokenFlags, Tokens},
     upstream::{Intermediate, Observed, Upstream},
 };

@@ -11,6 +11,7 @@ use keyrail_volume::{Notice, Reason};
 use kube::Client;
 
 use super::{
+    owners::Owners,
     passwords,
     settings::{Admin, Settings},
 };
@@ -24,16 +25,19 @@ pub struct Keytabs {
     client: Client,
     bus: Bus,
     pub secrets: Watches<ObjectData>,
+    pub(super) owners: Owners,
     /// Held while passwords are saved, so that a burst of mounts does not cause write conflicts.
     saving: tokio::sync::Mutex<()>,
 }
 
 impl Keytabs {
-    pub fn new(client: &Client, access: &SecretAccess, bus: Bus) -> Self {
+    /// `namespace` is Keyrail's own.
+    pub fn new(client: &Client, access: &SecretAccess, bus: Bus, namespace: &str) -> Self {
         Self {
             client: client.clone(),
             bus,
             secrets: Watches::new(client, access, |it| it),
+            owners: Owners::start(client, namespace),
             saving: Default::default(),
         }
     }

@@ -3,6 +3,7 @@
 use std::{fmt::Display, str::FromStr};
 
 use keyrail_api::secret_class::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
+use keyrail_issuance::{kerberos::PrincipalPolicy, policy::Policy};
 use keyrail_kerberos::{BadName, Principal, Realm, Server, config::Config};
 use keyrail_kube::Key;
 use keyrail_messages::keytabs::{AccountNames, Directory};
@@ -29,7 +30,7 @@ pub struct Settings {
     pub admin_principal: Principal,
     pub admin_keytab: Key,
     pub admin: Admin,
-    allowed_services: Option<Vec<String>>,
+    pub policy: PrincipalPolicy,
     extra_config: Config,
 }
 
@@ -49,15 +50,13 @@ fn read<T: FromStr<Err: Display>>(field: &'static str, text: &str) -> Result<T, 
 }
 
 impl Settings {
-    pub fn parse(spec: &KerberosKeytab) -> Result<Self, BadClass> {
+    pub fn parse(spec: &KerberosKeytab, policy: &Policy) -> Result<Self, BadClass> {
         let realm = read("realmName", &spec.realm_name)?;
         let more_kdcs = spec
             .additional_kdcs
             .iter()
             .flatten()
             .map(|kdc| read("additionalKdcs", kdc));
-        let trimmed =
-            |names: &Vec<String>| names.iter().map(|name| name.trim().to_owned()).collect();
         Ok(Self {
             kdcs: [read("kdc", &spec.kdc)]
                 .into_iter()
@@ -72,13 +71,21 @@ impl Settings {
                 }
                 KerberosAdmin::ActiveDirectory(spec) => active_directory(spec)?,
             },
-            allowed_services: spec.allowed_service_names.as_ref().map(trimmed),
+            policy: spec.principal_policy(policy),
             extra_config: read(
                 "extraKrb5Conf",
                 spec.extra_krb5_conf.as_deref().unwrap_or_default(),
             )?,
             realm,
         })
+    }
+
+    /// The server that creates the realm's principals.
+    pub fn admin_server(&self) -> &Server {
+        match &self.admin {
+            Admin::Mit(kadmin) => kadmin,
+            Admin::ActiveDirectory { directory, .. } => &directory.server,
+        }
     }
 
     pub fn password_cache(&self) -> Option<&Key> {
@@ -152,11 +159,7 @@ impl Settings {
             .iter()
             .filter(|_| options.output.private_parts)
         {
-            if let Some(allowed) = self
-                .allowed_services
-                .as_ref()
-                .filter(|allowed| !allowed.contains(service))
-            {
+            if let Some(allowed) = self.policy.forbidding(service) {
                 let fix = format!(
                     "allowedServiceNames of SecretClass {} has only {allowed:?}",
                     options.class
@@ -284,7 +287,10 @@ mod tests {
             "realmName": "R", "kdc": "kdc", "admin": {"mit": {"kadminServer": "kdc"}},
             "adminKeytabSecret": {"namespace": "ns", "name": "admin"}, "adminPrincipal": "keyrail/host",
         });
-        Settings::parse(&serde_json::from_value(over(least, changes)).unwrap())
+        Settings::parse(
+            &serde_json::from_value(over(least, changes)).unwrap(),
+            &Policy::default(),
+        )
     }
 
     fn directory(changes: &Value) -> Value {

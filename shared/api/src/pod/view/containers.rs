@@ -23,6 +23,26 @@ struct State {
 }
 
 impl PodView {
+    /// The kubelet starts no container before it has mounted every volume that any of them uses.
+    pub(super) fn mounted_volumes(&self) -> HashSet<&str> {
+        let status = &self.status;
+        let mut statuses = status
+            .init_container_statuses
+            .iter()
+            .chain(&status.container_statuses);
+        let has_started = matches!(status.phase.as_str(), "Running" | "Succeeded")
+            || statuses.any(|it| !it.container_id.is_empty());
+        let containers = self
+            .spec
+            .init_containers
+            .iter()
+            .chain(&self.spec.containers);
+        let mounts = containers
+            .filter(|_| has_started)
+            .flat_map(|it| &it.volume_mounts);
+        mounts.map(|mount| mount.name.as_str()).collect()
+    }
+
     /// Empty for a Pod that asks for no signal, and mounts none of `ours` by `subPath`.
     pub(super) fn containers(&self, ours: &HashSet<&str>, asks_for_signal: bool) -> Vec<Container> {
         let sidecars = self

@@ -69,6 +69,7 @@ impl SpiffeClass<'_> {
             public_key: question.public_key.as_ref(),
             is_throwaway: false,
             held: question.check.as_ref().map(|held| &held.certificate),
+            held_source: None,
             password: Password::default(),
             password_version: String::new(),
             meter,

@@ -8,9 +8,6 @@ use keyrail_volume::{Notice, duration::Spelled};
 
 use super::{Intermediate, Vault};
 
-/// The audience of the token that the issuer shows to Vault, as its Deployment asks for it.
-const AUDIENCE: &str = "vault.keyrail.dev";
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
     ReadIssuer,
@@ -47,6 +44,14 @@ impl Fault {
         }
     }
 
+    /// Whether another token might have got further.
+    pub fn is_about_the_token(&self) -> bool {
+        match self {
+            Self::Refused(Step::LogIn, status, _) => is_denial(*status),
+            other => matches!(other, Self::NoToken(_)),
+        }
+    }
+
     /// Why an intermediate is shorter than the class wants, if it is.
     pub fn of_short(intermediate: &Intermediate) -> Option<Self> {
         match (intermediate.is_capped, intermediate.is_signer_ending) {
@@ -63,7 +68,7 @@ impl Fault {
             issuer,
             ..
         } = vault;
-        let role = &vault.spec.role;
+        let (role, audience) = (&vault.spec.role, vault.spec.audience());
         let (reason, what) = match self {
             Self::Unreachable(cause) => (
                 "VaultUnreachable",
@@ -81,12 +86,12 @@ impl Fault {
                 "VaultForbidden",
                 format!(
                     "refuses the login as role {role:?} at auth/{auth_mount} ({said}): bind that role to the issuer's ServiceAccount \
-                     and the audience {AUDIENCE}, and give the auth method a token with which to review others"
+                     and the audience {audience}, and give the auth method a token with which to review others"
                 ),
             ),
             Self::Refused(Step::Sign, StatusCode::FORBIDDEN, said) => (
                 "VaultForbidden",
-                format!("does not let role {role:?} sign ({said}): give it `update` on {pki_mount}/issuer/+/sign-intermediate"),
+                format!("does not let role {role:?} sign ({said}): give it `update` on {pki_mount}/issuer/+/sign-intermediate, with the parameters that Keyrail's manual lists"),
             ),
             Self::Refused(Step::ReadIssuer, status, said) if *status != StatusCode::TOO_MANY_REQUESTS => (
                 "VaultRefused",

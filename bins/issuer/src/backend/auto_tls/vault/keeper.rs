@@ -2,9 +2,8 @@
 //! no key leaves the process that made it.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fmt,
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -15,10 +14,10 @@ use keyrail_pki::{Authority, CLOCK_SKEW, Certificate, PrivateKey, chain};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
-    Intermediate, Observed, Upstream, Vault,
+    Intermediate, Observed, Tokens, Upstream, Vault,
     client::{Client, Issuer},
     fault::Fault,
     gauges::Gauges,
@@ -44,7 +43,7 @@ fn under_vault(class: &Class) -> Option<&AutoTls> {
     class.settings.vaults().next().map(|_| class)
 }
 
-pub async fn run(context: &Context, token_file: &Path, metrics: &Metrics) {
+pub async fn run(context: &Context, tokens: &Tokens, metrics: &Metrics) {
     let (gauges, resting) = (Gauges::new(metrics), Mutex::new(HashMap::new()));
     let due = || {
         let classes = context.classes.usable();
@@ -78,7 +77,8 @@ pub async fn run(context: &Context, token_file: &Path, metrics: &Metrics) {
         };
         let keeper = Keeper {
             class,
-            token_file,
+            tokens,
+            is_only_server: servers(context) == 1,
             before: class.upstream(),
         };
         let upstream = keeper.round().await;
@@ -106,6 +106,16 @@ pub async fn run(context: &Context, token_file: &Path, metrics: &Metrics) {
     run_work_queue(due, async || changes.any().await, perform).await;
 }
 
+/// How many servers the classes name.
+fn servers(context: &Context) -> usize {
+    let classes = context.classes.usable();
+    let vaults = classes
+        .iter()
+        .filter_map(|it| under_vault(it))
+        .flat_map(|it| it.settings.vaults());
+    HashSet::<_>::from_iter(vaults.map(|it| &it.server)).len()
+}
+
 /// `None` while a watch has yet to answer.
 fn round_of(class: &AutoTls) -> Option<Round> {
     let settings = &class.settings;
@@ -123,7 +133,9 @@ fn round_of(class: &AutoTls) -> Option<Round> {
 
 struct Keeper<'a> {
     class: &'a AutoTls,
-    token_file: &'a Path,
+    tokens: &'a Tokens,
+    /// All classes name the same server, so there is no other that could misuse its token.
+    is_only_server: bool,
     before: Arc<Upstream>,
 }
 
@@ -238,9 +250,6 @@ impl Keeper<'_> {
         let unusable = |cause: &dyn fmt::Display| {
             Fault::Unusable(format!("gives no intermediate that can sign: {cause}"))
         };
-        let jwt = tokio::fs::read_to_string(self.token_file).await;
-        let jwt =
-            jwt.map_err(|it| Fault::NoToken(format!("{}: {it}", self.token_file.display())))?;
         let key_type = self.class.settings.key_type;
         let key = tokio::task::spawn_blocking(move || PrivateKey::generate(key_type)).await;
         let key = key
@@ -269,9 +278,7 @@ impl Keeper<'_> {
                 request[parameter] = values.iter().map(|it| it.trim()).collect();
             }
         }
-        let certificate = client
-            .sign_intermediate(&jwt.trim().into(), &issuer.issuer_id, request)
-            .await?;
+        let certificate = self.sign(vault, client, &issuer, request).await?;
         if certificate.path_length() != Some(0) {
             return Err(unusable(&"it is no CA of path length 0"));
         }
@@ -287,6 +294,35 @@ impl Keeper<'_> {
             is_capped: lifetime + ROUNDING < asked,
             lifetime,
             made_for,
+        })
+    }
+
+    /// Logs in with the server's own token. A role may be bound to the common audience instead.
+    async fn sign(
+        &self,
+        vault: &Vault,
+        client: &Client<'_>,
+        issuer: &Issuer,
+        request: Value,
+    ) -> Result<Certificate, Fault> {
+        let sign = async |jwt| {
+            client
+                .sign_intermediate(&jwt, &issuer.issuer_id, request.clone())
+                .await
+        };
+        let fault = match async { sign(self.tokens.own(vault).await?).await }.await {
+            Err(fault) if fault.is_about_the_token() && self.is_only_server => fault,
+            outcome => return outcome,
+        };
+        let Some(common) = self.tokens.common().await else {
+            return Err(fault);
+        };
+        sign(common).await.map_err(|next| {
+            if next.is_about_the_token() {
+                fault
+            } else {
+                next
+            }
         })
     }
 }

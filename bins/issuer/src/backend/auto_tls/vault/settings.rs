@@ -157,6 +157,7 @@ mod tests {
             ("namespace", " "),
         ] {
             let typed = parse(field, value).unwrap();
+            assert_eq!(typed.spec.audience(), "vault.keyrail.dev/vault:8200");
             assert_eq!(
                 (&typed.id, &typed.auth_mount),
                 (&usual.id, &usual.auth_mount),

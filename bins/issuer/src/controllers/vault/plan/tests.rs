@@ -200,6 +200,7 @@ fn a_request_hurries_a_change_of_root_whichever_comes_first() {
                     request: "1".to_owned(),
                     within: Ok(Some(HOUR / 6)),
                     is_open: true,
+                    is_complete: false,
                 });
             }
             let before: Vec<_> = secret.cas().names().collect();

@@ -1,10 +1,15 @@
+//! Label selectors.
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// An object's labels.
+pub type Labels = BTreeMap<String, String>;
+
 /// A label selector, as everywhere in Kubernetes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Selector {
     /// Labels that must all be present, with these values.
@@ -14,7 +19,7 @@ pub struct Selector {
 }
 
 /// A requirement on one label.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Expression {
     /// The label's key.
     pub key: String,
@@ -36,6 +41,13 @@ pub enum Operator {
 }
 
 impl Selector {
+    /// Whether `labels` meet every requirement.
+    pub fn matches(&self, labels: &Labels) -> bool {
+        let mut wanted = self.match_labels.iter();
+        wanted.all(|(key, value)| labels.get(key) == Some(value))
+            && self.match_expressions.iter().all(|it| it.matches(labels))
+    }
+
     /// The whole selector as expressions that must all hold, with each label as an `In`.
     pub fn into_expressions(self) -> Vec<Expression> {
         let labels = self
@@ -61,7 +73,7 @@ impl Expression {
     }
 
     /// Whether `labels` meet it. As in Kubernetes, a missing label meets `NotIn`.
-    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+    pub fn matches(&self, labels: &Labels) -> bool {
         let value = labels.get(&self.key);
         let is_listed = value.is_some_and(|value| self.values.contains(value));
         match self.operator {
