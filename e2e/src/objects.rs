@@ -117,6 +117,13 @@ impl Objects {
         Ok(self.client.request(request.unwrap()).await?)
     }
 
+    /// Puts back an earlier state of an object that exists, as `kubectl replace` does.
+    pub async fn restore(&self, backup: &Value) {
+        let mut backup = backup.clone();
+        backup["metadata"]["resourceVersion"] = Value::Null;
+        self.try_replace(backup).await.unwrap();
+    }
+
     pub async fn patch(&self, name: &str, patch: Value) -> Value {
         self.try_patch(name, patch)
             .await

@@ -21,6 +21,12 @@ pub fn kubectl(arguments: &str) -> Result<String> {
     output(Command::new("kubectl").args(arguments.split_whitespace()))
 }
 
+/// Pastes the command at the end of a message into a shell.
+pub fn run_advice(message: &str) {
+    let (_, command) = message.rsplit_once("run: ").unwrap();
+    output(Command::new("sh").args(["-c", command])).unwrap();
+}
+
 pub fn output(command: &mut Command) -> Result<String> {
     let output = command
         .output()

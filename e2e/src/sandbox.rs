@@ -220,6 +220,13 @@ impl Sandbox {
         .await
     }
 
+    /// Waits until the object is told that its class does not allow something, and runs the command
+    /// that the Event gives.
+    pub async fn allow_as_told(&self, object: &Value, words: &[&str]) {
+        let words = [words, &["can run: kubectl patch"]].concat();
+        process::run_advice(&self.event(object, "NotAllowed", &words).await);
+    }
+
     /// Stands in for listener-operator's volumes: a bound claim `listener` that the kubelet can
     /// mount.
     pub async fn provide_listener_claim(&self) {
@@ -298,7 +305,14 @@ impl Drop for Sandbox {
         let made = std::mem::take(self.cluster_wide.get_mut().unwrap());
         tidy_up(async move |cluster| {
             for (kind, name) in made.iter().rev() {
-                cluster.all(*kind).delete(name).await;
+                let objects = cluster.all(*kind);
+                if objects.try_delete(name, &Default::default()).await.is_err() {
+                    // `migrate` keeps every namespace that has a CA.
+                    let release =
+                        json!({"metadata": {"annotations": {"keyrail.dev/keep": "false"}}});
+                    objects.patch(name, release).await;
+                    objects.delete(name).await;
+                }
             }
         });
     }

@@ -20,7 +20,26 @@ use crate::{
     openssl, output, text, unique,
 };
 
-pub const POLICY: &str = r#"path "pki/issuer/+/sign-intermediate" { capabilities = ["update"] }"#;
+const MANUAL: &str = include_str!("../../docs/vault.md");
+
+/// The manual's policy.
+pub fn policy() -> &'static str {
+    MANUAL
+        .split("<<'POLICY'")
+        .nth(1)
+        .unwrap()
+        .split("POLICY")
+        .next()
+        .unwrap()
+}
+
+/// The manual's only command that starts with `words`.
+fn step(words: &str) -> &'static str {
+    let mut commands = MANUAL
+        .lines()
+        .filter_map(|line| line.strip_prefix("vault "));
+    commands.find(|command| command.starts_with(words)).unwrap()
+}
 
 pub struct Vault {
     pub address: String,
@@ -45,9 +64,9 @@ impl Vault {
         vault.unseal_key = text(&init["unseal_keys_b64"][0]).to_owned();
         vault.unseal().await;
 
-        vault.run("secrets enable -max-lease-ttl=87600h pki").await;
+        vault.run(step("secrets enable")).await;
         vault.new_root().await;
-        vault.allow(POLICY).await;
+        vault.allow(policy()).await;
         vault.accept_the_issuer(sandbox).await;
         let server_ca = json!({"data": {"ca.crt": vault.read("ca.crt")}});
         sandbox
@@ -119,9 +138,18 @@ impl Vault {
             sandbox.cluster.address()
         ))
         .await;
+        self.accept_audience(&self.audience()).await;
+    }
+
+    pub fn audience(&self) -> String {
+        self.address.replace("https://", "vault.keyrail.dev/")
+    }
+
+    /// Writes the issuer's role.
+    pub async fn accept_audience(&self, audience: &str) {
         self.run(&format!(
             "write auth/kubernetes/role/keyrail bound_service_account_names=issuer bound_service_account_namespaces={SYSTEM} \
-             audience=vault.keyrail.dev token_policies=keyrail token_ttl=1m"
+             audience={audience} token_policies=keyrail token_ttl=1m"
         ))
         .await;
     }
@@ -135,9 +163,11 @@ impl Vault {
     /// Makes a root, and makes it the default issuer.
     pub async fn new_root(&self) -> Certificate {
         let name = unique("root");
+        self.run("secrets tune -max-lease-ttl=87600h pki").await;
         let root = self
             .run(&format!("write pki/root/rotate/internal common_name={name} issuer_name={name} key_type=ec ttl=8760h"))
             .await;
+        self.run(step("secrets tune")).await;
         self.run(&format!("write pki/config/issuers default={name}"))
             .await;
         Certificate::from_pem(text(&root["data"]["certificate"]).as_bytes()).unwrap()
@@ -181,6 +211,10 @@ impl Vault {
 
     /// Runs the client as root, with `words` split at spaces. The result is null if it is no JSON.
     pub async fn try_run(&self, words: &str) -> Result<Value> {
+        self.try_run_as(&self.root_token, words).await
+    }
+
+    pub async fn try_run_as(&self, token: &str, words: &str) -> Result<Value> {
         let mut command = Command::new("vault");
         command
             .args(words.split_whitespace())
@@ -190,18 +224,46 @@ impl Vault {
             ("VAULT_CACERT", "ca.crt"),
             ("VAULT_FORMAT", "json"),
             ("VAULT_MAX_RETRIES", "0"),
-            ("VAULT_TOKEN", &self.root_token),
+            ("VAULT_TOKEN", token),
         ]);
         command.env("HOME", self.directory.path());
         let said = tokio::task::spawn_blocking(move || output(&mut command)).await??;
         Ok(serde_json::from_str(&said).unwrap_or_default())
     }
 
+    /// From now on, keeps every token that anyone logs in with, as a hostile server would.
+    pub async fn record_logins(&self) {
+        let log = self.directory.path().join("audit");
+        self.run(&format!(
+            "audit enable file file_path={} log_raw=true",
+            log.display()
+        ))
+        .await;
+    }
+
+    pub fn recorded_logins(&self) -> Vec<String> {
+        let token = |line| {
+            let entry: Value = serde_json::from_str(line).ok()?;
+            Some(entry["request"]["data"]["jwt"].as_str()?.to_owned())
+        };
+        self.read("audit").lines().filter_map(token).collect()
+    }
+
+    /// Logs in as the issuer would, and returns Vault's token.
+    pub async fn log_in(&self, jwt: &str) -> Result<String> {
+        let answer = self
+            .try_run(&format!(
+                "write auth/kubernetes/login role=keyrail jwt={jwt}"
+            ))
+            .await?;
+        Ok(text(&answer["auth"]["client_token"]).to_owned())
+    }
+
     fn read(&self, file: &str) -> String {
         fs::read_to_string(self.directory.path().join(file)).unwrap()
     }
 
-    fn write(&self, file: &str, text: &str) {
+    pub fn write(&self, file: &str, text: &str) {
         fs::write(self.directory.path().join(file), text).unwrap();
     }
 }

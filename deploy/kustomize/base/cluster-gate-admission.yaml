@@ -26,7 +26,7 @@ spec:
         oldObject.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'keyrail.dev/needs')
     - message: cluster-gate may change nothing of a Pod's spec but its own scheduling gate
       expression: >-
-        [[object.spec, oldObject.spec], [oldObject.spec, object.spec]].all(specs,
+        dyn([[object.spec, oldObject.spec], [oldObject.spec, object.spec]]).all(specs,
         specs[0].all(key, key == 'schedulingGates' || (key in specs[1] && specs[0][key] == specs[1][key])))
         && oldObject.spec.?schedulingGates.orValue([]).all(gate,
         gate.name == 'keyrail.dev/needs' || gate in object.spec.?schedulingGates.orValue([]))
@@ -40,7 +40,7 @@ spec:
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
     - message: cluster-gate may change nothing of a Pod's status but its own condition
       expression: >-
-        [[object.status, oldObject.status], [oldObject.status, object.status]].all(both,
+        dyn([[object.status, oldObject.status], [oldObject.status, object.status]]).all(both,
         both[0].all(key, key == 'conditions' || (key in both[1] && both[0][key] == both[1][key]))
         && both[0].?conditions.orValue([]).all(it, it.type == 'keyrail.dev/NeedsMet' || it in both[1].?conditions.orValue([])))
 ---

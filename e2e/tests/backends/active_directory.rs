@@ -1,13 +1,15 @@
 //! kerberosKeytab, against a Samba domain controller. It takes seconds to set up and has fixed
 //! ports, so one serves all.
 
-use keyrail_e2e::{NODE1_IP, Sandbox, kinds::SECRET, openssl};
+use keyrail_e2e::{
+    NODE1_IP, Sandbox,
+    kinds::SECRET,
+    openssl,
+    realm::{Servers, assert_works, entries, free_port},
+};
 use serde_json::{Value, json};
 
-use crate::{
-    Scene,
-    realm::{self, Servers, assert_works, entries, free_port},
-};
+use crate::{Scene, realm};
 
 /// The cluster's DNS resolves `<address>.<namespace>.pod.cluster.local`, which gives the controller
 /// its full name.
@@ -21,7 +23,7 @@ fn full_name() -> String {
 }
 
 async fn start_controller() -> Servers {
-    let mut servers = Servers::new();
+    let mut servers = Servers::default();
     let (path, name) = (|name| servers.path(name).display().to_string(), full_name());
     let request = "req -x509 -config /dev/null -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=dc";
     openssl::run(
@@ -114,6 +116,7 @@ async fn keytabs_from_a_samba_domain_pass_kinit() {
     let scene = Scene::new(sandbox, json!({"kerberosKeytab": settings})).await;
     realm::every_scope_works_on_a_dual_stack_node(&scene).await;
     realm::twenty_pods_share_a_new_principal(&scene).await;
+    realm::a_nodes_principal_is_one_namespaces_until_the_class_names_both(&scene).await;
     principals_that_share_64_bytes_get_two_accounts(&scene, &controller).await;
     a_password_is_saved_before_its_user_is_created(&scene).await;
     a_user_with_a_lost_password_is_reset_only_on_request(&scene).await;

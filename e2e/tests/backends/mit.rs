@@ -9,60 +9,14 @@ use keyrail_bus::{
 use keyrail_e2e::{
     NODE1_IP, PodSpec, Records, SYSTEM, Sandbox, Volume, Workload, eventually,
     kinds::{CLASS, SECRET},
-    name, promptly, text, until,
+    name, promptly,
+    realm::{ADMIN, Kdc, REALM, assert_works, entries, free_port},
+    text, until,
 };
 use keyrail_kerberos::{Keytab, Principal};
 use serde_json::{Value, json};
 
-use crate::{
-    Scene,
-    realm::{self, Servers, assert_works, entries, free_port},
-};
-
-const REALM: &str = "MIT.TEST";
-const ADMIN: &str = "my_user$@MIT.TEST";
-
-struct Kdc {
-    servers: Servers,
-    /// The `kerberosKeytab` of a class for it.
-    settings: Value,
-}
-
-impl Kdc {
-    async fn start(sandbox: &Sandbox) -> Self {
-        let (mut servers, [kdc, kadmin, kpasswd]) = (Servers::new(), [(); 3].map(|()| free_port()));
-        let directory = servers.path("").display().to_string();
-        let config = format!(
-            "[libdefaults]\ndefault_realm = {REALM}\n[realms]\n{REALM} = {{\n\
-             database_name = {directory}/db\nkey_stash_file = {directory}/stash\nacl_file = {directory}/acl\n\
-             kdc_listen = {NODE1_IP}:{kdc}\nkdc_tcp_listen = {NODE1_IP}:{kdc}\n\
-             kadmind_listen = {NODE1_IP}:{kadmin}\nkpasswd_listen = {NODE1_IP}:{kpasswd}\n}}\n[logging]\ndefault = STDERR\n"
-        );
-        servers.write("krb5.conf", &config);
-        servers.write("acl", &format!("{ADMIN} ae\n"));
-        servers
-            .run(&["kdb5_util", "create", "-s", "-P", "master"])
-            .await;
-        for admin in [ADMIN, "powerless"] {
-            servers
-                .run(&["kadmin.local", "add_principal", "-randkey", admin])
-                .await;
-            servers
-                .run(&["kadmin.local", "ktadd", "-k", "keytab", admin])
-                .await;
-        }
-        servers.start(&["krb5kdc", "-n"], &[kdc]).await;
-        servers.start(&["kadmind", "-nofork"], &[kadmin]).await;
-        let settings = json!({
-            "realmName": REALM,
-            "kdc": format!("{NODE1_IP}:{kdc}"),
-            "admin": {"mit": {"kadminServer": format!("{NODE1_IP}:{kadmin}")}},
-            "adminKeytabSecret": servers.share(sandbox, "admin", "keytab").await,
-            "adminPrincipal": ADMIN,
-        });
-        Self { servers, settings }
-    }
-}
+use crate::{Scene, realm};
 
 /// A KDC, and a class for it after `change`.
 async fn scene(change: impl FnOnce(&mut Value)) -> (Scene, Kdc) {
@@ -82,6 +36,49 @@ async fn every_scope_passes_kinit_and_twenty_pods_share_a_principal() {
     let (scene, _kdc) = scene(|_| {}).await;
     realm::every_scope_works_on_a_dual_stack_node(&scene).await;
     realm::twenty_pods_share_a_new_principal(&scene).await;
+    realm::a_nodes_principal_is_one_namespaces_until_the_class_names_both(&scene).await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_machines_own_key_needs_its_service_listed() {
+    let (scene, kdc) = scene(|_| {}).await;
+    // As when a web server is set up: its keys go into a keytab on the machine.
+    let intranet = "HTTP/intranet.example.com";
+    kdc.servers
+        .run(&["kadmin.local", "add_principal", "-randkey", intranet])
+        .await;
+    kdc.servers
+        .run(&["kadmin.local", "ktadd", "-k", "machine", intranet])
+        .await;
+    let host = format!("host/{}", scene.node.name);
+    for (service, scope, principal) in [
+        ("host", "node", &*host),
+        ("HTTP", "listener-volume=listener", intranet),
+    ] {
+        let options = [("scope", scope), ("kerberos.service.names", service)];
+        let options = scene.options(&options);
+        let pod = PodSpec::new(service.to_lowercase())
+            .with_listener()
+            .inline("data", &options);
+        let (pod, mount) = scene.place(pod).await;
+        scene
+            .sandbox
+            .give_addresses(&pod, &["intranet.example.com"])
+            .await;
+        let call = mount.begin();
+        scene
+            .sandbox
+            .event(&pod, "NotAllowed", &[principal, "a machine's own"])
+            .await;
+        assert!(!mount.volume.0.exists());
+        scene
+            .sandbox
+            .allow_as_told(&pod, &["allowedServiceNames"])
+            .await;
+        call.await.unwrap().unwrap();
+        assert_eq!(entries(&mount.volume)[0].0, principal);
+    }
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use keyrail_e2e::{
-    PodSpec, Sandbox,
+    PodSpec, SYSTEM, Sandbox,
     kinds::SERVICE_ACCOUNT,
     kubectl,
     manifests::{overlay, relative, render},
@@ -63,6 +63,39 @@ async fn every_object_in_the_manual_is_accepted_and_its_pod_runs() {
     sandbox
         .exec(&pod, "test -r /inline/tls.key -a -r /claimed/tls.key")
         .unwrap();
+}
+
+#[test]
+fn every_class_in_the_manual_is_safe_to_copy() {
+    let mut classes = examples();
+    classes.retain(|it| it["kind"] == "SecretClass");
+    assert!(classes.len() >= 6);
+    for class in classes {
+        let (policy, backend) = (&class["spec"]["policy"], &class["spec"]["backend"]);
+        let namespaces = policy["namespaces"]
+            .as_array()
+            .filter(|_| policy["namespaceSelector"].is_null());
+        let is_one_namespaces =
+            namespaces.is_some_and(|all| all.len() == 1 && !all[0].to_string().contains('*'));
+        // A name without `{namespace}` is the same for all that may use the class.
+        let mut names = policy["dnsNames"].as_array().into_iter().flatten();
+        let has_common_names = policy["unqualifiedNames"] == true
+            || names.any(|it| !it.to_string().contains("{namespace}"));
+        assert!(is_one_namespaces || !has_common_names, "{class}");
+        // Whoever can read a CA's Secret can sign any name.
+        for secret in [
+            &backend["autoTls"]["ca"]["secret"],
+            &backend["kerberosKeytab"]["adminKeytabSecret"],
+        ] {
+            assert!(secret.is_null() || secret["namespace"] == SYSTEM, "{class}");
+        }
+        // Listing a service gives out a machine's key of that name, and listing all gives them to all.
+        let kerberos = &backend["kerberosKeytab"];
+        assert!(
+            kerberos["allowedServiceNames"].is_null() && kerberos["sharePrincipals"].is_null(),
+            "{class}"
+        );
+    }
 }
 
 /// The dev overlay with `components` on top.

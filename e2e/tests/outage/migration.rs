@@ -1,5 +1,7 @@
 //! From the state that secret-operator leaves. The state is rebuilt here from its description.
 
+mod policies;
+
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use keyrail_e2e::{

@@ -22,7 +22,7 @@ async fn until_class_says(scene: &Scene, class: &str, reason: &str) -> Value {
         .await
 }
 
-async fn until_class_is_told(scene: &Scene, class: &Value, reason: &str) {
+pub async fn until_class_is_told(scene: &Scene, class: &Value, reason: &str) {
     let events = scene.sandbox.cluster.within("default", EVENT);
     let is_it =
         |event: &Value| event["involvedObject"]["uid"] == uid(class) && event["reason"] == reason;
@@ -31,7 +31,7 @@ async fn until_class_is_told(scene: &Scene, class: &Value, reason: &str) {
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn a_lost_ca_is_replaced_only_by_its_backup_or_on_request_while_pods_use_it() {
+async fn a_lost_ca_is_replaced_only_by_its_backup_or_on_request() {
     let scene = Scene::new().await;
     let (class, secrets) = (
         scene.sandbox.quick_class(json!({})).await,
@@ -94,6 +94,7 @@ async fn a_lost_ca_is_replaced_only_by_its_backup_or_on_request_while_pods_use_i
         .patch(&class, request)
         .await;
     until("a new CA", async || volume.trust() != trust).await;
+    until_class_is_told(&scene, &lost, "CaReplaced").await;
 
     // That request is used up.
     scene
@@ -107,23 +108,24 @@ async fn a_lost_ca_is_replaced_only_by_its_backup_or_on_request_while_pods_use_i
     secrets.delete("ca").await;
     until_class_says(&scene, &class, "CaLost").await;
     assert!(!secrets.exists("ca").await);
-    scene.sandbox.pods().delete_now(name(&pod)).await;
-    until_class_says(&scene, &class, "Serving").await;
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn a_lost_ca_that_no_pod_uses_is_replaced_with_an_event() {
+async fn a_ca_that_no_pod_uses_is_lost_too() {
     let scene = Scene::new().await;
-    let class = until_class_says(
-        &scene,
-        &scene.sandbox.quick_class(json!({})).await,
-        "Serving",
-    )
-    .await;
-    scene.sandbox.objects(SECRET).delete("ca").await;
-    until_class_is_told(&scene, &class, "CaReplaced").await;
-    assert!(scene.sandbox.objects(SECRET).exists("ca").await);
+    let (class, secrets) = (
+        scene.sandbox.quick_class(json!({})).await,
+        scene.sandbox.objects(SECRET),
+    );
+    until_class_says(&scene, &class, "Serving").await;
+    let backup = json!({"data": secrets.get("ca").await["data"]});
+    secrets.delete("ca").await;
+    let lost = until_class_says(&scene, &class, "CaLost").await;
+    until_class_is_told(&scene, &lost, "CaLost").await;
+    // This fails if the issuer has made another.
+    secrets.create("ca", backup).await;
+    until_class_says(&scene, &class, "Serving").await;
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@
 mod annotations;
 mod authorities;
 mod classes;
+mod defaults;
 mod deletion;
 mod election;
 mod foreign_nats;
@@ -20,6 +21,7 @@ mod options;
 mod pkcs12;
 mod policy;
 mod renewal;
+mod restores;
 mod rotation;
 mod search;
 mod supplied_cas;
@@ -63,6 +65,14 @@ impl Scene {
     async fn claim(&self, options: Options<'_>) -> (Value, Mount) {
         self.place(PodSpec::new(keyrail_e2e::unique("pod")).claim("tls", options))
             .await
+    }
+
+    /// Like [`Self::inline`], in another namespace.
+    async fn inline_in(&self, other: &Sandbox, options: Options<'_>) -> (Value, Mount) {
+        let pod = PodSpec::new(keyrail_e2e::unique("pod")).inline("tls", options);
+        let pod = other.create(pod.on(&self.node.name)).await;
+        let mount = self.node.mount(&pod, "tls");
+        (pod, mount)
     }
 
     /// A class whose CA is a Secret with these keys.

@@ -1,4 +1,8 @@
-use keyrail_e2e::{FakeNode, Options, kinds::CLASS};
+use keyrail_e2e::{
+    FakeNode, Options,
+    kinds::{CLASS, CONFIG_MAP, NAMESPACE, TRUST_STORE},
+    plugin, unique, until,
+};
 use serde_json::json;
 
 use crate::Scene;
@@ -73,4 +77,56 @@ async fn a_policy_limits_namespaces_and_addresses_and_grants_extra_names() {
         mount.try_publish().await.unwrap_err();
         scene.sandbox.event(&pod, reason, &words).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_selector_admits_a_namespace_while_it_has_the_label() {
+    let (scene, team) = (Scene::new().await, unique("team"));
+    let (sandbox, mut spec) = (&scene.sandbox, scene.sandbox.auto_tls(true));
+    spec["policy"] = json!({"namespaceSelector": {"matchLabels": {"team": team}}});
+    let class = sandbox.class(spec).await;
+    let label = async |value: Option<&str>| {
+        let labels = json!({"metadata": {"labels": {"team": value}}});
+        sandbox
+            .cluster
+            .all(NAMESPACE)
+            .patch(&sandbox.namespace, labels)
+            .await;
+    };
+    let developer = plugin::as_user_with(sandbox, "edit").await;
+    let is_listed = async |flags: &str| {
+        plugin::run(&format!("classes {flags}"))
+            .await
+            .1
+            .contains(&class)
+    };
+    let administrator = format!("-n {}", sandbox.namespace);
+
+    let stores = sandbox.objects(TRUST_STORE);
+    stores
+        .create("trust", json!({"spec": {"secretClassName": class}}))
+        .await;
+    stores
+        .until("trust", "to be refused", |it| {
+            it["status"]["conditions"][0]["reason"] == "NotAllowed"
+        })
+        .await;
+    let (pod, mount) = scene.inline(&[("class", &class)]).await;
+    let call = mount.begin();
+    sandbox.event(&pod, "NotAllowed", &["may not use"]).await;
+    assert!(!is_listed(&administrator).await && !is_listed(&developer).await);
+
+    label(Some(&team)).await;
+    call.await.unwrap().unwrap();
+    sandbox
+        .objects(CONFIG_MAP)
+        .until("trust", "to be written", |_| true)
+        .await;
+    assert!(is_listed(&administrator).await);
+    until("the catalog", async || is_listed(&developer).await).await;
+
+    label(None).await;
+    until("the catalog", async || !is_listed(&developer).await).await;
+    mount.volume.check().unwrap();
 }

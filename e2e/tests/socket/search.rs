@@ -1,7 +1,7 @@
 //! The k8sSearch backend.
 
 use keyrail_e2e::{
-    PodSpec,
+    PodSpec, Sandbox,
     kinds::{CLAIM, LISTENER_CLASS, SECRET},
     name,
     openssl::Ca,
@@ -230,4 +230,79 @@ async fn a_node_port_listener_asks_for_its_listeners_and_its_nodes_secret() {
     let (pod, mount) = scene.place(pod).await;
     scene.sandbox.give_addresses(&pod, &["web.example"]).await;
     assert_eq!(mount.publish().await.read("from"), "c");
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn another_namespace_needs_the_policy_and_the_scope_of_the_secret() {
+    let (scene, other) = tokio::join!(Scene::new(), Sandbox::new());
+    let backend = json!({"k8sSearch": {"searchNamespace": {"name": scene.sandbox.namespace}}});
+    let class = scene.sandbox.class(json!({"backend": backend})).await;
+    secret(
+        &scene,
+        "db",
+        &class,
+        &[("service", "bank-db")],
+        json!({"from": "db"}),
+    )
+    .await;
+    let own = async || {
+        scene
+            .inline(&[("class", &class)])
+            .await
+            .1
+            .publish()
+            .await
+            .read("from")
+    };
+    assert_eq!(own().await, "db");
+
+    let (pod, unscoped) = scene.inline_in(&other, &[("class", &class)]).await;
+    let call = unscoped.begin();
+    other
+        .allow_as_told(&pod, &["may not use", "policy.namespaces"])
+        .await;
+    other
+        .event(
+            &pod,
+            "WaitingForSecret",
+            &["only if the volume has that scope"],
+        )
+        .await;
+    assert!(!unscoped.volume.0.exists());
+    let scoped = [("class", &*class), ("scope", "service=bank-db")];
+    assert_eq!(
+        scene
+            .inline_in(&other, &scoped)
+            .await
+            .1
+            .publish()
+            .await
+            .read("from"),
+        "db"
+    );
+    assert_eq!(own().await, "db");
+
+    secret(&scene, "for-all", &class, &[], json!({"from": "for-all"})).await;
+    call.await.unwrap().unwrap();
+    assert_eq!(unscoped.volume.read("from"), "for-all");
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_mounted_volume_keeps_its_secret_in_a_tie() {
+    let scene = Scene::new().await;
+    let class = class(&scene).await;
+    secret(&scene, "m", &class, &[], json!({"from": "m"})).await;
+    let (pod, mount) = scene.inline(&[("class", &class)]).await;
+    let volume = mount.publish().await;
+    secret(&scene, "a", &class, &[], json!({"from": "a"})).await;
+    secret(&scene, "m", &class, &[], json!({"from": "m, changed"})).await;
+    until("the change", async || volume.read("from") != "m").await;
+    assert_eq!(volume.read("from"), "m, changed");
+    let words = ["2 Secrets", "/m is the one that the volume has had"];
+    scene.sandbox.event(&pod, "SeveralSecrets", &words).await;
+
+    scene.sandbox.objects(SECRET).delete("m").await;
+    until("the other", async || volume.read("from") == "a").await;
 }

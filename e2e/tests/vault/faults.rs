@@ -1,7 +1,7 @@
 //! What a class says while its Vault is at fault, and that it serves meanwhile.
 
 use anyhow::ensure;
-use keyrail_e2e::{Workload, eventually, kinds::CLASS, plugin, text, until, vault::POLICY};
+use keyrail_e2e::{Workload, eventually, kinds::CLASS, plugin, text, until, vault::policy};
 use serde_json::json;
 
 use crate::Scene;
@@ -117,7 +117,7 @@ async fn each_fault_is_named_with_its_fix_and_passes_when_it_is_mended() {
         )
         .await;
     scene.mount().await;
-    scene.vault.allow(POLICY).await;
+    scene.vault.allow(policy()).await;
     scene.until_all_is_well().await;
 
     scene.vault.run("secrets tune -max-lease-ttl=1m pki").await;

@@ -1,6 +1,7 @@
 //! Classes whose root key is in a real Vault.
 #![cfg(test)]
 
+mod access;
 mod faults;
 mod moves;
 mod records;

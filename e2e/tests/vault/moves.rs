@@ -143,6 +143,8 @@ async fn assert_no_secret_has_a_key_of(sandbox: &Sandbox, cas: &[Certificate]) {
 async fn a_root_that_was_stolen_is_out_of_a_running_pod_within_the_time_asked_for() {
     let scene = Scene::new(json!({})).await;
     let (_, volume) = scene.mount().await;
+    let secrets = scene.sandbox.objects(SECRET);
+    let backup = secrets.get("ca").await;
     let (status, said) =
         plugin::run(&format!("rotate-ca {} --within 20s --no-wait", scene.class)).await;
     assert!(
@@ -158,4 +160,18 @@ async fn a_root_that_was_stolen_is_out_of_a_running_pod_within_the_time_asked_fo
     })
     .await;
     volume.check().unwrap();
+
+    // An old backup does not bring it back.
+    secrets.restore(&backup).await;
+    let lost = scene.sandbox.until_class(&scene.class, "CaLost").await;
+    assert!(
+        text(&lost["message"]).contains("delete the Secret"),
+        "{lost}"
+    );
+    secrets.delete("ca").await;
+    scene.sandbox.until_class(&scene.class, "Serving").await;
+    assert_eq!(
+        [volume.trust(), scene.mount().await.1.trust()],
+        [[root.clone()], [root]]
+    );
 }

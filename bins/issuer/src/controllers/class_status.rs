@@ -81,7 +81,7 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
     let was_retired = |ca: &&String| entry.status.cas.iter().any(|it| it.retired.contains(ca));
     let returned = new.cas.iter().flat_map(|it| &it.current).filter(was_retired).map(|ca| {
         let message = format_args!(
-            "the Secret of SecretClass {} again holds a CA that had been retired, with the SHA-256 fingerprint {ca}: \
+            "the Secret of SecretClass {} again holds a CA that had been retired, whose SHA-256 fingerprint begins with {ca}: \
              remove it, unless you meant to trust it again",
             entry.name
         );

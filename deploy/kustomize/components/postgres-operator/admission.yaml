@@ -20,7 +20,7 @@ spec:
   validations:
     - message: cluster-gate may change nothing of a postgresql's spec but its clone
       expression: >-
-        [[object.?spec.orValue({}), oldObject.?spec.orValue({})], [oldObject.?spec.orValue({}), object.?spec.orValue({})]].all(specs,
+        dyn([[object.spec, oldObject.spec], [oldObject.spec, object.spec]]).all(specs,
         specs[0].all(key, key == 'clone' || (key in specs[1] && specs[0][key] == specs[1][key])))
 ---
 apiVersion: admissionregistration.k8s.io/v1

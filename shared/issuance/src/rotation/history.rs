@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// With the default lifetime, those of 32 years.
 const MOST_RETIRED: usize = 64;
 
-/// The SHA-256 fingerprints of the CAs that a class has had.
+/// The CAs that a class has had, each by the first half of its SHA-256 fingerprint.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CaHistory {
