@@ -131,11 +131,15 @@ impl Objects {
     }
 
     pub async fn patch_status(&self, name: &str, status: Value) -> Value {
+        self.try_patch_status(name, status).await.unwrap()
+    }
+
+    pub async fn try_patch_status(&self, name: &str, status: Value) -> Result<Value, CallError> {
         let patch = Patch::Merge(serde_json::json!({"status": status}));
         let request =
             self.request
                 .patch_subresource("status", name, &PatchParams::default(), &patch);
-        self.client.request(request.unwrap()).await.unwrap()
+        Ok(self.client.request(request.unwrap()).await?)
     }
 
     pub async fn post_to(&self, name: &str, subresource: &str, body: Value) -> Value {

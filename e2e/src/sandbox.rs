@@ -307,7 +307,7 @@ impl Drop for Sandbox {
             for (kind, name) in made.iter().rev() {
                 let objects = cluster.all(*kind);
                 if objects.try_delete(name, &Default::default()).await.is_err() {
-                    // `migrate` keeps every namespace that has a CA.
+                    // A namespace with a CA may be kept, after `migrate` or for another sandbox's Pods.
                     let release =
                         json!({"metadata": {"annotations": {"keyrail.dev/keep": "false"}}});
                     objects.patch(name, release).await;

@@ -48,7 +48,6 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
             default_class::reconcile(context, namespace, ca_namespace).await;
         }
     };
-    let kept = [namespace, ca_namespace];
     tokio::join!(
         default_class,
         bus::reconcile(&context.client, namespace, flags.internal_lifetime),
@@ -59,7 +58,7 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         stranded_pods::reconcile(context),
         trust_bundles::reconcile(context),
         jwt_keys::reconcile(context),
-        keep::install(&context.client, &kept),
+        keep::reconcile(context, [namespace, ca_namespace]),
         trust_stores::reconcile(context),
         vault::reconcile(context),
     );

@@ -1,6 +1,10 @@
 //! The Pods that have Keyrail volumes, or `podCertificate` sources with a signer of Keyrail's.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_fair::{FairQueue, weight};
@@ -124,6 +128,21 @@ impl Pods {
         let is_user = |pod: &Pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class);
         let is_loaded = self.loaded().cause().is_none();
         is_loaded.then(|| self.mirror.count(usize::MAX, is_user))
+    }
+
+    /// Of `homes`, which has a namespace for some classes, those whose class a Pod of another
+    /// namespace uses.
+    pub fn used_from_elsewhere<'a>(
+        &self,
+        homes: &HashMap<&ObjectName, &'a str>,
+    ) -> HashSet<&'a str> {
+        let pods = (!homes.is_empty()).then(|| self.mirror.values());
+        let mut used = HashSet::<&str>::new();
+        for pod in pods.into_iter().flatten() {
+            let of_classes = pod.lifetimes.keys().filter_map(|class| homes.get(class));
+            used.extend(of_classes.filter(|home| **home != pod.facts.id.namespace.as_str()));
+        }
+        used
     }
 
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {

@@ -114,9 +114,9 @@ async fn keytabs_from_a_samba_domain_pass_kinit() {
         }},
     });
     let scene = Scene::new(sandbox, json!({"kerberosKeytab": settings})).await;
+    realm::a_nodes_principal_is_one_namespaces_until_the_class_names_both(&scene).await;
     realm::every_scope_works_on_a_dual_stack_node(&scene).await;
     realm::twenty_pods_share_a_new_principal(&scene).await;
-    realm::a_nodes_principal_is_one_namespaces_until_the_class_names_both(&scene).await;
     principals_that_share_64_bytes_get_two_accounts(&scene, &controller).await;
     a_password_is_saved_before_its_user_is_created(&scene).await;
     a_user_with_a_lost_password_is_reset_only_on_request(&scene).await;

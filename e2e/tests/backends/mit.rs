@@ -34,9 +34,9 @@ async fn scene(change: impl FnOnce(&mut Value)) -> (Scene, Kdc) {
 #[ignore = "needs `cargo xtask test`"]
 async fn every_scope_passes_kinit_and_twenty_pods_share_a_principal() {
     let (scene, _kdc) = scene(|_| {}).await;
+    realm::a_nodes_principal_is_one_namespaces_until_the_class_names_both(&scene).await;
     realm::every_scope_works_on_a_dual_stack_node(&scene).await;
     realm::twenty_pods_share_a_new_principal(&scene).await;
-    realm::a_nodes_principal_is_one_namespaces_until_the_class_names_both(&scene).await;
 }
 
 #[tokio::test]

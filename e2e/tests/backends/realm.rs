@@ -80,7 +80,7 @@ pub async fn a_nodes_principal_is_one_namespaces_until_the_class_names_both(scen
     let (pod, second) = place("second", "ours").await;
     let call = second.begin();
     other
-        .event(&pod, "NotAllowed", &["would share the key of ours/"])
+        .event(&pod, "NotAllowed", &["has the key of ours/"])
         .await;
     assert!(!second.volume.0.exists());
     other.allow_as_told(&pod, &[&scene.sandbox.namespace]).await;

@@ -4,9 +4,10 @@ use std::fs;
 
 use keyrail_e2e::{
     Workload,
-    kinds::{CLASS, CONFIG_MAP, EVENT, SECRET, TRUST_STORE},
+    kinds::{CLASS, CONFIG_MAP, EVENT, NAMESPACE, SECRET, TRUST_STORE},
     name, text, uid, until,
 };
+use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
 use crate::{LIFETIME, NO_JITTER, Scene};
@@ -277,4 +278,30 @@ async fn a_trust_stores_output_that_was_restored_without_its_owner_is_kept_up() 
         })
         .await;
     assert_eq!(mended["metadata"]["ownerReferences"][0]["uid"], uid(&store));
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_namespace_cannot_be_deleted_while_another_depends_on_its_ca() {
+    let (scene, pki) = tokio::join!(Scene::new(), keyrail_e2e::Sandbox::new());
+    let namespaces = pki.cluster.all(NAMESPACE);
+    let rehearse = async || {
+        namespaces
+            .try_delete(&pki.namespace, &DeleteParams::default().dry_run())
+            .await
+    };
+    let (pod, _) = scene
+        .inline(&[("class", &pki.quick_class(json!({})).await)])
+        .await;
+    until("the namespace to be kept", async || {
+        rehearse()
+            .await
+            .is_err_and(|it| it.to_string().contains("keyrail.dev/keep=false"))
+    })
+    .await;
+    scene.sandbox.pods().delete_now(name(&pod)).await;
+    until("the namespace to be free", async || {
+        rehearse().await.is_ok()
+    })
+    .await;
 }

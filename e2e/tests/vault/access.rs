@@ -50,7 +50,7 @@ async fn a_stolen_token_gets_no_intermediate_of_over_a_week_and_none_that_can_ha
     let key = PrivateKey::generate(KeyType::P256).unwrap();
     vault.write("csr", &key.signing_request().unwrap());
     let request =
-        json!({"csr": key.signing_request().unwrap(), "common_name": "x", "max_path_length": 0});
+        json!({"csr": key.signing_request().unwrap(), "common_name": "x", "max_path_length": "0"});
     let with = async |key: &str, value: Value| {
         let mut request = request.clone();
         request[key] = value;
@@ -73,7 +73,7 @@ async fn a_stolen_token_gets_no_intermediate_of_over_a_week_and_none_that_can_ha
     let in_a_month = format!("{:.0}", Timestamp::now() + SignedDuration::from_hours(720));
     for refused in [
         with("not_after", in_a_month.into()).await,
-        with("max_path_length", json!(-1)).await,
+        with("max_path_length", json!("-1")).await,
         with("use_csr_values", json!(true)).await,
         with("max_path_length", Value::Null).await,
     ] {

@@ -179,20 +179,28 @@ pub fn unlisted_names<'a>(
     facts: &'a Facts<'_>,
 ) -> impl Iterator<Item = Unlisted> {
     let namespace = &workload.pod.namespace;
-    let unlisted = move |address: &Address| {
-        let hazard = listener::hazard(address, namespace, facts)?;
-        let cause = format_args!("the listener's address {address} {hazard}");
-        Some(Unlisted::new(
-            cause,
-            class.policy.to_list(address, namespace)?,
-        ))
-    };
     let of_listeners = listener_addresses(request, class, facts)
         .filter(|address| listener_fault(address, namespace, class, facts).is_none())
-        .filter_map(unlisted);
+        .filter_map(|address| unlisted_address(address, namespace, class, facts));
     node_address(workload, request, class)
         .into_iter()
         .chain(of_listeners)
+}
+
+fn unlisted_address(
+    address: &Address,
+    namespace: &ObjectName,
+    class: &ClassRules<'_>,
+    facts: &Facts<'_>,
+) -> Option<Unlisted> {
+    let hazard = listener::hazard(address, namespace, facts)?;
+    let cause = format_args!(
+        "the listener's address {address} {hazard}, and would be open to every namespace that may use the class"
+    );
+    Some(Unlisted::new(
+        cause,
+        class.policy.to_list(address, namespace)?,
+    ))
 }
 
 /// On the host's network, the scope `pod` gives what the scope `node` does.
@@ -293,6 +301,10 @@ fn listener_fault(
         Some("is no host name or IP address".to_owned())
     } else if address.is_service_outside(namespace, facts.domain) {
         Some("is a name in another namespace, whose keys this Pod may not have".to_owned())
+    } else if !listener::can_be_listed(address)
+        && unlisted_address(address, namespace, class, facts).is_some()
+    {
+        Some("is no host name, and no wildcard within one domain".to_owned())
     } else {
         (!class.policy.allows_listener(address, namespace)).then(|| {
             format!(

@@ -94,7 +94,8 @@ impl PrincipalPolicy {
         let addition = (!is_allowed).then(|| self.namespaces.to_list(&[owner, namespace]));
         addition.flatten().map_or(Ok(()), |addition| {
             let cause = format_args!(
-                "namespace {namespace} would share the key of {principal} with namespace {owner}"
+                "namespace {owner} has the key of {principal}. Take that from it, as the manual's page on Kerberos says, \
+                 or let it and namespace {namespace} both use the class and share their keys"
             );
             Err(Unlisted::new(cause, addition))
         })

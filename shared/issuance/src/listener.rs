@@ -99,6 +99,24 @@ pub fn hazard(
     }
 }
 
+/// Whether a policy's item of this text would allow no more than a certificate with it does. Items are
+/// patterns, so `*.*` would allow every short name.
+pub fn can_be_listed(address: &Address) -> bool {
+    let Address::Dns(name) = address else {
+        return true;
+    };
+    match name.strip_prefix("*.") {
+        Some(domain) => is_host_name(domain) && domain.contains('.'),
+        None => is_host_name(name),
+    }
+}
+
+fn is_host_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+    name.split('.')
+        .all(|label| !label.is_empty() && label.chars().all(is_plain))
+}
+
 fn is_host_name_of(name: &str, node: &ObjectName) -> bool {
     node.as_str() == name || node.as_str().split('.').next() == Some(name)
 }
@@ -113,6 +131,7 @@ fn is_short_name(name: &str, own: &ObjectName, neighbours: &Neighbours) -> bool 
     let last = name.rsplit('.').next().unwrap_or(name);
     let exists = neighbours.namespaces.contains(last);
     match name.split('.').count() {
+        _ if !is_host_name(name) => false,
         1 => true,
         _ if last == own.as_str() || PUBLIC_SUFFIXES.contains(&last) => false,
         // The namespace may yet be created, and the certificate would still be valid.

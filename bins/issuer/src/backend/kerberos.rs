@@ -12,7 +12,6 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use keyrail_api::secret_class::KerberosKeytab;
 use keyrail_issuance::policy::Policy;
-use keyrail_kerberos::{Keytab, Principal};
 use keyrail_messages::issue::{Body, Times};
 use keyrail_volume::{
     File, FileRole, Notice, Reason,
@@ -44,19 +43,6 @@ impl Kerberos {
             keytabs,
         })
     }
-
-    async fn keytab(
-        &self,
-        order: &Order<'_>,
-        principals: Vec<Principal>,
-    ) -> Result<Keytab, NotServed> {
-        order.charge(0)?;
-        let keytab = self.keytabs.keytab(&self.settings, principals).await;
-        keytab.map_err(|cause| match cause.is(Reason::WaitingForKdc) {
-            true => NotServed::InProgress(cause),
-            false => NotServed::Waiting(cause),
-        })
-    }
 }
 
 #[async_trait]
@@ -80,7 +66,7 @@ impl Backend for Kerberos {
             .principals(&order.options, order.grant.names())
             .map_err(NotServed::Refused)?;
         // Also for a check, so that a running Pod's namespace owns the keys that it has.
-        self.secure_outside_principals(&order, &principals).await?;
+        self.claim_outside_principals(&order, &principals).await?;
         let config = self.settings.config(order.grant.domain()).to_string();
         let revision = order.revision(&config);
         let checked = match order.check(&revision) {
@@ -90,7 +76,19 @@ impl Backend for Kerberos {
             Some(answer) => return Ok(answer),
             None => None,
         };
-        let keytab = self.keytab(&order, principals).await?;
+        order.charge(0)?;
+        let keytab = match self
+            .keytabs
+            .keytab(&self.settings, principals.clone())
+            .await
+        {
+            Ok(keytab) => keytab,
+            Err(cause) if cause.is(Reason::WaitingForKdc) => {
+                return Err(NotServed::InProgress(cause));
+            }
+            Err(cause) => return Err(NotServed::Waiting(cause)),
+        };
+        self.check_keys(&order, &principals, &keytab)?;
         if let Some(answer) = checked {
             return Ok(answer);
         }

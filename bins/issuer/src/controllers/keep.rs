@@ -1,10 +1,9 @@
-//! The admission policy that refuses to delete Keyrail's namespace and CRDs, and with them every CA and
-//! class.
+//! The admission policy that refuses to delete Keyrail's CRDs and the namespaces of its CAs.
 //!
 //! It is not among the manifests, since `kubectl delete -f` would remove it along with them. So it
 //! outlives an uninstall.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
@@ -19,30 +18,51 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::COMPONENT;
+use crate::{COMPONENT, backend::auto_tls::AutoTls, context::Context};
 
-const RETRY_AFTER: Duration = Duration::from_secs(5);
+/// Each round looks at every Pod, if a class has its CA in a namespace of its own.
+const ROUND: Duration = Duration::from_secs(5);
 
-/// Writes it once, when a replica takes the Lease. It keeps each of `namespaces` without an annotation.
-pub async fn install(client: &Client, namespaces: &[&str]) {
-    let written = Check::detached(format!("ValidatingAdmissionPolicy {KEEP_POLICY}"));
+/// Writes it when a replica takes the Lease, and when the namespaces to keep change. `own` are always
+/// among those.
+pub async fn reconcile(context: &Context, own: [&str; 2]) {
+    let in_order = Check::detached(format!("ValidatingAdmissionPolicy {KEEP_POLICY}"));
+    let mut written = None;
+    // A list from half-filled caches would leave namespaces out.
+    context.until(|| !context.is_starting()).await;
     loop {
-        let binding = json!({"policyName": KEEP_POLICY, "validationActions": ["Deny"]});
-        let outcome = async {
-            apply::<ValidatingAdmissionPolicy>(client, policy(namespaces)).await?;
-            apply::<ValidatingAdmissionPolicyBinding>(client, binding).await
+        let kept = kept_namespaces(context, own);
+        if written.as_ref() != Some(&kept) {
+            let binding = json!({"policyName": KEEP_POLICY, "validationActions": ["Deny"]});
+            let outcome = async {
+                apply::<ValidatingAdmissionPolicy>(&context.client, policy(&kept)).await?;
+                apply::<ValidatingAdmissionPolicyBinding>(&context.client, binding).await
+            }
+            .await;
+            written = outcome.is_ok().then_some(kept);
+            in_order.report(outcome);
         }
-        .await;
-        let is_done = outcome.is_ok();
-        written.report(outcome);
-        if is_done {
-            return;
-        }
-        tokio::time::sleep(RETRY_AFTER).await;
+        tokio::time::sleep(ROUND).await;
     }
 }
 
-fn policy(namespaces: &[&str]) -> Value {
+/// With those that hold a CA on which another namespace's Pods depend. One whose CA serves only its own
+/// Pods takes them along, as a test's does.
+fn kept_namespaces(context: &Context, own: [&str; 2]) -> BTreeSet<String> {
+    let classes = context.classes.usable();
+    let homes = classes.iter().filter_map(|class| {
+        let home = &class.backend_as::<AutoTls>()?.settings.secret.namespace;
+        (!own.contains(&home.as_str())).then_some((&class.name, home.as_str()))
+    });
+    let depended_on = context.pods.used_from_elsewhere(&homes.collect());
+    depended_on
+        .into_iter()
+        .chain(own)
+        .map(str::to_owned)
+        .collect()
+}
+
+fn policy(namespaces: &BTreeSet<String>) -> Value {
     let rule = |group, resource| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["DELETE"]});
     let is_own = format!(
         "request.kind.kind == 'Namespace' && oldObject.metadata.name in {}",
@@ -61,7 +81,7 @@ fn policy(namespaces: &[&str]) -> Value {
             "expression": format!("has(oldObject.metadata.deletionTimestamp) || {keep} == 'false'"),
             "reason": "Forbidden",
             "messageExpression": format!(
-                "'Keyrail keeps this, since its CAs or classes would go with it. To destroy them, first run: \
+                "'Keyrail keeps this, since CAs or classes would go with it. To destroy them, first run: \
                  kubectl annotate --overwrite ' + request.resource.resource + ' ' + oldObject.metadata.name \
                  + ' {KEEP_ANNOTATION}=false'"
             ),

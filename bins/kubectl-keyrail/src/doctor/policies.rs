@@ -9,12 +9,15 @@ use kube::{ResourceExt, api::ListParams};
 use crate::{
     cluster::Cluster,
     output::{Finding, State, quoted},
-    policy::gaps::{Gap, Gaps, Survey},
+    policy::gaps::{Gap, Gaps, ServedBy, Survey},
 };
 
 pub async fn check(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
     let classes = cluster.list(cluster.all(), ListParams::default()).await?;
-    let gaps = Gaps::find(&Survey::take(cluster, &classes).await?);
+    let gaps = Gaps::find(
+        &Survey::take(cluster, &classes).await?,
+        ServedBy::AnyRelease,
+    );
     let mut findings: Vec<_> = gaps.of_classes().map(Gap::finding).collect();
     findings.extend(gaps.of_volumes);
     findings.extend(classes.iter().filter_map(shared_names));
@@ -49,25 +52,30 @@ fn shared_names(class: &SecretClass) -> Option<Finding> {
     })
 }
 
-fn vault(class: &SecretClass) -> Option<&Vault> {
-    match &class.spec.backend {
+/// That of its spec, and those that it is moving away from.
+fn vaults(class: &SecretClass) -> impl Iterator<Item = &Vault> {
+    let current = match &class.spec.backend {
         Backend::AutoTls(it) => it.ca.vault.as_deref(),
         _ => None,
-    }
+    };
+    let former = class
+        .status
+        .iter()
+        .flat_map(|it| it.vaults.iter().flatten());
+    current
+        .into_iter()
+        .chain(former.filter(move |it| Some(*it) != current))
 }
 
 /// With several servers, each role needs its server's audience. An issuer that writes `status.cas`
 /// says so itself, if a role lacks it.
 fn audiences(classes: &[SecretClass]) -> Vec<Finding> {
-    let servers = BTreeSet::from_iter(classes.iter().filter_map(vault).map(Vault::audience));
+    let servers = BTreeSet::from_iter(classes.iter().flat_map(vaults).map(Vault::audience));
     let is_untried = |class: &&SecretClass| {
-        class
-            .status
-            .as_ref()
-            .is_some_and(|it| it.ca_secret.is_some() && it.cas.is_none())
+        let status = class.status.as_ref();
+        servers.len() > 1 && status.is_some_and(|it| it.ca_secret.is_some() && it.cas.is_none())
     };
-    let advice = |class: &SecretClass| {
-        let vault = vault(class).filter(|_| servers.len() > 1)?;
+    let advice = |class, vault: &Vault| {
         let mount = vault
             .auth_mount
             .trim()
@@ -78,17 +86,17 @@ fn audiences(classes: &[SecretClass]) -> Vec<Finding> {
             format!("auth/{mount}/role/{}", vault.role.trim()),
             format!("audience={}", vault.audience()),
         ];
-        let detail = "the classes name several Vaults: as you upgrade the issuer, give this one's role an audience of its own";
-        Some(warning(
+        let detail = "the classes name several Vaults: as you upgrade the issuer, give this role an audience of its own. \
+                      Under the JWT auth method, the parameter is bound_audiences";
+        warning(
             class,
             detail,
             format!("vault write {}", words.map(|it| quoted(&it)).join(" ")),
-        ))
+        )
     };
-    classes
-        .iter()
-        .filter(is_untried)
-        .filter_map(advice)
+    let untried = classes.iter().filter(is_untried);
+    untried
+        .flat_map(|class| vaults(class).map(move |vault| advice(class, vault)))
         .collect()
 }
 

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     cluster::Cluster,
     output::{Finding, State},
-    policy::gaps::{Gap, Gaps, Survey},
+    policy::gaps::{Gap, Gaps, ServedBy, Survey},
 };
 
 #[derive(Clone, Copy)]
@@ -67,7 +67,10 @@ impl Plan {
         let survey = Survey::take(cluster, &Vec::from_iter(readable)).await;
         Ok(Self {
             backup: Backup::read(cluster, &classes, file).await?,
-            gaps: Gaps::find(&survey.context("cannot find out which classes are in use")?),
+            gaps: Gaps::find(
+                &survey.context("cannot find out which classes are in use")?,
+                ServedBy::ThisRelease,
+            ),
             has_kerberos_class: classes
                 .iter()
                 .any(|it| it["spec"]["backend"]["kerberosKeytab"].is_object()),

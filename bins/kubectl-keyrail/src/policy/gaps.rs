@@ -63,6 +63,14 @@ impl Gap {
     }
 }
 
+/// Which issuer will read the patched classes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ServedBy {
+    ThisRelease,
+    /// Perhaps the one before, to which `*` in `allowedServiceNames` is just another name.
+    AnyRelease,
+}
+
 #[derive(Default)]
 pub struct Gaps {
     by_field: BTreeMap<(ObjectName, &'static str), Gap>,
@@ -79,7 +87,7 @@ struct Use<'a> {
 }
 
 impl Gaps {
-    pub fn find(survey: &Survey) -> Self {
+    pub fn find(survey: &Survey, served_by: ServedBy) -> Self {
         let mut gaps = Self::default();
         for (class, namespace) in &survey.trust_stores {
             if let Some(class) = survey.class(class) {
@@ -105,7 +113,7 @@ impl Gaps {
         for it in &uses {
             gaps.allow_names(survey, it);
         }
-        gaps.allow_principals(survey, &uses);
+        gaps.allow_principals(survey, &uses, served_by);
         let running = uses.iter().filter(|it| !it.pod.is_finished);
         let faults = running.filter_map(|it| near_miss(it).or_else(|| unasked_scope(survey, it)));
         gaps.of_volumes = faults.take(MOST_VOLUMES).collect();
@@ -178,7 +186,7 @@ impl Gaps {
         }
     }
 
-    fn allow_principals(&mut self, survey: &Survey, uses: &[Use<'_>]) {
+    fn allow_principals(&mut self, survey: &Survey, uses: &[Use<'_>], served_by: ServedBy) {
         let mut holders = BTreeMap::<_, BTreeSet<_>>::new();
         let mut services = BTreeMap::<_, BTreeSet<_>>::new();
         let mut principals = BTreeMap::new();
@@ -211,17 +219,13 @@ impl Gaps {
         for ((name, namespace, principal), (class, spec, service, host)) in &principals {
             let policy = spec.principal_policy(&class.policy);
             if is_machine_service(service)
-                && let Err(unlisted) = policy.admit_machines(service, host)
+                && let Err(mut unlisted) = policy.admit_machines(service, host)
             {
-                // A release that does not know `*` must go on serving the others.
-                let addition = policy.to_list(services[name].iter().copied());
-                self.add(
-                    class,
-                    Unlisted {
-                        addition,
-                        ..unlisted
-                    },
-                );
+                if served_by == ServedBy::AnyRelease {
+                    unlisted.addition = policy.to_list(services[name].iter().copied());
+                    unlisted.cause += " (once upgraded, take the other services out again)";
+                }
+                self.add(class, unlisted);
             }
             for other in &holders[principal] {
                 if let Err(unlisted) =

@@ -36,7 +36,7 @@ spec:
           for: 0m
           labels: {severity: critical}
           annotations:
-            summary: "The CA of SecretClass {{ $labels.class }} is gone while Pods use it. Restore its Secret."
+            summary: "The CA of SecretClass {{ $labels.class }} is gone. Restore its Secret from a current backup."
         - alert: KeyrailVaultFailing
           expr: >-
             max by (class, reason) (keyrail_vault_failing) > 0

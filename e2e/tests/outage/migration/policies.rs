@@ -66,6 +66,7 @@ impl Classes {
                 .all(CLASS)
                 .patch(class, json!({"spec": spec}))
                 .await;
+            sandbox.until_class(class, "Serving").await;
         }
     }
 }
@@ -94,22 +95,21 @@ async fn one_namespace_needs_no_policy_and_migrate_writes_that_of_several() {
     classes.set_open(&home, true).await;
     let running = classes.run_pod(&second).await;
     classes.set_open(&home, false).await;
-    second
-        .event(
-            &running,
-            "RenewalFailed",
-            &["the old files stay", "kubectl patch"],
-        )
-        .await;
+    // Neither of these two has been served, so neither counts as a use.
+    let waiting = PodSpec::new("intruder")
+        .inline("bind", &[("class", &classes.search)])
+        .inline(
+            "kerberos",
+            &[("class", &classes.kerberos), ("scope", "node")],
+        );
+    let waiting = intruder.create(waiting).await;
+    for words in ["may not use", "has the key of HTTP/node1"] {
+        intruder.event(&waiting, "NotAllowed", &[words]).await;
+    }
     assert_eq!(
         second.exec(&running, "cat /bind/user").unwrap(),
         "stackable"
     );
-    // Neither has been served, so neither counts as a use.
-    let waiting = classes.create_pod(&intruder).await;
-    intruder
-        .event(&waiting, "NotAllowed", &["would share the key"])
-        .await;
     let stores = reader.objects(TRUST_STORE);
     stores
         .create(

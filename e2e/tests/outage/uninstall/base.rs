@@ -104,9 +104,7 @@ async fn the_gate_only_releases_pods(cluster: &Cluster) {
         json!({"podIP": "10.0.0.1"}),
         json!({"conditions": [{"type": "Ready", "status": "True"}]}),
     ] {
-        let patched = pods
-            .try_patch("held/status", json!({"status": status}))
-            .await;
+        let patched = pods.try_patch_status("held", status).await;
         assert_confined(patched, "keyrail-cluster-gate-pods");
     }
     gate::supply(&sandbox, "s").await;

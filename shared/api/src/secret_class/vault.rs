@@ -26,7 +26,7 @@ pub struct Vault {
     #[serde(default = "kubernetes")]
     pub auth_mount: String,
     /// The role that the issuer logs in as, with a token for the audience
-    /// `vault.keyrail.dev/<host>:<port>`, as in `address`.
+    /// `vault.keyrail.dev/<server>`, with the server as in `address`.
     pub role: String,
     /// The path of the PKI secrets engine.
     #[serde(default = "pki")]

@@ -271,6 +271,14 @@ fn anything_else_is_denied_with_the_cause() {
             "NotAllowed",
             "another namespace",
         ),
+        (listens_at("*.*"), "NotAllowed", "no wildcard within"),
+        (listens_at("*.bank"), "NotAllowed", "no wildcard within"),
+        (listens_at("*.*.*.*.*"), "NotAllowed", "no wildcard within"),
+        (
+            listens_at("{namespace}.localhost"),
+            "NotAllowed",
+            "no host name",
+        ),
         (
             listens_at("spiffe://example/ns/bank/sa/db"),
             "NotAllowed",

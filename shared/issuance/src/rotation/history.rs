@@ -11,13 +11,13 @@ const MOST_RETIRED: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct CaHistory {
-    /// Those in its Secret that no rotation is withdrawing.
+    /// Those in its Secret that no rotation is withdrawing, in the order of their expiry.
     pub current: Vec<String>,
     /// The last 64 that have been withdrawn or are being withdrawn, oldest first.
     pub retired: Vec<String>,
 }
 
-/// A CA in the class's Secret.
+/// A CA in the class's Secret. A list of them is in the order of their expiry.
 #[derive(Clone, Copy, Debug)]
 pub struct StoredCa<'a> {
     /// Of its certificate.
@@ -49,7 +49,7 @@ impl CaHistory {
         !self.current.is_empty() && !cas.iter().any(|it| self.current.contains(it.fingerprint))
     }
 
-    /// Whether `cas` has gone back to a retired CA.
+    /// Whether `cas` has gone back to a retired CA, or to before the newest one was made.
     ///
     /// With `may_turn_back`, one may return beside the current CA, as when a move to another root in
     /// Vault is called off.
@@ -57,7 +57,11 @@ impl CaHistory {
         let is_back =
             |ca: &&StoredCa<'_>| !ca.is_withdrawn && self.retired.contains(ca.fingerprint);
         let mut back = cas.iter().filter(is_back);
-        back.any(|ca| self.is_replaced_by(cas) || (ca.is_trusted && !may_turn_back))
+        let is_stored = |known: &String| cas.iter().any(|it| it.fingerprint == known);
+        let lacks_newest = self.current.last().is_some_and(|newest| !is_stored(newest))
+            && cas.iter().all(|it| self.current.contains(it.fingerprint));
+        (lacks_newest && !may_turn_back)
+            || back.any(|ca| self.is_replaced_by(cas) || (ca.is_trusted && !may_turn_back))
     }
 }
 
@@ -92,6 +96,9 @@ mod tests {
             (forced, "x", false),
             (&["a", "a- b"], "a", true),
             (&["a", "a- b", "b- c", "c"], "a- b", true),
+            (&["a", "a b"], "a", true),
+            (&["a", "a b"], "b", false),
+            (&["a", "a b"], "x", false),
             (by_age, "a!", true),
             (by_age, "a! b", false),
             // A cluster that was off for years comes back by itself.

@@ -57,14 +57,14 @@ impl AutoTls {
             (None, true) => {
                 format!("give the class's annotation {ROTATE_CA} a new value for a new CA")
             }
-            (Some(_), _) => "delete the Secret to have Vault's current root written".to_owned(),
+            (Some(_), _) => "delete the Secret to have the root of ca.vault.issuer written, which must not be a retired one".to_owned(),
         };
         let (name, secret) = (&self.name, settings.ca_secret());
         Err(Notice::of(
             Reason::CaLost,
             format_args!(
-                "{secret} has gone back to a CA that SecretClass {name} has retired, and that may be a stolen one: \
-                 restore a newer backup, or {fix}. To trust the old CA again, run: kubectl patch secretclass {name} \
+                "{secret} is from before a rotation of SecretClass {name}, and lacks its newest CA or holds one that it has retired: \
+                 restore a newer backup, or {fix}. To use it as it is, though a retired CA may be a stolen one, run: kubectl patch secretclass {name} \
                  --subresource=status --type=merge -p '{{\"status\":{{\"cas\":null}}}}'"
             ),
         ))
@@ -82,7 +82,9 @@ impl AutoTls {
     pub(super) fn stored_cas_of<'a>(&self, cas: &'a Cas) -> Vec<StoredCa<'a>> {
         let (policy, now) = (&self.settings.rotation_policy, Timestamp::now());
         let windows = cas.windows.iter().chain(&cas.root_windows);
-        (cas.fingerprints.iter().zip(windows))
+        let mut all: Vec<_> = cas.fingerprints.iter().zip(windows).collect();
+        all.sort_by_key(|(_, window)| window.expires);
+        all.into_iter()
             .map(|(fingerprint, window)| StoredCa {
                 fingerprint,
                 is_withdrawn: window.forced.retires.is_some(),

@@ -1,6 +1,6 @@
 //! Which namespace has each principal whose host is not in a namespace, such as `HTTP/<node>`.
 //!
-//! It is the first that was given the key. Each record is a ConfigMap in Keyrail's namespace, so the API
+//! It is the first that asked for the key. Each record is a ConfigMap in Keyrail's namespace, so the API
 //! server decides a race between replicas. A record stays when its Pods and their namespace go, as the
 //! key does.
 

@@ -59,7 +59,10 @@ fn patches(survey: &Survey) -> Value {
         ClassPatch::Merge(mut patch) => patch["spec"].take(),
         ClassPatch::Json(steps) => steps,
     };
-    Gaps::find(survey).of_classes().map(patch).collect()
+    Gaps::find(survey, ServedBy::AnyRelease)
+        .of_classes()
+        .map(patch)
+        .collect()
 }
 
 #[test]
@@ -195,7 +198,7 @@ fn what_no_policy_allows_is_named_by_its_pod() {
         json!({"secrets.stackable.tech/class": "c", "secrets.stackable.tech/service": "db"});
     let secret = object(json!({"name": "db", "labels": labels}));
     survey.secrets.insert("c".parse().unwrap(), vec![secret]);
-    let found = Gaps::find(&survey).of_volumes;
+    let found = Gaps::find(&survey, ServedBy::ThisRelease).of_volumes;
     assert_eq!(
         Vec::from_iter(found.iter().map(|it| &it.subject)),
         ["pod/b/web", "pod/d/web"]

@@ -265,7 +265,8 @@ impl Keeper<'_> {
             // A common name has at most 64 characters.
             "common_name": format!("Keyrail {:.56}", self.class.name.as_str()),
             "exclude_cn_from_sans": true,
-            "max_path_length": 0,
+            // As text, because a Vault policy can limit a parameter only to values that are text.
+            "max_path_length": "0",
             "not_before_duration": backdating.as_secs(),
             "ttl": asked.as_secs(),
         });
