@@ -188,9 +188,13 @@ impl Objects {
     }
 
     pub async fn delete_all(&self) {
+        self.delete_listed(&ListParams::default()).await;
+    }
+
+    pub async fn delete_listed(&self, params: &ListParams) {
         let request = self
             .request
-            .delete_collection(&DeleteParams::default(), &ListParams::default());
+            .delete_collection(&DeleteParams::default(), params);
         self.client.request_text(request.unwrap()).await.unwrap();
     }
 

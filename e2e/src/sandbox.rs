@@ -5,12 +5,12 @@ use kube::api::ListParams;
 use serde_json::{Value, json};
 
 use crate::{
-    Cluster, Objects, PodSpec,
+    Cluster, Objects, PodSpec, SYSTEM,
     cluster::tidy_up,
     eventually, is_ready,
     kinds::{
-        CLAIM, CLASS, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS, SECRET,
-        SERVICE_ACCOUNT,
+        CLAIM, CLASS, CONFIG_MAP, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS,
+        SECRET, SERVICE_ACCOUNT,
     },
     name, process, text, uid, unique,
 };
@@ -303,6 +303,8 @@ fn lay_over(base: &mut Value, more: Value) {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         let made = std::mem::take(self.cluster_wide.get_mut().unwrap());
+        let principals =
+            ListParams::default().labels(&format!("keyrail.dev/principal-of={}", self.namespace));
         tidy_up(async move |cluster| {
             for (kind, name) in made.iter().rev() {
                 let objects = cluster.all(*kind);
@@ -314,6 +316,11 @@ impl Drop for Sandbox {
                     objects.delete(name).await;
                 }
             }
+            // Their realm ends with the test, and the next may have the same name.
+            cluster
+                .within(SYSTEM, CONFIG_MAP)
+                .delete_listed(&principals)
+                .await;
         });
     }
 }

@@ -266,7 +266,7 @@ spec:
                               role:
                                 description: |-
                                   The role that the issuer logs in as, with a token for the audience
-                                  `vault.keyrail.dev/<host>:<port>`, as in `address`.
+                                  `vault.keyrail.dev/<server>`, with the server as in `address`.
                                 type: string
                               serverCa:
                                 description: The CA that the server's certificate is checked against. No other is trusted.
@@ -912,7 +912,9 @@ spec:
                 properties:
                   current:
                     default: []
-                    description: Those in its Secret that no rotation is withdrawing.
+                    description: >-
+                      Those in its Secret that no rotation is withdrawing, in the order of their
+                      expiry.
                     items:
                       type: string
                     type: array
@@ -1059,7 +1061,7 @@ spec:
                     role:
                       description: |-
                         The role that the issuer logs in as, with a token for the audience
-                        `vault.keyrail.dev/<host>:<port>`, as in `address`.
+                        `vault.keyrail.dev/<server>`, with the server as in `address`.
                       type: string
                     serverCa:
                       description: The CA that the server's certificate is checked against. No other is trusted.
@@ -1363,7 +1365,7 @@ spec:
                               role:
                                 description: |-
                                   The role that the issuer logs in as, with a token for the audience
-                                  `vault.keyrail.dev/<host>:<port>`, as in `address`.
+                                  `vault.keyrail.dev/<server>`, with the server as in `address`.
                                 type: string
                               serverCa:
                                 description: The CA that the server's certificate is checked against. No other is trusted.
@@ -2009,7 +2011,9 @@ spec:
                 properties:
                   current:
                     default: []
-                    description: Those in its Secret that no rotation is withdrawing.
+                    description: >-
+                      Those in its Secret that no rotation is withdrawing, in the order of their
+                      expiry.
                     items:
                       type: string
                     type: array
@@ -2156,7 +2160,7 @@ spec:
                     role:
                       description: |-
                         The role that the issuer logs in as, with a token for the audience
-                        `vault.keyrail.dev/<host>:<port>`, as in `address`.
+                        `vault.keyrail.dev/<server>`, with the server as in `address`.
                       type: string
                     serverCa:
                       description: The CA that the server's certificate is checked against. No other is trusted.
