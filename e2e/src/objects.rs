@@ -163,6 +163,20 @@ impl Objects {
         self.delete_with(name, &DeleteParams::default()).await;
     }
 
+    /// Deletes it even if Keyrail keeps it, as its refusal says to.
+    pub async fn destroy(&self, name: &str) {
+        if self
+            .try_delete(name, &DeleteParams::default())
+            .await
+            .is_err()
+        {
+            let release =
+                serde_json::json!({"metadata": {"annotations": {"keyrail.dev/keep": "false"}}});
+            self.patch(name, release).await;
+            self.delete(name).await;
+        }
+    }
+
     /// Deletes with no grace period, as the kubelet does once a Pod has stopped.
     pub async fn delete_now(&self, name: &str) {
         self.delete_with(name, &DeleteParams::default().grace_period(0))

@@ -307,14 +307,7 @@ impl Drop for Sandbox {
             ListParams::default().labels(&format!("keyrail.dev/principal-of={}", self.namespace));
         tidy_up(async move |cluster| {
             for (kind, name) in made.iter().rev() {
-                let objects = cluster.all(*kind);
-                if objects.try_delete(name, &Default::default()).await.is_err() {
-                    // A namespace with a CA may be kept, after `migrate` or for another sandbox's Pods.
-                    let release =
-                        json!({"metadata": {"annotations": {"keyrail.dev/keep": "false"}}});
-                    objects.patch(name, release).await;
-                    objects.delete(name).await;
-                }
+                cluster.all(*kind).destroy(name).await;
             }
             // Their realm ends with the test, and the next may have the same name.
             cluster

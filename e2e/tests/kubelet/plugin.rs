@@ -65,7 +65,7 @@ async fn explain_names_the_true_cause_of_each_broken_mount_to_a_namespaces_admin
             pod("policy", &[("class", &closed)]),
             "class",
             "may not use",
-            "edit secretclass",
+            "patch secretclass",
         ),
         (
             pod("name", &[("keyrail.dev/dns-names", "a.example")]),

@@ -48,8 +48,18 @@ fn every_pod_avoids_the_same_nodes_and_starts_under_the_start_up_taints() {
     let affinity = &csi_node["spec"]["template"]["spec"]["affinity"];
     assert!(affinity.is_object());
     for workload in workloads(&all) {
-        let pod = &workload["spec"]["template"]["spec"];
+        let mut pod = workload["spec"]["template"]["spec"].clone();
+        let rules = pod["affinity"]["nodeAffinity"].as_object_mut().unwrap();
+        let preference = rules.remove("preferredDuringSchedulingIgnoredDuringExecution");
         assert_eq!(pod["affinity"], *affinity, "{}", name(workload));
+        let prefers_trusted = preference.is_some_and(|it| it.to_string().contains("trusted"))
+            && items(&pod["tolerations"]).any(|it| it["key"] == "keyrail.dev/trusted");
+        assert_eq!(
+            prefers_trusted,
+            workload["kind"] != "DaemonSet",
+            "{}",
+            name(workload)
+        );
         for taint in [
             "keyrail.dev/not-ready",
             "startup-taint.cluster-autoscaler.kubernetes.io/keyrail-not-ready",

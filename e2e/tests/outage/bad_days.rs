@@ -320,7 +320,7 @@ async fn doctor_names_each_object_that_the_install_lacks() {
     ] {
         let objects = cluster.all(kind);
         let object = objects.get(name).await;
-        objects.delete(name).await;
+        objects.destroy(name).await;
         plugin::until_doctor_finds(
             &kind.1.to_lowercase(),
             &format!("{} {name} does not exist", kind.1),

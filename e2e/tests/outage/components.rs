@@ -177,7 +177,7 @@ async fn the_resolver_does_without_its_crd_and_notices_when_it_comes() {
         sandbox.cluster.all(CRD),
         "podlisteners.listeners.stackable.tech",
     );
-    crds.delete(crd).await;
+    crds.destroy(crd).await;
     crds.until_gone(crd).await;
     Workload::new(&sandbox.cluster, "listener-resolver")
         .roll()

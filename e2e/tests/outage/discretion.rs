@@ -15,13 +15,17 @@ async fn no_key_token_or_password_is_in_any_log_or_event() {
         .create(
             PodSpec::new("good")
                 .claim("a", &[secret])
-                .inline("b", &[misspelt]),
+                .inline("b", &[secret, misspelt]),
         )
         .await;
     let bad = sandbox
         .create(PodSpec::new("bad").claim("tls", &[secret, ("scope", "none")]))
         .await;
+    let stopped = sandbox
+        .create(PodSpec::new("stopped").inline("tls", &[misspelt]))
+        .await;
     sandbox.until_ready(&good).await;
+    sandbox.event(&stopped, "FailedMount", &["passwd"]).await;
     sandbox.event(&bad, "FailedMount", &["none"]).await;
 
     let mut texts = vec![serde_json::to_string(&sandbox.cluster.all(EVENT).list().await).unwrap()];

@@ -22,7 +22,8 @@ const WEBHOOKS: Kind = Kind(
 async fn class(sandbox: &Sandbox, ca: Value) -> String {
     let mut examples = manual::examples("README.md").into_iter();
     let mut spec = examples.find(|it| it["kind"] == "SecretClass").unwrap()["spec"].take();
-    spec["policy"]["namespaces"] = json!([sandbox.namespace]);
+    // So that a neighbour gets as far as the server's own rules.
+    spec["policy"]["namespaces"] = json!(["test-*"]);
     let own = &mut spec["backend"]["autoTls"]["ca"];
     own["secret"]["namespace"] = sandbox.namespace.clone().into();
     own.as_object_mut()

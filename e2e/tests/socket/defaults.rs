@@ -116,6 +116,7 @@ async fn a_near_miss_of_a_safety_option_stops_the_mount() {
             assert!(!mount.volume.0.exists());
         }
     }
+    assert!(!scene.node.driver().log().contains("hunter2"));
 }
 
 #[tokio::test]

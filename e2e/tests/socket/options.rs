@@ -192,7 +192,9 @@ async fn what_may_be_a_mistake_gives_a_warning_and_a_volume() {
     let password = keyrail_e2e::unique("hunter2");
     let (pod, mount) = scene
         .claim(&[
+            // Without the right key beside it, this would stop the mount.
             ("format.compatibility.tls-pkcs12.pasword", &password),
+            ("format.compatibility.tls-pkcs12.password", &password),
             (LIFETIME, "90d"),
             NO_JITTER,
         ])

@@ -1,5 +1,7 @@
 //! The one decision that all security rests on: which names a workload may have.
 
+mod listeners;
+
 use std::collections::HashSet;
 
 use keyrail_volume::{
@@ -12,7 +14,6 @@ use keyrail_volume::{
 
 use crate::{
     identity::{self, CertificateDefaults},
-    listener,
     policy::{Policy, Unlisted},
     request::{Facts, NameRequest, Workload},
     selector::Labels,
@@ -75,7 +76,7 @@ pub fn entitle(
     facts: &Facts<'_>,
 ) -> Result<Grant, Denial> {
     let extra_names = allowed_extra_names(workload, request, class)?;
-    check_listeners(workload, request, class, facts)?;
+    listeners::check(workload, request, class, facts)?;
     if let Some(unlisted) = unlisted_names(workload, request, class, facts).next() {
         return Err(class.deny(unlisted));
     }
@@ -178,29 +179,10 @@ pub fn unlisted_names<'a>(
     class: &'a ClassRules<'_>,
     facts: &'a Facts<'_>,
 ) -> impl Iterator<Item = Unlisted> {
-    let namespace = &workload.pod.namespace;
-    let of_listeners = listener_addresses(request, class, facts)
-        .filter(|address| listener_fault(address, namespace, class, facts).is_none())
-        .filter_map(|address| unlisted_address(address, namespace, class, facts));
+    let of_listeners = listeners::unlisted(&workload.pod.namespace, request, class, facts);
     node_address(workload, request, class)
         .into_iter()
         .chain(of_listeners)
-}
-
-fn unlisted_address(
-    address: &Address,
-    namespace: &ObjectName,
-    class: &ClassRules<'_>,
-    facts: &Facts<'_>,
-) -> Option<Unlisted> {
-    let hazard = listener::hazard(address, namespace, facts)?;
-    let cause = format_args!(
-        "the listener's address {address} {hazard}, and would be open to every namespace that may use the class"
-    );
-    Some(Unlisted::new(
-        cause,
-        class.policy.to_list(address, namespace)?,
-    ))
 }
 
 /// On the host's network, the scope `pod` gives what the scope `node` does.
@@ -270,64 +252,6 @@ fn ignored_options(request: &NameRequest<'_>, class: &ClassRules<'_>) -> Option<
             "options {subject} and {short_names} are ignored, since SecretClass {class} signs no certificates: remove them"
         );
         Notice::new("SuspiciousOption", message)
-    })
-}
-
-/// The listeners' addresses that the backend would vouch for.
-fn listener_addresses<'a>(
-    request: &'a NameRequest<'_>,
-    class: &'a ClassRules<'_>,
-    facts: &'a Facts<'_>,
-) -> impl Iterator<Item = &'a Address> {
-    let is_asked = |volume: &ObjectName| {
-        request
-            .scopes
-            .contains(&Scope::ListenerVolume(volume.clone()))
-    };
-    let listeners = facts.listeners.iter();
-    listeners
-        .filter(move |(volume, _)| class.vouches_for_names && is_asked(volume))
-        .flat_map(|(_, addresses)| addresses)
-}
-
-/// Why a listener's address is refused outright.
-fn listener_fault(
-    address: &Address,
-    namespace: &ObjectName,
-    class: &ClassRules<'_>,
-    facts: &Facts<'_>,
-) -> Option<String> {
-    if matches!(address, Address::Uri(_)) {
-        Some("is no host name or IP address".to_owned())
-    } else if address.is_service_outside(namespace, facts.domain) {
-        Some("is a name in another namespace, whose keys this Pod may not have".to_owned())
-    } else if !listener::can_be_listed(address)
-        && unlisted_address(address, namespace, class, facts).is_some()
-    {
-        Some("is no host name, and no wildcard within one domain".to_owned())
-    } else {
-        (!class.policy.allows_listener(address, namespace)).then(|| {
-            format!(
-                "is outside policy.listenerNames of SecretClass {}",
-                class.name
-            )
-        })
-    }
-}
-
-fn check_listeners(
-    workload: &Workload<'_>,
-    request: &NameRequest<'_>,
-    class: &ClassRules<'_>,
-    facts: &Facts<'_>,
-) -> Result<(), Denial> {
-    listener_addresses(request, class, facts).try_for_each(|address| {
-        match listener_fault(address, &workload.pod.namespace, class, facts) {
-            Some(fault) => Err(not_allowed(format!(
-                "{address} {fault}: correct the listener's address"
-            ))),
-            None => Ok(()),
-        }
     })
 }
 

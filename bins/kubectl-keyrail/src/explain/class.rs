@@ -11,7 +11,7 @@ use keyrail_api::{
     search::{self, Query},
     secret_class::{Backend, SearchNamespace, SecretClass},
 };
-use keyrail_issuance::{AsWorkload, policy::Unlisted};
+use keyrail_issuance::AsWorkload;
 use keyrail_kube::CallError;
 use keyrail_volume::{
     ObjectName, Reason,
@@ -161,17 +161,13 @@ async fn unusable(
     namespace: Option<&ObjectName>,
 ) -> Result<Option<Finding>, CallError> {
     if let (Ok(policy), Some(namespace)) = (ClassPolicy::of(class), namespace)
-        && let Some(Unlisted { cause, addition }) = policy.refusal(cluster, namespace).await?
+        && let Some(refusal) = policy.refusal(cluster, namespace).await?
     {
-        let cause = format_args!(
-            "{cause}: use another class, or add it to {}",
-            addition.field()
+        let (cause, fix) = (
+            refusal.notice(&policy.name),
+            refusal.addition.command(&policy.name),
         );
-        return Ok(Some(Finding::stuck(
-            "class",
-            cause,
-            addition.command(&policy.name),
-        )));
+        return Ok(Some(Finding::stuck("class", cause, fix)));
     }
     let mut conditions = class.status.iter().flat_map(|status| &status.conditions);
     let Some(unready) = conditions.find(|it| it.kind == "Ready" && it.status != "True") else {

@@ -1,32 +1,29 @@
 //! What Pods and TrustStores have been given, and their classes do not allow by default.
 //!
-//! `doctor` prints the patches before an upgrade, and `migrate` applies them. Only what was served
-//! counts, so a tenant gets nothing by asking for it and waiting.
+//! `doctor` prints the patches before an upgrade, and `migrate` applies them. Only volumes that were
+//! served count, so a Pod gains nothing by waiting. Their listeners count as they are now.
 
+mod principals;
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use keyrail_api::{
-    listeners::ListenerScope,
     pod::{PodFacts, PodVolume},
     search::Query,
-    secret_class::{Backend, KerberosAdmin, KerberosKeytab, SearchNamespace},
+    secret_class::{Backend, SearchNamespace},
 };
 use keyrail_issuance::{
     AsWorkload, Facts, NameRequest, Neighbours,
-    kerberos::is_machine_service,
     policy::{Addition, Unlisted},
     unlisted_names,
 };
-use keyrail_volume::{ObjectName, address::ListenerAddresses, options::Options, scope::Scope};
+use keyrail_volume::{ObjectName, address::ListenerAddresses, options::Options};
 
 pub use self::survey::Survey;
 use super::ClassPolicy;
-use crate::output::{self, Finding, quoted};
+use crate::output::{self, Finding, State, quoted};
 
-/// Stands for every node in a principal, since a Pod may be on any of them next time.
-const ANY_NODE: &str = "<node>";
 /// How many causes a finding quotes, and how many volumes are named. A tenant chooses their number.
 const MOST_CAUSES: usize = 3;
 const MOST_VOLUMES: usize = 20;
@@ -185,89 +182,6 @@ impl Gaps {
             self.add(class, Unlisted { cause, ..unlisted });
         }
     }
-
-    fn allow_principals(&mut self, survey: &Survey, uses: &[Use<'_>], served_by: ServedBy) {
-        let mut holders = BTreeMap::<_, BTreeSet<_>>::new();
-        let mut services = BTreeMap::<_, BTreeSet<_>>::new();
-        let mut principals = BTreeMap::new();
-        for it in uses.iter().filter(|it| it.options.output.private_parts) {
-            let Backend::KerberosKeytab(spec) = &it.class.backend else {
-                continue;
-            };
-            let (namespace, hosts) = (&it.pod.id.namespace, outside_hosts(survey, it));
-            for service in &it.options.kerberos_services {
-                services
-                    .entry(&it.class.name)
-                    .or_default()
-                    .insert(service.as_str());
-                for host in &hosts {
-                    let principal = (
-                        realm(spec),
-                        format!("{service}/{host}").to_ascii_lowercase(),
-                    );
-                    holders
-                        .entry(principal.clone())
-                        .or_default()
-                        .insert(namespace);
-                    principals.insert(
-                        (&it.class.name, namespace, principal),
-                        (it.class, spec, service, host.clone()),
-                    );
-                }
-            }
-        }
-        for ((name, namespace, principal), (class, spec, service, host)) in &principals {
-            let policy = spec.principal_policy(&class.policy);
-            if is_machine_service(service)
-                && let Err(mut unlisted) = policy.admit_machines(service, host)
-            {
-                if served_by == ServedBy::AnyRelease {
-                    unlisted.addition = policy.to_list(services[name].iter().copied());
-                    unlisted.cause += " (once upgraded, take the other services out again)";
-                }
-                self.add(class, unlisted);
-            }
-            for other in &holders[principal] {
-                if let Err(unlisted) =
-                    policy.share(format_args!("{service}/{host}"), other, namespace)
-                {
-                    self.add(class, unlisted);
-                }
-            }
-        }
-    }
-}
-
-fn realm(spec: &KerberosKeytab) -> String {
-    let server = match &spec.admin {
-        KerberosAdmin::Mit { kadmin_server } => kadmin_server,
-        KerberosAdmin::ActiveDirectory(directory) => &directory.ldap_server,
-    };
-    format!("{} {}", spec.realm_name.trim(), server.trim()).to_ascii_lowercase()
-}
-
-/// The hosts of a volume's principals that are no names in its namespace.
-fn outside_hosts(survey: &Survey, Use { pod, options, .. }: &Use<'_>) -> Vec<String> {
-    let mut hosts = options.dns_names.clone();
-    hosts.extend(
-        options
-            .scopes
-            .contains(&Scope::Node)
-            .then(|| ANY_NODE.to_owned()),
-    );
-    for (scope, addresses) in options
-        .listener_volumes()
-        .filter_map(|it| survey.listener(pod, it))
-    {
-        let outside = addresses
-            .iter()
-            .filter(|it| !it.is_service_within(&pod.id.namespace, &survey.domain));
-        hosts.extend(outside.map(|address| match scope {
-            ListenerScope::Node => ANY_NODE.to_owned(),
-            ListenerScope::Cluster => address.to_string(),
-        }));
-    }
-    hosts
 }
 
 fn subject(pod: &PodFacts) -> String {
@@ -276,17 +190,11 @@ fn subject(pod: &PodFacts) -> String {
 
 fn near_miss(Use { pod, volume, .. }: &Use<'_>) -> Option<Finding> {
     let faults = pod.options_to_mount(volume).err()?;
-    Some(Finding::stuck(
-        subject(pod),
-        format_args!(
-            "its volume {} would not be mounted again: {faults}",
-            volume.name
-        ),
-        format_args!(
-            "kubectl keyrail explain -n {} {}",
-            pod.id.namespace, pod.id.name
-        ),
-    ))
+    let detail = format!(
+        "its volume {} would not be mounted again: {faults}",
+        volume.name
+    );
+    Some(Finding::new(subject(pod), State::Stuck, detail))
 }
 
 /// A copy of another namespace's Secret that is labelled for a scope which the volume lacks.
