@@ -15,6 +15,7 @@ mod digest;
 mod discovery;
 mod domain;
 mod front;
+mod listed;
 mod namespaces;
 mod notifications;
 mod pods;

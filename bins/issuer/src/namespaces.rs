@@ -6,8 +6,10 @@ use k8s_openapi::api::core::v1::Namespace;
 use keyrail_issuance::selector::Labels;
 use keyrail_kube::{Key, Mirror};
 use keyrail_runtime::Server;
-use keyrail_volume::{Notice, ObjectName, Reason};
+use keyrail_volume::{Notice, ObjectName};
 use kube::{Api, Client, ResourceExt, core::PartialObjectMeta, runtime::watcher};
+
+use crate::listed::check_listed;
 
 pub struct Entry {
     pub name: ObjectName,
@@ -40,9 +42,6 @@ impl Namespaces {
     }
 
     pub fn check_loaded(&self) -> Result<(), Notice> {
-        self.mirror.loaded().cause().map_or(Ok(()), |cause| {
-            let cause = format_args!("the issuer has not listed namespaces yet ({cause})");
-            Err(Notice::of(Reason::Unavailable, cause))
-        })
+        check_listed(self.mirror.loaded(), "namespaces")
     }
 }

@@ -17,14 +17,17 @@ use keyrail_kube::{Key, Mirror, Quota};
 use keyrail_messages::listeners::{ListenerVolumes, WhichAddresses};
 use keyrail_runtime::Server;
 use keyrail_volume::{
-    Notice, ObjectName, Reason,
+    Notice, ObjectName,
     address::{Address, ClusterDomain, ListenerAddresses},
     options::Options,
     scope::Scope,
 };
 use kube::{Api, runtime::watcher};
 
-use crate::{backend::NotServed, context::Context, namespaces::Namespaces, rate_limit::Meter};
+use crate::{
+    backend::NotServed, context::Context, listed::check_listed, namespaces::Namespaces,
+    rate_limit::Meter,
+};
 
 /// Shorter than the node's own timeout, so that the node learns which server did not answer.
 const RESOLVER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -139,10 +142,7 @@ impl NameFacts {
             return Ok(Neighbours::default());
         }
         self.namespaces.check_loaded()?;
-        if let Some(cause) = self.services.loaded().cause() {
-            let cause = format_args!("the issuer has not listed Services yet ({cause})");
-            return Err(Notice::of(Reason::Unavailable, cause));
-        }
+        check_listed(self.services.loaded(), "Services")?;
         let services = self.services.values();
         Ok(Neighbours::of(
             own,
@@ -163,12 +163,7 @@ impl NameFacts {
             // They only show that a listener's address is the node's own.
             return Ok(self.node_ips.get(&Key::global(node)).unwrap_or_default());
         }
-        if let Some(cause) = self.node_ips.loaded().cause() {
-            return Err(Notice::of(
-                Reason::Unavailable,
-                format_args!("the issuer has not listed Nodes yet ({cause})"),
-            ));
-        }
+        check_listed(self.node_ips.loaded(), "Nodes")?;
         let waiting = || {
             Notice::new(
                 "WaitingForNode",

@@ -15,7 +15,7 @@ use kube::{
 };
 
 use super::settings::Settings;
-use crate::digest::digest;
+use crate::{digest::digest, listed::check_listed};
 
 /// On a record. Its value is the namespace.
 const OWNER_LABEL: &str = "keyrail.dev/principal-of";
@@ -46,11 +46,7 @@ impl Owners {
         class: &Settings,
         principal: &Principal,
     ) -> Result<Option<ObjectName>, Notice> {
-        if let Some(cause) = self.records.loaded().cause() {
-            let cause =
-                format_args!("the issuer has not listed the owners of principals yet ({cause})");
-            return Err(Notice::of(Reason::Unavailable, cause));
-        }
+        check_listed(self.records.loaded(), "the owners of principals")?;
         let key = Key::new(&self.namespace, record_name(class, principal));
         Ok(self.records.get(&key).as_deref().cloned())
     }

@@ -5,12 +5,13 @@ use std::{collections::HashMap, sync::Arc};
 use keyrail_api::search::{CLASS, Query, label};
 use keyrail_kube::{Key, Quota};
 use keyrail_runtime::Server;
-use keyrail_volume::{Notice, Reason};
+use keyrail_volume::Notice;
 use kube::{Client, runtime::watcher};
 
 use super::labelled::{self, Labelled};
 use crate::{
     access::{SecretAccess, Secrets},
+    listed::check_listed,
     watches::{ObjectData, Watches},
 };
 
@@ -66,12 +67,7 @@ impl Caches {
 
     pub(super) fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Labelled>)>, Notice> {
         let secrets = self.secrets.of(query.namespace.as_str())?;
-        if let Some(cause) = secrets.loaded().cause() {
-            return Err(Notice::of(
-                Reason::Unavailable,
-                format_args!("the issuer has not listed Secrets yet ({cause})"),
-            ));
-        }
+        check_listed(secrets.loaded(), "Secrets")?;
         // The Secret that is left out might be the one to choose.
         if let Some(omission) = secrets.omission(&Key::new(&query.namespace, "")) {
             let cause = format_args!(
