@@ -11,7 +11,9 @@ mod files;
 mod image;
 mod interop;
 mod kubectl;
+mod lint;
 mod package;
+mod phases;
 mod processes;
 mod release;
 mod release_trial;
@@ -33,7 +35,7 @@ use clap::{Args, Parser};
 
 use crate::cluster::Cluster;
 use crate::cluster::node::Node;
-use crate::command::Run;
+use crate::phases::Phases;
 use crate::state::State;
 use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, Workspace};
@@ -65,9 +67,14 @@ enum Task {
     Images,
     /// Show two Pods talking mutual TLS with certificates from their volumes
     Demo,
-    /// Run the unit tests and the end-to-end tests
+    /// Run the lints, the unit tests and the simulation, with no cluster
+    Check,
+    /// Run rustfmt, shellcheck, cargo-deny and clippy
+    Lint,
+    /// Run the unit tests, the simulation and the end-to-end tests
     Test {
-        /// Arguments for the end-to-end test binaries, such as parts of test names
+        /// Arguments for `cargo nextest run`, such as parts of test names. With any, only
+        /// end-to-end tests run
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filters: Vec<OsString>,
     },
@@ -104,9 +111,6 @@ enum Task {
     /// Fetch py-spiffe, to run the `spiffe` tests under `exec`
     #[command(hide = true)]
     PythonLibraries,
-    /// Lint shell scripts, fetching shellcheck if need be
-    #[command(hide = true)]
-    Shellcheck { scripts: Vec<PathBuf> },
     /// Check the dependencies against deny.toml, fetching cargo-deny if need be
     Deny,
     /// Run a program that ends when its parent does
@@ -181,6 +185,17 @@ fn run(task: Task) -> Result<()> {
         Task::Down => Cluster::of(&Workspace::locate()?)?.down(),
         Task::Images => image::export(&Workspace::locate()?),
         Task::Demo => demo::run(&Workspace::locate()?),
+        Task::Check => {
+            let workspace = Workspace::locate()?;
+            Phases::report(|phases| {
+                lint::run(&workspace, phases);
+                suite::run_unit_tests(&workspace, phases);
+            })
+        }
+        Task::Lint => {
+            let workspace = Workspace::locate()?;
+            Phases::report(|phases| lint::run(&workspace, phases))
+        }
         Task::Test { filters } => suite::run(&Workspace::locate()?, &filters),
         Task::Package => package::write(&Workspace::locate()?),
         Task::Release(options) => {
@@ -196,20 +211,7 @@ fn run(task: Task) -> Result<()> {
             Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS])
         }
         Task::PythonLibraries => Tools::of(&Workspace::locate()?).provide_python_libraries(),
-        Task::Shellcheck { scripts } => {
-            let tools = Tools::of(&Workspace::locate()?);
-            tools.provide(&[catalog::LINTERS])?;
-            tools.command("shellcheck").args(scripts).run()
-        }
-        Task::Deny => {
-            let workspace = Workspace::locate()?;
-            let tools = Tools::of(&workspace);
-            tools.provide(&[catalog::CARGO_DENY])?;
-            let mut deny = tools.command("cargo-deny");
-            deny.current_dir(&workspace.root)
-                .args(["--locked", "check", "licenses", "bans", "sources"])
-                .run()
-        }
+        Task::Deny => lint::deny(&Workspace::locate()?),
         Task::Tethered {
             parent,
             program,

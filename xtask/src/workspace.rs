@@ -98,10 +98,23 @@ impl Workspace {
         build
     }
 
+    pub fn cargo(&self, verb: &str) -> Command {
+        let mut command = cargo();
+        command.current_dir(&self.root).arg(verb);
+        command
+    }
+
+    /// Builds the binaries and the tests in one go, which leaves no core idle between them.
+    pub fn build_all(&self) -> Result<()> {
+        self.build_command(Profile::Debug)
+            .args(["--bins", "--tests"])
+            .run()
+    }
+
     /// Runs every test that needs no cluster.
     pub fn run_unit_tests(&self) -> Result<()> {
-        cargo()
-            .args(["test", "--workspace", "--no-fail-fast"])
+        self.cargo("test")
+            .args(["--workspace", "--no-fail-fast"])
             .run()
     }
 
@@ -147,14 +160,19 @@ fn test_binaries(messages: &str, manifest: &Path) -> Vec<TestBinary> {
 
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    // `cargo run` describes xtask in these. Build scripts that watch them would run again.
+    without_own_package(&mut cargo);
+    cargo
+}
+
+/// `cargo run` describes xtask in variables. Build scripts that watch them would run again.
+pub fn without_own_package(command: &mut Command) -> &mut Command {
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
-            cargo.env_remove(&name);
+            command.env_remove(&name);
         }
     }
-    cargo
+    command
 }
 
 #[cfg(test)]

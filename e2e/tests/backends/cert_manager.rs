@@ -36,11 +36,9 @@ async fn publish_like_a_kubelet(mount: Mount) -> Volume {
     mount.volume
 }
 
-/// One test for both, so that nothing has to wait for the long one before the CRDs can go.
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_real_pod_waits_for_a_missing_cert_manager_and_over_two_minutes_for_one_request() {
-    let alone = signer::CRDS.write().await;
     let sandbox = Sandbox::new().await;
     signer::uninstall(&sandbox.cluster).await;
     // As secret-operator's users have it.
@@ -53,7 +51,6 @@ async fn a_real_pod_waits_for_a_missing_cert_manager_and_over_two_minutes_for_on
     sandbox
         .event(&pod, "CertManagerMissing", &["not installed"])
         .await;
-    drop(alone);
 
     let signer = Signer::start(&sandbox, Mood::Pends("Referenced issuer is not ready")).await;
     sandbox

@@ -14,14 +14,11 @@ use keyrail_pki::{Authority, KeyType, Leaf, PrivateKey, Usage};
 use keyrail_volume::address::Address;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
-use tokio::sync::{RwLock, RwLockReadGuard, watch};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 const CERTIFICATE_NAME: &str = "cert-manager.io/certificate-name";
 const NO_COMMON_NAME: &str = "Vault failed to sign certificate: the common_name field is required";
-
-/// Held for writing by a test that needs the CRDs to be absent.
-pub static CRDS: RwLock<()> = RwLock::const_new(());
 
 pub async fn install(cluster: &Cluster) {
     cluster.define(CERTIFICATE).await;
@@ -55,12 +52,10 @@ pub enum Mood {
 pub struct Signer {
     mood: watch::Sender<Mood>,
     _task: AbortOnDropHandle<()>,
-    _crds: RwLockReadGuard<'static, ()>,
 }
 
 impl Signer {
     pub async fn start(sandbox: &Sandbox, mood: Mood) -> Self {
-        let crds = CRDS.read().await;
         install(&sandbox.cluster).await;
         let (now, (mood, moods)) = (Timestamp::now(), watch::channel(mood));
         let desk = Desk {
@@ -94,7 +89,6 @@ impl Signer {
         Self {
             mood,
             _task: AbortOnDropHandle::new(task),
-            _crds: crds,
         }
     }
 

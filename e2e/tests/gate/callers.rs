@@ -8,12 +8,10 @@ use keyrail_e2e::{
 use keyrail_kube::CallError;
 use serde_json::json;
 
-use crate::TURN;
-
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn only_a_caller_that_can_read_the_webhook_configuration_gets_an_answer() {
-    let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let request = json!({
         "uid": "1", "kind": {"version": "v1", "kind": "Pod"}, "namespace": sandbox.namespace,
         "object": needing("probe", "absent").manifest,

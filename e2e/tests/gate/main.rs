@@ -21,10 +21,6 @@ use keyrail_e2e::{
     name, text, unique,
 };
 use serde_json::{Value, json};
-use tokio::sync::RwLock;
-
-/// Tests share the gate. One that stops it takes it for itself.
-static TURN: RwLock<()> = RwLock::const_new(());
 
 /// Runs `kubectl create`. Either way, the result is what it wrote to its standard error.
 fn create(namespace: &str, kind: Kind, name: &str, mut object: Value) -> Result<String, String> {

@@ -10,7 +10,7 @@ use keyrail_e2e::{
 };
 use serde_json::json;
 
-use crate::{TURN, Undo, assert_says, explained, policy, released};
+use crate::{Undo, assert_says, explained, policy, released};
 
 const CLUSTER_ROLE: Kind = Kind(
     "rbac.authorization.k8s.io/v1",
@@ -36,7 +36,6 @@ fn documented_release(namespace: &str) -> String {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
-    let _turn = TURN.write().await;
     let (sandbox, by_binary, by_kubectl) =
         tokio::join!(gated_sandbox(), gated_sandbox(), gated_sandbox());
     let require = json!([{"kind": "Secret", "name": "login"}]);
@@ -98,7 +97,7 @@ async fn what_appears_while_the_gate_is_down_releases_its_pod_afterwards() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_secret_that_cannot_be_read_is_neither_missing_nor_present() {
-    let (_turn, sandbox) = (TURN.write().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     supply(&sandbox, "login").await;
     let roles = sandbox.cluster.all(CLUSTER_ROLE);
     let rules = json!({"rules": roles.get(ROLE).await["rules"]}).to_string();

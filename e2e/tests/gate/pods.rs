@@ -11,7 +11,7 @@ use keyrail_e2e::{
 };
 use serde_json::json;
 
-use crate::{TURN, assert_says, create, explained, released, workload};
+use crate::{assert_says, create, explained, released, workload};
 
 const JOB: Kind = Kind("batch/v1", "Job", "jobs");
 const PROVIDER_CLASS: Kind = Kind(
@@ -23,7 +23,7 @@ const PROVIDER_CLASS: Kind = Kind(
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_pod_is_told_all_that_it_lacks_and_runs_when_the_last_of_it_appears() {
-    let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let (namespace, value) = (&sandbox.namespace, unique("hunter2"));
     sandbox
         .objects(SECRET)
@@ -95,11 +95,7 @@ async fn a_pod_is_told_all_that_it_lacks_and_runs_when_the_last_of_it_appears() 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn only_our_own_gate_is_touched_and_only_where_it_was_asked_for() {
-    let (_turn, sandbox, plain) = (
-        TURN.read().await,
-        gated_sandbox().await,
-        Sandbox::new().await,
-    );
+    let (sandbox, plain) = (gated_sandbox().await, Sandbox::new().await);
     assert!(!is_held(&plain.create(needing("elsewhere", "login")).await));
     supply(&plain, "login").await;
     sandbox
@@ -140,7 +136,7 @@ async fn only_our_own_gate_is_touched_and_only_where_it_was_asked_for() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn workloads_are_warned_and_their_replicas_make_one_event() {
-    let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let pod = || needing("web", "login").inline("tls", &[("scope", "nodes")]);
     let job = json!({"spec": {"suspend": true, "template": pod().with("restartPolicy", "Never").manifest}});
     for (kind, object) in [
@@ -193,7 +189,7 @@ async fn workloads_are_warned_and_their_replicas_make_one_event() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_keyrail_volume_waits_for_its_class_and_then_for_the_ca() {
-    let (_turn, sandbox, class) = (TURN.read().await, gated_sandbox().await, unique("class"));
+    let (sandbox, class) = (gated_sandbox().await, unique("class"));
     sandbox
         .create(idle("web").inline("tls", &[("class", &class)]))
         .await;
@@ -228,7 +224,7 @@ async fn a_keyrail_volume_waits_for_its_class_and_then_for_the_ca() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_secret_that_the_pods_own_volume_syncs_is_not_waited_for() {
-    let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let store = json!({"driver": "secrets-store.csi.k8s.io", "readOnly": true, "volumeAttributes": {"secretProviderClass": "vault"}});
     let pod = |name: &str| needing(name, "synced").volume("store", "csi", store.clone());
     sandbox.create(pod("early")).await;
@@ -254,7 +250,7 @@ async fn a_secret_that_the_pods_own_volume_syncs_is_not_waited_for() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn five_hundred_held_pods_do_not_keep_another_waiting() {
-    let (_turn, sandbox) = (TURN.write().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     crowd(&sandbox, 500, "absent").await;
     let free = sandbox.create(PodSpec::new("free")).await;
     assert!(!is_held(&free));

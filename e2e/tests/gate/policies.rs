@@ -8,7 +8,7 @@ use keyrail_e2e::{
 };
 use serde_json::{Value, json};
 
-use crate::{TURN, assert_says, create, explained, policy, released};
+use crate::{assert_says, create, explained, policy, released};
 
 const WIDGET: Kind = Kind("test.keyrail.dev/v1", "Widget", "widgets");
 
@@ -25,11 +25,7 @@ async fn until_blocked(sandbox: &Sandbox, policy: &str, count: usize) -> Value {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_custom_resource_is_denied_until_what_it_names_exists() {
-    let (_turn, sandbox, other) = (
-        TURN.read().await,
-        Sandbox::new().await,
-        Sandbox::new().await,
-    );
+    let (sandbox, other) = (Sandbox::new().await, Sandbox::new().await);
     sandbox.cluster.define(WIDGET).await;
     let (namespace, widgets) = (&sandbox.namespace, sandbox.objects(WIDGET));
     let old = widgets.create("old", json!({"spec": {}})).await;
@@ -108,7 +104,7 @@ async fn a_custom_resource_is_denied_until_what_it_names_exists() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_policy_may_only_warn() {
-    let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
+    let sandbox = Sandbox::new().await;
     let spec = json!({"kinds": [{"kind": "configmap "}], "require": [{"kind": "Secret", "name": "Login\r\n"}], "action": "Warn"});
     let gate = policy(&sandbox, spec, "InForce").await;
     assert_says(
@@ -128,7 +124,7 @@ async fn a_policy_may_only_warn() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_policy_holds_the_pods_that_it_selects_until_it_is_met_or_gone() {
-    let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
+    let sandbox = Sandbox::new().await;
     let spec = json!({
         "kinds": [{"kind": "Pod"}],
         "objectSelector": {"matchExpressions": [{"key": "team", "operator": "Exists"}]},
@@ -154,7 +150,7 @@ async fn a_policy_holds_the_pods_that_it_selects_until_it_is_met_or_gone() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_policy_that_cannot_work_says_why() {
-    let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
+    let sandbox = Sandbox::new().await;
     let spec = |kind: &str, action: &str, requirement: Value| json!({"kinds": [{"group": "apps", "kind": kind}], "require": [requirement], "action": action});
     policy(
         &sandbox,
@@ -186,7 +182,7 @@ async fn a_policy_that_cannot_work_says_why() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn no_policy_reaches_kube_system_or_keyrail() {
-    let (_turn, sandbox, label) = (TURN.read().await, Sandbox::new().await, unique("label"));
+    let (sandbox, label) = (Sandbox::new().await, unique("label"));
     let spec = json!({
         "kinds": [{"kind": "ConfigMap"}],
         "objectSelector": {"matchLabels": {&label: "x"}},

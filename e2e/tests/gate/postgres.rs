@@ -10,14 +10,10 @@ use keyrail_e2e::{
 };
 use kube::api::ListParams;
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
 
-use crate::{TURN, Undo, assert_says, create, workload};
+use crate::{Undo, assert_says, create, workload};
 
 const CLUSTER: Kind = keyrail_e2e::kinds::POSTGRESQL;
-
-/// The component knows of one operator.
-static OPERATOR: Mutex<()> = Mutex::const_new(());
 
 /// Gives the operator a configuration, and waits until the gate warns of `secret`.
 async fn configure(sandbox: &Sandbox, form: Kind, content: Value, secret: &str) -> (Value, Undo) {
@@ -71,7 +67,6 @@ async fn until_prompted(sandbox: &Sandbox, cluster: &str) -> Value {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_cluster_without_its_environment_secret_is_told_at_once_and_built_only_after_it_comes() {
-    let (_turn, _operator) = (TURN.read().await, OPERATOR.lock().await);
     for (form, content) in [
         (
             CONFIG_MAP,
@@ -127,11 +122,7 @@ async fn a_cluster_without_its_environment_secret_is_told_at_once_and_built_only
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_hold_outlasts_edits_and_gives_back_the_source_of_a_clone() {
-    let (_turn, _operator, sandbox) = (
-        TURN.read().await,
-        OPERATOR.lock().await,
-        Sandbox::new().await,
-    );
+    let sandbox = Sandbox::new().await;
     let data = json!({"data": {"pod_environment_secret": "pod-config", "watched_namespace": sandbox.namespace}});
     let _configured = configure(&sandbox, CONFIG_MAP, data, "pod-config").await;
     let clone = |timestamp: &str| json!({"cluster": "old", "timestamp": timestamp, "uid": "u"});
@@ -196,11 +187,7 @@ async fn a_hold_outlasts_edits_and_gives_back_the_source_of_a_clone() {
 #[ignore = "needs `cargo xtask test`"]
 async fn a_running_cluster_is_not_written_to_or_refused_for_what_its_pods_or_backups_lack_already()
 {
-    let (_turn, _operator, sandbox) = (
-        TURN.read().await,
-        OPERATOR.lock().await,
-        Sandbox::new().await,
-    );
+    let sandbox = Sandbox::new().await;
     let data = json!({"additional_secret_mount": "cloud", "logical_backup_cronjob_environment_secret": "backup"});
     let _configured = configure(&sandbox, CONFIG_MAP, json!({"data": data}), "cloud").await;
     supply(&sandbox, "cloud").await;
@@ -242,11 +229,7 @@ async fn a_running_cluster_is_not_written_to_or_refused_for_what_its_pods_or_bac
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn a_running_cluster_hears_of_a_refusal_before_its_operator_does() {
-    let (_turn, _operator, sandbox) = (
-        TURN.read().await,
-        OPERATOR.lock().await,
-        Sandbox::new().await,
-    );
+    let sandbox = Sandbox::new().await;
     let roles = format!("{}/roles", sandbox.namespace);
     let data = json!({"data": {"additional_secret_mount": "cloud", "infrastructure_roles_secret_name": roles}});
     let (configuration, _configured) = configure(&sandbox, CONFIG_MAP, data, "cloud").await;

@@ -11,7 +11,7 @@ use keyrail_e2e::{
 };
 use serde_json::{Value, json};
 
-use crate::{TURN, Undo, policy};
+use crate::{Undo, policy};
 
 const CONFIGURATION: &str = "keyrail-gate";
 const OPT_OUT: &str = "admissions.enforcer/disabled";
@@ -118,7 +118,6 @@ async fn until_quiet(cluster: &Cluster) {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn both_configurations_opt_out_of_the_enforcer_of_aks() {
-    let _turn = TURN.read().await;
     let enforcer = Enforcer {
         honours_opt_out: true,
         ..Enforcer::of_aks(&Cluster::as_admin().await)
@@ -129,7 +128,7 @@ async fn both_configurations_opt_out_of_the_enforcer_of_aks() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn an_enforcer_that_ignores_the_opt_out_is_not_fought_and_a_new_certificate_is_served() {
-    let (_turn, sandbox) = (TURN.write().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let cluster = &sandbox.cluster;
     let holds = async || is_held(&rehearse(&sandbox, needing("probe", "absent")).await);
     let work = async {
@@ -183,7 +182,7 @@ async fn an_enforcer_that_ignores_the_opt_out_is_not_fought_and_a_new_certificat
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn doctor_finds_an_edit_that_switches_the_gate_off() {
-    let (_turn, sandbox) = (TURN.write().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let enforcer = Enforcer {
         expressions: vec![json!({"key": "example.com/nowhere", "operator": "Exists"})],
         ..Enforcer::of_aks(&sandbox.cluster)

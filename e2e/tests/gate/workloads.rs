@@ -9,7 +9,7 @@ use keyrail_e2e::{
 };
 use serde_json::{Value, json};
 
-use crate::{TURN, policy, workload};
+use crate::{policy, workload};
 
 /// Creates a workload of each kind with Pods like `pod`, and returns what to describe.
 async fn each_kind(sandbox: &Sandbox, pod: impl Fn(&str) -> keyrail_e2e::PodSpec) -> Vec<String> {
@@ -62,7 +62,7 @@ async fn until_each_says_once(sandbox: &Sandbox, workloads: &[String], words: &s
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn each_kind_of_workload_says_once_why_its_pods_are_held() {
-    let (_turn, sandbox) = (TURN.read().await, gated_sandbox().await);
+    let sandbox = gated_sandbox().await;
     let workloads = each_kind(&sandbox, |name| needing(name, "login")).await;
     // Two of each workload and of each of the CronJob's Jobs, but the DaemonSet has one node.
     until("all Pods to be held", async || {
@@ -75,7 +75,7 @@ async fn each_kind_of_workload_says_once_why_its_pods_are_held() {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn each_kind_of_workload_says_once_why_its_pods_are_refused() {
-    let (_turn, sandbox) = (TURN.read().await, Sandbox::new().await);
+    let sandbox = Sandbox::new().await;
     let require = json!([{"kind": "Secret", "name": "login"}]);
     let spec = json!({"kinds": [{"kind": "Pod"}], "require": require, "action": "Deny"});
     policy(&sandbox, spec, "InForce").await;

@@ -161,6 +161,7 @@ pub const HELM_4: &[Tool] =
     &[tool("helm", CondaForge("kubernetes-helm=4.2")).exactly((4, 2), HELM_VERSION)];
 const HELM_VERSION: &[&str] = &["version", "--short"];
 
+pub const NEXTEST: &[Tool] = &[tool("cargo-nextest", CondaForge("cargo-nextest>=0.9.132"))];
 pub const LINTERS: &[Tool] = &[tool("shellcheck", Debian("shellcheck"))];
 pub const CARGO_DENY: &[Tool] = &[tool("cargo-deny", CondaForge("cargo-deny=0.19"))];
 
