@@ -212,6 +212,33 @@ impl RotationPolicy {
         let step = within.map_or(unhurried, |within| (within / 2).min(unhurried));
         (now + step, now + step * 2)
     }
+
+    /// When to restart a Pod that mounts now and never rereads its bundle, if that was `planned`.
+    ///
+    /// During a rotation on demand its bundle has a CA that may be stolen. So the Pod goes within one
+    /// more of that rotation's steps after the CA is withdrawn. `chance`, from 0 to 1, places it in
+    /// the second half of that step, which leaves the restarter room to begin early.
+    pub fn restart_at(
+        &self,
+        planned: Timestamp,
+        cas: &[CaWindow],
+        now: Timestamp,
+        chance: f64,
+    ) -> Timestamp {
+        let trusted = || cas.iter().filter(|ca| self.is_trusted(ca, now));
+        let Some(withdrawn) = trusted().filter_map(|ca| ca.forced.retires).min() else {
+            return planned;
+        };
+        let signing = trusted().filter_map(|ca| ca.forced.signs_from);
+        let Some(signs_from) = signing.filter(|time| *time < withdrawn).max() else {
+            return planned;
+        };
+        let step = withdrawn.duration_since(signs_from);
+        if planned <= withdrawn + step {
+            return planned;
+        }
+        withdrawn + step.mul_f64((1.0 + chance) / 2.0)
+    }
 }
 
 #[cfg(test)]

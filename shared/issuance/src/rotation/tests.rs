@@ -47,6 +47,29 @@ fn a_successor_is_due_halfway_to_retirement() {
 }
 
 #[test]
+fn a_pod_that_mounts_a_stolen_ca_is_restarted_soon_after_its_withdrawal() {
+    let (mut stolen, mut successor) = (born(&POLICY, day(0.0)), born(&POLICY, day(1.0)));
+    let unforced = [stolen, successor];
+    (successor.forced.signs_from, stolen.forced.retires) = (Some(day(2.0)), Some(day(3.0)));
+    let forced = [stolen, successor];
+    for (cas, today, planned, chance, restart) in [
+        (unforced, 2.5, 7.0, 0.0, 7.0),
+        (forced, 2.5, 7.0, 0.0, 3.5),
+        (forced, 2.5, 7.0, 1.0, 4.0),
+        (forced, 1.5, 2.5, 0.0, 2.5),
+        // As in every rotation that is not hurried, whose step is the longest lifetime.
+        (forced, 2.9, 3.9, 0.0, 3.9),
+        (forced, 3.0, 7.0, 0.0, 7.0),
+    ] {
+        assert_eq!(
+            POLICY.restart_at(day(planned), &cas, day(today), chance),
+            day(restart),
+            "planned on {today} for {planned}"
+        );
+    }
+}
+
+#[test]
 fn pods_of_days_eleven_point_nine_and_fifteen_get_the_same_signer() {
     for (today, signer) in [(11.9, 0), (15.0, 0), (15.1, 1)] {
         assert_eq!(

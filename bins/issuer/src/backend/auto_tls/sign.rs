@@ -98,11 +98,18 @@ impl AutoTls {
             );
             chain.extend(authority.chain().cloned());
         }
-        let times = if order.is_throwaway {
+        let mut times = if order.is_throwaway {
             Times::default()
         } else {
             times(&lifetime, order.renewal, expiry)
         };
+        if let Some(time) = &mut times.restart_at {
+            let (policy, windows) = (
+                &self.settings.rotation_policy,
+                trust.cas.windows(self.settings.is_generated),
+            );
+            *time = policy.restart_at(*time, &windows, now, fastrand::f64());
+        }
         let material = Material {
             certificate: chain.first().cloned(),
             ..Material::default()
