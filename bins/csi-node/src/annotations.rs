@@ -6,7 +6,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -17,6 +17,7 @@ use keyrail_node::burst::Burst;
 use keyrail_volume::PodId;
 use kube::Api;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     context::Context,

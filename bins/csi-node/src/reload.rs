@@ -12,7 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::{Container, PodFacts, Run};
 use keyrail_kube::run_fair_work_queue;
 use keyrail_node::kubelet::Target;
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
     Notice, ObjectName, PodId, keys,
     options::{Reload, Signal},
@@ -183,7 +183,7 @@ impl Reloader {
             Err(NotSent::Starting) => return Err(NotSent::Starting),
             Err(cause) => {
                 self.count("failed");
-                if Timestamp::now().duration_since(job.swapped_at) > WARN_AFTER {
+                if clock::now().duration_since(job.swapped_at) > WARN_AFTER {
                     self.warn(
                         job,
                         FAILED,
@@ -238,14 +238,14 @@ impl Reloader {
             let main = MainProcess::find(&wanted, known)?;
             Ok::<_, ProcessError>((main.handling(signal)?, main))
         };
-        let found = tokio::task::spawn_blocking(find).await;
+        let found = clock::blocking(find).await;
         let (handling, main) =
             found.map_err(|stopping| ProcessError::Signal(stopping.into()))??;
         self.known
             .lock()
             .insert(job.run.id.clone(), (job.pod.clone(), main.id()));
         if handling != Handling::Handled
-            && Timestamp::now().duration_since(job.run.started_at) < START_UP
+            && clock::now().duration_since(job.run.started_at) < START_UP
         {
             return Err(NotSent::Starting);
         }

@@ -6,15 +6,17 @@
 use std::{
     collections::HashSet,
     io::{self, Write},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
 use keyrail_pki::Certificate;
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use crate::{
     backend::{Material, Token},
@@ -98,7 +100,7 @@ struct Source<'a> {
     resource_version: &'a str,
 }
 
-pub struct Audit<Out = io::Stdout> {
+pub struct Audit<Out = Box<dyn Write + Send>> {
     out: Mutex<Out>,
     /// The refusals that have been written, and since when.
     refusals: Mutex<(HashSet<String>, Instant)>,
@@ -150,7 +152,7 @@ impl<Out: Write> Audit<Out> {
     fn write(&self, request: &Request<'_>, outcome: Outcome<'_>) -> io::Result<()> {
         let mut line = serde_json::to_vec(&Record {
             audit: FORM,
-            time: Timestamp::now(),
+            time: clock::now(),
             outcome,
             request,
             trace: TraceId::current().map(|trace| trace.to_string()),

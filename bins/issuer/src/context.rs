@@ -39,13 +39,14 @@ pub struct Context {
 impl Context {
     pub fn start(
         server: &Server,
-        client: Client,
         bus: &Bus,
         reporter: Reporter,
+        audit: Audit,
         rates: &Rates,
         access: SecretAccess,
         spiffe_class: ObjectName,
     ) -> Self {
+        let client = reporter.client.clone();
         let pods = Arc::new(Pods::start(server, client.clone(), spiffe_class.clone()));
         let namespaces = Arc::new(Namespaces::start(server, &client));
         let backends = Arc::new(Backends::start(
@@ -60,7 +61,7 @@ impl Context {
             classes: Classes::start(server, client.clone(), backends.clone(), namespaces.clone()),
             client,
             access,
-            audit: Audit::new(std::io::stdout()),
+            audit,
             certificates_api: CertificatesApi::default(),
             namespaces,
             pods,

@@ -11,7 +11,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
-use jiff::Timestamp;
+use keyrail_runtime::clock;
 use keyrail_volume::ObjectName;
 use serde_json::{Value, json};
 
@@ -78,7 +78,7 @@ async fn answer(State(context): State<Arc<Context>>, uri: Uri) -> Result<Respons
         .backend_as()
         .and_then(AutoTls::as_spiffe)
         .ok_or(NOT_FOUND)?;
-    let (settings, now) = (class.settings, Timestamp::now());
+    let (settings, now) = (class.settings, clock::now());
     let body = match document {
         Document::Configuration => configuration(settings.issuer.as_deref().ok_or(NO_ISSUER)?),
         Document::Keys => class.jwt_bundle(now).or(Err(NOT_READY))?.to_oidc_key_set(),

@@ -1,7 +1,7 @@
 //! Whether a class can sign Pod certificates: its condition `SignsPodCertificates`.
 
-use jiff::Timestamp;
 use keyrail_api::pod_certificate::{bundle_name, signer_name};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason};
 
 use crate::{backend::auto_tls::AutoTls, certificates_api::Served, class::Class};
@@ -32,7 +32,7 @@ impl Class {
         };
         let served = served.ok_or_else(starting)?;
         check_served(served)?;
-        let now = Timestamp::now();
+        let now = clock::now();
         backend.check_can_sign_for_kubelet(now)?;
         let non_cas = backend
             .bundle(now)?

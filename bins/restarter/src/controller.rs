@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod;
 use keyrail_kube::{CallError, event::Reporter, run_fair_work_queue};
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::PodId;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
@@ -110,7 +110,7 @@ impl Restarter {
     }
 
     fn due(&self) -> Vec<Job> {
-        let (workloads, now) = (self.workloads.with_restart_times(), Timestamp::now());
+        let (workloads, now) = (self.workloads.with_restart_times(), clock::now());
         let pods = workloads.values().flat_map(|workload| &workload.pods);
         let overdue = pods.filter(|pod| !is_terminating(pod) && is_late(pod, now));
         self.overdue
@@ -153,9 +153,7 @@ impl Restarter {
             }
             Answer::Blocked(cause) => {
                 self.count("blocked");
-                let delay = Timestamp::now()
-                    .duration_since(job.restart_at)
-                    .unsigned_abs();
+                let delay = clock::now().duration_since(job.restart_at).unsigned_abs();
                 self.memory.lock().note_blocked(
                     workload,
                     &job.pod,
@@ -181,7 +179,7 @@ impl Restarter {
             job.restart_at
         );
         tracing::warn!(pod = %job.pod, reason, "{message}");
-        let minute = Timestamp::now().as_second().unsigned_abs() / 60;
+        let minute = clock::now().as_second().unsigned_abs() / 60;
         self.reporter
             .warn_on(minute, &pod::reference(&job.pod), reason, &message)
             .await?;

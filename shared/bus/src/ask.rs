@@ -9,7 +9,10 @@ use keyrail_volume::{Notice, Reason};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use zeroize::Zeroizing;
 
-use crate::{Bus, Identity, Question, TraceId, admission::Priority, credentials, header, seal};
+use crate::{
+    Bus, Identity, Question, TraceId, admission::Priority, credentials, header, seal,
+    transport::Outgoing,
+};
 
 /// A frozen member of a queue group still gets its share of questions and never answers. So a
 /// question is sent again after this long, or after a tenth of its timeout if that is longer.
@@ -123,8 +126,8 @@ impl Bus {
             let unsent =
                 |error: &dyn std::error::Error| AskError::Fault(responder, error.to_string());
             let mut answers = self
-                .client
-                .subscribe(inbox.clone())
+                .transport
+                .subscribe(inbox.clone(), None)
                 .await
                 .map_err(|error| unsent(&error))?;
             let (mut resend_at, mut pause) = (Instant::now(), FIRST_RESEND.max(time_limit / 10));
@@ -132,14 +135,12 @@ impl Bus {
             loop {
                 if Instant::now() >= resend_at {
                     let priority = if sent > 0 { Priority::Repeat } else { priority };
-                    let (subject, headers) =
-                        (service.subject(self.identity), headers(deadline, priority));
-                    let sending = self.client.publish_with_reply_and_headers(
-                        subject,
-                        inbox.clone(),
-                        headers,
-                        question.clone(),
-                    );
+                    let sending = self.transport.publish(Outgoing {
+                        subject: service.subject(self.identity),
+                        reply: Some(inbox.clone()),
+                        headers: headers(deadline, priority),
+                        payload: question.clone(),
+                    });
                     sending.await.map_err(|error| unsent(&error))?;
                     sent += 1;
                     (resend_at, pause) = (Instant::now() + pause, pause * 3 / 2);

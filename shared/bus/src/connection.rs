@@ -1,6 +1,7 @@
-use std::{path::PathBuf, time::Duration};
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use async_nats::{ConnectOptions, Event, ServerAddr, Subscriber};
+use async_nats::{ConnectOptions, Event, ServerAddr};
+use bytes::Bytes;
 use futures::StreamExt;
 use keyrail_messages::subjects::Topic;
 use keyrail_runtime::{Check, Server, seconds_histogram};
@@ -10,7 +11,10 @@ use prometheus_client::metrics::{
 };
 use tokio::sync::watch;
 
-use crate::{AskError, Identity, credentials};
+use crate::{
+    AskError, Identity, credentials,
+    transport::{Outgoing, Subscription, Transport},
+};
 
 /// Three unanswered pings end a connection, so a frozen server is left in about six seconds.
 const PING_EVERY: Duration = Duration::from_secs(2);
@@ -53,11 +57,10 @@ type Labels = [(&'static str, &'static str); 2];
 /// A connection to NATS that keeps itself up.
 #[derive(Clone)]
 pub struct Bus {
-    pub(crate) client: async_nats::Client,
+    pub(crate) transport: Arc<dyn Transport>,
     pub(crate) identity: Identity,
     pub(crate) credentials: PathBuf,
-    connected: Check,
-    connections: watch::Sender<()>,
+    link: Link,
     pub(crate) questions: Family<Labels, Histogram, fn() -> Histogram>,
     pub(crate) turned_away: Counter,
 }
@@ -73,8 +76,7 @@ impl Bus {
         let server = flags
             .bus_url
             .map_or_else(|| format!("tls://nats.{namespace}.svc:4222").parse(), Ok)?;
-        let (directory, connected) = (flags.bus_credentials, Check::detached("bus"));
-        let connections = watch::Sender::new(());
+        let directory = flags.bus_credentials;
         let (trust, certificate, key) = match &flags.bus_tls {
             Some(own) => (own.join("ca.crt"), own.join("tls.crt"), own.join("tls.key")),
             None => (
@@ -83,20 +85,9 @@ impl Bus {
                 directory.join(credentials::IDENTITY),
             ),
         };
-        let questions = Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
-        let questions = process.metrics.add(
-            "bus_question_seconds",
-            "Questions asked on the bus",
-            questions,
-        );
+        let link = Link::new(process);
         let observer = Observer {
-            is_connected: process.metrics.add(
-                "bus_connected",
-                "1 while connected to NATS",
-                Gauge::default(),
-            ),
-            connections: connections.clone(),
-            connected: connected.clone(),
+            link: link.clone(),
             server: format!("{}:{}", server.host(), server.port()),
             credentials: directory.clone(),
         };
@@ -116,60 +107,80 @@ impl Bus {
             })
             .connect(server)
             .await?;
-        let turned_away = process.metrics.add(
-            "bus_turned_away",
-            "Questions refused as too many or too large",
-            Counter::default(),
-        );
-        Ok(Self {
-            client,
+        Ok(Self::over(client, link, identity, directory, process))
+    }
+
+    /// A bus on any transport, whose owner keeps `link` current. `credentials` is the directory
+    /// with the identity's files.
+    pub fn over(
+        transport: impl Transport + 'static,
+        link: Link,
+        identity: Identity,
+        credentials: PathBuf,
+        process: &Server,
+    ) -> Self {
+        Self {
+            transport: Arc::new(transport),
             identity,
-            credentials: directory,
-            connected,
-            connections,
-            questions,
-            turned_away,
-        })
+            credentials,
+            link,
+            questions: process.metrics.add(
+                "bus_question_seconds",
+                "Questions asked on the bus",
+                Family::new_with_constructor(seconds_histogram as fn() -> Histogram),
+            ),
+            turned_away: process.metrics.add(
+                "bus_turned_away",
+                "Questions refused as too many or too large",
+                Counter::default(),
+            ),
+        }
     }
 
     /// Passes while there is a connection, and otherwise says why there is none.
     pub fn connected(&self) -> &Check {
-        &self.connected
+        &self.link.connected
     }
 
     /// Signals each new connection. Notifications sent before it may have been missed.
     pub fn connections(&self) -> watch::Receiver<()> {
-        self.connections.subscribe()
+        self.link.connections.subscribe()
     }
 
     /// Fails at once while there is no connection. The client would queue for as long as that
     /// lasts.
     pub(crate) fn ensure_connected(&self) -> Result<(), AskError> {
-        match self.client.connection_state() {
-            async_nats::connection::State::Connected => Ok(()),
-            _ => Err(AskError::BusDown(
-                self.connected
-                    .cause()
-                    .unwrap_or_else(|| "the connection was lost".to_owned()),
-            )),
+        if self.transport.is_connected() {
+            return Ok(());
+        }
+        let cause = self.connected().cause();
+        Err(AskError::BusDown(
+            cause.unwrap_or_else(|| "the connection was lost".to_owned()),
+        ))
+    }
+
+    /// Publishes a message that nobody answers, if there is a connection.
+    pub(crate) async fn notify(&self, subject: String, payload: Bytes) {
+        if self.transport.is_connected() {
+            let message = Outgoing {
+                subject,
+                payload,
+                ..Outgoing::default()
+            };
+            let _ = self.transport.publish(message).await;
         }
     }
 
     /// Sends a notification, best effort. Receivers also poll, so a lost one only delays them.
     pub async fn announce(&self, topic: Topic, about: &Uid) {
-        if self.ensure_connected().is_ok() {
-            let _ = self
-                .client
-                .publish(topic.subject(about), bytes::Bytes::new())
-                .await;
-        }
+        self.notify(topic.subject(about), Bytes::new()).await;
     }
 
     /// Subscribes to notifications about one object. Returns `None` while there is no connection.
     pub async fn listen(&self, topic: Topic, about: &Uid) -> Option<Notifications> {
         self.ensure_connected().ok()?;
-        let subscribed =
-            tokio::time::timeout(CONNECT_TIME, self.client.subscribe(topic.subject(about))).await;
+        let subscribing = self.transport.subscribe(topic.subject(about), None);
+        let subscribed = tokio::time::timeout(CONNECT_TIME, subscribing).await;
         subscribed.ok()?.ok().map(Notifications)
     }
 }
@@ -183,7 +194,7 @@ fn reconnect_delay(attempts: usize) -> Duration {
 }
 
 /// A subscription from [`Bus::listen`]. Dropping it unsubscribes.
-pub struct Notifications(Subscriber);
+pub struct Notifications(Subscription);
 
 impl Notifications {
     /// Waits for the next notification, or for ever if the subscription has ended.
@@ -203,32 +214,61 @@ impl Notifications {
     }
 }
 
+/// Whether a bus has its connection, for readiness, metrics and those who catch up after a gap.
+#[derive(Clone)]
+pub struct Link {
+    is_connected: Gauge,
+    connected: Check,
+    connections: watch::Sender<()>,
+}
+
+impl Link {
+    /// A link that is down.
+    pub fn new(process: &Server) -> Self {
+        Self {
+            is_connected: process.metrics.add(
+                "bus_connected",
+                "1 while connected to NATS",
+                Gauge::default(),
+            ),
+            connected: Check::detached("bus"),
+            connections: watch::Sender::new(()),
+        }
+    }
+
+    /// Notes a new connection.
+    pub fn up(&self) {
+        self.is_connected.set(1);
+        self.connected.pass();
+        self.connections.send_replace(());
+    }
+
+    /// Notes why there is no connection.
+    pub fn down(&self, cause: impl fmt::Display) {
+        self.is_connected.set(0);
+        self.connected.pend(cause);
+    }
+}
+
 /// Turns the client's events into the reason why there is no connection.
 struct Observer {
-    is_connected: Gauge,
-    connections: watch::Sender<()>,
-    connected: Check,
+    link: Link,
     server: String,
     credentials: PathBuf,
 }
 
 impl Observer {
     fn note(&self, event: &Event) {
-        let server = &self.server;
+        let Self { link, server, .. } = self;
         match event {
-            Event::Connected => {
-                self.connected.pass();
-                self.connections.send_replace(());
+            Event::Connected => link.up(),
+            Event::Disconnected => {
+                link.down(format_args!("the connection to NATS at {server} was lost"));
             }
-            Event::Disconnected => self
-                .connected
-                .pend(format_args!("the connection to NATS at {server} was lost")),
             Event::ClientError(error) => {
                 match credentials::read(&self.credentials, credentials::IDENTITY) {
-                    Ok(_) => self
-                        .connected
-                        .pend(format_args!("cannot connect to NATS at {server}: {error}")),
-                    Err(missing) => self.connected.pend(missing),
+                    Ok(_) => link.down(format_args!("cannot connect to NATS at {server}: {error}")),
+                    Err(missing) => link.down(missing),
                 }
             }
             Event::ServerError(_) | Event::SlowConsumer(_) => {
@@ -236,7 +276,5 @@ impl Observer {
             }
             _ => {}
         }
-        self.is_connected
-            .set(self.connected.cause().is_none().into());
     }
 }

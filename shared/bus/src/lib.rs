@@ -1,6 +1,8 @@
 //! Carries the messages of `keyrail-messages` over NATS: connecting, asking, answering and sealing.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod admission;
 mod ask;
@@ -12,12 +14,13 @@ mod report;
 mod respond;
 pub mod seal;
 mod trace;
+pub mod transport;
 
 pub use ask::AskError;
 #[doc(hidden)]
 pub use backoff::Backoff as Pace;
 pub use backoff::Backoff;
-pub use connection::{Bus, BusFlags, ConnectError, Notifications};
+pub use connection::{Bus, BusFlags, ConnectError, Link, Notifications};
 pub use keyrail_messages::{Identity, MAX_MESSAGE, Question, Service};
 #[doc(hidden)]
 pub use keyrail_messages::{

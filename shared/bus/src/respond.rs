@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use async_nats::{Client, HeaderMap, Message, Subject, SubscribeError};
+use async_nats::{HeaderMap, Message, Subject};
 use futures::StreamExt;
 use keyrail_runtime::CancellationToken;
 use prometheus_client::metrics::counter::Counter;
@@ -14,6 +14,7 @@ use crate::{
     Bus, MAX_MESSAGE, Question, Service, TraceId,
     admission::{self, Deadlines, Priority, Refusal, Turns},
     credentials, header, seal,
+    transport::{Outgoing, Transport, TransportError},
 };
 
 const HEADER_ROOM: usize = 1024;
@@ -29,7 +30,7 @@ enum Reply {
 
 /// The way back to a question's caller.
 struct ReturnPath {
-    client: Client,
+    transport: Arc<dyn Transport>,
     inbox: Subject,
     digest: String,
     is_repeat: bool,
@@ -58,11 +59,13 @@ impl ReturnPath {
             headers.insert(header::FAULT, fault.replace(['\r', '\n'], " "));
             Vec::new()
         });
-        if let Err(error) = self
-            .client
-            .publish_with_headers(self.inbox, headers, payload.into())
-            .await
-        {
+        let message = Outgoing {
+            subject: self.inbox.to_string(),
+            reply: None,
+            headers,
+            payload: payload.into(),
+        };
+        if let Err(error) = self.transport.publish(message).await {
             tracing::warn!(%error, "cannot send an answer");
         }
     }
@@ -74,7 +77,7 @@ impl Bus {
         &self,
         stop: &CancellationToken,
         answer: impl Fn(Q) -> F + Send + Sync + 'static,
-    ) -> Result<(), SubscribeError>
+    ) -> Result<(), TransportError>
     where
         Q: Question,
         F: Future<Output = Q::Answer> + Send,
@@ -96,7 +99,7 @@ impl Bus {
         &self,
         stop: &CancellationToken,
         answer: impl Fn(Q) -> F + Send + Sync + 'static,
-    ) -> Result<(), SubscribeError>
+    ) -> Result<(), TransportError>
     where
         Q: Question,
         F: Future<Output = Q::Answer> + Send,
@@ -131,13 +134,13 @@ impl Bus {
         service: Service,
         stop: &CancellationToken,
         reply_to: impl Fn(Message) -> F,
-    ) -> Result<(), SubscribeError>
+    ) -> Result<(), TransportError>
     where
         F: Future<Output = Reply> + Send + 'static,
     {
         let mut questions = self
-            .client
-            .queue_subscribe(service.wildcard(), self.identity.to_string())
+            .transport
+            .subscribe(service.wildcard(), Some(self.identity.to_string()))
             .await?;
         let (in_hand, room) = (
             TaskTracker::new(),
@@ -153,17 +156,16 @@ impl Bus {
                 tracing::warn!(subject = %message.subject, "ignored a question that names another's inbox");
                 continue;
             };
-            let (client, turned_away) = (self.client.clone(), self.turned_away.clone());
             let (digest, is_repeat) = (
                 header::digest(&message.payload),
                 header::get(&message, header::REPEAT).is_some(),
             );
             let back = ReturnPath {
-                client,
+                transport: self.transport.clone(),
                 inbox,
                 digest,
                 is_repeat,
-                turned_away,
+                turned_away: self.turned_away.clone(),
             };
             let length = message.payload.len();
             let admitted = admission::admit(service, length, in_hand.len());
@@ -205,7 +207,7 @@ impl Bus {
         in_hand.close();
         // With the bus down, answers would wait for ever for room in the client's queue.
         let _ = timeout(admission::LONGEST_WORK, in_hand.wait()).await;
-        let _ = timeout(FAREWELL, self.client.flush()).await;
+        let _ = timeout(FAREWELL, self.transport.flush()).await;
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! Authenticates a csi-node: a TokenReview of its token says which node is asking.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod reviews;
 

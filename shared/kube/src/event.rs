@@ -5,10 +5,12 @@
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
+use keyrail_runtime::clock;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -102,7 +104,7 @@ impl Reporter {
         (occasion, &about.uid, reason, message).hash(&mut content);
         let name = about.name.as_deref().unwrap_or_default();
         let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
-        let now = Some(Time(jiff::Timestamp::now()));
+        let now = Some(Time(clock::now()));
         let event = Event {
             metadata: ObjectMeta {
                 name: Some(format!("{stem}.{:016x}", content.finish())),

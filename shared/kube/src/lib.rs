@@ -1,6 +1,8 @@
 //! Caches of Kubernetes objects, and calls with deadlines.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod annotate;
 mod call;

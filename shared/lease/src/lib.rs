@@ -5,6 +5,8 @@
 //! writes need preconditions too.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod observer;
 
@@ -15,7 +17,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::MicroTime,
 };
 use keyrail_kube::{CallError, call, save};
-use keyrail_runtime::{Check, Server};
+use keyrail_runtime::{Check, Server, clock};
 use kube::{Api, Client, api::ObjectMeta};
 use observer::Observer;
 use parking_lot::Mutex;
@@ -159,7 +161,7 @@ impl Election {
 
     /// Writes our name into the Lease, provided that it is still exactly `current`.
     async fn claim(&self, current: Option<Lease>) -> Result<Lease, CallError> {
-        let now = Some(MicroTime(jiff::Timestamp::now()));
+        let now = Some(MicroTime(clock::now()));
         let is_ours = current.as_ref().and_then(observer::holder) == Some(&self.identity);
         let old = current
             .as_ref()

@@ -3,7 +3,9 @@
 //! A thread's priority cannot do that: it counts only inside our own container, and not against the
 //! kubelet, the containers that it starts or the API server.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 /// Detects a run of events that follow each other closely.
 pub struct Burst {

@@ -1,18 +1,14 @@
 //! Private keys. They are made here, never leave the node, and are each used once.
 
-use std::{
-    collections::HashMap,
-    num::NonZero,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, num::NonZero, sync::Arc, time::Duration};
 
 use keyrail_fair::{FairQueue, RateLimit};
 use keyrail_pki::{Error, KeyType, PrivateKey};
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::ObjectName;
 use parking_lot::{Condvar, Mutex};
 use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
+use tokio::time::Instant;
 
 use crate::burst::Burst;
 
@@ -67,10 +63,12 @@ impl Keys {
             has_room: Condvar::new(),
             count,
         });
-        let filled = pool.clone();
-        std::thread::Builder::new()
-            .name("ready-keys".to_owned())
-            .spawn(move || filled.fill())?;
+        if capacity > 0 {
+            let filled = pool.clone();
+            std::thread::Builder::new()
+                .name("ready-keys".to_owned())
+                .spawn(move || filled.fill())?;
+        }
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Ok(Self {
             pool,
@@ -110,7 +108,7 @@ impl Keys {
             self.cores.acquire(namespace.as_str()).await,
             self.pool.clone(),
         );
-        let generated = tokio::task::spawn_blocking(move || {
+        let generated = clock::blocking(move || {
             let _core = core;
             pool.take(key_type, leave)
                 .map_or_else(|| PrivateKey::generate(key_type), Ok)
@@ -182,7 +180,7 @@ impl Pool {
                 .min_by_key(|(_, keys)| keys.len());
             match (shortest, busy_until) {
                 (Some((key_type, _)), _) => return *key_type,
-                (None, Some(end)) => _ = self.has_room.wait_until(&mut state, end),
+                (None, Some(end)) => _ = self.has_room.wait_until(&mut state, end.into_std()),
                 (None, None) => self.has_room.wait(&mut state),
             }
         }

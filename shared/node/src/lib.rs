@@ -2,6 +2,8 @@
 //! is left to the binary.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 pub mod burst;
 pub mod call;

@@ -3,6 +3,7 @@
 #![warn(missing_docs)]
 
 mod admin;
+pub mod clock;
 mod logs;
 mod metrics;
 mod readiness;

@@ -32,7 +32,8 @@ impl Metrics {
         metric
     }
 
-    pub(crate) fn encode(&self) -> Result<String, fmt::Error> {
+    /// The page that `/metrics` serves.
+    pub fn encode(&self) -> Result<String, fmt::Error> {
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.0.lock())?;
         Ok(text)

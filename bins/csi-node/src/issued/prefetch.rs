@@ -12,7 +12,7 @@ use keyrail_fair::{Budget, Reservation};
 use keyrail_messages::classes::SpreadChange;
 use keyrail_node::issuer::{IssueRequest, Issued, IssuerClient};
 use keyrail_pki::PrivateKey;
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
     ObjectName, PodId,
     options::{Options, PasswordSource},
@@ -109,7 +109,7 @@ impl Prefetch {
         let (issuer, pod, volume) = (self.issuer.clone(), pod.id.clone(), volume.name.clone());
         let bus = self.context.bus.clone();
         let attempt = async move {
-            let began = Timestamp::now();
+            let began = clock::now();
             let class_changes = issuer.class_changes();
             let connections = bus.connections();
             let mut request = IssueRequest::new(&pod, &volume, &options);
@@ -164,11 +164,7 @@ impl Prefetch {
         request.key = match attempt.outcome {
             Ok(issued)
                 if is_current
-                    && is_young(
-                        attempt.began,
-                        issued.content.times.expires_at,
-                        Timestamp::now(),
-                    ) =>
+                    && is_young(attempt.began, issued.content.times.expires_at, clock::now()) =>
             {
                 self.used.inc();
                 return Some(issued);

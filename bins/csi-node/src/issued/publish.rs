@@ -5,11 +5,11 @@ mod plan;
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_bus::Notifications;
 use keyrail_messages::issue::Body;
 use keyrail_node::issuer::{IssueRequest, Issued, IssuerClient, NotServed};
+use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, Notice, options::Options};
 use tokio::time::{sleep, timeout};
 
@@ -132,7 +132,7 @@ impl Publisher {
                 record.times.restart_at = sub_path::first_restart(&record.times);
             }
         }
-        record.waited_until = call.last_cause().map(|_| Timestamp::now());
+        record.waited_until = call.last_cause().map(|_| clock::now());
         issued
             .content
             .warnings
@@ -231,7 +231,7 @@ impl Publisher {
             self.issuer.gives_files(&options.class),
         ) {
             Fallback::SelfSigned(renewal) => {
-                match render::self_signed(options, renewal, Timestamp::now()) {
+                match render::self_signed(options, renewal, clock::now()) {
                     Ok(issued) => Ok((issued, Mounted::SelfSigned)),
                     Err(error) => Err(Failure::Refused(Notice::new("KeyFailed", error))),
                 }

@@ -13,7 +13,7 @@ use jiff::{SignedDuration, Timestamp};
 use keyrail_api::summary::{RECOVERED, TROUBLE_METRIC};
 use keyrail_node::kubelet::Target;
 use keyrail_pki::Certificate;
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
     FileRole, Notice,
     options::{Format, Renewal},
@@ -112,7 +112,7 @@ impl Watchdog {
         self.context.pods.until_loaded().await;
         loop {
             let watchdog = self.clone();
-            let found = tokio::task::spawn_blocking(move || watchdog.examine_all())
+            let found = clock::blocking(move || watchdog.examine_all())
                 .await
                 .unwrap_or_default();
             warned.retain(|_, when: &mut Instant| when.elapsed() < REPEAT_WARNING_AFTER);
@@ -205,7 +205,7 @@ impl Watchdog {
                     .and_then(|output| output.file_name(Format::TlsPem, FileRole::Certificate));
                 let leaf = name.and_then(|name| self.volumes.leaf(&record.target, &name));
                 let failure = self.failures.lock().get(&record.target).cloned();
-                let now = Timestamp::now();
+                let now = clock::now();
                 let unread = || {
                     sub_path::trouble(record, &pod, now)
                         .or_else(|| reload::trouble(record, &pod, now))
@@ -236,7 +236,7 @@ impl Watchdog {
         };
         Some(Finding {
             expires_at: Some(deadlines.expires_at),
-            trouble: deadlines.judge(failure, Timestamp::now()),
+            trouble: deadlines.judge(failure, clock::now()),
         })
     }
 }

@@ -9,15 +9,16 @@ use std::{
     fmt, fs,
     ops::Range,
     path::Path,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use jiff::Timestamp;
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
 use keyrail_node::kubelet::KubeletDir;
+use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, PodId};
 use kube::Api;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::prefetch::is_new;
 use crate::{context::Context, volumes::VolumeData};
@@ -63,7 +64,7 @@ pub async fn run(Context { client, pods, .. }: &Context, kubelet: &KubeletDir) {
     };
     let wake = async |job: &Wake| {
         let (volumes, claims) = (kubelet.volumes_of(&job.pod.uid), job.claims);
-        let looked = tokio::task::spawn_blocking(move || seems_paused(&volumes, claims)).await;
+        let looked = clock::blocking(move || seems_paused(&volumes, claims)).await;
         let (Ok(true), Some(pod)) = (looked, pods.cached(&job.pod)) else {
             return Ok(());
         };
@@ -72,7 +73,7 @@ pub async fn run(Context { client, pods, .. }: &Context, kubelet: &KubeletDir) {
             uid: pod.id.uid.as_str(),
             has_annotations: pod.has_annotations,
         };
-        let now = BTreeMap::from([(WOKEN_ANNOTATION.to_owned(), Timestamp::now().to_string())]);
+        let now = BTreeMap::from([(WOKEN_ANNOTATION.to_owned(), clock::now().to_string())]);
         let api = Api::namespaced(client.clone(), pod.id.namespace.as_str());
         annotate(&api, seen, &now).await
     };

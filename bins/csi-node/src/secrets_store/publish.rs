@@ -3,7 +3,6 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_api::{
     pod::PodFacts,
     secrets_store::{CLASS_ATTRIBUTE, Class, DRIVER},
@@ -11,6 +10,7 @@ use keyrail_api::{
 use keyrail_bus::{Backoff, TraceId};
 use keyrail_kube::Key;
 use keyrail_node::{kubelet::Target, limits};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason, options::StoreOptions};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -165,12 +165,12 @@ impl SecretsStore {
         }
         let asked = refresh::asked(&pod, &class);
         record.fetch = Some(Fetch {
-            at: Timestamp::now(),
+            at: clock::now(),
             asked,
             objects: fetched.objects,
             ..Fetch::default()
         });
-        record.waited_until = call.last_cause().map(|_| Timestamp::now());
+        record.waited_until = call.last_cause().map(|_| clock::now());
         call.volume
             .provide(record, fetched.files, fetched.wants_links)
             .await?;

@@ -15,6 +15,7 @@ use keyrail_bus::Backoff;
 use keyrail_kube::Key;
 use keyrail_messages::secrets_store::Part;
 use keyrail_node::pods;
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 use tokio::{
     sync::watch,
@@ -210,7 +211,7 @@ impl Task<'_> {
             class.rotation.unwrap_or(self.driver.rotation),
         );
         let left = if record.is_whole() {
-            time_left(&last, &now.1, rotation, Timestamp::now())
+            time_left(&last, &now.1, rotation, clock::now())
         } else {
             Some(Duration::ZERO)
         };
@@ -258,7 +259,7 @@ impl Task<'_> {
             let needs_sync = fetched.objects != last.objects || last.is_unsynced;
             let mut record = record.clone();
             record.fetch = Some(Fetch {
-                at: Timestamp::now(),
+                at: clock::now(),
                 objects: fetched.objects,
                 ..last
             });

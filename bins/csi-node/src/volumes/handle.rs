@@ -6,7 +6,7 @@ mod provided;
 use std::{path::PathBuf, sync::Arc};
 
 use keyrail_node::kubelet::Target;
-use keyrail_runtime::CancellationToken;
+use keyrail_runtime::{CancellationToken, clock};
 use keyrail_volume::{file_name::FileName, options::Output};
 
 use super::{
@@ -291,7 +291,7 @@ impl VolumeHandle {
         step: impl FnOnce(&Self) -> Result<T, VolumeError> + Send + 'static,
     ) -> Result<T, VolumeError> {
         let this = self.clone();
-        let done = tokio::task::spawn_blocking(move || {
+        let done = clock::blocking(move || {
             let _locked = this.lock.working.lock();
             step(&this)
         });

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
+use keyrail_runtime::clock;
 use serde::{Deserialize, Serialize};
 
 /// The last time that a volume's files were replaced while it was in use.
@@ -19,7 +20,7 @@ pub struct Swap {
 impl Swap {
     pub fn now() -> Self {
         Self {
-            at: Timestamp::now(),
+            at: clock::now(),
             signalled: BTreeSet::new(),
             ignored_by: BTreeSet::new(),
         }

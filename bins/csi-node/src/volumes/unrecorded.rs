@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::MetadataExt, path::Path, sync::Arc};
 
 use keyrail_node::kubelet::Target;
+use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, Uid};
 use serde::Deserialize;
 
@@ -43,7 +44,7 @@ impl Volumes {
                 })
                 .collect()
         };
-        tokio::task::spawn_blocking(find).await.unwrap_or_default()
+        clock::blocking(find).await.unwrap_or_default()
     }
 
     fn mount_without_record(&self, target: Target) -> Option<Mount> {

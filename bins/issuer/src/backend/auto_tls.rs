@@ -16,7 +16,7 @@ mod trust;
 pub mod vault;
 
 use async_trait::async_trait;
-use jiff::Timestamp;
+use keyrail_runtime::clock;
 use keyrail_volume::Notice;
 
 pub use self::{
@@ -47,11 +47,11 @@ impl Backend for AutoTls {
     async fn issue(&self, order: Order<'_>) -> Result<Outcome, NotServed> {
         trust::check_format(&order.options.output)?;
         self.warm_up().await;
-        self.sign(order, Timestamp::now())
+        self.sign(order, clock::now())
     }
 
     fn health(&self) -> Result<Option<Notice>, Notice> {
-        let (now, policy) = (Timestamp::now(), &self.settings.rotation_policy);
+        let (now, policy) = (clock::now(), &self.settings.rotation_policy);
         // First, so that its watches stay open whatever else fails.
         let of_spiffe = self.spiffe_warnings(now);
         let trust = self.trust(now)?;
@@ -72,6 +72,6 @@ impl Backend for AutoTls {
     }
 
     fn fingerprint(&self) -> String {
-        self.trust_version() + &self.spiffe_version(Timestamp::now())
+        self.trust_version() + &self.spiffe_version(clock::now())
     }
 }

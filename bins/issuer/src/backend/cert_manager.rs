@@ -14,6 +14,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use keyrail_api::secret_class as api;
 use keyrail_kube::Key;
+use keyrail_runtime::clock;
 use keyrail_volume::Notice;
 
 use self::{
@@ -97,7 +98,7 @@ impl Backend for CertManager {
             .map(|(_, signing)| &**signing)
             .max_by_key(|signing| signing.age_order());
         let request = progress::adapt(request, certificate.as_deref(), newest);
-        let now = Timestamp::now();
+        let now = clock::now();
         match progress::judge(
             &request,
             certificate.as_deref(),

@@ -9,11 +9,10 @@ mod nats_config;
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use keyrail_bus::Identity;
 use keyrail_kube::{CallError, Key, Mirror, save};
-use keyrail_runtime::Check;
+use keyrail_runtime::{Check, clock};
 use keyring::{Files, Keyring};
 use kube::{Api, Client, ResourceExt, runtime::watcher};
 use tokio::{sync::watch, time::timeout};
@@ -65,7 +64,7 @@ struct Secrets<'a> {
 
 impl Secrets<'_> {
     async fn update(&self, lifetime: Duration) -> anyhow::Result<delivery::Revisions> {
-        let now = Timestamp::now();
+        let now = clock::now();
         let authority = self.get(AUTHORITY);
         // Nothing outside depends on these keys, so damaged ones are replaced.
         let stored = authority

@@ -8,6 +8,7 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use keyrail_issuance::rotation::{CaWindow, ForcedTimes};
 use keyrail_kube::{CallError, Key, call, run_work_queue, save};
 use keyrail_pki::{Authority, stored};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName};
 use kube::{Api, ResourceExt};
 
@@ -74,7 +75,7 @@ fn job(context: &Context, class: &AutoTls) -> Option<Job> {
     let cas = secret
         .unwrap_or_else(|| ca_secret::read(&ObjectData::default()))
         .ok()?;
-    (is_due(class, &cas, Timestamp::now()) && may_write(context, class, &cas))
+    (is_due(class, &cas, clock::now()) && may_write(context, class, &cas))
         .then(|| job(cas.windows.len()))
 }
 
@@ -174,7 +175,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     let secret = load(context, class).await?;
     let stored = ObjectData::from(secret.clone());
     let cas = ca_secret::read(&stored)?;
-    let now = Timestamp::now();
+    let now = clock::now();
     if !(is_due(class, &cas, now) && may_write(context, class, &cas)) {
         return Ok(());
     }
@@ -271,7 +272,7 @@ pub(super) async fn generate(class: &AutoTls, now: Timestamp) -> anyhow::Result<
     let (key_type, expiry) = (settings.key_type, now + settings.rotation_policy.lifetime);
     let name = settings.ca_name.clone();
     let generate = move || Authority::generate(&name, key_type, now, expiry);
-    Ok(tokio::task::spawn_blocking(generate).await??)
+    Ok(clock::blocking(generate).await??)
 }
 
 /// The ledger with the times at which `successor` signs and all other CAs retire.
@@ -284,11 +285,10 @@ fn force_rotation(
 ) -> Ledger {
     let in_use = longest_in_use(context, class);
     let within = time_allowed(context, class, rotation);
-    let (signs_from, retires) =
-        class
-            .settings
-            .rotation_policy
-            .force(in_use, within, Timestamp::now());
+    let (signs_from, retires) = class
+        .settings
+        .rotation_policy
+        .force(in_use, within, clock::now());
     let mut ledger = cas.ledger.clone();
     for old in cas.certificates() {
         let forced = ledger.cas.entry(old.fingerprint()).or_default();

@@ -2,13 +2,13 @@
 
 use std::fmt;
 
-use jiff::Timestamp;
 use keyrail_api::{
     condition::Condition,
     pod_certificate,
     secret_class::{SecretClass, SecretClassStatus},
 };
 use keyrail_kube::{call, run_work_queue};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 use kube::{
     Api,
@@ -41,7 +41,7 @@ pub async fn reconcile(context: &Context) {
         status
             .conditions
             .iter_mut()
-            .for_each(|condition| condition.stamp(Timestamp::now()));
+            .for_each(|condition| condition.stamp(clock::now()));
         if let Some(entry) = context.classes.entry(name) {
             for warning in warnings(&entry, &status) {
                 warn_of_class(context, &entry, &warning).await;
@@ -93,7 +93,7 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
 /// Puts a warning about a class in the log, and in an Event.
 pub async fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, message }: &Notice) {
     tracing::error!(reason, "{message}");
-    let minute = Timestamp::now().as_second().unsigned_abs() / 60;
+    let minute = clock::now().as_second().unsigned_abs() / 60;
     if let Err(error) = context
         .reporter
         .warn_on(minute, &entry.reference, reason, message)

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use keyrail_kube::{Key, call, run_work_queue, save};
 use keyrail_pki::PrivateKey;
+use keyrail_runtime::clock;
 use keyrail_spiffe::schedule::{Demand, Plan};
 use keyrail_volume::ObjectName;
 use kube::{Api, ResourceExt};
@@ -82,7 +83,7 @@ fn plan(class: SpiffeClass<'_>, keys: &JwtKeys) -> Option<Plan> {
     let plan = class
         .settings
         .schedule
-        .plan(&keys.turns, demand, Timestamp::now());
+        .plan(&keys.turns, demand, clock::now());
     (!plan.changes_nothing(&keys.turns)).then_some(plan)
 }
 
@@ -100,9 +101,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     };
     let key_type = class.settings.key_type;
     let successor = match plan.successor {
-        Some(_) => {
-            Some(tokio::task::spawn_blocking(move || PrivateKey::generate(key_type)).await??)
-        }
+        Some(_) => Some(clock::blocking(move || PrivateKey::generate(key_type)).await??),
         None => None,
     };
     let request = request(class).map(|(request, _)| request);

@@ -4,10 +4,10 @@
 
 use std::{collections::HashSet, fmt, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_api::pod::{self, PodFacts};
 use keyrail_issuance::pod_certificate::{KUBELET_DELAY, Validity};
 use keyrail_kube::run_fair_work_queue;
+use keyrail_runtime::clock;
 use keyrail_volume::PodId;
 use parking_lot::Mutex;
 
@@ -53,7 +53,7 @@ pub async fn reconcile(context: &Context) {
 }
 
 fn warnings(context: &Context) -> HashSet<Warning> {
-    let (now, mut warnings) = (Timestamp::now(), HashSet::new());
+    let (now, mut warnings) = (clock::now(), HashSet::new());
     let occasion = now.as_second().unsigned_abs() / REPEAT_EVERY_SECONDS;
     for class in context.classes.usable() {
         let Ok(class) = class.as_signer() else {

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use jiff::Timestamp;
 use keyrail_api::pod_certificate::{bundle_name, class_of, signer_name};
 use keyrail_kube::{CallError, Mirror, call, run_work_queue};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName};
 use kube::{
     Api, ResourceExt,
@@ -91,7 +91,7 @@ async fn publish(context: &Context, resource: &ApiResource) {
 /// `None` while the class has no trust to give. What it gave before stays.
 fn wanted(entry: &Entry) -> Option<Update> {
     let class = entry.class.as_ref().ok()?;
-    let bundle = class.as_signer().ok()?.bundle(Timestamp::now()).ok()?;
+    let bundle = class.as_signer().ok()?.bundle(clock::now()).ok()?;
     // For any other certificate, the API server refuses the whole.
     let pem = keyrail_pki::bundle(bundle.iter().filter(|it| it.is_authority()));
     (!pem.is_empty()).then(|| Update(class.name.clone(), Some(pem)))

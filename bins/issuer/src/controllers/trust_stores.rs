@@ -4,13 +4,13 @@ mod target;
 
 use std::{collections::HashMap, fmt, sync::Arc};
 
-use jiff::Timestamp;
 use keyrail_api::{
     condition::Condition,
     trust_store::{TargetKind, TrustStore},
 };
 use keyrail_fair::weight;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason, options::Output};
 use kube::{
     Api, ResourceExt,
@@ -265,7 +265,7 @@ async fn report(
     let Some(mut condition) = new_condition(store, outcome) else {
         return Ok(());
     };
-    condition.stamp(Timestamp::now());
+    condition.stamp(clock::now());
     let (api, patch) = (
         Api::<TrustStore>::namespaced(context.client.clone(), &key.namespace),
         json!({"status": {"conditions": [condition]}}),

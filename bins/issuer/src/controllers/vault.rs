@@ -7,6 +7,7 @@ use std::fmt;
 use jiff::Timestamp;
 use keyrail_kube::run_work_queue;
 use keyrail_pki::stored;
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName};
 
 use self::plan::{Plan, Planner, Target};
@@ -43,7 +44,7 @@ pub async fn reconcile(context: &Context) {
         let cas = cas
             .unwrap_or_else(|| ca_secret::read(&ObjectData::default()))
             .ok()?;
-        plan(context, class, &cas, Timestamp::now()).map(|_| Job {
+        plan(context, class, &cas, clock::now()).map(|_| Job {
             class: class.name.clone(),
             cas: cas.names().collect(),
         })
@@ -122,7 +123,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     };
     check_sharers_agree(context, class).await?;
     let secret = ca::load(context, class).await?;
-    let (before, now) = (ObjectData::from(secret.clone()), Timestamp::now());
+    let (before, now) = (ObjectData::from(secret.clone()), clock::now());
     let cas = ca_secret::read(&before)?;
     let Some(mut plan) = plan(context, class, &cas, now) else {
         return Ok(());

@@ -11,10 +11,9 @@ mod tests;
 
 use std::{fmt, sync::Arc};
 
-use jiff::Timestamp;
 use keyrail_issuance::ClassRules;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{
     Api,
@@ -151,8 +150,8 @@ impl Signer {
         let outcome = self.record(&case, outcome);
 
         let status = match &outcome {
-            Ok(signed) => request.issued(signed, Timestamp::now()),
-            Err(Unsigned::Denied(cause)) => request.denied(cause, Timestamp::now()),
+            Ok(signed) => request.issued(signed, clock::now()),
+            Err(Unsigned::Denied(cause)) => request.denied(cause, clock::now()),
             Err(Unsigned::Open(cause)) => {
                 self.events.waiting(&case, cause.clone().into_cause()).await;
                 return Ok(());

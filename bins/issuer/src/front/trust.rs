@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use keyrail_messages::{
     listeners::Resolution,
     trust::{ClassTrust, WhichTrust},
 };
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason};
 
 use crate::{backend::auto_tls::AutoTls, context::Context};
@@ -32,7 +32,7 @@ fn trust_of(context: &Context, name: &ObjectName) -> Result<ClassTrust, Notice> 
         Notice::new("InvalidClass", cause)
     })?;
     Ok(ClassTrust {
-        bundle: backend.bundle(Timestamp::now())?,
+        bundle: backend.bundle(clock::now())?,
         namespaces: class.policy.namespaces.patterns(),
         selector: class.policy.namespaces.selector().cloned(),
     })

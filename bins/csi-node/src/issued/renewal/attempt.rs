@@ -11,7 +11,7 @@ use keyrail_node::{
     renewal::{self, Step},
     rounds::Rounds,
 };
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{Notice, options::Renewal};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
@@ -56,7 +56,7 @@ impl RenewalMetrics {
 }
 
 pub fn is_due(record: &Record) -> bool {
-    renewal::is_due(&record.times, record.is_whole(), Timestamp::now())
+    renewal::is_due(&record.times, record.is_whole(), clock::now())
 }
 
 /// The cause, if the Pod's owner should hear of it.
@@ -166,7 +166,7 @@ impl Renewer {
             .record(&old.target)
             .map_or(old.times, |it| it.times);
         record.times.restart_at = match has_sub_path(old, request) {
-            true => sub_path::restart_after_renewal(&before, &record.times, Timestamp::now()),
+            true => sub_path::restart_after_renewal(&before, &record.times, clock::now()),
             false => before.restart_at,
         };
         let handle = self.volumes.handle(&old.target);
@@ -206,7 +206,7 @@ impl Renewer {
     /// A `restart` volume or a `subPath` mount never sees a new bundle, so its Pod must go before a new
     /// CA signs.
     async fn bring_restart_forward(&self, record: &Record, by: Timestamp) -> Result<(), Failure> {
-        let (now, jitter) = (Timestamp::now(), fastrand::f64());
+        let (now, jitter) = (clock::now(), fastrand::f64());
         let earlier = move |record: &Record| match record.renewal {
             Renewal::Restart => plan::restart_before(&record.times, by, now, jitter),
             Renewal::InPlace => plan::restart_alone_before(&record.times, by, now, jitter),

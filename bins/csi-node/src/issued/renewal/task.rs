@@ -3,7 +3,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Notifications;
 use keyrail_kube::Changes;
@@ -14,13 +13,14 @@ use keyrail_node::{
     renewal::{self, FIRST_RETRY},
     rounds::DueChanges,
 };
+use keyrail_runtime::clock;
 use keyrail_volume::{
     options::{Options, Renewal},
     scope::Scope,
 };
 use tokio::{
     sync::watch,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 
 use super::attempt::{Attempted, Renewer, is_due};
@@ -28,7 +28,7 @@ use super::attempt::{Attempted, Renewer, is_due};
 /// The first check only catches changes between the mount and this task's start, so it can wait
 /// while other mounts go first.
 const FIRST_CHECK: Duration = Duration::from_secs(2);
-/// Timers stand still while a machine is suspended, and certificates do not.
+/// The record is read again this often, since a repeated mount may have changed it.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
 /// What may have made a volume stale. These are subscribed to before each check, so no change is
@@ -109,7 +109,7 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
                     }
                 }
             }
-            let (now, chance) = (Timestamp::now(), fastrand::f64());
+            let (now, chance) = (clock::now(), fastrand::f64());
             next_check =
                 Instant::now() + renewal::pause(until_round, &record.times, failures, now, chance);
         }
@@ -117,13 +117,16 @@ pub async fn run(renewer: Arc<Renewer>, target: Target) {
             .record(&target)
             .and_then(|record| record.times.renew_at)
             .filter(|_| failures == 0);
-        let until_due = renew_at.map_or(Duration::MAX, |time| {
-            time.duration_since(Timestamp::now())
-                .try_into()
-                .unwrap_or(FIRST_RETRY)
-        });
+        let due = async {
+            match renew_at {
+                Some(time) if time > clock::now() => clock::sleep_until(time).await,
+                Some(_) => sleep(FIRST_RETRY).await,
+                None => std::future::pending().await,
+            }
+        };
         tokio::select! {
-            () = sleep_until(next_check.min(Instant::now() + until_due.min(LONGEST_SLEEP))) => {}
+            () = sleep_until(next_check.min(Instant::now() + LONGEST_SLEEP)) => {}
+            () = due => {}
             trigger = triggers.next(&renewer, &pod, &options) => {
                 next_check = Instant::now();
                 if trigger == Trigger::Addresses {

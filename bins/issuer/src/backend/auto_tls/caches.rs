@@ -1,15 +1,12 @@
 //! What all autoTls classes share. It outlives a change of any one class.
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use keyrail_kube::Key;
 use keyrail_volume::ObjectName;
 use kube::Client;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     ca_secret::{self, CaSecret},

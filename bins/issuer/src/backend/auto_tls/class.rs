@@ -1,15 +1,12 @@
 //! One autoTls class: which CAs it has, and how long its certificates in use last.
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use keyrail_api::secret_class::{self as api, SecretClass};
 use keyrail_issuance::{ClassRules, policy::Policy};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::ResourceExt;
+use tokio::time::Instant;
 
 use super::{
     ca_secret::{CaSecret, Cas},

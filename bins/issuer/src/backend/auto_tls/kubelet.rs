@@ -9,6 +9,7 @@ use keyrail_issuance::{
     pod_certificate::{KUBELET_DELAY, SHORTEST, Validity},
 };
 use keyrail_pki::{CLOCK_SKEW, Certificate, Leaf, PublicKey, Usage};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, duration::Spelled};
 
 use super::{class::AutoTls, sign::GENERIC_NAME, signer::Signer};
@@ -57,7 +58,7 @@ impl AutoTls {
         meter: &Meter<'_>,
     ) -> Result<Signed, NotServed> {
         self.warm_up().await;
-        let now = Timestamp::now();
+        let now = clock::now();
         let trust = self.trust(now).map_err(NotServed::Waiting)?;
         let signer = self
             .signer(&trust.cas, requested, now, || self.cached_longest_in_use())

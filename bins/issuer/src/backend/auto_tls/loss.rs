@@ -3,9 +3,9 @@
 //! Keyrail cannot know who trusts a CA, since that may be a CronJob or a client outside the cluster.
 //! So it never replaces one unasked.
 
-use jiff::Timestamp;
 use keyrail_api::secret_class::ROTATE_CA;
 use keyrail_issuance::rotation::StoredCa;
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 
 use super::{ca_secret::Cas, class::AutoTls};
@@ -80,7 +80,7 @@ impl AutoTls {
     }
 
     pub(super) fn stored_cas_of<'a>(&self, cas: &'a Cas) -> Vec<StoredCa<'a>> {
-        let (policy, now) = (&self.settings.rotation_policy, Timestamp::now());
+        let (policy, now) = (&self.settings.rotation_policy, clock::now());
         let windows = cas.windows.iter().chain(&cas.root_windows);
         let mut all: Vec<_> = cas.fingerprints.iter().zip(windows).collect();
         all.sort_by_key(|(_, window)| window.expires);

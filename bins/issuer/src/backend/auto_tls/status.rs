@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus, Vault};
+use keyrail_runtime::clock;
 
 use super::{ca_secret::Cas, class::AutoTls, settings::RotationRequest};
 use crate::backend::interface::{CaStatus, OwnCa};
@@ -18,7 +19,7 @@ impl OwnCa for AutoTls {
     fn slack(&self) -> Option<Duration> {
         let windows = self.cas().ok()?.windows(self.settings.is_generated);
         let policy = &self.settings.rotation_policy;
-        policy.slack(&windows, Timestamp::now(), self.cached_longest_in_use())
+        policy.slack(&windows, clock::now(), self.cached_longest_in_use())
     }
 
     fn status(&self, current: &SecretClassStatus) -> CaStatus {
@@ -93,7 +94,7 @@ fn progress(
         .filter(|ledger| ledger.requests.get(class.name.as_str()) == Some(request));
     let (times, now) = (
         ledger.iter().flat_map(|ledger| ledger.cas.values()),
-        Timestamp::now(),
+        clock::now(),
     );
     let signs_from = times.clone().filter_map(|times| times.signs_from).max();
     let (phase, message) = match (

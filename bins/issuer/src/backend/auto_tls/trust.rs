@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use keyrail_pki::{Authority, Certificate, files::Tls};
+use keyrail_runtime::clock;
 use keyrail_volume::{
     Notice, ObjectName, Reason, keys,
     options::{BadOption, Format, Output, Password},
@@ -103,7 +104,7 @@ impl AutoTls {
                 .map(|warning| warning.message.as_str());
             trust.digest() + &trust.authorities.concat() + &warnings.collect::<String>()
         };
-        self.trust(Timestamp::now())
+        self.trust(clock::now())
             .map_or_else(|cause| cause.message, version)
     }
 
@@ -139,7 +140,7 @@ impl TrustSource for AutoTls {
         check_format(output)?;
         let Trust {
             bundle, warnings, ..
-        } = self.trust(Timestamp::now())?;
+        } = self.trust(clock::now())?;
         let tls = Tls {
             trust: &bundle,
             chain: &[],

@@ -1,10 +1,6 @@
 //! Watches and writes cert-manager's objects, for all certManager classes.
 
-use std::{
-    collections::HashMap,
-    sync::OnceLock,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::OnceLock, time::Duration};
 
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call};
@@ -16,6 +12,7 @@ use kube::{
     runtime::watcher,
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
     objects::{Certificate, CertificateRequest, FIELD_MANAGER, MANAGED, is_secret_of},

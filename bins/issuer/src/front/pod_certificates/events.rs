@@ -4,9 +4,9 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_api::{pod, summary::RECOVERED};
 use keyrail_kube::{CallError, Key, event::Reporter};
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -105,7 +105,7 @@ fn key(case: &Case<'_>) -> Key {
 }
 
 fn occasion() -> u64 {
-    Timestamp::now().as_second().unsigned_abs()
+    clock::now().as_second().unsigned_abs()
 }
 
 fn about_volume(case: &Case<'_>, message: &str) -> String {

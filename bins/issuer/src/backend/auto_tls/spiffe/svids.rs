@@ -7,6 +7,7 @@ use keyrail_messages::{
     issue::Body,
     svids::{IssueX509Svid, JwtSvid, SvidRevision, X509Answer, X509Svid},
 };
+use keyrail_runtime::clock;
 use keyrail_spiffe::{
     Audiences, SpiffeId,
     jwt::{self, Claims},
@@ -49,7 +50,7 @@ impl SpiffeClass<'_> {
         meter: &Meter<'_>,
     ) -> Result<(X509Answer, Option<Material>), NotServed> {
         self.warm_up().await;
-        let (id, now) = (id_in(&grant)?, Timestamp::now());
+        let (id, now) = (id_in(&grant)?, clock::now());
         let further = self.further_trust(now).map_err(NotServed::Waiting)?;
         match &question.check {
             Some(held) if held.bundles != further.version => {
@@ -121,10 +122,7 @@ impl SpiffeClass<'_> {
         }
         meter.charge(0).map_err(NotServed::Waiting)?;
         self.warm_up().await;
-        let (keys, now) = (
-            self.jwt_keys().map_err(NotServed::Waiting)?,
-            Timestamp::now(),
-        );
+        let (keys, now) = (self.jwt_keys().map_err(NotServed::Waiting)?, clock::now());
         let (key, turn) = keys
             .signer(now)
             .ok_or_else(|| NotServed::Waiting(self.waiting_for_key()))?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use keyrail_pki::Certificate;
+use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 
 use super::{Intermediate, Observed, Upstream, Vault, roots::Root};
@@ -74,7 +75,7 @@ impl AutoTls {
 
     /// The one that lasts longest.
     pub(super) fn last_intermediate(&self) -> Option<Arc<Intermediate>> {
-        let (cas, now) = (self.stored_cas()?, Timestamp::now());
+        let (cas, now) = (self.stored_cas()?, clock::now());
         let all = cas
             .roots
             .iter()

@@ -5,16 +5,17 @@ use std::{
     collections::{HashMap, HashSet},
     fmt,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use jiff::Timestamp;
 use keyrail_kube::run_work_queue;
 use keyrail_pki::{Authority, CLOCK_SKEW, Certificate, PrivateKey, chain};
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{
     Intermediate, Observed, Tokens, Upstream, Vault,
@@ -126,7 +127,7 @@ fn round_of(class: &AutoTls) -> Option<Round> {
         is_starting |= cas.as_ref().is_err_and(|it| it.is(Reason::Starting));
         inputs.extend(cas.iter().flatten().map(Certificate::fingerprint));
     }
-    let roots = class.trusted_roots(Timestamp::now());
+    let roots = class.trusted_roots(clock::now());
     inputs.extend(roots.iter().map(|it| it.certificate.fingerprint()));
     (!is_starting).then(|| Round(class.name.clone(), digest(inputs)))
 }
@@ -143,7 +144,7 @@ impl Keeper<'_> {
     async fn round(&self) -> Upstream {
         let settings = &self.class.settings;
         let mut upstream = Upstream {
-            asked_at: Timestamp::now(),
+            asked_at: clock::now(),
             ..Upstream::default()
         };
         if let Some(vault) = &settings.vault {
@@ -158,12 +159,12 @@ impl Keeper<'_> {
             }
         }
         // The other roots sign until their successor has reached every volume.
-        for root in self.class.trusted_roots(Timestamp::now()) {
+        for root in self.class.trusted_roots(clock::now()) {
             let fingerprint = root.certificate.fingerprint();
             if upstream.intermediates.contains_key(&fingerprint) {
                 continue;
             }
-            let (held, now) = (self.held(&fingerprint), Timestamp::now());
+            let (held, now) = (self.held(&fingerprint), clock::now());
             let outcome = match (held, settings.vault_of(&root)) {
                 (Some(held), _) if !held.is_due(now) => Ok(held),
                 (held, Some(vault)) => {
@@ -202,7 +203,7 @@ impl Keeper<'_> {
 
     fn held(&self, root: &str) -> Option<Arc<Intermediate>> {
         let held = self.before.intermediates.get(root)?.clone().ok();
-        held.filter(|it| !it.time_left(Timestamp::now()).is_zero())
+        held.filter(|it| !it.time_left(clock::now()).is_zero())
     }
 
     /// A current intermediate under `known`, or else under the root that the spec leads to.
@@ -229,7 +230,7 @@ impl Keeper<'_> {
             let settings = (&vault.spec, &root.issuer, self.class.settings.key_type);
             let made_for = digest([format!("{settings:?}")]);
             let held = self.held(&root.certificate.fingerprint());
-            match held.filter(|it| it.made_for == made_for && !it.is_due(Timestamp::now())) {
+            match held.filter(|it| it.made_for == made_for && !it.is_due(clock::now())) {
                 Some(held) => Ok((root, held)),
                 None => Ok((
                     root,
@@ -251,12 +252,12 @@ impl Keeper<'_> {
             Fault::Unusable(format!("gives no intermediate that can sign: {cause}"))
         };
         let key_type = self.class.settings.key_type;
-        let key = tokio::task::spawn_blocking(move || PrivateKey::generate(key_type)).await;
+        let key = clock::blocking(move || PrivateKey::generate(key_type)).await;
         let key = key
             .map_err(|it| unusable(&it))?
             .map_err(|it| unusable(&it))?;
 
-        let (backdating, asked) = validity(&issuer.certificate, vault.lifetime, Timestamp::now());
+        let (backdating, asked) = validity(&issuer.certificate, vault.lifetime, clock::now());
         if asked.is_zero() {
             return Err(unusable(&"its issuer has expired, so make a new one"));
         }
