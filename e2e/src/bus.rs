@@ -14,8 +14,12 @@ use tokio::time::{Instant, sleep};
 use crate::{Cluster, until, wait::patience};
 
 pub async fn connect(cluster: &Cluster, identity: Identity, credentials: &Path) -> Bus {
+    connect_to(&cluster.bus_url(), identity, credentials).await
+}
+
+pub(crate) async fn connect_to(url: &str, identity: Identity, credentials: &Path) -> Bus {
     let flags = BusFlags {
-        bus_url: cluster.bus_url().parse().ok(),
+        bus_url: url.parse().ok(),
         bus_credentials: credentials.into(),
         bus_tls: None,
     };

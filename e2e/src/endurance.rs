@@ -3,6 +3,7 @@
 pub mod churn;
 pub mod hostility;
 mod logs;
+mod peers;
 mod quiet;
 
-pub use self::{logs::Logs, quiet::Quiet};
+pub use self::{logs::Logs, peers::Peers, quiet::Quiet};

@@ -43,7 +43,7 @@ pub struct FakeNode {
     pub issuer_token: String,
     /// Its only way to the API server.
     pub api: Relay,
-    bus_url: String,
+    pub(crate) bus_url: String,
     /// The driver's binary, and so also its ServiceAccount and its bus identity.
     binary: &'static str,
     driver: Option<Process>,

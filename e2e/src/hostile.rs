@@ -26,7 +26,7 @@ use tokio::task::JoinSet;
 
 pub use self::inputs::{Input, post_review};
 use crate::{
-    Mount, Objects, Options, PodSpec, Process, Sandbox, eventually, eventually_within,
+    FakeNode, Mount, Objects, Options, PodSpec, Process, Sandbox, eventually, eventually_within,
     gate::gated_sandbox,
     kinds::{Kind, POD},
     unique,
@@ -43,6 +43,8 @@ pub struct Tenant {
     /// Its Pods, for a test that looks at their Events.
     pub pods: Vec<Value>,
     pub mounts: Vec<Mount>,
+    /// The name, kubelet directory and socket of its fake node, if it is not on `node1`.
+    fake_node: Option<(String, PathBuf, PathBuf)>,
     /// A k8sSearch class that looks in the Pod's namespace.
     search: String,
     mounted: Arc<AtomicUsize>,
@@ -84,7 +86,19 @@ pub async fn take_down(mount: &Mount) {
 
 impl Tenant {
     pub async fn new() -> Self {
-        let sandbox = gated_sandbox().await;
+        Self::within(gated_sandbox().await).await
+    }
+
+    /// One whose volumes are on `node`, and so spare the installed csi-node.
+    pub async fn on(node: &FakeNode) -> Self {
+        let place = (node.name.clone(), node.root.path().into(), node.socket());
+        Self {
+            fake_node: Some(place),
+            ..Self::within(Sandbox::new().await).await
+        }
+    }
+
+    async fn within(sandbox: Sandbox) -> Self {
         let search = sandbox
             .class(json!({"backend": {"k8sSearch": {"searchNamespace": {"pod": {}}}}}))
             .await;
@@ -92,6 +106,7 @@ impl Tenant {
         Self {
             pods,
             mounts,
+            fake_node: None,
             search,
             mounted,
             tasks,
@@ -224,13 +239,16 @@ impl Tenant {
         let names: Vec<_> = (0..count).map(|number| format!("v{number}")).collect();
         for names in names.chunks(VOLUMES_IN_A_POD) {
             let pod = PodSpec::new(unique("hostile")).with_listener();
-            let pod = self
-                .put_pod(declaring(
-                    names.iter().fold(pod, |pod, name| add(pod, name)),
-                ))
-                .await;
+            let mut pod = declaring(names.iter().fold(pod, |pod, name| add(pod, name)));
+            if let Some((node, ..)) = &self.fake_node {
+                pod = pod.on(node);
+            }
+            let pod = self.put_pod(pod).await;
             for name in names {
-                let mut mount = mount_on_node1(&pod, name, driver);
+                let mut mount = match &self.fake_node {
+                    Some((_, kubelet, socket)) => Mount::new(kubelet, socket, &pod, name),
+                    None => mount_on_node1(&pod, name, driver),
+                };
                 mount.request.readonly = driver != keyrail_volume::DRIVER;
                 self.mounts.push(mount.clone());
                 self.tasks

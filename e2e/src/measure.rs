@@ -8,8 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serde_json::Value;
+
 pub use self::cpu::{CpuTimes, until_idle};
-use crate::Workload;
+use crate::{Workload, text};
 
 pub fn heading(subject: &str) {
     println!("| {subject} | Measured | Floor | Target |\n| --- | --- | --- | --- |");
@@ -59,6 +61,13 @@ pub fn memory_mib(process: impl Display, field: &str) -> f64 {
 pub async fn largest_mib(workload: &Workload, field: &str) -> f64 {
     let size = |pod| memory_mib(Workload::process_of(pod).as_raw_pid(), field);
     workload.pods().await.iter().map(size).fold(0.0, f64::max)
+}
+
+/// The memory limit of a Pod's first container.
+pub fn limit_mib(pod: &Value) -> u64 {
+    let limit = text(&pod["spec"]["containers"][0]["resources"]["limits"]["memory"]);
+    let (number, unit) = limit.split_at(limit.len() - 2);
+    number.parse::<u64>().unwrap() << if unit == "Gi" { 10 } else { 0 }
 }
 
 /// A series that has no sample yet is zero.

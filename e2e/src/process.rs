@@ -14,7 +14,9 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{eventually, until};
+use crate::{eventually, measure::series, until};
+
+pub(crate) const LOG_LEVEL: &str = "KEYRAIL_LOG_LEVEL";
 
 /// Runs `kubectl`, with `arguments` split at spaces.
 pub fn kubectl(arguments: &str) -> Result<String> {
@@ -54,7 +56,8 @@ pub async fn http_get(address: &str, path: &str) -> Result<String> {
         .to_owned())
 }
 
-/// One of Keyrail's servers, logging all that it can. It is killed when dropped.
+/// One of Keyrail's servers, which logs all that it can unless it is given a level. It is killed when
+/// dropped.
 pub struct Process {
     child: Child,
     log: PathBuf,
@@ -69,10 +72,10 @@ impl Process {
             .unwrap()
             .to_string();
         let lines = File::options().create(true).append(true).open(log).unwrap();
-        command
-            .args(["--admin-address", &admin])
-            .env("KEYRAIL_LOG_LEVEL", "trace")
-            .stderr(lines);
+        if !command.get_envs().any(|(name, _)| name == LOG_LEVEL) {
+            command.env(LOG_LEVEL, "trace");
+        }
+        command.args(["--admin-address", &admin]).stderr(lines);
         Self {
             child: command.spawn().unwrap(),
             log: log.to_owned(),
@@ -103,12 +106,29 @@ impl Process {
         .await;
     }
 
+    pub async fn until_ready(&self) {
+        eventually("the process to be ready", async || {
+            let answer = self.get("/readyz").await;
+            ensure!(answer == "ok\n", "it says {answer}");
+            Ok(())
+        })
+        .await;
+    }
+
+    pub async fn metric(&self, name: &str) -> f64 {
+        series(&self.get("/metrics").await, name)
+    }
+
     pub fn id(&self) -> u32 {
         self.child.id()
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.pid(), signal).unwrap();
     }
 
     /// Sends SIGTERM, and says whether the process then ended well.

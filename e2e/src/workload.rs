@@ -96,15 +96,33 @@ impl Workload {
 
     /// As `kubectl rollout restart`, to the end.
     pub async fn roll(&self) {
-        let metadata =
+        self.roll_to(json!({})).await;
+    }
+
+    /// The same, with `spec` laid over the workload's own.
+    pub(crate) async fn roll_to(&self, mut spec: Value) {
+        spec["template"]["metadata"] =
             json!({"annotations": {"kubectl.kubernetes.io/restartedAt": unique("test")}});
         self.controllers()
-            .patch(
-                &self.name,
-                json!({"spec": {"template": {"metadata": metadata}}}),
-            )
+            .patch(&self.name, json!({"spec": spec}))
             .await;
         self.until_settled().await;
+    }
+
+    /// Deletes all its Pods at once, which is quicker than a roll, and waits for the new ones.
+    pub async fn replace(&self) {
+        let pods = self.cluster.within(SYSTEM, POD);
+        for pod in self.pods().await {
+            pods.delete(name(&pod)).await;
+        }
+        self.until_settled().await;
+    }
+
+    /// The parts of its `spec` that tests change.
+    pub(crate) async fn settings(&self) -> Value {
+        let spec = self.controllers().get(&self.name).await["spec"].take();
+        let containers = &spec["template"]["spec"]["containers"];
+        json!({"replicas": spec["replicas"], "template": {"spec": {"containers": containers}}})
     }
 
     /// Sets or removes a variable, which rolls the Pods. It does not wait for them.

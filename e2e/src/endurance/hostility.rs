@@ -12,6 +12,7 @@ use serde_json::json;
 use crate::{
     hostile::{Input, Tenant},
     kinds::{CERTIFICATE, CERTIFICATE_REQUEST, CLASS, POSTGRESQL},
+    until,
 };
 
 /// How long each input stays in place.
@@ -56,7 +57,11 @@ pub async fn hurt(tenant: &mut Tenant, seed: u64, percent: usize, is_over: &Cell
             .into_iter()
             .for_each(|kind| *odd.entry(kind).or_default() += 1);
         let offered = began.elapsed().as_secs();
-        tokio::time::sleep(STAYS).await;
+        let ends = Instant::now() + STAYS;
+        until("the input's time to end", async || {
+            is_over.get() || Instant::now() > ends
+        })
+        .await;
         tenant.withdraw().await;
         eprintln!(
             "{input:?} was in place after {in_place} s, the odd objects after {offered} s, and all was gone after {} s",

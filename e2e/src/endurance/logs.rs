@@ -12,10 +12,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use crate::node_files;
-
-/// A key, the start of any token, and a panic.
-const NEVER_LOGGED: [&str; 3] = ["PRIVATE KEY", "eyJhbGciOi", "stopping on a bug"];
+use crate::{leaks::NEVER_LOGGED, node_files};
 
 /// In seconds. Faults can hide a deletion from csi-node for a while, but a call that ignored one
 /// would last 120.

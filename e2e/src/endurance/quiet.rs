@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::future::join_all;
 use jiff::Timestamp;
 use keyrail_pki::Certificate;
 use kube::api::ListParams;
@@ -126,8 +127,7 @@ impl Quiet {
                     .socket(Some(&classes.rotating)),
             ),
         ];
-        let mut certificates = Vec::new();
-        for (what, pod) in pods {
+        let watch = async |(what, pod): (&'static str, PodSpec)| {
             let has_socket = pod.name == "socket";
             let pod = sandbox.until_ready(&sandbox.create(pod).await).await;
             let source = if has_socket {
@@ -139,13 +139,14 @@ impl Quiet {
                 source.expiry().await.context("it has no certificate")
             })
             .await;
-            certificates.push(Watched {
+            Watched {
                 what,
                 source,
                 expiry: expiry.into(),
                 renewals: Cell::default(),
-            });
-        }
+            }
+        };
+        let certificates = join_all(pods.map(watch)).await;
         Self {
             vault,
             classes,

@@ -12,7 +12,7 @@ use std::{
 use anyhow::ensure;
 use futures::future::join_all;
 use keyrail_e2e::{
-    Cluster, SYSTEM, Sandbox, Starts, Workload, daemon,
+    Cluster, Installation, SYSTEM, Sandbox, Starts, Workload, daemon,
     endurance::{Logs, Quiet, churn, hostility},
     eventually,
     kinds::{PERSISTENT_VOLUME, POD},
@@ -63,11 +63,9 @@ async fn the_promises_hold_through_faults() {
         setting("KEYRAIL_CHAOS_SEED", 1),
         setting("KEYRAIL_CHAOS_FAULTS", 10),
     );
+    let installation = Installation::borrow().await;
     let (sandbox, shared) = (Sandbox::new().await, Starts::new());
-    let (cluster, csi_node) = (
-        &sandbox.cluster,
-        Workload::new(&sandbox.cluster, "csi-node"),
-    );
+    let (cluster, csi_node) = (&sandbox.cluster, installation.workload("csi-node"));
     let workloads = Workload::all(cluster).await;
     let tasks = async || {
         join_all(
@@ -79,15 +77,16 @@ async fn the_promises_hold_through_faults() {
     };
     let mut hostile = hostility::tenant().await;
     let tasks_before = tasks().await;
-    let mut residents = Vec::new();
-    for node in ["node1", "node2"] {
+    let reside = async |node| {
         let pod = churn::checking(node, &shared, false)
             .on(node)
             .inline("tls", &[("backend.autotls.cert.lifetime", "4m")]);
-        residents.push(sandbox.until_ready(&sandbox.create(pod).await).await);
-    }
+        sandbox.until_ready(&sandbox.create(pod).await).await
+    };
+    let residents = join_all(["node1", "node2"].map(reside));
+    let (residents, quiet) = tokio::join!(residents, Quiet::start(&shared));
 
-    let (quiet, at_first) = (Quiet::start(&shared).await, restarts(cluster).await);
+    let at_first = restarts(cluster).await;
     let check_restarts = async || {
         for (uid, (pod, count)) in restarts(cluster).await {
             assert_eq!(
@@ -110,7 +109,7 @@ async fn the_promises_hold_through_faults() {
             *hits.entry(fault.part).or_default() += 1;
             check_restarts().await;
             if number % CALM_EVERY == 0 || number == count {
-                join_all(workloads.iter().map(Workload::until_settled)).await;
+                installation.until_settled().await;
                 quiet.live_through_calm().await;
             }
         }
@@ -137,7 +136,7 @@ async fn the_promises_hold_through_faults() {
         tokio::join!(disturb, churners, hurt, quiet.watch(&is_over));
     let mut pods = pods.concat();
     drop(quiet);
-    join_all(workloads.iter().map(Workload::until_settled)).await;
+    installation.until_settled().await;
     for resident in &residents {
         sandbox.pods().delete(name(resident)).await;
         pods.push(uid(resident).to_owned());

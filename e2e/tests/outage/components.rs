@@ -1,159 +1,141 @@
-use std::{fs, process::Command};
+//! The installed servers, csi-node and the kubelet, stopped under real Pods.
 
+use std::fs;
+
+use futures::future::join_all;
 use keyrail_e2e::{
-    FakeNode, PodSpec, Sandbox, Starts, Volume, Workload,
-    kinds::{CLAIM, CRD, POD_LISTENERS},
-    promptly, state_file, until,
+    FakeNode, Installation, PodSpec, SYSTEM, Sandbox, Starts, Volume, Workload, daemon,
+    kinds::{CLAIM, CRD, POD, POD_LISTENERS},
+    name, plugin, promptly, soon, text, uid, until,
 };
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
+use serde_json::Value;
 
 const SCOPE: (&str, &str) = ("scope", "listener-volume=listener");
 
-/// Deletes two waiting Pods during the outage: one on the real kubelet, and one whose files stay to
-/// be looked at.
-async fn deletion_never_waits(component: &'static str, is_frozen: bool) {
-    let (sandbox, starts) = (Sandbox::new().await, Starts::new());
-    let (workload, node) = (
-        Workload::new(&sandbox.cluster, component),
-        FakeNode::start(&sandbox.cluster).await,
-    );
-    sandbox.provide_listener_claim().await;
-    let pod = |name| PodSpec::new(name).with_listener().claim("tls", &[SCOPE]);
-    let (real, watched) = (
-        sandbox.create(starts.note(pod("real"))).await,
-        sandbox.create(pod("watched").on(&node.name)).await,
-    );
-    let mount = node.mount(&watched, "tls");
-    let call = mount.begin();
-    for pod in [&real, &watched] {
-        sandbox.event(pod, "WaitingForListener", &[]).await;
-    }
+fn with_listener(name: &str) -> PodSpec {
+    PodSpec::new(name).with_listener().claim("tls", &[SCOPE])
+}
 
-    let frozen = if is_frozen {
-        Some(workload.freeze().await)
-    } else {
-        None
-    };
-    if !is_frozen {
-        workload.scale(0).await;
-    }
-    let live = sandbox.create(pod("live")).await;
+/// The `faults` tests freeze and stop each server by itself.
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn deletion_never_waits_for_the_servers_and_the_plugin_names_each_that_is_gone() {
+    let installation = Installation::borrow().await;
+    let (sandbox, starts) = (Sandbox::new().await, Starts::new());
+    sandbox.provide_listener_claim().await;
+    let doomed = sandbox.create(starts.note(with_listener("doomed"))).await;
+    sandbox.event(&doomed, "WaitingForListener", &[]).await;
+
+    // `explain` names only one, so they go in the reverse of its order.
+    let servers = ["listener-resolver", "issuer", "nats"].map(|it| installation.workload(it));
+    servers[0].scale(0).await;
+    let live = sandbox.create(with_listener("live")).await;
     sandbox.give_addresses(&live, &["live.example"]).await;
     sandbox
-        .event(
-            &live,
-            "KeyrailUnavailable",
-            &[if component == "nats" {
-                "NATS"
-            } else {
-                component
-            }],
-        )
+        .event(&live, "KeyrailUnavailable", &["listener-resolver"])
         .await;
-    if !is_frozen {
-        let cause = format!("no {component} runs");
-        keyrail_e2e::plugin::until_it_explains(
-            &sandbox.namespace,
-            "live",
-            "bus",
-            &cause,
-            "--replicas=2",
-        )
-        .await;
-        keyrail_e2e::plugin::until_doctor_finds(component, "0/0 ready").await;
+    for server in &servers {
+        server.scale(0).await;
+        let cause = format!("no {} runs", server.name);
+        tokio::join!(
+            plugin::until_it_explains(&sandbox.namespace, "live", "bus", &cause, "--replicas=2"),
+            plugin::until_doctor_finds(&server.name, "0/0 ready")
+        );
     }
-    for name in ["real", "watched"] {
-        sandbox.pods().delete(name).await;
-    }
-    promptly("the call", call).await.unwrap().unwrap();
-    mount.volume.assert_throwaway();
-    mount.unpublish().await;
-    mount.publish().await.assert_throwaway();
-    assert!(mount.volume.names().is_empty());
-    promptly("the claim", sandbox.objects(CLAIM).until_gone("real-tls")).await;
+    sandbox.pods().delete("doomed").await;
+    soon("the claim", sandbox.objects(CLAIM).until_gone("doomed-tls")).await;
     assert!(starts.so_far().is_empty());
 
-    drop(frozen);
-    workload.scale(2).await;
+    join_all(servers.iter().map(|it| it.scale(2))).await;
     sandbox.until_ready(&live).await;
 }
 
+/// Both cases share one death, because the kubelet waits ever longer to restart a container.
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn deletion_never_waits_for_nats() {
-    deletion_never_waits("nats", true).await;
-    deletion_never_waits("nats", false).await;
-}
-
-#[tokio::test]
-#[ignore = "needs `cargo xtask test`"]
-async fn deletion_never_waits_for_the_issuer() {
-    deletion_never_waits("issuer", true).await;
-    deletion_never_waits("issuer", false).await;
-}
-
-#[tokio::test]
-#[ignore = "needs `cargo xtask test`"]
-async fn deletion_never_waits_for_the_resolver() {
-    deletion_never_waits("listener-resolver", true).await;
-    deletion_never_waits("listener-resolver", false).await;
-}
-
-#[tokio::test]
-#[ignore = "needs `cargo xtask test`"]
-async fn deletion_ends_the_kubelets_second_call_after_the_driver_died_in_the_first() {
+async fn after_the_driver_died_deletion_ends_the_second_call_and_truncated_records_are_adopted() {
+    let installation = Installation::borrow().await;
     let (sandbox, starts) = (Sandbox::new().await, Starts::new());
-    let csi_node = Workload::new(&sandbox.cluster, "csi-node");
+    let csi_node = installation.workload("csi-node");
     sandbox.provide_listener_claim().await;
-    let pod = sandbox
-        .create(starts.note(PodSpec::new("web").with_listener().claim("tls", &[SCOPE])))
-        .await;
-    sandbox.event(&pod, "WaitingForListener", &[]).await;
-    let driver = csi_node
-        .pods()
-        .await
-        .into_iter()
-        .find(|pod| pod["spec"]["nodeName"] == "node1")
+    let held = sandbox.create(starts.note(with_listener("held"))).await;
+    let short = [
+        ("backend.autotls.cert.lifetime", "20s"),
+        ("keyrail.dev/renewal", "in-place"),
+    ];
+    let running = PodSpec::new("web").inline("a", &short).claim("b", &short);
+    let running = sandbox.until_ready(&sandbox.create(running).await).await;
+    sandbox.event(&held, "WaitingForListener", &[]).await;
+
+    let mut drivers = csi_node.pods().await.into_iter();
+    let driver = drivers
+        .find(|it| it["spec"]["nodeName"] == "node1")
         .unwrap();
+    let frozen = csi_node.freeze().await;
+    assert_eq!(truncate_records(&running), 2);
     kill_process(Workload::process_of(&driver), Signal::KILL).unwrap();
-    sandbox.event(&pod, "FailedMount", &["Unavailable"]).await;
-    // The new process says again what the call waits for.
-    let said = format!("pod={}/web ", sandbox.namespace);
-    let restarts =
-        |pod: &serde_json::Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
-    let system_pods = sandbox
-        .cluster
-        .within(keyrail_e2e::SYSTEM, keyrail_e2e::kinds::POD);
+    drop(frozen);
+    let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64();
+    let system_pods = sandbox.cluster.within(SYSTEM, POD);
     system_pods
-        .until(keyrail_e2e::name(&driver), "to restart", |now| {
+        .until(name(&driver), "to restart", |now| {
             restarts(now) > restarts(&driver)
         })
         .await;
-    csi_node.log_line(&[&said, "WaitingForListener"]).await;
 
-    sandbox.pods().delete("web").await;
-    promptly("the call", csi_node.log_line(&[&said, "how=\"throwaway\""])).await;
-    promptly("the claim", sandbox.objects(CLAIM).until_gone("web-tls")).await;
-    assert!(starts.so_far().is_empty());
+    let deletion_ends_the_second_call = async {
+        sandbox.event(&held, "FailedMount", &["Unavailable"]).await;
+        // The new process says again what the call waits for.
+        let said = format!("pod={}/held ", sandbox.namespace);
+        csi_node.log_line(&[&said, "WaitingForListener"]).await;
+        sandbox.pods().delete("held").await;
+        promptly("the call", csi_node.log_line(&[&said, "how=\"throwaway\""])).await;
+        soon("the claim", sandbox.objects(CLAIM).until_gone("held-tls")).await;
+        assert!(starts.so_far().is_empty());
+    };
+    tokio::join!(
+        deletion_ends_the_second_call,
+        until_adopted_and_renewed(&sandbox, &csi_node, &running)
+    );
+}
+
+/// Returns how many the Pod has.
+fn truncate_records(pod: &Value) -> usize {
+    let records = fs::read_dir("/var/lib/kubelet/plugins/secrets.stackable.tech/volumes");
+    let records = records.unwrap().flatten();
+    let ours = records.filter(|record| record.file_name().to_string_lossy().starts_with(uid(pod)));
+    ours.map(|record| fs::write(record.path(), "").unwrap())
+        .count()
+}
+
+async fn until_adopted_and_renewed(sandbox: &Sandbox, csi_node: &Workload, pod: &Value) {
+    let claim = sandbox.objects(CLAIM).get("web-b").await;
+    let volumes = ["a", text(&claim["spec"]["volumeName"])].map(|it| Volume::of(pod, it));
+    let said = format!("pod={}/web ", sandbox.namespace);
+    csi_node.log_line(&[&said, "volume=b", "adopted"]).await;
+    join_all(volumes.iter().map(Volume::until_renewed)).await;
+    sandbox.exec(pod, "cat /a/tls.key /b/tls.key").unwrap();
     csi_node.until_settled().await;
+    let explain = format!("explain web -n {}", sandbox.namespace);
+    until("explain to be content", async || {
+        plugin::run(&explain).await.0 == 0
+    })
+    .await;
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn files_stay_through_restarts_of_the_kubelet_and_the_driver() {
+    let installation = Installation::borrow().await;
     let sandbox = Sandbox::new().await;
     let pod = sandbox
         .until_ready(&sandbox.create(PodSpec::new("web").inline("tls", &[])).await)
         .await;
     let certificate = sandbox.exec(&pod, "cat /tls/tls.crt").unwrap();
-    let csi_node = Workload::new(&sandbox.cluster, "csi-node");
-    csi_node.roll().await;
-    let kubelet = fs::read_to_string(state_file("pids/kubelet-node1.pid")).unwrap();
-    kill_process(
-        Pid::from_raw(kubelet.trim().parse().unwrap()).unwrap(),
-        Signal::KILL,
-    )
-    .unwrap();
+    let csi_node = installation.workload("csi-node");
+    csi_node.replace().await;
+    kill_process(daemon("kubelet-node1"), Signal::KILL).unwrap();
 
     csi_node
         .log_line(&[&format!("pod={}/web ", sandbox.namespace), "kept"])
@@ -165,23 +147,22 @@ async fn files_stay_through_restarts_of_the_kubelet_and_the_driver() {
     })
     .await;
     assert_eq!(Volume::of(&pod, "tls").mounts().len(), 1);
-    csi_node.until_settled().await;
 }
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn the_resolver_does_without_its_crd_and_notices_when_it_comes() {
+    let mut installation = Installation::borrow().await;
     let sandbox = Sandbox::new().await;
     let node = FakeNode::start(&sandbox.cluster).await;
     let (crds, crd) = (
         sandbox.cluster.all(CRD),
         "podlisteners.listeners.stackable.tech",
     );
+    installation.keep(CRD, crd).await;
     crds.destroy(crd).await;
     crds.until_gone(crd).await;
-    Workload::new(&sandbox.cluster, "listener-resolver")
-        .roll()
-        .await;
+    installation.workload("listener-resolver").replace().await;
     let pod = sandbox
         .create(
             PodSpec::new("web")
@@ -199,15 +180,7 @@ async fn the_resolver_does_without_its_crd_and_notices_when_it_comes() {
         )
         .await;
 
-    let file = "../deploy/kustomize/components/listener-crds/crds.yaml";
-    assert!(
-        Command::new("kubectl")
-            .args(["apply", "--server-side", "-f", file])
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    installation.restore_objects().await;
     until("the kind", async || {
         sandbox
             .objects(POD_LISTENERS)

@@ -1,7 +1,7 @@
 //! The component `confined-issuer`.
 
 use keyrail_e2e::{
-    PodSpec, SYSTEM, Sandbox, Volume, Workload, audit,
+    Installation, PodSpec, SYSTEM, Sandbox, Volume, audit,
     kinds::{CLUSTER_ROLE, ROLE_BINDING, TRUST_STORE},
     kubectl,
     manifests::{objects, overlay, render},
@@ -17,7 +17,13 @@ const SECRETS_ROLE: &str = "keyrail-issuer-secrets";
 #[ignore = "needs `cargo xtask test`"]
 async fn a_confined_issuer_serves_the_listed_namespaces_and_says_why_not_the_others() {
     let (listed, other) = tokio::join!(Sandbox::new(), Sandbox::new());
-    let (cluster, issuers) = (&listed.cluster, Workload::new(&listed.cluster, "issuer"));
+    // The class's status and the TrustStores are the work of the Lease holder.
+    let mut installation = Installation::borrow().await;
+    installation.keep(CLUSTER_ROLE, ROLE).await;
+    installation
+        .keep_namespaced(ROLE_BINDING, SECRETS_ROLE)
+        .await;
+    let (cluster, issuers) = (&listed.cluster, installation.workload("issuer"));
     let rendered = objects(&render(overlay("base", &["confined-issuer"])));
     let object = |kind: &str, wanted: &str| {
         let found = rendered
@@ -46,7 +52,6 @@ async fn a_confined_issuer_serves_the_listed_namespaces_and_says_why_not_the_oth
         .await;
     issuers.until_settled().await;
     let (roles, mark) = (cluster.all(CLUSTER_ROLE), audit::Mark::now());
-    let unconfined = roles.get(ROLE).await["rules"].take();
     roles
         .patch(ROLE, json!({"rules": object("ClusterRole", ROLE)["rules"]}))
         .await;
@@ -104,12 +109,5 @@ async fn a_confined_issuer_serves_the_listed_namespaces_and_says_why_not_the_oth
             .filter(|it| is_refused(it))
             .map(|it| text(&it["requestURI"])),
     );
-    roles.patch(ROLE, json!({"rules": unconfined})).await;
-    cluster
-        .within(SYSTEM, ROLE_BINDING)
-        .delete(SECRETS_ROLE)
-        .await;
-    issuers.set_variable(NAMESPACES, None).await;
-    issuers.until_settled().await;
     assert_eq!(refused, [""; 0]);
 }

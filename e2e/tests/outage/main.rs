@@ -1,19 +1,15 @@
-//! Tests that stop, freeze or burden what all others need. They run one at a time, in the order of
-//! their names.
+//! Tests that stop, replace or burden the installed Pods, and so run alone. One that can do with
+//! servers of its own belongs in `faults`.
 #![cfg(test)]
 
-mod bad_days;
 mod chaos;
 mod components;
 mod confinement;
-mod discretion;
+mod default_class;
+mod doctor;
 mod firewall;
 mod lone_vault;
 mod migration;
-mod observation;
-mod overload;
-mod records;
-mod reload;
 mod rollout;
 mod rotation;
 mod tenants;

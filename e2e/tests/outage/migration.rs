@@ -5,7 +5,7 @@ mod policies;
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use keyrail_e2e::{
-    PodSpec, Sandbox, Volume,
+    Installation, PodSpec, Sandbox, Volume,
     kinds::{CSI_DRIVER, DAEMON_SET, DEPLOYMENT, NAMESPACE, OLD_CLASS, PERSISTENT_VOLUME, SECRET},
     migration::{migrate, old_workload, put_back_old_driver, try_migrate},
     openssl::{self, Ca},
@@ -142,6 +142,8 @@ async fn migrate_twice(sandbox: &Sandbox, ca: &Value) {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn keyrail_takes_over_secret_operators_driver_ca_and_volumes() {
+    let mut installation = Installation::borrow().await;
+    installation.keep(CSI_DRIVER, DRIVER).await;
     let sandbox = Sandbox::new().await;
     let (cluster, class) = (&sandbox.cluster, keyrail_e2e::unique("class"));
     // Its CA has an authority key identifier with nothing in it.

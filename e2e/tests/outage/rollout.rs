@@ -1,14 +1,18 @@
-//! Each binary, replaced and scaled alone under steady churn.
+//! Each binary is rolled once and the servers are scaled, under steady churn and mutual TLS.
 //!
 //! `cargo xtask upgrade` names, in `KEYRAIL_E2E_EARLIER`, the binaries that are to start from the
-//! tag `earlier`.
+//! tag `earlier`. Then the roll is an upgrade, one binary at a time.
 
+mod reload;
 mod stored;
 
 use std::cell::Cell;
 
-use futures::future::join_all;
-use keyrail_e2e::{PodSpec, Sandbox, Workload, name, promptly, unique};
+use futures::{StreamExt, future::join_all, stream};
+use keyrail_e2e::{
+    Installation, PodSpec, Sandbox, Workload, endurance::Peers, gate::gated_sandbox, name, soon,
+    unique,
+};
 
 const SCALABLE: [&str; 5] = [
     "cluster-gate",
@@ -17,62 +21,65 @@ const SCALABLE: [&str; 5] = [
     "nats",
     "provisioner",
 ];
+const ROLLS_AT_ONCE: usize = 4;
 
-fn is_upgraded(workload: &Workload) -> bool {
-    let earlier = std::env::var("KEYRAIL_E2E_EARLIER").unwrap_or_default();
-    earlier.split(',').any(|name| name == workload.name)
-}
-
-async fn start_earlier_release(workloads: &[Workload]) {
-    for workload in workloads.iter().filter(|workload| is_upgraded(workload)) {
-        workload.set_tag("earlier").await;
-    }
-    join_all(workloads.iter().map(Workload::until_settled)).await;
-}
+/// What the kubelet says of a driver that is stopping or not there. It tries again by itself.
+const NO_DRIVER: [&str; 3] = [
+    "not found in the list of registered CSI drivers",
+    "code = Unavailable",
+    "csi-node had to end the call early",
+];
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn no_mount_fails_while_each_binary_is_rolled_and_scaled() {
-    let sandbox = keyrail_e2e::gate::gated_sandbox().await;
+async fn no_mount_or_connection_fails_and_nothing_is_lost_while_each_binary_is_rolled_and_scaled() {
+    let installation = Installation::borrow().await;
+    let workloads = Workload::all(&installation.cluster).await;
+    let csi_node = installation.workload("csi-node");
+    let earlier = std::env::var("KEYRAIL_E2E_EARLIER").unwrap_or_default();
+    for name in earlier.split_terminator(',') {
+        installation.workload(name).set_tag("earlier").await;
+    }
+    reload::switch_off(&csi_node).await;
+    installation.until_settled().await;
+    let (sandbox, peers, all_is_kept, the_signal_comes) = tokio::join!(
+        gated_sandbox(),
+        Peers::start(),
+        stored::store(),
+        reload::owe_a_signal()
+    );
     sandbox.provide_listener_claim().await;
-    let workloads = Workload::all(&sandbox.cluster).await;
-    start_earlier_release(&workloads).await;
 
-    let (drivers_rolled, mounts) = (Cell::new(0), Cell::new(0));
+    // 0 before csi-node rolls, 1 meanwhile, and 2 afterwards.
+    let (driver_steps, mounts) = (Cell::new(0), Cell::new(0));
     let disturb = async {
-        for workload in &workloads {
-            let is_driver = u32::from(workload.name == "csi-node");
-            drivers_rolled.set(drivers_rolled.get() + is_driver);
-            workload.set_tag("dev").await;
-            if is_upgraded(workload) {
-                workload.until_settled().await
-            } else {
-                workload.roll().await
-            }
-            drivers_rolled.set(drivers_rolled.get() + is_driver);
-        }
-        for replicas in [1, 3, 1, 2] {
-            join_all(
-                workloads
-                    .iter()
-                    .filter(|it| SCALABLE.contains(&&*it.name))
-                    .map(|it| it.scale(replicas)),
-            )
+        let at_once = if earlier.is_empty() { ROLLS_AT_ONCE } else { 1 };
+        stream::iter(workloads.iter().filter(|it| it.name != csi_node.name))
+            .for_each_concurrent(at_once, |it| installation.roll_back(it))
             .await;
-        }
+        driver_steps.set(1);
+        installation.roll_back(&csi_node).await;
+        driver_steps.set(2);
+        let scale = async {
+            for replicas in [1, 3, 1, 2] {
+                let servers = SCALABLE.map(|name| installation.workload(name));
+                join_all(servers.iter().map(|it| it.scale(replicas))).await;
+            }
+        };
+        tokio::join!(scale, all_is_kept, the_signal_comes);
+        peers.until_a_new_ca_serves().await;
     };
     let churn = async |node: &str| loop {
-        let before = drivers_rolled.get();
-        let failures = mount(&sandbox, node).await;
-        // A node has no driver for a moment, and its kubelet then tries again by itself.
-        assert!(
-            failures.is_empty() || before == 1 || drivers_rolled.get() != before,
-            "{failures:?}"
-        );
+        let before = driver_steps.get();
+        let mut failures = mount(&sandbox, node).await;
+        if before < 2 && driver_steps.get() > 0 {
+            failures.retain(|it| !NO_DRIVER.iter().any(|words| it.contains(words)));
+        }
+        assert_eq!(failures, [""; 0]);
         mounts.set(mounts.get() + 1);
     };
     tokio::select! {
-        () = disturb => {}
+        () = peers.talk_through(disturb) => {}
         _ = join_all([churn("node1"), churn("node2")]) => {}
     }
     eprintln!(
@@ -96,7 +103,7 @@ async fn mount(sandbox: &Sandbox, node: &str) -> Vec<String> {
         )
         .await;
     sandbox.give_addresses(&pod, &["web.example"]).await;
-    promptly("a Pod", sandbox.until_ready(&pod)).await;
+    soon("a Pod", sandbox.until_ready(&pod)).await;
     let failures = sandbox.mount_failures(&pod).await;
     sandbox.pods().delete(name(&pod)).await;
     failures

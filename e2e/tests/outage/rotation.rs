@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use jiff::Timestamp;
 use keyrail_e2e::{
-    OldClient, PodSpec, SYSTEM, Sandbox, Workload, eventually,
+    Installation, OldClient, PodSpec, SYSTEM, Sandbox, eventually,
     kinds::{OLD_CLASS, POD},
     name, unique, until,
 };
@@ -37,9 +37,10 @@ async fn mount_without_failure(sandbox: &Sandbox, node: &str) {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn mounts_go_on_through_rotations_and_all_comes_back_after_everything_expired() {
+    let installation = Installation::borrow().await;
     let sandbox = Sandbox::new().await;
     let cluster = &sandbox.cluster;
-    let keepers = ["issuer", WEBHOOK].map(|name| Workload::new(cluster, name));
+    let keepers = ["issuer", WEBHOOK].map(|name| installation.workload(name));
     sandbox.provide_listener_claim().await;
     let client = OldClient::start(cluster);
     for keeper in &keepers {
@@ -60,8 +61,8 @@ async fn mounts_go_on_through_rotations_and_all_comes_back_after_everything_expi
     eprintln!("{mounts} mounts through three rotations, and none failed");
     client.finish_without_error().await;
 
+    tokio::join!(keepers[0].scale(0), keepers[1].scale(0));
     for keeper in &keepers {
-        keeper.scale(0).await;
         keeper.set_variable(LIFETIME, None).await;
     }
     for secret in ["bus-authority", "conversion-webhook-tls"] {
@@ -79,9 +80,7 @@ async fn mounts_go_on_through_rotations_and_all_comes_back_after_everything_expi
     assert!(served.not_after() < Timestamp::now());
     cluster.within(SYSTEM, POD).delete_all().await;
     tokio::join!(keepers[0].scale(2), keepers[1].scale(1));
-    for name in ["nats", "csi-node", "listener-resolver", "provisioner"] {
-        Workload::new(cluster, name).until_settled().await;
-    }
+    installation.until_settled().await;
     mount_without_failure(&sandbox, "node1").await;
     eventually("v1alpha1", async || {
         Ok(cluster.all(OLD_CLASS).try_get("tls").await?)

@@ -4,9 +4,8 @@ mod base;
 
 use std::{fs, path::PathBuf, process::Command};
 
-use futures::future::join_all;
 use keyrail_e2e::{
-    Cluster, PodSpec, SYSTEM, Sandbox, Volume, Workload, eventually,
+    Cluster, Installation, PodSpec, SYSTEM, Sandbox, Volume, Workload, eventually,
     kinds::{CLASS, CRD, NAMESPACE, POD, POLICY_BINDING, SECRET},
     kubectl,
     manifests::{objects, overlay, render, workloads},
@@ -15,7 +14,6 @@ use keyrail_e2e::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const APPLY: &str = "apply --server-side --force-conflicts --field-manager=xtask";
 const OURS: &str = "-l app.kubernetes.io/part-of=keyrail";
 
 /// While this lives, the API server does not ask node-authorizer, which the base lacks. Dropping it
@@ -38,7 +36,7 @@ impl Reinstall {
 
 impl Drop for Reinstall {
     fn drop(&mut self) {
-        let applied = kubectl(&format!("{APPLY} -k {}", state_file("kustomize").display()));
+        let applied = Installation::apply_overlay();
         let written = fs::write(state_file("authorization.yaml"), &self.authorization);
         assert!(
             std::thread::panicking() || (applied.is_ok() && written.is_ok()),
@@ -97,15 +95,10 @@ async fn until_uninstalled(cluster: &Cluster) {
     .await;
 }
 
-async fn until_installed(cluster: &Cluster) {
-    join_all(
-        Workload::all(cluster)
-            .await
-            .iter()
-            .map(Workload::until_settled),
-    )
-    .await;
-    cluster
+async fn until_installed(installation: &Installation) {
+    installation.until_settled().await;
+    installation
+        .cluster
         .all(POLICY_BINDING)
         .until("keyrail-keep", "to be written", |_| true)
         .await;
@@ -144,6 +137,7 @@ fn delete_twice(what: &str) {
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
 async fn every_way_to_uninstall_keeps_the_classes_and_cas() {
+    let installation = Installation::borrow().await;
     let (sandbox, folder) = (Sandbox::new().await, tempfile::tempdir().unwrap());
     let (cluster, class, mut spec) = (&sandbox.cluster, unique("class"), sandbox.auto_tls(true));
     spec["backend"]["autoTls"]["ca"]["secret"] = json!({"namespace": SYSTEM, "name": class});
@@ -153,7 +147,7 @@ async fn every_way_to_uninstall_keeps_the_classes_and_cas() {
     let first = run_pod(&sandbox, &class).await;
     let before = data(cluster, &class).await;
     let assert_as_it_was = async || {
-        until_installed(cluster).await;
+        until_installed(&installation).await;
         assert_trust_each_other(&first, &run_pod(&sandbox, &class).await);
         assert_eq!(data(cluster, &class).await, before);
     };
@@ -161,7 +155,7 @@ async fn every_way_to_uninstall_keeps_the_classes_and_cas() {
 
     delete_twice(&format!("-k {}", state_file("kustomize").display()));
     until_uninstalled(cluster).await;
-    kubectl(&format!("{APPLY} -f {}", base.display())).unwrap();
+    Installation::apply(&format!("-f {}", base.display())).unwrap();
     assert_as_it_was().await;
     let installed = workloads(&objects(&fs::read_to_string(&base).unwrap())).count();
     assert_eq!(Workload::all(cluster).await.len(), installed);

@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use keyrail_e2e::{
     Mount, PodSpec, Sandbox, Workload,
     hostile::{Input, Tenant, declaring, mount_on_node1, take_down},
-    measure::{percentile, timed},
-    text, uid, unique,
+    measure::{limit_mib, percentile, timed},
+    uid, unique,
 };
 use keyrail_volume::DRIVER;
 use serde_json::Value;
@@ -61,12 +61,10 @@ impl Container {
                 path("0::").context("it has no memory cgroup")?
             ),
         };
-        let limit = text(&pod["spec"]["containers"][0]["resources"]["limits"]["memory"]);
-        let (number, unit) = limit.split_at(limit.len() - 2);
         Ok(Self {
             binary: binary.to_owned(),
             cgroup,
-            limit_mib: number.parse::<u64>()? << if unit == "Gi" { 10 } else { 0 },
+            limit_mib: limit_mib(pod),
         })
     }
 

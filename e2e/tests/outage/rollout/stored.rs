@@ -1,6 +1,6 @@
-//! What the earlier release stored is taken over whole: classes, CAs, volumes and their records.
+//! What was stored before the roll is taken over whole: classes, CAs, volumes and their records.
 //!
-//! Without `cargo xtask upgrade` there is no earlier release, and the same is asked of a restart.
+//! Only under `cargo xtask upgrade` is it an earlier release that stored them.
 
 use std::fs;
 
@@ -17,19 +17,11 @@ use keyrail_e2e::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{is_upgraded, start_earlier_release};
-
 const SHORT: (&str, &str) = ("backend.autotls.cert.lifetime", "30s");
-/// The binaries that hold state, and so are restarted even where nothing is upgraded.
-const STATEFUL: [&str; 2] = ["issuer", "csi-node"];
 
-#[tokio::test]
-#[ignore = "needs `cargo xtask test`"]
-async fn what_the_earlier_release_stored_is_kept_and_renewed() {
+/// Returns the check to run after the roll.
+pub async fn store() -> impl Future<Output = ()> {
     let sandbox = Sandbox::new().await;
-    let workloads = Workload::all(&sandbox.cluster).await;
-    start_earlier_release(&workloads).await;
-
     let (generated, supplied) = create_classes(&sandbox).await;
     let store = TempDir::new().unwrap();
     provide_outside_store(&sandbox, &store).await;
@@ -59,51 +51,42 @@ async fn what_the_earlier_release_stored_is_kept_and_renewed() {
         .await;
     let objects = stored_objects(&sandbox).await;
 
-    join_all(workloads.iter().map(upgrade)).await;
+    async move {
+        join_all(short_lived.iter().map(Volume::until_renewed)).await;
+        for (volume, signer) in short_lived.iter().zip(signers) {
+            assert_eq!(volume.signer(), signer, "another CA signed {volume:?}");
+            // A check can fall between two renewals, and read the key of one and the leaf of the
+            // other.
+            keyrail_e2e::eventually("a whole set of files", async || volume.check()).await;
+        }
+        assert!(
+            lasting.leaf() == lasting_leaf,
+            "a certificate that was not due was replaced"
+        );
+        lasting.check().unwrap();
+        assert_eq!(stored_objects(&sandbox).await, objects);
 
-    for (volume, signer) in short_lived.iter().zip(signers) {
-        volume.until_renewed().await;
-        assert_eq!(volume.signer(), signer, "another CA signed {volume:?}");
-        // A check can fall between two renewals, and read the key of one and the leaf of the
-        // other.
-        keyrail_e2e::eventually("a whole set of files", async || volume.check()).await;
-    }
-    assert!(
-        lasting.leaf() == lasting_leaf,
-        "a certificate that was not due was replaced"
-    );
-    lasting.check().unwrap();
-    assert_eq!(stored_objects(&sandbox).await, objects);
-
-    fs::write(store.path().join("password"), "second").unwrap();
-    let refresh = json!({"metadata": {"annotations": {REFRESH_ANNOTATION: "now"}}});
-    sandbox.pods().patch("web", refresh).await;
-    let outside = Volume::of(&pod, "outside");
-    until("the outside store's file to follow", async || {
-        outside.read("password") == "second"
-    })
-    .await;
-    let second = |secret: &Value| secret["data"]["password"] == "c2Vjb25k";
-    sandbox
-        .objects(SECRET)
-        .until("synced", "to follow", second)
+        fs::write(store.path().join("password"), "second").unwrap();
+        let refresh = json!({"metadata": {"annotations": {REFRESH_ANNOTATION: "now"}}});
+        sandbox.pods().patch("web", refresh).await;
+        let outside = Volume::of(&pod, "outside");
+        until("the outside store's file to follow", async || {
+            outside.read("password") == "second"
+        })
         .await;
+        let second = |secret: &Value| secret["data"]["password"] == "c2Vjb25k";
+        sandbox
+            .objects(SECRET)
+            .until("synced", "to follow", second)
+            .await;
 
-    let after = sandbox.pods().get("web").await;
-    assert_eq!(uid(&after), uid(&pod));
-    assert_eq!(after["status"]["containerStatuses"][0]["restartCount"], 0);
-    // A volume whose record cannot be read is adopted from its files, which would hide the break.
-    let logs = Workload::new(&sandbox.cluster, "csi-node").logs().await;
-    let is_lost = |line: &&str| line.contains("dropping a record") || line.contains("adopted");
-    assert_eq!(logs.lines().filter(is_lost).collect::<Vec<_>>(), [""; 0]);
-}
-
-async fn upgrade(workload: &Workload) {
-    if is_upgraded(workload) {
-        workload.set_tag("dev").await;
-        workload.until_settled().await;
-    } else if STATEFUL.contains(&workload.name.as_str()) {
-        workload.roll().await;
+        let after = sandbox.pods().get("web").await;
+        assert_eq!(uid(&after), uid(&pod));
+        assert_eq!(after["status"]["containerStatuses"][0]["restartCount"], 0);
+        // A volume whose record cannot be read is adopted from its files, which would hide the break.
+        let logs = Workload::new(&sandbox.cluster, "csi-node").logs().await;
+        let is_lost = |line: &&str| line.contains("dropping a record") || line.contains("adopted");
+        assert_eq!(logs.lines().filter(is_lost).collect::<Vec<_>>(), [""; 0]);
     }
 }
 

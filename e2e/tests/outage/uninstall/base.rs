@@ -1,7 +1,8 @@
 //! What the README and the security page say of a lost node, checked on the base.
 
+use futures::future::join_all;
 use keyrail_e2e::{
-    Cluster, PodSpec, SYSTEM, Sandbox, Workload, gate,
+    Cluster, PodSpec, SYSTEM, Sandbox, Undo, Workload, gate,
     kinds::{MUTATING_WEBHOOKS, NODE, POD},
     kubectl, name,
 };
@@ -152,26 +153,18 @@ fn the_issuer_gets_tokens_only_for_vault() {
 }
 
 async fn servers_prefer_trusted_nodes(cluster: &Cluster) {
-    let label = async |value: Option<&str>| {
-        let labels = json!({"node-restriction.kubernetes.io/keyrail": value});
-        cluster
-            .all(NODE)
-            .patch("node2", json!({"metadata": {"labels": labels}}))
-            .await;
-    };
-    label(Some("trusted")).await;
-    let mut nodes = Vec::new();
-    for server in ["issuer", "cluster-gate"] {
-        let server = Workload::new(cluster, server);
+    let label = "node-restriction.kubernetes.io/keyrail";
+    let _unlabel = Undo::new(&["label", "node", "node2", &format!("{label}-")]);
+    let labelled = json!({"metadata": {"labels": {label: "trusted"}}});
+    cluster.all(NODE).patch("node2", labelled).await;
+    let roll = async |name| {
+        let server = Workload::new(cluster, name);
         server.roll().await;
-        nodes.extend(
-            server
-                .pods()
-                .await
-                .iter()
-                .map(|it| it["spec"]["nodeName"].clone()),
-        );
-    }
-    label(None).await;
+        server.pods().await
+    };
+    let pods = join_all(["issuer", "cluster-gate"].map(roll))
+        .await
+        .concat();
+    let nodes = Vec::from_iter(pods.iter().map(|it| &it["spec"]["nodeName"]));
     assert_eq!(nodes, ["node2"; 4]);
 }
