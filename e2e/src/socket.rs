@@ -145,11 +145,11 @@ impl Socket {
 
     /// A new connection.
     pub async fn channel(&self) -> Channel {
-        Endpoint::from_shared(self.address())
-            .unwrap()
-            .connect()
-            .await
-            .unwrap()
+        self.try_channel().await.unwrap()
+    }
+
+    pub async fn try_channel(&self) -> Result<Channel, tonic::transport::Error> {
+        Endpoint::from_shared(self.address())?.connect().await
     }
 
     /// A client that sends whatever it is given.

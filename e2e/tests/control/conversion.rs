@@ -3,7 +3,7 @@
 use std::{process::Command, time::Instant};
 
 use keyrail_e2e::{
-    Cluster, Frozen, OldClient, PodSpec, SYSTEM, Sandbox, Workload, audit, eventually,
+    Cluster, Frozen, OldClient, PodSpec, SYSTEM, Sandbox, Undo, Workload, audit, eventually,
     kinds::{CLASS, CRD, LEASE, OLD_CLASS, POD, SECRET},
     kubectl, name, output, text, unique, until,
 };
@@ -16,6 +16,10 @@ const CLASSES: &str = "secretclasses.secrets.stackable.tech";
 async fn bundle(cluster: &Cluster) -> Value {
     cluster.all(CRD).get(CLASSES).await["spec"]["conversion"]["webhook"]["clientConfig"]["caBundle"]
         .take()
+}
+
+fn back_to_one_replica() -> Undo {
+    Undo::new(&["scale", "-n", SYSTEM, "deployment", WEBHOOK, "--replicas=1"])
 }
 
 /// Takes the trust away, as a careless `kubectl replace` would.
@@ -59,6 +63,7 @@ async fn an_old_client_sees_no_error_through_a_restart_scaling_and_a_new_apply()
         .get("conversion-webhook-tls")
         .await["data"]
         .take();
+    let _replicas = back_to_one_replica();
     webhook.roll().await;
     webhook.scale(3).await;
     webhook.scale(1).await;
@@ -123,11 +128,13 @@ async fn hand_over<T>(
 async fn only_the_holder_writes_whether_the_last_was_stopped_killed_frozen_or_cut_off() {
     let cluster = Cluster::as_admin().await;
     let (webhook, mark) = (Workload::new(&cluster, WEBHOOK), audit::Mark::now());
+    let _replicas = back_to_one_replica();
     webhook.scale(3).await;
     let signal = |pod: &Value, signal| kill_process(Workload::process_of(pod), signal).unwrap();
     let route = |pod: &Value, verb: &str| {
         let pid = Workload::process_of(pod).as_raw_nonzero().to_string();
-        output(Command::new("nsenter").args([
+        let mut command = Command::new("nsenter");
+        command.args([
             "-n",
             "-t",
             &pid,
@@ -136,8 +143,8 @@ async fn only_the_holder_writes_whether_the_last_was_stopped_killed_frozen_or_cu
             verb,
             "blackhole",
             "10.96.0.1",
-        ]))
-        .unwrap();
+        ]);
+        command
     };
     // The old holder comes back to find work, which it must leave to the new one.
     let stands_down = async |pod: &str| {
@@ -163,8 +170,12 @@ async fn only_the_holder_writes_whether_the_last_was_stopped_killed_frozen_or_cu
     .await;
     drop(frozen);
     stands_down(&pod).await;
-    let ((), cut_off) = hand_over(&cluster, "a cut", async |pod| route(pod, "add")).await;
-    route(&cluster.within(SYSTEM, POD).get(&cut_off).await, "del");
+    let (cut, cut_off) = hand_over(&cluster, "a cut", async |pod| {
+        output(&mut route(pod, "add")).unwrap();
+        Undo::by(route(pod, "del"))
+    })
+    .await;
+    drop(cut);
     stands_down(&cut_off).await;
     hand_over(&cluster, "SIGKILL", async |pod| signal(pod, Signal::KILL)).await;
     hand_over(&cluster, "SIGTERM", async |pod| {
@@ -218,6 +229,16 @@ async fn old_objects_are_rewritten_and_then_pods_mount_without_the_webhook() {
             .await;
         assert_eq!(crd["status"]["storedVersions"].as_array().unwrap().len(), 2);
     };
+    let usual =
+        json!({"spec": {"versions": cluster.all(CRD).get(CLASSES).await["spec"]["versions"]}});
+    let _storage = Undo::new(&[
+        "patch",
+        "crd",
+        CLASSES,
+        "--type=merge",
+        "-p",
+        &usual.to_string(),
+    ]);
     store_as("v1alpha1").await;
     // Discovery changes once the API server has taken up the new storage version.
     let is_taken_up = || {
@@ -249,6 +270,7 @@ async fn old_objects_are_rewritten_and_then_pods_mount_without_the_webhook() {
         .await;
 
     let webhook = Workload::new(cluster, WEBHOOK);
+    let _replicas = back_to_one_replica();
     webhook.scale(0).await;
     cluster.all(OLD_CLASS).try_get(&class).await.unwrap_err();
     Workload::new(cluster, "issuer").roll().await;

@@ -1,4 +1,4 @@
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use keyrail_e2e::{
     PodSpec, Sandbox, audit,
     kinds::{CLAIM, PERSISTENT_VOLUME, POLICY, POLICY_BINDING},
@@ -40,10 +40,10 @@ async fn refuse_volumes(sandbox: &Sandbox) {
 async fn claims_deleted_before_they_are_bound_cause_no_more_calls() {
     let sandbox = Sandbox::new().await;
     refuse_volumes(&sandbox).await;
-    let pods = join_all(
-        (0..200).map(|number| sandbox.create(PodSpec::new(format!("p{number}")).claim("tls", &[]))),
-    )
-    .await;
+    let pods = Vec::from_iter((0..200).map(|number| format!("p{number}")));
+    let create =
+        async |pod: &String| drop(sandbox.create(PodSpec::new(pod).claim("tls", &[])).await);
+    stream::iter(&pods).for_each_concurrent(4, create).await;
     until("the claims", async || {
         sandbox.objects(CLAIM).list().await.len() == pods.len()
     })
@@ -56,7 +56,9 @@ async fn claims_deleted_before_they_are_bound_cause_no_more_calls() {
             &[],
         )
         .await;
-    sandbox.pods().delete_all().await;
+    // One call for them all would outlast the API server's limit on busy cores.
+    let delete = async |pod: &String| sandbox.pods().delete(pod).await;
+    stream::iter(&pods).for_each_concurrent(4, delete).await;
     until("the claims to go", async || {
         sandbox.objects(CLAIM).list().await.is_empty()
     })

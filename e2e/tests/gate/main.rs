@@ -15,7 +15,7 @@ use std::{
 };
 
 use keyrail_e2e::{
-    PodSpec, Sandbox,
+    PodSpec, Sandbox, Undo,
     gate::{condition, is_held},
     kinds::{CREATION_GATE, Kind},
     name, text, unique,
@@ -108,26 +108,4 @@ async fn policy(sandbox: &Sandbox, mut spec: Value, reason: &str) -> String {
             .await,
     )
     .to_owned()
-}
-
-/// Arguments for `kubectl`, which is run with them when this is dropped, also by a failing test.
-struct Undo(Vec<String>);
-
-impl Undo {
-    fn new(arguments: &[&str]) -> Self {
-        Self(
-            arguments
-                .iter()
-                .map(|argument| (*argument).to_owned())
-                .collect(),
-        )
-    }
-}
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        if let Err(error) = keyrail_e2e::output(Command::new("kubectl").args(&self.0)) {
-            eprintln!("{error}");
-        }
-    }
 }

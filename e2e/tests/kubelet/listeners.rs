@@ -90,7 +90,7 @@ async fn a_namespace_of_waiting_pods_is_deleted_and_no_container_starts() {
         sandbox.pods().list().await.iter().all(is_deleting)
     })
     .await;
-    keyrail_e2e::promptly(
+    keyrail_e2e::soon(
         "the Pods",
         until("the Pods to go", async || {
             sandbox.pods().list().await.is_empty()

@@ -6,8 +6,8 @@ use keyrail_e2e::{
     PodSpec, SYSTEM, Sandbox,
     kinds::SERVICE_ACCOUNT,
     kubectl,
-    manifests::{overlay, relative, render},
-    manual, name, output,
+    manifests::{objects, overlay, relative, render},
+    manual, name, output, text,
 };
 use serde_json::{Value, json};
 
@@ -153,12 +153,21 @@ async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
             && built.contains("HorizontalPodAutoscaler")
     );
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, built).unwrap();
-    kubectl(&format!(
-        "apply --server-side --force-conflicts --field-manager=xtask --dry-run=server -f {}",
-        file.path().display()
-    ))
-    .unwrap();
+    let rehearse = |command: &str, content: &Value| {
+        fs::write(&file, content.to_string()).unwrap();
+        kubectl(&format!("{command} -f {}", file.path().display())).unwrap();
+    };
+    // Workloads are replaced. An apply would keep the fields that other tests have applied too.
+    let mut others = objects(&built);
+    for workload in others.extract_if(.., |it| it["spec"]["template"]["spec"].is_object()) {
+        let (kind, name) = (text(&workload["kind"]).to_lowercase(), name(&workload));
+        let path = format!("/apis/apps/v1/namespaces/{SYSTEM}/{kind}s/{name}");
+        rehearse(&format!("replace --raw {path}?dryRun=All"), &workload);
+    }
+    rehearse(
+        "apply --server-side --force-conflicts --field-manager=xtask --dry-run=server",
+        &json!({"apiVersion": "v1", "kind": "List", "items": others}),
+    );
 }
 
 #[tokio::test]

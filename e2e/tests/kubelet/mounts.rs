@@ -1,8 +1,11 @@
+use anyhow::Context;
+use jiff::Timestamp;
 use keyrail_e2e::{
-    PodSpec, Sandbox, Volume,
-    kinds::{CLAIM, PERSISTENT_VOLUME},
-    text, until,
+    PodSpec, Sandbox, Volume, eventually,
+    kinds::{CLAIM, EVENT, PERSISTENT_VOLUME},
+    text, uid, until,
 };
+use kube::api::ListParams;
 use serde_json::{Value, json};
 
 #[tokio::test]
@@ -152,7 +155,21 @@ async fn a_kubelet_that_could_not_read_a_pods_claim_is_woken() {
     let template = &pod.manifest["spec"]["volumes"][0]["ephemeral"]["volumeClaimTemplate"];
     let claims = sandbox.objects(CLAIM);
     claims.create("web-tls", template.clone()).await;
-    sandbox.create(pod).await;
+    let pod = sandbox.create(pod).await;
     let is_woken = |pod: &Value| pod["metadata"]["annotations"]["keyrail.dev/woken-at"].is_string();
     sandbox.pods().until("web", "to be woken", is_woken).await;
+
+    // The kubelet counts its tries in one Event. Left alone, it rests at least 10 s after each.
+    let of_kubelet = format!("involvedObject.uid={},reason=FailedMount", uid(&pod));
+    let of_kubelet = ListParams::default().fields(&of_kubelet);
+    let (rests, time) = eventually("the kubelet to try again", async || {
+        let events = sandbox.objects(EVENT).try_list(&of_kubelet).await?;
+        let repeated = events.iter().find(|it| it["count"].as_i64() > Some(1));
+        let event = repeated.with_context(|| format!("there are only {events:#?}"))?;
+        let second = |field| text(&event[field]).parse().map(Timestamp::as_second);
+        let time = second("lastTimestamp")? - second("firstTimestamp")?;
+        Ok((event["count"].as_i64().unwrap() - 1, time))
+    })
+    .await;
+    assert!(time < 10 * rests, "{rests} rests took {time} s");
 }

@@ -96,8 +96,9 @@ async fn two_of_three_pods_serve_through_three_lifetimes_and_none_outlives_its_c
     let options = [
         ("class", &*class),
         ("keyrail.dev/renewal", "restart"),
-        ("backend.autotls.cert.lifetime", "70s"),
-        ("backend.autotls.cert.restart-buffer", "30s"),
+        // Three Pods take their turns within one lifetime, and on busy cores a turn takes 25 s.
+        ("backend.autotls.cert.lifetime", "130s"),
+        ("backend.autotls.cert.restart-buffer", "90s"),
         ("backend.autotls.cert.jitter-factor", "0"),
     ];
     let observe = async |kind, app| {

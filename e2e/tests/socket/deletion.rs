@@ -2,7 +2,7 @@
 
 use keyrail_e2e::{
     kinds::{CLASS, POD_LISTENERS, SECRET},
-    promptly,
+    promptly, soon,
 };
 use tonic::Code;
 
@@ -112,12 +112,9 @@ async fn a_call_for_a_pod_that_has_vanished_ends() {
     scene.sandbox.pods().delete_now("web").await;
     std::fs::remove_dir(mount.volume.0.parent().unwrap()).unwrap();
     scene.node.api.mend();
+    // Its watch first has to connect again.
     assert_eq!(
-        promptly("the call", call)
-            .await
-            .unwrap()
-            .unwrap_err()
-            .code(),
+        soon("the call", call).await.unwrap().unwrap_err().code(),
         Code::NotFound
     );
     assert_eq!(

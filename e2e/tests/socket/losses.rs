@@ -7,7 +7,7 @@ use keyrail_e2e::{
     kinds::{CLASS, CONFIG_MAP, EVENT, NAMESPACE, SECRET, TRUST_STORE},
     name, text, uid, until,
 };
-use kube::api::DeleteParams;
+use kube::api::{DeleteParams, ListParams};
 use serde_json::{Value, json};
 
 use crate::{LIFETIME, NO_JITTER, Scene};
@@ -25,9 +25,12 @@ async fn until_class_says(scene: &Scene, class: &str, reason: &str) -> Value {
 
 pub async fn until_class_is_told(scene: &Scene, class: &Value, reason: &str) {
     let events = scene.sandbox.cluster.within("default", EVENT);
-    let is_it =
-        |event: &Value| event["involvedObject"]["uid"] == uid(class) && event["reason"] == reason;
-    until(reason, async || events.list().await.iter().any(is_it)).await;
+    let it = format!("involvedObject.uid={},reason={reason}", uid(class));
+    let it = ListParams::default().fields(&it);
+    until(reason, async || {
+        !events.try_list(&it).await.unwrap().is_empty()
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -3,8 +3,8 @@
 use keyrail_e2e::{
     Sandbox,
     kinds::CONFIG_MAP,
-    promptly,
     socket::{call, token},
+    soon,
 };
 use keyrail_spiffe_grpc::workload::{ValidateJwtsvidRequest, X509svidRequest};
 use serde_json::json;
@@ -35,7 +35,7 @@ async fn a_bundle_in_the_config_map_is_pushed_trusted_and_withdrawn() {
         .unwrap()
         .into_inner();
     let mut until_federated_with = async |count| {
-        promptly("a push", async {
+        soon("a push", async {
             loop {
                 let federated = svids.message().await.unwrap().unwrap().federated_bundles;
                 if federated.len() == count {

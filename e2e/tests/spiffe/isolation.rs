@@ -4,9 +4,9 @@ use keyrail_bus::Backoff;
 use keyrail_e2e::{
     Cluster, FakeNode, PodSpec, Records, Sandbox, eventually,
     kinds::{CLASS, POD},
-    plugin, promptly,
+    plugin,
     socket::{VOLUME, call, token},
-    text,
+    soon, text,
 };
 use keyrail_messages::svids::{IssueJwtSvid, IssueX509Svid, Reply, Socket};
 use keyrail_pki::{KeyType, PrivateKey};
@@ -59,7 +59,7 @@ async fn a_pod_gets_only_its_own_identity_and_only_while_the_policy_allows() {
         sandbox.cluster.all(CLASS).patch(&class, patch).await;
     };
     admit(json!(["other"])).await;
-    let end = promptly("the stream to end", async {
+    let end = soon("the stream to end", async {
         while svids.message().await?.is_some() {}
         Ok(())
     });

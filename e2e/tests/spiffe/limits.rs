@@ -2,7 +2,7 @@
 
 use keyrail_e2e::{
     Sandbox, eventually, promptly,
-    socket::{call, token},
+    socket::{RawClient, call, token},
 };
 use keyrail_spiffe_grpc::workload::{JwtsvidRequest, ValidateJwtsvidRequest, X509svidRequest};
 use serde_json::json;
@@ -115,7 +115,8 @@ async fn each_refusal_names_its_cause_and_costs_only_that_pod() {
         .await;
     drop((idle, streams));
     eventually("closed connections to make room", async || {
-        Ok(token(&mut socket.raw().await, "db").await?)
+        let mut client = RawClient::new(socket.try_channel().await?);
+        Ok(token(&mut client, "db").await?)
     })
     .await;
 }

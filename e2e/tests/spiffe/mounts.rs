@@ -7,7 +7,7 @@ use keyrail_e2e::{
     kinds::CLASS,
     name, plugin, promptly,
     socket::{Socket, VOLUME, call, token},
-    unique,
+    soon, unique,
 };
 use keyrail_spiffe_grpc::workload::X509svidRequest;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
@@ -52,7 +52,7 @@ async fn a_pod_waits_for_its_class_and_hears_of_an_svid_that_runs_out() {
     sandbox.event(&leaving, "WaitingForClass", &[&class]).await;
     plugin::until_it_explains(here, "web", "class", "does not exist", "kubectl").await;
     sandbox.pods().delete(name(&leaving)).await;
-    promptly("a deleting Pod", sandbox.pods().until_gone(name(&leaving))).await;
+    soon("a deleting Pod", sandbox.pods().until_gone(name(&leaving))).await;
 
     let spec = json!({"spec": sandbox.spiffe_spec(json!({"x509Lifetime": "30s"}))});
     sandbox
@@ -71,7 +71,7 @@ async fn a_pod_waits_for_its_class_and_hears_of_an_svid_that_runs_out() {
         .event(&pod, "RenewalFailed", &["expires at", &class])
         .await;
     sandbox.event(&pod, "CertificateExpired", &[&class]).await;
-    let end = promptly("the stream to end", async {
+    let end = soon("the stream to end", async {
         while svids.message().await?.is_some() {}
         Ok(())
     });

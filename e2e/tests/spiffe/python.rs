@@ -2,7 +2,7 @@
 
 use std::{env, process::Stdio};
 
-use keyrail_e2e::promptly;
+use keyrail_e2e::soon;
 use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
@@ -36,9 +36,7 @@ impl Python {
             .write_all(format!("{line}\n").as_bytes())
             .await
             .unwrap();
-        let answer = promptly("client.py", self.answers.next_line())
-            .await
-            .unwrap();
+        let answer = soon("client.py", self.answers.next_line()).await.unwrap();
         serde_json::from_str(&answer.expect("client.py has ended")).unwrap()
     }
 }

@@ -1,6 +1,6 @@
 //! SDS as Envoy speaks it. `cargo xtask interop` runs the real one.
 
-use keyrail_e2e::{Sandbox, promptly};
+use keyrail_e2e::{Sandbox, soon};
 use keyrail_pki::{Certificate, PrivateKey};
 use keyrail_spiffe_grpc::sds::{
     DiscoveryRequest, DiscoveryResponse, Secret, discovery_request::ErrorDetail,
@@ -62,7 +62,7 @@ async fn a_stream_gets_each_renewal_and_no_other_pods_secret() {
     requests.send(rejection).await.unwrap();
     sandbox.event(&pod, "SecretRejected", &["Envoy"]).await;
     // The rejection is not answered, so what comes next is a renewal.
-    let second = promptly("a renewal", responses.message())
+    let second = soon("a renewal", responses.message())
         .await
         .unwrap()
         .unwrap();

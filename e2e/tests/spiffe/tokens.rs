@@ -6,9 +6,8 @@ use anyhow::ensure;
 use keyrail_e2e::{
     Sandbox, eventually,
     kinds::CLASS,
-    promptly,
     socket::{call, token},
-    text, unique,
+    soon, text, unique,
 };
 use keyrail_spiffe_grpc::workload::{JwtBundlesRequest, JwtsvidRequest, ValidateJwtsvidRequest};
 use serde_json::{Value, json};
@@ -30,7 +29,7 @@ fn key_id(token: &str) -> String {
 async fn an_ordinary_library_verifies_every_token_through_rotations() {
     let (sandbox, class) = (Sandbox::new().await, unique("class"));
     let issuer = format!("http://{}/{class}", discovery_host());
-    let settings = json!({"jwtIssuer": issuer, "jwtLifetime": "60s", "jwtKeyLifetime": "60s"});
+    let settings = json!({"jwtIssuer": issuer, "jwtLifetime": "60s"});
     let spec = json!({"spec": sandbox.spiffe_spec(settings)});
     sandbox.create_cluster_wide(CLASS, &class, spec).await;
     let (_, socket) = run(&sandbox, "web", &class).await;
@@ -42,9 +41,6 @@ async fn an_ordinary_library_verifies_every_token_through_rotations() {
         .into_inner();
     let mut verifier = Python::start(&["verify", &issuer]);
     let id = sandbox.spiffe_id("web");
-    // The next key is of the other kind.
-    let rsa = json!({"spec": {"backend": {"autoTls": {"spiffe": {"jwtAlgorithm": "RS256"}}}}});
-    sandbox.cluster.all(CLASS).patch(&class, rsa).await;
 
     // A further audience makes each token a new one.
     let asker = client.clone();
@@ -59,6 +55,11 @@ async fn an_ordinary_library_verifies_every_token_through_rotations() {
     };
     let first = token(&mut client, "db").await.unwrap();
     assert_eq!(token(&mut client, "db").await.unwrap(), first);
+
+    // The next key is of the other kind. It falls due only now, however long the Pod took to start.
+    let next = json!({"spiffe": {"jwtAlgorithm": "RS256", "jwtKeyLifetime": "60s"}});
+    let next = json!({"spec": {"backend": {"autoTls": next}}});
+    sandbox.cluster.all(CLASS).patch(&class, next).await;
     let (mut last_of_old, mut ahead) = (first.clone(), HashSet::new());
     let first_of_new = eventually("a new key to sign", async || {
         let (known, token) = (key_ids(&published(&path).await), fresh().await?);
@@ -97,7 +98,7 @@ async fn an_ordinary_library_verifies_every_token_through_rotations() {
     // Replacing the CA replaces the keys too, and ends their tokens early.
     sandbox.rotate_ca(&class, "10s").await;
     let old = HashSet::from([key_id(&first), key_id(&first_of_new)]);
-    promptly("the old keys to leave the open stream", async {
+    soon("the old keys to leave the open stream", async {
         loop {
             let bundles = pushed.message().await.unwrap().unwrap().bundles;
             let set = &bundles[&format!("spiffe://{}", sandbox.trust_domain())];

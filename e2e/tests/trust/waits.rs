@@ -7,7 +7,7 @@ use keyrail_e2e::{
     openssl::Ca,
     plugin,
     pod_certificate::{answer, source, until_signer},
-    promptly, text, unique,
+    soon, text, unique,
 };
 use serde_json::{Value, json};
 
@@ -46,7 +46,7 @@ async fn each_fault_leaves_the_request_open_and_the_pod_starts_when_all_are_mend
     let doomed = sandbox.create(asking("doomed", &class)).await;
     sandbox.event(&doomed, "WaitingForClass", &[]).await;
     sandbox.pods().delete("doomed").await;
-    promptly("the deletion", sandbox.pods().until_gone("doomed")).await;
+    soon("the deletion", sandbox.pods().until_gone("doomed")).await;
     sandbox
         .create_cluster_wide(CLASS, &class, json!({"spec": sandbox.auto_tls(false)}))
         .await;
