@@ -1,5 +1,8 @@
 //! The checks that run no test.
 
+use std::fs;
+use std::process::Command;
+
 use anyhow::Result;
 
 use crate::command::Run;
@@ -18,9 +21,28 @@ pub fn run(workspace: &Workspace, phases: &Phases) {
     phases.run("clippy", || {
         let mut clippy = workspace.cargo("clippy");
         clippy
-            .args(["--workspace", "--all-targets", "--", "-D", "warnings"])
+            .args(["--quiet", "--workspace", "--all-targets"])
+            .args(["--", "-D", "warnings"])
             .run()
     });
+}
+
+/// The same in a process of its own, which slows no test.
+pub fn run_in_background(phases: &Phases) {
+    phases.run("lints, beside the end-to-end tests", || {
+        Command::new("/proc/self/exe")
+            .args(["lint", "--idle"])
+            .run()
+    });
+}
+
+/// Gives this process and its children the lowest priority, as far as the system allows.
+pub fn yield_to_others() {
+    rustix::process::nice(19).ok();
+    // Linux may share the cores out among sessions first, and heed `nice` only within each.
+    if rustix::process::setsid().is_ok() {
+        fs::write("/proc/self/autogroup", "19").ok();
+    }
 }
 
 fn shellcheck(workspace: &Workspace) -> Result<()> {

@@ -37,7 +37,7 @@ use crate::cluster::Cluster;
 use crate::cluster::node::Node;
 use crate::phases::Phases;
 use crate::state::State;
-use crate::tools::{Tools, catalog};
+use crate::tools::Tools;
 use crate::workspace::{Profile, Workspace};
 
 /// Keyrail's development tasks.
@@ -70,7 +70,11 @@ enum Task {
     /// Run the lints, the unit tests and the simulation, with no cluster
     Check,
     /// Run rustfmt, shellcheck, cargo-deny and clippy
-    Lint,
+    Lint {
+        /// Take only the processor time that nothing else wants
+        #[arg(long)]
+        idle: bool,
+    },
     /// Run the unit tests, the simulation and the end-to-end tests
     Test {
         /// Arguments for `cargo nextest run`, such as parts of test names. With any, only
@@ -78,6 +82,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filters: Vec<OsString>,
     },
+    /// Run every test, and the lints beside them
+    Ci,
     /// Write the kubectl plugin as a release archive
     Package,
     /// Write a release to target/dist: images, chart, manifests, plugin, checksums and SBOM
@@ -105,12 +111,6 @@ enum Task {
     /// Run Keyrail beside real outside programs, given their paths, and say which were not run
     /// (needs root)
     Interop(Box<interop::Programs>),
-    /// Fetch the Kerberos servers, to run the `backends` tests under `exec`
-    #[command(hide = true)]
-    KerberosServers,
-    /// Fetch py-spiffe, to run the `spiffe` tests under `exec`
-    #[command(hide = true)]
-    PythonLibraries,
     /// Check the dependencies against deny.toml, fetching cargo-deny if need be
     Deny,
     /// Run a program that ends when its parent does
@@ -192,11 +192,15 @@ fn run(task: Task) -> Result<()> {
                 suite::run_unit_tests(&workspace, phases);
             })
         }
-        Task::Lint => {
+        Task::Lint { idle } => {
+            if idle {
+                lint::yield_to_others();
+            }
             let workspace = Workspace::locate()?;
             Phases::report(|phases| lint::run(&workspace, phases))
         }
-        Task::Test { filters } => suite::run(&Workspace::locate()?, &filters),
+        Task::Test { filters } => suite::run(&Workspace::locate()?, &filters, |_| {}),
+        Task::Ci => suite::run(&Workspace::locate()?, &[], lint::run_in_background),
         Task::Package => package::write(&Workspace::locate()?),
         Task::Release(options) => {
             let workspace = Workspace::locate()?;
@@ -207,10 +211,6 @@ fn run(task: Task) -> Result<()> {
         Task::Bench { of, args } => trials::bench(&Workspace::locate()?, of, &args),
         Task::Chaos { seed, faults } => trials::chaos(&Workspace::locate()?, seed, faults),
         Task::Interop(programs) => interop::run(&Workspace::locate()?, &programs),
-        Task::KerberosServers => {
-            Tools::of(&Workspace::locate()?).provide(&[catalog::KERBEROS_SERVERS])
-        }
-        Task::PythonLibraries => Tools::of(&Workspace::locate()?).provide_python_libraries(),
         Task::Deny => lint::deny(&Workspace::locate()?),
         Task::Tethered {
             parent,

@@ -3,6 +3,9 @@
 mod nextest;
 
 use std::ffi::OsString;
+use std::panic::resume_unwind;
+use std::path::Path;
+use std::process::Command;
 use std::thread;
 
 use anyhow::Result;
@@ -15,10 +18,8 @@ use crate::processes::Processes;
 use crate::tools::{Tools, catalog};
 use crate::workspace::{Profile, Workspace};
 
-const END_TO_END: &str = "end-to-end tests";
-
-/// `args` are nextest's. With any, only end-to-end tests run.
-pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
+/// `args` are nextest's. With any, only end-to-end tests run. `meanwhile` runs beside them.
+pub fn run(workspace: &Workspace, args: &[OsString], meanwhile: fn(&Phases)) -> Result<()> {
     let cluster = Cluster::of(workspace)?;
     let possible = cluster.check_possible();
     Phases::report(|phases| {
@@ -26,6 +27,7 @@ pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
             workspace,
             phases,
             args,
+            meanwhile,
         };
         let (fetched, built) = beside(
             || phases.run("tools", || fetch_tools(workspace, possible.is_ok())),
@@ -74,6 +76,7 @@ struct Suite<'a> {
     workspace: &'a Workspace,
     phases: &'a Phases,
     args: &'a [OsString],
+    meanwhile: fn(&Phases),
 }
 
 impl Suite<'_> {
@@ -91,10 +94,8 @@ impl Suite<'_> {
             || self.run_unit_tests(),
         );
         if up.is_some() {
-            self.phases.run(END_TO_END, || {
-                Nextest::prepare(self.workspace)?.run("cluster", self.args, |dir, program| {
-                    cluster.command(Node::Node1, dir, program)
-                })
+            self.run_end_to_end("cluster", |dir, program| {
+                cluster.command(Node::Node1, dir, program)
             });
         }
         if !was_running {
@@ -104,13 +105,21 @@ impl Suite<'_> {
 
     fn run_on_processes(&self) {
         self.run_unit_tests();
-        self.phases.run(END_TO_END, || {
-            let nextest = Nextest::prepare(self.workspace)?;
-            let processes = Processes::start(self.workspace)?;
-            nextest.run("processes", self.args, |dir, program| {
-                processes.command(dir, program)
-            })
-        });
+        let start = || Processes::start(self.workspace);
+        if let Some(processes) = self.phases.run("process start", start) {
+            self.run_end_to_end("processes", |dir, program| processes.command(dir, program));
+        }
+    }
+
+    fn run_end_to_end(&self, profile: &str, command: impl FnOnce(&Path, &Path) -> Result<Command>) {
+        // First, because it needs Cargo's lock, which `meanwhile` may hold for minutes.
+        let list = || Nextest::prepare(self.workspace);
+        let Some(nextest) = self.phases.run("list of tests", list) else {
+            return;
+        };
+        let meanwhile = || (self.meanwhile)(self.phases);
+        let tests = || nextest.run(profile, self.args, command);
+        beside(meanwhile, || self.phases.run("end-to-end tests", tests));
     }
 
     fn run_unit_tests(&self) {
@@ -120,14 +129,11 @@ impl Suite<'_> {
     }
 }
 
-/// Does two things at once. One mostly waits, and the other keeps the cores busy.
-fn beside<A: Send, B>(waiting: impl FnOnce() -> A + Send, busy: impl FnOnce() -> B) -> (A, B) {
+/// Does two things at once, the first on a thread of its own.
+fn beside<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
     thread::scope(|scope| {
-        let (waiting, busy) = (scope.spawn(waiting), busy());
-        let waited = waiting.join();
-        (
-            waited.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            busy,
-        )
+        let (first, second) = (scope.spawn(first), second());
+        let first = first.join().unwrap_or_else(|panic| resume_unwind(panic));
+        (first, second)
     })
 }
