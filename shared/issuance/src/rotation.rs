@@ -82,13 +82,16 @@ impl RotationPolicy {
 
     /// When `ca` leaves the trust bundle, by age or by a rotation on demand.
     pub fn retires(&self, ca: &CaWindow) -> Timestamp {
-        let by_age = ca
-            .expires
-            .saturating_sub(self.retirement)
-            .unwrap_or(ca.expires);
+        let by_age = self.retires_by_age(ca);
         ca.forced
             .retires
             .map_or(by_age, |forced| forced.min(by_age))
+    }
+
+    fn retires_by_age(&self, ca: &CaWindow) -> Timestamp {
+        ca.expires
+            .saturating_sub(self.retirement)
+            .unwrap_or(ca.expires)
     }
 
     fn time_left(&self, ca: &CaWindow, now: Timestamp) -> Duration {
@@ -125,7 +128,12 @@ impl RotationPolicy {
         let older = cas.iter().filter(|other| {
             other.published < ca.published && other.starts <= now && self.is_trusted(other, now)
         });
-        let Some(last_chance) = older.map(|other| self.retires(other)).max() else {
+        // A CA that is being replaced too goes with the older ones, so their haste is not its own.
+        let retires = |other| match ca.forced.retires {
+            Some(_) => self.retires_by_age(other),
+            None => self.retires(other),
+        };
+        let Some(last_chance) = older.map(retires).max() else {
             return ca.starts;
         };
         if let Some(chosen) = ca.forced.signs_from.filter(|chosen| *chosen < last_chance) {

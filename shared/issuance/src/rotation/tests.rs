@@ -95,6 +95,19 @@ fn a_late_successor_signs_halfway_to_the_old_cas_end() {
     assert_eq!(choose(&[0.0, 17.0], 5, 18.5), Some((1, DAY * 5)));
 }
 
+#[test]
+fn a_hurried_rotation_does_not_make_a_waiting_successor_sign() {
+    let mut cas = [0.0, 10.0, 12.0].map(|on| born(&POLICY, day(on)));
+    let (signs_from, retires) = POLICY.force(DAY * 5, Some(DAY), day(12.0));
+    cas[0].forced.retires = Some(retires);
+    cas[1].forced.retires = Some(retires);
+    cas[2].forced.signs_from = Some(signs_from);
+    for (today, signer) in [(12.0, 0), (12.4, 0), (12.5, 2)] {
+        let choice = POLICY.choose(&cas, DAY * 5, day(today), || DAY * 5);
+        assert_eq!(choice.unwrap().position, signer, "on {today}");
+    }
+}
+
 #[derive(Clone, Debug)]
 enum Step {
     /// Time passes, as a share of the active life, with the Lease holder at work or away.
