@@ -45,9 +45,9 @@ impl Installation {
         let (stop, stopped) = mpsc::channel();
         let follower = thread::spawn(move || {
             let mut logs = PodLogs::default();
-            logs.follow();
+            logs.follow("");
             while stopped.recv_timeout(LOOK_FOR_LOGS_EVERY) == Err(RecvTimeoutError::Timeout) {
-                logs.follow();
+                logs.follow("");
             }
             logs
         });

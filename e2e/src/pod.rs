@@ -73,6 +73,11 @@ impl PodSpec {
             .with("nodeName", node)
     }
 
+    /// Unlike [`Self::on`], this goes through the scheduler.
+    pub fn scheduled_on(self, node: &str) -> Self {
+        self.with("nodeSelector", json!({"kubernetes.io/hostname": node}))
+    }
+
     pub fn running(mut self, script: &str) -> Self {
         self.manifest["spec"]["containers"][0]["command"] = json!(["sh", "-ec", script]);
         self

@@ -12,10 +12,10 @@ use crate::{
 pub struct PodLogs(HashMap<(u64, u64), (PathBuf, File)>);
 
 impl PodLogs {
-    /// Opens the logs that are new.
-    pub fn follow(&mut self) {
+    /// Opens the logs that are new, of the Pods whose names begin with `prefix`.
+    pub fn follow(&mut self, prefix: &str) {
         for node in ["node1", "node2"] {
-            for path in node_files::logs(node, "") {
+            for path in node_files::logs(node, prefix) {
                 if let Ok(file) = File::open(&path) {
                     let about = file.metadata().unwrap();
                     let id = (about.dev(), about.ino());
@@ -25,9 +25,12 @@ impl PodLogs {
         }
     }
 
+    pub(crate) fn files(&self) -> impl Iterator<Item = &File> {
+        self.0.values().map(|(_, file)| file)
+    }
+
     pub fn mention(&self, words: &str) -> bool {
-        let mut files = self.0.values();
-        files.any(|(_, file)| first_in(file, &[words]).is_some())
+        self.files().any(|file| first_in(file, &[words]).is_some())
     }
 
     /// `more` is what the caller knows to be secret.

@@ -1,37 +1,21 @@
 //! The issuers' audit records, read from the nodes' log files as a log shipper reads them.
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{Read, Seek},
-    path::PathBuf,
-};
+use std::io::{Read, Seek};
 
 use anyhow::Context;
 use serde_json::Value;
 
-use crate::{eventually, node_files};
+use crate::{PodLogs, eventually};
 
 /// The files stay open, so a Pod's records outlive it.
 #[derive(Default)]
-pub struct Records(HashMap<PathBuf, File>);
+pub struct Records(PodLogs);
 
 impl Records {
-    /// Opens the logs of containers that have started since the last call.
-    pub fn follow(&mut self) {
-        for node in ["node1", "node2"] {
-            for log in node_files::logs(node, "issuer-") {
-                if let Ok(file) = File::open(&log) {
-                    self.0.entry(log).or_insert(file);
-                }
-            }
-        }
-    }
-
     pub fn all(&mut self) -> Vec<Value> {
-        self.follow();
+        self.0.follow("issuer-");
         let mut records = Vec::new();
-        for file in self.0.values_mut() {
+        for mut file in self.0.files() {
             let mut text = String::new();
             file.rewind()
                 .and_then(|()| file.read_to_string(&mut text))

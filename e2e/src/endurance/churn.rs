@@ -89,14 +89,16 @@ pub async fn run(
             } else {
                 PodSpec::new(unique("doomed"))
             };
+            let node = ["node1", "node2"][chance.usize(..2)];
             let pod = pod
-                .on(["node1", "node2"][chance.usize(..2)])
                 .socket(Some(&classes.rotating))
                 .claim("listener", &[("provision-parts", "public")]);
+            // A kubelet that gets a Pod before its two claims are bound can miss the second, and
+            // then waits for two minutes. The scheduler holds the Pod until both are.
             let pod = if chance.bool() {
-                pod.claim("tls", &[SCOPE])
+                pod.scheduled_on(node).claim("tls", &[SCOPE])
             } else {
-                pod.inline("tls", &[SCOPE])
+                pod.on(node).inline("tls", &[SCOPE])
             };
             let created = create(&pods, &pod.name, &pod.manifest).await;
             uids.push(uid(&created).to_owned());

@@ -30,7 +30,7 @@ async fn no_key_token_or_password_is_in_any_log_or_event() {
     sandbox.event(&bad, "FailedMount", &["none"]).await;
 
     let mut logs = PodLogs::default();
-    logs.follow();
+    logs.follow("");
     assert!(logs.mention(&format!("pod={}/good", sandbox.namespace)));
     logs.assert_no_leak(&[&password]);
     let mut events = tempfile::tempfile().unwrap();

@@ -92,10 +92,7 @@ async fn no_mount_or_connection_fails_and_nothing_is_lost_while_each_binary_is_r
 
 /// Runs a Pod that needs every server, and returns the kubelet's complaints.
 async fn mount(sandbox: &Sandbox, node: &str) -> Vec<String> {
-    let pod = PodSpec::new(unique("web")).with(
-        "nodeSelector",
-        serde_json::json!({"kubernetes.io/hostname": node}),
-    );
+    let pod = PodSpec::new(unique("web")).scheduled_on(node);
     let pod = sandbox
         .create(
             pod.with_listener()

@@ -6,7 +6,7 @@ use std::{fs, path::PathBuf, process::Command};
 
 use keyrail_e2e::{
     Cluster, Installation, PodSpec, SYSTEM, Sandbox, Volume, Workload, eventually,
-    kinds::{CLASS, CRD, NAMESPACE, POD, POLICY_BINDING, SECRET},
+    kinds::{CLASS, CRD, LEASE, NAMESPACE, POD, POLICY_BINDING, SECRET},
     kubectl,
     manifests::{objects, overlay, render, workloads},
     name, output, state_file, uid, unique, until,
@@ -95,6 +95,12 @@ async fn until_uninstalled(cluster: &Cluster) {
     .await;
 }
 
+/// An uninstall takes the right to release a Lease away first, so the next holder waits 15 s. One
+/// install shows that it does.
+async fn skip_the_wait_for_leases(cluster: &Cluster) {
+    cluster.within(SYSTEM, LEASE).delete_all().await;
+}
+
 async fn until_installed(installation: &Installation) {
     installation.until_settled().await;
     installation
@@ -163,6 +169,7 @@ async fn every_way_to_uninstall_keeps_the_classes_and_cas() {
 
     delete_twice(&format!("-f {}", base.display()));
     until_uninstalled(cluster).await;
+    skip_the_wait_for_leases(cluster).await;
     // The CRDs are kubectl's, and Helm adopts only what has its marks.
     for crd in objects(&fs::read_to_string(&base).unwrap())
         .iter()
@@ -183,6 +190,7 @@ async fn every_way_to_uninstall_keeps_the_classes_and_cas() {
 
     helm(&folder, "uninstall keyrail");
     until_uninstalled(cluster).await;
+    skip_the_wait_for_leases(cluster).await;
     kubectl(&format!("delete namespace {SYSTEM} --dry-run=server")).unwrap_err();
     helm(&folder, install);
     assert_as_it_was().await;
@@ -198,6 +206,7 @@ async fn every_way_to_uninstall_keeps_the_classes_and_cas() {
 
     helm(&folder, "uninstall keyrail");
     until_uninstalled(cluster).await;
+    skip_the_wait_for_leases(cluster).await;
     drop(reinstall);
     assert_as_it_was().await;
     cluster.within(SYSTEM, SECRET).delete(&class).await;
