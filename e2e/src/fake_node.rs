@@ -43,6 +43,8 @@ pub struct FakeNode {
     pub issuer_token: String,
     /// Its only way to the API server.
     pub api: Relay,
+    /// A program and arguments that run the driver, such as `unshare --cgroup`.
+    pub launcher: Vec<String>,
     pub(crate) bus_url: String,
     /// The driver's binary, and so also its ServiceAccount and its bus identity.
     binary: &'static str,
@@ -124,6 +126,7 @@ impl FakeNode {
             api_token,
             issuer_token,
             api,
+            launcher: Vec::new(),
             bus_url: cluster.bus_url(),
             binary,
             driver: None,
@@ -149,8 +152,10 @@ impl FakeNode {
         self.driver = None;
         let _ = fs::remove_file(self.socket());
         let root = self.root.path();
-        let mut command = Command::new(self.binary);
+        let mut command = Command::new("env");
         command
+            .args(&self.launcher)
+            .arg(self.binary)
             .env("KUBECONFIG", root.join("kubeconfig"))
             .args(flags)
             .env("KEYRAIL_BUS_URL", &self.bus_url)

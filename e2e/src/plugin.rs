@@ -1,31 +1,37 @@
 //! `kubectl keyrail`, run as people run it.
 
-use std::process::Command;
-
 use anyhow::ensure;
 use serde_json::{Value, json};
+use tokio::process::Command;
 
 use crate::{Sandbox, eventually, kinds::ROLE_BINDING, kubectl, text};
 
 /// Its exit status and its output, for `arguments` split at spaces.
 pub async fn run(arguments: &str) -> (i32, String) {
-    let mut command = Command::new("kubectl");
-    command.arg("keyrail").args(arguments.split_whitespace());
-    let output = tokio::task::spawn_blocking(move || command.output())
-        .await
-        .unwrap()
-        .unwrap();
+    let (status, answer, warnings) = run_apart(arguments).await;
+    (status, answer + &warnings)
+}
+
+/// Warnings are left out. They may be about the objects of another test.
+pub async fn json(arguments: &str) -> (i32, Value) {
+    let (status, answer, warnings) = run_apart(&format!("{arguments} -o json")).await;
+    let parsed = serde_json::from_str(&answer);
     (
-        output.status.code().unwrap(),
-        String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        status,
+        parsed.unwrap_or_else(|_| panic!("this is no JSON: {answer}{warnings}")),
     )
 }
 
-pub async fn json(arguments: &str) -> (i32, Value) {
-    let (status, output) = run(&format!("{arguments} -o json")).await;
+/// Its exit status, its standard output and its standard error.
+async fn run_apart(arguments: &str) -> (i32, String, String) {
+    let mut command = Command::new("kubectl");
+    command.arg("keyrail").args(arguments.split_whitespace());
+    let output = command.output().await.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
     (
-        status,
-        serde_json::from_str(&output).unwrap_or_else(|_| panic!("this is no JSON: {output}")),
+        output.status.code().unwrap(),
+        text(output.stdout),
+        text(output.stderr),
     )
 }
 

@@ -67,8 +67,6 @@ pub async fn soon<T>(what: &str, work: impl Future<Output = T>) -> T {
 }
 
 async fn within<T>(time: Duration, what: &str, work: impl Future<Output = T>) -> T {
-    let began = Instant::now();
     let outcome = timeout(time, work).await;
-    eprintln!("{what} took {:.2?} of {time:?}", began.elapsed());
-    outcome.unwrap_or_else(|_| panic!("{what} was kept waiting"))
+    outcome.unwrap_or_else(|_| panic!("{what} was kept waiting for {time:?}"))
 }

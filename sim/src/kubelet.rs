@@ -48,6 +48,7 @@ pub struct Pod {
     pub node: Rc<Machine>,
     pub workload: Rc<Workload>,
     pub phase: Cell<Phase>,
+    pub created_at: Instant,
     pub deleted_at: Cell<Option<Instant>>,
     /// As they were last read.
     pub files: RefCell<Option<Rc<Files>>>,
@@ -66,6 +67,7 @@ impl Pod {
             node: node.clone(),
             workload: workload.clone(),
             phase: Cell::new(Phase::Mounting(None)),
+            created_at: Instant::now(),
             deleted_at: Cell::default(),
             files: RefCell::default(),
             cluster: cluster.clone(),

@@ -3,6 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use keyrail_runtime::clock;
 use tokio::time::Instant;
 
@@ -20,7 +21,8 @@ const A_WAIT_IS_EXPLAINED_WITHIN: Duration = Duration::from_secs(5);
 /// What an outage of days makes impossible. Nothing else excuses a broken promise.
 #[derive(Clone, Copy, Default)]
 pub struct Excuses {
-    pub expiry: bool,
+    /// For certificates that expire by then.
+    pub expiry_until: Option<Timestamp>,
     pub distrust: bool,
 }
 
@@ -33,7 +35,7 @@ pub fn check(cluster: &Cluster, pods: &[Rc<Pod>], excuses: Excuses) -> Result<()
                 let files = Files::of(pod, &cluster.audit)
                     .with_context(|| format!("{pod} has bad files"))?;
                 ensure!(
-                    files.is_valid() || excuses.expiry,
+                    files.is_valid() || Some(files.expires_at) <= excuses.expiry_until,
                     "the certificate of {pod} expired at {}",
                     files.expires_at
                 );
@@ -53,14 +55,13 @@ fn check_open_call(cluster: &Cluster, pod: &Pod, called_at: Instant) -> Result<(
     let Some(informed) = pod.node.is_informed_from() else {
         return Ok(());
     };
-    let since = called_at.max(informed);
     match pod.deleted_at.get() {
         Some(deleted_at) => ensure!(
-            deleted_at.max(since).elapsed() <= DELETION_ENDS_A_CALL_WITHIN,
+            deleted_at.max(called_at).max(informed).elapsed() <= DELETION_ENDS_A_CALL_WITHIN,
             "{pod} is deleted, and still waits for its mount"
         ),
         None => ensure!(
-            since.elapsed() <= A_WAIT_IS_EXPLAINED_WITHIN
+            pod.created_at.max(informed).elapsed() <= A_WAIT_IS_EXPLAINED_WITHIN
                 || !cluster.reasons_on(&pod.uid).is_empty(),
             "{pod} waits, and no Event says why"
         ),

@@ -37,10 +37,10 @@ pub fn run(seed: u64) -> Result<Summary> {
         .build()?;
     LocalSet::new().block_on(&runtime, async {
         let _clock = Simulated::start(START);
-        let world = match seed % 50 {
-            0 => calendar::weeks(rng).await,
-            1 | 26 => crowd::run(rng).await,
-            2 | 27 => cold_replica::run(rng).await,
+        let world = match (seed % 100, seed % 25) {
+            (0, _) => calendar::weeks(rng).await,
+            (_, 1) => crowd::run(rng).await,
+            (_, 2) => cold_replica::run(rng).await,
             _ => calendar::days(rng).await,
         };
         let world = world.with_context(|| format!("at {:.3}", clock::now()))?;

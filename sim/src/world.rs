@@ -1,7 +1,7 @@
 //! One simulated cluster, and the two ways in which its time passes.
 //!
 //! A step lets every timer fire, and then checks the promises. A skip moves only the time of day.
-//! It is allowed once the cluster has settled, and is too short to make anything late.
+//! It is too short to make anything late, unless it stands for an outage.
 
 use std::{rc::Rc, time::Duration};
 
@@ -40,6 +40,7 @@ pub struct World {
     pub is_api_up: bool,
     sets: Vec<ReplicaSet>,
     began: Instant,
+    began_at: Timestamp,
 }
 
 struct ReplicaSet {
@@ -73,6 +74,7 @@ impl World {
             is_api_up: true,
             sets: Vec::new(),
             began: Instant::now(),
+            began_at: clock::now(),
         }
     }
 
@@ -229,9 +231,15 @@ impl World {
         Simulated::skip(restarts.chain(expiries).fold(most, Duration::min));
     }
 
+    /// Ages the CA of a cluster with no Pod. That time does not count as simulated.
+    pub fn begin_later(&mut self, time: Duration) {
+        Simulated::skip(time);
+        self.began_at += time;
+    }
+
     /// All the time that has passed.
     pub fn age(&self) -> Duration {
-        clock::now().duration_since(START).unsigned_abs()
+        clock::now().duration_since(self.began_at).unsigned_abs()
     }
 
     /// The part of it that was not skipped.

@@ -153,8 +153,8 @@ async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
             && built.contains("HorizontalPodAutoscaler")
     );
     let file = tempfile::NamedTempFile::new().unwrap();
-    let rehearse = |command: &str, content: &Value| {
-        fs::write(&file, content.to_string()).unwrap();
+    let rehearse = |command: &str, content: String| {
+        fs::write(&file, content).unwrap();
         kubectl(&format!("{command} -f {}", file.path().display())).unwrap();
     };
     // Workloads are replaced. An apply would keep the fields that other tests have applied too.
@@ -162,11 +162,14 @@ async fn the_components_that_the_dev_cluster_lacks_build_and_are_accepted() {
     for workload in others.extract_if(.., |it| it["spec"]["template"]["spec"].is_object()) {
         let (kind, name) = (text(&workload["kind"]).to_lowercase(), name(&workload));
         let path = format!("/apis/apps/v1/namespaces/{SYSTEM}/{kind}s/{name}");
-        rehearse(&format!("replace --raw {path}?dryRun=All"), &workload);
+        rehearse(
+            &format!("replace --raw {path}?dryRun=All"),
+            workload.to_string(),
+        );
     }
     rehearse(
         "apply --server-side --force-conflicts --field-manager=xtask --dry-run=server",
-        &json!({"apiVersion": "v1", "kind": "List", "items": others}),
+        others.iter().map(|it| format!("---\n{it}\n")).collect(),
     );
 }
 

@@ -367,6 +367,8 @@ async fn inspect_shows_a_certificate_and_rotate_ca_replaces_its_issuer() {
     let phases: Vec<_> = progress
         .lines()
         .filter_map(|line| line.split(':').next())
+        // Those may be about the objects of another test.
+        .filter(|word| *word != "warning")
         .collect();
     assert!(
         status == 0 && phases.first() == Some(&"Publishing") && phases.last() == Some(&"Complete"),

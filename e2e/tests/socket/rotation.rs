@@ -106,7 +106,10 @@ async fn a_rotation_on_demand_waits_for_restart_volumes_or_brings_them_forward()
         .await;
     }
     until("the old CA to go", async || {
-        in_place.trust().len() == 1 && !in_place.trust().contains(&old_ca)
+        let trust = [in_place.trust(), restarted.trust()];
+        trust
+            .iter()
+            .all(|it| it.len() == 1 && !it.contains(&old_ca))
     })
     .await;
     scene

@@ -4,6 +4,8 @@
 //! `kubectl explain` shows. Write them for users, and regenerate the CRDs as `tests/crds.rs` says.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads no clock that the simulation cannot steer.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 pub mod class_catalog;
 pub mod cluster_trust_store;

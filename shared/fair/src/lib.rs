@@ -3,6 +3,8 @@
 //! A user is a name: nearly always a namespace, and sometimes a node.
 
 #![warn(missing_docs)]
+// The simulation runs this crate, so it reads no clock that the simulation cannot steer.
+#![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 mod budget;
 mod queue;

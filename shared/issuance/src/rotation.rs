@@ -9,7 +9,7 @@
 
 mod history;
 
-use std::{cell::LazyCell, time::Duration};
+use std::{cell::LazyCell, ops::Range, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_volume::duration::MINUTE;
@@ -49,6 +49,37 @@ pub struct ForcedTimes {
     pub signs_from: Option<Timestamp>,
     /// When this CA, which is being replaced, leaves the trust bundle.
     pub retires: Option<Timestamp>,
+    /// If it is replaced in a hurry: by when the Pods that mounted it must have restarted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarts_by: Option<Timestamp>,
+}
+
+/// The times of one rotation on demand.
+#[derive(Clone, Copy, Debug)]
+pub struct Replacement {
+    /// When the successor starts to sign.
+    pub signs_from: Timestamp,
+    /// When the other CAs leave the trust bundle.
+    pub retires: Timestamp,
+    restarts_by: Option<Timestamp>,
+}
+
+impl Replacement {
+    /// The times of the successor.
+    pub fn successor(&self) -> ForcedTimes {
+        ForcedTimes {
+            signs_from: Some(self.signs_from),
+            ..ForcedTimes::default()
+        }
+    }
+
+    /// Sets the times of a CA that is replaced, unless an earlier rotation has set sooner ones.
+    pub fn retire(&self, ca: &mut ForcedTimes) {
+        // A rotation that was called off has left no time to retire.
+        let earlier = ca.retires.and(ca.restarts_by);
+        ca.restarts_by = earlier.into_iter().chain(self.restarts_by).min();
+        ca.retires = ca.retires.into_iter().chain([self.retires]).min();
+    }
 }
 
 /// The CA that is to sign a certificate, as [`RotationPolicy::choose`] picks it.
@@ -209,43 +240,28 @@ impl RotationPolicy {
         best
     }
 
-    /// The times of a rotation on demand: when the successor signs, and when the others retire.
+    /// The times of a rotation on demand that begins now.
     pub fn force(
         &self,
         longest_in_use: Duration,
         within: Option<Duration>,
         now: Timestamp,
-    ) -> (Timestamp, Timestamp) {
+    ) -> Replacement {
         let unhurried = longest_in_use + self.margin();
         let step = within.map_or(unhurried, |within| (within / 2).min(unhurried));
-        (now + step, now + step * 2)
+        Replacement {
+            signs_from: now + step,
+            retires: now + step * 2,
+            restarts_by: within.map(|_| now + step * 3),
+        }
     }
 
-    /// When to restart a Pod that mounts now and never rereads its bundle, if that was `planned`.
-    ///
-    /// During a rotation on demand its bundle has a CA that may be stolen. So the Pod goes within one
-    /// more of that rotation's steps after the CA is withdrawn. `chance`, from 0 to 1, places it in
-    /// the second half of that step, which leaves the restarter room to begin early.
-    pub fn restart_at(
-        &self,
-        planned: Timestamp,
-        cas: &[CaWindow],
-        now: Timestamp,
-        chance: f64,
-    ) -> Timestamp {
-        let trusted = || cas.iter().filter(|ca| self.is_trusted(ca, now));
-        let Some(withdrawn) = trusted().filter_map(|ca| ca.forced.retires).min() else {
-            return planned;
-        };
-        let signing = trusted().filter_map(|ca| ca.forced.signs_from);
-        let Some(signs_from) = signing.filter(|time| *time < withdrawn).max() else {
-            return planned;
-        };
-        let step = withdrawn.duration_since(signs_from);
-        if planned <= withdrawn + step {
-            return planned;
-        }
-        withdrawn + step.mul_f64((1.0 + chance) / 2.0)
+    /// When to restart a Pod that mounts now and never rereads its bundle, if that bundle has a CA
+    /// that may be stolen: from when the CA is withdrawn, until the Pod must be gone.
+    pub fn restart_window(&self, cas: &[CaWindow], now: Timestamp) -> Option<Range<Timestamp>> {
+        let trusted = cas.iter().filter(|ca| self.is_trusted(ca, now));
+        let windows = trusted.filter_map(|ca| Some(ca.forced.retires?..ca.forced.restarts_by?));
+        windows.min_by_key(|window| window.end)
     }
 }
 

@@ -27,6 +27,8 @@ const SKIPS: u32 = 8;
 const LONGEST_FAULT: Duration = Duration::from_secs(25);
 /// For csi-node to look at its files.
 const EXPIRY_IS_REPORTED_WITHIN: Duration = Duration::from_secs(5);
+/// After an outage: for a Lease to expire, a new CA to be made, and a back-off to end.
+const RENEWALS_RESUME_WITHIN: Duration = MINUTE;
 
 struct Calendar {
     world: World,
@@ -42,7 +44,7 @@ struct HurriedRotation {
     ends: Timestamp,
 }
 
-/// A few Pods, until the first CA has retired.
+/// A few Pods, from before the first CA gets its successor until it has retired.
 pub async fn days(mut rng: Rng) -> Result<World> {
     let lifetime = [HOUR * 4, HOUR * 12, DAY][rng.usize(..3)];
     // Mostly short, because a round has to be waited for after many faults.
@@ -51,9 +53,11 @@ pub async fn days(mut rng: Rng) -> Result<World> {
     } else {
         MINUTE / 2
     };
-    let world = World::start(2, lifetime, check_every);
+    let mut world = World::start(2, lifetime, check_every);
+    world.settle().await?;
+    world.begin_later(lifetime * 5 / 2);
     Calendar::new(world, rng, lifetime)
-        .run(2, lifetime * 7, 3)
+        .run(2, lifetime * 15 / 4, 2)
         .await
 }
 
@@ -100,6 +104,9 @@ impl Calendar {
             }
         }
         self.pass_until(time).await?;
+        while self.rotation.is_some() {
+            self.pass_until(self.world.age() + MINUTE).await?;
+        }
         Ok(self.world)
     }
 
@@ -149,14 +156,8 @@ impl Calendar {
             .await?;
         // Longer, and a successor may be too late to reach all volumes before it must sign.
         let distrust = length > self.lifetime / 2;
-        let is_longer_than_left = self.world.pods.iter().any(|pod| {
-            let files = pod.files.borrow();
-            files
-                .as_ref()
-                .is_some_and(|it| it.expires_at < clock::now() + length + MINUTE * 10)
-        });
         self.world.excuses = Excuses {
-            expiry: is_longer_than_left,
+            expiry_until: Some(clock::now() + length + RENEWALS_RESUME_WITHIN),
             distrust,
         };
         Simulated::skip(length);

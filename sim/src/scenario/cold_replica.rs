@@ -1,4 +1,5 @@
-//! The API server is silent for several lifetimes, and one issuer has only just started.
+//! The API server is silent for several lifetimes, and one issuer has not seen the nodes' tokens or a
+//! keystore's password.
 //!
 //! That one refuses sooner than the other can answer from its caches. No certificate may expire.
 

@@ -101,7 +101,7 @@ async fn write_and_watch(maps: Api<ConfigMap>, said: &mut Transcript) {
     maps.delete("one", &Default::default()).await.unwrap();
 
     let (labelled, from) = (
-        WatchParams::default().labels("a.dev/on"),
+        WatchParams::default().labels("a.dev/on").timeout(30),
         before.resource_version,
     );
     let events = maps.watch(&labelled, &from.unwrap()).await.unwrap();

@@ -4,7 +4,7 @@ use anyhow::Context;
 use async_nats::HeaderMap;
 use futures::StreamExt;
 use keyrail_bus::transport::{Outgoing, Subscription, Transport};
-use keyrail_e2e::{eventually, text};
+use keyrail_e2e::{eventually, soon, text};
 use keyrail_sim::{nats::Nats, reach::open_line};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -27,9 +27,10 @@ async fn the_stand_in_for_nats_delivers_as_the_real_one() {
     })
     .await;
 
-    let real = deliveries(&async_nats::connect(url).await.unwrap()).await;
+    let real = async_nats::connect(url).await.unwrap();
+    let real = soon("the real deliveries", deliveries(&real)).await;
     let stand_in = Arc::<Nats>::default().connect(open_line());
-    assert_eq!(deliveries(&stand_in).await, real);
+    assert_eq!(soon("the stand-in's", deliveries(&stand_in)).await, real);
 }
 
 async fn deliveries(nats: &impl Transport) -> Vec<String> {

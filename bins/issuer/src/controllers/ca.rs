@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
-use keyrail_issuance::rotation::{CaWindow, ForcedTimes};
+use keyrail_issuance::rotation::CaWindow;
 use keyrail_kube::{CallError, Key, call, run_work_queue, save};
 use keyrail_pki::{Authority, stored};
 use keyrail_runtime::clock;
@@ -285,26 +285,15 @@ fn force_rotation(
 ) -> Ledger {
     let in_use = longest_in_use(context, class);
     let within = time_allowed(context, class, rotation);
-    let (signs_from, retires) = class
-        .settings
-        .rotation_policy
-        .force(in_use, within, clock::now());
+    let policy = &class.settings.rotation_policy;
+    let times = policy.force(in_use, within, clock::now());
     let mut ledger = cas.ledger.clone();
     for old in cas.certificates() {
-        let forced = ledger.cas.entry(old.fingerprint()).or_default();
-        forced.retires = Some(
-            forced
-                .retires
-                .map_or(retires, |earlier| earlier.min(retires)),
-        );
+        times.retire(ledger.cas.entry(old.fingerprint()).or_default());
     }
-    let forced = ForcedTimes {
-        signs_from: Some(signs_from),
-        retires: None,
-    };
     ledger
         .cas
-        .insert(successor.certificate().fingerprint(), forced);
+        .insert(successor.certificate().fingerprint(), times.successor());
     ledger
         .requests
         .insert(class.name.to_string(), rotation.request.clone());

@@ -198,7 +198,8 @@ fn predict(
     let notices = sharing.iter().map(|(it, _)| it.spec.least_notice());
     let notice = notices.max().unwrap_or_default();
     let (longest, within) = (longest.max(notice), within.map(|it| it.max(notice * 2)));
-    let (signs_from, completes_at) = policy(settings)?.force(longest, within, now);
+    let times = policy(settings)?.force(longest, within, now);
+    let (signs_from, completes_at) = (times.signs_from, times.retires);
     Ok(Forecast {
         classes: sharing.iter().map(|(class, _)| class.name_any()).collect(),
         pods: renewed_in_place + restarts.len() + renewed_by_kubelet,

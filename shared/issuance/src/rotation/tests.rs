@@ -48,23 +48,25 @@ fn a_successor_is_due_halfway_to_retirement() {
 
 #[test]
 fn a_pod_that_mounts_a_stolen_ca_is_restarted_soon_after_its_withdrawal() {
-    let (mut stolen, mut successor) = (born(&POLICY, day(0.0)), born(&POLICY, day(1.0)));
-    let unforced = [stolen, successor];
-    (successor.forced.signs_from, stolen.forced.retires) = (Some(day(2.0)), Some(day(3.0)));
-    let forced = [stolen, successor];
-    for (cas, today, planned, chance, restart) in [
-        (unforced, 2.5, 7.0, 0.0, 7.0),
-        (forced, 2.5, 7.0, 0.0, 3.5),
-        (forced, 2.5, 7.0, 1.0, 4.0),
-        (forced, 1.5, 2.5, 0.0, 2.5),
-        // As in every rotation that is not hurried, whose step is the longest lifetime.
-        (forced, 2.9, 3.9, 0.0, 3.9),
-        (forced, 3.0, 7.0, 0.0, 7.0),
+    // Each rotation is its first day, and the days that it may take.
+    for (rotations, today, window) in [
+        (&[][..], 2.5, None),
+        (&[(1.0, None)], 2.5, None),
+        (&[(1.0, Some(2))], 1.0, Some((3.0, 4.0))),
+        (&[(1.0, Some(2))], 2.5, Some((3.0, 4.0))),
+        (&[(1.0, Some(2))], 3.0, None),
+        (&[(1.0, Some(2)), (1.75, Some(2))], 2.0, Some((3.0, 4.0))),
+        (&[(1.0, None), (7.0, Some(1))], 7.5, Some((8.0, 8.5))),
     ] {
+        let mut stolen = born(&POLICY, day(0.0));
+        for (begins, days) in rotations {
+            let rotation = POLICY.force(DAY * 5, days.map(|it| DAY * it), day(*begins));
+            rotation.retire(&mut stolen.forced);
+        }
         assert_eq!(
-            POLICY.restart_at(day(planned), &cas, day(today), chance),
-            day(restart),
-            "planned on {today} for {planned}"
+            POLICY.restart_window(&[stolen], day(today)),
+            window.map(|(from, to)| day(from)..day(to)),
+            "{rotations:?} on {today}"
         );
     }
 }
@@ -98,10 +100,10 @@ fn a_late_successor_signs_halfway_to_the_old_cas_end() {
 #[test]
 fn a_hurried_rotation_does_not_make_a_waiting_successor_sign() {
     let mut cas = [0.0, 10.0, 12.0].map(|on| born(&POLICY, day(on)));
-    let (signs_from, retires) = POLICY.force(DAY * 5, Some(DAY), day(12.0));
-    cas[0].forced.retires = Some(retires);
-    cas[1].forced.retires = Some(retires);
-    cas[2].forced.signs_from = Some(signs_from);
+    let rotation = POLICY.force(DAY * 5, Some(DAY), day(12.0));
+    rotation.retire(&mut cas[0].forced);
+    rotation.retire(&mut cas[1].forced);
+    cas[2].forced = rotation.successor();
     for (today, signer) in [(12.0, 0), (12.4, 0), (12.5, 2)] {
         let choice = POLICY.choose(&cas, DAY * 5, day(today), || DAY * 5);
         assert_eq!(choice.unwrap().position, signer, "on {today}");
@@ -157,9 +159,9 @@ proptest! {
                 }
                 Step::Rotate => {
                     was_late |= is_late(&cas, now);
-                    let (signs_from, retires) = policy.force(in_use, None, now);
-                    cas.iter_mut().for_each(|ca| ca.forced.retires = Some(policy.retires(ca).min(retires)));
-                    cas.push(CaWindow { forced: ForcedTimes { signs_from: Some(signs_from), retires: None }, ..born(&policy, now) });
+                    let rotation = policy.force(in_use, None, now);
+                    cas.iter_mut().for_each(|ca| rotation.retire(&mut ca.forced));
+                    cas.push(CaWindow { forced: rotation.successor(), ..born(&policy, now) });
                 }
                 Step::Issue(share) => {
                     // A volume is renewed, or its Pod restarted, by the time that it is told. Only
@@ -190,7 +192,11 @@ proptest! {
 #[test]
 fn volumes_hear_of_a_new_ca_well_before_it_signs() {
     let forced = |within: Duration| {
-        let (signs_from, retires) = POLICY.force(DAY, Some(within), day(3.0));
+        let Replacement {
+            signs_from,
+            retires,
+            ..
+        } = POLICY.force(DAY, Some(within), day(3.0));
         let (mut old, mut new) = (born(&POLICY, day(0.0)), born(&POLICY, day(3.0)));
         (old.forced.retires, new.forced.signs_from) = (Some(retires), Some(signs_from));
         vec![old, new]

@@ -1,6 +1,6 @@
 //! From an order to a certificate: which CA signs it, and for how long.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_issuance::{Grant, rotation::CaWindow};
@@ -103,12 +103,9 @@ impl AutoTls {
         } else {
             times(&lifetime, order.renewal, expiry)
         };
-        if let Some(time) = &mut times.restart_at {
-            let (policy, windows) = (
-                &self.settings.rotation_policy,
-                trust.cas.windows(self.settings.is_generated),
-            );
-            *time = policy.restart_at(*time, &windows, now, fastrand::f64());
+        let windows = trust.cas.windows(self.settings.is_generated);
+        if let Some(window) = self.settings.rotation_policy.restart_window(&windows, now) {
+            restart_within(&mut times, &window, fastrand::f64());
         }
         let material = Material {
             certificate: chain.first().cloned(),
@@ -224,5 +221,42 @@ fn times(lifetime: &Lifetime, renewal: Renewal, expiry: Timestamp) -> Times {
         restart_at: (renewal == Renewal::Restart).then(|| after(lifetime.restart_after)),
         renew_at: Some(after(lifetime.renew_after(renewal))),
         expires_at: Some(expiry),
+    }
+}
+
+/// Brings a later restart forward into `window`, and the renewal of last resort to its end.
+///
+/// `chance`, from 0 to 1, spreads the restarts. They keep clear of the start, since the restarter
+/// may begin early, and of the end, so that an eviction comes before the last resort.
+fn restart_within(times: &mut Times, window: &Range<Timestamp>, chance: f64) {
+    if let Some(restart_at) = &mut times.restart_at {
+        let length = window.end.duration_since(window.start);
+        *restart_at = (*restart_at).min(window.start + length.mul_f64(0.5 + 0.4 * chance));
+        times.renew_at = times.renew_at.map(|time| time.min(window.end));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_restart_volumes_times_are_brought_forward() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let times = |(restart, renewal): (Option<i64>, i64)| Times {
+            restart_at: restart.map(at),
+            renew_at: Some(at(renewal)),
+            expires_at: Some(at(1000)),
+        };
+        for (planned, chance, wanted) in [
+            ((None, 600), 0.0, (None, 600)),
+            ((Some(800), 900), 0.0, (Some(150), 200)),
+            ((Some(800), 900), 1.0, (Some(190), 200)),
+            ((Some(50), 60), 0.0, (Some(50), 60)),
+        ] {
+            let mut planned = times(planned);
+            restart_within(&mut planned, &(at(100)..at(200)), chance);
+            assert_eq!(planned, times(wanted));
+        }
     }
 }

@@ -163,6 +163,7 @@ mod tests {
             forced: ForcedTimes {
                 signs_from,
                 retires,
+                restarts_by: None,
             },
         };
         let policy = RotationPolicy {

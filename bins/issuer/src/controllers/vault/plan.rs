@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use keyrail_issuance::rotation::{CaWindow, ForcedTimes, RotationPolicy};
+use keyrail_issuance::rotation::{CaWindow, ForcedTimes, Replacement, RotationPolicy};
 use keyrail_pki::Certificate;
 
 use crate::{
@@ -107,7 +107,7 @@ impl Planner<'_> {
     }
 
     /// When the successor signs, and when the others retire.
-    fn times(&self) -> (Timestamp, Timestamp) {
+    fn times(&self) -> Replacement {
         let within = self.rotation.and_then(|(_, it)| it.within.clone().ok()?);
         self.policy.force((self.longest_in_use)(), within, self.now)
     }
@@ -126,7 +126,11 @@ impl Planner<'_> {
         let is_moving =
             !others.is_empty() && (is_new || others.iter().any(stays) || self.rotation.is_some());
         // The others would be gone, and it too.
-        let needed_until = if is_moving { self.times().1 } else { self.now };
+        let needed_until = if is_moving {
+            self.times().retires
+        } else {
+            self.now
+        };
         if target.certificate.not_after() <= needed_until + self.policy.retirement {
             return;
         }
@@ -149,14 +153,14 @@ impl Planner<'_> {
             forced.retires = None;
         }
         if is_moving {
-            let (signs_from, retires) = self.times();
+            let times = self.times();
             let turn = &mut plan.ledger.cas.entry(own).or_default().signs_from;
             *turn = if is_new {
-                Some(signs_from)
+                Some(times.signs_from)
             } else {
-                turn.map(|it| it.min(signs_from))
+                turn.map(|it| it.min(times.signs_from))
             };
-            retire(&mut plan.ledger, others, retires);
+            retire(&mut plan.ledger, others, &times);
         }
         // With one root and nothing new, a request waits for the next root.
         if let Some((class, rotation)) = self.rotation.filter(|_| is_moving || is_new) {
@@ -177,11 +181,8 @@ impl Planner<'_> {
         if !roots.iter().any(stays) {
             return;
         }
-        let (trusted, (signs_from, retires)) = (self.trusted(), self.times());
-        let successor = ForcedTimes {
-            signs_from: Some(signs_from),
-            retires: None,
-        };
+        let (trusted, times) = (self.trusted(), self.times());
+        let successor = times.successor();
         let mut has_successor = false;
         for (ca, window) in self.all().take(self.cas.authorities.len()) {
             let (ca, mut window) = (ca.fingerprint(), *window);
@@ -205,15 +206,14 @@ impl Planner<'_> {
             plan.new_ca = Some(successor);
         }
         if has_successor || self.is_generated {
-            retire(&mut plan.ledger, roots, retires);
+            retire(&mut plan.ledger, roots, &times);
         }
     }
 }
 
-fn retire(ledger: &mut Ledger, cas: Vec<String>, at: Timestamp) {
+fn retire(ledger: &mut Ledger, cas: Vec<String>, times: &Replacement) {
     for ca in cas {
-        let retires = &mut ledger.cas.entry(ca).or_default().retires;
-        *retires = Some(retires.map_or(at, |earlier| earlier.min(at)));
+        times.retire(ledger.cas.entry(ca).or_default());
     }
 }
 
