@@ -21,7 +21,8 @@ const PREFIX: &str = "bus-";
 const AUTHORITY: &str = "authority";
 const NATS: &str = "nats";
 const KEYRING: &str = "generations.json";
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub async fn reconcile(client: &Client, namespace: &str, lifetime: Duration) {
     let api = Api::<Secret>::namespaced(client.clone(), namespace);
@@ -36,7 +37,13 @@ pub async fn reconcile(client: &Client, namespace: &str, lifetime: Duration) {
         let (current, mut changes) = (Check::detached("bus credentials"), secrets.mirror.changes());
         secrets.mirror.until_loaded().await;
         loop {
-            match secrets.update(lifetime).await {
+            let outcome = secrets.update(lifetime).await;
+            // A rotation's steps are a quarter of a lifetime apart, so each may be a little late.
+            let pause = match outcome {
+                Ok(_) => (lifetime / 240).clamp(RETRY_AFTER, LONGEST_PAUSE),
+                Err(_) => RETRY_AFTER,
+            };
+            match outcome {
                 Ok(written) => {
                     revisions.send_if_modified(|known| {
                         std::mem::replace(known, written.clone()) != written
@@ -47,7 +54,7 @@ pub async fn reconcile(client: &Client, namespace: &str, lifetime: Duration) {
                 Err(error) if error.downcast_ref().is_some_and(CallError::is_conflict) => {}
                 Err(error) => current.pend(format_args!("{error:#}")),
             }
-            let _ = timeout(POLL_INTERVAL, changes.any()).await;
+            let _ = timeout(pause, changes.any()).await;
         }
     };
     tokio::join!(
