@@ -66,7 +66,7 @@ pub async fn weeks(rng: Rng) -> Result<World> {
     let lifetime = DAY * 4;
     let world = World::start(10, lifetime, MINUTE * 5);
     Calendar::new(world, rng, lifetime)
-        .run(12, DAY * 42, 5)
+        .run(16, DAY * 42, 5)
         .await
 }
 
@@ -84,9 +84,10 @@ impl Calendar {
         for number in 0..workloads {
             let (name, namespace) = (format!("app{number}"), NAMESPACES[number % 2]);
             let mut workload =
-                Workload::new(&name, namespace, self.rng.usize(2..=3), self.lifetime);
+                Workload::new(&name, namespace, self.rng.usize(1..=2), self.lifetime);
             if number % 4 == 1 {
                 workload.renewal = Renewal::Restart;
+                workload.replicas += 1;
             }
             self.world.deploy(workload);
         }
