@@ -26,6 +26,9 @@ pub use self::{
 use crate::reach::{Line, Reach};
 
 const LATENCY: Duration = Duration::from_millis(1);
+/// A watch of an object with this name waits for its first list.
+pub const SLOW_OBJECT: &str = "slow";
+const SLOW_LIST: Duration = Duration::from_secs(3);
 /// A node's token is this and the node's name.
 pub const TOKEN_PREFIX: &str = "token-of-";
 
@@ -50,6 +53,9 @@ async fn serve(
     let outcome = match Request::parse(&head, &body) {
         Some(request) if request.watch.is_some() => return Ok(Watch::start(store, line, request)),
         Some(request) if request.method == Method::GET && request.name.name.is_empty() => {
+            if request.selector.names(SLOW_OBJECT) {
+                sleep(SLOW_LIST).await;
+            }
             return Ok(whole(StatusCode::OK, list(&store, &request)));
         }
         Some(request) => perform(&store, &request),

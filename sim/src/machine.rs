@@ -160,6 +160,13 @@ impl Machine {
         }
     }
 
+    pub fn is_ready(&self) -> bool {
+        let process = self.process.borrow();
+        process
+            .as_ref()
+            .is_some_and(|it| it.server.readiness.pending().is_empty())
+    }
+
     pub fn has_stopped(&self) -> bool {
         let process = self.process.borrow();
         process.as_ref().is_none_or(|it| it.task.is_finished())

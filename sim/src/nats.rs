@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use async_nats::{Message, StatusCode};
 use async_trait::async_trait;
 use futures::StreamExt;
-use keyrail_bus::transport::{Outgoing, Subscription, Transport, TransportError};
+use keyrail_bus::{
+    Identity,
+    transport::{Outgoing, Subscription, Transport, TransportError},
+};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -49,6 +52,16 @@ impl Nats {
             nats: self.clone(),
             line,
         }
+    }
+
+    /// Whether a question would now be delivered to this responder.
+    pub fn reaches(&self, responder: Identity) -> bool {
+        let is_open = |it: &Subscriber| *it.line.borrow() == Reach::Open;
+        let group = Some(responder.to_string());
+        let subscribers = self.subscribers.lock();
+        subscribers
+            .iter()
+            .any(|it| it.group == group && is_open(it))
     }
 
     fn route(&self, message: Message) {

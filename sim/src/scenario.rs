@@ -3,6 +3,7 @@
 mod calendar;
 mod cold_replica;
 mod crowd;
+mod slow_start;
 mod stolen_node;
 
 use std::time::Duration;
@@ -39,6 +40,7 @@ pub fn run(seed: u64) -> Result<Summary> {
         let _clock = Simulated::start(START);
         let world = match (seed % 100, seed % 25) {
             (0, _) => calendar::weeks(rng).await,
+            (3, _) => slow_start::run().await,
             (_, 1) => crowd::run(rng).await,
             (_, 2) => cold_replica::run(rng).await,
             _ => calendar::days(rng).await,

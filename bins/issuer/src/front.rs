@@ -15,7 +15,7 @@ mod verdict;
 use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::Bus;
-use keyrail_runtime::{CancellationToken, Server};
+use keyrail_runtime::{CancellationToken, Check, Server};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
 pub use self::name_facts::NameFacts;
@@ -35,6 +35,8 @@ pub struct Front {
     pub signer: Arc<Signer>,
     pub name_facts: Arc<NameFacts>,
     bus: Bus,
+    /// A rollout stops an old replica once a new one is ready, so by then this one must answer.
+    is_answering: Check,
 }
 
 impl Front {
@@ -70,6 +72,7 @@ impl Front {
             signer,
             name_facts,
             bus,
+            is_answering: server.readiness.check("questions"),
         }
     }
 
@@ -85,11 +88,13 @@ impl Front {
             issue,
             name_facts,
             bus,
+            is_answering,
             ..
         } = self;
         let warm = context.until(|| !(context.is_starting() || name_facts.is_starting()));
         stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
             .await;
+        is_answering.pass();
         let (for_claims, for_gate) = (context.clone(), context.clone());
         let for_tokens = svids.clone();
         let for_trust = context.clone();

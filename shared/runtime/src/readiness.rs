@@ -19,7 +19,8 @@ impl Readiness {
         self.0.lock().push(check.clone());
     }
 
-    pub(crate) fn pending(&self) -> Vec<String> {
+    /// A line for each check that does not pass. With none, the server is ready.
+    pub fn pending(&self) -> Vec<String> {
         let checks = self.0.lock();
         let lines = checks
             .iter()

@@ -29,6 +29,13 @@ impl Selector {
         )
     }
 
+    /// Whether it asks for this name.
+    pub fn names(&self, name: &str) -> bool {
+        let is_name = |term: &&Term| term.pointer == "/metadata/name";
+        let mut names = self.0.iter().filter(is_name);
+        names.any(|term| term.value.as_deref() == Some(name))
+    }
+
     pub fn matches(&self, object: &Value) -> bool {
         self.0.iter().all(|term| {
             let found = object.pointer(&term.pointer).and_then(Value::as_str);
