@@ -39,8 +39,7 @@ pub struct Flags {
     )]
     pub token_file: PathBuf,
 
-    /// How many RSA keys of each length in use to make ahead of need, at the lowest priority. With
-    /// 0, no certificate is prefetched either
+    /// How many RSA keys of each length in use to make ahead of need, at the lowest priority
     #[arg(long, env = "KEYRAIL_READY_KEYS", default_value_t = 128, value_parser = clap::value_parser!(u16).range(..=4096))]
     pub ready_keys: u16,
 

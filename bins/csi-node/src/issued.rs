@@ -3,7 +3,6 @@
 mod adoption;
 #[cfg(test)]
 mod fixtures;
-mod prefetch;
 mod publish;
 mod render;
 mod renewal;
@@ -19,7 +18,7 @@ use keyrail_node::{issuer::IssuerClient, keys::Keys, rounds::Rounds};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 
-use self::{prefetch::Prefetch, publish::Publisher, renewal::Renewer, trouble::Watchdog};
+use self::{publish::Publisher, renewal::Renewer, trouble::Watchdog};
 use crate::{context::Context, flags::Flags, volumes::Volumes};
 
 /// The driver, and the work that it does beside the kubelet's calls, which never ends.
@@ -47,19 +46,12 @@ pub fn start(
         keys,
     ));
 
-    let prefetch = Arc::new(Prefetch::new(
-        context.clone(),
-        issuer.clone(),
-        flags.ready_keys > 0,
-        &server.metrics,
-    ));
     let watchdog = Watchdog::new(context.clone(), volumes.clone(), &server.metrics);
     summary::serve(server, volumes.clone(), watchdog.clone());
     let publisher = Publisher {
         context: context.clone(),
         issuer: issuer.clone(),
         volumes: volumes.clone(),
-        prefetch: prefetch.clone(),
     };
     let renewer = Arc::new(Renewer {
         context: context.clone(),
@@ -73,7 +65,6 @@ pub fn start(
     let background = async move {
         tokio::join!(
             issuer.follow_class_changes(),
-            prefetch.run(),
             wake::run(&context, &kubelet),
             renewer.rounds.follow(issuer.class_changes()),
             renewal::run(renewer.clone()),

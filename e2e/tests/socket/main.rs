@@ -9,7 +9,6 @@ mod defaults;
 mod deletion;
 mod election;
 mod foreign_nats;
-mod head_start;
 mod identity;
 mod isolation;
 mod lifecycle;

@@ -145,14 +145,6 @@ impl IssuerClient {
         self.key_types.lock().get(class) == Some(&None)
     }
 
-    /// Whether the class has been seen to sign the node's key.
-    pub fn gives_certificates(&self, class: &ObjectName) -> bool {
-        self.key_types
-            .lock()
-            .get(class)
-            .is_some_and(Option::is_some)
-    }
-
     /// Asks whether content of the revision `held` is still current. Nothing is issued.
     pub async fn check(
         &self,

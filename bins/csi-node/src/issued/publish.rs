@@ -14,7 +14,7 @@ use keyrail_volume::{DRIVER, Notice, options::Options};
 use tokio::time::{sleep, timeout};
 
 use self::plan::Fallback;
-use super::{prefetch::Prefetch, render, sub_path};
+use super::{render, sub_path};
 use crate::{
     call::{HeldCall, Mounted},
     context::Context,
@@ -34,7 +34,6 @@ pub struct Publisher {
     pub context: Arc<Context>,
     pub issuer: Arc<IssuerClient>,
     pub volumes: Arc<Volumes>,
-    pub prefetch: Arc<Prefetch>,
 }
 
 enum Obtained {
@@ -170,12 +169,11 @@ impl Publisher {
         let mut request = IssueRequest::new(&pod.id, call.volume_name(), options);
         loop {
             let changes = pods.changes();
-            let current = call.find_pod(NOT_IN_SPEC).await?;
-            if current.is_deleting {
+            if call.find_pod(NOT_IN_SPEC).await?.is_deleting {
                 return Ok(Obtained::PodIsDeleting);
             }
             tokio::select! {
-                obtained = self.ask_until_served(call, &current, &mut request) => return obtained,
+                obtained = self.ask_until_served(call, &mut request) => return obtained,
                 () = pods.until_departure(&pod.id, changes) => {}
             }
         }
@@ -184,12 +182,8 @@ impl Publisher {
     async fn ask_until_served(
         &self,
         call: &HeldCall,
-        pod: &PodFacts,
         request: &mut IssueRequest<'_>,
     ) -> Result<Obtained, Failure> {
-        if let Some(issued) = self.prefetch.take(pod, request).await {
-            return Ok(Obtained::Issued(Box::new(issued)));
-        }
         let mut listeners = None;
         loop {
             // Subscribe before asking, so that no notification falls between the answer and the

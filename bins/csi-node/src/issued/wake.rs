@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use keyrail_api::pod::PodFacts;
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
 use keyrail_node::kubelet::KubeletDir;
 use keyrail_runtime::clock;
@@ -20,7 +21,6 @@ use kube::Api;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::prefetch::is_new;
 use crate::{context::Context, volumes::VolumeData};
 
 const WOKEN_ANNOTATION: &str = "keyrail.dev/woken-at";
@@ -38,6 +38,11 @@ impl fmt::Display for Wake {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "wake the kubelet for Pod {}", self.pod)
     }
+}
+
+/// A Pod gets its IP after its volumes.
+fn is_new(pod: &PodFacts) -> bool {
+    pod.ips.is_empty() && !pod.is_deleting && !pod.is_finished
 }
 
 pub async fn run(Context { client, pods, .. }: &Context, kubelet: &KubeletDir) {

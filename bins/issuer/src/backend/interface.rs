@@ -48,9 +48,8 @@ pub trait Backend: Any + Send + Sync {
 pub struct Capabilities<'a> {
     /// It signs a key that the node made. Otherwise it gives finished files.
     ///
-    /// Nodes prefetch such certificates, so signing must be cheap and leave nothing behind. A Pod
-    /// that is being deleted gets a throwaway certificate from such a backend, and is never told to
-    /// wait.
+    /// A Pod that is being deleted gets a throwaway certificate from such a backend, and is never
+    /// told to wait.
     pub signs_callers_key: bool,
     /// The scope `pod` includes the Pod's IP addresses. They come after the mount, so they cost
     /// every Pod a renewal.

@@ -25,7 +25,7 @@ pub async fn beyond_the_pool(driver: &Driver, node: &mut FakeNode) {
     let lacking = LARGE_BURST - READY_KEYS as usize;
     let (mut bare, mut times, mut cpu) = (Duration::ZERO, Vec::new(), CpuTimes::default());
     for _ in 0..ROUNDS {
-        // Anew each time, so that none has a head start.
+        // A new csi-node fills its pool at once. After a burst, it would wait first.
         start_as_installed(node).await;
         until_stocked(node).await;
         until_idle().await;
@@ -52,7 +52,6 @@ pub async fn beyond_the_pool(driver: &Driver, node: &mut FakeNode) {
     );
 }
 
-/// For a csi-node that does nothing ahead.
 pub async fn with_ecdsa(driver: &Driver, class: &str) {
     let mounts = driver
         .prepare_inline(LARGE_BURST, &[SCOPE, ("class", class)])
@@ -79,7 +78,6 @@ pub async fn with_ecdsa(driver: &Driver, class: &str) {
     );
 }
 
-/// The class is new to csi-node, so none of these has a head start.
 pub async fn with_keys_ready(driver: &Driver, node: &FakeNode, signature: Duration) {
     let process = node.driver().id();
     let memory = || {

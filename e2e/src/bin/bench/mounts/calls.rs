@@ -60,15 +60,7 @@ pub async fn of_csi_node() -> Result<()> {
 
     start_as_installed(&mut node).await;
     bursts::with_keys_ready(&driver, &node, signature).await;
-    // The burst has taught csi-node the class.
     let mounts = driver.prepare(ONE_BY_ONE, &[SCOPE]).await;
-    let times = in_turn(&mounts).await;
-    row(
-        "One NodePublishVolume, key ready, with a head start",
-        median_and_tail(&times),
-        format!("{signature:.2?}, a signature"),
-        "2 ms",
-    );
     after_starts(&mut node, &mounts, signature).await;
     bursts::beyond_the_pool(&driver, &mut node).await;
 
@@ -121,7 +113,6 @@ pub async fn start_as_installed(node: &mut FakeNode) {
         .await;
 }
 
-/// Pods that are older than csi-node get no head start.
 async fn after_starts(node: &mut FakeNode, mounts: &[Mount], signature: Duration) {
     let (mut very_first, mut first, mut later) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..STARTS {
@@ -134,7 +125,7 @@ async fn after_starts(node: &mut FakeNode, mounts: &[Mount], signature: Duration
         later.extend(&times[FIRST..]);
     }
     row(
-        "The same, with no head start",
+        "One NodePublishVolume, key ready",
         median_and_tail(&later),
         format!("{signature:.2?}, a signature"),
         "2 ms, and 10 ms",

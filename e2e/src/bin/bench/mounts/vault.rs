@@ -22,7 +22,6 @@ pub async fn compare() {
     sandbox.until_class(&under_vault, "Serving").await;
 
     let mut node = FakeNode::without_driver(&sandbox.cluster).await;
-    // With no keys made ahead, no certificate is fetched ahead either.
     node.start_driver_with(&["--log-level=info", "--ready-keys=0"])
         .await;
     let driver = Driver {

@@ -25,7 +25,6 @@ impl Probe {
     pub async fn start() -> Self {
         let sandbox = Sandbox::new().await;
         let mut node = FakeNode::without_driver(&sandbox.cluster).await;
-        // Nothing is done ahead, or a mount would show nothing of the bus and the issuer.
         node.start_driver_with(&["--log-level=info", "--ready-keys=0"])
             .await;
         Self {
