@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use keyrail_bus::{
-    AskError, Bus, BusFlags, Identity, Pace,
-    issue::{Issue, Verdict},
-};
+use keyrail_bus::{AskError, Backoff, Bus, BusFlags, Identity};
+use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_pki::PublicKey;
 use keyrail_runtime::Server;
 use serde_json::Value;
@@ -47,16 +45,17 @@ pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
 
 pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
     Ok(matches!(
-        bus.ask_sealed(question, Pace::default().patience()).await?,
+        bus.ask_sealed(question, Backoff::default().timeout())
+            .await?,
         Verdict::Issued(_)
     ))
 }
 
 /// Asks at csi-node's pace, which is what the issuers must keep up with.
 pub async fn until_issued(bus: &Bus, question: &Issue) {
-    let (deadline, mut pace) = (Instant::now() + patience(), Pace::default());
+    let (deadline, mut pace) = (Instant::now() + patience(), Backoff::default());
     loop {
-        let outcome = bus.ask_sealed(question, pace.patience()).await;
+        let outcome = bus.ask_sealed(question, pace.timeout()).await;
         if matches!(outcome, Ok(Verdict::Issued(_))) {
             return;
         }

@@ -8,12 +8,13 @@ use std::{
     time::Duration,
 };
 
-use keyrail_bus::{Bus, Identity, issue::AUDIENCE};
+use keyrail_bus::{Bus, Identity};
 use keyrail_csi::{
     NodePublishVolumeRequest, NodeUnpublishVolumeRequest, VolumeCapability,
     node_client::NodeClient,
     volume_capability::{AccessType, MountVolume},
 };
+use keyrail_messages::issue::AUDIENCE;
 use keyrail_volume::{DRIVER, keys};
 use kube::api::ListParams;
 use rustix::mount::{UnmountFlags, unmount};

@@ -57,11 +57,6 @@ pub fn server(tools: &Tools, program: &Path, name: &str, reference: &str) -> Res
     let mut layer = Layer::default();
     let entrypoint = add_stripped(tools, &mut layer, program, name)?;
     layer.add_resolver(tools)?;
-    // The base runs the restarter from this image, for overlays that have no name for its own.
-    let restarter = program.with_file_name("restarter");
-    if name == "provisioner" && restarter.exists() {
-        add_stripped(tools, &mut layer, &restarter, "restarter")?;
-    }
     let mut variables = vec![PATH.to_owned()];
     if name == "keytab-maker" {
         variables.push(add_kerberos_clients(tools, &mut layer)?);

@@ -41,7 +41,6 @@ enum Scenario {
     InstallYaml,
     Overlay,
     Small,
-    OldOverlay,
     Emulation,
 }
 
@@ -180,7 +179,6 @@ impl Trial<'_> {
             Scenario::InstallYaml => kustomize::install_yaml(self, site),
             Scenario::Overlay => kustomize::other_namespace(self, site),
             Scenario::Small => kustomize::small(self, site),
-            Scenario::OldOverlay => kustomize::old_overlay(self, site),
             Scenario::Emulation => emulation::run(self, site),
         }
     }

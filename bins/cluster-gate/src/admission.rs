@@ -7,7 +7,7 @@ mod postgres;
 pub mod probe;
 mod workload;
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::{collections::HashMap, future::ready, sync::Arc, time::Instant};
 
 use axum::{
     Json, Router,
@@ -144,16 +144,9 @@ pub fn routes(gate: Arc<Gate>) -> Router {
                 .await
                 .map(Json)
         };
-        // The path without a token serves webhook configurations written by a release that had no
-        // tokens. `Intake` rejects it once those have been replaced.
-        router = router
-            .route(
-                &format!("{}{{token}}{path}", tokens::PREFIX),
-                post(handler.clone()),
-            )
-            .route(path, post(handler));
+        router = router.route(&format!("{}{{token}}{path}", tokens::PREFIX), post(handler));
     }
-    router
+    router.fallback(move || ready(intake::refuse_stranger(&gate)))
 }
 
 async fn handle(

@@ -34,7 +34,7 @@ pub async fn workload_behind(
     let found = match call(api.get_metadata(&owner.name)).await {
         Ok(found) if found.metadata.uid == owner.uid => found.metadata,
         Err(error) if error.is_outage() => return Err(error),
-        // The manifests of an older release do not allow the read. The owner still gets its Event.
+        // The owner still gets its Event.
         Err(error) if !error.is_not_found() => {
             tracing::warn!(%error, "could not look for the workload behind a {}", owner.kind);
             return Ok(None);

@@ -101,9 +101,7 @@ impl<'a> Registrar<'a> {
         else {
             return Ok(false);
         };
-        let prefix = current
-            .map(|token| format!("{}{token}", tokens::PREFIX))
-            .unwrap_or_default();
+        let prefix = format!("{}{current}", tokens::PREFIX);
         let policies = self.gate.usable();
         let hooks = Hooks {
             gate: self.gate,

@@ -19,13 +19,10 @@ pub const NEXT_TOKEN: &str = "keyrail.dev/next-token";
 /// Tokens rotate because they can leak: when a webhook that fails closed is unreachable, the API
 /// server quotes its URL to the user.
 const ROTATE_EVERY: Duration = Duration::from_secs(600);
-/// Time for replicas of a release without tokens to be replaced, and for all to see the next token.
+/// Time for every replica to see the next token.
 const FIRST_ROTATION_AFTER: Duration = Duration::from_secs(60);
 /// How long an old token is still accepted, so that every API server can stop using it.
 const GRACE: Duration = Duration::from_secs(15);
-
-/// `None` stands for the paths of a release without tokens.
-pub type Token = Option<String>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the system gives no random numbers")]
@@ -38,14 +35,14 @@ fn generate() -> Result<String, NoRandomness> {
         .map_err(|_| NoRandomness)
 }
 
-pub fn in_path(path: &str) -> Token {
+pub fn in_path(path: &str) -> Option<String> {
     Some(path.strip_prefix(PREFIX)?.split('/').next()?.to_owned())
 }
 
 /// The tokens that the Lease holder writes.
 #[derive(Clone)]
 pub struct TokenRotation {
-    pub current: Token,
+    pub current: String,
     pub next: String,
     due: Instant,
 }
@@ -53,9 +50,9 @@ pub struct TokenRotation {
 impl TokenRotation {
     /// Continues from the registered tokens. If no webhook is registered yet, a new token is used
     /// at once.
-    pub fn resume(in_use: Option<Token>, next: Option<String>) -> Result<Self, NoRandomness> {
+    pub fn resume(in_use: Option<String>, next: Option<String>) -> Result<Self, NoRandomness> {
         Ok(Self {
-            current: in_use.map_or_else(|| generate().map(Some), Ok)?,
+            current: in_use.map_or_else(generate, Ok)?,
             next: next.map_or_else(generate, Ok)?,
             due: Instant::now() + FIRST_ROTATION_AFTER,
         })
@@ -66,7 +63,7 @@ impl TokenRotation {
             return Ok(self);
         }
         Ok(Self {
-            current: Some(self.next),
+            current: self.next,
             next: generate()?,
             due: Instant::now() + ROTATE_EVERY,
         })
@@ -75,10 +72,10 @@ impl TokenRotation {
 
 /// The tokens that a replica accepts: those that are registered, or were within [`GRACE`].
 #[derive(Default)]
-pub struct AcceptedTokens(Mutex<HashMap<Token, Instant>>);
+pub struct AcceptedTokens(Mutex<HashMap<String, Instant>>);
 
 impl AcceptedTokens {
-    pub fn contains(&self, token: &Token, configurations: &Configurations) -> bool {
+    pub fn contains(&self, token: &str, configurations: &Configurations) -> bool {
         self.refresh(configurations);
         self.0.lock().contains_key(token)
     }
@@ -103,8 +100,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_token_that_was_announced_is_ever_put_to_use() {
-        assert!(TokenRotation::resume(None, None).unwrap().current.is_some());
-        let mut rotation = TokenRotation::resume(Some(in_path("/hold")), None).unwrap();
+        let in_use = in_path(&format!("{PREFIX}registered/hold"));
+        let mut rotation = TokenRotation::resume(in_use, None).unwrap();
+        assert_eq!(rotation.current, "registered");
         for pause in [FIRST_ROTATION_AFTER, ROTATE_EVERY] {
             let before = rotation.clone();
             rotation = rotation.advance().unwrap();
@@ -112,10 +110,7 @@ mod tests {
             sleep(pause).await;
             rotation = rotation.advance().unwrap();
             assert_ne!(rotation.next, before.next);
-            assert_eq!(
-                rotation.current,
-                in_path(&format!("{PREFIX}{}/hold", before.next))
-            );
+            assert_eq!(rotation.current, before.next);
         }
     }
 }

@@ -109,9 +109,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: restarter
-          # That image has this program too, so an overlay that names no keyrail/restarter still works.
-          image: keyrail/provisioner
-          command: [restarter]
+          image: keyrail/restarter
           env:
             - name: KEYRAIL_NAMESPACE
               valueFrom:

@@ -3,7 +3,7 @@
 use std::{fs, os::fd::OwnedFd, path::Path, process::Command, time::Duration};
 
 use futures::{StreamExt, stream};
-use keyrail_api::{search, store};
+use keyrail_api::{search, secrets_store};
 use keyrail_kube::CallError;
 use kube::{Client, Config};
 use rustix::fs::{CWD, FileType, Mode, OFlags, mkdirat, mknodat, open, openat};
@@ -225,8 +225,8 @@ impl Tenant {
         self.provider = Some((process, outside, socket));
         self.put(PROVIDER_CLASS, &provider, json!({"spec": spec}))
             .await;
-        let csi = json!({"driver": store::DRIVER, "readOnly": true, "volumeAttributes": {"secretProviderClass": provider}});
-        self.volumes_of(volumes, store::DRIVER, |pod, name| {
+        let csi = json!({"driver": secrets_store::DRIVER, "readOnly": true, "volumeAttributes": {"secretProviderClass": provider}});
+        self.volumes_of(volumes, secrets_store::DRIVER, |pod, name| {
             pod.volume(name, "csi", csi.clone())
         })
         .await;

@@ -2,10 +2,7 @@
 
 use std::{fs, net::TcpListener, time::Duration};
 
-use keyrail_bus::{
-    Identity, credentials,
-    keytabs::{Access, Database, MakeKeytab},
-};
+use keyrail_bus::{Identity, credentials};
 use keyrail_e2e::{
     NODE1_IP, PodSpec, Records, SYSTEM, Sandbox, Volume, Workload, eventually,
     kinds::{CLASS, SECRET},
@@ -14,6 +11,7 @@ use keyrail_e2e::{
     text, until,
 };
 use keyrail_kerberos::{Keytab, Principal};
+use keyrail_messages::keytabs::{Access, Database, MakeKeytab};
 use serde_json::{Value, json};
 
 use crate::{Scene, realm};

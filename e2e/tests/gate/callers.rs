@@ -25,8 +25,6 @@ async fn only_a_caller_that_can_read_the_webhook_configuration_gets_an_answer() 
             .await;
         text(&configuration["webhooks"][0]["clientConfig"]["service"]["path"]).to_owned()
     };
-    // After an upgrade from a release without tokens, the first comes within a minute or so.
-    keyrail_e2e::until("a token", async || path().await != "/hold").await;
     for gate in Workload::new(&sandbox.cluster, GATE).pods().await {
         for guess in [
             "/hold",

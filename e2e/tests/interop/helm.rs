@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use keyrail_api::store;
+use keyrail_api::secrets_store;
 use keyrail_e2e::{
     PodSpec, SYSTEM, Sandbox,
     kinds::{CLASS, CSI_DRIVER, DAEMON_SET, STORAGE_CLASS},
@@ -51,7 +51,7 @@ async fn helm_takes_nothing_along_afterwards() {
     .unwrap();
     kubectl(&format!(
         "delete csidriver/{DRIVER} csidriver/{} storageclass/{DRIVER}",
-        store::DRIVER
+        secrets_store::DRIVER
     ))
     .unwrap();
     let storage = json!({"apiVersion": STORAGE_CLASS.0, "kind": STORAGE_CLASS.1, "metadata": {"name": DRIVER}, "provisioner": DRIVER});
@@ -66,7 +66,7 @@ async fn helm_takes_nothing_along_afterwards() {
         driver,
     ];
     let mut bundled = [
-        old_driver(store::DRIVER, "Ephemeral"),
+        old_driver(secrets_store::DRIVER, "Ephemeral"),
         old_workload("DaemonSet", "secrets-store-csi-driver"),
     ];
     bundled[0]["spec"]["tokenRequests"] = json!([{"audience": "vault"}]);
@@ -120,7 +120,7 @@ async fn helm_takes_nothing_along_afterwards() {
         ),
     );
     let audiences =
-        cluster.all(CSI_DRIVER).get(store::DRIVER).await["spec"]["tokenRequests"].take();
+        cluster.all(CSI_DRIVER).get(secrets_store::DRIVER).await["spec"]["tokenRequests"].take();
     assert!(
         audiences
             .as_array()

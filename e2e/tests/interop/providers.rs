@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use anyhow::ensure;
-use keyrail_api::store::DRIVER;
+use keyrail_api::secrets_store::DRIVER;
 use keyrail_e2e::{
     NODE1_IP, PodSpec, Sandbox, eventually,
     kinds::{CONFIG_MAP, DAEMON_SET, Kind, PROVIDER_CLASS, SECRET, SERVICE_ACCOUNT},

@@ -6,7 +6,7 @@ use keyrail_e2e::{
     PodSpec, SYSTEM, Sandbox,
     kinds::SERVICE_ACCOUNT,
     kubectl,
-    manifests::{objects, overlay, relative, render},
+    manifests::{objects, overlay, render},
     manual, name, output, text,
 };
 use serde_json::{Value, json};
@@ -101,29 +101,6 @@ fn every_class_in_the_manual_is_safe_to_copy() {
 /// The dev overlay with `components` on top.
 fn build(components: &[&str]) -> String {
     render(overlay("overlays/dev", components))
-}
-
-#[tokio::test]
-#[ignore = "needs `cargo xtask test`"]
-async fn an_overlay_that_names_no_image_for_the_restarter_can_run_it() {
-    let images = json!([{"name": "keyrail/provisioner", "newName": "localhost/keyrail/provisioner", "newTag": "dev"}]);
-    let built = render(json!({"resources": [relative("base")], "images": images}));
-    let mut objects = built
-        .split("\n---\n")
-        .map(|text| serde_saphyr::from_str::<Value>(text).unwrap());
-    let restarter = objects
-        .find(|it| it["kind"] == "Deployment" && name(it) == "restarter")
-        .unwrap();
-    let wanted = &restarter["spec"]["template"]["spec"]["containers"][0];
-    let container = json!({"name": "main", "image": wanted["image"], "command": wanted["command"], "args": ["--version"]});
-    let sandbox = Sandbox::new().await;
-    let pod = PodSpec::new("restarter")
-        .with("containers", json!([container]))
-        .with("restartPolicy", "Never");
-    let version = concat!("restarter ", env!("CARGO_PKG_VERSION"));
-    sandbox
-        .until_logged(&sandbox.create(pod).await, "main", &[version])
-        .await;
 }
 
 #[tokio::test]

@@ -7,13 +7,13 @@ use std::{
 
 use async_nats::{ConnectOptions, Event};
 use futures::StreamExt;
-use keyrail_bus::issue::{AUDIENCE, Issue, Verdict};
 use keyrail_e2e::{
     Cluster, FakeNode, PodSpec, SYSTEM, bus, eventually,
     kinds::{EVENT, POD, SECRET},
     name, openssl, uid, unique, until,
 };
 use keyrail_kube::CallError;
+use keyrail_messages::issue::{AUDIENCE, Issue, Verdict};
 use keyrail_pki::{KeyType, PrivateKey};
 use serde_json::{Value, json};
 

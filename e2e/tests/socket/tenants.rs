@@ -170,7 +170,7 @@ async fn the_admission_policies_hold_under_any_name_and_namespace_and_spare_admi
             json!({"metadata": {"annotations": {"keyrail.dev/mounted-at": "now"}}}),
         )
         .await;
-    let refusal = holder_of(sandbox, "keyrail-store-sync", node)
+    let refusal = holder_of(sandbox, "keyrail-provisioner", node)
         .await
         .all(NODE)
         .try_patch(node, label.clone())
@@ -179,7 +179,7 @@ async fn the_admission_policies_hold_under_any_name_and_namespace_and_spare_admi
         refusal
             .unwrap_err()
             .to_string()
-            .contains("may only remove the taint")
+            .contains("provisioner may only remove")
     );
     let administrator = holder_of(sandbox, "cluster-admin", node).await;
     administrator

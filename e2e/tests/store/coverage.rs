@@ -1,6 +1,6 @@
 use keyrail_api::{
     coverage::{AUTOSCALER_STARTUP_TAINT, STARTUP_TAINT},
-    store::DRIVER,
+    secrets_store::DRIVER,
 };
 use keyrail_e2e::{
     Cluster, SYSTEM,
@@ -87,8 +87,10 @@ async fn a_node_keeps_its_start_up_taint_and_its_pods_are_warned_until_its_drive
     scene.sandbox.event(&stuck, "NodeNotCovered", &words).await;
     assert_eq!(scene.sandbox.events(&served).await, []);
 
-    // store-sync keeps the right for the sake of its older images.
-    for account in ["provisioner", "store-sync"] {
+    for (account, words) in [
+        ("provisioner", "provisioner may only remove"),
+        ("store-sync", "cannot patch resource"),
+    ] {
         let token = cluster.token(account, json!({})).await;
         let nodes = Cluster::with(cluster.kubeconfig(&cluster.address(), Some(&token)))
             .await
@@ -98,10 +100,7 @@ async fn a_node_keeps_its_start_up_taint_and_its_pods_are_warned_until_its_drive
             json!({"metadata": {"labels": {SYSTEM: "true"}}}),
         ] {
             let refusal = nodes.try_patch(node, patch).await.unwrap_err().to_string();
-            assert!(
-                refusal.contains(&format!("{account} may only remove")),
-                "{refusal}"
-            );
+            assert!(refusal.contains(words), "{refusal}");
         }
     }
 }

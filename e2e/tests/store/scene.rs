@@ -3,7 +3,7 @@
 use std::{fs, os::unix::net::UnixStream, path::PathBuf, process::Command};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use keyrail_api::store::{DRIVER, REFRESH_ANNOTATION};
+use keyrail_api::secrets_store::{DRIVER, REFRESH_ANNOTATION};
 use keyrail_e2e::{
     FakeNode, Mount, Objects, PodSpec, Process, Sandbox,
     kinds::{Kind, SECRET},

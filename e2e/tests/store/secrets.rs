@@ -1,7 +1,7 @@
 use std::{fs, time::Duration};
 
-use keyrail_bus::store::{NotSynced, Part, SyncVolume};
 use keyrail_e2e::{FakeNode, SYSTEM, kinds::CONFIG_MAP, kubectl, openssl, uid};
+use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
 use keyrail_volume::{File, PodId};
 use serde_json::{Value, json};
 

@@ -29,6 +29,3 @@ pub mod trust_store;
 pub const KEEP_ANNOTATION: &str = "keyrail.dev/keep";
 /// The admission policy that does so, and its binding. The issuer writes them.
 pub const KEEP_POLICY: &str = "keyrail-keep";
-
-#[doc(hidden)]
-pub use {keyrail_issuance::policy, secrets_store as store};

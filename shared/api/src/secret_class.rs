@@ -31,7 +31,6 @@ pub use cert_manager::{CertManager, CertManagerIssuer};
 pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
-pub use keyrail_issuance::policy::{PolicySpec as Policy, ScopeKind};
 pub use pod_certificates::PodCertificates;
 pub use spiffe::{JwtAlgorithm, Spiffe};
 pub use vault::Vault;
@@ -65,7 +64,7 @@ pub struct SecretClassSpec {
     /// Who may use the class, and for which names. If unset, each namespace gets only what is its
     /// own, and the names of its Pods' nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub policy: Option<Policy>,
+    pub policy: Option<policy::PolicySpec>,
     /// Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
     /// projected volumes.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -40,11 +40,6 @@ impl Backoff {
         TIMEOUT * self.slowdown
     }
 
-    #[doc(hidden)]
-    pub fn patience(self) -> Duration {
-        self.timeout()
-    }
-
     /// How long to wait before asking again. Backoff adds jitter, so that callers do not all return
     /// together.
     pub fn pause(self) -> Duration {

@@ -17,17 +17,9 @@ mod trace;
 pub mod transport;
 
 pub use ask::AskError;
-#[doc(hidden)]
-pub use backoff::Backoff as Pace;
 pub use backoff::Backoff;
 pub use connection::{Bus, BusFlags, ConnectError, Link, Notifications};
 pub use keyrail_messages::{Identity, MAX_MESSAGE, Question, Service};
-#[doc(hidden)]
-pub use keyrail_messages::{
-    classes, issue, keytabs, listeners, reports, secrets_store as store, subjects,
-};
-#[doc(hidden)]
-pub use keyrail_volume::UNAVAILABLE;
 pub use trace::TraceId;
 
 mod header {

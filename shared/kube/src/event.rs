@@ -138,9 +138,6 @@ impl Reporter {
     }
 }
 
-#[doc(hidden)]
-pub use LastReported as Told;
-
 /// When a lasting fault was last reported as an Event. All values compare equal, so a work queue's
 /// job can hold one without becoming a different job.
 #[derive(Default)]

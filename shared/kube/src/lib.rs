@@ -24,5 +24,3 @@ pub use on_demand::{NotLoaded, OnDemand};
 pub use read::{Identity, Item, Reader};
 pub use staleness::Staleness;
 pub use work_queue::{run_fair_work_queue, run_work_queue};
-#[doc(hidden)]
-pub use {staleness::Staleness as Doubt, work_queue::run_work_queue as work_off};

@@ -171,11 +171,6 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         self.shared.health.staleness()
     }
 
-    #[doc(hidden)]
-    pub fn doubt(&self) -> Option<Staleness> {
-        self.staleness()
-    }
-
     /// Waits until the first list is complete.
     pub async fn until_loaded(&self) {
         let mut changes = self.changes();

@@ -25,9 +25,6 @@ impl Question for MakeKeytab {
     type Answer = Resolution<Keytab>;
 }
 
-/// The reason of a notice about work that has not failed, and only needs more time.
-pub const IN_PROGRESS: &str = Reason::WaitingForKdc.name();
-
 /// A shared secret that proves that the issuer is asking. The subject alone would not prove it,
 /// since the NATS server can publish on any subject.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -110,9 +110,6 @@ impl fmt::Display for ClusterDomain {
 /// The addresses of a Pod's listener volumes, by volume name.
 pub type ListenerAddresses = BTreeMap<ObjectName, Vec<Address>>;
 
-#[doc(hidden)]
-pub use NameInputs as Whereabouts;
-
 /// What the API server says about a Pod and its surroundings, from which its names are made.
 pub struct NameInputs<'a> {
     /// The Pod that the names are for.

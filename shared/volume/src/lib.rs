@@ -18,7 +18,7 @@ pub mod options;
 pub mod scope;
 
 pub use file::{File, FileRole};
-pub use notice::{Notice, Reason, UNAVAILABLE};
+pub use notice::{Notice, Reason};
 pub use object_name::{BadName, ObjectName, PodId, Uid};
 
 /// The name of the CSI driver, of its StorageClass and of its provisioner.

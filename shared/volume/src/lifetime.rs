@@ -41,9 +41,6 @@ impl FromStr for Jitter {
     }
 }
 
-#[doc(hidden)]
-pub use LifetimeRequest as Wishes;
-
 /// What a volume's options ask of its certificate's lifetime.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LifetimeRequest {

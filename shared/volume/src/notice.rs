@@ -2,9 +2,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The name of [`Reason::Unavailable`].
-pub const UNAVAILABLE: &str = Reason::Unavailable.name();
-
 /// Something that a Pod's owner should be told. It becomes an Event on the Pod.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Notice {

@@ -23,7 +23,6 @@ const RUNTIME_PACKAGES: [&str; 2] = ["libc6", "libgcc-s1"];
 pub struct Summary<'a> {
     pub name: String,
     pub digest: String,
-    pub binaries: Vec<&'a str>,
     pub packages: Vec<(&'a Sysroot, &'a Package)>,
 }
 
@@ -46,19 +45,12 @@ pub fn write<'a>(
     let mut summaries = Vec::new();
     for name in &release.servers {
         eprintln!("Packing {name}");
-        let mut binaries = vec![name.as_str()];
-        // The base runs the restarter from this image, for overlays that have no name for its own.
-        if name == "provisioner" {
-            binaries.push("restarter");
-        }
         let mut index = Index::default();
         let mut packages = Vec::new();
         for platform in platforms {
             let mut root = RootFs::new(&platform.sysroot)?;
-            for binary in &binaries {
-                let program = platform.binaries.dir.join(binary);
-                root.add_program(&program, &format!("/usr/local/bin/{binary}"))?;
-            }
+            let program = platform.binaries.dir.join(name);
+            root.add_program(&program, &format!("/usr/local/bin/{name}"))?;
             let mut variables = vec![PATH.to_owned()];
             if name == "keytab-maker" {
                 root.add_kerberos_clients()?;
@@ -79,7 +71,6 @@ pub fn write<'a>(
         summaries.push(Summary {
             name: name.clone(),
             digest: index.digest(),
-            binaries,
             packages,
         });
     }

@@ -23,14 +23,6 @@ resources:
 images:
 ";
 
-const PATCHES: &str = "\
-patches:
-  # The restarter's own image, in place of the provisioner's.
-  - target: {kind: Deployment, name: restarter}
-    patch: |
-      - {op: replace, path: /spec/template/spec/containers/0/image, value: keyrail/restarter}
-";
-
 const ARCHITECTURE_RULE: &str = "/spec/template/spec/affinity/nodeAffinity\
     /requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms/0/matchExpressions/0";
 
@@ -74,10 +66,10 @@ fn overlay(release: &Release) -> String {
     if let Some(tag) = &release.nats_tag {
         rename("docker.io/library/nats", "nats", tag);
     }
-    text.push_str(PATCHES);
     if release.architectures.len() < Architecture::ALL.len() {
         text.push_str(&format!(
-            "  # The release has no images for other nodes.
+            "patches:
+  # The release has no images for other nodes.
   - target: {{group: apps, labelSelector: app.kubernetes.io/part-of=keyrail}}
     patch: |
       - {{op: test, path: {ARCHITECTURE_RULE}/key, value: kubernetes.io/arch}}

@@ -84,7 +84,7 @@ impl FromStr for NatsImage {
 }
 
 /// The image that the base names.
-pub fn official_name(workspace: &Workspace) -> Result<String> {
+fn official_name(workspace: &Workspace) -> Result<String> {
     let manifest = files::read_text(workspace.root.join(MANIFEST))?;
     let mut lines = manifest.lines();
     let image = lines.find_map(|line| line.trim().strip_prefix("image: "));

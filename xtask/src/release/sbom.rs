@@ -25,12 +25,9 @@ pub fn write(workspace: &Workspace, release: &Release, images: &[Summary]) -> Re
     let mut binaries = vec![plugin];
     let mut deliverables = BTreeSet::from([crate_reference(plugin)]);
     for image in images {
-        let mut parts = BTreeSet::new();
-        for name in &image.binaries {
-            let binary = graph.ours(name)?;
-            parts.insert(crate_reference(binary));
-            binaries.push(binary);
-        }
+        let binary = graph.ours(&image.name)?;
+        binaries.push(binary);
+        let mut parts = BTreeSet::from([crate_reference(binary)]);
         for (sysroot, package) in &image.packages {
             parts.insert(bom.add_package(sysroot, package));
         }

@@ -114,7 +114,7 @@ impl Emulation<'_> {
         })
     }
 
-    /// One more entry for an overlay's `patches`.
+    /// The `patches` of an overlay that has none.
     fn patch_for(&self, image: &Pulled) -> String {
         let name = &image.name;
         let container = json!({
@@ -130,7 +130,7 @@ impl Emulation<'_> {
             "metadata": { "name": name, "namespace": NAMESPACE },
             "spec": { "template": { "spec": { "containers": [container], "volumes": [volume] } } },
         });
-        format!("  - {}\n", json!({ "patch": patch.to_string() }))
+        format!("patches:\n  - {}\n", json!({ "patch": patch.to_string() }))
     }
 }
 

@@ -2,18 +2,15 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::Trial;
 use super::site::Site;
 use crate::command::Run;
-use crate::deploy::{self, NAMESPACE};
+use crate::deploy::NAMESPACE;
+use crate::files;
 use crate::kubectl::name_of;
-use crate::release::{Release, manifests, nats};
-use crate::{files, image};
-
-/// Overlays that were written for this commit must keep working.
-const FIRST_RELEASE: &str = "4a9864b";
+use crate::release::{Release, manifests};
 
 pub fn install_yaml(trial: &Trial, site: &Site) -> Result<()> {
     let release = &trial.release;
@@ -51,50 +48,6 @@ pub fn small(trial: &Trial, site: &Site) -> Result<()> {
         ensure!(is_single, "{} has {replicas} replicas", name_of(&workload));
     }
     site.mount("web", "tls").map(drop)
-}
-
-/// Installs the first release's example, and has the API server judge it with each component.
-pub fn old_overlay(trial: &Trial, site: &Site) -> Result<()> {
-    let release = &trial.release;
-    let old = |path: &str| {
-        let object = format!("{FIRST_RELEASE}:deploy/kustomize/{path}");
-        let mut git = Command::new("git");
-        git.current_dir(&trial.workspace.root)
-            .args(["show", &object]);
-        git.read()
-            .context("this needs the repository's history: run `git fetch --unshallow`")
-    };
-    let overlay = old("overlays/example/kustomization.yaml")?
-        .replace("REGISTRY", &release.registry.to_string())
-        .replace("newTag: 0.1.0", &format!("newTag: {}", release.version));
-    // That overlay takes NATS from Docker Hub, to which the nodes have no route.
-    let official = nats::official_name(trial.workspace)?;
-    site.cluster
-        .load(&image::nats(&trial.state.tools, &official)?)?;
-    site.apply(&render(site, release, &overlay)?)?;
-    deploy::await_rollout(&site.kubectl, NAMESPACE)?;
-    site.mount("web", "tls")?;
-
-    let listing = old("components")?;
-    let names = Vec::from_iter(listing.lines().filter_map(|line| line.strip_suffix('/')));
-    ensure!(!names.is_empty(), "found no components in {FIRST_RELEASE}");
-    // Users were told to copy this one, so they have its old text.
-    let copy = release
-        .dir
-        .join("kustomize/overlays/kubelet-dir/kustomization.yaml");
-    files::write(&copy, old("components/kubelet-dir/kustomization.yaml")?)?;
-    let paths = names.iter().map(|name| format!("../../components/{name}"));
-    for path in paths.chain(["../kubelet-dir".to_owned()]) {
-        eprintln!("Adding {path}");
-        let manifest = render(site, release, &with_components(&overlay, &[&path]))?;
-        // The cluster lacks the Prometheus operator's kinds.
-        let documents = manifest.split("\n---\n");
-        let known = documents.filter(|it| !it.starts_with("apiVersion: monitoring.coreos.com/"));
-        site.kubectl
-            .command(&["apply", "--server-side", "--dry-run=server", "--filename=-"])
-            .feed(Vec::from_iter(known).join("\n---\n").as_bytes())?;
-    }
-    Ok(())
 }
 
 pub fn written_overlay(release: &Release) -> Result<String> {

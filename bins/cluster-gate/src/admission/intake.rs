@@ -61,17 +61,20 @@ impl Default for Intake {
     }
 }
 
+/// Counts and answers a call that has no accepted token.
+pub fn refuse_stranger(gate: &Gate) -> Rejection {
+    gate.metrics.unauthenticated.inc();
+    (
+        StatusCode::FORBIDDEN,
+        "cluster-gate answers only the API server",
+    )
+}
+
 impl Intake {
     pub async fn receive(&self, gate: &Gate, call: Request) -> Result<Received, Rejection> {
-        if !gate
-            .tokens
-            .contains(&tokens::in_path(call.uri().path()), &gate.configurations)
-        {
-            gate.metrics.unauthenticated.inc();
-            return Err((
-                StatusCode::FORBIDDEN,
-                "cluster-gate answers only the API server",
-            ));
+        let token = tokens::in_path(call.uri().path());
+        if !token.is_some_and(|it| gate.tokens.contains(&it, &gate.configurations)) {
+            return Err(refuse_stranger(gate));
         }
         let is_large = call
             .body()

@@ -17,7 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::drift;
-use crate::tokens::{self, NEXT_TOKEN, Token};
+use crate::tokens::{self, NEXT_TOKEN};
 
 pub struct Configurations {
     pub(super) mutating: WebhookConfig<MutatingWebhookConfiguration>,
@@ -40,11 +40,11 @@ impl Configurations {
     }
 
     /// The tokens that the API server uses, or will use next.
-    pub fn tokens(&self) -> impl Iterator<Item = Token> {
+    pub fn tokens(&self) -> impl Iterator<Item = String> {
         let both = [self.mutating.get(), self.validating.get()]
             .into_iter()
             .flatten();
-        both.flat_map(|it| [it.token(), it.next_token.clone().map(Some)])
+        both.flat_map(|it| [it.token(), it.next_token.clone()])
             .flatten()
     }
 }
@@ -58,10 +58,10 @@ pub(super) struct Registered {
 
 impl Registered {
     /// `None` while there is no webhook.
-    pub fn token(&self) -> Option<Token> {
+    pub fn token(&self) -> Option<String> {
         self.webhooks.first()?["clientConfig"]["service"]["path"]
             .as_str()
-            .map(tokens::in_path)
+            .and_then(tokens::in_path)
     }
 }
 

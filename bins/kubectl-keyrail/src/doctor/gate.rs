@@ -93,13 +93,12 @@ struct Edited {
 
 fn edited_webhooks(configurations: &[Value]) -> Vec<Edited> {
     let mut edited = Vec::new();
-    let mut has_probe = false;
     for configuration in configurations {
         let own_expressions = configuration["metadata"]["annotations"][OWN_EXPRESSIONS].as_str();
         for webhook in configuration["webhooks"].as_array().into_iter().flatten() {
-            if webhook["name"] == probe::WEBHOOK {
-                has_probe = true;
-            } else if let Some(own_expressions) = own_expressions {
+            if webhook["name"] != probe::WEBHOOK
+                && let Some(own_expressions) = own_expressions
+            {
                 let (own, added) = Selection::of(webhook).split(own_expressions);
                 if !(added.namespaces.is_empty() && added.objects.is_empty()) {
                     edited.push(Edited { own, added });
@@ -107,8 +106,7 @@ fn edited_webhooks(configurations: &[Value]) -> Vec<Edited> {
             }
         }
     }
-    // A release without probes undoes every edit, and leaves the annotation out of date.
-    if has_probe { edited } else { Vec::new() }
+    edited
 }
 
 fn judge_edits(edited: &[Edited], namespaces: &[(String, Labels)]) -> Finding {
@@ -208,7 +206,6 @@ mod tests {
                 finding.state == state && finding.detail.contains(words),
                 "{finding:?}"
             );
-            assert!(edits(&webhooks[..1]).is_empty(), "of an older release");
         }
     }
 }

@@ -11,7 +11,6 @@ resources:
   - driver.yaml
   - tenant-roles.yaml
   - store-sync.yaml
-  - store-sync-admission.yaml
 patches:
   - target: {kind: ClusterRole, name: keyrail-csi-node}
     patch: |

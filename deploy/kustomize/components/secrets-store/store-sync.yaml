@@ -28,20 +28,15 @@ rules:
   - apiGroups: [apps]
     resources: [daemonsets]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
   - apiGroups: [storage.k8s.io]
     resources: [csinodes]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # Only older images use the patch, to lift the start-up taint. store-sync-admission.yaml confines it.
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [get, list, watch, patch]
-  # Allows nothing. It is how that policy knows a store-sync.
-  - apiGroups: [keyrail.dev]
-    resources: [nodes]
-    verbs: [untaint]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -27,10 +27,6 @@ images:
   - {name: keyrail/workload-api, newName: localhost/keyrail/workload-api, newTag: dev}
   - {name: docker.io/library/nats, newName: localhost/nats, newTag: dev}
 patches:
-  # The restarter's own image, in place of the provisioner's.
-  - target: {kind: Deployment, name: restarter}
-    patch: |
-      - {op: replace, path: /spec/template/spec/containers/0/image, value: keyrail/restarter}
   # The dev cluster's nodes share the machine's /etc.
   - patch: |
       apiVersion: apps/v1

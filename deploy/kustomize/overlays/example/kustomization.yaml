@@ -18,8 +18,3 @@ images:
   - {name: keyrail/workload-api, newName: REGISTRY/keyrail/workload-api, newTag: 0.1.0}
   # For a mirror, change newName.
   - {name: docker.io/library/nats, newName: docker.io/library/nats}
-patches:
-  # The restarter's own image, in place of the provisioner's.
-  - target: {kind: Deployment, name: restarter}
-    patch: |
-      - {op: replace, path: /spec/template/spec/containers/0/image, value: keyrail/restarter}

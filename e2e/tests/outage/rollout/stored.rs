@@ -5,7 +5,7 @@
 use std::fs;
 
 use futures::future::join_all;
-use keyrail_api::store::{DRIVER, REFRESH_ANNOTATION};
+use keyrail_api::secrets_store::{DRIVER, REFRESH_ANNOTATION};
 use keyrail_e2e::{
     PodSpec, Sandbox, Volume, Workload,
     kinds::{CLAIM, CONFIG_MAP, DAEMON_SET, OLD_CLASS, PROVIDER_CLASS, SECRET, TRUST_STORE},

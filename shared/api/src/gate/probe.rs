@@ -72,10 +72,6 @@ impl Outcome {
         };
         match error.split_once(&format!("failed calling webhook {WEBHOOK:?}: ")) {
             None => Self::Inconclusive(error),
-            // A 404, from a replica of a release that knows no probes.
-            Some((_, cause)) if cause.contains("could not find the requested resource") => {
-                Self::Reached
-            }
             Some((_, cause)) => Self::Unreachable {
                 obstacle: Obstacle::of(cause),
                 error: cause.to_owned(),
@@ -165,8 +161,6 @@ mod tests {
             Outcome::of(Ok(event))
         };
         assert_eq!(labelled(ANSWERED), Outcome::Reached);
-        let older = failed(WEBHOOK, "the server could not find the requested resource");
-        assert_eq!(older, Outcome::Reached);
         for outcome in [
             labelled("asked"),
             failed("other.example.com", "context deadline exceeded"),

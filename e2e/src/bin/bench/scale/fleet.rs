@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use keyrail_api::pod::{PodFacts, PodView};
-use keyrail_bus::issue::Issue;
 use keyrail_e2e::{
     FakeNode, PodSpec, Sandbox, bus, eventually_within,
     kinds::{CLAIM, CLASS},
 };
+use keyrail_messages::issue::Issue;
 use keyrail_pki::{KeyType, PrivateKey, PublicKey};
 use serde_json::json;
 use tokio::task::JoinSet;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use http::Uri;
-use keyrail_api::secret_class::{self as api, DurationText, JwtAlgorithm, Policy};
+use keyrail_api::secret_class::{self as api, DurationText, JwtAlgorithm};
+use keyrail_issuance::policy::PolicySpec;
 use keyrail_kube::Key;
 use keyrail_pki::KeyType;
 use keyrail_spiffe::{TrustDomain, schedule::Schedule};
@@ -33,7 +34,7 @@ pub struct Spiffe {
 impl Spiffe {
     pub fn parse(
         spec: &api::Spiffe,
-        policy: Option<&Policy>,
+        policy: Option<&PolicySpec>,
         key_secret: Key,
     ) -> Result<Self, BadClass> {
         const TOKENS: &str = "spiffe.jwtLifetime";
@@ -71,7 +72,7 @@ impl Spiffe {
     }
 }
 
-fn domain(policy: Option<&Policy>) -> Result<TrustDomain, BadClass> {
+fn domain(policy: Option<&PolicySpec>) -> Result<TrustDomain, BadClass> {
     const FIELD: &str = "policy.spiffeTrustDomain";
     let unset = || {
         BadClass::field(
