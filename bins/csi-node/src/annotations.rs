@@ -14,15 +14,13 @@ use jiff::Timestamp;
 use keyrail_api::pod::{MOUNTED_ANNOTATION, PodFacts, RESTART_ANNOTATION};
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
 use keyrail_node::burst::Burst;
+use keyrail_node::context::Context;
 use keyrail_volume::PodId;
 use kube::Api;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{
-    context::Context,
-    volumes::{Record, Volumes},
-};
+use crate::volumes::{Record, Volumes};
 
 const QUIET: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);

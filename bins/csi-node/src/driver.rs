@@ -1,26 +1,51 @@
-//! What differs between the CSI drivers that csi-node serves.
+//! What csi-node's two drivers have in common, beyond what all of Keyrail's have.
 
-use std::sync::Arc;
+use keyrail_node::driver::{Failure, Request};
+use keyrail_volume::ObjectName;
 
-use keyrail_node::kubelet::Target;
+use crate::volumes::{Mount, Record, VolumeError};
 
-use crate::{
-    call::HeldCall,
-    failure::Failure,
-    volumes::{VolumeError, Volumes},
-};
+/// How a volume came to have its files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mounted {
+    /// It had them already.
+    Kept,
+    /// Another driver wrote them.
+    Adopted,
+    Issued,
+    /// The issuer gave a deleting Pod a short-lived certificate.
+    Throwaway,
+    /// csi-node signed a deleting Pod's certificate itself, as the issuer gave none in time.
+    SelfSigned,
+    /// A Secrets Store provider fetched them.
+    Provided,
+}
 
-#[tonic::async_trait]
-pub trait Driver: Send + Sync {
-    fn name(&self) -> &'static str;
+impl Mounted {
+    pub fn metric_label(self) -> &'static str {
+        match self {
+            Self::Kept => "kept",
+            Self::Adopted => "adopted",
+            Self::Issued => "issued",
+            Self::Throwaway => "throwaway",
+            Self::SelfSigned => "self_signed",
+            Self::Provided => "provided",
+        }
+    }
+}
 
-    fn volumes(&self) -> &Arc<Volumes>;
+/// A record for the volume that `request` asks for, which has no files yet.
+pub fn new_record(request: &Request, volume: &ObjectName) -> Record {
+    let mount = Mount {
+        target: request.target.clone(),
+        volume_id: request.volume_id.clone(),
+        group: request.group,
+    };
+    Record::new(&mount, &request.pod, volume)
+}
 
-    /// NodePublishVolume. A live Pod waits for all that it asked for, and a deleting one waits for
-    /// nothing.
-    async fn publish(self: Arc<Self>, call: HeldCall) -> Result<(), Failure>;
-
-    async fn unpublish(&self, target: &Target) -> Result<(), VolumeError> {
-        self.volumes().handle(target).unpublish().await
+impl From<VolumeError> for Failure {
+    fn from(error: VolumeError) -> Self {
+        Self::WriteFailed(error.notice())
     }
 }

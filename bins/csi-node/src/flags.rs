@@ -3,7 +3,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::builder::BoolishValueParser;
 use keyrail_api::secrets_store::Rotation;
 use keyrail_bus::BusFlags;
-use keyrail_node::{kubelet::KubeletDir, node_name::NodeNameFlags};
+use keyrail_node::context::NodeFlags;
 use keyrail_runtime::ServerFlags;
 use keyrail_volume::duration;
 
@@ -13,11 +13,7 @@ use crate::volumes::Backing;
 #[command(version, about)]
 pub struct Flags {
     #[command(flatten)]
-    pub node_name: NodeNameFlags,
-
-    /// The kubelet's root directory, which must have the same path here as on the host
-    #[arg(long, env = "KEYRAIL_KUBELET_DIR", default_value = "/var/lib/kubelet")]
-    pub kubelet_dir: KubeletDir,
+    pub node: NodeFlags,
 
     /// Mount nothing, and write volumes to the node's disk
     #[arg(long, env = "KEYRAIL_UNPRIVILEGED", value_parser = BoolishValueParser::new())]
@@ -30,14 +26,6 @@ pub struct Flags {
     /// The memory that all volumes on this node may take. Keep it 256Mi below the container's limit
     #[arg(long, env = "KEYRAIL_VOLUME_BUDGET", default_value = "768Mi", value_parser = parse_size)]
     pub volume_budget: u64,
-
-    /// The ServiceAccount token that proves this node's name to the issuer
-    #[arg(
-        long,
-        env = "KEYRAIL_TOKEN_FILE",
-        default_value = "/var/run/keyrail/token/token"
-    )]
-    pub token_file: PathBuf,
 
     /// How many RSA keys of each length in use to make ahead of need, at the lowest priority
     #[arg(long, env = "KEYRAIL_READY_KEYS", default_value_t = 128, value_parser = clap::value_parser!(u16).range(..=4096))]

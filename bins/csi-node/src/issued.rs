@@ -14,12 +14,13 @@ mod wake;
 use std::sync::Arc;
 
 use keyrail_fair::Budget;
+use keyrail_node::context::Context;
 use keyrail_node::{issuer::IssuerClient, keys::Keys, rounds::Rounds};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 
 use self::{publish::Publisher, renewal::Renewer, trouble::Watchdog};
-use crate::{context::Context, flags::Flags, volumes::Volumes};
+use crate::{flags::Flags, volumes::Volumes};
 
 /// The driver, and the work that it does beside the kubelet's calls, which never ends.
 pub fn start(
@@ -30,7 +31,7 @@ pub fn start(
 ) -> anyhow::Result<(Arc<Publisher>, impl Future<Output = ()> + use<>)> {
     let volumes = Arc::new(Volumes::open(
         DRIVER,
-        &flags.kubelet_dir,
+        &context.kubelet,
         flags.backing(),
         budget,
     )?);
@@ -52,6 +53,7 @@ pub fn start(
         context: context.clone(),
         issuer: issuer.clone(),
         volumes: volumes.clone(),
+        sends_signals: flags.reload,
     };
     let renewer = Arc::new(Renewer {
         context: context.clone(),
@@ -61,11 +63,10 @@ pub fn start(
         rounds: Rounds::new(flags.check_every, fastrand::f64()),
         metrics: renewal::RenewalMetrics::new(&server.metrics),
     });
-    let kubelet = flags.kubelet_dir.clone();
     let background = async move {
         tokio::join!(
             issuer.follow_class_changes(),
-            wake::run(&context, &kubelet),
+            wake::run(&context),
             renewer.rounds.follow(issuer.class_changes()),
             renewal::run(renewer.clone()),
             adoption::run(&context, &issuer, &volumes),

@@ -13,7 +13,7 @@ fn main() -> ExitCode {
         let client = keyrail_kube::connect().await?;
         let bus = Bus::connect(Identity::CsiNode, flags.bus.clone(), &server).await?;
         let listen = async |driver: &str, services| {
-            plugin::serve(&server, &flags.kubelet_dir, driver, services).await
+            plugin::serve(&server, &flags.node.kubelet_dir, driver, services).await
         };
         csi_node::serve(&server, &flags, client, bus, listen).await
     })

@@ -11,6 +11,7 @@ use std::{collections::HashMap, fmt, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::{Container, PodFacts, Run};
 use keyrail_kube::run_fair_work_queue;
+use keyrail_node::context::Context;
 use keyrail_node::kubelet::Target;
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
@@ -21,10 +22,7 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
 use self::process::{Handling, MainProcess, ProcessError, ProcessId};
-use crate::{
-    context::Context,
-    volumes::{Record, VolumeError, Volumes},
-};
+use crate::volumes::{Record, VolumeError, Volumes};
 
 pub const FAILED: &str = "ReloadFailed";
 /// How long a program may take to set up its handler. Before that, a signal is lost or ends it.
@@ -73,8 +71,8 @@ pub struct Reloader {
 }
 
 /// The warning for a volume that asks for a signal which this install cannot send.
-pub fn unavailable(context: &Context, reload: Option<&Reload>) -> Option<Notice> {
-    reload.filter(|_| !context.sends_signals).map(|_| {
+pub fn unavailable(sends_signals: bool, reload: Option<&Reload>) -> Option<Notice> {
+    reload.filter(|_| !sends_signals).map(|_| {
         let fix = "ask an administrator to add Keyrail's component `reload`";
         let message = format_args!(
             "option {} has no effect, since csi-node sends no signals: {fix}",

@@ -143,7 +143,10 @@ impl Identity {
     }
 
     pub fn warn(&self, notice: &Notice) {
-        self.context.events.warn(&self.pod, &self.volume, notice);
+        self.context
+            .node
+            .events
+            .warn(&self.pod, &self.volume, notice);
     }
 
     /// The error for a call, whose cause also becomes an Event. It must not quote a token.

@@ -1,38 +1,33 @@
 //! Serves the SPIFFE Workload API and Envoy's SDS, on one socket for each volume of a Pod.
 //!
-//! The socket is in the Pod's own volume, so whoever can reach it is that Pod. `csi` makes the
+//! The socket is in the Pod's own volume, so whoever can reach it is that Pod. `publish` makes the
 //! volumes, and `volumes` keeps them. Each has an `identity`, which `renewal` keeps current and an
 //! `endpoint` serves.
 
 mod context;
-mod csi;
 mod directory;
 mod endpoint;
 mod identity;
 mod limits;
+mod publish;
 mod renewal;
 mod svid;
 mod tokens;
 mod trouble;
 mod volumes;
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc};
+use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use keyrail_api::{pod::PodView, socket};
+use keyrail_api::socket;
 use keyrail_bus::{Bus, BusFlags, Identity};
-use keyrail_kube::event::Reporter;
 use keyrail_node::{
-    events::Events,
+    context::{NodeFlags, Program},
+    driver,
     issuer::IssuerClient,
     keys::Keys,
-    kubelet::KubeletDir,
-    node_name::{self, NodeNameFlags},
-    plugin,
-    pods::Pods,
-    reports,
+    plugin, reports,
     rounds::Rounds,
-    token::TokenFile,
 };
 use keyrail_runtime::{Server, ServerFlags};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -42,24 +37,17 @@ use crate::{
     volumes::Volumes,
 };
 
+const PROGRAM: Program = Program {
+    component: "keyrail-workload-api",
+    metric_prefix: "socket_",
+    keep: |pod| pod.facts_with_sockets().filter(|it| !it.sockets.is_empty()),
+};
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Flags {
     #[command(flatten)]
-    node_name: NodeNameFlags,
-
-    /// The kubelet's root directory, which must have the same path here as on the host
-    #[arg(long, env = "KEYRAIL_KUBELET_DIR", default_value = "/var/lib/kubelet")]
-    kubelet_dir: KubeletDir,
-
-    /// The ServiceAccount token that proves this node's name to the issuer
-    #[arg(
-        long,
-        env = "KEYRAIL_TOKEN_FILE",
-        default_value = "/var/run/keyrail/token/token"
-    )]
-    token_file: PathBuf,
-
+    node: NodeFlags,
     #[command(flatten)]
     bus: BusFlags,
     #[command(flatten)]
@@ -76,54 +64,42 @@ fn main() -> ExitCode {
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     allow_all_open_files()?;
     let client = keyrail_kube::connect().await?;
-    let naming = node_name::find(&server, &client, &flags.node_name);
-    let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else {
+    let bus = Bus::connect(Identity::WorkloadApi, flags.bus, &server).await?;
+    let starting =
+        keyrail_node::context::Context::start(&server, PROGRAM, &flags.node, client, bus);
+    let Some(node) = starting.await? else {
         return Ok(());
     };
-    let reporter = Reporter {
-        client: client.clone(),
-        component: "keyrail-workload-api",
-        node: Some(node.to_string()),
-    };
-    keyrail_kube::report_omissions(&server.metrics, reporter.clone());
-    // Readiness leaves the bus out: without it, a node still serves what it has, and unmounts.
-    let bus = Bus::connect(Identity::WorkloadApi, flags.bus, &server).await?;
-    let node_limits = Arc::<keyrail_node::limits::Limits>::default();
-    let (token, keys) = (
-        TokenFile(flags.token_file),
-        Keys::start(0, &server.metrics)?,
-    );
-    let with_sockets = |pod: &PodView| pod.facts_with_sockets().filter(|it| !it.sockets.is_empty());
     let context = Arc::new(Context {
-        pods: Pods::keeping(with_sockets, &server, client.clone(), &node),
-        node,
-        issuer: IssuerClient::new(bus.clone(), node_limits.clone(), token, keys),
+        node: node.clone(),
+        issuer: IssuerClient::new(
+            node.bus.clone(),
+            node.limits.clone(),
+            node.token.clone(),
+            Keys::start(0, &server.metrics)?,
+        ),
         rounds: Rounds::new(renewal::CHECK_EVERY, fastrand::f64()),
-        bus,
-        node_limits,
         limits: Default::default(),
         bundles: Default::default(),
-        events: Events::new(reporter),
         metrics: Metrics::new(&server.metrics),
-        stop: server.stop.clone(),
     });
-    let volumes = Arc::new(Volumes::new(context.clone(), flags.kubelet_dir.clone()));
+    let volumes = Arc::new(Volumes::new(context.clone()));
     volumes.add_pages(&server.pages);
 
-    let services = csi::routes(context.clone(), volumes.clone());
+    let services = driver::routes(node.clone(), volumes.clone());
     let background = async {
         tokio::join!(
             context.issuer.follow_class_changes(),
             context.rounds.follow(context.issuer.class_changes()),
             volumes.clone().adopt(),
             trouble::watch(&context, &volumes, &server.metrics),
-            reports::answer_requests(&client, &context.pods, socket::REPORT_ANNOTATION, |pod| {
+            reports::answer_requests(&node.client, &node.pods, socket::REPORT_ANNOTATION, |pod| {
                 volumes.reports(pod)
             }),
         )
     };
     tokio::select! {
-        served = plugin::serve(&server, &flags.kubelet_dir, socket::DRIVER, services) => Ok(served?),
+        served = plugin::serve(&server, &node.kubelet, socket::DRIVER, services) => Ok(served?),
         // This never ends.
         _ = background => Ok(()),
     }

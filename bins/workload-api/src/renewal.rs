@@ -31,7 +31,7 @@ pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
     let context = &identity.context;
     let mut request = SvidRequest::new(&identity.pod, &identity.volume);
     request.is_renewal = is_in_use;
-    let (mut changes, mut connections) = (context.rounds.changes(), context.bus.connections());
+    let (mut changes, mut connections) = (context.rounds.changes(), context.node.bus.connections());
     loop {
         let span = tracing::info_span!("svid", trace = tracing::field::Empty);
         // On the heap, so that a volume at rest does not hold the room for it.
@@ -91,7 +91,7 @@ async fn attempt(
     let held = identity.state.borrow().svid.clone();
     let _permit = match &held {
         Some(held) => {
-            let queue = &context.node_limits.renewals;
+            let queue = &context.node.limits.renewals;
             let permit = queue
                 .acquire_ranked(namespace, held.expires_at().as_second())
                 .await;
@@ -102,7 +102,7 @@ async fn attempt(
                     Freshness::Stale { .. } => {}
                 }
             }
-            context.node_limits.renewal_rate.take(namespace).await;
+            context.node.limits.renewal_rate.take(namespace).await;
             Some(permit)
         }
         None => None,

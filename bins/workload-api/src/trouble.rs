@@ -78,7 +78,13 @@ pub async fn watch(context: &Context, volumes: &Volumes, metrics: &Metrics) {
     loop {
         let (all, before) = (volumes.identities(), std::mem::take(&mut troubled));
         let mut reasons = Vec::new();
-        let is_running = |pod| context.pods.cached(pod).is_none_or(|it| !it.is_finished);
+        let is_running = |pod| {
+            context
+                .node
+                .pods
+                .cached(pod)
+                .is_none_or(|it| !it.is_finished)
+        };
         for identity in all.iter().filter(|it| is_running(&it.pod)) {
             let (pod, volume) = (&identity.pod, &identity.volume);
             let (key, trouble) = (
@@ -91,7 +97,7 @@ pub async fn watch(context: &Context, volumes: &Volumes, metrics: &Metrics) {
                 troubled.insert(key);
             } else if before.contains(&key) {
                 let notice = Notice::new(RECOVERED, "its SVID is in order again");
-                context.events.inform_of_recovery(pod, volume, &notice);
+                context.node.events.inform_of_recovery(pod, volume, &notice);
             }
         }
         let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);

@@ -28,7 +28,7 @@ const ADOPT_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Volumes {
     context: Arc<Context>,
-    pub kubelet: KubeletDir,
+    kubelet: KubeletDir,
     served: RwLock<HashMap<Target, (Arc<Volume>, Endpoint)>>,
     /// Held while a directory is looked at and changed, so that none is served after its removal.
     changing: Mutex<()>,
@@ -41,10 +41,10 @@ pub struct Volume {
 }
 
 impl Volumes {
-    pub fn new(context: Arc<Context>, kubelet: KubeletDir) -> Self {
+    pub fn new(context: Arc<Context>) -> Self {
         Self {
+            kubelet: context.node.kubelet.clone(),
             context,
-            kubelet,
             served: RwLock::default(),
             changing: Mutex::default(),
         }
@@ -73,7 +73,7 @@ impl Volumes {
     }
 
     /// Makes the directory and serves its socket, unless that is done already. This blocks.
-    pub fn publish(&self, target: &Target, volume: Arc<Volume>) -> Result<(), DirectoryError> {
+    pub fn add(&self, target: &Target, volume: Arc<Volume>) -> Result<(), DirectoryError> {
         let (_changing, path) = (self.changing.lock(), self.kubelet.path_of(target));
         if self.is_served(target) && path.exists() {
             return Ok(());
@@ -89,7 +89,7 @@ impl Volumes {
     }
 
     /// Ends the volume's connections, forgets its key, and removes its directory. This blocks.
-    pub fn unpublish(&self, target: &Target) -> Result<(), DirectoryError> {
+    pub fn remove(&self, target: &Target) -> Result<(), DirectoryError> {
         let _changing = self.changing.lock();
         self.served.write().remove(target);
         directory::remove(&self.kubelet.path_of(target))
@@ -98,7 +98,7 @@ impl Volumes {
     /// Serves the volumes that an earlier process published. It never ends, since a Pod may be
     /// readable, or a disk writable, only later.
     pub async fn adopt(self: Arc<Self>) {
-        self.context.pods.until_loaded().await;
+        self.context.node.pods.until_loaded().await;
         loop {
             let volumes = self.clone();
             let _ = tokio::task::spawn_blocking(move || {
@@ -124,6 +124,7 @@ impl Volumes {
     fn adopt_all(&self) {
         for pod in self
             .context
+            .node
             .pods
             .all()
             .iter()
@@ -145,7 +146,7 @@ impl Volumes {
                             "NotAdopted",
                             format_args!("its socket is not served: {error}"),
                         );
-                        self.context.events.warn(&pod.id, volume, &notice);
+                        self.context.node.events.warn(&pod.id, volume, &notice);
                     }
                 }
             }

@@ -1,12 +1,13 @@
-//! The parts that any of Keyrail's per-node binaries needs. Handling CSI calls and writing volumes
-//! is left to the binary.
+//! The parts that any of Keyrail's per-node binaries needs. What goes into a volume is left to the
+//! binary.
 
 #![warn(missing_docs)]
 // The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 pub mod burst;
-pub mod call;
+pub mod context;
+pub mod driver;
 pub mod events;
 pub mod issuer;
 pub mod keys;

@@ -42,13 +42,8 @@ pub enum Found {
 }
 
 impl Pods {
-    /// Watches the Pods that have Keyrail or Secrets Store volumes.
-    pub fn start(server: &Server, client: Client, node: &ObjectName) -> Self {
-        Self::keeping(PodView::facts_with_outside, server, client, node)
-    }
-
     /// Starts the watch. The server is not ready until the first list has arrived.
-    pub fn keeping(keep: Keep, server: &Server, client: Client, node: &ObjectName) -> Self {
+    pub fn start(keep: Keep, server: &Server, client: Client, node: &ObjectName) -> Self {
         let on_this_node = watcher::Config::default().fields(&format!("spec.nodeName={node}"));
         let mirror = Mirror::with_quota(
             "Pods",

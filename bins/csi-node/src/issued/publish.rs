@@ -8,7 +8,12 @@ use std::{sync::Arc, time::Duration};
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_bus::Notifications;
 use keyrail_messages::issue::Body;
-use keyrail_node::issuer::{IssueRequest, Issued, IssuerClient, NotServed};
+use keyrail_node::{
+    context::Context,
+    driver::{Driver, DriverInfo, Failure, HeldCall},
+    issuer::{IssueRequest, Issued, IssuerClient, NotServed},
+    kubelet::Target,
+};
 use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, Notice, options::Options};
 use tokio::time::{sleep, timeout};
@@ -16,13 +21,9 @@ use tokio::time::{sleep, timeout};
 use self::plan::Fallback;
 use super::{render, sub_path};
 use crate::{
-    call::{HeldCall, Mounted},
-    context::Context,
-    driver::Driver,
-    failure::Failure,
+    driver::{Mounted, new_record},
     reload,
-    request::NOT_IN_SPEC,
-    volumes::{Filled, VolumeState, Volumes},
+    volumes::{Filled, VolumeHandle, VolumeState, Volumes},
 };
 
 /// The kubelet may see a deletion later than we do. If we answered at once, it could start the
@@ -34,41 +35,46 @@ pub struct Publisher {
     pub context: Arc<Context>,
     pub issuer: Arc<IssuerClient>,
     pub volumes: Arc<Volumes>,
-}
-
-enum Obtained {
-    Issued(Box<Issued>),
-    PodIsDeleting,
+    pub sends_signals: bool,
 }
 
 #[tonic::async_trait]
 impl Driver for Publisher {
-    fn name(&self) -> &'static str {
-        DRIVER
+    fn info(&self) -> DriverInfo {
+        DriverInfo {
+            name: DRIVER,
+            has_topology: true,
+            sets_group: true,
+            declared_in: "volumes[].ephemeral or volumes[].csi, with the option secrets.stackable.tech/class",
+        }
     }
 
-    fn volumes(&self) -> &Arc<Volumes> {
-        &self.volumes
+    async fn publish(self: Arc<Self>, mut call: HeldCall) -> Result<(), Failure> {
+        let handle = self.volumes.handle(&call.request.target);
+        call.end_when(handle.unpublished());
+        let outcome = self.mount(&call, &handle).await;
+        call.finish(outcome.map(Mounted::metric_label))
     }
 
-    async fn publish(self: Arc<Self>, call: HeldCall) -> Result<(), Failure> {
-        let outcome = self.mount(&call).await;
-        call.finish(outcome)
+    async fn unpublish(self: Arc<Self>, target: Target) -> Result<(), Notice> {
+        let removed = self.volumes.handle(&target).unpublish().await;
+        removed.map_err(|error| error.notice())
     }
 }
 
 impl Publisher {
-    async fn mount(&self, call: &HeldCall) -> Result<Mounted, Failure> {
+    async fn mount(&self, call: &HeldCall, handle: &VolumeHandle) -> Result<Mounted, Failure> {
         let metrics = &self.context.metrics;
-        let state = call.volume.state().await?;
+        let state = handle.state().await?;
         if state == VolumeState::Complete {
             return Ok(Mounted::Kept);
         }
 
-        let pod = metrics
-            .phase("pod", call.hold(call.find_pod(NOT_IN_SPEC)))
-            .await?;
-        let volume = call.request.volume_in(&pod)?;
+        let pod = metrics.phase("pod", call.hold(call.find_pod())).await?;
+        let volume = call
+            .request
+            .volume_in(&pod)
+            .ok_or_else(|| call.not_in_spec())?;
         call.set_volume_name(&volume.name);
         volume
             .misspellings()
@@ -80,14 +86,14 @@ impl Publisher {
             _ => pod.options_to_mount(volume),
         };
         let options = options.map_err(|faults| Failure::BadOptions(faults.into()))?;
-        let unavailable = reload::unavailable(&self.context, options.reload.as_ref());
+        let unavailable = reload::unavailable(self.sends_signals, options.reload.as_ref());
         options
             .warnings()
             .chain(unavailable)
             .for_each(|warning| call.warn(&warning));
         let adopt = |names| {
-            call.volume.adopt(
-                call.request.record(&volume.name),
+            handle.adopt(
+                new_record(&call.request, &volume.name),
                 names,
                 options.output.clone(),
             )
@@ -99,19 +105,17 @@ impl Publisher {
             return Ok(Mounted::Adopted);
         }
 
-        let obtained = metrics
-            .phase("content", call.hold(self.obtain(call, &pod, &options)))
-            .await?;
-        let (issued, mounted) = match obtained {
-            Obtained::Issued(issued) => (*issued, Mounted::Issued),
+        let obtained = metrics.phase("content", self.obtain(call, &pod, &options));
+        let (issued, mounted) = match obtained.await {
             // Its containers may be running, and what is left of their files is better than a
             // throwaway.
-            Obtained::PodIsDeleting if call.volume.has_content().await? => {
+            Err(Failure::PodIsDeleting) if handle.has_content().await? => {
                 return Ok(Mounted::Kept);
             }
-            Obtained::PodIsDeleting => self.throwaway(&pod, volume, &options).await?,
+            Err(Failure::PodIsDeleting) => self.throwaway(&pod, volume, &options).await?,
+            obtained => (obtained?, Mounted::Issued),
         };
-        let mut record = call.request.record(&volume.name);
+        let mut record = new_record(&call.request, &volume.name);
         let filling = render::files(&issued, &options, &mut record).map_err(Failure::Refused)?;
         // Some backends' file names are known only now.
         if is_unrecorded
@@ -138,7 +142,7 @@ impl Publisher {
             .iter()
             .for_each(|warning| call.warn(warning));
         match metrics
-            .phase("write", call.volume.publish(record, filling))
+            .phase("write", handle.publish(record, filling))
             .await
         {
             Ok(Filled::Done { overwritten }) => {
@@ -161,29 +165,20 @@ impl Publisher {
         call: &HeldCall,
         pod: &PodFacts,
         options: &Options,
-    ) -> Result<Obtained, Failure> {
+    ) -> Result<Issued, Failure> {
         if pod.is_deleting {
-            return Ok(Obtained::PodIsDeleting);
+            return Err(Failure::PodIsDeleting);
         }
-        let pods = &self.context.pods;
         let mut request = IssueRequest::new(&pod.id, call.volume_name(), options);
-        loop {
-            let changes = pods.changes();
-            if call.find_pod(NOT_IN_SPEC).await?.is_deleting {
-                return Ok(Obtained::PodIsDeleting);
-            }
-            tokio::select! {
-                obtained = self.ask_until_served(call, &mut request) => return obtained,
-                () = pods.until_departure(&pod.id, changes) => {}
-            }
-        }
+        call.hold_while_pod_lives(self.ask_until_served(call, &mut request))
+            .await
     }
 
     async fn ask_until_served(
         &self,
         call: &HeldCall,
         request: &mut IssueRequest<'_>,
-    ) -> Result<Obtained, Failure> {
+    ) -> Result<Issued, Failure> {
         let mut listeners = None;
         loop {
             // Subscribe before asking, so that no notification falls between the answer and the
@@ -192,8 +187,8 @@ impl Publisher {
                 listeners = self.issuer.listener_changes(request).await;
             }
             match self.issuer.for_live_pod(request).await {
-                Ok(issued) => return Ok(Obtained::Issued(Box::new(issued))),
-                Err(NotServed::PodIsDeleting) => return Ok(Obtained::PodIsDeleting),
+                Ok(issued) => return Ok(issued),
+                Err(NotServed::PodIsDeleting) => return Err(Failure::PodIsDeleting),
                 Err(NotServed::Refused(cause)) => return Err(Failure::Refused(cause)),
                 Err(NotServed::Waiting(cause)) => call.wait_for(cause),
             }

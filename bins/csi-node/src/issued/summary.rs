@@ -6,14 +6,12 @@
 use std::sync::Arc;
 
 use keyrail_api::summary::{REPORT_ANNOTATION, Sighting, VolumeReport, VolumeSummary};
+use keyrail_node::context::Context;
 use keyrail_node::reports;
 use keyrail_runtime::Server;
 
 use super::trouble::Watchdog;
-use crate::{
-    context::Context,
-    volumes::{Record, Volumes},
-};
+use crate::volumes::{Record, Volumes};
 
 pub fn serve(server: &Server, volumes: Arc<Volumes>, watchdog: Arc<Watchdog>) {
     let for_search = volumes.clone();

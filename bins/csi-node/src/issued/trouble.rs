@@ -11,6 +11,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::summary::{RECOVERED, TROUBLE_METRIC};
+use keyrail_node::context::Context;
 use keyrail_node::kubelet::Target;
 use keyrail_pki::Certificate;
 use keyrail_runtime::{Metrics, clock};
@@ -24,7 +25,6 @@ use tokio::time::Instant;
 
 use super::sub_path;
 use crate::{
-    context::Context,
     reload,
     volumes::{Record, Volumes, certificate},
 };

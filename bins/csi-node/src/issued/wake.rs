@@ -14,6 +14,7 @@ use std::{
 
 use keyrail_api::pod::PodFacts;
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
+use keyrail_node::context::Context;
 use keyrail_node::kubelet::KubeletDir;
 use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, PodId};
@@ -21,7 +22,7 @@ use kube::Api;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{context::Context, volumes::VolumeData};
+use crate::volumes::VolumeData;
 
 const WOKEN_ANNOTATION: &str = "keyrail.dev/woken-at";
 /// From when a Pod is first seen. Earlier the kubelet may just be busy, and later it has tried
@@ -45,7 +46,14 @@ fn is_new(pod: &PodFacts) -> bool {
     pod.ips.is_empty() && !pod.is_deleting && !pod.is_finished
 }
 
-pub async fn run(Context { client, pods, .. }: &Context, kubelet: &KubeletDir) {
+pub async fn run(
+    Context {
+        client,
+        pods,
+        kubelet,
+        ..
+    }: &Context,
+) {
     let first_seen = Mutex::new(HashMap::<Wake, Instant>::new());
     let due = || {
         let mut first_seen = first_seen.lock();

@@ -8,9 +8,8 @@ use std::{
 
 use keyrail_api::secrets_store::Class;
 use keyrail_csi::provider::MountRequest;
+use keyrail_node::driver::Request;
 use serde_json::{Value, json};
-
-use crate::request::Request;
 
 pub const DEFAULT_MODE: u32 = 0o644;
 const TOKENS: &str = "csi.storage.k8s.io/serviceAccount.tokens";

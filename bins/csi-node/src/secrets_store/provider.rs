@@ -14,6 +14,7 @@ use keyrail_api::secrets_store::{Class, ProviderName};
 use keyrail_csi::provider::{
     File, MountResponse, VersionRequest, csi_driver_provider_client::CsiDriverProviderClient,
 };
+use keyrail_node::driver::Request;
 use keyrail_volume::{Notice, ObjectName, Reason, file_name::FileName};
 use tokio::time::{Instant, timeout};
 use tonic::{
@@ -22,10 +23,7 @@ use tonic::{
 };
 
 use super::credentials::{self, DEFAULT_MODE};
-use crate::{
-    request::Request,
-    volumes::{MAX_BYTES, Provided, ProvidedFile, Record, VolumeHandle},
-};
+use crate::volumes::{MAX_BYTES, Provided, ProvidedFile, Record, VolumeHandle};
 
 pub const SILENT: &str = "ProviderSilent";
 /// Within the kubelet's two minutes.

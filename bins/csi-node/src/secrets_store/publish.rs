@@ -9,7 +9,11 @@ use keyrail_api::{
 };
 use keyrail_bus::{Backoff, TraceId};
 use keyrail_kube::Key;
-use keyrail_node::{kubelet::Target, limits};
+use keyrail_node::{
+    driver::{Driver, DriverInfo, Failure, HeldCall},
+    kubelet::Target,
+    limits,
+};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason, options::StoreOptions};
 use tokio::time::{Instant, sleep, timeout};
@@ -20,125 +24,104 @@ use super::{
     state::SecretsStore,
 };
 use crate::{
-    call::{HeldCall, Mounted, ended_early},
-    driver::Driver,
-    failure::Failure,
+    driver::{Mounted, new_record},
     reload,
-    volumes::{Fetch, Record, VolumeError, VolumeState, Volumes},
+    volumes::{Fetch, Record, VolumeHandle, VolumeState},
 };
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// A store may charge for each call, or lock an account that keeps failing.
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 const SLOW: Duration = Duration::from_secs(5);
-const NOT_IN_SPEC: &str = "the volume is not in the Pod's own spec: ask for it under volumes[].csi";
 
 #[tonic::async_trait]
 impl Driver for SecretsStore {
-    fn name(&self) -> &'static str {
-        DRIVER
+    fn info(&self) -> DriverInfo {
+        DriverInfo {
+            name: DRIVER,
+            has_topology: false,
+            sets_group: true,
+            declared_in: "volumes[].csi",
+        }
     }
 
-    fn volumes(&self) -> &Arc<Volumes> {
-        &self.volumes
-    }
-
-    async fn publish(self: Arc<Self>, call: HeldCall) -> Result<(), Failure> {
+    async fn publish(self: Arc<Self>, mut call: HeldCall) -> Result<(), Failure> {
+        let handle = self.volumes.handle(&call.request.target);
+        call.end_when(handle.unpublished());
         let _on_hang_up = call.cancel.clone().drop_guard();
         // The volume is mounted before its provider is asked. A separate task does the work, so
         // that it can clean up even if the kubelet hangs up.
         let answer = tokio::spawn(TraceId::carry(async move {
-            let outcome = self.mount(&call).await;
+            let outcome = self.mount(&call, &handle).await;
             if outcome.is_ok() {
-                refresh::start_or_update(&self, &call.volume, call.request.clone());
+                refresh::start_or_update(&self, &handle, call.request.clone());
             }
             match outcome {
                 // The kubelet repeats its call every minute or so, which is not worth a log
                 // line or a count.
                 Ok(Mounted::Kept) => Ok(()),
-                outcome => call.finish(outcome),
+                outcome => call.finish(outcome.map(Mounted::metric_label)),
             }
         }));
-        answer
-            .await
-            .unwrap_or_else(|_| Err(Failure::StillWaiting(ended_early())))
+        answer.await.unwrap_or_else(|_| Err(Failure::ended_early()))
     }
 
-    async fn unpublish(&self, target: &Target) -> Result<(), VolumeError> {
-        let removed = self.volumes.handle(target).unpublish().await;
-        self.latest_calls.lock().remove(target);
-        removed
+    async fn unpublish(self: Arc<Self>, target: Target) -> Result<(), Notice> {
+        let removed = self.volumes.handle(&target).unpublish().await;
+        self.latest_calls.lock().remove(&target);
+        removed.map_err(|error| error.notice())
     }
 }
 
 impl SecretsStore {
-    async fn mount(&self, call: &HeldCall) -> Result<Mounted, Failure> {
-        if call.volume.state().await? == VolumeState::Complete {
+    async fn mount(&self, call: &HeldCall, handle: &VolumeHandle) -> Result<Mounted, Failure> {
+        if handle.state().await? == VolumeState::Complete {
             return Ok(Mounted::Kept);
         }
-        let record = call.request.record(call.volume_name());
+        let record = new_record(&call.request, call.volume_name());
         if !call.request.is_read_only {
             let fault = "the volume is not read-only: set `readOnly: true` beside its `driver`";
             return Err(Failure::BadOptions(Notice::new("InvalidOption", fault)));
         }
-        if call.volume.adopt_provided(record.clone()).await? {
+        if handle.adopt_provided(record.clone()).await? {
             return Ok(Mounted::Adopted);
         }
         let outcome = async {
-            let _lock = self
-                .while_pod_lives(call, async { Ok(call.volume.lock_for_fetch().await) })
+            let _lock = call
+                .hold_while_pod_lives(async { Ok(handle.lock_for_fetch().await) })
                 .await?;
-            let filled = self.while_pod_lives(call, self.fill(call, record)).await;
+            let filled = call
+                .hold_while_pod_lives(self.fill(call, handle, record))
+                .await;
             if filled.is_err() {
-                call.volume.clean_up_failed_fetch().await;
+                handle.clean_up_failed_fetch().await;
             }
             filled
         };
         match outcome.await {
             // Its containers may be running on what is left.
-            Err(Failure::PodIsDeleting) if call.volume.has_content().await? => Ok(Mounted::Kept),
+            Err(Failure::PodIsDeleting) if handle.has_content().await? => Ok(Mounted::Kept),
             outcome => outcome,
         }
     }
 
-    /// Holds the call for a step, in a race with the Pod's deletion.
-    async fn while_pod_lives<T>(
+    async fn fill(
         &self,
         call: &HeldCall,
-        step: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        let pods = &self.context.pods;
-        let departure = async {
-            loop {
-                let changes = pods.changes();
-                if let Err(failure) = live_pod(call).await {
-                    return failure;
-                }
-                pods.until_departure(&call.request.pod, changes).await;
-            }
-        };
-        let race = async {
-            tokio::select! {
-                biased;
-                outcome = step => outcome,
-                failure = departure => Err(failure),
-            }
-        };
-        call.hold(race).await
-    }
-
-    async fn fill(&self, call: &HeldCall, mut record: Record) -> Result<Mounted, Failure> {
+        handle: &VolumeHandle,
+        mut record: Record,
+    ) -> Result<Mounted, Failure> {
         // The call that held the fetch lock before this one may have filled the volume.
-        if call.volume.state().await? == VolumeState::Complete {
+        if handle.state().await? == VolumeState::Complete {
             return Ok(Mounted::Kept);
         }
-        let pod = live_pod(call).await?;
+        let pod = call.live_pod().await?;
         let volume = pod
             .outside
             .iter()
             .flat_map(|it| &it.volumes)
             .find(|it| it.name == *call.volume_name());
-        let volume = volume.ok_or(Failure::BadRequest(NOT_IN_SPEC))?;
+        let volume = volume.ok_or_else(|| call.not_in_spec())?;
         let name = volume.class.as_ref().ok_or_else(|| {
             let fix =
                 format_args!("set volumeAttributes.{CLASS_ATTRIBUTE} to the name of a class in the Pod's namespace");
@@ -147,12 +130,12 @@ impl SecretsStore {
         let options = pod
             .store_options(&volume.name)
             .map_err(|faults| Failure::BadOptions(faults.into()))?;
-        let unavailable = reload::unavailable(&self.context, options.reload.as_ref());
+        let unavailable = reload::unavailable(self.sends_signals, options.reload.as_ref());
         StoreOptions::ignored(&volume.options)
             .chain(unavailable)
             .chain(useless_signal(&pod, &volume.name, &options))
             .for_each(|warning| call.warn(&warning));
-        let (class, fetched) = self.obtain(call, name, &record).await;
+        let (class, fetched) = self.obtain(call, handle, name, &record).await;
         let private = fetched
             .files
             .iter()
@@ -171,7 +154,7 @@ impl SecretsStore {
             ..Fetch::default()
         });
         record.waited_until = call.last_cause().map(|_| clock::now());
-        call.volume
+        handle
             .provide(record, fetched.files, fetched.wants_links)
             .await?;
         Ok(Mounted::Provided)
@@ -182,6 +165,7 @@ impl SecretsStore {
     async fn obtain(
         &self,
         call: &HeldCall,
+        handle: &VolumeHandle,
         name: &ObjectName,
         record: &Record,
     ) -> (Arc<Class>, Fetched) {
@@ -197,7 +181,7 @@ impl SecretsStore {
                 // The store is not asked again while only the Secrets are missing.
                 let fetched = match kept.take().filter(|(version, _)| *version == class.version) {
                     Some((_, fetched)) => fetched,
-                    None => self.fetch_with_permit(call, &class, record).await?,
+                    None => self.fetch_with_permit(call, handle, &class, record).await?,
                 };
                 match self
                     .sync_secrets(record, &class, &fetched.files, |_| true, &mut backoff)
@@ -228,6 +212,7 @@ impl SecretsStore {
     async fn fetch_with_permit(
         &self,
         call: &HeldCall,
+        handle: &VolumeHandle,
         class: &Class,
         record: &Record,
     ) -> Result<Fetched, Notice> {
@@ -252,7 +237,7 @@ impl SecretsStore {
             std::future::pending().await
         };
         tokio::select! {
-            fetched = self.fetch(class, &call.request, &call.volume, record) => fetched,
+            fetched = self.fetch(class, &call.request, handle, record) => fetched,
             never = warn_if_slow => never,
         }
     }
@@ -270,15 +255,6 @@ fn useless_signal(pod: &PodFacts, volume: &ObjectName, options: &StoreOptions) -
         "SubPathMount",
         format_args!("container {name} mounts it by subPath, and will never see new files: {fix}"),
     ))
-}
-
-async fn live_pod(call: &HeldCall) -> Result<Arc<PodFacts>, Failure> {
-    let pod = call.find_pod(NOT_IN_SPEC).await?;
-    if pod.is_deleting {
-        Err(Failure::PodIsDeleting)
-    } else {
-        Ok(pod)
-    }
 }
 
 /// Stores put request ids into their errors, which must not make an Event of each attempt.

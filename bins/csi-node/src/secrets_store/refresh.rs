@@ -14,6 +14,7 @@ use keyrail_api::{
 use keyrail_bus::Backoff;
 use keyrail_kube::Key;
 use keyrail_messages::secrets_store::Part;
+use keyrail_node::driver::Request;
 use keyrail_node::pods;
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
@@ -23,10 +24,7 @@ use tokio::{
 };
 
 use super::{restart, state::SecretsStore};
-use crate::{
-    request::Request,
-    volumes::{Fetch, Record, VolumeError, VolumeHandle},
-};
+use crate::volumes::{Fetch, Record, VolumeError, VolumeHandle};
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 const RETRY_READ_AFTER: Duration = Duration::from_secs(5);

@@ -4,6 +4,8 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use keyrail_api::secrets_store::{Class, Classes, DRIVER, Rotation};
 use keyrail_fair::{Budget, Permit};
+use keyrail_node::context::Context;
+use keyrail_node::driver::Request;
 use keyrail_node::kubelet::Target;
 use keyrail_runtime::Server;
 use keyrail_volume::Notice;
@@ -13,19 +15,18 @@ use tokio::sync::watch;
 
 use super::provider::{Fetched, Providers};
 use crate::{
-    context::Context,
     flags::Flags,
-    request::Request,
     volumes::{Record, VolumeError, VolumeHandle, Volumes},
 };
 
 pub struct SecretsStore {
     pub(super) context: Arc<Context>,
-    pub(super) volumes: Arc<Volumes>,
+    pub volumes: Arc<Volumes>,
     pub(super) classes: Classes,
     pub(super) providers: Providers,
     pub(super) rotation: Rotation,
     pub(super) check_every: Duration,
+    pub(super) sends_signals: bool,
     /// The kubelet's latest call for each volume. It holds credentials, so it is kept in memory
     /// only.
     pub(super) latest_calls: Mutex<HashMap<Target, watch::Sender<Arc<Request>>>>,
@@ -45,7 +46,7 @@ impl SecretsStore {
         }
         let volumes = Arc::new(Volumes::open(
             DRIVER,
-            &flags.kubelet_dir,
+            &context.kubelet,
             flags.backing(),
             budget,
         )?);
@@ -65,6 +66,7 @@ impl SecretsStore {
             context,
             rotation: flags.secrets_store.rotation_interval,
             check_every: flags.check_every,
+            sends_signals: flags.reload,
             latest_calls: Mutex::default(),
             refreshes: server.metrics.add(
                 "store_refreshes",

@@ -2,7 +2,7 @@
 
 use keyrail_volume::options::{Format, Options, Renewal};
 
-use crate::{call::Mounted, volumes::VolumeState};
+use crate::{driver::Mounted, volumes::VolumeState};
 
 /// What a Pod that is being deleted gets when the issuer has not given it a throwaway certificate
 /// in time.

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use keyrail_fair::Permit;
 use keyrail_messages::issue::Body;
+use keyrail_node::context::Context;
 use keyrail_node::{
     issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
     limits,
@@ -17,7 +18,6 @@ use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge}
 
 use super::plan;
 use crate::{
-    context::Context,
     issued::{
         render, sub_path,
         trouble::{Watchdog, renewal_failed},

@@ -1,3 +1,5 @@
+//! The metrics of NodePublishVolume calls.
+
 use std::time::Duration;
 
 use keyrail_runtime::{Metrics, seconds_histogram};
@@ -7,6 +9,7 @@ use tracing::Instrument;
 
 type Outcome = [(&'static str, &'static str); 1];
 
+/// Times the calls, and counts those that wait.
 pub struct MountMetrics {
     seconds: Family<Outcome, Histogram, fn() -> Histogram>,
     phases: Family<Outcome, Histogram, fn() -> Histogram>,
@@ -14,28 +17,28 @@ pub struct MountMetrics {
 }
 
 impl MountMetrics {
-    pub fn new(metrics: &Metrics) -> Self {
+    pub(crate) fn new(metrics: &Metrics, prefix: &str) -> Self {
         let histograms = || Family::new_with_constructor(seconds_histogram as fn() -> Histogram);
         Self {
             seconds: metrics.add(
-                "mount_seconds",
+                &format!("{prefix}mount_seconds"),
                 "NodePublishVolume calls, by outcome",
                 histograms(),
             ),
             phases: metrics.add(
-                "mount_phase_seconds",
+                &format!("{prefix}mount_phase_seconds"),
                 "The parts of those calls",
                 histograms(),
             ),
             waiting: metrics.add(
-                "mounts_waiting",
+                &format!("{prefix}mounts_waiting"),
                 "Calls that are held for something missing",
                 Gauge::default(),
             ),
         }
     }
 
-    pub fn finished(&self, outcome: &'static str, elapsed: Duration) {
+    pub(super) fn finished(&self, outcome: &'static str, elapsed: Duration) {
         self.seconds
             .get_or_create(&[("outcome", outcome)])
             .observe(elapsed.as_secs_f64());
@@ -55,13 +58,13 @@ impl MountMetrics {
 
     /// Counts a waiting call until the result is dropped, which also covers a call that is
     /// cancelled.
-    pub fn waiting(&self) -> Waiting {
+    pub(super) fn waiting(&self) -> Waiting {
         self.waiting.inc();
         Waiting(self.waiting.clone())
     }
 }
 
-pub struct Waiting(Gauge);
+pub(super) struct Waiting(Gauge);
 
 impl Drop for Waiting {
     fn drop(&mut self) {

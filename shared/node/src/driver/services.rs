@@ -9,26 +9,21 @@ use keyrail_csi::{
     node_server::{Node, NodeServer},
     node_service_capability, plugin_capability,
 };
-use keyrail_node::kubelet::KubeletDir;
-use keyrail_volume::DRIVER;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{call::HeldCall, context::Context, driver::Driver, failure::Failure, request};
+use super::{Driver, Failure, HeldCall, deadline, request};
+use crate::context::Context;
 
 type Answer<T> = Result<Response<T>, Status>;
 
 struct Services {
     context: Arc<Context>,
-    kubelet: KubeletDir,
     driver: Arc<dyn Driver>,
 }
 
-pub fn routes(context: Arc<Context>, kubelet: KubeletDir, driver: Arc<dyn Driver>) -> Routes {
-    let services = Arc::new(Services {
-        context,
-        kubelet,
-        driver,
-    });
+/// The gRPC services of `driver`.
+pub fn routes(context: Arc<Context>, driver: Arc<dyn Driver>) -> Routes {
+    let services = Arc::new(Services { context, driver });
     Routes::new(IdentityServer::from_arc(services.clone()))
         .add_service(NodeServer::from_arc(services))
 }
@@ -41,7 +36,7 @@ impl Identity for Services {
     ) -> Answer<csi::GetPluginInfoResponse> {
         let vendor_version = env!("CARGO_PKG_VERSION").to_owned();
         Ok(Response::new(csi::GetPluginInfoResponse {
-            name: self.driver.name().to_owned(),
+            name: self.driver.info().name.to_owned(),
             vendor_version,
         }))
     }
@@ -55,7 +50,7 @@ impl Identity for Services {
             service: Some(plugin_capability::Service { r#type }),
         };
         Ok(Response::new(csi::GetPluginCapabilitiesResponse {
-            capabilities: vec![topology],
+            capabilities: Vec::from_iter(self.driver.info().has_topology.then_some(topology)),
         }))
     }
 
@@ -72,8 +67,8 @@ impl Node for Services {
         &self,
         call: Request<csi::NodePublishVolumeRequest>,
     ) -> Answer<csi::NodePublishVolumeResponse> {
-        let deadline = keyrail_node::call::deadline(&call);
-        let request = request::Request::parse(call.into_inner(), &self.kubelet)
+        let deadline = deadline::of(&call);
+        let request = request::Request::parse(call.into_inner(), &self.context.kubelet)
             .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
         let _reservation = self
             .context
@@ -85,13 +80,8 @@ impl Node for Services {
                     .warn_of_wait(&request.pod, &request.target.directory, &cause);
                 Failure::StillWaiting(cause)
             })?;
-        let volume = self.driver.volumes().handle(&request.target);
-        let publishing = self.driver.clone().publish(HeldCall::new(
-            self.context.clone(),
-            request,
-            volume,
-            deadline,
-        ));
+        let held = HeldCall::new(self.context.clone(), self.driver.info(), request, deadline);
+        let publishing = self.driver.clone().publish(held);
         TraceId::follow(
             tracing::info_span!("publish", trace = tracing::field::Empty),
             publishing,
@@ -110,12 +100,10 @@ impl Node for Services {
                 "the call needs a volume id and a target path",
             ));
         }
-        match self.kubelet.target(&call.target_path) {
+        match self.context.kubelet.target(&call.target_path) {
             Ok(target) => {
-                self.driver
-                    .unpublish(&target)
-                    .await
-                    .map_err(|error| Status::internal(error.to_string()))?;
+                let removed = self.driver.clone().unpublish(target.clone()).await;
+                removed.map_err(|cause| Status::internal(cause.message))?;
                 tracing::info!(%target, "unpublished");
             }
             // We have put nothing there, and an error would keep the Pod from being deleted.
@@ -133,7 +121,7 @@ impl Node for Services {
             rpc: Some(node_service_capability::Rpc { r#type }),
         };
         Ok(Response::new(csi::NodeGetCapabilitiesResponse {
-            capabilities: vec![mount_group],
+            capabilities: Vec::from_iter(self.driver.info().sets_group.then_some(mount_group)),
         }))
     }
 
@@ -144,9 +132,10 @@ impl Node for Services {
         // The kubelet makes the segment a label of the Node, and fails to register us if it
         // cannot be one.
         let fits_a_label = self.context.node.as_str().len() <= 63;
-        let segments = [(format!("{DRIVER}/node"), self.context.node.to_string())].into();
+        let info = self.driver.info();
+        let segments = [(format!("{}/node", info.name), self.context.node.to_string())].into();
         let accessible_topology =
-            (fits_a_label && self.driver.name() == DRIVER).then_some(csi::Topology { segments });
+            (fits_a_label && info.has_topology).then_some(csi::Topology { segments });
         Ok(Response::new(csi::NodeGetInfoResponse {
             node_id: self.context.node.to_string(),
             accessible_topology,

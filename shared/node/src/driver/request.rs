@@ -4,23 +4,26 @@ use std::collections::HashMap;
 
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_csi::{NodePublishVolumeRequest, volume_capability::AccessType};
-use keyrail_node::kubelet::{KubeletDir, Target};
-use keyrail_volume::{ObjectName, PodId, keys, options::RawOptions};
+use keyrail_volume::{PodId, keys, options::RawOptions};
 
-use crate::{
-    failure::Failure,
-    volumes::{Mount, Record},
-};
+use super::Failure;
+use crate::kubelet::{KubeletDir, Target};
 
-/// It holds tokens and the Pod's `nodePublishSecretRef`, so it must never be printed.
+/// A call's arguments. They have tokens and passwords among them, so they must never be printed.
 pub struct Request {
+    /// The kubelet's name for the volume.
     pub volume_id: String,
+    /// Where the volume goes.
     pub target: Target,
+    /// The Pod that it is for.
     pub pod: PodId,
     /// The Pod's `fsGroup`.
     pub group: Option<u32>,
+    /// The Pod's spec says `readOnly` for it.
     pub is_read_only: bool,
+    /// The volume's attributes, and what the kubelet adds to them.
     pub attributes: HashMap<String, String>,
+    /// The content of the volume's `nodePublishSecretRef`.
     pub secrets: HashMap<String, String>,
     origin: Origin,
 }
@@ -34,13 +37,16 @@ enum Origin {
 }
 
 impl Request {
-    pub fn parse(call: NodePublishVolumeRequest, kubelet: &KubeletDir) -> Result<Self, Failure> {
+    pub(super) fn parse(
+        call: NodePublishVolumeRequest,
+        kubelet: &KubeletDir,
+    ) -> Result<Self, Failure> {
         if call.volume_id.is_empty() || call.target_path.is_empty() {
             return Err(Failure::BadRequest(
                 "the call needs a volume id and a target path",
             ));
         }
-        let pod = keyrail_node::call::pod(&call);
+        let pod = pod(&call);
         let Some(AccessType::Mount(mount)) = call
             .volume_capability
             .and_then(|capability| capability.access_type)
@@ -86,17 +92,8 @@ impl Request {
         })
     }
 
-    /// A record for the volume, which has no files yet.
-    pub fn record(&self, volume: &ObjectName) -> Record {
-        let mount = Mount {
-            target: self.target.clone(),
-            volume_id: self.volume_id.clone(),
-            group: self.group,
-        };
-        Record::new(&mount, &self.pod, volume)
-    }
-
-    pub fn volume_in<'a>(&self, pod: &'a PodFacts) -> Result<&'a PodVolume, Failure> {
+    /// The one of the Pod's volumes of `secrets.stackable.tech` that the call is for.
+    pub fn volume_in<'a>(&self, pod: &'a PodFacts) -> Option<&'a PodVolume> {
         let is_meant = |volume: &&PodVolume| match &self.origin {
             Origin::Inline => volume.is_inline && volume.name == self.target.directory,
             Origin::Claim(claim) => {
@@ -108,12 +105,19 @@ impl Request {
             }
             Origin::Options(options) => !volume.is_inline && volume.options == *options,
         };
-        pod.volumes
-            .iter()
-            .find(is_meant)
-            .ok_or(Failure::BadRequest(NOT_IN_SPEC))
+        pod.volumes.iter().find(is_meant)
     }
 }
 
-pub const NOT_IN_SPEC: &str = "the volume is not in the Pod's own spec: ask for it under volumes[].ephemeral or volumes[].csi, \
-     with the option secrets.stackable.tech/class";
+/// The kubelet names the Pod if the CSIDriver has `podInfoOnMount`.
+fn pod(call: &NodePublishVolumeRequest) -> Option<PodId> {
+    let given = |field| {
+        call.volume_context
+            .get(&format!("csi.storage.k8s.io/pod.{field}"))
+    };
+    Some(PodId {
+        namespace: given("namespace")?.parse().ok()?,
+        name: given("name")?.parse().ok()?,
+        uid: given("uid")?.parse().ok()?,
+    })
+}

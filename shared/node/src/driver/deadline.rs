@@ -1,9 +1,7 @@
-//! What every driver reads from a NodePublishVolume call.
+//! For how long the kubelet waits for an answer.
 
 use std::time::Duration;
 
-use keyrail_csi::NodePublishVolumeRequest;
-use keyrail_volume::PodId;
 use tokio::time::Instant;
 use tonic::Request;
 
@@ -13,26 +11,13 @@ const TIME_TO_ANSWER: Duration = Duration::from_secs(1);
 
 /// Until when the call may be held. That is before the kubelet gives up, so that its Event has the
 /// cause rather than a timeout.
-pub fn deadline<T>(call: &Request<T>) -> Instant {
+pub fn of<T>(call: &Request<T>) -> Instant {
     let allowed = call
         .metadata()
         .get("grpc-timeout")
         .and_then(|value| parse_timeout(value.to_str().ok()?));
     let allowed = allowed.unwrap_or(LONGEST_CALL).min(LONGEST_CALL);
     Instant::now() + allowed - TIME_TO_ANSWER.min(allowed / 10)
-}
-
-/// The Pod that the call is for. The kubelet names it if the CSIDriver has `podInfoOnMount`.
-pub fn pod(call: &NodePublishVolumeRequest) -> Option<PodId> {
-    let given = |field| {
-        call.volume_context
-            .get(&format!("csi.storage.k8s.io/pod.{field}"))
-    };
-    Some(PodId {
-        namespace: given("namespace")?.parse().ok()?,
-        name: given("name")?.parse().ok()?,
-        uid: given("uid")?.parse().ok()?,
-    })
 }
 
 /// tonic enforces the `grpc-timeout` header, but does not tell a handler what it was.

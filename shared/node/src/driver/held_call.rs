@@ -9,56 +9,28 @@ use std::{
 };
 
 use keyrail_api::pod::PodFacts;
-use keyrail_node::pods::Found;
 use keyrail_runtime::CancellationToken;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::{
-    context::Context, failure::Failure, metrics::Waiting, request::Request, volumes::VolumeHandle,
-};
+use super::{DriverInfo, Failure, Request, metrics::Waiting};
+use crate::{context::Context, pods::Found};
 
 const READ_POD_EVERY: Duration = Duration::from_secs(1);
 
-/// How a volume came to have its files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mounted {
-    /// It had them already.
-    Kept,
-    /// Another driver wrote them.
-    Adopted,
-    Issued,
-    /// The issuer gave a deleting Pod a short-lived certificate.
-    Throwaway,
-    /// csi-node signed a deleting Pod's certificate itself, as the issuer gave none in time.
-    SelfSigned,
-    /// A Secrets Store provider fetched them.
-    Provided,
-}
-
-impl Mounted {
-    fn metric_label(self) -> &'static str {
-        match self {
-            Self::Kept => "kept",
-            Self::Adopted => "adopted",
-            Self::Issued => "issued",
-            Self::Throwaway => "throwaway",
-            Self::SelfSigned => "self_signed",
-            Self::Provided => "provided",
-        }
-    }
-}
-
+/// One open call. Its driver waits through it, and ends it with [`Self::finish`].
 pub struct HeldCall {
     context: Arc<Context>,
+    driver: DriverInfo,
+    /// What the kubelet asks for.
     pub request: Arc<Request>,
-    pub volume: VolumeHandle,
     /// Earlier than the kubelet's own deadline, so that its Event gives the cause rather than a
     /// timeout.
     pub deadline: Instant,
     /// Ends the wait early. A stop of the process cancels it too.
     pub cancel: CancellationToken,
+    unpublished: CancellationToken,
     started: Instant,
     /// The volume's name in the Pod's spec, where that is not its directory's.
     name: OnceLock<ObjectName>,
@@ -67,17 +39,18 @@ pub struct HeldCall {
 }
 
 impl HeldCall {
-    pub fn new(
+    pub(super) fn new(
         context: Arc<Context>,
+        driver: DriverInfo,
         request: Request,
-        volume: VolumeHandle,
         deadline: Instant,
     ) -> Self {
         Self {
             cancel: context.stop.child_token(),
             context,
             request: Arc::new(request),
-            volume,
+            driver,
+            unpublished: CancellationToken::new(),
             deadline,
             started: Instant::now(),
             name: OnceLock::new(),
@@ -85,10 +58,17 @@ impl HeldCall {
         }
     }
 
+    /// Makes every wait end once `unpublished` is cancelled.
+    pub fn end_when(&mut self, unpublished: &CancellationToken) {
+        self.unpublished = unpublished.clone();
+    }
+
+    /// The name by which Events call the volume.
     pub fn volume_name(&self) -> &ObjectName {
         self.name.get().unwrap_or(&self.request.target.directory)
     }
 
+    /// For a claim, whose directory has the name of its PersistentVolume.
     pub fn set_volume_name(&self, name: &ObjectName) {
         self.name.get_or_init(|| name.clone());
     }
@@ -100,37 +80,73 @@ impl HeldCall {
     ) -> Result<T, Failure> {
         tokio::select! {
             biased;
-            () = self.volume.unpublished().cancelled() => return Err(Failure::Unpublished),
+            () = self.unpublished.cancelled() => return Err(Failure::Unpublished),
             outcome = step => return outcome,
             () = sleep_until(self.deadline) => {}
             () = self.cancel.cancelled() => {}
         }
-        Err(Failure::StillWaiting(
-            self.waiting
-                .lock()
-                .take()
-                .map_or_else(ended_early, |(cause, _)| cause),
-        ))
+        let waiting = self.waiting.lock().take();
+        Err(waiting.map_or_else(Failure::ended_early, |(cause, _)| {
+            Failure::StillWaiting(cause)
+        }))
     }
 
-    /// Waits until the Pod can be read. `not_in_spec` is the error for one that has no volume of
-    /// ours.
-    pub async fn find_pod(&self, not_in_spec: &'static str) -> Result<Arc<PodFacts>, Failure> {
+    /// Like [`Self::hold`], but the Pod's deletion ends the wait too.
+    pub async fn hold_while_pod_lives<T>(
+        &self,
+        step: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let pods = &self.context.pods;
+        let departure = async {
+            loop {
+                let changes = pods.changes();
+                if let Err(failure) = self.live_pod().await {
+                    return failure;
+                }
+                pods.until_departure(&self.request.pod, changes).await;
+            }
+        };
+        let race = async {
+            tokio::select! {
+                biased;
+                outcome = step => outcome,
+                failure = departure => Err(failure),
+            }
+        };
+        self.hold(race).await
+    }
+
+    /// Like [`Self::find_pod`], but fails for a Pod that is being deleted.
+    pub async fn live_pod(&self) -> Result<Arc<PodFacts>, Failure> {
+        let pod = self.find_pod().await?;
+        if pod.is_deleting {
+            return Err(Failure::PodIsDeleting);
+        }
+        Ok(pod)
+    }
+
+    /// Waits until the Pod can be read.
+    pub async fn find_pod(&self) -> Result<Arc<PodFacts>, Failure> {
         loop {
             match self.context.pods.find(&self.request.pod).await {
                 Ok(Found::Pod(pod)) => return Ok(pod),
-                Ok(Found::NotOurs) => return Err(Failure::BadRequest(not_in_spec)),
+                Ok(Found::NotOurs) => return Err(self.not_in_spec()),
                 Ok(Found::LeftOut(cause)) => return Err(Failure::Refused(cause)),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
                 Err(error) => {
                     self.wait_for(Notice::of(
                         Reason::Unavailable,
-                        format_args!("csi-node cannot read the Pod: {error}"),
+                        format_args!("the node's driver cannot read the Pod: {error}"),
                     ));
                 }
             }
             sleep(READ_POD_EVERY).await;
         }
+    }
+
+    /// The error for a Pod that does not declare this volume.
+    pub fn not_in_spec(&self) -> Failure {
+        Failure::NotInSpec(self.driver.declared_in)
     }
 
     /// Notes what the call waits for, and tells the Pod's owner.
@@ -141,6 +157,7 @@ impl HeldCall {
         self.wait_silently_for(cause);
     }
 
+    /// Notes what the call waits for, with no Event.
     pub fn wait_silently_for(&self, cause: Notice) {
         let mut waiting = self.waiting.lock();
         let counted = waiting
@@ -154,6 +171,7 @@ impl HeldCall {
         self.waiting.lock().as_ref().map(|(cause, _)| cause.clone())
     }
 
+    /// Makes `notice` an Event on the Pod.
     pub fn warn(&self, notice: &Notice) {
         self.context
             .events
@@ -161,22 +179,22 @@ impl HeldCall {
     }
 
     /// Puts the outcome in the log, in the metrics and, if the Pod's owner has not heard of it, in
-    /// an Event.
-    pub fn finish(self, outcome: Result<Mounted, Failure>) -> Result<(), Failure> {
+    /// an Event. A success is a label that says how the volume was filled.
+    pub fn finish(self, outcome: Result<&'static str, Failure>) -> Result<(), Failure> {
         let (pod, volume, elapsed) = (
             &self.request.pod,
             self.volume_name(),
             self.started.elapsed(),
         );
         let label = match &outcome {
-            Ok(mounted) => {
-                tracing::info!(%pod, %volume, how = mounted.metric_label(), ?elapsed, "published");
-                mounted.metric_label()
+            Ok(how) => {
+                tracing::info!(%pod, %volume, how, ?elapsed, "published");
+                how
             }
             Err(failure) => {
                 tracing::warn!(%pod, %volume, %failure, ?elapsed, "not published");
                 if let Some(notice) = failure.notice() {
-                    self.warn(&notice);
+                    self.warn(notice);
                 }
                 failure.metric_label()
             }
@@ -184,11 +202,4 @@ impl HeldCall {
         self.context.metrics.finished(label, elapsed);
         outcome.map(drop)
     }
-}
-
-pub fn ended_early() -> Notice {
-    Notice::of(
-        Reason::Unavailable,
-        "csi-node had to end the call early: the kubelet calls again",
-    )
 }
