@@ -25,7 +25,6 @@ use self::node::Node;
 use self::process_id::ProcessId;
 use crate::command::Run;
 use crate::daemon::Daemon;
-use crate::image::Image;
 use crate::kubectl::{Kubectl, is_ready};
 use crate::state::State;
 use crate::tools::{Tools, catalog};
@@ -148,10 +147,6 @@ impl<'a> Cluster<'a> {
         self.start()?;
         images::load(self, &Vec::from_iter(&image::utilities(tools)?))?;
         self.await_nodes(&self.kubectl()?)
-    }
-
-    pub fn load(&self, image: &Image) -> Result<()> {
-        images::load(self, &[image])
     }
 
     /// Loads images of other builds of the servers, under `tag`.

@@ -51,8 +51,7 @@ impl Scenario {
     }
 }
 
-struct Trial<'a> {
-    workspace: &'a Workspace,
+struct Trial {
     /// The trial's own files and logs.
     state: State,
     release: Release,
@@ -141,12 +140,12 @@ fn provide_tools(tools: &Tools, scenarios: &[Scenario]) -> Result<()> {
     Ok(())
 }
 
-fn publish<'a>(
-    workspace: &'a Workspace,
+fn publish(
+    workspace: &Workspace,
     state: State,
     registry: &LoopbackRegistry,
     build: &Build,
-) -> Result<Trial<'a>> {
+) -> Result<Trial> {
     let nats = state.path("nats.tar");
     files::write(
         &nats,
@@ -165,14 +164,13 @@ fn publish<'a>(
     options.build.arch.retain(|it| it.is_native());
     let candidate = release::run(workspace, &options, &state.path("candidate"))?;
     Ok(Trial {
-        workspace,
         state,
         release,
         candidate,
     })
 }
 
-impl Trial<'_> {
+impl Trial {
     fn run(&self, scenario: Scenario, site: &Site) -> Result<()> {
         match scenario {
             Scenario::Helm3 | Scenario::Helm4 => helm::life_cycle(self, site, &scenario.name()),

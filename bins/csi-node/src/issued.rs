@@ -14,8 +14,7 @@ mod wake;
 use std::sync::Arc;
 
 use keyrail_fair::Budget;
-use keyrail_node::context::Context;
-use keyrail_node::{issuer::IssuerClient, keys::Keys, rounds::Rounds};
+use keyrail_node::{context::Context, issuer::IssuerClient, keys::Keys, rounds::Rounds};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 

@@ -11,8 +11,7 @@ use std::{collections::HashMap, fmt, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::{Container, PodFacts, Run};
 use keyrail_kube::run_fair_work_queue;
-use keyrail_node::context::Context;
-use keyrail_node::kubelet::Target;
+use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
     Notice, ObjectName, PodId, keys,

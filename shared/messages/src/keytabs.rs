@@ -2,7 +2,7 @@
 //! keytab-makers hold.
 
 use keyrail_kerberos::{Keytab, Password, Principal, Realm, Server};
-use keyrail_volume::{Reason, options};
+use keyrail_volume::options;
 use serde::{Deserialize, Serialize};
 
 use crate::{Question, Service, listeners::Resolution};

@@ -70,7 +70,7 @@ pub fn run(trial: &Trial, site: &Site) -> Result<()> {
 }
 
 struct Emulation<'a> {
-    trial: &'a Trial<'a>,
+    trial: &'a Trial,
     architecture: Architecture,
     emulator: PathBuf,
 }

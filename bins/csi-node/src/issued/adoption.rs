@@ -11,8 +11,7 @@ use std::{
 
 use futures::StreamExt;
 use keyrail_api::pod::{PodFacts, PodVolume};
-use keyrail_node::context::Context;
-use keyrail_node::issuer::IssuerClient;
+use keyrail_node::{context::Context, issuer::IssuerClient};
 use keyrail_volume::{Notice, ObjectName};
 
 use crate::{

@@ -6,8 +6,7 @@
 use std::sync::Arc;
 
 use keyrail_api::summary::{REPORT_ANNOTATION, Sighting, VolumeReport, VolumeSummary};
-use keyrail_node::context::Context;
-use keyrail_node::reports;
+use keyrail_node::{context::Context, reports};
 use keyrail_runtime::Server;
 
 use super::trouble::Watchdog;

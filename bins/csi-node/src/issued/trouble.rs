@@ -11,8 +11,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::summary::{RECOVERED, TROUBLE_METRIC};
-use keyrail_node::context::Context;
-use keyrail_node::kubelet::Target;
+use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_pki::Certificate;
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{

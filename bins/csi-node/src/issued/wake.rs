@@ -15,7 +15,6 @@ use std::{
 use keyrail_api::pod::PodFacts;
 use keyrail_kube::{Seen, annotate, run_fair_work_queue};
 use keyrail_node::context::Context;
-use keyrail_node::kubelet::KubeletDir;
 use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, PodId};
 use kube::Api;

@@ -14,8 +14,7 @@ use keyrail_api::{
 use keyrail_bus::Backoff;
 use keyrail_kube::Key;
 use keyrail_messages::secrets_store::Part;
-use keyrail_node::driver::Request;
-use keyrail_node::pods;
+use keyrail_node::{driver::Request, pods};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 use tokio::{

@@ -4,9 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use keyrail_api::secrets_store::{Class, Classes, DRIVER, Rotation};
 use keyrail_fair::{Budget, Permit};
-use keyrail_node::context::Context;
-use keyrail_node::driver::Request;
-use keyrail_node::kubelet::Target;
+use keyrail_node::{context::Context, driver::Request, kubelet::Target};
 use keyrail_runtime::Server;
 use keyrail_volume::Notice;
 use parking_lot::Mutex;

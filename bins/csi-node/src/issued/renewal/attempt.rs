@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use keyrail_fair::Permit;
 use keyrail_messages::issue::Body;
-use keyrail_node::context::Context;
 use keyrail_node::{
+    context::Context,
     issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
     limits,
     renewal::{self, Step},
