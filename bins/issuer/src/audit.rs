@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use keyrail_bus::TraceId;
 use keyrail_pki::Certificate;
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, ObjectName, PodId, Reason};
+use keyrail_volume::{Notice, ObjectName, PodId};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
@@ -50,6 +50,23 @@ pub struct Request<'a> {
     /// Its name, if the kubelet asked, and not csi-node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_certificate_request: Option<&'a str>,
+}
+
+impl<'a> Request<'a> {
+    /// With nothing established yet.
+    pub fn new(pod: &'a PodId, volume: &'a str) -> Self {
+        Self {
+            pod,
+            volume,
+            node: None,
+            service_account: None,
+            class: None,
+            backend: None,
+            is_renewal: false,
+            pod_is_deleting: false,
+            pod_certificate_request: None,
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -161,12 +178,6 @@ impl<Out: Write> Audit<Out> {
         let mut out = self.out.lock();
         out.write_all(&line).and_then(|()| out.flush())
     }
-}
-
-/// What a caller waits for while its record cannot be written.
-pub fn unwritten(error: io::Error) -> Notice {
-    let cause = format_args!("the issuer cannot write its audit record: {error}");
-    Notice::of(Reason::Unavailable, cause)
 }
 
 fn describe(certificate: &Certificate) -> Box<Described> {

@@ -21,8 +21,9 @@ use kube::Client;
 
 use self::{auto_tls::AutoTls, cert_manager::CertManager, kerberos::Kerberos, search::Search};
 pub use self::{
+    auto_tls::status::CaStatus,
     fields::BadClass,
-    interface::{Backend, CaStatus},
+    interface::Backend,
     material::{Material, Token},
     order::{NotServed, Order, Outcome},
     stored_files::Files,

@@ -1,12 +1,10 @@
 //! A SecretClass, parsed into what the issuer acts on.
 
-use std::any::Any;
-
 use keyrail_api::secret_class::SecretClass;
 use keyrail_issuance::{CertificateDefaults, ClassRules, policy::Policy, selector::Labels};
 use keyrail_volume::{Notice, ObjectName, options::Renewal};
 
-use crate::backend::{Backend, Backends, BadClass};
+use crate::backend::{Backend, Backends, BadClass, auto_tls::AutoTls};
 
 pub struct Class {
     pub name: ObjectName,
@@ -56,8 +54,8 @@ impl Class {
         Ok(warning.unwrap_or_else(|| Notice::new("Serving", "the class can serve volumes")))
     }
 
-    /// For a controller that works for one kind of backend. All other code asks for capabilities.
-    pub fn backend_as<B: Backend>(&self) -> Option<&B> {
-        (&*self.backend as &dyn Any).downcast_ref()
+    /// Its own CA, if it is an autoTls class.
+    pub fn ca(&self) -> Option<&AutoTls> {
+        self.backend.capabilities().ca
     }
 }

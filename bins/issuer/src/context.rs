@@ -28,7 +28,7 @@ pub struct Context {
     pub namespaces: Arc<Namespaces>,
     pub pods: Arc<Pods>,
     pub backends: Arc<Backends>,
-    pub rate_limits: RateLimits,
+    pub rate_limits: Arc<RateLimits>,
     pub reporter: Reporter,
     /// The class of a socket that names none.
     pub spiffe_class: ObjectName,
@@ -66,7 +66,7 @@ impl Context {
             namespaces,
             pods,
             backends,
-            rate_limits: RateLimits::new(rates),
+            rate_limits: Arc::new(RateLimits::new(rates)),
             reporter,
             spiffe_class,
             is_notifying: CancellationToken::new(),

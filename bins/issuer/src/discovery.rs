@@ -74,10 +74,7 @@ async fn answer(State(context): State<Arc<Context>>, uri: Uri) -> Result<Respons
         .classes
         .get(name.as_ref().unwrap_or(&context.spiffe_class));
     let class = class.or(Err(NOT_FOUND))?;
-    let class = class
-        .backend_as()
-        .and_then(AutoTls::as_spiffe)
-        .ok_or(NOT_FOUND)?;
+    let class = class.ca().and_then(AutoTls::as_spiffe).ok_or(NOT_FOUND)?;
     let (settings, now) = (class.settings, clock::now());
     let body = match document {
         Document::Configuration => configuration(settings.issuer.as_deref().ok_or(NO_ISSUER)?),

@@ -1,36 +1,41 @@
-//! The ways to ask the issuer. Each authenticates its caller, and reaches a backend only with a
-//! grant.
+//! The ways to ask the issuer. Each only translates: `authorize` decides, and a backend is reached
+//! only with its grant.
 
-mod caller;
+mod authorize;
 mod claims;
 mod class_queries;
 mod issue;
 mod name_facts;
 mod passwords;
 mod pod_certificates;
-pub mod svids;
+mod svids;
 mod trust;
 mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::Bus;
+use keyrail_caller::Callers;
 use keyrail_runtime::{CancellationToken, Check, Server};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
-pub use self::name_facts::NameFacts;
 use self::{
-    caller::Authenticator, issue::IssueHandler, pod_certificates::Signer, svids::SvidHandler,
+    authorize::Authorizer, issue::IssueHandler, pod_certificates::Signer, svids::SvidHandler,
 };
-use crate::context::Context;
+pub use self::{name_facts::NameFacts, svids::SvidFlags};
+use crate::{
+    context::Context,
+    rate_limit::{RateLimits, Rates},
+};
 
 /// How long a new replica leaves questions to the others while it fills its caches.
 const LONGEST_WARM_UP: Duration = Duration::from_secs(10);
 
 pub struct Front {
     context: Arc<Context>,
-    authenticator: Arc<Authenticator>,
+    of_csi_node: Arc<Authorizer>,
     issue: Arc<IssueHandler>,
+    svids: Arc<SvidHandler>,
     /// For the Lease holder to run. It needs no bus.
     pub signer: Arc<Signer>,
     pub name_facts: Arc<NameFacts>,
@@ -46,30 +51,29 @@ impl Front {
         context: Arc<Context>,
         bus: Bus,
         node_account: &ObjectName,
+        svids: &SvidFlags,
+        rates: &Rates,
         domain: ClusterDomain,
     ) -> Self {
-        let authenticator = Arc::new(Authenticator::new(
-            context.clone(),
-            &server.namespace,
-            node_account,
-        ));
         let name_facts = Arc::new(NameFacts::start(server, &context, bus.clone(), domain));
-        let signer = Arc::new(Signer::new(
-            &server.metrics,
-            context.clone(),
-            name_facts.clone(),
-        ));
-        let issue = Arc::new(IssueHandler::new(
-            &server.metrics,
-            context.clone(),
-            authenticator.clone(),
-            name_facts.clone(),
-        ));
+        let authorizer = |account, limits| Authorizer {
+            context: context.clone(),
+            callers: Callers::new(context.client.clone(), &server.namespace, account),
+            limits,
+            name_facts: name_facts.clone(),
+        };
+        let of_csi_node = Arc::new(authorizer(node_account, context.rate_limits.clone()));
+        // With limits apart from csi-node's, so that a flood of tokens delays no other volume.
+        let of_workload_api = authorizer(
+            &svids.workload_api_service_account,
+            Arc::new(RateLimits::new(rates)),
+        );
         Self {
+            issue: Arc::new(IssueHandler::new(&server.metrics, of_csi_node.clone())),
+            svids: Arc::new(SvidHandler::new(&server.metrics, of_workload_api)),
+            signer: Arc::new(Signer::new(&server.metrics, of_csi_node.clone())),
+            of_csi_node,
             context,
-            authenticator,
-            issue,
-            signer,
             name_facts,
             bus,
             is_answering: server.readiness.check("questions"),
@@ -77,15 +81,12 @@ impl Front {
     }
 
     /// Answers questions on the bus until `stop`.
-    pub async fn serve(
-        self,
-        svids: Arc<SvidHandler>,
-        stop: CancellationToken,
-    ) -> anyhow::Result<()> {
+    pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
         let Self {
             context,
-            authenticator,
+            of_csi_node,
             issue,
+            svids,
             name_facts,
             bus,
             is_answering,
@@ -96,6 +97,7 @@ impl Front {
             .await;
         is_answering.pass();
         let (for_claims, for_gate) = (context.clone(), context.clone());
+        let for_gate = context.clone();
         let for_tokens = svids.clone();
         let for_trust = context.clone();
         tokio::try_join!(
@@ -107,7 +109,7 @@ impl Front {
             bus.serve_sealed(&stop, move |question| for_tokens.clone().jwt(question)),
             bus.serve_sealed(&stop, move |question| issue.clone().answer(question)),
             bus.serve_sealed(&stop, move |question| {
-                claims::which_claims(for_claims.clone(), authenticator.clone(), question)
+                claims::which_claims(of_csi_node.clone(), question)
             }),
             bus.serve(&stop, move |question| class_queries::can_serve(
                 for_gate.clone(),

@@ -43,10 +43,7 @@ use crate::{
     backend::auto_tls::vault::{TokenFlags, Tokens, keeper},
     context::Context,
     controllers::ControllerFlags,
-    front::{
-        Front,
-        svids::{SvidFlags, SvidHandler},
-    },
+    front::{Front, SvidFlags},
     notifications::Announcer,
 };
 
@@ -106,19 +103,14 @@ pub async fn serve(
     ));
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
-    let svids = SvidHandler::new(
-        &server,
-        context.clone(),
-        &flags.svids,
-        &flags.rates,
-        domain.clone(),
-    );
     discovery::start(context.clone(), &flags.discovery).await?;
     let front = Front::start(
         &server,
         context.clone(),
         bus.clone(),
         &flags.node_service_account,
+        &flags.svids,
+        &flags.rates,
         domain,
     );
     let (signer, name_facts) = (front.signer.clone(), front.name_facts.clone());
@@ -131,7 +123,7 @@ pub async fn serve(
     let election = Election::new(&server, client, "issuer");
 
     // A task of its own, so that the controllers' work never holds up a question.
-    let answering = tokio::spawn(front.serve(Arc::new(svids), server.stop.clone()));
+    let answering = tokio::spawn(front.serve(server.stop.clone()));
     let leading = election.lead(async || {
         let controllers = controllers::run(&context, &server.namespace, &flags.controllers);
         join(controllers, signer.run()).await;

@@ -17,10 +17,7 @@ use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::{Instant, sleep, timeout_at};
 
 pub use self::announcer::Announcer;
-use crate::{
-    backend::{cert_manager::objects::Holder, search::Search},
-    context::Context,
-};
+use crate::{backend::cert_manager::objects::Holder, context::Context};
 
 /// Trust also changes by time alone, so classes are polled.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -100,7 +97,7 @@ fn states(context: &Context) -> HashMap<ObjectName, State> {
 
 fn last_expiry(context: &Context, class: &ObjectName) -> Option<i64> {
     let class = context.classes.get(class).ok()?;
-    Some(class.backend.capabilities().ca?.expires_at()?.as_second())
+    Some(class.ca()?.expires_at()?.as_second())
 }
 
 fn set(gauges: &PerClass, class: &ObjectName, value: Option<i64>) {
@@ -132,7 +129,7 @@ fn secret_change(context: &Context, class: &str, namespace: &str) -> Option<Clas
         context.classes.get(&class.parse().ok()?).ok()?,
         namespace.parse().ok()?,
     );
-    match &class.backend_as::<Search>()?.namespace {
+    match &class.backend.capabilities().search?.namespace {
         None => Some(ClassChanged {
             class: class.name.clone(),
             namespace: Some(namespace),

@@ -14,7 +14,7 @@ impl Class {
             let message = format_args!("SecretClass {name} signs no Pod certificates: {cause}");
             Notice::new("NotASigner", message)
         };
-        let backend = self.backend_as::<AutoTls>();
+        let backend = self.ca();
         let backend = backend.ok_or_else(|| no_signer("only an autoTls class can"))?;
         match backend.kubelets {
             Some(_) => Ok(backend),

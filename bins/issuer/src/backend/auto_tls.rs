@@ -11,7 +11,7 @@ mod settings;
 mod sign;
 mod signer;
 pub mod spiffe;
-mod status;
+pub(super) mod status;
 mod trust;
 pub mod vault;
 
@@ -40,7 +40,7 @@ impl Backend for AutoTls {
             makes_certificates: true,
             trust: Some(self),
             ca: Some(self),
-            placement: None,
+            search: None,
         }
     }
 

@@ -57,7 +57,7 @@ impl Backend for CertManager {
             makes_certificates: true,
             trust: None,
             ca: None,
-            placement: None,
+            search: None,
         }
     }
 

@@ -1,27 +1,17 @@
-//! What a backend implements. The rest of the issuer knows a backend only by this.
-
-use std::{any::Any, time::Duration};
+//! What a backend implements, and what it says that it can do.
 
 use async_trait::async_trait;
-use jiff::Timestamp;
-use keyrail_api::{
-    pod::PodFacts,
-    secret_class::{RotationStatus, SecretClassStatus, Vault},
-};
-use keyrail_issuance::rotation::CaHistory;
-use keyrail_volume::{
-    Notice, ObjectName,
-    options::{Options, Output},
-};
+use keyrail_volume::{Notice, ObjectName, options::Output};
 
 use super::{
+    auto_tls::AutoTls,
     order::{NotServed, Order, Outcome},
+    search::Search,
     stored_files::Files,
 };
-use crate::rate_limit::Meter;
 
 #[async_trait]
-pub trait Backend: Any + Send + Sync {
+pub trait Backend: Send + Sync {
     fn capabilities(&self) -> Capabilities<'_>;
 
     /// Makes a volume's content, or says whether the content that it has is current.
@@ -61,10 +51,10 @@ pub struct Capabilities<'a> {
     pub makes_certificates: bool,
     /// It can fill a TrustStore.
     pub trust: Option<&'a dyn TrustSource>,
-    /// It has a CA whose expiry and rotation are shown on the class.
-    pub ca: Option<&'a dyn OwnCa>,
-    /// Some of its volumes can be mounted only on certain nodes.
-    pub placement: Option<&'a dyn Placement>,
+    /// It has a CA of its own, which can also sign SVIDs and kubelets' keys.
+    pub ca: Option<&'a AutoTls>,
+    /// It copies labelled Secrets, so some of its volumes can be mounted only on certain nodes.
+    pub search: Option<&'a Search>,
 }
 
 pub trait TrustSource: Sync {
@@ -75,35 +65,4 @@ pub trait TrustSource: Sync {
     fn version(&self, namespace: &ObjectName) -> String;
 
     fn differs_by_namespace(&self) -> bool;
-}
-
-pub trait OwnCa: Sync {
-    /// When the CA that lasts longest expires.
-    fn expires_at(&self) -> Option<Timestamp>;
-
-    /// How late a volume may hear of a change now, if a rotation sets a limit.
-    fn slack(&self) -> Option<Duration>;
-
-    /// What the class's status is to say, given what it says now.
-    fn status(&self, current: &SecretClassStatus) -> CaStatus;
-}
-
-#[derive(Default)]
-pub struct CaStatus {
-    /// The Secret in which a CA has been seen.
-    pub secret: Option<String>,
-    pub history: Option<CaHistory>,
-    pub rotation: Option<RotationStatus>,
-    pub vaults: Option<Vec<Vault>>,
-}
-
-#[async_trait]
-pub trait Placement: Sync {
-    /// The nodes on which the volume could be mounted, or `None` for all.
-    async fn nodes(
-        &self,
-        pod: &PodFacts,
-        options: &Options,
-        meter: &Meter<'_>,
-    ) -> Result<Option<Vec<String>>, Notice>;
 }

@@ -56,7 +56,7 @@ impl Backend for Kerberos {
             makes_certificates: false,
             trust: None,
             ca: None,
-            placement: None,
+            search: None,
         }
     }
 

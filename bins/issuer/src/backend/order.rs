@@ -55,6 +55,16 @@ pub enum Outcome {
     },
 }
 
+impl Outcome {
+    /// What is given out, if anything is.
+    pub fn material(&self) -> Option<&Material> {
+        match self {
+            Self::Issued(_, material) => Some(material),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum NotServed {
     /// Something is missing that may yet come.

@@ -25,7 +25,7 @@ use self::labelled::Labelled;
 use super::{
     Material,
     fields::{self, BadClass},
-    interface::{Backend, Capabilities, Placement, TrustSource},
+    interface::{Backend, Capabilities, TrustSource},
     order::{NotServed, Order, Outcome},
     stored_files::{self, Files},
 };
@@ -95,7 +95,7 @@ impl Backend for Search {
             makes_certificates: false,
             trust: Some(self),
             ca: None,
-            placement: Some(self),
+            search: Some(self),
         }
     }
 
@@ -153,9 +153,9 @@ impl Backend for Search {
     }
 }
 
-#[async_trait]
-impl Placement for Search {
-    async fn nodes(
+impl Search {
+    /// The nodes on which the volume could be mounted, or `None` for all.
+    pub async fn nodes(
         &self,
         pod: &PodFacts,
         options: &Options,

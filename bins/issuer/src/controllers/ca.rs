@@ -60,9 +60,7 @@ pub async fn reconcile(context: &Context) {
 }
 
 fn generating(class: &Class) -> Option<&AutoTls> {
-    class
-        .backend_as::<AutoTls>()
-        .filter(|class| class.settings.generates())
+    class.ca().filter(|class| class.settings.generates())
 }
 
 fn job(context: &Context, class: &AutoTls) -> Option<Job> {
@@ -86,9 +84,7 @@ pub(super) fn map_classes_sharing_secret<T>(
     ask: impl Fn(&AutoTls) -> T,
 ) -> Vec<T> {
     let classes = context.classes.usable();
-    let auto_tls = classes
-        .iter()
-        .filter_map(|other| other.backend_as::<AutoTls>());
+    let auto_tls = classes.iter().filter_map(|other| other.ca());
     auto_tls
         .filter(|other| other.settings.secret == class.settings.secret)
         .map(ask)

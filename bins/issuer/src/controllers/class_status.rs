@@ -127,11 +127,7 @@ fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
             before,
         ));
     }
-    let ca = entry
-        .class
-        .as_ref()
-        .ok()
-        .and_then(|class| class.backend.capabilities().ca);
+    let ca = entry.class.as_ref().ok().and_then(|class| class.ca());
     let CaStatus {
         secret,
         history,

@@ -66,7 +66,7 @@ pub async fn reconcile(context: &Context) {
 }
 
 fn as_spiffe(class: &Class) -> Option<SpiffeClass<'_>> {
-    class.backend_as().and_then(AutoTls::as_spiffe)
+    class.ca().and_then(AutoTls::as_spiffe)
 }
 
 /// Whoever has the CA replaced fears for the class's keys, so the JWT keys are replaced with it.

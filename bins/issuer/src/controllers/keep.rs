@@ -18,7 +18,7 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{COMPONENT, backend::auto_tls::AutoTls, context::Context};
+use crate::{COMPONENT, context::Context};
 
 /// Each round looks at every Pod, if a class has its CA in a namespace of its own.
 const ROUND: Duration = Duration::from_secs(5);
@@ -51,7 +51,7 @@ pub async fn reconcile(context: &Context, own: [&str; 2]) {
 fn kept_namespaces(context: &Context, own: [&str; 2]) -> BTreeSet<String> {
     let classes = context.classes.usable();
     let homes = classes.iter().filter_map(|class| {
-        let home = &class.backend_as::<AutoTls>()?.settings.secret.namespace;
+        let home = &class.ca()?.settings.secret.namespace;
         (!own.contains(&home.as_str())).then_some((&class.name, home.as_str()))
     });
     let depended_on = context.pods.used_from_elsewhere(&homes.collect());

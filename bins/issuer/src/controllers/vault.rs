@@ -53,7 +53,7 @@ pub async fn reconcile(context: &Context) {
         let classes = context.classes.usable();
         classes
             .iter()
-            .filter_map(|class| job(class.backend_as()?))
+            .filter_map(|class| job(class.ca()?))
             .collect()
     };
     let write = async |job: &Job| {
@@ -118,7 +118,7 @@ fn is_outdated(root: &Observed, asked_at: Timestamp, cas: &Cas) -> bool {
 
 async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
     let class = context.classes.get(name).map_err(anyhow::Error::msg)?;
-    let Some(class) = class.backend_as::<AutoTls>() else {
+    let Some(class) = class.ca() else {
         return Ok(());
     };
     check_sharers_agree(context, class).await?;

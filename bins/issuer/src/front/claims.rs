@@ -11,24 +11,24 @@ use keyrail_messages::{issue::WhichClaims, listeners::Resolution};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::Api;
 
-use super::caller::Authenticator;
-use crate::context::Context;
+use super::authorize::{Authorizer, Claimed};
+use crate::{audit, context::Context};
 
 const AT_ONCE: usize = 4;
 
 type Volumes = BTreeMap<ObjectName, ObjectName>;
 
 pub async fn which_claims(
-    context: Arc<Context>,
-    authenticator: Arc<Authenticator>,
+    authorizer: Arc<Authorizer>,
     question: WhichClaims,
 ) -> Resolution<Volumes> {
+    let mut authorization = authorizer.begin(audit::Request::new(&question.pod, ""));
     let pod = async {
-        let node = authenticator.node_of(&question.token).await?;
-        authenticator.pod_on(&node, &question.pod, |_| true).await
+        let node = authorization.node(&question.token).await?;
+        authorization.pod(node, Claimed::default()).await
     };
     match pod.await {
-        Ok(pod) => volumes_of(&context, &pod).await.into(),
+        Ok(pod) => volumes_of(&authorizer.context, &pod.facts).await.into(),
         Err(not_served) => Resolution::Waiting(not_served.into_cause()),
     }
 }

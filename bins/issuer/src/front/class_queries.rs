@@ -57,7 +57,7 @@ pub async fn which_nodes(context: Arc<Context>, question: WhichNodes) -> Resolut
             return Ok(None);
         };
         let class = context.classes.get_for(&options.class, &pod.id.namespace)?;
-        match class.backend.capabilities().placement {
+        match class.backend.capabilities().search {
             Some(placement) => {
                 placement
                     .nodes(

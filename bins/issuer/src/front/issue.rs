@@ -1,55 +1,43 @@
-//! Answers a node's question for a volume's content: authenticate, look up the facts, entitle, and
-//! ask the backend.
+//! Answers a node's request for a volume's content.
 
 use std::sync::Arc;
 
-use keyrail_api::pod::PodFacts;
 use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{
-    Notice, ObjectName, Reason,
     options::{Options, Renewal},
     scope::Scope,
 };
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
 use super::{
-    caller::{Authenticator, forbidden},
-    name_facts::NameFacts,
+    authorize::{Authorization, Authorizer, NodesPod, forbidden},
     passwords::Passwords,
-    verdict::{self, Rejection},
+    verdict,
 };
 use crate::{
-    audit::{self, Request},
+    audit::Request,
     backend::{NotServed, Order, Outcome},
     class::Class,
-    context::Context,
 };
 
 pub struct IssueHandler {
-    context: Arc<Context>,
-    authenticator: Arc<Authenticator>,
-    name_facts: Arc<NameFacts>,
+    authorizer: Arc<Authorizer>,
     passwords: Passwords,
     verdicts: Family<[(&'static str, &'static str); 1], Counter>,
 }
 
 /// The volume in question, as the API server has it.
 struct Volume {
-    node: ObjectName,
-    pod: Arc<PodFacts>,
+    pod: NodesPod,
     class: Arc<Class>,
     options: Options,
     renewal: Renewal,
 }
 
 impl IssueHandler {
-    pub fn new(
-        metrics: &Metrics,
-        context: Arc<Context>,
-        authenticator: Arc<Authenticator>,
-        name_facts: Arc<NameFacts>,
-    ) -> Self {
+    pub fn new(metrics: &Metrics, authorizer: Arc<Authorizer>) -> Self {
+        let context = &authorizer.context;
         let verdicts = metrics.add(
             "issuer_verdicts",
             "Questions from nodes, by answer",
@@ -57,38 +45,13 @@ impl IssueHandler {
         );
         Self {
             passwords: Passwords::new(context.client.clone(), context.access.clone()),
-            context,
-            authenticator,
-            name_facts,
+            authorizer,
             verdicts,
         }
     }
 
     pub async fn answer(self: Arc<Self>, question: Issue) -> Verdict {
-        let mut request = Request {
-            pod: &question.pod,
-            volume: question.volume.as_str(),
-            node: None,
-            service_account: None,
-            class: None,
-            backend: None,
-            is_renewal: question.is_renewal,
-            pod_is_deleting: question.pod_is_deleting,
-            pod_certificate_request: None,
-        };
-        let verdict = match self.find_volume(&question, &mut request).await {
-            Ok(volume) => {
-                let signs_callers_key = volume.class.backend.capabilities().signs_callers_key;
-                let outcome = self.issue(volume, &question, signs_callers_key).await;
-                verdict::of(self.record(&request, outcome), &question, signs_callers_key)
-            }
-            Err(rejection) => {
-                if let Rejection::NotServed(cause) = &rejection {
-                    self.record_refusal(&request, cause);
-                }
-                rejection.into()
-            }
-        };
+        let verdict = self.verdict(&question).await;
         let (pod, volume) = (&question.pod, &question.volume);
         let outcome = match &verdict {
             Verdict::Issued(_) => {
@@ -110,97 +73,35 @@ impl IssueHandler {
         verdict
     }
 
-    /// Nothing is given out that has no record.
-    fn record(
-        &self,
-        request: &Request<'_>,
-        outcome: Result<Outcome, NotServed>,
-    ) -> Result<Outcome, NotServed> {
-        match &outcome {
-            Ok(Outcome::Issued(_, material)) => self
-                .context
-                .audit
-                .issued(request, material)
-                .map_err(|error| NotServed::Waiting(audit::unwritten(error)))?,
-            Ok(_) => {}
-            Err(cause) => self.record_refusal(request, cause),
-        }
-        outcome
-    }
-
-    fn record_refusal(&self, request: &Request<'_>, not_served: &NotServed) {
-        if let Some(cause) = not_served.as_refusal()
-            && let Err(error) = self.context.audit.refused(request, cause)
-        {
-            tracing::error!(%error, "cannot write an audit record");
-        }
-    }
-
-    /// Notes in `request` what it has established, also if it then fails.
-    async fn find_volume(
-        &self,
-        question: &Issue,
-        request: &mut Request<'_>,
-    ) -> Result<Volume, Rejection> {
-        // The node may have seen a change that our watch has not shown yet.
-        let is_current = |pod: &PodFacts| {
-            (pod.is_deleting || !question.pod_is_deleting)
-                && !(pod.ips.is_empty() && question.pod_has_ips)
+    async fn verdict(&self, question: &Issue) -> Verdict {
+        let mut authorization = self.authorizer.begin(Request {
+            is_renewal: question.is_renewal,
+            pod_is_deleting: question.pod_is_deleting,
+            ..Request::new(&question.pod, question.volume.as_str())
+        });
+        // Until the class is known, the node may take it for one that gives certificates.
+        let mut signs_callers_key = true;
+        let outcome = match find_volume(&mut authorization, question).await {
+            Ok(Some(volume)) => {
+                signs_callers_key = volume.class.backend.capabilities().signs_callers_key;
+                self.issue(&authorization, volume, question, signs_callers_key)
+                    .await
+            }
+            Ok(None) => return Verdict::PodIsDeleting,
+            Err(cause) => Err(cause),
         };
-        let node = self.authenticator.node_of(&question.token).await?;
-        request.node = Some(node.clone());
-        let pod = self
-            .authenticator
-            .pod_on(&node, &question.pod, is_current)
-            .await?;
-        request.service_account = Some(pod.service_account.clone());
-        verdict::check_pod(&pod, question)?;
-        let volume = pod.volume(&question.volume);
-        let volume = volume
-            .ok_or_else(|| NotServed::Refused(forbidden("the Pod has no such Keyrail volume")))?;
-        let options = match question.is_renewal {
-            true => pod.options(volume),
-            false => pod.options_to_mount(volume),
-        };
-        let options = options.map_err(|faults| NotServed::Refused(faults.into()))?;
-        let classes = &self.context.classes;
-        request.class = Some(options.class.clone());
-        request.backend = classes
-            .entry(options.class.as_str())
-            .and_then(|it| it.backend);
-        let class = classes
-            .get_for(&options.class, &pod.id.namespace)
-            .map_err(|cause| {
-                // A replica that has listed no class yet must not tell a running Pod that its class
-                // is missing.
-                let is_unknown = question.is_renewal && !classes.is_loaded();
-                NotServed::Waiting(if is_unknown {
-                    Notice::of(Reason::Unavailable, cause)
-                } else {
-                    cause
-                })
-            })?;
-        let renewal = options
-            .renewal
-            .or(class.renewal)
-            .unwrap_or(Renewal::by_default(volume.is_inline));
-        Ok(Volume {
-            node,
-            pod,
-            class,
-            options,
-            renewal,
-        })
+        let recorded = authorization.record(outcome.as_ref().map(Outcome::material));
+        verdict::of(recorded.and(outcome), question, signs_callers_key)
     }
 
     async fn issue(
         &self,
+        authorization: &Authorization<'_>,
         mut volume: Volume,
         question: &Issue,
         signs_callers_key: bool,
     ) -> Result<Outcome, NotServed> {
-        let pod = volume.pod.clone();
-        let mut meter = self.context.rate_limits.meter(&pod.id.namespace);
+        let (pod, mut meter) = (&volume.pod.facts, authorization.meter());
         // A throwaway certificate waits for nothing: no listener, and no rate limit.
         let is_throwaway = question.pod_is_deleting && signs_callers_key;
         if is_throwaway {
@@ -210,16 +111,8 @@ impl IssueHandler {
                 .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             meter.is_waived = true;
         }
-        let labels = self.context.namespaces.labels(pod.id.namespace.as_str());
-        let grant = self
-            .name_facts
-            .grant(
-                &pod,
-                &volume.node,
-                &volume.options,
-                &volume.class.rules(labels.as_deref()),
-                &meter,
-            )
+        let grant = authorization
+            .grant(&volume.pod, &volume.class, &volume.options, &meter)
             .await?;
         let password = self
             .passwords
@@ -228,7 +121,7 @@ impl IssueHandler {
         let (password, password_version) = password.map_err(NotServed::Waiting)?;
         let order = Order {
             grant,
-            pod: &pod,
+            pod,
             volume: &question.volume,
             options: volume.options,
             renewal: volume.renewal,
@@ -243,4 +136,34 @@ impl IssueHandler {
         };
         volume.class.backend.issue(order).await
     }
+}
+
+/// `None` if the Pod is being deleted, and the node has not seen that yet.
+async fn find_volume(
+    authorization: &mut Authorization<'_>,
+    question: &Issue,
+) -> Result<Option<Volume>, NotServed> {
+    let node = authorization.node(&question.token).await?;
+    let pod = authorization.pod(node, verdict::claimed(question)).await?;
+    if !verdict::node_knows_state(&pod.facts, question)? {
+        return Ok(None);
+    }
+    let volume = pod.facts.volume(&question.volume);
+    let volume = volume.ok_or_else(|| forbidden("the Pod has no such Keyrail volume"))?;
+    let options = match question.is_renewal {
+        true => pod.facts.options(volume),
+        false => pod.facts.options_to_mount(volume),
+    };
+    let options = options.map_err(|faults| NotServed::Refused(faults.into()))?;
+    let class = authorization.class(&options.class, None)?;
+    let renewal = options
+        .renewal
+        .or(class.renewal)
+        .unwrap_or(Renewal::by_default(volume.is_inline));
+    Ok(Some(Volume {
+        pod,
+        class,
+        options,
+        renewal,
+    }))
 }

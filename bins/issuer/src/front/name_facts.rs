@@ -177,7 +177,7 @@ impl NameFacts {
     }
 }
 
-pub fn denied(denial: Denial) -> NotServed {
+fn denied(denial: Denial) -> NotServed {
     match denial {
         Denial::Unlisted(cause) => NotServed::Waiting(cause),
         Denial::Names(cause) => NotServed::Refused(cause),

@@ -11,10 +11,9 @@ mod tests;
 
 use std::{fmt, sync::Arc};
 
-use keyrail_issuance::ClassRules;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
 use keyrail_runtime::{Metrics, clock};
-use keyrail_volume::{Notice, ObjectName, Reason};
+use keyrail_volume::{Notice, ObjectName};
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -29,11 +28,10 @@ use self::{
     events::Events,
     request::{Request, RequestObject},
 };
-use super::name_facts::NameFacts;
+use super::authorize::{Authorization, Authorizer, Claimed, NodesPod};
 use crate::{
     audit,
     backend::{Material, NotServed, auto_tls::Signed},
-    class::Class,
     context::Context,
 };
 
@@ -46,7 +44,7 @@ const QUOTA: Quota<Request> = Quota {
 /// Why a request gets no certificate.
 #[derive(Debug)]
 enum Unsigned {
-    /// Someone can still mend it.
+    /// Someone can still fix it.
     Open(NotServed),
     Denied(Notice),
 }
@@ -77,22 +75,19 @@ impl Drop for OpenCount<'_> {
 
 pub struct Signer {
     context: Arc<Context>,
-    name_facts: Arc<NameFacts>,
+    authorizer: Arc<Authorizer>,
     events: Events,
     answers: Family<[(&'static str, &'static str); 1], Counter>,
     open: Gauge,
 }
 
 impl Signer {
-    pub(super) fn new(
-        metrics: &Metrics,
-        context: Arc<Context>,
-        name_facts: Arc<NameFacts>,
-    ) -> Self {
+    pub(super) fn new(metrics: &Metrics, authorizer: Arc<Authorizer>) -> Self {
+        let context = authorizer.context.clone();
         Self {
             events: Events::new(context.reporter.clone()),
             context,
-            name_facts,
+            authorizer,
             answers: metrics.add(
                 "pod_certificate_answers",
                 "PodCertificateRequests that were answered, by outcome",
@@ -144,10 +139,27 @@ impl Signer {
     }
 
     async fn answer(&self, resource: &ApiResource, request: &Request) -> Result<(), CallError> {
-        let pod = self.context.pods.find(&request.pod, |_| true).await?;
-        let case = Case::new(request, pod.as_deref());
-        let outcome = self.sign(&case, resource).await;
-        let outcome = self.record(&case, outcome);
+        // The API server has authenticated the node.
+        let mut authorization = self.authorizer.begin(audit::Request {
+            node: Some(request.node.clone()),
+            service_account: Some(request.service_account.clone()),
+            class: Some(request.class.clone()),
+            pod_certificate_request: Some(&request.name),
+            ..audit::Request::new(&request.pod, "")
+        });
+        let pod = authorization.pod(request.node.clone(), Claimed::default());
+        let pod = pod.await;
+        let case = Case::new(request, pod.as_ref().ok().map(|it| &*it.facts));
+        let asked = &mut authorization.request;
+        asked.volume = case.volume().map_or("", ObjectName::as_str);
+        asked.is_renewal = case.is_renewal();
+        asked.pod_is_deleting = case.pod.is_some_and(|it| it.is_deleting);
+        let outcome = match &pod {
+            Ok(pod) => sign(&mut authorization, pod, &case, resource).await,
+            Err(NotServed::Refused(cause)) => Err(Unsigned::Denied(cause.clone())),
+            Err(other) => Err(other.clone().into()),
+        };
+        let outcome = record(&authorization, outcome);
 
         let status = match &outcome {
             Ok(signed) => request.issued(signed, clock::now()),
@@ -168,82 +180,6 @@ impl Signer {
             }
         }
         Ok(())
-    }
-
-    async fn sign(&self, case: &Case<'_>, resource: &ApiResource) -> Result<Signed, Unsigned> {
-        let request = case.request;
-        let Checked {
-            pod,
-            public_key,
-            options,
-            warnings,
-        } = case.check(resource)?;
-        let class = self.class(request).map_err(NotServed::Waiting)?;
-        let backend = class.as_signer().map_err(NotServed::Waiting)?;
-        let labels = self.context.namespaces.labels(pod.id.namespace.as_str());
-        let rules = ClassRules {
-            // A Pod has none before its first certificate, and the kubelet does not ask again when
-            // it gets them.
-            names_pod_ips: false,
-            ..class.rules(labels.as_deref())
-        };
-        let options = options.into_options(&class.policy);
-        let meter = self.context.rate_limits.meter(&pod.id.namespace);
-        let grant = self
-            .name_facts
-            .grant(pod, &request.node, &options, &rules, &meter)
-            .await?;
-        let mut signed = backend
-            .sign_for_kubelet(grant, public_key, request.longest, &meter)
-            .await?;
-        signed.warnings.extend(warnings);
-        Ok(signed)
-    }
-
-    fn class(&self, request: &Request) -> Result<Arc<Class>, Notice> {
-        let (name, classes) = (&request.class, &self.context.classes);
-        if classes.entry(name.as_str()).is_none() {
-            let cause =
-                format_args!("SecretClass {name} does not exist: create it, or correct signerName");
-            return Err(Notice::of(Reason::WaitingForClass, cause));
-        }
-        classes.get_for(name, &request.pod.namespace)
-    }
-
-    /// No answer is given that has no record.
-    fn record(
-        &self,
-        case: &Case<'_>,
-        outcome: Result<Signed, Unsigned>,
-    ) -> Result<Signed, Unsigned> {
-        let request = case.request;
-        let class = self.context.classes.entry(request.class.as_str());
-        let asked = audit::Request {
-            pod: &request.pod,
-            volume: case.volume().map_or("", ObjectName::as_str),
-            node: Some(request.node.clone()),
-            service_account: Some(request.service_account.clone()),
-            class: Some(request.class.clone()),
-            backend: class.and_then(|it| it.backend),
-            is_renewal: case.is_renewal(),
-            pod_is_deleting: case.pod.is_some_and(|it| it.is_deleting),
-            pod_certificate_request: Some(&request.name),
-        };
-        let written = match &outcome {
-            Ok(signed) => {
-                let material = Material {
-                    certificate: signed.chain.first().cloned(),
-                    ..Material::default()
-                };
-                self.context.audit.issued(&asked, &material)
-            }
-            Err(Unsigned::Denied(cause)) => self.context.audit.refused(&asked, cause),
-            Err(Unsigned::Open(cause)) => cause
-                .as_refusal()
-                .map_or(Ok(()), |cause| self.context.audit.refused(&asked, cause)),
-        };
-        written.map_err(|error| NotServed::Waiting(audit::unwritten(error)))?;
-        outcome
     }
 
     async fn write(
@@ -281,6 +217,45 @@ impl Signer {
             Err(Unsigned::Open(_)) => {}
         }
     }
+}
+
+async fn sign(
+    authorization: &mut Authorization<'_>,
+    pod: &NodesPod,
+    case: &Case<'_>,
+    resource: &ApiResource,
+) -> Result<Signed, Unsigned> {
+    let Checked {
+        public_key,
+        options,
+        warnings,
+    } = case.check(resource)?;
+    let class = authorization.class(&case.request.class, Some("correct signerName"))?;
+    let backend = class.as_signer().map_err(NotServed::Waiting)?;
+    let (options, meter) = (options.into_options(&class.policy), authorization.meter());
+    let grant = authorization.grant(pod, &class, &options, &meter).await?;
+    let mut signed = backend
+        .sign_for_kubelet(grant, public_key, case.request.longest, &meter)
+        .await?;
+    signed.warnings.extend(warnings);
+    Ok(signed)
+}
+
+fn record(
+    authorization: &Authorization<'_>,
+    outcome: Result<Signed, Unsigned>,
+) -> Result<Signed, Unsigned> {
+    match &outcome {
+        Ok(signed) => authorization.record(Ok(Some(&Material {
+            certificate: signed.chain.first().cloned(),
+            ..Material::default()
+        }))),
+        Err(Unsigned::Denied(cause)) => {
+            authorization.record(Err(&NotServed::Refused(cause.clone())))
+        }
+        Err(Unsigned::Open(cause)) => authorization.record(Err(cause)),
+    }?;
+    outcome
 }
 
 fn not_accepted(error: &CallError) -> Notice {

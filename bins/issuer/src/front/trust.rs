@@ -9,7 +9,7 @@ use keyrail_messages::{
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason};
 
-use crate::{backend::auto_tls::AutoTls, context::Context};
+use crate::context::Context;
 
 pub async fn which_trust(context: Arc<Context>, question: WhichTrust) -> Resolution<ClassTrust> {
     trust_of(&context, &question.class).into()
@@ -27,7 +27,7 @@ fn trust_of(context: &Context, name: &ObjectName) -> Result<ClassTrust, Notice> 
         Notice::of(Reason::WaitingForClass, cause)
     })?;
     let class = entry.class.clone()?;
-    let backend = class.backend_as::<AutoTls>().ok_or_else(|| {
+    let backend = class.ca().ok_or_else(|| {
         let cause = format_args!("SecretClass {name} has no CA of its own: name an autoTls class");
         Notice::new("InvalidClass", cause)
     })?;

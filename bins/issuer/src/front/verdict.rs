@@ -1,50 +1,29 @@
-//! The rules of the exchange with a node: which Pods are served, and how an outcome is put on the
+//! The rules of the exchange with a node: what it says of a Pod, and how an outcome is put on the
 //! wire.
 
 use keyrail_api::pod::PodFacts;
 use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_volume::{Notice, Reason};
 
-use super::caller::forbidden;
+use super::authorize::{Claimed, forbidden};
 use crate::backend::{NotServed, Outcome};
 
-/// Why a question does not reach its class.
-#[derive(Debug)]
-pub enum Rejection {
-    NotServed(NotServed),
-    /// The Pod is being deleted, and the node has not seen that yet.
-    PodIsDeleting,
-}
-
-impl From<NotServed> for Rejection {
-    fn from(cause: NotServed) -> Self {
-        Self::NotServed(cause)
+pub fn claimed(question: &Issue) -> Claimed {
+    Claimed {
+        is_deleting: question.pod_is_deleting,
+        has_ips: question.pod_has_ips,
+        is_first_mount: !question.is_renewal,
     }
 }
 
-impl From<Rejection> for Verdict {
-    fn from(rejection: Rejection) -> Self {
-        match rejection {
-            Rejection::NotServed(NotServed::Refused(cause)) => Self::Refused(cause),
-            Rejection::NotServed(other) => Self::Waiting(other.into_cause()),
-            Rejection::PodIsDeleting => Self::PodIsDeleting,
-        }
-    }
-}
-
-/// Whether the Pod is in a state to get what the node asks for.
-pub fn check_pod(pod: &PodFacts, question: &Issue) -> Result<(), Rejection> {
-    let refuse = |cause| Err(NotServed::Refused(forbidden(cause)).into());
+/// False if the node is first to be told that the Pod is being deleted.
+pub fn node_knows_state(pod: &PodFacts, question: &Issue) -> Result<bool, NotServed> {
     match (pod.is_deleting, question.pod_is_deleting) {
-        _ if pod.is_mirror => {
-            refuse("a static Pod cannot have Keyrail volumes, since any node can make one up")
-        }
         // A Pod that drains must stay valid. Only its node knows whether the volume is in use,
         // so it is believed.
-        (true, false) if !question.is_renewal => Err(Rejection::PodIsDeleting),
-        (false, true) => refuse("the Pod is not being deleted"),
-        (_, false) if pod.is_finished => refuse("the Pod has finished"),
-        _ => Ok(()),
+        (true, false) => Ok(question.is_renewal),
+        (false, true) => Err(forbidden("the Pod is not being deleted")),
+        _ => Ok(true),
     }
 }
 
@@ -86,6 +65,7 @@ mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+    use crate::front::authorize::check_can_have_secrets;
 
     fn question(pod_is_deleting: bool) -> Issue {
         let pod = json!({"namespace": "ns", "name": "web", "uid": "1"});
@@ -109,7 +89,7 @@ mod tests {
             ..question(false)
         };
         for (pod, question, expected) in [
-            (live.clone(), question(false), "Ok"),
+            (live.clone(), question(false), "Ok(true)"),
             (live.clone(), question(true), "not being deleted"),
             (
                 PodFacts {
@@ -135,19 +115,21 @@ mod tests {
                 renewal.clone(),
                 "has finished",
             ),
-            (deleting.clone(), question(false), "PodIsDeleting"),
-            (deleting.clone(), question(true), "Ok"),
-            (deleting.clone(), renewal, "Ok"),
+            (deleting.clone(), question(false), "Ok(false)"),
+            (deleting.clone(), question(true), "Ok(true)"),
+            (deleting.clone(), renewal, "Ok(true)"),
             (
                 PodFacts {
                     is_finished: true,
                     ..deleting
                 },
                 question(true),
-                "Ok",
+                "Ok(true)",
             ),
         ] {
-            let outcome = format!("{:?}", check_pod(&pod, &question));
+            let outcome = check_can_have_secrets(&pod, claimed(&question))
+                .and_then(|()| node_knows_state(&pod, &question));
+            let outcome = format!("{outcome:?}");
             assert!(
                 outcome.contains(expected),
                 "{outcome} for {pod:?} and {question:?}"

@@ -37,7 +37,7 @@ impl Announcer<'_> {
 
     fn spread_for(&self, class: &ObjectName) -> Duration {
         let Context { pods, classes, .. } = self.context;
-        let slack = || classes.get(class).ok()?.backend.capabilities().ca?.slack();
+        let slack = || classes.get(class).ok()?.ca()?.slack();
         spread(
             pods.count_users(class),
             self.name_facts.node_count(),

@@ -4,25 +4,37 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus, Vault};
+use keyrail_issuance::rotation::CaHistory;
 use keyrail_runtime::clock;
 
 use super::{ca_secret::Cas, class::AutoTls, settings::RotationRequest};
-use crate::backend::interface::{CaStatus, OwnCa};
 
-impl OwnCa for AutoTls {
-    fn expires_at(&self) -> Option<Timestamp> {
+#[derive(Default)]
+pub struct CaStatus {
+    /// The Secret in which a CA has been seen.
+    pub secret: Option<String>,
+    pub history: Option<CaHistory>,
+    pub rotation: Option<RotationStatus>,
+    pub vaults: Option<Vec<Vault>>,
+}
+
+impl AutoTls {
+    /// When the CA that lasts longest expires.
+    pub fn expires_at(&self) -> Option<Timestamp> {
         let cas = self.cas().ok()?;
         let windows = cas.windows.iter().chain(&cas.root_windows);
         windows.map(|window| window.expires).max()
     }
 
-    fn slack(&self) -> Option<Duration> {
+    /// How late a volume may hear of a change now, if a rotation sets a limit.
+    pub fn slack(&self) -> Option<Duration> {
         let windows = self.cas().ok()?.windows(self.settings.is_generated);
         let policy = &self.settings.rotation_policy;
         policy.slack(&windows, clock::now(), self.cached_longest_in_use())
     }
 
-    fn status(&self, current: &SecretClassStatus) -> CaStatus {
+    /// What the class's status is to say, given what it says now.
+    pub fn status(&self, current: &SecretClassStatus) -> CaStatus {
         let cas = self.cas().ok();
         let held = cas.as_deref().filter(|cas| !cas.is_empty());
         let is_settled = held.is_none_or(|cas| self.lacks_completed_rotation(cas));
@@ -46,9 +58,7 @@ impl OwnCa for AutoTls {
             vaults: cas.map_or(current.vaults.clone(), |cas| self.vaults_of(&cas)),
         }
     }
-}
 
-impl AutoTls {
     fn vaults_of(&self, cas: &Cas) -> Option<Vec<Vault>> {
         let mut vaults = Vec::new();
         for vault in cas

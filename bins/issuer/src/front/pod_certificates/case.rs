@@ -10,14 +10,14 @@ use keyrail_volume::{Notice, ObjectName, keys};
 use kube::core::ApiResource;
 
 use super::{Unsigned, request::Request};
-use crate::{backend::NotServed, front::caller::forbidden};
+use crate::backend::NotServed;
 
 /// The version of 1.34, whose sources and requests have no annotations.
 const WITHOUT_ANNOTATIONS: &str = "v1alpha1";
 
 pub struct Case<'a> {
     pub request: &'a Request,
-    /// Unless it has gone, or is not as the request says.
+    /// Unless its node may not ask for it, or it is not as the request says.
     pub pod: Option<&'a PodFacts>,
     /// The one of the Pod's sources that the request is for.
     source: Option<&'a Source>,
@@ -26,7 +26,6 @@ pub struct Case<'a> {
 /// What is left for the class to judge.
 #[derive(Debug)]
 pub struct Checked<'a> {
-    pub pod: &'a PodFacts,
     pub public_key: &'a PublicKey,
     pub options: CertificateOptions,
     pub warnings: Vec<Notice>,
@@ -34,11 +33,7 @@ pub struct Checked<'a> {
 
 impl<'a> Case<'a> {
     pub fn new(request: &'a Request, pod: Option<&'a PodFacts>) -> Self {
-        let pod = pod.filter(|pod| {
-            pod.node.as_ref() == Some(&request.node)
-                && pod.service_account == request.service_account
-                && !pod.is_mirror
-        });
+        let pod = pod.filter(|pod| pod.service_account == request.service_account);
         // A request names no source. Those that it fits would all get the same names.
         let fits = |source: &&Source| {
             source.class == request.class
@@ -64,20 +59,16 @@ impl<'a> Case<'a> {
 
     /// `resource` is the version in which the request was read.
     pub(super) fn check(&self, resource: &ApiResource) -> Result<Checked<'a>, Unsigned> {
-        let denied = |cause| Unsigned::Denied(forbidden(cause));
         let pod = self.pod.filter(|_| self.source.is_some()).ok_or_else(|| {
-            denied("that node has no such Pod with a podCertificate source that asks for this")
+            let cause = "that node has no such Pod with a podCertificate source that asks for this";
+            Unsigned::Denied(Notice::new("Forbidden", cause))
         })?;
-        if pod.is_finished {
-            return Err(denied("the Pod has finished"));
-        }
         let public_key = self.public_key()?;
         let (options, warnings) = match resource.version == WITHOUT_ANNOTATIONS {
             true => self.options_from_pod(pod)?,
             false => (self.options_from_source(pod)?, Vec::new()),
         };
         Ok(Checked {
-            pod,
             public_key,
             options,
             warnings,
@@ -114,7 +105,7 @@ impl<'a> Case<'a> {
         ))
     }
 
-    /// A source's cannot.
+    /// A source's `userAnnotations` are immutable, so invalid ones are denied.
     fn options_from_source(&self, pod: &PodFacts) -> Result<CertificateOptions, Unsigned> {
         let annotations = &self.request.annotations;
         let options = self.parse(pod, annotations).map_err(|fault| {

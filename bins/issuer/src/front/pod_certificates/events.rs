@@ -75,7 +75,7 @@ impl Events {
     pub async fn denied(&self, case: &Case<'_>, cause: &Notice) {
         self.told.lock().remove(&key(case));
         // No kubelet that runs the Pod waits for any other request.
-        if case.volume().is_some() && case.pod.is_some_and(|pod| !pod.is_finished) {
+        if case.volume().is_some() {
             let message = format!("its request is denied, so the Pod must be replaced: {cause}");
             let reason = if case.is_renewal() {
                 "RenewalFailed"

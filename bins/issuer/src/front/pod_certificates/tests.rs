@@ -9,6 +9,7 @@ use kube::core::GroupVersionKind;
 use serde_json::{from_value, json};
 
 use super::*;
+use crate::front::authorize::{check_can_have_secrets, on_node};
 
 const RELEASES: [&str; 4] = [
     include_str!("requests/1.34.json"),
@@ -168,7 +169,9 @@ fn only_what_can_never_work_is_denied() {
         }
         let (request, pod, resource) = read(&scene);
         let request = request.unwrap();
-        let outcome = match Case::new(&request, pod.as_ref()).check(&resource) {
+        let pod = on_node(pod.map(Arc::new), &request.node).ok();
+        let pod = pod.filter(|it| check_can_have_secrets(it, Claimed::default()).is_ok());
+        let outcome = match Case::new(&request, pod.as_deref()).check(&resource) {
             Ok(checked) => checked
                 .warnings
                 .iter()

@@ -40,7 +40,7 @@ impl fmt::Display for Round {
 }
 
 fn under_vault(class: &Class) -> Option<&AutoTls> {
-    let class = class.backend_as::<AutoTls>()?;
+    let class = class.ca()?;
     class.settings.vaults().next().map(|_| class)
 }
 
