@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use keyrail_node::events::Events;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 
 use crate::volumes::Volumes;
 
@@ -20,7 +20,7 @@ pub async fn retry_records(volumes: &Arc<Volumes>, events: &Events) {
             events.warn(
                 &record.pod,
                 &record.volume,
-                &Notice::new("NodeDiskUnwritable", message),
+                &Notice::new(Reason::NodeDiskUnwritable, message),
             );
             // If this write fails too, the next round sees it as a fault again.
             let _ = volumes.handle(&record.target).amend(|_| ()).await;

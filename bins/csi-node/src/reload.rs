@@ -14,7 +14,7 @@ use keyrail_kube::run_fair_work_queue;
 use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
-    Notice, ObjectName, PodId, keys,
+    Notice, ObjectName, PodId, Reason, keys,
     options::{Reload, Signal},
 };
 use parking_lot::Mutex;
@@ -23,7 +23,6 @@ use prometheus_client::metrics::{counter::Counter, family::Family};
 use self::process::{Handling, MainProcess, ProcessError, ProcessId};
 use crate::volumes::{Record, VolumeError, Volumes};
 
-pub const FAILED: &str = "ReloadFailed";
 /// How long a program may take to set up its handler. Before that, a signal is lost or ends it.
 const START_UP: SignedDuration = SignedDuration::from_secs(30);
 /// More than the work queue's longest pause.
@@ -77,7 +76,7 @@ pub fn unavailable(sends_signals: bool, reload: Option<&Reload>) -> Option<Notic
             "option {} has no effect, since csi-node sends no signals: {fix}",
             keys::RELOAD_SIGNAL
         );
-        Notice::new("ReloadUnavailable", message)
+        Notice::new(Reason::ReloadUnavailable, message)
     })
 }
 
@@ -95,7 +94,7 @@ pub fn trouble(record: &Record, pod: &PodFacts, now: Timestamp) -> Option<Notice
     let name = &untold.or(pod.containers.iter().find(has_ignored))?.name;
     let fix = "see the Pod's other Events, or restart it";
     Some(Notice::new(
-        FAILED,
+        Reason::ReloadFailed,
         format_args!("container {name} has not reloaded its files since they were renewed: {fix}"),
     ))
 }
@@ -183,7 +182,7 @@ impl Reloader {
                 if clock::now().duration_since(job.swapped_at) > WARN_AFTER {
                     self.warn(
                         job,
-                        FAILED,
+                        Reason::ReloadFailed,
                         format_args!("cannot be sent {}: {cause}", job.signal),
                     );
                 }
@@ -195,7 +194,7 @@ impl Reloader {
             let fix = "if it is a shell, start the program with `exec`";
             self.warn(
                 job,
-                "ReloadIgnored",
+                Reason::ReloadIgnored,
                 format_args!(
                     "has a main process that does not handle {}: {fix}",
                     job.signal
@@ -251,7 +250,7 @@ impl Reloader {
         Ok(handling)
     }
 
-    fn warn(&self, job: &Job, reason: &'static str, what: fmt::Arguments<'_>) {
+    fn warn(&self, job: &Job, reason: Reason, what: fmt::Arguments<'_>) {
         let notice = Notice::new(reason, format_args!("container {} {what}", job.container));
         self.context.events.warn(&job.pod, &job.volume, &notice);
     }

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures::{FutureExt, future::select_all};
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_kube::{Changes, Key, Mirror, Quota};
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{Api, Client, runtime::watcher};
 
 /// `None` stands for all.
@@ -73,7 +73,7 @@ impl SecretAccess {
 fn out_of_reach(namespace: &str) -> Notice {
     let fix = "have it added to the issuer's --secret-namespaces, with a RoleBinding";
     Notice::new(
-        "SecretsOutOfReach",
+        Reason::SecretsOutOfReach,
         format_args!("the issuer may not use Secrets in namespace {namespace}: {fix}"),
     )
 }

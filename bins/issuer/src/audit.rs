@@ -214,6 +214,7 @@ fn cut(text: &str, longest: usize) -> String {
 mod tests {
     use keyrail_kube::Key;
     use keyrail_pki::{Authority, KeyType};
+    use keyrail_volume::Reason;
     use serde_json::{Value, json};
 
     use super::*;
@@ -278,7 +279,7 @@ mod tests {
         let written = records(|audit, request| {
             for cause in ["one", "one", "other", "one"] {
                 audit
-                    .refused(request, &Notice::new("NotAllowed", cause))
+                    .refused(request, &Notice::new(Reason::NotAllowed, cause))
                     .unwrap();
             }
         });

@@ -2,7 +2,7 @@
 
 use keyrail_api::secret_class::SecretClass;
 use keyrail_issuance::{CertificateDefaults, ClassRules, policy::Policy, selector::Labels};
-use keyrail_volume::{Notice, ObjectName, options::Renewal};
+use keyrail_volume::{Notice, ObjectName, Reason, options::Renewal};
 
 use crate::backend::{Backend, Backends, BadClass, auto_tls::AutoTls};
 
@@ -51,7 +51,7 @@ impl Class {
     /// The class's `Ready` condition.
     pub fn health(&self) -> Result<Notice, Notice> {
         let warning = self.backend.health()?;
-        Ok(warning.unwrap_or_else(|| Notice::new("Serving", "the class can serve volumes")))
+        Ok(warning.unwrap_or_else(|| Notice::new(Reason::Serving, "the class can serve volumes")))
     }
 
     /// Its own CA, if it is an autoTls class.

@@ -64,7 +64,7 @@ impl Entry {
             .map(Arc::new)
             .map_err(|fault| {
                 Notice::new(
-                    "InvalidClass",
+                    Reason::InvalidClass,
                     format_args!("SecretClass {name} cannot be used: {fault}"),
                 )
             });
@@ -113,7 +113,7 @@ impl Classes {
     pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
         let entry = self.mirror.get(&Key::global(name));
         entry
-            .ok_or_else(|| Notice::of(Reason::WaitingForClass, self.why_absent(name)))?
+            .ok_or_else(|| Notice::new(Reason::WaitingForClass, self.why_absent(name)))?
             .class
             .clone()
     }

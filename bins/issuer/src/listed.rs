@@ -7,6 +7,6 @@ use keyrail_volume::{Notice, Reason};
 pub fn check_listed(loaded: &Check, what: &str) -> Result<(), Notice> {
     loaded.cause().map_or(Ok(()), |cause| {
         let message = format_args!("the issuer has not listed {what} yet ({cause})");
-        Err(Notice::of(Reason::Unavailable, message))
+        Err(Notice::new(Reason::KeyrailUnavailable, message))
     })
 }

@@ -102,7 +102,7 @@ fn take(limit: &RateLimit, kind: &str, user: &ObjectName, tokens: u32) -> Result
     let cause = format_args!(
         "{kind} {user} asks for more than its share, and waits its turn: see the issuer's --{kind}-rate"
     );
-    Err(Notice::of(Reason::Throttled, cause))
+    Err(Notice::new(Reason::Throttled, cause))
 }
 
 #[cfg(test)]

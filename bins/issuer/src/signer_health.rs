@@ -12,7 +12,7 @@ impl Class {
         let name = &self.name;
         let no_signer = |cause| {
             let message = format_args!("SecretClass {name} signs no Pod certificates: {cause}");
-            Notice::new("NotASigner", message)
+            Notice::new(Reason::NotASigner, message)
         };
         let backend = self.ca();
         let backend = backend.ok_or_else(|| no_signer("only an autoTls class can"))?;
@@ -25,7 +25,7 @@ impl Class {
     pub fn signer_health(&self, served: Option<&Served>) -> Result<Notice, Notice> {
         let backend = self.as_signer()?;
         let starting = || {
-            Notice::of(
+            Notice::new(
                 Reason::Starting,
                 "the issuer has not read the API's versions yet",
             )
@@ -45,7 +45,7 @@ impl Class {
 fn check_served(served: &Served) -> Result<(), Notice> {
     served.requests.as_ref().map(drop).ok_or_else(|| {
         Notice::new(
-            "ApiNotServed",
+            Reason::ApiNotServed,
             "the cluster serves no PodCertificateRequests: use Kubernetes 1.37, or from 1.34 switch on \
              the feature gate PodCertificateRequest and its API. CSI volumes need neither",
         )
@@ -60,13 +60,13 @@ fn signing(class: &ObjectName, served: &Served, non_cas: usize) -> Notice {
     );
     match (&served.bundles, non_cas) {
         (None, _) => Notice::new(
-            "NoTrustBundle",
+            Reason::NoTrustBundle,
             format_args!(
                 "{signs}, but the cluster serves no ClusterTrustBundles: switch them on, or use a TrustStore"
             ),
         ),
-        (_, 0) => Notice::new("Signing", publishes),
-        _ => Notice::of(
+        (_, 0) => Notice::new(Reason::Signing, publishes),
+        _ => Notice::new(
             Reason::TrustRootSkipped,
             format_args!(
                 "{publishes}. Kubernetes takes only certificates with CA:TRUE, which leaves out {non_cas}"

@@ -138,11 +138,11 @@ impl<V: Send + Sync + 'static> Watches<V> {
         let reason = if watch.loaded().is_starting() {
             Reason::Starting
         } else {
-            Reason::Unavailable
+            Reason::KeyrailUnavailable
         };
         match watch.loaded().cause() {
             None => Ok(watch.get(key)),
-            Some(cause) => Err(Notice::of(
+            Some(cause) => Err(Notice::new(
                 reason,
                 format_args!("the issuer has not read {object} yet ({cause})"),
             )),

@@ -72,10 +72,10 @@ impl KeytabHandler {
         if !self
             .bus
             .accepts(&pass)
-            .map_err(|error| Notice::of(Reason::Unavailable, error))?
+            .map_err(|error| Notice::new(Reason::KeyrailUnavailable, error))?
         {
             let cause = "the keytab-maker does not know the issuer's pass; this passes once both have the current bus Secrets";
-            return Err(Notice::of(Reason::Unavailable, cause));
+            return Err(Notice::new(Reason::KeyrailUnavailable, cause));
         }
         let lane = format!("{} {:?}", access.realm, access.kdcs);
         let access = Arc::new(access);
@@ -87,7 +87,7 @@ impl KeytabHandler {
             self.jobs
                 .get_or_start(id, &lane, self.fetch(access.clone(), account.clone()))
                 .map_err(|TooMany| {
-                    Notice::of(
+                    Notice::new(
                         Reason::WaitingForKdc,
                         "waiting for the keytab-maker, which has too many principals in hand",
                     )
@@ -110,7 +110,7 @@ impl KeytabHandler {
             .flatten()
             .collect::<Result<Keytab, _>>()?;
         let waiting = || {
-            Notice::of(
+            Notice::new(
                 Reason::WaitingForKdc,
                 format_args!("waiting for keys from realm {}", access.realm),
             )
@@ -136,7 +136,7 @@ impl KeytabHandler {
             fetched.map_err(|cause| {
                 tracing::warn!(%principal, %cause, "cannot get keys");
                 Notice::new(
-                    "KerberosFailed",
+                    Reason::KerberosFailed,
                     format_args!("cannot get the keys of {principal}: {cause}"),
                 )
             })
@@ -145,7 +145,8 @@ impl KeytabHandler {
 }
 
 fn fingerprint(part: &impl Serialize) -> Result<String, Notice> {
-    let json = serde_json::to_vec(part).map_err(|error| Notice::of(Reason::Unavailable, error))?;
+    let json =
+        serde_json::to_vec(part).map_err(|error| Notice::new(Reason::KeyrailUnavailable, error))?;
     Ok(hex::encode(digest(&SHA256, &Zeroizing::new(json))))
 }
 

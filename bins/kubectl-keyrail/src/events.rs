@@ -8,6 +8,7 @@ use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use keyrail_kube::CallError;
+use keyrail_volume::Reason;
 use kube::api::{ListParams, ObjectMeta};
 
 use crate::{cluster::Cluster, output};
@@ -39,6 +40,14 @@ pub struct Reported {
 }
 
 impl Reported {
+    pub fn known_reason(&self) -> Option<Reason> {
+        Reason::named(&self.reason)
+    }
+
+    pub fn is(&self, reason: Reason) -> bool {
+        self.reason == reason.name()
+    }
+
     fn of(event: &Event) -> Option<Self> {
         let source = event.source.as_ref().and_then(|it| it.component.as_deref());
         let component = source

@@ -80,8 +80,8 @@ impl Listeners {
             .or(self.addresses.loaded().cause())
         {
             None => Ok(()),
-            Some(cause) => Err(Notice::of(
-                Reason::Unavailable,
+            Some(cause) => Err(Notice::new(
+                Reason::KeyrailUnavailable,
                 format_args!(
                     "the listener-resolver has not listed Listeners and their claims yet ({cause})"
                 ),

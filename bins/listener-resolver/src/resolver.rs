@@ -7,7 +7,7 @@ use keyrail_bus::Bus;
 use keyrail_kube::{Key, Mirror, Quota};
 use keyrail_messages::{listeners::ListenerVolumes, subjects::Topic};
 use keyrail_runtime::Server;
-use keyrail_volume::{Notice, ObjectName, PodId, address::ListenerAddresses};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason, address::ListenerAddresses};
 use kube::{Api, Client, runtime::watcher};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
@@ -76,7 +76,7 @@ impl Resolver {
                 .collect::<Vec<_>>()
                 .join(", ");
             Notice::new(
-                "WaitingForListener",
+                Reason::WaitingForListener,
                 format_args!("waiting for the addresses of listener volume {volumes}: {cause}"),
             )
         })

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod;
 use keyrail_kube::{CallError, event::Reporter, run_fair_work_queue};
 use keyrail_runtime::{Metrics, clock};
-use keyrail_volume::PodId;
+use keyrail_volume::{PodId, Reason};
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use tokio::time::Instant;
@@ -98,7 +98,7 @@ impl Restarter {
         let never = async || std::future::pending().await;
         let perform = async |job: &Job| match &job.action {
             Action::Evict { workload, size } => self.evict(job, workload, *size).await,
-            Action::Warn(cause) => self.warn(job, "RestartDelayed", cause).await,
+            Action::Warn(cause) => self.warn(job, Reason::RestartDelayed, cause).await,
         };
         run_fair_work_queue(
             || self.due(),
@@ -161,7 +161,7 @@ impl Restarter {
                 );
                 self.warn(
                     job,
-                    "RestartBlocked",
+                    Reason::RestartBlocked,
                     &format!("it cannot be evicted: {cause}"),
                 )
                 .await
@@ -169,7 +169,7 @@ impl Restarter {
         }
     }
 
-    async fn warn(&self, job: &Job, reason: &str, cause: &str) -> Result<(), CallError> {
+    async fn warn(&self, job: &Job, reason: Reason, cause: &str) -> Result<(), CallError> {
         let key = (job.pod.clone(), cause.to_owned());
         if self.memory.lock().warned.contains_key(&key) {
             return Ok(());
@@ -178,10 +178,10 @@ impl Restarter {
             "the Pod's volumes need a restart by {:.0}, and {cause}",
             job.restart_at
         );
-        tracing::warn!(pod = %job.pod, reason, "{message}");
+        tracing::warn!(pod = %job.pod, %reason, "{message}");
         let minute = clock::now().as_second().unsigned_abs() / 60;
         self.reporter
-            .warn_on(minute, &pod::reference(&job.pod), reason, &message)
+            .warn_on(minute, &pod::reference(&job.pod), reason.name(), &message)
             .await?;
         self.memory.lock().warned.insert(key, Instant::now());
         Ok(())

@@ -94,7 +94,7 @@ impl SyncHandler {
                 let cause = format_args!(
                     "waiting for csi-node and store-sync to see the same SecretProviderClass {name}"
                 );
-                NotSynced::Waiting(Notice::of(Reason::WaitingForClass, cause))
+                NotSynced::Waiting(Notice::new(Reason::WaitingForClass, cause))
             })?;
         match &request.part {
             Part::Secret {
@@ -186,7 +186,7 @@ impl SyncHandler {
         let name = &desired.secret.name;
         let notice = |cause: &dyn std::fmt::Display| {
             Notice::new(
-                "SecretNotSynced",
+                Reason::SecretNotSynced,
                 format_args!("Secret {name} is not synced: {cause}"),
             )
         };
@@ -241,12 +241,12 @@ impl SyncHandler {
 }
 
 fn forbidden(cause: &str) -> NotSynced {
-    NotSynced::Refused(Notice::new("Forbidden", cause))
+    NotSynced::Refused(Notice::new(Reason::Forbidden, cause))
 }
 
 fn unavailable(action: &str, error: &CallError) -> NotSynced {
-    NotSynced::Waiting(Notice::of(
-        Reason::Unavailable,
+    NotSynced::Waiting(Notice::new(
+        Reason::KeyrailUnavailable,
         format_args!("store-sync cannot {action}: {error}"),
     ))
 }

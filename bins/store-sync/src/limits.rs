@@ -58,7 +58,7 @@ impl Limits {
         });
         let reserved = reserved.ok_or_else(|| {
             let fix = "sync fewer or smaller Secrets, or rotate less often";
-            Notice::of(
+            Notice::new(
                 Reason::Throttled,
                 format_args!("namespace {namespace} has more than its share of store-sync: {fix}"),
             )

@@ -41,7 +41,7 @@ struct Entry {
 
 impl Entry {
     fn unknown() -> Self {
-        let cause = Notice::of(Reason::Starting, "the issuer has not been asked yet");
+        let cause = Notice::new(Reason::Starting, "the issuer has not been asked yet");
         Self {
             answer: Err(cause.clone()),
             trust: Err(cause),
@@ -79,7 +79,7 @@ fn parse(
         namespace_selector: selector,
         ..PolicySpec::default()
     });
-    let policy = policy.map_err(|fault| Notice::new("InvalidClass", fault))?;
+    let policy = policy.map_err(|fault| Notice::new(Reason::InvalidClass, fault))?;
     Ok(Trust { bundle, policy })
 }
 
@@ -163,13 +163,13 @@ mod tests {
                 selector: None,
             })
         };
-        let fault = |reason| Err(Notice::of(reason, ""));
+        let fault = |reason| Err(Notice::new(reason, ""));
         let mut entry = Entry::unknown();
         for (seconds_later, answer, expected) in [
             (0, trust(), (true, true)),
             (5, trust(), (false, true)),
-            (59, fault(Reason::Unavailable), (false, true)),
-            (2, fault(Reason::Unavailable), (true, false)),
+            (59, fault(Reason::KeyrailUnavailable), (false, true)),
+            (2, fault(Reason::KeyrailUnavailable), (true, false)),
             (5, trust(), (true, true)),
             (0, fault(Reason::WaitingForClass), (true, false)),
         ] {

@@ -160,7 +160,7 @@ impl<'a> Injector<'a> {
     fn trust(&self, object: &Annotated) -> Result<Arc<Trust>, Notice> {
         let class = ObjectName::typed(&object.class).map_err(|fix| {
             Notice::new(
-                "InvalidClass",
+                Reason::InvalidClass,
                 format_args!("{INJECT_CA} must name one SecretClass: {fix}"),
             )
         })?;
@@ -175,7 +175,7 @@ impl<'a> Injector<'a> {
             Ok(outcome) => (outcome.err(), Ok(())),
             // The watch is about to show that change.
             Err(error) if error.is_conflict() || error.is_not_found() => return Ok(()),
-            Err(error) => (Some(Notice::new("WriteFailed", &error)), Err(error)),
+            Err(error) => (Some(Notice::new(Reason::WriteFailed, &error)), Err(error)),
         };
         let outcome = Outcome {
             done: attempt.is_ok().then(|| job.clone()),

@@ -15,7 +15,7 @@ use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Namespace;
 use keyrail_api::cluster_trust_store::ClusterTrustStore;
 use keyrail_kube::{Key, Mirror};
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{Api, Client, ResourceExt, core::PartialObjectMeta, runtime::watcher};
 use tokio::time::{Instant, sleep};
 
@@ -135,7 +135,7 @@ impl Reconciler<'_> {
         let class = |name: &String| {
             let name = ObjectName::typed(name).map_err(|fix| {
                 Notice::new(
-                    "InvalidSpec",
+                    Reason::InvalidSpec,
                     format_args!("secretClassNames has {name:?}: {fix}"),
                 )
             })?;

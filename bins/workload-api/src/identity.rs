@@ -49,9 +49,10 @@ impl From<NotServed> for Failure {
         let (cause, is_final) = match not_served {
             NotServed::Waiting(cause) => (cause, false),
             NotServed::Refused(cause) => (cause, true),
-            NotServed::PodIsDeleting => {
-                (Notice::new("Forbidden", "the Pod is being deleted"), true)
-            }
+            NotServed::PodIsDeleting => (
+                Notice::new(Reason::Forbidden, "the Pod is being deleted"),
+                true,
+            ),
         };
         Self { cause, is_final }
     }
@@ -165,7 +166,7 @@ impl Identity {
         let may_quote_caller = matches!(code, Code::InvalidArgument | Code::PermissionDenied);
         if !may_quote_caller || self.limits.admit_event() {
             self.warn(&Notice::new(
-                "CallRefused",
+                Reason::CallRefused,
                 format_args!("a call on its socket was refused: {cause}"),
             ));
         }
@@ -188,13 +189,17 @@ mod tests {
 
     #[test]
     fn a_pod_keeps_its_svid_through_every_failure_but_a_ban() {
-        let waiting = |reason| NotServed::Waiting(Notice::of(reason, "why"));
-        let refused = || NotServed::Refused(Notice::new("SigningFailed", "why"));
+        let waiting = |reason| NotServed::Waiting(Notice::new(reason, "why"));
+        let refused = || NotServed::Refused(Notice::new(Reason::SigningFailed, "why"));
         for (not_served, now, code) in [
-            (waiting(Reason::Unavailable), 99, None),
+            (waiting(Reason::KeyrailUnavailable), 99, None),
             (waiting(Reason::WaitingForClass), 99, None),
             (refused(), 99, None),
-            (waiting(Reason::Unavailable), 100, Some(Code::Unavailable)),
+            (
+                waiting(Reason::KeyrailUnavailable),
+                100,
+                Some(Code::Unavailable),
+            ),
             (refused(), 100, Some(Code::PermissionDenied)),
             (waiting(Reason::NotAllowed), 0, Some(Code::PermissionDenied)),
         ] {

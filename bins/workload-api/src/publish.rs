@@ -7,7 +7,7 @@ use keyrail_node::{
     driver::{Driver, DriverInfo, Failure, HeldCall},
     kubelet::Target,
 };
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 
 use crate::{
     directory::DirectoryError,
@@ -79,6 +79,6 @@ async fn change_directory(
 ) -> Result<(), Notice> {
     tokio::task::spawn_blocking(change)
         .await
-        .map_err(|error| Notice::new("WriteFailed", error))?
-        .map_err(|error| Notice::new("WriteFailed", error))
+        .map_err(|error| Notice::new(Reason::WriteFailed, error))?
+        .map_err(|error| Notice::new(Reason::WriteFailed, error))
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use keyrail_messages::svids::{SvidRevision, X509Svid};
 use keyrail_pki::{Certificate, PrivateKey};
 use keyrail_spiffe::{Bundles, SpiffeId};
-use keyrail_volume::{Notice, ObjectName, address::Address};
+use keyrail_volume::{Notice, ObjectName, Reason, address::Address};
 use parking_lot::Mutex;
 
 pub struct Svid {
@@ -28,7 +28,7 @@ impl Svid {
     pub fn new(issued: X509Svid, key: PrivateKey, shared: &SharedBundles) -> Result<Self, Notice> {
         let unusable = |cause: &str| {
             Notice::new(
-                "BadAnswer",
+                Reason::BadAnswer,
                 format_args!("the issuer's answer is unusable: {cause}"),
             )
         };

@@ -5,23 +5,19 @@
 use std::{collections::HashSet, time::Duration};
 
 use jiff::Timestamp;
-use keyrail_api::summary::{RECOVERED, TROUBLE_METRIC};
+use keyrail_api::summary::TROUBLE_METRIC;
 use keyrail_runtime::Metrics;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
 use crate::{context::Context, identity::State, volumes::Volumes};
 
-const EXPIRED: &str = "CertificateExpired";
-const OVERDUE: &str = "RenewalOverdue";
-const FAILED: &str = "RenewalFailed";
-const WITHDRAWN: &str = "IdentityWithdrawn";
 /// Each Event reason, with its `state` label in the metric.
-const STATES: [(&str, &str); 4] = [
-    (EXPIRED, "expired"),
-    (OVERDUE, "overdue"),
-    (FAILED, "failing"),
-    (WITHDRAWN, "withdrawn"),
+const STATES: [(Reason, &str); 4] = [
+    (Reason::CertificateExpired, "expired"),
+    (Reason::RenewalOverdue, "overdue"),
+    (Reason::RenewalFailed, "failing"),
+    (Reason::IdentityWithdrawn, "withdrawn"),
 ];
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -33,9 +29,9 @@ pub fn of(state: &State, now: Timestamp) -> Option<Notice> {
     let failure = failure.filter(|it| state.failures > 1 || !it.cause.is_transient());
     let Some(svid) = &state.svid else {
         let reason = if failure?.withdraws() {
-            WITHDRAWN
+            Reason::IdentityWithdrawn
         } else {
-            FAILED
+            Reason::RenewalFailed
         };
         return Some(Notice::new(
             reason,
@@ -48,11 +44,11 @@ pub fn of(state: &State, now: Timestamp) -> Option<Notice> {
     // An outage does no harm while only a check has to wait for it.
     let is_failing = failure.is_some_and(|it| now >= svid.renew_at || !it.cause.is_transient());
     let (reason, what) = if now >= expiry {
-        (EXPIRED, "expired")
+        (Reason::CertificateExpired, "expired")
     } else if is_failing {
-        (FAILED, "is not being renewed, and expires")
+        (Reason::RenewalFailed, "is not being renewed, and expires")
     } else if is_overdue {
-        (OVERDUE, "is overdue, and expires")
+        (Reason::RenewalOverdue, "is overdue, and expires")
     } else {
         return None;
     };
@@ -96,13 +92,13 @@ pub async fn watch(context: &Context, volumes: &Volumes, metrics: &Metrics) {
                 reasons.push(trouble.reason);
                 troubled.insert(key);
             } else if before.contains(&key) {
-                let notice = Notice::new(RECOVERED, "its SVID is in order again");
+                let notice = Notice::new(Reason::VolumeRecovered, "its SVID is in order again");
                 context.node.events.inform_of_recovery(pod, volume, &notice);
             }
         }
         let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
         for (reason, state) in STATES {
-            let count = reasons.iter().filter(|it| *it == reason).count();
+            let count = reasons.iter().filter(|it| *it == reason.name()).count();
             counts.get_or_create(&[("state", state)]).set(number(count));
         }
         sockets.set(number(all.len()));
@@ -114,7 +110,7 @@ pub async fn watch(context: &Context, volumes: &Volumes, metrics: &Metrics) {
 #[cfg(test)]
 mod tests {
     use keyrail_node::issuer::NotServed;
-    use keyrail_volume::Reason::{NotAllowed, Unavailable, WaitingForClass};
+    use keyrail_volume::Reason::{KeyrailUnavailable, NotAllowed, WaitingForClass};
 
     use super::*;
     use crate::svid::tests::{at, svid};
@@ -123,28 +119,43 @@ mod tests {
     fn no_svid_runs_out_in_silence_and_a_blip_makes_no_noise() {
         for (has_svid, failures, now, reason) in [
             (true, &[][..], 60, None),
-            (true, &[], 75, Some(OVERDUE)),
-            (true, &[], 100, Some(EXPIRED)),
-            (true, &[Unavailable], 60, None),
-            (true, &[Unavailable; 2], 10, None),
-            (true, &[Unavailable; 2], 60, Some(FAILED)),
-            (true, &[WaitingForClass], 10, Some(FAILED)),
-            (true, &[WaitingForClass], 100, Some(EXPIRED)),
-            (true, &[NotAllowed], 10, Some(WITHDRAWN)),
+            (true, &[], 75, Some(Reason::RenewalOverdue)),
+            (true, &[], 100, Some(Reason::CertificateExpired)),
+            (true, &[KeyrailUnavailable], 60, None),
+            (true, &[KeyrailUnavailable; 2], 10, None),
+            (
+                true,
+                &[KeyrailUnavailable; 2],
+                60,
+                Some(Reason::RenewalFailed),
+            ),
+            (true, &[WaitingForClass], 10, Some(Reason::RenewalFailed)),
+            (
+                true,
+                &[WaitingForClass],
+                100,
+                Some(Reason::CertificateExpired),
+            ),
+            (true, &[NotAllowed], 10, Some(Reason::IdentityWithdrawn)),
             (false, &[], 0, None),
-            (false, &[Unavailable; 2], 0, Some(FAILED)),
+            (
+                false,
+                &[KeyrailUnavailable; 2],
+                0,
+                Some(Reason::RenewalFailed),
+            ),
         ] {
             let mut state = State {
                 svid: has_svid.then(svid),
                 ..State::default()
             };
             for reason in failures {
-                state.fail(NotServed::Waiting(Notice::of(*reason, "why")).into());
+                state.fail(NotServed::Waiting(Notice::new(*reason, "why")).into());
             }
             let trouble = of(&state, at(now));
             assert_eq!(
                 trouble.as_ref().map(|it| &*it.reason),
-                reason,
+                reason.map(Reason::name),
                 "{failures:?} at {now}"
             );
             assert!(trouble.is_none_or(|it| failures.is_empty() || it.message.ends_with("why")));

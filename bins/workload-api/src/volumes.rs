@@ -11,7 +11,7 @@ use keyrail_node::{
     reports::certificate_summary,
 };
 use keyrail_runtime::Pages;
-use keyrail_volume::{Notice, PodId, options::Renewal};
+use keyrail_volume::{Notice, PodId, Reason, options::Renewal};
 use parking_lot::{Mutex, RwLock};
 use tokio::net::UnixListener;
 use tokio_util::task::AbortOnDropHandle;
@@ -143,7 +143,7 @@ impl Volumes {
                     Ok(()) => tracing::info!(pod = %pod.id, %volume, "adopted"),
                     Err(error) => {
                         let notice = Notice::new(
-                            "NotAdopted",
+                            Reason::NotAdopted,
                             format_args!("its socket is not served: {error}"),
                         );
                         self.context.node.events.warn(&pod.id, volume, &notice);

@@ -3,7 +3,7 @@
 use std::{fs, process::Command};
 
 use keyrail_e2e::{
-    PodSpec, SYSTEM, Sandbox,
+    SYSTEM, Sandbox,
     kinds::SERVICE_ACCOUNT,
     kubectl,
     manifests::{objects, overlay, render},

@@ -1,6 +1,6 @@
 //! Which Secret a k8sSearch volume's scopes ask for. These are pure rules.
 
-use keyrail_volume::{Notice, ObjectName, PodId, keys, options::Options, scope::Scope};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason, keys, options::Options, scope::Scope};
 use kube::api::ObjectMeta;
 
 /// The label that offers a Secret to the volumes of one class.
@@ -151,7 +151,7 @@ impl Query {
         let not_for = |service: &&String| {
             let fix = format!("if it is, label it {ALSO_SERVICE}{service}=true");
             Notice::new(
-                "ScopeNotMatched",
+                Reason::ScopeNotMatched,
                 format_args!("Secret {key} is not labelled for service {service}: {fix}"),
             )
         };
@@ -169,7 +169,7 @@ impl Query {
                 "{equals} Secrets have the labels {}, and {key} is {why}: label only one",
                 self.selector()
             );
-            warnings.push(Notice::new("SeveralSecrets", message));
+            warnings.push(Notice::new(Reason::SeveralSecrets, message));
         }
         Some((position, warnings))
     }
@@ -185,7 +185,7 @@ impl Query {
             false => "create one",
         };
         Notice::new(
-            "WaitingForSecret",
+            Reason::WaitingForSecret,
             format_args!("no Secret in namespace {namespace} has the labels {selector}: {fix}"),
         )
     }

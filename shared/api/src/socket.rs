@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keyrail_fair::weight;
-use keyrail_volume::{Notice, ObjectName, keys};
+use keyrail_volume::{Notice, ObjectName, Reason, keys};
 
 /// The name of the CSI driver. It is SPIRE's, so that Pods written for SPIRE need no change.
 pub const DRIVER: &str = "csi.spiffe.io";
@@ -37,7 +37,7 @@ impl SocketVolume {
         is_read_only: bool,
         attributes: &BTreeMap<String, String>,
     ) -> Self {
-        let invalid = |message: String| Notice::new("InvalidOption", message);
+        let invalid = |message: String| Notice::new(Reason::InvalidOption, message);
         let parse = |text: &String| {
             let (key, value) = (keys::CLASS, shown(text));
             ObjectName::typed(text)
@@ -74,7 +74,7 @@ impl SocketVolume {
         self.strays.iter().map(|key| {
             let only = keys::CLASS;
             let message = format_args!("{key:?} is ignored: the only option of {DRIVER} is {only}");
-            Notice::new("UnknownOption", message)
+            Notice::new(Reason::UnknownOption, message)
         })
     }
 

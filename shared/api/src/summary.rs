@@ -14,9 +14,6 @@ pub const REPORT_ANNOTATION: &str = "keyrail.dev/report";
 /// The value of [`REPORT_ANNOTATION`] that asks for an answer.
 pub const REPORT_REQUESTED: &str = "requested";
 
-/// The reason of the Event that ends a volume's earlier Events of trouble.
-pub const RECOVERED: &str = "VolumeRecovered";
-
 /// One volume's entry in the answer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct VolumeReport {

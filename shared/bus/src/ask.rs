@@ -45,7 +45,7 @@ pub enum AskError {
 
 impl From<AskError> for Notice {
     fn from(error: AskError) -> Self {
-        Self::of(Reason::Unavailable, error)
+        Self::new(Reason::KeyrailUnavailable, error)
     }
 }
 

@@ -46,9 +46,9 @@ impl From<Unknown> for Notice {
     fn from(cause: Unknown) -> Self {
         match &cause {
             Unknown::Unchecked(error) if error.is_outage() => {
-                Self::of(Reason::ApiServerDown, cause)
+                Self::new(Reason::ApiServerUnavailable, cause)
             }
-            _ => Self::of(Reason::NodeNotAuthenticated, cause),
+            _ => Self::new(Reason::NodeNotAuthenticated, cause),
         }
     }
 }

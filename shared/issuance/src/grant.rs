@@ -5,7 +5,7 @@ mod listeners;
 use std::collections::HashSet;
 
 use keyrail_volume::{
-    Notice, ObjectName, PodId,
+    Notice, ObjectName, PodId, Reason,
     address::{Address, ClusterDomain, MAX_NAMES, NameInputs},
     keys,
     options::Subject,
@@ -251,7 +251,7 @@ fn ignored_options(request: &NameRequest<'_>, class: &ClassRules<'_>) -> Option<
         let message = format_args!(
             "options {subject} and {short_names} are ignored, since SecretClass {class} signs no certificates: remove them"
         );
-        Notice::new("SuspiciousOption", message)
+        Notice::new(Reason::SuspiciousOption, message)
     })
 }
 
@@ -262,11 +262,11 @@ fn check_count(names: usize, most: usize) -> Result<(), Denial> {
     let cause = format_args!(
         "its scopes come to {names} names, and the most is {MAX_NAMES}: spread them over several volumes"
     );
-    Err(Denial::Names(Notice::new("InvalidOption", cause)))
+    Err(Denial::Names(Notice::new(Reason::InvalidOption, cause)))
 }
 
 fn not_allowed(message: String) -> Denial {
-    Denial::Names(Notice::new("NotAllowed", message))
+    Denial::Names(Notice::new(Reason::NotAllowed, message))
 }
 
 impl Grant {
@@ -344,7 +344,8 @@ impl Grant {
         }
         if !left_out.is_empty() {
             let message = format_args!("left out, because of {limit}: {}", left_out.join(", "));
-            self.warnings.push(Notice::new("NameLeftOut", message));
+            self.warnings
+                .push(Notice::new(Reason::NameLeftOut, message));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use keyrail_volume::{
-    Notice,
+    Notice, Reason,
     address::{Address, ClusterDomain},
     options::Subject,
     scope::Scope,
@@ -41,7 +41,7 @@ pub fn common_name(workload: &Workload<'_>) -> (String, Option<Notice>) {
         "{whole} is over {LONGEST_COMMON_NAME} characters, so the subject is CN={short}: \
          use that in access rules, or a shorter ServiceAccount name"
     );
-    (short, Some(Notice::new("SubjectShortened", message)))
+    (short, Some(Notice::new(Reason::SubjectShortened, message)))
 }
 
 /// The name that `spec.hostname` gives the Pod, as it does in an Indexed Job.

@@ -30,10 +30,10 @@ pub enum Omission {
 
 impl Omission {
     /// The reason of an Event.
-    pub fn reason(self) -> &'static str {
+    pub fn reason(self) -> Reason {
         match self {
-            Self::Unreadable(_) => "UnreadableObject",
-            Self::OverBudget(_) => Reason::OverBudget.name(),
+            Self::Unreadable(_) => Reason::UnreadableObject,
+            Self::OverBudget(_) => Reason::OverBudget,
         }
     }
 }
@@ -61,7 +61,7 @@ pub fn report_omissions(metrics: &Metrics, reporter: Reporter) {
 }
 
 pub(crate) fn report(object: &Identity, omission: Omission) {
-    let (about, reason) = (object.reference(), omission.reason());
+    let (about, reason) = (object.reference(), omission.reason().name());
     if let Some(outlets) = OUTLETS.get() {
         let ObjectReference {
             kind, namespace, ..

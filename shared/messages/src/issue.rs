@@ -90,7 +90,7 @@ impl Question for Issue {
     fn is_provisional(answer: &Verdict) -> bool {
         matches!(
             answer,
-            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) if cause.is(Reason::ApiServerDown)
+            Verdict::Waiting(cause) | Verdict::WaitingForFiles(cause) if cause.is(Reason::ApiServerUnavailable)
         )
     }
 }

@@ -90,7 +90,7 @@ impl<T> Reply<T> {
 
     fn lacks_api_server(&self) -> bool {
         self.wait()
-            .is_some_and(|cause| cause.is(Reason::ApiServerDown))
+            .is_some_and(|cause| cause.is(Reason::ApiServerUnavailable))
     }
 }
 

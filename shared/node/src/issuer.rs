@@ -322,7 +322,7 @@ impl IssuerClient {
             "waiting for the issuers to agree on the key type of SecretClass {}",
             request.options.class
         );
-        Err(NotServed::Waiting(Notice::of(
+        Err(NotServed::Waiting(Notice::new(
             Reason::WaitingForClass,
             cause,
         )))
@@ -396,7 +396,7 @@ impl IssuerClient {
             if Q::is_provisional(&answer) {
                 // Not the answer's own cause, which may name one tenant's Secret.
                 let cause = "the API server cannot be reached from the issuer";
-                self.note_outage(&Notice::of(Reason::ApiServerDown, cause));
+                self.note_outage(&Notice::new(Reason::ApiServerUnavailable, cause));
                 // No replica can review a token that is new to it, but one may know the last.
                 let shown = question.token();
                 if let Some(accepted) = self.accepted_token.lock().clone()
@@ -431,7 +431,7 @@ impl IssuerClient {
                 self.keys
                     .take(namespace, key_type)
                     .await
-                    .map_err(|error| Notice::new("KeyFailed", error))?,
+                    .map_err(|error| Notice::new(Reason::KeyFailed, error))?,
             );
         }
         Ok(())

@@ -60,7 +60,7 @@ impl Limits {
     pub fn admit_call(&self, namespace: &ObjectName) -> Result<Reservation, Notice> {
         self.calls.reserve(namespace.as_str(), 1).map_err(|_| {
             let fix = "the kubelet calls again when others have ended";
-            Notice::of(
+            Notice::new(
                 Reason::OverBudget,
                 format_args!("too many volumes of namespace {namespace} wait on this node: {fix}"),
             )
@@ -98,7 +98,7 @@ impl Limits {
 /// The notice for a volume that waits because its namespace is over one of these limits.
 pub fn throttled(namespace: &ObjectName) -> Notice {
     let fix = "use fewer or smaller volumes, or longer lifetimes";
-    Notice::of(
+    Notice::new(
         Reason::Throttled,
         format_args!(
             "namespace {namespace} asks more of this node than its share, and waits: {fix}"

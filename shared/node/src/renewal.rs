@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn a_change_renews_a_volume_in_place_and_restarts_a_pod_only_for_a_new_ca() {
-        let gone = || Notice::of(Reason::WaitingForClass, "it is gone");
+        let gone = || Notice::new(Reason::WaitingForClass, "it is gone");
         let stale = |by: Option<i64>| Ok(Freshness::Stale { by: by.map(at) });
         for (answer, renewal, expected) in [
             (Ok(Freshness::Current), Renewal::InPlace, Step::Nothing),
@@ -148,7 +148,7 @@ mod tests {
                 Step::Retry(None),
             ),
             (
-                Err(NotServed::Waiting(Notice::of(Reason::Throttled, ""))),
+                Err(NotServed::Waiting(Notice::new(Reason::Throttled, ""))),
                 Renewal::InPlace,
                 Step::Retry(None),
             ),
@@ -189,14 +189,14 @@ mod tests {
     #[test]
     fn a_short_outage_goes_without_an_event() {
         for (reason, failures, is_due, expected) in [
-            (Reason::Unavailable, 1, true, false),
-            (Reason::Unavailable, 2, true, true),
-            (Reason::Unavailable, 7, false, false),
-            (Reason::Unavailable, 8, false, true),
+            (Reason::KeyrailUnavailable, 1, true, false),
+            (Reason::KeyrailUnavailable, 2, true, true),
+            (Reason::KeyrailUnavailable, 7, false, false),
+            (Reason::KeyrailUnavailable, 8, false, true),
             (Reason::CaLost, 1, false, true),
         ] {
             assert_eq!(
-                is_worth_an_event(&Notice::of(reason, ""), failures, is_due),
+                is_worth_an_event(&Notice::new(reason, ""), failures, is_due),
                 expected,
                 "{reason:?} {failures}"
             );

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use secrecy::SecretString;
 
 /// Where the kubelet keeps that token.
@@ -18,7 +18,7 @@ impl TokenFile {
             .map_err(|error| {
                 let file = self.0.display();
                 Notice::new(
-                    "NodeNotAuthenticated",
+                    Reason::NodeNotAuthenticated,
                     format_args!("the driver cannot read {file} ({error}): check --token-file"),
                 )
             })

@@ -15,11 +15,13 @@ pub mod lifetime;
 mod notice;
 mod object_name;
 pub mod options;
+mod reason;
 pub mod scope;
 
 pub use file::{File, FileRole};
-pub use notice::{Notice, Reason};
+pub use notice::Notice;
 pub use object_name::{BadName, ObjectName, PodId, Uid};
+pub use reason::{Effect, Reason, Step};
 
 /// The name of the CSI driver, of its StorageClass and of its provisioner.
 pub const DRIVER: &str = "secrets.stackable.tech";

@@ -3,7 +3,7 @@
 use std::{str::FromStr, time::Duration};
 
 use crate::{
-    Notice,
+    Notice, Reason,
     duration::{DAY, HOUR, Spelled},
     keys,
     options::{BadOption, Renewal, trim},
@@ -151,7 +151,7 @@ impl LifetimeRequest {
         let cut = self.lifetime.filter(|_| granted < wanted).map(|wanted| {
             let (key, wanted, granted) = (keys::LIFETIME, Spelled(wanted), Spelled(granted));
             Notice::new(
-                "LifetimeCut",
+                Reason::LifetimeCut,
                 format_args!(
                     "option {key} is {wanted}, cut to {granted} by {}",
                     cap.set_by

@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Notice, ObjectName, duration, keys,
+    Notice, ObjectName, Reason, duration, keys,
     lifetime::{Jitter, LifetimeRequest},
     scope::{self, Scope},
 };
@@ -187,7 +187,7 @@ impl From<BadOption> for Notice {
 
 impl From<BadOptions> for Notice {
     fn from(faults: BadOptions) -> Self {
-        Self::new("InvalidOption", faults)
+        Self::new(Reason::InvalidOption, faults)
     }
 }
 

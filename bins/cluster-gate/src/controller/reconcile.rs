@@ -13,7 +13,7 @@ use keyrail_api::{
     gate::{Action, Blocked, CreationGateStatus, Kind, Need},
 };
 use keyrail_kube::Key;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 
 use crate::{
     classes::ClassCache,
@@ -353,19 +353,19 @@ impl<'a> Reconciler<'a> {
             Ok(policy) => policy,
             Err(faults) => {
                 return Some(Err(Notice::new(
-                    "Invalid",
+                    Reason::Invalid,
                     format_args!("it is not in force: {faults}"),
                 )));
             }
         };
         match self.registrar.is_in_force(policy) {
             Ok(is_in_force) => is_in_force.then_some(())?,
-            Err(error) => return Some(Err(Notice::new("NotRegistered", error))),
+            Err(error) => return Some(Err(Notice::new(Reason::NotRegistered, error))),
         }
         if let Err(obstacle) = self.reachability.verdict(policy)? {
             let advice = obstacle.advice(self.gate.webhook_port);
             return Some(Err(Notice::new(
-                "Unreachable",
+                Reason::Unreachable,
                 format_args!("the API server cannot reach cluster-gate: {advice}"),
             )));
         }
@@ -373,13 +373,13 @@ impl<'a> Reconciler<'a> {
             if !self.kinds.is_served(kind)? {
                 let fix = "compare its group and kind with `kubectl api-resources --namespaced`, or install its CRD";
                 return Some(Err(Notice::new(
-                    "UnknownKind",
+                    Reason::UnknownKind,
                     format_args!("there is no namespaced kind {kind}: {fix}"),
                 )));
             }
         }
         Some(Ok(Notice::new(
-            "InForce",
+            Reason::InForce,
             "the API server sends the covered creations to the gate",
         )))
     }

@@ -12,7 +12,7 @@ use std::{
 use futures::StreamExt;
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_node::{context::Context, issuer::IssuerClient};
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 
 use crate::{
     annotations,
@@ -83,9 +83,11 @@ async fn adopt_all(
                 let message = format_args!(
                     "it is mounted without a record, and is not being renewed: {cause}"
                 );
-                context
-                    .events
-                    .warn(&pod.id, directory, &Notice::new("NotAdopted", message));
+                context.events.warn(
+                    &pod.id,
+                    directory,
+                    &Notice::new(Reason::NotAdopted, message),
+                );
             }
         }
     }

@@ -15,7 +15,7 @@ use keyrail_node::{
     kubelet::Target,
 };
 use keyrail_runtime::clock;
-use keyrail_volume::{DRIVER, Notice, options::Options};
+use keyrail_volume::{DRIVER, Notice, Reason, options::Options};
 use tokio::time::{sleep, timeout};
 
 use self::plan::Fallback;
@@ -222,7 +222,7 @@ impl Publisher {
             Fallback::SelfSigned(renewal) => {
                 match render::self_signed(options, renewal, clock::now()) {
                     Ok(issued) => Ok((issued, Mounted::SelfSigned)),
-                    Err(error) => Err(Failure::Refused(Notice::new("KeyFailed", error))),
+                    Err(error) => Err(Failure::Refused(Notice::new(Reason::KeyFailed, error))),
                 }
             }
             Fallback::Nothing => Err(Failure::PodIsDeleting),
@@ -234,7 +234,7 @@ fn unreadable_warning(volume: &PodVolume) -> Option<Notice> {
     let container = volume.locked_out_container.as_ref()?;
     let fix = "set securityContext.fsGroup on the Pod";
     Some(Notice::new(
-        "UnreadableFiles",
+        Reason::UnreadableFiles,
         format_args!("container {container} is not root, and cannot read the files: {fix}"),
     ))
 }

@@ -8,7 +8,7 @@ use keyrail_messages::issue::{Body, Content, Revision, Times};
 use keyrail_node::issuer::Issued;
 use keyrail_pki::{Authority, Certificate, KeyType, Leaf, PrivateKey, Usage, chain, files::Tls};
 use keyrail_volume::{
-    FileRole, Notice,
+    FileRole, Notice, Reason,
     file_name::FileName,
     options::{Format, Options, Password, PasswordSource, Renewal},
 };
@@ -64,7 +64,7 @@ pub fn self_signed(
 pub fn files(issued: &Issued, options: &Options, record: &mut Record) -> Result<Filling, Notice> {
     let unusable = |cause: &dyn std::fmt::Display| {
         Notice::new(
-            "BadAnswer",
+            Reason::BadAnswer,
             format_args!("the issuer's answer is unusable: {cause}"),
         )
     };
@@ -122,7 +122,7 @@ fn certificate_in(body: &Body) -> Option<CertificateSummary> {
 pub fn overwritten(name: &FileName) -> Notice {
     let fix = "to keep a change, make it in a copy outside the volume";
     Notice::new(
-        "FileOverwritten",
+        Reason::FileOverwritten,
         format_args!("{name} had been changed in the Pod, and was replaced: {fix}"),
     )
 }

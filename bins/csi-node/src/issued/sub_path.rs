@@ -4,11 +4,9 @@
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::{Container, PodFacts};
 use keyrail_messages::issue::Times;
-use keyrail_volume::{Notice, options::Renewal};
+use keyrail_volume::{Notice, Reason, options::Renewal};
 
 use crate::volumes::Record;
-
-pub const REASON: &str = "SubPathMount";
 
 /// A container that does not see the volume's renewals.
 pub fn container<'a>(record: &Record, pod: &'a PodFacts) -> Option<&'a Container> {
@@ -19,7 +17,7 @@ pub fn container<'a>(record: &Record, pod: &'a PodFacts) -> Option<&'a Container
 pub fn warning(container: &Container) -> Notice {
     let (name, fix) = (&container.name, "mount the whole volume");
     Notice::new(
-        REASON,
+        Reason::SubPathMount,
         format_args!(
             "container {name} mounts it by subPath and will never see new files, so the Pod must be restarted for each new certificate: {fix}"
         ),
@@ -48,7 +46,7 @@ pub fn trouble(record: &Record, pod: &PodFacts, now: Timestamp) -> Option<Notice
     container.running_since_before(record.swap.as_ref()?.at)?;
     let due = record.times.restart_at.filter(|due| *due < now)?;
     Some(Notice::new(
-        REASON,
+        Reason::SubPathMount,
         format_args!(
             "container {} mounts it by subPath, and has had to restart since {due:.0} to get the new certificate: restart the Pod",
             container.name

@@ -10,12 +10,12 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_api::summary::{RECOVERED, TROUBLE_METRIC};
+use keyrail_api::summary::TROUBLE_METRIC;
 use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_pki::Certificate;
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
-    FileRole, Notice,
+    FileRole, Notice, Reason,
     options::{Format, Renewal},
 };
 use parking_lot::Mutex;
@@ -28,16 +28,13 @@ use crate::{
     volumes::{Record, Volumes, certificate},
 };
 
-const EXPIRED: &str = "CertificateExpired";
-const OVERDUE: &str = "RenewalOverdue";
-pub const FAILED: &str = "RenewalFailed";
 /// Each Event reason, with its `state` label in the metric.
-const STATES: [(&str, &str); 5] = [
-    (EXPIRED, "expired"),
-    (OVERDUE, "overdue"),
-    (FAILED, "failing"),
-    (reload::FAILED, "not_reloaded"),
-    (sub_path::REASON, "sub_path"),
+const STATES: [(Reason, &str); 5] = [
+    (Reason::CertificateExpired, "expired"),
+    (Reason::RenewalOverdue, "overdue"),
+    (Reason::RenewalFailed, "failing"),
+    (Reason::ReloadFailed, "not_reloaded"),
+    (Reason::SubPathMount, "sub_path"),
 ];
 
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
@@ -133,14 +130,12 @@ impl Watchdog {
             }
             for record in self.take_recovered(&found) {
                 warned.retain(|(target, _), _| *target != record.target);
-                let notice = Notice::new(RECOVERED, "its files are in order again");
+                let notice = Notice::new(Reason::VolumeRecovered, "its files are in order again");
                 let events = &self.context.events;
                 events.inform_of_recovery(&record.pod, &record.volume, &notice);
             }
             for (reason, state) in STATES {
-                let count = troubles()
-                    .filter(|(_, trouble)| trouble.reason == reason)
-                    .count();
+                let count = troubles().filter(|(_, trouble)| trouble.is(reason)).count();
                 self.counts
                     .get_or_create(&[("state", state)])
                     .set(count.try_into().unwrap_or(i64::MAX));
@@ -246,7 +241,10 @@ pub fn renewal_failed(record: &Record, cause: &Notice) -> Notice {
         .expires_at
         .map(|time| format!(", and expire at {time:.0}"))
         .unwrap_or_default();
-    Notice::new(FAILED, format_args!("the old files stay{until}: {cause}"))
+    Notice::new(
+        Reason::RenewalFailed,
+        format_args!("the old files stay{until}: {cause}"),
+    )
 }
 
 impl Deadlines {
@@ -283,17 +281,17 @@ impl Deadlines {
         let expiry = self.expires_at;
         match self.renew_at {
             None if now > expiry => Some(Notice::new(
-                EXPIRED,
+                Reason::CertificateExpired,
                 format_args!(
                     "its certificate expired at {expiry:.0}: replace it in the Secret that it is a copy of"
                 ),
             )),
             Some(_) if now > expiry => Some(Notice::new(
-                EXPIRED,
+                Reason::CertificateExpired,
                 format_args!("its certificate expired at {expiry:.0}: {}", cause()),
             )),
             Some(due) if is_overdue && due < expiry => Some(Notice::new(
-                OVERDUE,
+                Reason::RenewalOverdue,
                 format_args!(
                     "its certificate was due at {due:.0}, and expires at {expiry:.0}: {}",
                     cause()
@@ -313,25 +311,28 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         for (renew_at, expires_at, is_failing, now, reason) in [
             (Some(40), 60, false, 50, None),
-            (Some(40), 60, true, 10, Some(FAILED)),
-            (Some(40), 60, false, 51, Some(OVERDUE)),
-            (Some(40), 60, true, 61, Some(EXPIRED)),
+            (Some(40), 60, true, 10, Some(Reason::RenewalFailed)),
+            (Some(40), 60, false, 51, Some(Reason::RenewalOverdue)),
+            (Some(40), 60, true, 61, Some(Reason::CertificateExpired)),
             (Some(40), 86_400, false, 340, None),
-            (Some(40), 86_400, false, 341, Some(OVERDUE)),
+            (Some(40), 86_400, false, 341, Some(Reason::RenewalOverdue)),
             (None, 60, false, 60, None),
-            (None, 60, false, 61, Some(EXPIRED)),
+            (None, 60, false, 61, Some(Reason::CertificateExpired)),
             // The Pod has put an older certificate in place of ours.
             (Some(100), 60, false, 50, None),
-            (Some(100), 60, false, 61, Some(EXPIRED)),
+            (Some(100), 60, false, 61, Some(Reason::CertificateExpired)),
         ] {
             let deadlines = Deadlines {
                 expires_at: at(expires_at),
                 renew_at: renew_at.map(at),
             };
-            let trouble = deadlines.judge(is_failing.then(|| Notice::new(FAILED, "why")), at(now));
+            let trouble = deadlines.judge(
+                is_failing.then(|| Notice::new(Reason::RenewalFailed, "why")),
+                at(now),
+            );
             assert_eq!(
                 trouble.map(|it| it.reason).as_deref(),
-                reason,
+                reason.map(Reason::name),
                 "{renew_at:?} {expires_at} at {now}"
             );
         }

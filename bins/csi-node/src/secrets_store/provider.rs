@@ -25,7 +25,6 @@ use tonic::{
 use super::credentials::{self, DEFAULT_MODE};
 use crate::volumes::{MAX_BYTES, Provided, ProvidedFile, Record, VolumeHandle};
 
-pub const SILENT: &str = "ProviderSilent";
 /// Within the kubelet's two minutes.
 const TIMEOUT: Duration = Duration::from_secs(100);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -49,7 +48,7 @@ pub struct Fetched {
 impl Providers {
     pub fn notice(
         &self,
-        reason: &'static str,
+        reason: Reason,
         provider: &ProviderName,
         what: impl fmt::Display,
     ) -> Notice {
@@ -70,7 +69,7 @@ impl Providers {
         let failed = |what: String| {
             let what = credentials::redact(&what, &call.attributes, &call.secrets);
             let what = &what[..what.floor_char_boundary(LONGEST_MESSAGE)];
-            self.notice(Reason::ProviderFailed.name(), &class.provider, what)
+            self.notice(Reason::ProviderFailed, &class.provider, what)
         };
         let mut client = self.connect(&class.provider).await?;
         let inbox = handle
@@ -90,7 +89,7 @@ impl Providers {
                 let what = format_args!(
                     "gave no answer in {TIMEOUT:?}: check its log, and its way to the store"
                 );
-                return Err(self.notice(SILENT, &class.provider, what));
+                return Err(self.notice(Reason::ProviderSilent, &class.provider, what));
             }
             Err(status) => {
                 return Err(failed(format!(
@@ -162,7 +161,7 @@ impl Providers {
                 )
             }
         };
-        Err(self.notice("ProviderMissing", provider, what))
+        Err(self.notice(Reason::ProviderMissing, provider, what))
     }
 
     /// Each socket's name, and when it was made, which shows a provider's restart.

@@ -18,11 +18,7 @@ use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason, options::StoreOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{
-    provider::{Fetched, SILENT},
-    refresh,
-    state::SecretsStore,
-};
+use super::{provider::Fetched, refresh, state::SecretsStore};
 use crate::{
     driver::{Mounted, new_record},
     reload,
@@ -81,7 +77,10 @@ impl SecretsStore {
         let record = new_record(&call.request, call.volume_name());
         if !call.request.is_read_only {
             let fault = "the volume is not read-only: set `readOnly: true` beside its `driver`";
-            return Err(Failure::BadOptions(Notice::new("InvalidOption", fault)));
+            return Err(Failure::BadOptions(Notice::new(
+                Reason::InvalidOption,
+                fault,
+            )));
         }
         if handle.adopt_provided(record.clone()).await? {
             return Ok(Mounted::Adopted);
@@ -125,7 +124,7 @@ impl SecretsStore {
         let name = volume.class.as_ref().ok_or_else(|| {
             let fix =
                 format_args!("set volumeAttributes.{CLASS_ATTRIBUTE} to the name of a class in the Pod's namespace");
-            Failure::BadOptions(Notice::new("InvalidOption", fix))
+            Failure::BadOptions(Notice::new(Reason::InvalidOption, fix))
         })?;
         let options = pod
             .store_options(&volume.name)
@@ -144,7 +143,7 @@ impl SecretsStore {
             let fix =
                 "set securityContext.fsGroup on the Pod, and give the file a mode such as 0440";
             let cause = format!("container {container} is not root, and cannot read {file}: {fix}");
-            call.warn(&Notice::new("UnreadableFiles", cause));
+            call.warn(&Notice::new(Reason::UnreadableFiles, cause));
         }
         let asked = refresh::asked(&pod, &class);
         record.fetch = Some(Fetch {
@@ -232,7 +231,11 @@ impl SecretsStore {
                 .is_none_or(|cause| !cause.is(Reason::ProviderFailed))
             {
                 let what = "has not answered yet: check its log, and its way to the store";
-                wait_for(call, self.providers.notice(SILENT, &class.provider, what));
+                wait_for(
+                    call,
+                    self.providers
+                        .notice(Reason::ProviderSilent, &class.provider, what),
+                );
             }
             std::future::pending().await
         };
@@ -252,7 +255,7 @@ fn useless_signal(pod: &PodFacts, volume: &ObjectName, options: &StoreOptions) -
         "mount the whole volume, or ask for a restart",
     );
     Some(Notice::new(
-        "SubPathMount",
+        Reason::SubPathMount,
         format_args!("container {name} mounts it by subPath, and will never see new files: {fix}"),
     ))
 }

@@ -174,7 +174,7 @@ impl Task<'_> {
             .await;
             let pause = match pod.as_ref().zip(class) {
                 Some((pod, Ok(class))) => self.step(&record, pod, &class).await,
-                Some((_, Err(cause))) if !cause.is(Reason::Unavailable) => {
+                Some((_, Err(cause))) if !cause.is(Reason::KeyrailUnavailable) => {
                     self.report_failure(&record, &cause);
                     LONGEST_SLEEP
                 }
@@ -347,7 +347,7 @@ impl Task<'_> {
                     self.warn(
                         record,
                         &Notice::new(
-                            "SyncDelayed",
+                            Reason::SyncDelayed,
                             format_args!("its Secrets or status are behind: {cause}"),
                         ),
                     );
@@ -360,7 +360,10 @@ impl Task<'_> {
         if self.refresh.may_warn() {
             self.warn(
                 record,
-                &Notice::new("RefreshFailed", format_args!("the old files stay: {cause}")),
+                &Notice::new(
+                    Reason::RefreshFailed,
+                    format_args!("the old files stay: {cause}"),
+                ),
             );
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use keyrail_api::secrets_store::Class;
 use keyrail_bus::Backoff;
 use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
-use keyrail_volume::{File, Notice, ObjectName};
+use keyrail_volume::{File, Notice, ObjectName, Reason};
 
 use super::state::SecretsStore;
 use crate::volumes::{Provided, Record};
@@ -40,7 +40,7 @@ impl SecretsStore {
                 self.context.events.warn(
                     &record.pod,
                     &record.volume,
-                    &Notice::new("SecretNotSynced", cause),
+                    &Notice::new(Reason::SecretNotSynced, cause),
                 );
                 continue;
             }

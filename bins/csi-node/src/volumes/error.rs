@@ -65,8 +65,8 @@ impl VolumeError {
             .get_ref()
             .and_then(|cause| cause.downcast_ref::<NoSpace>())
         {
-            Some(cause) => Notice::of(Reason::OverBudget, cause),
-            None => Notice::new("WriteFailed", self),
+            Some(cause) => Notice::new(Reason::OverBudget, cause),
+            None => Notice::new(Reason::WriteFailed, self),
         }
     }
 

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use keyrail_api::secret_class as api;
 use keyrail_kube::Key;
 use keyrail_runtime::clock;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 
 use self::{
     progress::{NotYet, Signed},
@@ -151,7 +151,7 @@ fn copy(
         );
         order
             .warnings
-            .push(Notice::new("CertificateOverdue", message));
+            .push(Notice::new(Reason::CertificateOverdue, message));
     }
     let times = signed.validity.times(order.renewal, now);
     let material = Material::of_copy(key, signed.secret, &order.options.output);

@@ -143,7 +143,7 @@ impl Order<'_> {
             let cause = format_args!(
                 "its {count} files take over {most} MiB to send: spread them over several volumes"
             );
-            return Err(NotServed::Refused(Notice::of(Reason::OverBudget, cause)));
+            return Err(NotServed::Refused(Notice::new(Reason::OverBudget, cause)));
         }
         Ok(self.with_body(Body::Files(files), material, revision, times))
     }

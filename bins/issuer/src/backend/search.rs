@@ -16,7 +16,7 @@ use keyrail_kube::Key;
 use keyrail_messages::issue::{Revision, Times};
 use keyrail_pki::Certificate;
 use keyrail_volume::{
-    Notice, ObjectName,
+    Notice, ObjectName, Reason,
     options::{Options, Output, Password},
 };
 
@@ -187,10 +187,13 @@ impl TrustSource for Search {
                 "SecretClass {} has no trust to give: set its trustStoreConfigMapName",
                 self.class
             );
-            Notice::new("InvalidClass", fault)
+            Notice::new(Reason::InvalidClass, fault)
         })?;
         let waiting = |cause: &dyn fmt::Display| {
-            Notice::new("WaitingForTrustRoot", format_args!("{source} {cause}"))
+            Notice::new(
+                Reason::WaitingForTrustRoot,
+                format_args!("{source} {cause}"),
+            )
         };
         let config_map = self
             .caches

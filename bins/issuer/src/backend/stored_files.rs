@@ -38,7 +38,7 @@ pub enum Unusable {
 impl Unusable {
     pub fn in_secret(self, secret: &Key) -> NotServed {
         NotServed::Waiting(Notice::new(
-            "WaitingForSecret",
+            Reason::WaitingForSecret,
             format_args!("Secret {secret} {self}"),
         ))
     }
@@ -149,7 +149,7 @@ fn certificates(
     warnings: &mut Vec<Notice>,
 ) -> Result<Vec<Certificate>, Unusable> {
     let found = read(data, key, Roots::read)?;
-    let warning = |what| Notice::of(Reason::TrustRootSkipped, format_args!("key {key} {what}"));
+    let warning = |what| Notice::new(Reason::TrustRootSkipped, format_args!("key {key} {what}"));
     warnings.extend(left_out(&found.left_out).map(warning));
     Ok(found.trusted)
 }

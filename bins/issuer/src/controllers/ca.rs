@@ -9,7 +9,7 @@ use keyrail_issuance::rotation::CaWindow;
 use keyrail_kube::{CallError, Key, call, run_work_queue, save};
 use keyrail_pki::{Authority, stored};
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{Api, ResourceExt};
 
 use super::class_status::warn_of_class;
@@ -229,7 +229,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
             "{} had lost the CA of SecretClass {name}, and now has a new one: {fix}",
             settings.ca_secret()
         );
-        warn_of_class(context, &entry, &Notice::new("CaReplaced", message)).await;
+        warn_of_class(context, &entry, &Notice::new(Reason::CaReplaced, message)).await;
     }
     Ok(())
 }

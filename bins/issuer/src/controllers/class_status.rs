@@ -77,7 +77,7 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
         .conditions
         .iter()
         .filter(|it| it.has_reason(Reason::CaLost));
-    let losses = losses.map(|loss| Notice::of(Reason::CaLost, &loss.message));
+    let losses = losses.map(|loss| Notice::new(Reason::CaLost, &loss.message));
     let was_retired = |ca: &&String| entry.status.cas.iter().any(|it| it.retired.contains(ca));
     let returned = new.cas.iter().flat_map(|it| &it.current).filter(was_retired).map(|ca| {
         let message = format_args!(
@@ -85,7 +85,7 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
              remove it, unless you meant to trust it again",
             entry.name
         );
-        Notice::new("RetiredCaReturned", message)
+        Notice::new(Reason::RetiredCaReturned, message)
     });
     losses.take(1).chain(returned).collect()
 }

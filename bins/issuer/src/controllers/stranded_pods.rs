@@ -8,7 +8,7 @@ use keyrail_api::pod::{self, PodFacts};
 use keyrail_issuance::pod_certificate::{KUBELET_DELAY, Validity};
 use keyrail_kube::run_fair_work_queue;
 use keyrail_runtime::clock;
-use keyrail_volume::PodId;
+use keyrail_volume::{PodId, Reason};
 use parking_lot::Mutex;
 
 use crate::{
@@ -42,7 +42,12 @@ pub async fn reconcile(context: &Context) {
     };
     let write = async |warning: &Warning| {
         let (pod, reporter) = (pod::reference(&warning.pod), &context.reporter);
-        let event = reporter.warn_on(warning.occasion, &pod, "RestartNeeded", &warning.message);
+        let event = reporter.warn_on(
+            warning.occasion,
+            &pod,
+            Reason::RestartNeeded.name(),
+            &warning.message,
+        );
         event
             .await
             .map(|()| written.lock().insert(warning.clone()))

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use keyrail_api::pod_certificate::{bundle_name, class_of, signer_name};
 use keyrail_kube::{CallError, Mirror, call, run_work_queue};
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{
     Api, ResourceExt,
     api::{DeleteParams, Patch, PatchParams},
@@ -111,6 +111,6 @@ async fn report(context: &Context, class: &ObjectName, error: &CallError) {
     if let Some(entry) = entry.filter(|_| !error.is_outage()) {
         let name = bundle_name(class);
         let message = format_args!("ClusterTrustBundle {name} is not current, because {error}");
-        warn_of_class(context, &entry, &Notice::new("WriteFailed", message)).await;
+        warn_of_class(context, &entry, &Notice::new(Reason::WriteFailed, message)).await;
     }
 }

@@ -187,7 +187,10 @@ impl Sources {
 
 fn wanted(context: &Context, store: &TrustStore) -> Result<Wanted, Notice> {
     let invalid = |field: &str, value: &str, fix: &dyn fmt::Display| {
-        Notice::new("InvalidSpec", format_args!("{field} is {value:?}: {fix}"))
+        Notice::new(
+            Reason::InvalidSpec,
+            format_args!("{field} is {value:?}: {fix}"),
+        )
     };
     let name =
         |field, text: &str| ObjectName::typed(text).map_err(|fix| invalid(field, text, &fix));
@@ -225,7 +228,7 @@ fn wanted(context: &Context, store: &TrustStore) -> Result<Wanted, Notice> {
             "SecretClass {} has no trust to give: name an autoTls or k8sSearch class",
             class.name
         );
-        Notice::new("InvalidClass", fault)
+        Notice::new(Reason::InvalidClass, fault)
     })?;
     trust
         .files(&namespace, &Output::public(store.spec.format, ca_name))
@@ -242,7 +245,7 @@ fn new_condition(store: &TrustStore, outcome: Result<&[Notice], Notice>) -> Opti
     let state = outcome.map(|warnings| {
         let current = format!("the {kind} is current");
         Notice::new(
-            "Written",
+            Reason::Written,
             warnings
                 .iter()
                 .fold(current, |text, warning| format!("{text}; {warning}")),

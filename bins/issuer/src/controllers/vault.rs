@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use keyrail_kube::run_work_queue;
 use keyrail_pki::stored;
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 
 use self::plan::{Plan, Planner, Target};
 use super::{ca, class_status::warn_of_class};
@@ -161,7 +161,12 @@ async fn check_sharers_agree(context: &Context, class: &AutoTls) -> anyhow::Resu
         class.settings.ca_secret()
     );
     if let Some(entry) = context.classes.entry(class.name.as_str()) {
-        warn_of_class(context, &entry, &Notice::new("CaSecretShared", &message)).await;
+        warn_of_class(
+            context,
+            &entry,
+            &Notice::new(Reason::CaSecretShared, &message),
+        )
+        .await;
     }
     anyhow::bail!(message)
 }

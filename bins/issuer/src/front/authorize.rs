@@ -74,7 +74,7 @@ impl<'a> Authorization<'a> {
         let found = self.by.context.pods.find(self.request.pod, is_current);
         let found = found.await.map_err(|error| {
             let cause = format_args!("the issuer cannot read the Pod: {error}");
-            NotServed::Waiting(Notice::of(Reason::Unavailable, cause))
+            NotServed::Waiting(Notice::new(Reason::KeyrailUnavailable, cause))
         })?;
         let facts = on_node(found, &node)?;
         let account = &mut self.request.service_account;
@@ -99,8 +99,10 @@ impl<'a> Authorization<'a> {
             NotServed::Waiting(match (classes.is_loaded(), entry, or_else) {
                 // A replica that has listed no class yet must not tell a running Pod that its class
                 // is missing.
-                (false, ..) if self.request.is_renewal => Notice::of(Reason::Unavailable, cause),
-                (true, None, Some(fix)) => Notice::of(
+                (false, ..) if self.request.is_renewal => {
+                    Notice::new(Reason::KeyrailUnavailable, cause)
+                }
+                (true, None, Some(fix)) => Notice::new(
                     Reason::WaitingForClass,
                     format_args!("SecretClass {name} does not exist: create it, or {fix}"),
                 ),
@@ -148,7 +150,7 @@ impl<'a> Authorization<'a> {
         };
         written.map_err(|error| {
             let cause = format_args!("the issuer cannot write its audit record: {error}");
-            NotServed::Waiting(Notice::of(Reason::Unavailable, cause))
+            NotServed::Waiting(Notice::new(Reason::KeyrailUnavailable, cause))
         })
     }
 }
@@ -174,5 +176,5 @@ pub(super) fn check_can_have_secrets(pod: &PodFacts, claimed: Claimed) -> Result
 }
 
 pub fn forbidden(cause: &str) -> NotServed {
-    NotServed::Refused(Notice::new("Forbidden", cause))
+    NotServed::Refused(Notice::new(Reason::Forbidden, cause))
 }

@@ -59,8 +59,8 @@ async fn volumes_of(context: &Context, pod: &PodFacts) -> Result<Volumes, Notice
     });
     let bound: Result<Vec<_>, _> = bound.buffer_unordered(AT_ONCE).try_collect().await;
     let unread = |error| {
-        Notice::of(
-            Reason::Unavailable,
+        Notice::new(
+            Reason::KeyrailUnavailable,
             format_args!("the issuer cannot read the Pod's claims: {error}"),
         )
     };

@@ -45,8 +45,8 @@ pub async fn which_nodes(context: Arc<Context>, question: WhichNodes) -> Resolut
     let nodes = async {
         let pod = context.pods.find(&question.pod, |_| true).await;
         let pod = pod.map_err(|error| {
-            Notice::of(
-                Reason::Unavailable,
+            Notice::new(
+                Reason::KeyrailUnavailable,
                 format_args!("the issuer cannot read the Pod: {error}"),
             )
         })?;

@@ -17,7 +17,7 @@ use keyrail_kube::{Key, Mirror, Quota};
 use keyrail_messages::listeners::{ListenerVolumes, WhichAddresses};
 use keyrail_runtime::Server;
 use keyrail_volume::{
-    Notice, ObjectName,
+    Notice, ObjectName, Reason,
     address::{Address, ClusterDomain, ListenerAddresses},
     options::Options,
     scope::Scope,
@@ -166,7 +166,7 @@ impl NameFacts {
         check_listed(self.node_ips.loaded(), "Nodes")?;
         let waiting = || {
             Notice::new(
-                "WaitingForNode",
+                Reason::WaitingForNode,
                 format_args!("waiting for Node {node} to list an IP address in its status"),
             )
         };

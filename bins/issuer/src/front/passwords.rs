@@ -77,10 +77,10 @@ impl Passwords {
         };
         let secret = secret.map_err(|error| {
             let reason = match error.is_outage() {
-                true => Reason::ApiServerDown,
-                false => Reason::Unavailable,
+                true => Reason::ApiServerUnavailable,
+                false => Reason::KeyrailUnavailable,
             };
-            Notice::of(
+            Notice::new(
                 reason,
                 format_args!("the issuer cannot read Secret {name}: {error}"),
             )
@@ -97,7 +97,7 @@ impl Passwords {
                     "option {} names Secret {name}, which has no text in a key {key:?}: create it",
                     keys::PASSWORD_SECRET
                 );
-                Notice::new("WaitingForSecret", cause)
+                Notice::new(Reason::WaitingForSecret, cause)
             })?;
         // `echo` and editors leave a line's end, which nobody means as part of a password.
         let password = (

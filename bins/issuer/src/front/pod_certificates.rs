@@ -13,7 +13,7 @@ use std::{fmt, sync::Arc};
 
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
 use keyrail_runtime::{Metrics, clock};
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{
     Api,
     api::{Patch, PatchParams},
@@ -266,7 +266,7 @@ fn not_accepted(error: &CallError) -> Notice {
         .next()
         .unwrap_or(&said);
     Notice::new(
-        "SigningFailed",
+        Reason::SigningFailed,
         format_args!(
             "the issuer's answer is not accepted. Check its clock and its permissions: {said}"
         ),

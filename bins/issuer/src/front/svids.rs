@@ -6,7 +6,7 @@ use keyrail_api::socket;
 use keyrail_issuance::Grant;
 use keyrail_messages::svids::{IssueJwtSvid, IssueX509Svid, JwtSvid, Reply, Socket, X509Answer};
 use keyrail_runtime::Metrics;
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
 use super::authorize::{Authorization, Authorizer, Claimed, NodesPod, forbidden};
@@ -142,6 +142,6 @@ fn as_spiffe(class: &Class) -> Result<SpiffeClass<'_>, NotServed> {
             "SecretClass {} does not serve the Workload API: give it backend.autoTls.spiffe and policy.spiffeTrustDomain, or use another class",
             class.name
         );
-        NotServed::Waiting(Notice::new("InvalidClass", cause))
+        NotServed::Waiting(Notice::new(Reason::InvalidClass, cause))
     })
 }

@@ -19,17 +19,17 @@ fn trust_of(context: &Context, name: &ObjectName) -> Result<ClassTrust, Notice> 
     // A replica that is cut off would undo, everywhere, what the others have said since.
     if !context.classes.is_current() {
         let cause = "the issuer's watch of SecretClasses is not current";
-        return Err(Notice::of(Reason::Unavailable, cause));
+        return Err(Notice::new(Reason::KeyrailUnavailable, cause));
     }
     let entry = context.classes.entry(name.as_str()).ok_or_else(|| {
         let cause =
             format_args!("SecretClass {name} does not exist: create it, or correct the name");
-        Notice::of(Reason::WaitingForClass, cause)
+        Notice::new(Reason::WaitingForClass, cause)
     })?;
     let class = entry.class.clone()?;
     let backend = class.ca().ok_or_else(|| {
         let cause = format_args!("SecretClass {name} has no CA of its own: name an autoTls class");
-        Notice::new("InvalidClass", cause)
+        Notice::new(Reason::InvalidClass, cause)
     })?;
     Ok(ClassTrust {
         bundle: backend.bundle(clock::now())?,

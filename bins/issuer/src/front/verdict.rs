@@ -46,7 +46,7 @@ pub fn of(
         // A running Pod has its files. With a transient reason, its node asks again and writes
         // no Event.
         Err(NotServed::InProgress(cause)) if question.check.is_some() => {
-            waiting(Notice::of(Reason::Unavailable, cause))
+            waiting(Notice::new(Reason::KeyrailUnavailable, cause))
         }
         Err(NotServed::InProgress(cause) | NotServed::Waiting(cause)) => waiting(cause),
         // After a refusal, the node would put a self-signed certificate where these files
@@ -144,22 +144,28 @@ mod tests {
             check: Some(Revision::default()),
             ..question(false)
         };
-        let cause = || Notice::new("Why", "because");
+        let cause = || Notice::new(Reason::Forbidden, "because");
         for (not_served, question, signs_callers_key, variant, reason) in [
-            (NotServed::Waiting(cause()), mount, true, "waiting", "Why"),
+            (
+                NotServed::Waiting(cause()),
+                mount,
+                true,
+                "waiting",
+                "Forbidden",
+            ),
             (
                 NotServed::Waiting(cause()),
                 check,
                 false,
                 "waitingForFiles",
-                "Why",
+                "Forbidden",
             ),
             (
                 NotServed::InProgress(cause()),
                 mount,
                 false,
                 "waitingForFiles",
-                "Why",
+                "Forbidden",
             ),
             (
                 NotServed::InProgress(cause()),
@@ -168,20 +174,26 @@ mod tests {
                 "waitingForFiles",
                 "KeyrailUnavailable",
             ),
-            (NotServed::Refused(cause()), mount, false, "refused", "Why"),
+            (
+                NotServed::Refused(cause()),
+                mount,
+                false,
+                "refused",
+                "Forbidden",
+            ),
             (
                 NotServed::Refused(cause()),
                 deleting,
                 true,
                 "refused",
-                "Why",
+                "Forbidden",
             ),
             (
                 NotServed::Refused(cause()),
                 deleting,
                 false,
                 "waitingForFiles",
-                "Why",
+                "Forbidden",
             ),
         ] {
             let verdict = of(Err(not_served), question, signs_callers_key);

@@ -2,7 +2,7 @@
 //! its age, by later Events and by what the objects show.
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_api::summary::RECOVERED;
+use keyrail_volume::{Effect, Reason, Step};
 
 use crate::{
     events::Reported,
@@ -14,54 +14,17 @@ const CURRENT_FOR: SignedDuration = SignedDuration::from_mins(15);
 /// The kubelet repeats a failure every 2 minutes, and at worst every 5.
 const KUBELET_CURRENT_FOR: SignedDuration = SignedDuration::from_mins(6);
 
-/// The reasons of a mounted volume that needs attention, worst first.
-const TROUBLES: [&str; 6] = [
-    "IdentityWithdrawn",
-    "CertificateExpired",
-    "RenewalOverdue",
-    "RenewalFailed",
-    "ReloadFailed",
-    "RestartNeeded",
-];
-
-/// The reasons that stop no mount. Any other may, which includes those of a newer release.
-const ADVICE: [&str; 29] = [
-    "BundleSkipped",
-    "CaFlawed",
-    "CaRunningOut",
-    "CallRefused",
-    "CertificateOverdue",
-    "FileOverwritten",
-    "InvalidRotation",
-    "LifetimeCut",
-    "LifetimeRaised",
-    "NameLeftOut",
-    "NodeDiskUnwritable",
-    "NotAdopted",
-    "RefreshFailed",
-    "ReloadIgnored",
-    "ReloadUnavailable",
-    "RestartBlocked",
-    "RestartDelayed",
-    "RestartHastened",
-    "RestartOverdue",
-    "ScopeNotMatched",
-    "SecretNotSynced",
-    "SecretRejected",
-    "SeveralSecrets",
-    "SubPathMount",
-    "SubjectShortened",
-    "SuspiciousOption",
-    "SyncDelayed",
-    "TrustRootSkipped",
-    "UnknownOption",
-];
-/// Advice that is as good as a fault: the files are there, and the program cannot open them.
-const UNREADABLE: &str = "UnreadableFiles";
+/// A reason of a newer release may stop a mount.
+fn effect(event: &Reported) -> Effect {
+    match event.known_reason().map(Reason::effect) {
+        None | Some(Effect::Status) => Effect::Blocks(Step::Class),
+        Some(effect) => effect,
+    }
+}
 
 /// csi-node gives this reason as advice at the mount, and as trouble after the restart time.
 fn is_overdue_sub_path(event: &Reported) -> bool {
-    event.reason == "SubPathMount" && event.message.contains("has had to restart")
+    event.is(Reason::SubPathMount) && event.message.contains("has had to restart")
 }
 
 /// One Pod's Events, newest first.
@@ -84,8 +47,7 @@ impl PodEvents {
     /// What last kept the volume from being mounted.
     pub fn obstacle(&self, volume: &str) -> Option<&Reported> {
         let is_obstacle = |event: &&Reported| {
-            let reason = event.reason.as_str();
-            event.is_warning && !is_advice(reason) && !TROUBLES.contains(&reason)
+            event.is_warning && matches!(effect(event), Effect::Blocks(_) | Effect::Delays(_))
         };
         let newest = self.of(Some(volume)).find(is_obstacle)?;
         // The provisioner says it once, and its part is over when the Pod has a node.
@@ -99,12 +61,13 @@ impl PodEvents {
     /// The worst that has happened to a mounted volume since it was last in order.
     pub fn trouble(&self, volume: &str) -> Option<&Reported> {
         let current = || {
-            self.of(Some(volume))
-                .take_while(|event| event.reason != RECOVERED && self.is_within(event, CURRENT_FOR))
+            self.of(Some(volume)).take_while(|event| {
+                !event.is(Reason::VolumeRecovered) && self.is_within(event, CURRENT_FOR)
+            })
         };
-        TROUBLES
-            .iter()
-            .find_map(|reason| current().find(|event| event.reason == *reason))
+        current()
+            .filter(|event| effect(event) == Effect::Trouble)
+            .min_by_key(|event| event.known_reason())
             .or_else(|| current().find(|event| is_overdue_sub_path(event)))
     }
 
@@ -112,8 +75,10 @@ impl PodEvents {
     pub fn advice(&self, volume: Option<&str>) -> Vec<Finding> {
         let mut newest: Vec<&Reported> = Vec::new();
         for event in self.of(volume) {
-            let is_current = event.reason == UNREADABLE || self.is_within(event, CURRENT_FOR);
-            if is_advice(&event.reason)
+            // No later Event ends this one, and the program cannot open its files.
+            let is_current =
+                event.is(Reason::UnreadableFiles) || self.is_within(event, CURRENT_FOR);
+            if effect(event) == Effect::Advice
                 && !is_overdue_sub_path(event)
                 && is_current
                 && newest.iter().all(|it| it.reason != event.reason)
@@ -140,43 +105,39 @@ impl PodEvents {
     }
 }
 
-fn is_advice(reason: &str) -> bool {
-    reason == UNREADABLE || ADVICE.contains(&reason)
-}
-
 /// Puts an obstacle among a volume's steps, unless they have a fault of their own or disprove it.
 /// `describe` is the command that shows the Pod's Events.
 pub fn add_obstacle(steps: &mut Vec<Finding>, event: &Reported, describe: &str) {
-    let (step, fix) = match event.reason.as_str() {
-        "KeyrailUnavailable"
-        | "ApiServerUnavailable"
-        | "NodeNotAuthenticated"
-        | "Starting"
-        | "Throttled" => ("bus", "kubectl keyrail doctor"),
-        "WaitingForListener" => ("listener", describe),
-        "WaitingForNode" => ("node", describe),
-        "ProviderMissing" | "ProviderFailed" | "ProviderSilent" => ("provider", describe),
-        "WriteFailed" | "KeyFailed" | "BadAnswer" | "OverBudget" | "UnreadableObject" => {
-            ("files", describe)
-        }
-        _ => ("class", describe),
+    let (Effect::Blocks(step) | Effect::Delays(step)) = effect(event) else {
+        return;
+    };
+    let (step, fix) = match step {
+        Step::Bus => ("bus", "kubectl keyrail doctor"),
+        Step::Class => ("class", describe),
+        Step::Listener => ("listener", describe),
+        Step::Node => ("node", describe),
+        Step::Provider => ("provider", describe),
+        Step::Files => ("files", describe),
     };
     let is_checked = steps
         .iter()
         .any(|it| it.subject == step && it.state == State::Ok);
     // These are states of a class or a listener, which their steps have just looked at.
-    let is_visible = match event.reason.as_str() {
-        "WaitingForClass" | "WaitingForCa" | "CaLost" | "WaitingForListener" => true,
-        "NotAllowed" => event.message.contains("may not use SecretClass"),
+    let is_visible = match event.known_reason() {
+        Some(
+            Reason::WaitingForClass
+            | Reason::WaitingForCa
+            | Reason::CaLost
+            | Reason::WaitingForListener,
+        ) => true,
+        Some(Reason::NotAllowed) => event.message.contains("may not use SecretClass"),
         _ => false,
     };
     if (is_checked && is_visible) || steps.iter().any(|it| it.state == State::Stuck) {
         return;
     }
-    let finding = match event.reason.as_str() {
-        "WaitingForKdc" | "Starting" | "Throttled" => {
-            Finding::new(step, State::Waiting, &event.message)
-        }
+    let finding = match effect(event) {
+        Effect::Delays(_) => Finding::new(step, State::Waiting, &event.message),
         _ => Finding::stuck(step, &event.message, fix),
     };
     match steps.iter_mut().find(|it| it.subject == step) {
@@ -189,6 +150,8 @@ pub fn add_obstacle(steps: &mut Vec<Finding>, event: &Reported, describe: &str) 
 mod tests {
     use super::*;
     use crate::fixtures::{NOW, at};
+
+    const RECOVERED: &str = Reason::VolumeRecovered.name();
 
     fn event(reason: &str, age: i64) -> Reported {
         Reported {

@@ -1,7 +1,7 @@
 //! Where each kind of object has its `caBundle`, and the patch that changes nothing else.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use kube::core::{ApiResource, DynamicObject, GroupVersionKind};
 use serde_json::{Value, json};
 
@@ -43,8 +43,8 @@ impl Kind {
 
     /// The JSON patch that gives this very version of `object` the bundle `pem`, unless it has it.
     pub fn patch(self, object: &DynamicObject, pem: &str) -> Result<Option<Value>, Notice> {
-        let places =
-            (self.places)(&object.data).map_err(|cause| Notice::new("NothingToInject", cause))?;
+        let places = (self.places)(&object.data)
+            .map_err(|cause| Notice::new(Reason::NothingToInject, cause))?;
         let bundle = Value::from(BASE64_STANDARD.encode(pem));
         let mut steps: Vec<_> = places
             .into_iter()

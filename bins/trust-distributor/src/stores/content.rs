@@ -6,7 +6,7 @@ use aws_lc_rs::digest::{Context, SHA256};
 use k8s_openapi::{ByteString, api::core::v1::ConfigMap};
 use keyrail_api::cluster_trust_store::TrustFormat;
 use keyrail_pki::{Certificate, bundle, truststore};
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 
 /// Kubernetes' limit for a ConfigMap.
 const LARGEST: usize = 1 << 20;
@@ -42,7 +42,7 @@ impl Content {
             let count = certificates.len();
             let cause =
                 format_args!("its {count} certificates do not fit in a ConfigMap: use fewer");
-            return Err(Notice::new("InvalidSpec", cause));
+            return Err(Notice::new(Reason::InvalidSpec, cause));
         }
         Ok(content)
     }

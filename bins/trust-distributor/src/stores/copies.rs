@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::{api::core::v1::ConfigMap, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use keyrail_api::cluster_trust_store::{ClusterTrustStore, LABEL};
 use keyrail_kube::{CallError, Changes, Key, Mirror, Quota, call, save};
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ObjectMeta, Preconditions},
@@ -47,7 +47,7 @@ impl From<CallError> for NotWritten {
     fn from(error: CallError) -> Self {
         match error.is_conflict() || error.is_not_found() {
             true => Self::Outdated,
-            false => Self::Obstacle(Notice::new("WriteFailed", error)),
+            false => Self::Obstacle(Notice::new(Reason::WriteFailed, error)),
         }
     }
 }
@@ -88,7 +88,7 @@ impl Copies {
         let found = call(api.get_opt(&store.name_any())).await?;
         if found.as_ref().is_some_and(|it| !is_ours(&it.metadata)) {
             return Err(NotWritten::Obstacle(Notice::new(
-                "NotOwned",
+                Reason::NotOwned,
                 "another ConfigMap has that name: delete it, or take the namespace out of the selector",
             )));
         }

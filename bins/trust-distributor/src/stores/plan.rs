@@ -8,7 +8,7 @@ use std::{
 use keyrail_api::cluster_trust_store::{ClusterTrustStore, TrustFormat};
 use keyrail_kube::Key;
 use keyrail_pki::roots::Roots;
-use keyrail_volume::{Notice, ObjectName};
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::ResourceExt;
 
 use super::{content::Content, copies::Stored};
@@ -30,7 +30,7 @@ impl Sources {
     pub fn new(classes: Vec<Arc<Trust>>, roots: Vec<Roots>) -> Result<Self, Notice> {
         if classes.is_empty() && roots.is_empty() {
             let cause = "it has no source: set secretClassNames or additionalTrustRoots";
-            return Err(Notice::new("InvalidSpec", cause));
+            return Err(Notice::new(Reason::InvalidSpec, cause));
         }
         Ok(Self { classes, roots })
     }

@@ -64,7 +64,7 @@ impl Roots {
         let (key, entry) = (key_of(&source.config_map)?, source.config_map.key.trim());
         let waiting = |cause: &str| {
             Notice::new(
-                "WaitingForTrustRoot",
+                Reason::WaitingForTrustRoot,
                 format_args!("ConfigMap {key} {cause}"),
             )
         };
@@ -72,7 +72,7 @@ impl Roots {
             .watches
             .get(&key)
             .filter(|it| !it.0.loaded().is_starting());
-        let (mirror, _) = watch.ok_or_else(|| Notice::of(Reason::Starting, "not read yet"))?;
+        let (mirror, _) = watch.ok_or_else(|| Notice::new(Reason::Starting, "not read yet"))?;
         if let Some(cause) = mirror.loaded().cause() {
             return Err(waiting(&format!("cannot be read: {cause}")));
         }
@@ -106,7 +106,7 @@ fn key_of(source: &ConfigMapKey) -> Result<Key, Notice> {
     let name = |text: &str| {
         ObjectName::typed(text).map_err(|fix| {
             Notice::new(
-                "InvalidSpec",
+                Reason::InvalidSpec,
                 format_args!("additionalTrustRoots has {text:?}: {fix}"),
             )
         })

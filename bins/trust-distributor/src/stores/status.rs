@@ -87,11 +87,11 @@ fn state(plan: &Plan, obstacles: &[(&Write, &Notice)]) -> Result<Notice, Notice>
     }
     Ok(match (&plan.left_out, wanted) {
         (_, 0) => Notice::new(
-            "NoNamespaces",
+            Reason::NoNamespaces,
             "no namespace matches the selector and a class's policy",
         ),
-        (None, _) => Notice::new("Written", "every ConfigMap is current"),
-        (Some(what), _) => Notice::of(
+        (None, _) => Notice::new(Reason::Written, "every ConfigMap is current"),
+        (Some(what), _) => Notice::new(
             Reason::TrustRootSkipped,
             format_args!("every ConfigMap is current. Left out of additionalTrustRoots: {what}"),
         ),

@@ -9,7 +9,7 @@ use futures::{StreamExt, stream};
 use keyrail_spiffe_grpc::sds::{
     DiscoveryRequest, DiscoveryResponse, secret_discovery_service_server::SecretDiscoveryService,
 };
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
 use self::subscription::Subscription;
@@ -80,7 +80,7 @@ impl Exchange {
                     if request.error_detail.is_some() {
                         // Envoy's own words are left out, since they could quote what it was sent.
                         let cause = "Envoy has rejected a secret, and goes on with the one before: its log says why";
-                        self.identity.warn(&Notice::new("SecretRejected", cause));
+                        self.identity.warn(&Notice::new(Reason::SecretRejected, cause));
                     }
                     self.subscription.on_request(request)
                 }

@@ -76,8 +76,8 @@ impl Classes {
         name: &ObjectName,
     ) -> Result<Option<Arc<Parsed>>, Notice> {
         if let Some(cause) = self.loaded().cause() {
-            return Err(Notice::of(
-                Reason::Unavailable,
+            return Err(Notice::new(
+                Reason::KeyrailUnavailable,
                 format_args!("the classes have not been listed yet: {cause}"),
             ));
         }
@@ -88,7 +88,7 @@ impl Classes {
                 let reason = if let NotLoaded::Omitted(omission) = cause {
                     omission.reason()
                 } else {
-                    Reason::Unavailable.name()
+                    Reason::KeyrailUnavailable
                 };
                 Notice::new(
                     reason,

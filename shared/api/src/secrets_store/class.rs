@@ -127,7 +127,7 @@ impl Class {
         let provider = spec.provider.as_deref().unwrap_or_default();
         let provider = provider.parse().map_err(|fix| {
             fault(
-                "InvalidClass",
+                Reason::InvalidClass,
                 format!("spec.provider is {provider:?}: {fix}"),
             )
         })?;
@@ -137,7 +137,7 @@ impl Class {
             .filter(|parameters| !parameters.is_empty());
         let parameters = parameters.ok_or_else(|| {
             fault(
-                "InvalidClass",
+                Reason::InvalidClass,
                 "spec.parameters is empty: say what the provider is to fetch".into(),
             )
         })?;
@@ -151,7 +151,7 @@ impl Class {
                 }
                 Err(_) if warnings.len() >= MOST_WARNINGS => {}
                 Err(cause) => warnings.push(fault(
-                    "SecretNotSynced",
+                    Reason::SecretNotSynced,
                     format!("secretObjects[{position}]: {cause}"),
                 )),
             }
@@ -161,7 +161,7 @@ impl Class {
             text.parse().unwrap_or_else(|fix| {
                 let cause =
                     format!("rotation is off, because {ROTATION_ANNOTATION} is {text:?}: {fix}");
-                warnings.push(fault("InvalidRotation", cause));
+                warnings.push(fault(Reason::InvalidRotation, cause));
                 Rotation::Never
             })
         });
@@ -217,7 +217,7 @@ pub fn find_class(
         let cause = format_args!(
             "there is no SecretProviderClass {name} in the Pod's namespace: create it"
         );
-        Err(Notice::of(Reason::WaitingForClass, cause))
+        Err(Notice::new(Reason::WaitingForClass, cause))
     })
 }
 

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use keyrail_volume::{
-    Notice, ObjectName, keys,
+    Notice, ObjectName, Reason, keys,
     options::{BadOption, Options, RawOptions, Subject},
     scope::Scope,
 };
@@ -102,7 +102,7 @@ fn unknown(key: &str) -> Notice {
     };
     let key = &key[..key.floor_char_boundary(LONGEST_KEY)];
     Notice::new(
-        "InvalidOption",
+        Reason::InvalidOption,
         format_args!("{key:?} is not an option of a podCertificate: {fix}"),
     )
 }

@@ -97,7 +97,7 @@ impl Unlisted {
     pub fn notice(&self, class: &ObjectName) -> Notice {
         let Self { cause, addition } = self;
         let (field, command) = (addition.field, addition.command(class));
-        Notice::of(
+        Notice::new(
             Reason::NotAllowed,
             format_args!("{cause}. To allow it in {field}, an administrator can run: {command}"),
         )

@@ -44,7 +44,7 @@ impl Failure {
     /// For a call that a stop of the process, or a hang-up, ends before it has had to wait.
     pub fn ended_early() -> Self {
         let cause = "the node's driver had to end the call early: the kubelet calls again";
-        Self::StillWaiting(Notice::of(Reason::Unavailable, cause))
+        Self::StillWaiting(Notice::new(Reason::KeyrailUnavailable, cause))
     }
 
     /// The Event for the Pod, if there is anything that its owner has not been told.

@@ -134,8 +134,8 @@ impl HeldCall {
                 Ok(Found::LeftOut(cause)) => return Err(Failure::Refused(cause)),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
                 Err(error) => {
-                    self.wait_for(Notice::of(
-                        Reason::Unavailable,
+                    self.wait_for(Notice::new(
+                        Reason::KeyrailUnavailable,
                         format_args!("the node's driver cannot read the Pod: {error}"),
                     ));
                 }

@@ -78,7 +78,7 @@ impl IssuerClient {
             }
         }
         let cause = "waiting for the issuers to agree on the key type of the SecretClass";
-        Err(NotServed::Waiting(Notice::of(
+        Err(NotServed::Waiting(Notice::new(
             Reason::WaitingForClass,
             cause,
         )))
@@ -128,7 +128,7 @@ impl IssuerClient {
             self.limits.renewal_key_rate.take(namespace.as_str()).await;
         }
         let key = self.keys.take(namespace, request.key_type).await;
-        key.map_err(|error| Notice::new("KeyFailed", error))
+        key.map_err(|error| Notice::new(Reason::KeyFailed, error))
     }
 
     fn socket(&self, request: &SvidRequest<'_>) -> Result<Socket, NotServed> {

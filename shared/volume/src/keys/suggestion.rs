@@ -1,7 +1,7 @@
 //! Keys that are not options, and the options that they were meant to be.
 
 use super::*;
-use crate::Notice;
+use crate::{Notice, Reason};
 
 /// How many bytes of an unknown key a warning shows. The fix follows, and must fit in an Event.
 const LONGEST_SHOWN: usize = 320;
@@ -71,7 +71,7 @@ pub fn misspelling(key: &str) -> Option<Notice> {
         format!("Did you mean {meant}?")
     });
     Some(Notice::new(
-        "UnknownOption",
+        Reason::UnknownOption,
         format_args!("{key:?} is not a volume option. {fix}"),
     ))
 }

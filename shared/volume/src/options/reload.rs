@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{BadOption, BadOptions, RawOptions, Reader, Renewal, trim};
-use crate::{Notice, ObjectName, keys};
+use crate::{Notice, ObjectName, Reason, keys};
 
 /// A signal that programs take as "reload". Those that are meant to stop a program are not offered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,7 +93,7 @@ impl StoreOptions {
         let warning = |key: &String| {
             keys::misspelling(key).unwrap_or_else(|| {
                 Notice::new(
-                    "UnknownOption",
+                    Reason::UnknownOption,
                     format_args!("{key} does nothing on a volume from an outside store: remove it"),
                 )
             })

@@ -1,9 +1,8 @@
 //! Values that can be used, and are unlikely to do what their author wants.
 
 use super::{BadOption, Options, Password};
-use crate::{Notice, keys, scope::Scope};
+use crate::{Notice, Reason, keys, scope::Scope};
 
-const REASON: &str = "SuspiciousOption";
 const WRITABLE_BY_ALL: u32 = 0o002;
 
 impl Options {
@@ -28,7 +27,7 @@ impl Options {
         });
         mode.into_iter()
             .chain(service)
-            .map(|doubt| Notice::new(REASON, doubt))
+            .map(|doubt| Notice::new(Reason::SuspiciousOption, doubt))
     }
 }
 
@@ -54,7 +53,7 @@ impl Password {
         let is_usable = self.0.bytes().all(|byte| (b' '..=b'~').contains(&byte));
         let message = "Java cannot open the PKCS#12 stores, since their password has a line's end \
                        or another character that is not printable ASCII: remove it";
-        (!is_usable).then(|| Notice::new(REASON, message))
+        (!is_usable).then(|| Notice::new(Reason::SuspiciousOption, message))
     }
 }
 

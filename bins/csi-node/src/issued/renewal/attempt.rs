@@ -13,7 +13,7 @@ use keyrail_node::{
     rounds::Rounds,
 };
 use keyrail_runtime::{Metrics, clock};
-use keyrail_volume::{Notice, options::Renewal};
+use keyrail_volume::{Notice, Reason, options::Renewal};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
 use super::plan;
@@ -179,7 +179,7 @@ impl Renewer {
         let last_resort = is_last_resort.then(|| {
             let fix = "restart it, since it may never read them. Its other Events may say why it was not evicted";
             Notice::new(
-                "RestartOverdue",
+                Reason::RestartOverdue,
                 format_args!(
                     "the Pod has outlived its restart time, and its files were renewed as a last resort: {fix}"
                 ),
@@ -230,7 +230,7 @@ impl Renewer {
         self.context.events.warn(
             &record.pod,
             &record.volume,
-            &Notice::new("RestartHastened", message),
+            &Notice::new(Reason::RestartHastened, message),
         );
         Ok(())
     }

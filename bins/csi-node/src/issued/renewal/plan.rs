@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_messages::issue::Times;
-use keyrail_volume::{FileRole, Notice, file_name::FileName, options::Format};
+use keyrail_volume::{FileRole, Notice, Reason, file_name::FileName, options::Format};
 
 /// The times with which a Pod is gone before `by`, or `None` if it will be anyway.
 ///
@@ -68,7 +68,7 @@ pub fn check_no_file_goes(
     {
         None => Ok(()),
         Some(name) => Err(Notice::new(
-            "BackendChanged",
+            Reason::BackendChanged,
             format_args!(
                 "its class no longer gives {name}: restore the class's backend, or restart the Pod"
             ),

@@ -156,7 +156,7 @@ impl AutoTls {
 
     fn waiting_for_ca(&self, cause: impl fmt::Display) -> Notice {
         let (name, secret) = (&self.name, self.settings.ca_secret());
-        Notice::of(
+        Notice::new(
             Reason::WaitingForCa,
             format_args!("waiting for {secret}, the CA of SecretClass {name}: {cause}"),
         )

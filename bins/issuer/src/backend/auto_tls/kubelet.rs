@@ -10,7 +10,7 @@ use keyrail_issuance::{
 };
 use keyrail_pki::{CLOCK_SKEW, Certificate, Leaf, PublicKey, Usage};
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, duration::Spelled};
+use keyrail_volume::{Notice, Reason, duration::Spelled};
 
 use super::{class::AutoTls, sign::GENERIC_NAME, signer::Signer};
 use crate::{
@@ -82,7 +82,8 @@ impl AutoTls {
             now: validity.not_before + CLOCK_SKEW,
             not_after: validity.not_after,
         });
-        let leaf = leaf.map_err(|fault| NotServed::Refused(Notice::new("SigningFailed", fault)))?;
+        let leaf =
+            leaf.map_err(|fault| NotServed::Refused(Notice::new(Reason::SigningFailed, fault)))?;
         let warnings = grant.warnings().iter().chain(&signer.running_out);
         Ok(Signed {
             chain: [leaf]
@@ -153,7 +154,7 @@ impl AutoTls {
             };
             let (shortest, limit) = (Spelled(SHORTEST), &signer.cap.set_by);
             Notice::new(
-                "LifetimeTooShort",
+                Reason::LifetimeTooShort,
                 format_args!(
                     "Kubernetes takes no certificate under {shortest}, and the limit set by {limit} is less: {fix}"
                 ),

@@ -31,7 +31,7 @@ impl AutoTls {
             return Ok(());
         }
         let (name, secret) = (&self.name, self.settings.ca_secret());
-        Err(Notice::of(
+        Err(Notice::new(
             Reason::CaLost,
             format_args!(
                 "the CA of SecretClass {name} is gone from {secret}: restore the Secret with \
@@ -60,7 +60,7 @@ impl AutoTls {
             (Some(_), _) => "delete the Secret to have the root of ca.vault.issuer written, which must not be a retired one".to_owned(),
         };
         let (name, secret) = (&self.name, settings.ca_secret());
-        Err(Notice::of(
+        Err(Notice::new(
             Reason::CaLost,
             format_args!(
                 "{secret} is from before a rotation of SecretClass {name}, and lacks its newest CA or holds one that it has retired: \

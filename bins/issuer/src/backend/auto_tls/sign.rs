@@ -7,7 +7,7 @@ use keyrail_issuance::{Grant, rotation::CaWindow};
 use keyrail_messages::issue::{Body, Revision, Times};
 use keyrail_pki::{Authority, KeyType, Leaf, Usage};
 use keyrail_volume::{
-    Notice,
+    Notice, Reason,
     duration::{MINUTE, Spelled},
     lifetime::{Lifetime, LifetimeRequest},
     options::{BadOption, Renewal},
@@ -94,7 +94,9 @@ impl AutoTls {
                 not_after: expiry,
             });
             chain.push(
-                leaf.map_err(|fault| NotServed::Refused(Notice::new("SigningFailed", fault)))?,
+                leaf.map_err(|fault| {
+                    NotServed::Refused(Notice::new(Reason::SigningFailed, fault))
+                })?,
             );
             chain.extend(authority.chain().cloned());
         }
@@ -135,8 +137,12 @@ impl AutoTls {
                 self.settings.ca_secret()
             ),
         };
-        let refusal =
-            |what: &str| Notice::new("NameNotPermitted", format_args!("{constraints} {what}"));
+        let refusal = |what: &str| {
+            Notice::new(
+                Reason::NameNotPermitted,
+                format_args!("{constraints} {what}"),
+            )
+        };
         if !authority.permits_any_subject() {
             return Err(refusal(
                 "limit a certificate's subject, which is only a common name: use a CA without directoryName constraints",
@@ -203,7 +209,9 @@ impl AutoTls {
             let message = format!(
                 "the lifetime {asked} is raised to {least}, by minCertificateLifetime of SecretClass {name}"
             );
-            order.warnings.push(Notice::new("LifetimeRaised", message));
+            order
+                .warnings
+                .push(Notice::new(Reason::LifetimeRaised, message));
         }
         let mut lifetime = request
             .at_least(shortest, cap)

@@ -78,7 +78,7 @@ impl AutoTls {
             let message = format_args!(
                 "certificates are cut short, as the {what} of SecretClass {name} ends soon: {fix}"
             );
-            Notice::new("CaRunningOut", message)
+            Notice::new(Reason::CaRunningOut, message)
         };
         let mut signer = Signer {
             cap: self.cap(choice),

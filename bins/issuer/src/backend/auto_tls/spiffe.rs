@@ -105,7 +105,7 @@ impl SpiffeClass<'_> {
         let message = format_args!(
             "waiting for the JWT key of SecretClass {name}: the issuer that holds the Lease writes it to {secret}"
         );
-        Notice::new("WaitingForJwtKey", message)
+        Notice::new(Reason::WaitingForJwtKey, message)
     }
 
     fn further_trust(self, now: Timestamp) -> Result<FurtherTrust, Notice> {
@@ -131,7 +131,7 @@ impl SpiffeClass<'_> {
             let name = &self.tls.name;
             let message =
                 format_args!("in the federated bundles of SecretClass {name}, {source} {fault}");
-            Notice::new("BundleSkipped", message)
+            Notice::new(Reason::BundleSkipped, message)
         };
         let Some(found) = self.tls.caches.federations.peek(source)? else {
             return Ok((Arc::default(), vec![warning("does not exist: create it")]));

@@ -76,7 +76,7 @@ impl AutoTls {
                 return Err(self.waiting_for_root(source, &fault));
             }
             let warning = |key, what: &str| {
-                Notice::of(
+                Notice::new(
                     Reason::TrustRootSkipped,
                     format_args!("key {key} of {source} {what}"),
                 )
@@ -119,7 +119,7 @@ impl AutoTls {
             let message = format!(
                 "some clients will refuse its certificates, since the CA in {secret} {flaws}"
             );
-            Notice::of(
+            Notice::new(
                 Reason::CaFlawed,
                 format_args!("the class can serve volumes, but {message}"),
             )
@@ -131,7 +131,7 @@ impl AutoTls {
             "waiting for {source}, a trust root of SecretClass {}: {cause}",
             self.name
         );
-        Notice::new("WaitingForTrustRoot", message)
+        Notice::new(Reason::WaitingForTrustRoot, message)
     }
 }
 
@@ -147,7 +147,7 @@ impl TrustSource for AutoTls {
             key: None,
         };
         let files = tls.files(output, &Password::default());
-        let files = files.map_err(|error| Notice::new("WriteFailed", error))?;
+        let files = files.map_err(|error| Notice::new(Reason::WriteFailed, error))?;
         Ok(Files { files, warnings })
     }
 

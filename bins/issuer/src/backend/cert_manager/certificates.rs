@@ -105,7 +105,7 @@ impl Certificates {
         let watched = self.start();
         if watched.certificates.kind_is_missing() {
             let cause = "cert-manager is not installed (the API server has no cert-manager.io/v1 Certificates): install it";
-            return Err(Notice::new("CertManagerMissing", cause));
+            return Err(Notice::new(Reason::CertManagerMissing, cause));
         }
         let secrets = match namespace {
             Some(namespace) => Some(watched.secrets.of(namespace)?),
@@ -123,9 +123,9 @@ impl Certificates {
                 let reason = if check.is_starting() {
                     Reason::Starting
                 } else {
-                    Reason::Unavailable
+                    Reason::KeyrailUnavailable
                 };
-                return Err(Notice::of(
+                return Err(Notice::new(
                     reason,
                     format_args!("the issuer has not listed Certificates yet ({cause})"),
                 ));
@@ -166,14 +166,14 @@ impl Certificates {
         let key @ Key { namespace, name } = &request.key;
         let failed = |error: CallError| {
             Notice::new(
-                "CertificateFailed",
+                Reason::CertificateFailed,
                 format_args!("cannot write Certificate {key}: {error}"),
             )
         };
         let taken = |kind: &str| {
             let fix = "delete it, or rename the Pod or the volume";
             Notice::new(
-                "NameTaken",
+                Reason::NameTaken,
                 format_args!("{kind} {key} exists and is not this volume's: {fix}"),
             )
         };

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use keyrail_pki::{self as pki, PrivateKey};
-use keyrail_volume::{Notice, address::Address};
+use keyrail_volume::{Notice, Reason, address::Address};
 
 use super::{
     objects::{Certificate, CertificateRequest, Condition, REQUEST, annotation},
@@ -10,8 +10,6 @@ use super::{
     validity::Validity,
 };
 use crate::watches::ObjectData;
-
-const WAITING: &str = "WaitingForCertificate";
 
 pub struct Signed<'a> {
     pub secret: &'a ObjectData,
@@ -92,7 +90,7 @@ pub fn judge<'a>(
     let (key, issuer) = (&request.key, request.issuer());
     let waiting = |detail: &str| {
         Notice::new(
-            WAITING,
+            Reason::WaitingForCertificate,
             format_args!("waiting for {issuer} to sign Certificate {key}{detail}"),
         )
     };
@@ -108,7 +106,7 @@ pub fn judge<'a>(
             secret.ok_or_else(|| NotYet::Signing(waiting(": its Secret is not there yet")))?;
         let unfit = |fault: &str| {
             Notice::new(
-                WAITING,
+                Reason::WaitingForCertificate,
                 format_args!("the certificate in Secret {key} {fault}"),
             )
         };
@@ -143,7 +141,10 @@ pub fn judge<'a>(
     let signing = signing_of(request, signing);
     if let Some(Condition { message, .. }) = failure(certificate, signing) {
         let message = format_args!("{issuer} did not sign Certificate {key}: {message}");
-        return Err(NotYet::Failing(Notice::new("CertificateFailed", message)));
+        return Err(NotYet::Failing(Notice::new(
+            Reason::CertificateFailed,
+            message,
+        )));
     }
     let unapproved = signing.filter(|it| it.status.condition("Approved", true).is_none());
     // An issuer that is missing or not ready shows only on the CertificateRequest.
@@ -160,7 +161,7 @@ pub fn judge<'a>(
                     "give an approver a policy for {issuer}, or run `cmctl approve -n {namespace} {name}`"
                 );
                 Notice::new(
-                    WAITING,
+                    Reason::WaitingForCertificate,
                     format_args!(
                         "waiting for approval of CertificateRequest {namespace}/{name}: {fix}"
                     ),

@@ -86,8 +86,8 @@ impl Keytabs {
                 .ask_sealed(&question, MAKER_TIMEOUT)
                 .await
                 .map_err(|error| match error {
-                    AskError::Nobody(_) => Notice::of(
-                        Reason::Unavailable,
+                    AskError::Nobody(_) => Notice::new(
+                        Reason::KeyrailUnavailable,
                         format_args!("{error}, and that the component `kerberos` is installed"),
                     ),
                     other => other.into(),
@@ -180,7 +180,7 @@ impl Keytabs {
 
 fn unusable(field: &str, secret: &Key, fault: &str) -> Notice {
     Notice::new(
-        "WaitingForSecret",
+        Reason::WaitingForSecret,
         format_args!("Secret {secret}, the class's {field}, {fault}"),
     )
 }

@@ -66,7 +66,7 @@ impl Owners {
              an administrator can free some by deleting ConfigMaps with the label {OWNER_LABEL}={namespace} in {}",
             self.namespace
         );
-        Err(Notice::of(Reason::OverBudget, cause))
+        Err(Notice::new(Reason::OverBudget, cause))
     }
 
     /// Makes `namespace` the owner, unless another has come first. Returns the owner.
@@ -94,7 +94,7 @@ impl Owners {
             let cause = format_args!(
                 "the issuer cannot record the owner of {principal} in ConfigMap {name}: {cause}"
             );
-            Notice::of(Reason::Unavailable, cause)
+            Notice::new(Reason::KeyrailUnavailable, cause)
         };
         let stored = stored.map_err(|error: CallError| failed(error.to_string()))?;
         owner(stored).ok_or_else(|| failed(format!("it lacks the label {OWNER_LABEL}")))

@@ -38,7 +38,7 @@ pub fn find(
             let cause = format_args!(
                 "key {key} of the class's passwordCacheSecret is not text: store the password"
             );
-            Notice::new("WaitingForSecret", cause)
+            Notice::new(Reason::WaitingForSecret, cause)
         });
         Some(text.map(|text| Account {
             principal: principal.clone(),
@@ -56,7 +56,7 @@ pub async fn provide(
     principals: &[Principal],
 ) -> Result<Vec<Account>, Notice> {
     let contended = || {
-        Notice::of(
+        Notice::new(
             Reason::WaitingForKdc,
             format_args!("waiting to save passwords in Secret {cache}"),
         )
@@ -64,7 +64,7 @@ pub async fn provide(
     let failed = |error: CallError| match error.is_conflict() {
         true => contended(),
         false => Notice::new(
-            "KerberosFailed",
+            Reason::KerberosFailed,
             format_args!("cannot save passwords in Secret {cache}: {error}"),
         ),
     };
@@ -78,7 +78,7 @@ pub async fn provide(
         .collect();
     for key in &missing {
         let password =
-            Password::generate().map_err(|error| Notice::of(Reason::Unavailable, error))?;
+            Password::generate().map_err(|error| Notice::new(Reason::KeyrailUnavailable, error))?;
         data.insert(key.clone(), ByteString(password.expose().into()));
     }
     if !missing.is_empty() {

@@ -8,7 +8,7 @@ use keyrail_kerberos::{BadName, Principal, Realm, Server, config::Config};
 use keyrail_kube::Key;
 use keyrail_messages::keytabs::{AccountNames, Directory};
 use keyrail_volume::{
-    Notice,
+    Notice, Reason,
     address::{Address, ClusterDomain},
     keys,
     options::{BadOption, Format, Options},
@@ -209,7 +209,7 @@ impl Settings {
                 };
                 let fix = "change the service name, or the scope that gives this host";
                 Notice::new(
-                    "NotAllowed",
+                    Reason::NotAllowed,
                     format_args!("{service}/{name} is refused, because {cause}: {fix}"),
                 )
             })

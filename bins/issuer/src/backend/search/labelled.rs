@@ -74,14 +74,14 @@ impl Labelled {
             call(Api::<Secret>::namespaced(client.clone(), &key.namespace).get_opt(&key.name))
                 .await;
         let read = read.map_err(|error| {
-            Notice::of(
-                Reason::Unavailable,
+            Notice::new(
+                Reason::KeyrailUnavailable,
                 format_args!("the issuer cannot read Secret {key}: {error}"),
             )
         })?;
         let changed = || {
             Notice::new(
-                "WaitingForSecret",
+                Reason::WaitingForSecret,
                 format_args!("Secret {key} has just changed, and is read again"),
             )
         };

@@ -10,7 +10,7 @@ use keyrail_api::{
     search::Listener,
 };
 use keyrail_kube::{CallError, call};
-use keyrail_volume::{Notice, ObjectName, options::Options};
+use keyrail_volume::{Notice, ObjectName, Reason, options::Options};
 use kube::{Api, Client, ResourceExt};
 
 use crate::rate_limit::Meter;
@@ -38,7 +38,7 @@ pub async fn describe(
 async fn behind(client: &Client, namespace: &str, claim: &str) -> Result<Listener, Notice> {
     let waiting = |cause: String| {
         Notice::new(
-            "WaitingForListener",
+            Reason::WaitingForListener,
             format_args!("waiting for the listener of claim {claim}: {cause}"),
         )
     };

@@ -9,7 +9,7 @@ use k8s_openapi::{
 use keyrail_api::trust_store::{TargetKind, TrustStore};
 use keyrail_fair::weight;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, save};
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, Reason};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ObjectMeta, Preconditions},
@@ -220,7 +220,7 @@ impl Targets {
                 New::kind(&()),
                 key.name
             );
-            return Ok(Err(Notice::new("NotOwned", message)));
+            return Ok(Err(Notice::new(Reason::NotOwned, message)));
         }
         let mut target = before.clone().unwrap_or_default();
         target.meta_mut().name = Some(key.name.clone());
@@ -241,7 +241,7 @@ impl Targets {
                         ..
                     },
                 ) => {
-                    return Ok(Err(Notice::new("WriteFailed", error)));
+                    return Ok(Err(Notice::new(Reason::WriteFailed, error)));
                 }
                 saved => drop(saved?),
             }

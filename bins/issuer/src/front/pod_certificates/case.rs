@@ -6,7 +6,7 @@
 use keyrail_api::{pod::PodFacts, pod_certificate::Source};
 use keyrail_issuance::pod_certificate::{Annotations, CertificateOptions, OPTIONS};
 use keyrail_pki::PublicKey;
-use keyrail_volume::{Notice, ObjectName, keys};
+use keyrail_volume::{Notice, ObjectName, Reason, keys};
 use kube::core::ApiResource;
 
 use super::{Unsigned, request::Request};
@@ -61,7 +61,7 @@ impl<'a> Case<'a> {
     pub(super) fn check(&self, resource: &ApiResource) -> Result<Checked<'a>, Unsigned> {
         let pod = self.pod.filter(|_| self.source.is_some()).ok_or_else(|| {
             let cause = "that node has no such Pod with a podCertificate source that asks for this";
-            Unsigned::Denied(Notice::new("Forbidden", cause))
+            Unsigned::Denied(Notice::new(Reason::Forbidden, cause))
         })?;
         let public_key = self.public_key()?;
         let (options, warnings) = match resource.version == WITHOUT_ANNOTATIONS {
@@ -79,11 +79,11 @@ impl<'a> Case<'a> {
         match &self.request.public_key {
             Some(Ok(key)) => Ok(key),
             Some(Err(fault)) => Err(Unsigned::Denied(Notice::new(
-                "UnsupportedKeyType",
+                Reason::UnsupportedKeyType,
                 format_args!("{fault}: use the keyType ECDSAP256"),
             ))),
             None => Err(waiting(Notice::new(
-                "ApiNotServed",
+                Reason::ApiNotServed,
                 "the request's key cannot be read through certificates.k8s.io/v1: \
                  upgrade the node's kubelet to 1.36, or have the API server serve v1beta1",
             ))),
@@ -109,13 +109,13 @@ impl<'a> Case<'a> {
     fn options_from_source(&self, pod: &PodFacts) -> Result<CertificateOptions, Unsigned> {
         let annotations = &self.request.annotations;
         let options = self.parse(pod, annotations).map_err(|fault| {
-            Unsigned::Denied(Notice::new("InvalidUnverifiedUserAnnotations", fault))
+            Unsigned::Denied(Notice::new(Reason::InvalidUnverifiedUserAnnotations, fault))
         })?;
         // A manifest for 1.34 must not lose its names in silence.
         let left_behind = pod_annotations(pod).find(|(key, _)| OPTIONS.contains(&key.as_str()));
         match left_behind.filter(|_| annotations.is_empty()) {
             Some((key, _)) => Err(waiting(Notice::new(
-                "InvalidOption",
+                Reason::InvalidOption,
                 format_args!(
                     "the Pod's annotation {key} counts only on Kubernetes 1.34: move it to the source's userAnnotations"
                 ),

@@ -4,7 +4,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use keyrail_api::{pod, summary::RECOVERED};
+use keyrail_api::pod;
 use keyrail_kube::{CallError, Key, event::Reporter};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
@@ -45,7 +45,7 @@ impl Events {
             return;
         }
         let reason = if case.is_renewal() {
-            "RenewalFailed"
+            Reason::RenewalFailed.name()
         } else {
             &cause.reason
         };
@@ -63,7 +63,7 @@ impl Events {
             let message = about_volume(case, "its certificate is renewed");
             is_written(
                 self.reporter
-                    .inform_on(occasion(), &pod, RECOVERED, &message)
+                    .inform_on(occasion(), &pod, Reason::VolumeRecovered.name(), &message)
                     .await,
             );
         }
@@ -78,7 +78,7 @@ impl Events {
         if case.volume().is_some() {
             let message = format!("its request is denied, so the Pod must be replaced: {cause}");
             let reason = if case.is_renewal() {
-                "RenewalFailed"
+                Reason::RenewalFailed.name()
             } else {
                 &cause.reason
             };

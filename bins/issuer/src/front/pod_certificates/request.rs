@@ -8,7 +8,7 @@ use keyrail_api::pod_certificate::{class_of, longest};
 use keyrail_fair::weight;
 use keyrail_issuance::pod_certificate::Annotations;
 use keyrail_pki::{PublicKey, UnsupportedKey};
-use keyrail_volume::{Notice, ObjectName, PodId};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use kube::core::Object;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
@@ -104,7 +104,7 @@ impl Request {
         now: Timestamp,
     ) -> Value {
         let signed = Notice::new(
-            "Signed",
+            Reason::Signed,
             format_args!("signed by SecretClass {}", self.class),
         );
         let mut patch = self.patch("Issued", &signed, now);

@@ -67,7 +67,7 @@ fn the_request_of_each_release_is_read_and_answered() {
             warnings: Vec::new(),
         };
         assert_eq!(request.issued(&signed, now)["status"], scene["issued"]);
-        let denial = request.denied(&Notice::new("Forbidden", "no"), now);
+        let denial = request.denied(&Notice::new(Reason::Forbidden, "no"), now);
         assert_eq!(denial["status"], scene["denied"]);
     }
 }

@@ -6,7 +6,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use keyrail_api::{class_catalog::ClassSummary, gate::POD_CONDITION};
 use keyrail_kube::CallError;
-use keyrail_volume::ObjectName;
+use keyrail_volume::{ObjectName, Reason};
 use kube::ResourceExt;
 
 use super::absent;
@@ -75,8 +75,13 @@ fn judge(
             Some(event.message.as_str())
         }
         (Said::Event(event), None) => {
-            let fits =
-                ["WaitingForClass", "NotAllowed", "InvalidClass"].contains(&event.reason.as_str());
+            let fits = [
+                Reason::WaitingForClass,
+                Reason::NotAllowed,
+                Reason::InvalidClass,
+            ]
+            .into_iter()
+            .any(|it| event.is(it));
             fits.then_some(event.message.as_str())
         }
         _ => None,

@@ -13,7 +13,7 @@ use keyrail_spiffe::{
     jwt::{self, Claims},
 };
 use keyrail_volume::{
-    Notice,
+    Notice, Reason,
     address::Address,
     keys,
     options::{Options, Password, Renewal},
@@ -118,7 +118,7 @@ impl SpiffeClass<'_> {
             let cause = format_args!(
                 "the Pod is {id}, and asks for a token of {other}: name its own ID, or none"
             );
-            return Err(NotServed::Refused(Notice::new("Forbidden", cause)));
+            return Err(NotServed::Refused(Notice::new(Reason::Forbidden, cause)));
         }
         meter.charge(0).map_err(NotServed::Waiting)?;
         self.warm_up().await;
@@ -169,5 +169,5 @@ fn halfway(now: Timestamp, expiry: Timestamp) -> Timestamp {
 }
 
 fn signing_failed(cause: impl std::fmt::Display) -> NotServed {
-    NotServed::Refused(Notice::new("SigningFailed", cause))
+    NotServed::Refused(Notice::new(Reason::SigningFailed, cause))
 }

@@ -27,7 +27,7 @@ impl AutoTls {
             None => "it does not exist: create it".to_owned(),
         };
         let message = format_args!("{vault} cannot be checked against {source}: {cause}");
-        Err(Notice::new("VaultUnreachable", message))
+        Err(Notice::new(Reason::VaultUnreachable, message))
     }
 
     fn stored_cas(&self) -> Option<Arc<Cas>> {
@@ -66,7 +66,7 @@ impl AutoTls {
         Err(match fault.flatten() {
             Some(fault) => fault.clone(),
             None if self.settings.vault_of(&root.source).is_none() => self.unknown_vault(),
-            None => Notice::of(
+            None => Notice::new(
                 Reason::Starting,
                 "the issuer is asking Vault for an intermediate",
             ),
@@ -88,7 +88,7 @@ impl AutoTls {
         let message = format_args!(
             "the root in {secret} is in a Vault that SecretClass {name} does not name: set its ca.vault, or give it a CA"
         );
-        Notice::of(Reason::WaitingForCa, message)
+        Notice::new(Reason::WaitingForCa, message)
     }
 
     /// What the class's condition says while it serves: a fault of Vault's, or else a move's progress.
@@ -114,7 +114,7 @@ impl AutoTls {
         {
             let message = "the class can serve volumes, and Vault has a root that is yet to be published: \
                            if this lasts, that root expires too soon for a move, so make another";
-            return Some(Notice::new("CaChanging", message));
+            return Some(Notice::new(Reason::CaChanging, message));
         }
         if cas.roots.is_empty() {
             return None;
@@ -136,20 +136,20 @@ impl AutoTls {
                     .max()
                     .unwrap_or(retires);
                 (
-                    "CaChanging",
+                    Reason::CaChanging,
                     format!(
                         "its new CA signs from {signs:.0}, and the old one goes at {retires:.0}"
                     ),
                 )
             }
             (None, Some(_)) if is_key_left => (
-                "CaKeyLeft",
+                Reason::CaKeyLeft,
                 format!(
                     "{secret} still holds the key of a CA that it no longer uses: remove that CA"
                 ),
             ),
             (None, None) if cas.authorities.is_empty() => (
-                "CaChanging",
+                Reason::CaChanging,
                 format!(
                     "it stays under Vault until {secret} has a CA: add one, or set ca.autoGenerate"
                 ),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
-use keyrail_volume::{Notice, duration::Spelled};
+use keyrail_volume::{Notice, Reason, duration::Spelled};
 
 use super::{Intermediate, Vault};
 
@@ -71,47 +71,47 @@ impl Fault {
         let (role, audience) = (&vault.spec.role, vault.spec.audience());
         let (reason, what) = match self {
             Self::Unreachable(cause) => (
-                "VaultUnreachable",
+                Reason::VaultUnreachable,
                 format!("cannot be reached ({cause}): check ca.vault.address, ca.vault.serverCa and the network"),
             ),
             Self::Sealed => (
-                "VaultSealed",
+                Reason::VaultSealed,
                 "is sealed: unseal it, with `vault operator unseal`".to_owned(),
             ),
             Self::Standby => (
-                "VaultStandby",
+                Reason::VaultStandby,
                 "is a standby that does not pass requests on: give ca.vault.address the active node's Service, or restore Vault's quorum".to_owned(),
             ),
             Self::Refused(Step::LogIn, status, said) if is_denial(*status) => (
-                "VaultForbidden",
+                Reason::VaultForbidden,
                 format!(
                     "refuses the login as role {role:?} at auth/{auth_mount} ({said}): bind that role to the issuer's ServiceAccount \
                      and the audience {audience}, and give the auth method a token with which to review others"
                 ),
             ),
             Self::Refused(Step::Sign, StatusCode::FORBIDDEN, said) => (
-                "VaultForbidden",
+                Reason::VaultForbidden,
                 format!("does not let role {role:?} sign ({said}): give it `update` on {pki_mount}/issuer/+/sign-intermediate, with the parameters that Keyrail's manual lists"),
             ),
             Self::Refused(Step::ReadIssuer, status, said) if *status != StatusCode::TOO_MANY_REQUESTS => (
-                "VaultRefused",
+                Reason::VaultRefused,
                 format!("has no issuer {issuer} at {pki_mount} ({said}): make a root there, or correct ca.vault.pkiMount and ca.vault.issuer"),
             ),
             Self::Refused(_, status, said) => (
-                "VaultRefused",
+                Reason::VaultRefused,
                 format!("answers {status} ({said}): see its log"),
             ),
-            Self::Unusable(what) => ("VaultRefused", what.clone()),
+            Self::Unusable(what) => (Reason::VaultRefused, what.clone()),
             Self::NoToken(cause) => (
-                "VaultForbidden",
+                Reason::VaultForbidden,
                 format!("gets no token from the issuer ({cause}): apply Keyrail's manifests again"),
             ),
             Self::SignerEnding(end) => (
-                "VaultIssuerExpiring",
+                Reason::VaultIssuerExpiring,
                 format!("signs with an issuer that expires at {end:.0}: make its successor the issuer {issuer} at {pki_mount}"),
             ),
             Self::Capped(lifetime) => (
-                "VaultLifetimeCapped",
+                Reason::VaultLifetimeCapped,
                 format!(
                     "cuts intermediates to {}: run `vault secrets tune -max-lease-ttl={}s {pki_mount}`, or lower ca.vault.intermediateLifetime",
                     Spelled(*lifetime),
