@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use keyrail_bus::{AskError, Backoff, Bus, BusFlags, Identity};
+use keyrail_bus::{AskError, Bus, BusFlags, Identity, Retries};
 use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_pki::PublicKey;
 use keyrail_runtime::Server;
@@ -45,7 +45,7 @@ pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
 
 pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
     Ok(matches!(
-        bus.ask_sealed(question, Backoff::default().timeout())
+        bus.ask_sealed(question, Retries::default().timeout())
             .await?,
         Verdict::Issued(_)
     ))
@@ -53,7 +53,7 @@ pub async fn is_issued(bus: &Bus, question: &Issue) -> Result<bool, AskError> {
 
 /// Asks at csi-node's pace, which is what the issuers must keep up with.
 pub async fn until_issued(bus: &Bus, question: &Issue) {
-    let (deadline, mut pace) = (Instant::now() + patience(), Backoff::default());
+    let (deadline, mut pace) = (Instant::now() + patience(), Retries::default());
     loop {
         let outcome = bus.ask_sealed(question, pace.timeout()).await;
         if matches!(outcome, Ok(Verdict::Issued(_))) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use keyrail_api::gate::probe::{self, Obstacle, Outcome};
 use keyrail_kube::call;
-use keyrail_runtime::Check;
+use keyrail_runtime::{Backoff, Check};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -15,8 +15,11 @@ use tokio::{
 use crate::{gate::Gate, policy::GatePolicy};
 
 const PROBE_EVERY: Duration = Duration::from_secs(30);
-/// The pause after a probe that did not reach the gate. It doubles up to [`PROBE_EVERY`].
-const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// After probes that did not reach the gate.
+const RETRY: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    longest: PROBE_EVERY,
+};
 /// However fast CreationGates change.
 const MIN_PAUSE: Duration = Duration::from_millis(200);
 /// One call may fail just because a replica was stopping.
@@ -76,7 +79,7 @@ impl Reachability {
             usable.map(|it| (it.name.clone(), it.generation)).collect()
         };
         let mut changes = gate.policies.changes();
-        let mut retry = FIRST_RETRY;
+        let mut retries = 0_u32;
         loop {
             let before = policies();
             let outcome = Outcome::of(call(probe::send(&gate.client, &gate.namespace)).await);
@@ -96,13 +99,14 @@ impl Reachability {
                 Outcome::Inconclusive(cause) => logged.pend(format_args!("not probed: {cause}")),
             }
 
-            let pause;
-            (pause, retry) = match outcome {
-                Outcome::Reached => (PROBE_EVERY, FIRST_RETRY),
-                Outcome::Unreachable { .. } if failures < FAILURES_TO_REPORT => {
-                    (FIRST_RETRY, FIRST_RETRY)
-                }
-                _ => (retry, (retry * 2).min(PROBE_EVERY)),
+            retries = match outcome {
+                Outcome::Reached => 0,
+                Outcome::Unreachable { .. } if failures <= FAILURES_TO_REPORT => 1,
+                _ => retries.saturating_add(1),
+            };
+            let pause = match retries {
+                0 => PROBE_EVERY,
+                _ => RETRY.after(retries),
             };
             sleep(MIN_PAUSE).await;
             let new_policy = async {

@@ -2,11 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use keyrail_runtime::Backoff;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-const INITIAL_BACKOFF: Duration = Duration::from_secs(60);
-const MAX_BACKOFF: Duration = Duration::from_secs(30 * 60);
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_secs(60),
+    longest: Duration::from_secs(30 * 60),
+};
 
 /// Keyed by a hash of the key and its principal, so that a corrected Secret is tried at once.
 pub static REJECTIONS: Rejections = Rejections(Mutex::new(BTreeMap::new()));
@@ -16,7 +19,7 @@ pub struct Rejections(Mutex<BTreeMap<u64, Rejection>>);
 struct Rejection {
     message: String,
     until: Instant,
-    backoff: Duration,
+    count: u32,
 }
 
 impl Rejections {
@@ -40,16 +43,16 @@ impl Rejections {
             return;
         }
         let mut rejections = self.0.lock();
-        rejections.retain(|_, it| now < it.until + MAX_BACKOFF);
-        let backoff = rejections
+        rejections.retain(|_, it| now < it.until + BACKOFF.longest);
+        let count = rejections
             .get(&login)
-            .map_or(INITIAL_BACKOFF, |last| MAX_BACKOFF.min(last.backoff * 2));
+            .map_or(1, |last| last.count.saturating_add(1));
         rejections.insert(
             login,
             Rejection {
                 message: message.to_owned(),
-                until: now + backoff,
-                backoff,
+                until: now + BACKOFF.after(count),
+                count,
             },
         );
     }
@@ -68,10 +71,10 @@ mod tests {
             [1, 2].map(|login| rejections.active(login, now).is_some()),
             [true, false]
         );
-        rejections.record(1, "kinit: Preauthentication failed", now + INITIAL_BACKOFF);
+        rejections.record(1, "kinit: Preauthentication failed", now + BACKOFF.first);
         assert_eq!(
             [2, 3].map(|backoffs| rejections
-                .active(1, now + INITIAL_BACKOFF * backoffs)
+                .active(1, now + BACKOFF.first * backoffs)
                 .is_some()),
             [true, false]
         );

@@ -75,6 +75,14 @@ impl Failure {
 }
 
 impl State {
+    /// After an attempt that did not fail.
+    pub fn holding(svid: Option<Arc<Svid>>) -> Self {
+        Self {
+            svid,
+            ..Self::default()
+        }
+    }
+
     pub fn fail(&mut self, failure: Failure) {
         self.svid.take_if(|_| failure.withdraws());
         self.failure = Some(failure);

@@ -4,8 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
-use keyrail_node::issuer::{Freshness, NotServed, Patience, SvidRequest};
-use tokio::time::sleep;
+use keyrail_messages::issue::Times;
+use keyrail_node::{
+    issuer::{Freshness, NotServed, Patience, SvidRequest},
+    renewal::{Attempted, Held, Renewable, Schedule},
+};
+use keyrail_volume::Notice;
 
 use crate::{
     identity::{Identity, State},
@@ -14,79 +18,99 @@ use crate::{
 
 /// In case the notification of a change was lost.
 pub const CHECK_EVERY: Duration = Duration::from_secs(300);
-/// Also bounds the renewals of a node whose clock is ahead of the issuer's.
-const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
-/// An attempt that did not fail.
-enum Attempted {
+/// What the issuer has said.
+enum Answer {
     Issued(Arc<Svid>),
     Unchanged,
     /// The issuers are busy for this long.
     Postponed(Duration),
 }
 
+struct Socket<'a> {
+    identity: &'a Identity,
+    request: SvidRequest<'a>,
+}
+
 /// Runs until it is dropped. `is_in_use` is false for a volume whose Pod is yet to start.
 pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
-    let context = &identity.context;
     let mut request = SvidRequest::new(&identity.pod, &identity.volume);
     request.is_renewal = is_in_use;
-    let (mut changes, mut connections) = (context.rounds.changes(), context.node.bus.connections());
-    loop {
-        let span = tracing::info_span!("svid", trace = tracing::field::Empty);
-        // On the heap, so that a volume at rest does not hold the room for it.
-        let outcome = Box::pin(TraceId::follow(span, attempt(&identity, &mut request))).await;
-        let (label, postponed) = match &outcome {
-            Ok(Attempted::Issued(_)) => ("issued", None),
-            Ok(Attempted::Unchanged) => ("unchanged", None),
-            Ok(Attempted::Postponed(time)) => ("postponed", Some(*time)),
-            Err(_) => ("failed", None),
-        };
-        context
-            .metrics
-            .x509_svids
-            .get_or_create(&[("outcome", label)])
-            .inc();
-        if outcome.is_ok() && postponed.is_none() {
-            request.patience = Patience::default();
-        }
-        identity.state.send_modify(|state| {
-            let svid = match outcome {
-                Ok(Attempted::Issued(svid)) => Some(svid),
-                Ok(Attempted::Unchanged) => state.svid.take(),
-                Ok(Attempted::Postponed(_)) => return,
-                Err(not_served) => return state.fail(not_served.into()),
-            };
-            *state = State {
-                svid,
-                ..State::default()
-            };
-        });
+    let schedule = Schedule {
+        rounds: &identity.context.rounds,
+        connections: identity.context.node.bus.connections(),
+        namespace: &identity.pod.namespace,
+        first_check: Duration::ZERO,
+        patience: Patience::default(),
+    };
+    let identity = &*identity;
+    schedule.keep_current(Socket { identity, request }).await;
+}
 
-        let state = identity.state.borrow().clone();
-        request.is_renewal |= state.svid.is_some();
-        let pause = pause(
-            &state,
-            request.backoff.pause(),
-            postponed.unwrap_or_else(|| context.rounds.until_next()),
-            Timestamp::now(),
-            fastrand::f64(),
-        );
-        // Without an SVID, any class may be the volume's.
-        let class = state.svid.as_ref().map(|svid| &svid.class);
-        tokio::select! {
-            () = sleep(pause) => {}
-            () = changes.of(class, &identity.pod.namespace) => {}
-            // Notifications may have been missed.
-            Ok(()) = connections.changed() => {}
+impl Socket<'_> {
+    fn valid_svid(&self) -> Option<Arc<Svid>> {
+        self.identity.state.borrow().served(Timestamp::now()).ok()
+    }
+}
+
+impl Renewable for Socket<'_> {
+    type Facts = ();
+
+    async fn facts(&mut self) -> Option<()> {
+        Some(())
+    }
+
+    fn held(&self, (): &()) -> Held {
+        let svid = self.valid_svid();
+        Held {
+            class: svid.as_ref().map(|it| it.class.clone()),
+            times: Times {
+                renew_at: svid.as_ref().map(|it| it.renew_at),
+                expires_at: svid.map(|it| it.expires_at()),
+                restart_at: None,
+            },
+            is_whole: true,
+        }
+    }
+
+    async fn attempt(
+        &mut self,
+        (): &(),
+        patience: &mut Patience,
+    ) -> Result<Attempted, Option<Notice>> {
+        let Identity { context, state, .. } = self.identity;
+        self.request.patience = *patience;
+        let span = tracing::info_span!("svid", trace = tracing::field::Empty);
+        let answer = TraceId::follow(span, ask(self.identity, &mut self.request)).await;
+        *patience = self.request.patience;
+        let (label, outcome) = match answer {
+            Ok(Answer::Issued(svid)) => {
+                self.request.is_renewal = true;
+                state.send_replace(State::holding(Some(svid)));
+                ("issued", Ok(Attempted::Done))
+            }
+            Ok(Answer::Unchanged) => {
+                state.send_modify(|state| *state = State::holding(state.svid.take()));
+                ("unchanged", Ok(Attempted::Done))
+            }
+            Ok(Answer::Postponed(time)) => ("postponed", Ok(Attempted::Postponed(time))),
+            Err(not_served) => {
+                // `trouble` makes the Events, from this state.
+                state.send_modify(|state| state.fail(not_served.into()));
+                ("failed", Err(None))
+            }
+        };
+        let attempts = &context.metrics.x509_svids;
+        attempts.get_or_create(&[("outcome", label)]).inc();
+        match self.valid_svid() {
+            Some(_) => outcome,
+            // A mount or a program waits, so only an overload slows the next attempt.
+            None => Ok(Attempted::Postponed(self.request.retries.pause())),
         }
     }
 }
 
-async fn attempt(
-    identity: &Identity,
-    request: &mut SvidRequest<'_>,
-) -> Result<Attempted, NotServed> {
+async fn ask(identity: &Identity, request: &mut SvidRequest<'_>) -> Result<Answer, NotServed> {
     let (context, namespace) = (&identity.context, identity.pod.namespace.as_str());
     let held = identity.state.borrow().svid.clone();
     let _permit = match &held {
@@ -97,8 +121,8 @@ async fn attempt(
                 .await;
             if Timestamp::now() < held.renew_at {
                 match context.issuer.check_svid(request, &held.revision).await? {
-                    Freshness::Current => return Ok(Attempted::Unchanged),
-                    Freshness::Postponed(time) => return Ok(Attempted::Postponed(time)),
+                    Freshness::Current => return Ok(Answer::Unchanged),
+                    Freshness::Postponed(time) => return Ok(Answer::Postponed(time)),
                     Freshness::Stale { .. } => {}
                 }
             }
@@ -114,60 +138,5 @@ async fn attempt(
         .for_each(|warning| identity.warn(warning));
     let svid = Svid::new(issued, key, &context.bundles).map_err(NotServed::Refused)?;
     tracing::info!(pod = %identity.pod, volume = %identity.volume, id = %svid.id, expires = %svid.expires_at(), "got an SVID");
-    Ok(Attempted::Issued(Arc::new(svid)))
-}
-
-/// The time until the next attempt. `retry` is the bus's pause, and `chance` is from 0 to 1.
-fn pause(
-    state: &State,
-    retry: Duration,
-    until_round: Duration,
-    now: Timestamp,
-    chance: f64,
-) -> Duration {
-    let until = |time: Timestamp| Duration::try_from(time.duration_since(now)).unwrap_or_default();
-    let spread = |time: Duration| time.mul_f64(1.0 - chance / 4.0);
-    let pause = match (&state.svid, state.failures) {
-        (Some(svid), 0) => until(svid.renew_at).min(until_round),
-        // Failures back off, but leave several more attempts before the SVID expires.
-        (Some(svid), failures) if now < svid.expires_at() => {
-            let backoff = (retry * (1 << (failures - 1).min(8))).min(LONGEST_RETRY);
-            spread(backoff.min(until(svid.expires_at()) / 4))
-        }
-        _ => retry,
-    };
-    pause.max(SHORTEST_PAUSE)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::svid::tests::{at, svid};
-
-    #[test]
-    fn the_next_attempt_is_at_the_renewal_or_sooner_after_a_failure() {
-        for (has_svid, failures, now, seconds) in [
-            (true, 0, 10, 40),
-            (true, 0, -1000, 300),
-            (true, 0, 70, 1),
-            (true, 1, 50, 2),
-            (true, 3, 50, 8),
-            (true, u32::MAX, -1000, 30),
-            (true, 9, 80, 5),
-            (true, 9, 100, 2),
-            (false, 9, 0, 2),
-        ] {
-            let state = State {
-                svid: has_svid.then(svid),
-                failure: None,
-                failures,
-            };
-            let pause = pause(&state, Duration::from_secs(2), CHECK_EVERY, at(now), 0.0);
-            assert_eq!(
-                pause,
-                Duration::from_secs(seconds),
-                "{failures} failures at {now}"
-            );
-        }
-    }
+    Ok(Answer::Issued(Arc::new(svid)))
 }

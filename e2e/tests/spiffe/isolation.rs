@@ -1,6 +1,6 @@
 //! No Pod gets another's identity, and no node another node's.
 
-use keyrail_bus::Backoff;
+use keyrail_bus::Retries;
 use keyrail_e2e::{
     Cluster, FakeNode, PodSpec, Records, Sandbox, eventually,
     kinds::{CLASS, POD},
@@ -144,7 +144,7 @@ async fn a_nodes_credentials_open_only_its_own_pods_sockets() {
             subject: None,
         };
         eventually(&format!("the issuer to say {expected:?}"), async || {
-            let time = Backoff::default().timeout();
+            let time = Retries::default().timeout();
             let said = [
                 gist(bus.ask_sealed(&x509, time).await?),
                 gist(bus.ask_sealed(&jwt, time).await?),

@@ -4,7 +4,7 @@ use async_nats::{ConnectOptions, Event, ServerAddr};
 use bytes::Bytes;
 use futures::StreamExt;
 use keyrail_messages::subjects::Topic;
-use keyrail_runtime::{Check, Server, seconds_histogram};
+use keyrail_runtime::{Backoff, Check, Server, seconds_histogram};
 use keyrail_volume::Uid;
 use prometheus_client::metrics::{
     counter::Counter, family::Family, gauge::Gauge, histogram::Histogram,
@@ -185,12 +185,14 @@ impl Bus {
     }
 }
 
-/// Backoff that starts at once, with jitter so that thousands of nodes do not reconnect together.
-fn reconnect_delay(attempts: usize) -> Duration {
-    let longest = (attempts.saturating_sub(1) as u64)
-        .saturating_mul(200)
-        .min(2000);
-    Duration::from_millis(fastrand::u64(longest / 2..=longest))
+/// The first try is at once. Jitter keeps thousands of nodes from reconnecting together.
+fn reconnect_delay(attempt: usize) -> Duration {
+    const RECONNECT: Backoff = Backoff {
+        first: Duration::from_millis(200),
+        longest: Duration::from_secs(2),
+    };
+    let failures = attempt.saturating_sub(1).try_into().unwrap_or(u32::MAX);
+    RECONNECT.jittered(failures, fastrand::f64())
 }
 
 /// A subscription from [`Bus::listen`]. Dropping it unsubscribes.

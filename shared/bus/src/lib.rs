@@ -6,20 +6,20 @@
 
 mod admission;
 mod ask;
-mod backoff;
 mod connection;
 pub mod credentials;
 mod pass;
 mod report;
 mod respond;
+mod retries;
 pub mod seal;
 mod trace;
 pub mod transport;
 
 pub use ask::AskError;
-pub use backoff::Backoff;
 pub use connection::{Bus, BusFlags, ConnectError, Link, Notifications};
 pub use keyrail_messages::{Identity, MAX_MESSAGE, Question, Service};
+pub use retries::Retries;
 pub use trace::TraceId;
 
 mod header {

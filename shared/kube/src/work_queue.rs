@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use keyrail_runtime::Backoff;
 use tokio::time::{Instant, sleep};
 
 /// How many jobs of one namespace run at once. The limit for all together is twice that.
@@ -16,8 +17,10 @@ const AT_ONCE: usize = 8;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Time for a cache to show what was done, so that it is not done twice.
 const REST_AFTER_SUCCESS: Duration = Duration::from_secs(5);
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LAST_RETRY: Duration = Duration::from_secs(15);
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(500),
+    longest: Duration::from_secs(15),
+};
 
 /// Reconciles for ever, by performing whatever `due` lists.
 ///
@@ -57,7 +60,7 @@ pub async fn run_fair_work_queue<Job, Failure>(
             }
             let rest = rests.remove(&job).unwrap_or(Rest {
                 until: Instant::now(),
-                next_retry: FIRST_RETRY,
+                failures: 0,
             });
             ready.extend(
                 (rest.until <= Instant::now() && !running.contains(&job)).then(|| job.clone()),
@@ -122,22 +125,22 @@ fn choose<'a, Job>(
 
 struct Rest {
     until: Instant,
-    next_retry: Duration,
+    failures: u32,
 }
 
 impl Rest {
     fn begin(&mut self, succeeded: bool) {
-        self.until = Instant::now()
-            + if succeeded {
-                REST_AFTER_SUCCESS
-            } else {
-                self.next_retry
-            };
-        self.next_retry = if succeeded {
-            FIRST_RETRY
+        self.failures = if succeeded {
+            0
         } else {
-            LAST_RETRY.min(self.next_retry * 2)
+            self.failures.saturating_add(1)
         };
+        let pause = if succeeded {
+            REST_AFTER_SUCCESS
+        } else {
+            RETRY.after(self.failures)
+        };
+        self.until = Instant::now() + pause;
     }
 }
 

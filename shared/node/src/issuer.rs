@@ -13,7 +13,7 @@ use std::{
 };
 
 use futures::StreamExt;
-use keyrail_bus::{AskError, Backoff, Bus, Notifications};
+use keyrail_bus::{AskError, Bus, Notifications, Retries};
 use keyrail_fair::Permit;
 use keyrail_messages::{
     Question,
@@ -201,7 +201,7 @@ impl IssuerClient {
             pod: pod.clone(),
         };
         self.bus
-            .ask_sealed(&question, Backoff::default().timeout())
+            .ask_sealed(&question, Retries::default().timeout())
             .await?
             .into_result()
     }
@@ -238,15 +238,15 @@ impl IssuerClient {
         request: &IssueRequest<'_>,
         permit: impl Future<Output = Permit>,
     ) -> Result<Permit, Notice> {
-        let permit = timeout(request.backoff.timeout(), permit).await;
+        let permit = timeout(request.retries.timeout(), permit).await;
         permit.map_err(|_| {
             self.recent_outage()
                 .unwrap_or_else(|| limits::throttled(&request.pod.namespace))
         })
     }
 
-    fn note<T>(&self, backoff: &mut Backoff, answer: Result<T, AskError>) -> Result<T, Notice> {
-        backoff.note(&answer);
+    fn note<T>(&self, retries: &mut Retries, answer: Result<T, AskError>) -> Result<T, Notice> {
+        retries.note(&answer);
         answer
             .map_err(Notice::from)
             .inspect_err(|cause| self.note_outage(cause))
@@ -277,11 +277,11 @@ impl IssuerClient {
         let _permit = self
             .permit_within_timeout(request, self.limits.resolver_permit(&request.pod.namespace))
             .await?;
-        match self.bus.ask(&question, request.backoff.timeout()).await {
-            // The backoff is left alone, so that the issuer's answer decides it.
+        match self.bus.ask(&question, request.retries.timeout()).await {
+            // The retries are left alone, so that the issuer's answer decides them.
             Ok(Resolution::Ready(_)) => Ok(()),
             answer => self
-                .note(&mut request.backoff, answer)?
+                .note(&mut request.retries, answer)?
                 .into_result()
                 .map(drop),
         }
@@ -354,7 +354,7 @@ impl IssuerClient {
     ) -> Result<Verdict, NotServed> {
         let can_wait = question.check.is_some() && request.patience.lasts();
         let verdict = self
-            .send(&mut request.backoff, question, can_wait)
+            .send(&mut request.retries, question, can_wait)
             .await
             .map_err(NotServed::Waiting)?;
         let learnt = match &verdict {
@@ -378,13 +378,13 @@ impl IssuerClient {
 
     async fn send<Q: Authenticated>(
         &self,
-        backoff: &mut Backoff,
+        retries: &mut Retries,
         mut question: Q,
         can_wait: bool,
     ) -> Result<Q::Answer, Notice> {
         let mut has_fallen_back = false;
         loop {
-            let (bus, time_limit) = (&self.bus, backoff.timeout());
+            let (bus, time_limit) = (&self.bus, retries.timeout());
             let answer = match can_wait {
                 true => bus.ask_sealed_unless_busy(&question, time_limit).await,
                 false => bus.ask_sealed(&question, time_limit).await,
@@ -392,7 +392,7 @@ impl IssuerClient {
             if let Err(AskError::Busy(_)) = answer {
                 self.rest.lock().begin(fastrand::f64());
             }
-            let answer = self.note(backoff, answer)?;
+            let answer = self.note(retries, answer)?;
             if Q::is_provisional(&answer) {
                 // Not the answer's own cause, which may name one tenant's Secret.
                 let cause = "the API server cannot be reached from the issuer";

@@ -1,205 +1,139 @@
-//! When a volume is renewed or tried again, apart from any I/O. Time and chance are passed in.
+//! The loop that keeps one volume current: at its times, in the node's rounds, and whenever
+//! something changes that it is made from. Each volume has a task of its own, so one that fails
+//! delays no other.
 
-use std::time::Duration;
-
-use jiff::Timestamp;
-use keyrail_messages::issue::Times;
-use keyrail_volume::{Notice, options::Renewal};
-
-use crate::issuer::{Freshness, NotServed};
-
-/// The pause after a first failure.
-pub const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LAST_RETRY: Duration = Duration::from_secs(60);
-
-/// What follows from the issuer's answer to a check.
-#[derive(Debug, PartialEq)]
-pub enum Step {
-    /// The content stays.
-    Nothing,
-    /// The content is replaced now.
-    Renew,
-    /// A new CA signs from then on, and the Pod will only trust it after a restart.
-    RestartBefore(Timestamp),
-    /// The issuers are busy, and the check is made again after this time.
-    Postpone(Duration),
-    /// The check failed. With the cause, if the Pod's owner should hear of it.
-    Retry(Option<Notice>),
-}
-
-/// Whether the content must be replaced without a check. `is_whole` is false after a write that was
-/// cut off.
-pub fn is_due(times: &Times, is_whole: bool, now: Timestamp) -> bool {
-    !is_whole || times.renew_at.is_some_and(|time| time <= now)
-}
-
-/// The step that follows a check of a volume that is renewed in this way.
-pub fn after_check(answer: Result<Freshness, NotServed>, renewal: Renewal) -> Step {
-    match (answer, renewal) {
-        (Ok(Freshness::Stale { .. }), Renewal::InPlace) => Step::Renew,
-        (Ok(Freshness::Stale { by: Some(by) }), Renewal::Restart) => Step::RestartBefore(by),
-        (Ok(Freshness::Postponed(time)), _) => Step::Postpone(time),
-        (Ok(_) | Err(NotServed::PodIsDeleting), _) => Step::Nothing,
-        // Its source has gone, which is worth knowing before the files expire.
-        (Err(NotServed::Waiting(cause) | NotServed::Refused(cause)), Renewal::InPlace)
-            if !cause.is_transient() =>
-        {
-            Step::Retry(Some(cause))
-        }
-        (Err(_), _) => Step::Retry(None),
-    }
-}
-
-/// The time until the next attempt. Failures back off, but leave several more attempts before the
-/// files expire.
-pub fn pause(
-    until_round: Duration,
-    times: &Times,
-    failures: u32,
-    now: Timestamp,
-    chance: f64,
-) -> Duration {
-    let left = times
-        .expires_at
-        .and_then(|time| Duration::try_from(time.duration_since(now)).ok());
-    let longest = left.map_or(LAST_RETRY, |left| {
-        (left / 4).clamp(FIRST_RETRY / 2, LAST_RETRY)
-    });
-    match failures {
-        0 => until_round,
-        _ => (FIRST_RETRY * (1 << (failures - 1).min(8)))
-            .min(longest)
-            .mul_f64(1.0 - chance / 4.0),
-    }
-}
-
-/// One failure may only have met a replica that was starting or stopping. Content that is not due
-/// is in no danger, so its owner hears of an outage only after about two minutes.
-pub fn is_worth_an_event(cause: &Notice, failures: u32, is_due: bool) -> bool {
-    !cause.is_transient() || failures > if is_due { 1 } else { 7 }
-}
-
+mod plan;
 #[cfg(test)]
-mod tests {
-    use keyrail_volume::Reason;
+mod tests;
 
-    use super::*;
+use std::{future::pending, time::Duration};
 
-    fn at(second: i64) -> Timestamp {
-        Timestamp::from_second(second).unwrap()
+use keyrail_messages::issue::Times;
+use keyrail_runtime::clock;
+use keyrail_volume::{Notice, ObjectName};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until},
+};
+
+pub use self::plan::{Step, after_check, is_due};
+use crate::{issuer::Patience, rounds::Rounds};
+
+/// A volume is looked at this often, since a repeated mount may have changed it.
+const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+
+/// What the loop needs of a volume, whether its content is in files or behind a socket.
+pub trait Renewable {
+    /// What an attempt works from, such as the volume's record and its Pod.
+    type Facts: Sync;
+
+    /// Waits until those are known. `None` once the volume has gone, which ends the loop.
+    fn facts(&mut self) -> impl Future<Output = Option<Self::Facts>> + Send;
+
+    /// What the volume has now, which may be newer than `facts`.
+    fn held(&self, facts: &Self::Facts) -> Held;
+
+    /// Renews the content if it is due, or if a check finds it stale. An error has the cause if
+    /// the Pod's owner may need to hear of it.
+    fn attempt(
+        &mut self,
+        facts: &Self::Facts,
+        patience: &mut Patience,
+    ) -> impl Future<Output = Result<Attempted, Option<Notice>>> + Send;
+
+    /// Tells of a failure that has lasted long enough to be worth an Event.
+    fn report(&self, _: &Self::Facts, _cause: &Notice) {}
+
+    /// Waits until the addresses of the Pod or its listeners differ from those in `facts`.
+    fn new_addresses(&mut self, _: &Self::Facts) -> impl Future<Output = ()> + Send {
+        pending()
     }
+}
 
-    fn times(renew_at: Option<i64>, expires_at: Option<i64>) -> Times {
-        Times {
-            restart_at: None,
-            renew_at: renew_at.map(at),
-            expires_at: expires_at.map(at),
-        }
+/// A volume's content, as far as its schedule depends on it.
+pub struct Held {
+    /// The class that it came from. With none, a change of any class may concern it.
+    pub class: Option<ObjectName>,
+    /// When it is due, and when it expires.
+    pub times: Times,
+    /// False after a write that was cut off.
+    pub is_whole: bool,
+}
+
+impl Held {
+    fn is_due(&self) -> bool {
+        is_due(&self.times, self.is_whole, clock::now())
     }
+}
 
-    #[test]
-    fn a_volume_is_due_at_its_time_or_after_a_write_that_was_cut_off() {
-        for (renew_at, is_whole, expected) in [
-            (Some(101), true, false),
-            (Some(100), true, true),
-            (None, true, false),
-            (None, false, true),
-        ] {
-            assert_eq!(
-                is_due(&times(renew_at, None), is_whole, at(100)),
-                expected,
-                "{renew_at:?} {is_whole}"
-            );
-        }
-    }
+/// An attempt that did not fail.
+pub enum Attempted {
+    /// The content is current.
+    Done,
+    /// The next attempt is to come within this time.
+    Postponed(Duration),
+}
 
-    #[test]
-    fn a_change_renews_a_volume_in_place_and_restarts_a_pod_only_for_a_new_ca() {
-        let gone = || Notice::new(Reason::WaitingForClass, "it is gone");
-        let stale = |by: Option<i64>| Ok(Freshness::Stale { by: by.map(at) });
-        for (answer, renewal, expected) in [
-            (Ok(Freshness::Current), Renewal::InPlace, Step::Nothing),
-            (
-                Ok(Freshness::Postponed(FIRST_RETRY)),
-                Renewal::Restart,
-                Step::Postpone(FIRST_RETRY),
-            ),
-            (stale(None), Renewal::InPlace, Step::Renew),
-            (stale(Some(50)), Renewal::InPlace, Step::Renew),
-            (stale(None), Renewal::Restart, Step::Nothing),
-            (
-                stale(Some(50)),
-                Renewal::Restart,
-                Step::RestartBefore(at(50)),
-            ),
-            (
-                Err(NotServed::PodIsDeleting),
-                Renewal::InPlace,
-                Step::Nothing,
-            ),
-            (
-                Err(NotServed::Waiting(gone())),
-                Renewal::InPlace,
-                Step::Retry(Some(gone())),
-            ),
-            (
-                Err(NotServed::Refused(gone())),
-                Renewal::Restart,
-                Step::Retry(None),
-            ),
-            (
-                Err(NotServed::Waiting(Notice::new(Reason::Throttled, ""))),
-                Renewal::InPlace,
-                Step::Retry(None),
-            ),
-        ] {
-            let case = format!("{answer:?} {renewal:?}");
-            assert_eq!(after_check(answer, renewal), expected, "{case}");
-        }
-    }
+/// When a volume's attempts are made.
+pub struct Schedule<'a> {
+    /// The node's rounds of checks, and its turns after a change of class.
+    pub rounds: &'a Rounds,
+    /// Changes when the bus has reconnected, and so may have lost notifications.
+    pub connections: watch::Receiver<()>,
+    /// The namespace of the volume's Pod.
+    pub namespace: &'a ObjectName,
+    /// The time until the first attempt.
+    pub first_check: Duration,
+    /// Whether that attempt may be postponed.
+    pub patience: Patience,
+}
 
-    #[test]
-    fn failures_back_off_but_leave_several_attempts_before_the_expiry() {
-        for (failures, expires_at, chance, millis) in [
-            (0, Some(8), 0.0, 300_000),
-            (0, None, 1.0, 300_000),
-            (1, None, 1.0, 750),
-            (1, None, 0.0, 1000),
-            (4, Some(86_400), 0.0, 8000),
-            (u32::MAX, Some(86_400), 0.0, 60_000),
-            (9, Some(8), 0.0, 2000),
-            (9, Some(1), 0.0, 500),
-            (9, Some(-1), 0.0, 60_000),
-        ] {
-            let paused = pause(
-                Duration::from_secs(300),
-                &times(None, expires_at),
-                failures,
-                at(0),
-                chance,
-            );
-            assert_eq!(
-                paused,
-                Duration::from_millis(millis),
-                "{failures} failures, expiry at {expires_at:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_short_outage_goes_without_an_event() {
-        for (reason, failures, is_due, expected) in [
-            (Reason::KeyrailUnavailable, 1, true, false),
-            (Reason::KeyrailUnavailable, 2, true, true),
-            (Reason::KeyrailUnavailable, 7, false, false),
-            (Reason::KeyrailUnavailable, 8, false, true),
-            (Reason::CaLost, 1, false, true),
-        ] {
-            assert_eq!(
-                is_worth_an_event(&Notice::new(reason, ""), failures, is_due),
-                expected,
-                "{reason:?} {failures}"
-            );
+impl Schedule<'_> {
+    /// Runs until the volume has gone.
+    pub async fn keep_current(mut self, mut volume: impl Renewable) {
+        // Subscribed before the first check, so that no change is missed.
+        let mut classes = self.rounds.changes();
+        let mut next_check = Instant::now() + self.first_check;
+        let mut failures = 0_u32;
+        while let Some(facts) = volume.facts().await {
+            if Instant::now() >= next_check || (failures == 0 && volume.held(&facts).is_due()) {
+                // On the heap, so that a volume at rest does not hold the room for it.
+                let outcome = Box::pin(volume.attempt(&facts, &mut self.patience)).await;
+                let held = volume.held(&facts);
+                let mut postponed = None;
+                match outcome {
+                    Ok(Attempted::Done) => (failures, self.patience) = (0, Patience::default()),
+                    Ok(Attempted::Postponed(time)) => postponed = Some(time),
+                    Err(cause) => {
+                        failures = failures.saturating_add(1);
+                        let is_news = |it: &_| plan::is_worth_an_event(it, failures, held.is_due());
+                        if let Some(cause) = cause.filter(is_news) {
+                            volume.report(&facts, &cause);
+                        }
+                    }
+                }
+                let until_round = postponed.unwrap_or_else(|| self.rounds.until_next());
+                let (now, chance) = (clock::now(), fastrand::f64());
+                let pause = plan::pause(until_round, &held.times, failures, now, chance);
+                next_check = Instant::now() + postponed.map_or(pause, |time| time.min(pause));
+            }
+            let Held { class, times, .. } = volume.held(&facts);
+            let due = async {
+                match times.renew_at.filter(|_| failures == 0) {
+                    Some(time) if time > clock::now() => clock::sleep_until(time).await,
+                    // This bounds the renewals of a node whose clock is ahead of the issuer's.
+                    Some(_) => sleep(plan::RETRY.first).await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                () = sleep_until(next_check.min(Instant::now() + LONGEST_SLEEP)) => continue,
+                () = due => continue,
+                () = volume.new_addresses(&facts) => self.patience = Patience::none(),
+                () = classes.of(class.as_ref(), self.namespace) => {}
+                Ok(()) = self.connections.changed() => {}
+            }
+            next_check = Instant::now();
         }
     }
 }

@@ -3,6 +3,7 @@
 #![warn(missing_docs)]
 
 mod admin;
+mod backoff;
 pub mod clock;
 mod logs;
 mod metrics;
@@ -16,6 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use tokio_util::sync::CancellationToken;
 
 pub use admin::{Pages, listen};
+pub use backoff::Backoff;
 pub use metrics::{Metrics, seconds_histogram};
 pub use readiness::{Check, Readiness};
 

@@ -193,7 +193,7 @@ impl Publisher {
                 Err(NotServed::Waiting(cause)) => call.wait_for(cause),
             }
             let _ = timeout(
-                request.backoff.pause(),
+                request.retries.pause(),
                 Notifications::next_of(&mut listeners),
             )
             .await;

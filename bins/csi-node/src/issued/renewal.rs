@@ -1,4 +1,4 @@
-//! Keeps published volumes current. Each has a task of its own, so one that fails delays no other.
+//! Keeps published volumes current, with a renewal loop for each.
 
 mod attempt;
 mod plan;
@@ -18,12 +18,8 @@ pub async fn run(renewer: Arc<Renewer>) {
         let records = renewer.volumes.records();
         let mut before = std::mem::take(&mut tasks);
         for record in &records {
-            let start = || {
-                AbortOnDropHandle::new(tokio::spawn(task::run(
-                    renewer.clone(),
-                    record.target.clone(),
-                )))
-            };
+            let start =
+                || AbortOnDropHandle::new(tokio::spawn(task::run(renewer.clone(), record.clone())));
             let running = before
                 .remove(&record.target)
                 .filter(|task: &AbortOnDropHandle<()>| !task.is_finished());

@@ -7,14 +7,14 @@ use keyrail_api::{
     pod::PodFacts,
     secrets_store::{CLASS_ATTRIBUTE, Class, DRIVER},
 };
-use keyrail_bus::{Backoff, TraceId};
+use keyrail_bus::{Retries, TraceId};
 use keyrail_kube::Key;
 use keyrail_node::{
     driver::{Driver, DriverInfo, Failure, HeldCall},
     kubelet::Target,
     limits,
 };
-use keyrail_runtime::clock;
+use keyrail_runtime::{Backoff, clock};
 use keyrail_volume::{Notice, ObjectName, Reason, options::StoreOptions};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -25,9 +25,11 @@ use crate::{
     volumes::{Fetch, Record, VolumeHandle, VolumeState},
 };
 
-const ASK_EVERY: Duration = Duration::from_secs(1);
 /// A store may charge for each call, or lock an account that keeps failing.
-const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+const STORE_RETRY: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    longest: Duration::from_secs(16),
+};
 const SLOW: Duration = Duration::from_secs(5);
 
 #[tonic::async_trait]
@@ -170,8 +172,8 @@ impl SecretsStore {
     ) -> (Arc<Class>, Fetched) {
         let key = Key::new(&record.pod.namespace, name);
         let mut kept = None::<(String, Fetched)>;
-        let mut store_pause = ASK_EVERY;
-        let mut backoff = Backoff::default();
+        let mut store_failures = 0_u32;
+        let mut retries = Retries::default();
         loop {
             let mut changes = self.classes.changes();
             let attempt = async {
@@ -183,7 +185,7 @@ impl SecretsStore {
                     None => self.fetch_with_permit(call, handle, &class, record).await?,
                 };
                 match self
-                    .sync_secrets(record, &class, &fetched.files, |_| true, &mut backoff)
+                    .sync_secrets(record, &class, &fetched.files, |_| true, &mut retries)
                     .await
                 {
                     Ok(_) => Ok((class, fetched)),
@@ -198,11 +200,12 @@ impl SecretsStore {
                 Err(cause) => cause,
             };
             let pause = if cause.is(Reason::ProviderFailed) || cause.is(Reason::OverBudget) {
-                store_pause
+                store_failures = store_failures.saturating_add(1);
+                STORE_RETRY.after(store_failures)
             } else {
-                backoff.pause()
+                store_failures = 0;
+                retries.pause()
             };
-            store_pause = LONGEST_PAUSE.min(pause * 2);
             wait_for(call, cause);
             let _ = timeout(pause, changes.of(&key)).await;
         }

@@ -11,11 +11,11 @@ use keyrail_api::{
     pod::PodFacts,
     secrets_store::{Class, Rotation},
 };
-use keyrail_bus::Backoff;
+use keyrail_bus::Retries;
 use keyrail_kube::Key;
 use keyrail_messages::secrets_store::Part;
 use keyrail_node::{driver::Request, pods};
-use keyrail_runtime::clock;
+use keyrail_runtime::{Backoff, clock};
 use keyrail_volume::{Notice, Reason};
 use tokio::{
     sync::watch,
@@ -26,6 +26,10 @@ use super::{restart, state::SecretsStore};
 use crate::volumes::{Fetch, Record, VolumeError, VolumeHandle};
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+const RETRY: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    longest: Duration::from_secs(60),
+};
 const RETRY_READ_AFTER: Duration = Duration::from_secs(5);
 const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(600);
 
@@ -116,12 +120,9 @@ impl Schedule {
         self.not_before.duration_since(Instant::now())
     }
 
-    /// Backs off to about a minute.
     fn fail(&mut self) {
-        let pause =
-            Duration::from_secs(1 << self.failures.min(6)).mul_f64(1.0 - fastrand::f64() / 4.0);
-        (self.not_before, self.failures) =
-            (Instant::now() + pause, self.failures.saturating_add(1));
+        self.failures = self.failures.saturating_add(1);
+        self.not_before = Instant::now() + RETRY.jittered(self.failures, fastrand::f64());
     }
 
     fn may_warn(&mut self) -> bool {
@@ -291,7 +292,7 @@ impl Task<'_> {
     async fn sync_objects(&mut self, record: &Record, class: &Class, last: Fetch) {
         let synced = async {
             // The schedule backs off by itself.
-            let (mut owed, backoff) = (Vec::new(), &mut Backoff::default());
+            let (mut owed, retries) = (Vec::new(), &mut Retries::default());
             if !class.secrets.is_empty() {
                 let files = self
                     .volume
@@ -305,7 +306,7 @@ impl Task<'_> {
                         class,
                         &files,
                         |name| last.is_unsynced || last.owed.contains(name),
-                        backoff,
+                        retries,
                     )
                     .await?;
             }
@@ -329,7 +330,7 @@ impl Task<'_> {
                 objects: last.objects,
             };
             self.driver
-                .sync(record, class, status, backoff)
+                .sync(record, class, status, retries)
                 .await
                 .map(drop)
         };

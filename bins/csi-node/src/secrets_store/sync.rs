@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keyrail_api::secrets_store::Class;
-use keyrail_bus::Backoff;
+use keyrail_bus::Retries;
 use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
 use keyrail_volume::{File, Notice, ObjectName, Reason};
 
@@ -22,7 +22,7 @@ impl SecretsStore {
         class: &Class,
         files: &Provided,
         is_owed: impl Fn(&ObjectName) -> bool,
-        backoff: &mut Backoff,
+        retries: &mut Retries,
     ) -> Result<Vec<ObjectName>, Notice> {
         let (mut outcome, mut still_owed) = (Ok(()), Vec::new());
         for secret in &class.secrets {
@@ -49,7 +49,7 @@ impl SecretsStore {
                 files,
                 is_fresh: is_owed(&secret.name),
             };
-            let accepted = self.sync(record, class, part, backoff).await;
+            let accepted = self.sync(record, class, part, retries).await;
             still_owed.extend(
                 (accepted == Ok(false) && is_owed(&secret.name)).then(|| secret.name.clone()),
             );
@@ -64,7 +64,7 @@ impl SecretsStore {
         record: &Record,
         class: &Class,
         part: Part,
-        backoff: &mut Backoff,
+        retries: &mut Retries,
     ) -> Result<bool, Notice> {
         let _permit = self.context.limits.sync_permit(&record.pod.namespace).await;
         let question = SyncVolume {
@@ -75,7 +75,7 @@ impl SecretsStore {
             part,
         };
         let answer = self.context.bus.ask_sealed(&question, TIMEOUT).await;
-        backoff.note(&answer);
+        retries.note(&answer);
         match answer? {
             Ok(()) => Ok(true),
             Err(NotSynced::Waiting(cause)) => Err(cause),

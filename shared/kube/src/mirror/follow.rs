@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Duration};
 
+use keyrail_runtime::Backoff;
 use kube::{Resource, api::ListParams, runtime::watcher};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -13,9 +14,11 @@ use crate::{
     read::{Event, Item, Reader},
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-/// Also how soon a CRD that is installed late is noticed.
-const LONGEST_PAUSE: Duration = Duration::from_secs(3);
+/// The longest pause also bounds how late a kind that is installed later is noticed.
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(250),
+    longest: Duration::from_secs(3),
+};
 /// A list that fails after this long is tried again with smaller pages.
 const SLOW: Duration = Duration::from_secs(20);
 const SMALLEST_PAGE: u32 = 10;
@@ -55,12 +58,12 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
     }
 
     pub async fn run(self) {
-        let (mut pause, mut page) = (SHORTEST_PAUSE, self.config.page_size);
+        let (mut failures, mut page) = (0_u32, self.config.page_size);
         loop {
             let began = Instant::now();
             let error = match self.list(page).await {
                 Ok(version) => {
-                    pause = SHORTEST_PAUSE;
+                    failures = 0;
                     tokio::select! {
                         error = self.watch(version) => error,
                         never = self.refill() => match never {},
@@ -79,14 +82,14 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
                     error
                 }
             };
+            failures = failures.saturating_add(1);
             if error.is_not_found() {
                 self.note_missing_kind();
-                pause = LONGEST_PAUSE;
+                sleep(RETRY.longest).await;
             } else {
                 self.note(&error);
+                sleep(RETRY.after(failures)).await;
             }
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
@@ -138,13 +141,13 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
 
     /// Returns when only a new list will do.
     async fn watch(&self, mut version: String) -> CallError {
-        let mut pause = SHORTEST_PAUSE;
+        let mut failures = 0_u32;
         loop {
             let began = Instant::now();
             match self.watch_once(&mut version).await {
                 Ok(()) => {
-                    pause = SHORTEST_PAUSE;
-                    sleep_until(began + pause).await;
+                    failures = 0;
+                    sleep_until(began + RETRY.first).await;
                 }
                 // Too old, of a kind that has gone, or from a version that the API server has
                 // not reached.
@@ -156,8 +159,8 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
                 ) => return error,
                 Err(error) => {
                     self.note(&error);
-                    sleep(pause).await;
-                    pause = LONGEST_PAUSE.min(pause * 2);
+                    failures = failures.saturating_add(1);
+                    sleep(RETRY.after(failures)).await;
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
-use keyrail_bus::Backoff;
+use keyrail_bus::Retries;
 use keyrail_fair::Permit;
 use keyrail_messages::issue::Content;
 use keyrail_pki::PrivateKey;
@@ -27,7 +27,7 @@ pub struct IssueRequest<'a> {
     /// The Secret that its content is a copy of, if the issuer has named one.
     pub source: Option<&'a str>,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
-    pub backoff: Backoff,
+    pub retries: Retries,
     /// Whether a check may still be postponed.
     pub patience: Patience,
 }
@@ -42,7 +42,7 @@ impl<'a> IssueRequest<'a> {
             key: None,
             in_use_by: None,
             source: None,
-            backoff: Backoff::default(),
+            retries: Retries::default(),
             patience: Patience::default(),
         }
     }

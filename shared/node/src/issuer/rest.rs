@@ -5,25 +5,28 @@
 
 use std::time::Duration;
 
+use keyrail_runtime::Backoff;
 use tokio::time::Instant;
 
-const SHORTEST: Duration = Duration::from_secs(1);
-const LONGEST: Duration = Duration::from_secs(30);
+const LENGTH: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    longest: Duration::from_secs(30),
+};
 /// A refusal this soon after a rest doubles the next one.
 const SOON: Duration = Duration::from_secs(5);
 
 /// A time in which the node makes no check.
 pub struct Rest {
     until: Instant,
-    /// Before jitter.
-    length: Duration,
+    /// How many have followed each other closely.
+    in_a_row: u32,
 }
 
 impl Default for Rest {
     fn default() -> Self {
         Self {
             until: Instant::now(),
-            length: Duration::ZERO,
+            in_a_row: 0,
         }
     }
 }
@@ -40,11 +43,12 @@ impl Rest {
         if self.left().is_some() {
             return;
         }
-        self.length = match self.until.elapsed() < SOON {
-            true => (self.length * 2).clamp(SHORTEST, LONGEST),
-            false => SHORTEST,
+        self.in_a_row = match self.until.elapsed() < SOON {
+            true => self.in_a_row.saturating_add(1),
+            false => 1,
         };
-        self.until = Instant::now() + self.length.mul_f64(1.0 - chance / 2.0);
+        // More jitter than usual, since every node is refused at the same moment.
+        self.until = Instant::now() + LENGTH.after(self.in_a_row).mul_f64(1.0 - chance / 2.0);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Asks the issuer for SVIDs, on behalf of a socket of the Workload API.
 
-use keyrail_bus::Backoff;
+use keyrail_bus::Retries;
 use keyrail_messages::{
     Question,
     svids::{
@@ -26,7 +26,7 @@ pub struct SvidRequest<'a> {
     /// The socket is in use already, so it goes before its namespace's new mounts.
     pub is_renewal: bool,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
-    pub backoff: Backoff,
+    pub retries: Retries,
     /// Whether a check may still be postponed.
     pub patience: Patience,
     /// What the class last asked for.
@@ -41,7 +41,7 @@ impl<'a> SvidRequest<'a> {
             pod,
             volume,
             is_renewal: false,
-            backoff: Backoff::default(),
+            retries: Retries::default(),
             patience: Patience::default(),
             key_type: KeyType::P256,
             key: None,
@@ -155,7 +155,7 @@ impl IssuerClient {
             Urgency::New
         };
         let permit = self.limits.issuer_permit(namespace, urgency);
-        let _permit = timeout(request.backoff.timeout(), permit)
+        let _permit = timeout(request.retries.timeout(), permit)
             .await
             .map_err(|_| {
                 NotServed::Waiting(
@@ -163,7 +163,7 @@ impl IssuerClient {
                         .unwrap_or_else(|| limits::throttled(namespace)),
                 )
             })?;
-        match self.send(&mut request.backoff, question, can_wait).await {
+        match self.send(&mut request.retries, question, can_wait).await {
             Ok(Reply::Granted(answer)) => Ok(answer),
             Ok(Reply::Waiting(cause)) | Err(cause) => Err(NotServed::Waiting(cause)),
             Ok(Reply::Refused(cause)) => Err(NotServed::Refused(cause)),

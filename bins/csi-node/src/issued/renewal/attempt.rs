@@ -9,7 +9,7 @@ use keyrail_node::{
     context::Context,
     issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
     limits,
-    renewal::{self, Step},
+    renewal::{self, Attempted, Step},
     rounds::Rounds,
 };
 use keyrail_runtime::{Metrics, clock};
@@ -55,19 +55,12 @@ impl RenewalMetrics {
     }
 }
 
-pub fn is_due(record: &Record) -> bool {
+fn is_due(record: &Record) -> bool {
     renewal::is_due(&record.times, record.is_whole(), clock::now())
 }
 
 /// The cause, if the Pod's owner should hear of it.
 type Failure = Option<Notice>;
-
-/// An attempt that did not fail.
-pub(super) enum Attempted {
-    Done,
-    /// The issuers are busy for this long.
-    Postponed(Duration),
-}
 
 impl Renewer {
     pub(super) async fn attempt(

@@ -1,5 +1,4 @@
-//! The task that checks and renews one volume: at its times, and whenever something changes that it
-//! is made from.
+//! One published volume, as the renewal loop sees it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,162 +9,151 @@ use keyrail_node::{
     issuer::{IssueRequest, Patience},
     kubelet::Target,
     pods,
-    renewal::{self, FIRST_RETRY},
-    rounds::DueChanges,
+    renewal::{Attempted, Held, Renewable, Schedule},
 };
-use keyrail_runtime::clock;
+use keyrail_pki::PrivateKey;
 use keyrail_volume::{
+    Notice,
     options::{Options, Renewal},
     scope::Scope,
 };
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::time::timeout;
 
-use super::attempt::{Attempted, Renewer, is_due};
+use super::attempt::Renewer;
+use crate::volumes::Record;
 
 /// The first check only catches changes between the mount and this task's start, so it can wait
 /// while other mounts go first.
 const FIRST_CHECK: Duration = Duration::from_secs(2);
-/// The record is read again this often, since a repeated mount may have changed it.
-const LONGEST_SLEEP: Duration = Duration::from_secs(60);
+const LOOK_FOR_POD_EVERY: Duration = Duration::from_secs(60);
 
-/// What may have made a volume stale. These are subscribed to before each check, so no change is
-/// missed.
-struct Triggers {
+struct Volume<'a> {
+    renewer: &'a Renewer,
+    target: &'a Target,
     pods: Changes,
-    classes: DueChanges,
     listeners: Option<Notifications>,
-    connections: watch::Receiver<()>,
+    /// Kept from a try that failed, because an RSA key is slow to make.
+    spare_key: Option<PrivateKey>,
 }
 
-pub async fn run(renewer: Arc<Renewer>, target: Target) {
-    let Renewer {
-        context,
-        issuer,
-        volumes,
-        ..
-    } = &*renewer;
-    let mut triggers = Triggers {
+struct Facts {
+    record: Arc<Record>,
+    pod: Arc<PodFacts>,
+    options: Options,
+}
+
+pub async fn run(renewer: Arc<Renewer>, record: Arc<Record>) {
+    let context = &renewer.context;
+    let volume = Volume {
+        renewer: &renewer,
+        target: &record.target,
         pods: context.pods.changes(),
-        classes: renewer.rounds.changes(),
         listeners: None,
-        connections: context.bus.connections(),
+        spare_key: None,
     };
     // Check at once if the Pod has its IP address, since that often arrives just after the mount.
-    let has_ips = volumes
-        .record(&target)
-        .and_then(|it| context.pods.cached(&it.pod))
-        .is_some_and(|it| !it.ips.is_empty());
-    let mut next_check = Instant::now() + if has_ips { Duration::ZERO } else { FIRST_CHECK };
-    let mut failures = 0;
-    // Kept from a try that failed, because an RSA key is slow to make.
-    let mut spare_key = None;
-    // The first check may be the one that adds the Pod's address.
-    let mut patience = Patience::none();
-    while let Some(record) = volumes.record(&target) {
-        let pod = context
-            .pods
-            .cached(&record.pod)
-            .filter(|pod| !pod.is_finished);
-        let options = pod
-            .as_ref()
-            .and_then(|pod| pod.options(pod.volume(&record.volume)?).ok());
-        let Some((pod, options)) = pod.zip(options) else {
-            // The kubelet unpublishes it, unless the Pod's directory was removed while csi-node
-            // was down.
-            let _ = volumes.handle(&target).forget_if_gone().await;
-            let _ = tokio::time::timeout(LONGEST_SLEEP, triggers.pods.of(&pods::key(&record.pod)))
-                .await;
-            continue;
-        };
-        let mut request = IssueRequest {
-            in_use_by: Some(&pod),
-            source: record.revision.source.as_deref(),
-            patience,
-            ..IssueRequest::new(&record.pod, &record.volume, &options)
-        };
-        if triggers.listeners.is_none() && record.renewal == Renewal::InPlace {
-            triggers.listeners = issuer.listener_changes(&request).await;
-        }
-        if Instant::now() >= next_check || (failures == 0 && is_due(&record)) {
-            request.key = spare_key.take();
-            let outcome = renewer.attempt(&record, &mut request).await;
-            (spare_key, patience) = (request.key.take(), request.patience);
-            let mut until_round = renewer.rounds.until_next();
-            match outcome {
-                Ok(Attempted::Done) => {
-                    (failures, spare_key, patience) = (0, None, Patience::default());
-                    renewer.watchdog.note_attempt(&target, None);
-                }
-                Ok(Attempted::Postponed(time)) => until_round = time,
-                Err(cause) => {
-                    failures += 1;
-                    if let Some(cause) = cause
-                        && renewal::is_worth_an_event(&cause, failures, is_due(&record))
-                    {
-                        renewer.report_failure(&record, &cause);
-                    }
-                }
-            }
-            let (now, chance) = (clock::now(), fastrand::f64());
-            next_check =
-                Instant::now() + renewal::pause(until_round, &record.times, failures, now, chance);
-        }
-        let renew_at = volumes
-            .record(&target)
-            .and_then(|record| record.times.renew_at)
-            .filter(|_| failures == 0);
-        let due = async {
-            match renew_at {
-                Some(time) if time > clock::now() => clock::sleep_until(time).await,
-                Some(_) => sleep(FIRST_RETRY).await,
-                None => std::future::pending().await,
-            }
-        };
-        tokio::select! {
-            () = sleep_until(next_check.min(Instant::now() + LONGEST_SLEEP)) => {}
-            () = due => {}
-            trigger = triggers.next(&renewer, &pod, &options) => {
-                next_check = Instant::now();
-                if trigger == Trigger::Addresses {
-                    patience = Patience::none();
-                }
-            }
+    let pod = context.pods.cached(&record.pod);
+    let has_ips = pod.is_some_and(|it| !it.ips.is_empty());
+    let schedule = Schedule {
+        rounds: &renewer.rounds,
+        connections: context.bus.connections(),
+        namespace: &record.pod.namespace,
+        first_check: if has_ips { Duration::ZERO } else { FIRST_CHECK },
+        // The first check may be the one that adds the Pod's address.
+        patience: Patience::none(),
+    };
+    schedule.keep_current(volume).await;
+}
+
+impl Facts {
+    fn request(&self) -> IssueRequest<'_> {
+        IssueRequest {
+            in_use_by: Some(&self.pod),
+            source: self.record.revision.source.as_deref(),
+            ..IssueRequest::new(&self.record.pod, &self.record.volume, &self.options)
         }
     }
 }
 
-#[derive(PartialEq)]
-enum Trigger {
-    /// Those of the Pod or its listeners.
-    Addresses,
-    /// It has changed, or a notification may have been missed.
-    Class,
-}
+impl Renewable for Volume<'_> {
+    type Facts = Facts;
 
-impl Triggers {
-    async fn next(&mut self, renewer: &Renewer, pod: &PodFacts, options: &Options) -> Trigger {
+    async fn facts(&mut self) -> Option<Facts> {
+        let Renewer {
+            context,
+            issuer,
+            volumes,
+            ..
+        } = self.renewer;
+        loop {
+            let record = volumes.record(self.target)?;
+            if let Some(pod) = context.pods.cached(&record.pod)
+                && !pod.is_finished
+                && let Some(Ok(options)) = pod.volume(&record.volume).map(|it| pod.options(it))
+            {
+                let facts = Facts {
+                    record,
+                    pod,
+                    options,
+                };
+                if self.listeners.is_none() && facts.record.renewal == Renewal::InPlace {
+                    self.listeners = issuer.listener_changes(&facts.request()).await;
+                }
+                return Some(facts);
+            }
+            // The kubelet unpublishes it, unless the Pod's directory was removed while csi-node
+            // was down.
+            let _ = volumes.handle(self.target).forget_if_gone().await;
+            let _ = timeout(LOOK_FOR_POD_EVERY, self.pods.of(&pods::key(&record.pod))).await;
+        }
+    }
+
+    fn held(&self, facts: &Facts) -> Held {
+        let newest = self.renewer.volumes.record(self.target);
+        let record = newest.as_ref().unwrap_or(&facts.record);
+        Held {
+            class: Some(facts.options.class.clone()),
+            times: record.times,
+            is_whole: record.is_whole(),
+        }
+    }
+
+    async fn attempt(
+        &mut self,
+        facts: &Facts,
+        patience: &mut Patience,
+    ) -> Result<Attempted, Option<Notice>> {
+        let mut request = IssueRequest {
+            key: self.spare_key.take(),
+            patience: *patience,
+            ..facts.request()
+        };
+        let outcome = self.renewer.attempt(&facts.record, &mut request).await;
+        *patience = request.patience;
+        match outcome {
+            Ok(Attempted::Done) => self.renewer.watchdog.note_attempt(self.target, None),
+            _ => self.spare_key = request.key,
+        }
+        outcome
+    }
+
+    fn report(&self, facts: &Facts, cause: &Notice) {
+        self.renewer.report_failure(&facts.record, cause);
+    }
+
+    async fn new_addresses(&mut self, Facts { pod, options, .. }: &Facts) {
         let of_pod = async {
             loop {
                 self.pods.of(&pods::key(&pod.id)).await;
-                if options.scopes.contains(&Scope::Pod)
-                    && renewer
-                        .context
-                        .pods
-                        .cached(&pod.id)
-                        .is_none_or(|now| now.ips != pod.ips)
-                {
+                let now = self.renewer.context.pods.cached(&pod.id);
+                if options.scopes.contains(&Scope::Pod) && now.is_none_or(|it| it.ips != pod.ips) {
                     return;
                 }
             }
         };
         tokio::select! {
-            () = of_pod => Trigger::Addresses,
-            () = self.classes.of(Some(&options.class), &pod.id.namespace) => Trigger::Class,
-            () = Notifications::next_of(&mut self.listeners) => Trigger::Addresses,
-            _ = self.connections.changed() => Trigger::Class,
+            () = of_pod => {}
+            () = Notifications::next_of(&mut self.listeners) => {}
         }
     }
 }

@@ -1,5 +1,5 @@
-//! A simulated node. It checks and renews with csi-node's own client, limits, rounds and retries.
-//! It has no kubelet, writes no files, annotations or Events, and does not check after a reconnect.
+//! A simulated node. It runs csi-node's own renewal loop, client, limits and rounds. It has no
+//! kubelet, and writes no files, annotations or Events.
 
 use std::{
     fs,
@@ -20,13 +20,12 @@ use keyrail_node::{
     issuer::{Freshness, IssueRequest, IssuerClient, NotServed, Patience},
     keys::Keys,
     limits::Limits,
-    renewal::{self, Step},
+    renewal::{self, Attempted, Held, Renewable, Schedule, Step},
     rounds::Rounds,
     token::TokenFile,
 };
 use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, options::Options};
-use tokio::time::sleep;
 
 /// csi-node's default.
 pub const CHECK_EVERY: Duration = Duration::from_secs(300);
@@ -113,17 +112,23 @@ impl Node {
             .map(|time| now + time.duration_since(now).mul_f64(fastrand::f64()));
         tally.mounted.fetch_add(1, Relaxed);
         tokio::spawn(async move {
-            let mut volume = Volume {
+            let volume = Volume {
                 node: &self,
                 pod: &pod,
                 name: &name,
                 options: &options,
                 tally: &tally,
                 content,
-                patience: Patience::default(),
                 has_new_trust: false,
             };
-            volume.keep_current().await;
+            let schedule = Schedule {
+                rounds: &self.rounds,
+                connections: self.bus.connections(),
+                namespace: &pod.id.namespace,
+                first_check: self.rounds.until_next(),
+                patience: Patience::default(),
+            };
+            schedule.keep_current(volume).await;
         });
         Ok(())
     }
@@ -136,74 +141,68 @@ struct Volume<'a> {
     options: &'a Options,
     tally: &'a Tally,
     content: Content,
-    patience: Patience,
     has_new_trust: bool,
 }
 
-impl Volume<'_> {
-    async fn keep_current(&mut self) {
-        let (rounds, mut failures) = (&self.node.rounds, 0);
-        let (mut changes, mut postponed) = (rounds.changes(), None);
-        loop {
-            let (times, now) = (&self.content.times, Timestamp::now());
-            let until_round = postponed.take().unwrap_or_else(|| rounds.until_next());
-            let pause = renewal::pause(until_round, times, failures, now, fastrand::f64());
-            let until_due = times
-                .renew_at
-                .filter(|_| failures == 0)
-                .map_or(Duration::MAX, |time| {
-                    time.duration_since(now).try_into().unwrap_or_default()
-                });
-            tokio::select! {
-                () = sleep(pause.min(until_due)) => {}
-                () = changes.of(Some(&self.options.class), &self.pod.id.namespace) => {}
-            }
-            // On the heap, so that a volume at rest does not hold the room for it.
-            let cause = match Box::pin(self.attempt()).await {
-                Ok(None) => {
-                    (failures, self.patience) = (0, Patience::default());
-                    continue;
-                }
-                Ok(time) => {
-                    postponed = time;
-                    continue;
-                }
-                Err(cause) => cause,
-            };
-            let is_due = renewal::is_due(&self.content.times, true, Timestamp::now());
-            failures += 1;
-            self.tally.failures.fetch_add(1, Relaxed);
-            if let Some(cause) = cause.filter(|it| renewal::is_worth_an_event(it, failures, is_due))
-            {
-                self.tally.first_event.get_or_init(|| cause);
-                self.tally.events.fetch_add(1, Relaxed);
-            }
+impl Renewable for Volume<'_> {
+    type Facts = ();
+
+    async fn facts(&mut self) -> Option<()> {
+        Some(())
+    }
+
+    fn held(&self, (): &()) -> Held {
+        Held {
+            class: Some(self.options.class.clone()),
+            times: self.content.times,
+            is_whole: true,
         }
     }
 
-    /// Returns the time for which its check is postponed, if it is.
-    async fn attempt(&mut self) -> Result<Option<Duration>, Option<Notice>> {
+    async fn attempt(
+        &mut self,
+        (): &(),
+        patience: &mut Patience,
+    ) -> Result<Attempted, Option<Notice>> {
+        let outcome = self.check_and_renew(patience).await;
+        self.tally
+            .failures
+            .fetch_add(outcome.is_err().into(), Relaxed);
+        outcome
+    }
+
+    fn report(&self, (): &(), cause: &Notice) {
+        self.tally.first_event.get_or_init(|| cause.clone());
+        self.tally.events.fetch_add(1, Relaxed);
+    }
+}
+
+impl Volume<'_> {
+    async fn check_and_renew(
+        &mut self,
+        patience: &mut Patience,
+    ) -> Result<Attempted, Option<Notice>> {
         let (Node { issuer, limits, .. }, namespace) = (self.node, self.pod.id.namespace.as_str());
         let mut request = IssueRequest {
             in_use_by: Some(self.pod),
-            patience: self.patience,
+            patience: *patience,
             ..IssueRequest::new(&self.pod.id, self.name, self.options)
         };
         let _permit = limits.renewals.acquire(namespace).await;
         if !renewal::is_due(&self.content.times, true, Timestamp::now()) {
             let answer = issuer.check(&mut request, &self.content.revision).await;
-            self.patience = request.patience;
+            *patience = request.patience;
             let is_made = !matches!(answer, Ok(Freshness::Postponed(_)));
             self.tally.checks.fetch_add(is_made.into(), Relaxed);
             match renewal::after_check(answer, self.content.renewal) {
-                Step::Nothing => return Ok(None),
+                Step::Nothing => return Ok(Attempted::Done),
                 Step::Postpone(time) => {
                     self.tally.postponed.fetch_add(1, Relaxed);
-                    return Ok(Some(time));
+                    return Ok(Attempted::Postponed(time));
                 }
                 Step::RestartBefore(_) => {
                     self.note_new_trust();
-                    return Ok(None);
+                    return Ok(Attempted::Done);
                 }
                 Step::Retry(cause) => return Err(cause),
                 Step::Renew => {}
@@ -222,7 +221,7 @@ impl Volume<'_> {
         if self.content.revision.authorities.len() > 1 {
             self.note_new_trust();
         }
-        Ok(None)
+        Ok(Attempted::Done)
     }
 
     fn note_new_trust(&mut self) {

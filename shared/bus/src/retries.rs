@@ -5,45 +5,46 @@
 
 use std::time::Duration;
 
+use keyrail_runtime::Backoff;
+
 use crate::AskError;
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// The longest is below the longest time that a responder works on a question.
+const TIMEOUT: Backoff = Backoff {
+    first: Duration::from_secs(2),
+    longest: Duration::from_secs(8),
+};
 const PAUSE: Duration = Duration::from_secs(1);
-/// The largest slowdown. It keeps the timeout below the longest time that a responder works on a
-/// question.
-const SLOWEST: u32 = 4;
 
 /// The timeout and the pause for one question that is repeated until it is answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Backoff {
-    slowdown: u32,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retries {
+    /// How many answers in a row were late or said "busy".
+    overloads: u32,
 }
 
-impl Default for Backoff {
-    fn default() -> Self {
-        Self { slowdown: 1 }
-    }
-}
-
-impl Backoff {
+impl Retries {
     /// Backs off after a timeout or a busy responder, and resets after any other outcome.
     pub fn note<T>(&mut self, outcome: &Result<T, AskError>) {
-        self.slowdown = match outcome {
-            Err(AskError::Silence(_) | AskError::Busy(_)) => (self.slowdown * 2).min(SLOWEST),
+        self.overloads = match outcome {
+            Err(AskError::Silence(_) | AskError::Busy(_)) => self.overloads.saturating_add(1),
             // An outage is not made worse by questions, and its end should be noticed soon.
-            _ => 1,
+            _ => 0,
         };
     }
 
     /// How long to wait for the next answer.
     pub fn timeout(self) -> Duration {
-        TIMEOUT * self.slowdown
+        TIMEOUT.after(self.overloads.saturating_add(1))
     }
 
-    /// How long to wait before asking again. Backoff adds jitter, so that callers do not all return
-    /// together.
+    /// How long to wait before asking again. Under overload, that is any time up to half of the
+    /// timeout, so that callers do not all return together.
     pub fn pause(self) -> Duration {
-        PAUSE + (PAUSE * (self.slowdown - 1)).mul_f64(fastrand::f64())
+        PAUSE
+            + (self.timeout() / 2)
+                .saturating_sub(PAUSE)
+                .mul_f64(fastrand::f64())
     }
 }
 
@@ -54,7 +55,7 @@ mod tests {
 
     #[test]
     fn only_overload_slows_a_caller_down_and_only_so_far() {
-        let mut backoff = Backoff::default();
+        let mut retries = Retries::default();
         for (outcome, time_limit, longest_pause) in [
             (Ok(()), 2, 1),
             (Err(AskError::Silence(Issuer)), 4, 2),
@@ -64,14 +65,14 @@ mod tests {
             (Err(AskError::Busy(Issuer)), 4, 2),
             (Ok(()), 2, 1),
         ] {
-            backoff.note(&outcome);
+            retries.note(&outcome);
             assert_eq!(
-                backoff.timeout(),
+                retries.timeout(),
                 Duration::from_secs(time_limit),
                 "after {outcome:?}"
             );
             assert!(
-                (PAUSE..=Duration::from_secs(longest_pause)).contains(&backoff.pause()),
+                (PAUSE..=Duration::from_secs(longest_pause)).contains(&retries.pause()),
                 "after {outcome:?}"
             );
         }
