@@ -4,9 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::Bus;
 use keyrail_kube::event::Reporter;
-use keyrail_runtime::{CancellationToken, Server};
+use keyrail_runtime::Server;
 use keyrail_volume::{ObjectName, Reason};
 use kube::Client;
+use tokio::sync::SetOnce;
 
 use crate::{
     access::SecretAccess,
@@ -33,7 +34,7 @@ pub struct Context {
     /// The class of a socket that names none.
     pub spiffe_class: ObjectName,
     /// Set once nodes would be notified of a change in a class.
-    pub is_notifying: CancellationToken,
+    pub notifications_started: SetOnce<()>,
 }
 
 impl Context {
@@ -69,7 +70,7 @@ impl Context {
             rate_limits: Arc::new(RateLimits::new(rates)),
             reporter,
             spiffe_class,
-            is_notifying: CancellationToken::new(),
+            notifications_started: SetOnce::new(),
         }
     }
 

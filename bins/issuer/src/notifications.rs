@@ -62,7 +62,7 @@ async fn announce_classes(context: &Context, announcer: &Announcer<'_>, metrics:
             let is_lost = classes.get(&class).is_some_and(|state| state.is_ca_lost);
             set(&losses, &class, is_lost.then_some(1));
             set(&expiries, &class, last_expiry(context, &class));
-            if context.is_notifying.is_cancelled() {
+            if context.notifications_started.initialized() {
                 announcer
                     .send(ClassChanged {
                         class,
@@ -71,7 +71,7 @@ async fn announce_classes(context: &Context, announcer: &Announcer<'_>, metrics:
                     .await;
             }
         }
-        context.is_notifying.cancel();
+        let _ = context.notifications_started.set(());
         context.backends.close_unused_watches();
         sleep(POLL_INTERVAL).await;
     }

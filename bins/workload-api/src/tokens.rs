@@ -26,7 +26,7 @@ pub struct Tokens(Mutex<HashMap<Audiences, Kept>>);
 
 struct Kept {
     token: JwtSvid,
-    /// Those of its time. Others may have lost its key.
+    /// The bundles when it was signed. If they change, its key may be gone, so it is not reused.
     bundles: Arc<Bundles>,
     _memory: Reservation,
 }

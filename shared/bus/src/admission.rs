@@ -73,7 +73,7 @@ pub(crate) fn find_room(
         .map_err(|_| Refusal::Busy)
 }
 
-/// Lets questions begin one for each thread at a time, and the connection be read in between.
+/// Starts one request for each worker thread at a time, and yields so that the NATS reader runs.
 ///
 /// A question's age counts from when it is read. If a row of signatures kept the reader from
 /// running, questions would grow old in the socket, and then pass for new.

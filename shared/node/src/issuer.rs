@@ -169,7 +169,7 @@ impl IssuerClient {
         }
     }
 
-    /// The answer to a check during a rest, if it can wait.
+    /// Postpones the check while the node backs off, for at most 5 minutes in all.
     fn postponement(&self, patience: &mut Patience) -> Option<Freshness> {
         let left = self.rest.lock().left().filter(|_| patience.lasts())?;
         patience.note_postponement();

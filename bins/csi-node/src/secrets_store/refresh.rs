@@ -63,7 +63,7 @@ fn time_left(last: &Fetch, asked: &Asked, rotation: Rotation, now: Timestamp) ->
 
 /// The restart time that the volume should have, unless it has that or an earlier one.
 fn earlier_restart(record: &Record, pod: &PodFacts, last: &Fetch) -> Option<Timestamp> {
-    // Its successor would wait for the Secrets.
+    // No restart before the Secrets are synced, since the new Pod would wait for them.
     let swap = record.swap.as_ref().filter(|_| !last.is_unsynced)?;
     let restarts = pod.store_options(&record.volume).ok()?.restarts;
     let time = restart::time(pod.outside.as_ref()?.created_at, swap.at, last.is_settled);

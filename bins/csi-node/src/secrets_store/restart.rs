@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 /// A store that makes new values for each read would otherwise restart Pods at every refresh.
 const SHORTEST_LIFE: SignedDuration = SignedDuration::from_mins(15);
 
-/// `is_settled` says that the store is known not to be of that kind, or that someone asked.
+/// `is_settled` says that the provider has returned the same content twice, or that someone asked.
 pub fn time(created_at: Timestamp, swapped_at: Timestamp, is_settled: bool) -> Timestamp {
     match is_settled {
         true => swapped_at,

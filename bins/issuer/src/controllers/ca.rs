@@ -41,7 +41,7 @@ impl fmt::Display for Job {
 pub async fn reconcile(context: &Context) {
     // Wait for notifications to start. A CA written earlier would be part of their initial state,
     // and no node would hear of it.
-    context.is_notifying.cancelled().await;
+    context.notifications_started.wait().await;
     let due = || {
         context
             .classes
@@ -91,7 +91,7 @@ pub(super) fn map_classes_sharing_secret<T>(
         .collect()
 }
 
-/// Of the certificates of all classes that use the CA Secret of `class`.
+/// The longest lifetime in use among all classes that share the CA Secret of `class`.
 pub(super) fn longest_in_use(context: &Context, class: &AutoTls) -> Duration {
     let each = map_classes_sharing_secret(context, class, AutoTls::longest_in_use);
     each.into_iter().max().unwrap_or_default()

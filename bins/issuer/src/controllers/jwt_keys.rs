@@ -39,7 +39,7 @@ impl fmt::Display for Job {
 
 pub async fn reconcile(context: &Context) {
     // A key that was written before notifications start would reach no node until its next check.
-    context.is_notifying.cancelled().await;
+    context.notifications_started.wait().await;
     let job = |class: &Class| {
         let spiffe = as_spiffe(class)?;
         let keys = spiffe.jwt_keys().ok()?;

@@ -38,7 +38,7 @@ impl fmt::Display for Job {
 
 pub async fn reconcile(context: &Context) {
     // As for a generated CA: nodes would not hear of an earlier write.
-    context.is_notifying.cancelled().await;
+    context.notifications_started.wait().await;
     let job = |class: &AutoTls| {
         let cas = class.ca_secret().ok()?;
         let cas = cas

@@ -8,7 +8,7 @@ use keyrail_volume::ObjectName;
 
 use crate::{context::Context, front::NameFacts};
 
-/// In these times, their volumes can be renewed without delaying new mounts.
+/// The spread for each Pod, and its limit for each node. At this pace, renewals delay no new mount.
 const FOR_A_POD: Duration = Duration::from_millis(20);
 const FOR_A_NODE: Duration = Duration::from_millis(250);
 /// With the work itself, a change is everywhere within five minutes.

@@ -116,7 +116,8 @@ pub fn root_window(root: &Root, ledger: &Ledger) -> CaWindow {
         .copied()
         .unwrap_or_default();
     CaWindow {
-        // So its turn holds whichever CA looks older. A supplied one's age is only guessed.
+        // It starts at its forced signing time, so that the order does not depend on the CAs' ages.
+        // A supplied CA's age is only guessed.
         starts: forced.signs_from.unwrap_or(certificate.not_before()),
         published: root.published,
         expires: certificate.not_after(),

@@ -116,7 +116,7 @@ impl AutoTls {
             .filter(|it| *it > now)
             .max()?;
         let signs_from = times().filter_map(|it| it.signs_from).max()?;
-        // Its two steps are equally long.
+        // Signing begins halfway through a forced rotation, which gives its start.
         let began = signs_from
             .checked_sub(retires.duration_since(signs_from))
             .ok()?;
