@@ -153,17 +153,17 @@ impl<Out: Write> Audit<Out> {
             cause.reason.clone(),
             cause.message.clone(),
         ]);
-        {
-            let (written, since) = &mut *self.refusals.lock();
-            if since.elapsed() > REPEAT_AFTER || written.len() >= MOST_REMEMBERED {
-                (*written, *since) = (HashSet::new(), Instant::now());
-            }
-            if !written.insert(id) {
-                return Ok(());
-            }
+        let (written, since) = &mut *self.refusals.lock();
+        if since.elapsed() > REPEAT_AFTER || written.len() >= MOST_REMEMBERED {
+            (*written, *since) = (HashSet::new(), Instant::now());
+        }
+        if written.contains(&id) {
+            return Ok(());
         }
         let (reason, message) = (&cause.reason, cut(&cause.message, LONGEST_TEXT));
-        self.write(request, Outcome::Refused { reason, message })
+        self.write(request, Outcome::Refused { reason, message })?;
+        written.insert(id);
+        Ok(())
     }
 
     fn write(&self, request: &Request<'_>, outcome: Outcome<'_>) -> io::Result<()> {
@@ -291,6 +291,19 @@ mod tests {
             [&written[0]["outcome"], &written[0]["reason"]],
             ["refused", "NotAllowed"]
         );
+    }
+
+    #[test]
+    fn a_refusal_that_could_not_be_written_does_not_count_as_written() {
+        let pod = serde_json::from_value(json!({"namespace": "shop", "name": "web", "uid": "1"}));
+        let (pod, full) = (pod.unwrap(), Audit::new(io::Cursor::new([0; 0])));
+        let (request, cause) = (
+            Request::new(&pod, "tls"),
+            Notice::new(Reason::NotAllowed, ""),
+        );
+        for _ in 0..2 {
+            full.refused(&request, &cause).unwrap_err();
+        }
     }
 
     #[test]

@@ -189,9 +189,10 @@ async fn promtool_accepts_every_alert_and_panel_and_their_metrics_exist() {
             .trim_end_matches("_total")
             .trim_end_matches("_count")
             .trim_end_matches("_bucket");
+        // A name may follow a `{prefix}`.
         output(Command::new("grep").args([
-            "-rqF",
-            &format!("\"{family}\""),
+            "-rqE",
+            &format!("[\"}}]{family}\""),
             "../bins",
             "../shared",
         ]))

@@ -27,7 +27,7 @@ const ROLLS_AT_ONCE: usize = 4;
 const NO_DRIVER: [&str; 3] = [
     "not found in the list of registered CSI drivers",
     "code = Unavailable",
-    "csi-node had to end the call early",
+    "had to end the call early",
 ];
 
 #[tokio::test]

@@ -44,7 +44,7 @@ pub struct NodesPod {
 pub struct Claimed {
     pub is_deleting: bool,
     pub has_ips: bool,
-    /// It asks only so that its mount can end, which a finished Pod needs too.
+    /// Not a renewal. A finished Pod that is being deleted may still need that mount to end.
     pub is_first_mount: bool,
 }
 
@@ -98,8 +98,8 @@ impl<'a> Authorization<'a> {
         class.map_err(|cause| {
             NotServed::Waiting(match (classes.is_loaded(), entry, or_else) {
                 // A replica that has listed no class yet must not tell a running Pod that its class
-                // is missing.
-                (false, ..) if self.request.is_renewal => {
+                // is missing, nor any Pod that the default is.
+                (false, ..) if self.request.is_renewal || or_else.is_some() => {
                     Notice::new(Reason::KeyrailUnavailable, cause)
                 }
                 (true, None, Some(fix)) => Notice::new(
@@ -149,6 +149,7 @@ impl<'a> Authorization<'a> {
             Ok(None) | Err(None) => Ok(()),
         };
         written.map_err(|error| {
+            tracing::error!(%error, "cannot write an audit record");
             let cause = format_args!("the issuer cannot write its audit record: {error}");
             NotServed::Waiting(Notice::new(Reason::KeyrailUnavailable, cause))
         })
