@@ -96,7 +96,6 @@ impl Front {
         stop.run_until_cancelled(tokio::time::timeout(LONGEST_WARM_UP, warm))
             .await;
         is_answering.pass();
-        let (for_claims, for_gate) = (context.clone(), context.clone());
         let for_gate = context.clone();
         let for_tokens = svids.clone();
         let for_trust = context.clone();
