@@ -2,7 +2,7 @@
 //!
 //! Each step notes what it has established, so a refusal's audit record says how far it got.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
 use keyrail_api::pod::PodFacts;
 use keyrail_caller::Callers;
@@ -33,7 +33,7 @@ pub struct Authorization<'a> {
     pub request: audit::Request<'a>,
 }
 
-/// A Pod that its node may ask for. Only [`Authorization::pod`] makes one, and a grant needs one.
+/// A Pod that its node may ask for. Only an [`Authorization`] makes one, and a grant needs one.
 pub struct NodesPod {
     pub facts: Arc<PodFacts>,
     node: ObjectName,
@@ -76,6 +76,16 @@ impl<'a> Authorization<'a> {
             let cause = format_args!("the issuer cannot read the Pod: {error}");
             NotServed::Waiting(Notice::new(Reason::KeyrailUnavailable, cause))
         })?;
+        self.found_pod(found, node, claimed)
+    }
+
+    /// The same, for a front that has looked the Pod up itself.
+    pub fn found_pod(
+        &mut self,
+        found: Option<Arc<PodFacts>>,
+        node: ObjectName,
+        claimed: Claimed,
+    ) -> Result<NodesPod, NotServed> {
         let facts = on_node(found, &node)?;
         let account = &mut self.request.service_account;
         account.get_or_insert_with(|| facts.service_account.clone());
@@ -140,7 +150,7 @@ impl<'a> Authorization<'a> {
     }
 
     /// Writes the record of what is given out, or of why nothing is. If that fails, the answer must
-    /// be the error: nothing is issued or refused without a record.
+    /// be the error: nothing is issued or refused for good without a record.
     pub fn record(&self, outcome: Result<Option<&Material>, &NotServed>) -> Result<(), NotServed> {
         let audit = &self.by.context.audit;
         let written = match outcome.map_err(NotServed::as_refusal) {
@@ -148,12 +158,24 @@ impl<'a> Authorization<'a> {
             Err(Some(cause)) => audit.refused(&self.request, cause),
             Ok(None) | Err(None) => Ok(()),
         };
-        written.map_err(|error| {
-            tracing::error!(%error, "cannot write an audit record");
-            let cause = format_args!("the issuer cannot write its audit record: {error}");
-            NotServed::Waiting(Notice::new(Reason::KeyrailUnavailable, cause))
-        })
+        let Err(error) = written else {
+            return Ok(());
+        };
+        tracing::error!(%error, "cannot write an audit record");
+        Err(unrecorded(outcome.err(), error))
     }
+}
+
+/// The answer in place of one that has no record.
+fn unrecorded(not_served: Option<&NotServed>, error: impl Display) -> NotServed {
+    NotServed::Waiting(match not_served {
+        // It waits anyway, and `NotAllowed` is what makes a node withdraw an SVID.
+        Some(NotServed::Waiting(cause)) => cause.clone(),
+        _ => Notice::new(
+            Reason::KeyrailUnavailable,
+            format_args!("the issuer cannot write its audit record: {error}"),
+        ),
+    })
 }
 
 /// One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
@@ -178,4 +200,25 @@ pub(super) fn check_can_have_secrets(pod: &PodFacts, claimed: Claimed) -> Result
 
 pub fn forbidden(cause: &str) -> NotServed {
     NotServed::Refused(Notice::new(Reason::Forbidden, cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_without_a_record_waits_and_hides_no_ban() {
+        let ban = NotServed::Waiting(Notice::new(Reason::NotAllowed, "not this namespace"));
+        for (not_served, reason) in [
+            (None, Reason::KeyrailUnavailable),
+            (Some(forbidden("no such Pod")), Reason::KeyrailUnavailable),
+            (Some(ban), Reason::NotAllowed),
+        ] {
+            let answer = unrecorded(not_served.as_ref(), "the pipe is closed");
+            assert!(
+                matches!(&answer, NotServed::Waiting(cause) if cause.is(reason)),
+                "{not_served:?} became {answer:?}"
+            );
+        }
+    }
 }

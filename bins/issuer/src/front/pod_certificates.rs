@@ -139,16 +139,18 @@ impl Signer {
     }
 
     async fn answer(&self, resource: &ApiResource, request: &Request) -> Result<(), CallError> {
+        let found = self.context.pods.find(&request.pod, |_| true).await?;
+        let class = self.context.classes.entry(request.class.as_str());
         // The API server has authenticated the node.
         let mut authorization = self.authorizer.begin(audit::Request {
             node: Some(request.node.clone()),
             service_account: Some(request.service_account.clone()),
             class: Some(request.class.clone()),
+            backend: class.and_then(|it| it.backend),
             pod_certificate_request: Some(&request.name),
             ..audit::Request::new(&request.pod, "")
         });
-        let pod = authorization.pod(request.node.clone(), Claimed::default());
-        let pod = pod.await;
+        let pod = authorization.found_pod(found, request.node.clone(), Claimed::default());
         let case = Case::new(request, pod.as_ref().ok().map(|it| &*it.facts));
         let asked = &mut authorization.request;
         asked.volume = case.volume().map_or("", ObjectName::as_str);

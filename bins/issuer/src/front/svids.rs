@@ -104,8 +104,11 @@ impl SvidHandler {
         let default = &self.authorizer.context.spiffe_class;
         let name = volume.class_or(default);
         let name = name.map_err(|fault| NotServed::Refused(fault.clone()))?;
-        let or_else = (name == default).then_some("name another in the issuer's --spiffe-class");
-        let class = authorization.class(name, or_else)?;
+        let or_else = match name == default {
+            true => "name another in the issuer's --spiffe-class",
+            false => "name another in the volume's options",
+        };
+        let class = authorization.class(name, Some(or_else))?;
         let options = as_spiffe(&class)?.options().map_err(NotServed::Refused)?;
         let meter = authorization.meter();
         let grant = authorization.grant(&pod, &class, &options, &meter).await?;

@@ -1,6 +1,6 @@
 //! CSI's Identity and Node services.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::TraceId;
 use keyrail_csi::{
@@ -68,8 +68,13 @@ impl Node for Services {
         call: Request<csi::NodePublishVolumeRequest>,
     ) -> Answer<csi::NodePublishVolumeResponse> {
         let deadline = deadline::of(&call);
+        let count = |failure: &Failure| {
+            let metrics = &self.context.metrics;
+            metrics.finished(failure.metric_label(), Duration::ZERO);
+        };
         let request = request::Request::parse(call.into_inner(), &self.context.kubelet)
-            .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))?;
+            .inspect_err(|failure| tracing::warn!(%failure, "refused a call"))
+            .inspect_err(count)?;
         let _reservation = self
             .context
             .limits
@@ -79,7 +84,8 @@ impl Node for Services {
                     .events
                     .warn_of_wait(&request.pod, &request.target.directory, &cause);
                 Failure::StillWaiting(cause)
-            })?;
+            })
+            .inspect_err(count)?;
         let held = HeldCall::new(self.context.clone(), self.driver.info(), request, deadline);
         let publishing = self.driver.clone().publish(held);
         TraceId::follow(
