@@ -1,21 +1,21 @@
 //! The writes to the API server that the webhooks and the controller queue.
 
 use std::{
-    collections::HashMap,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
-    time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 use keyrail_api::gate::{Blocked, CreationGate, CreationGateStatus, HELD_LABEL};
-use keyrail_kube::{CallError, call, event::Reporter};
+use keyrail_kube::{
+    CallError, call,
+    event::{Event, Recorder},
+};
 use kube::{
     Api, Client, ResourceExt,
     api::{Patch, PatchParams},
 };
-use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::{
@@ -25,9 +25,6 @@ use crate::{
     status,
     subject::ObjectId,
 };
-
-/// Events expire after an hour by default, so a lasting fault's Event is written again.
-const REPEAT_EVENT_AFTER: Duration = Duration::from_secs(20 * 60);
 
 #[derive(Debug, Hash)]
 pub enum Job {
@@ -71,6 +68,11 @@ impl WarningEvent {
             message,
             occasion: 0,
         }
+    }
+
+    /// Every replica answers admission calls, and so may say the same.
+    fn event(&self) -> Event {
+        Event::warning(self.id.reference(), self.reason, &self.message).shared(self.occasion)
     }
 }
 
@@ -139,55 +141,40 @@ impl fmt::Display for QueuedJob {
 }
 
 pub struct Writer {
-    reporter: Reporter,
-    /// When each Event was last written, by its job's hash.
-    reported: Mutex<HashMap<u64, Instant>>,
+    client: Client,
+    recorder: Recorder,
 }
 
 impl Writer {
     pub fn new(client: Client) -> Self {
         Self {
-            reporter: Reporter {
-                client,
-                component: crate::NAME,
-                node: None,
-            },
-            reported: Mutex::default(),
+            recorder: Recorder::new(&client, crate::NAME),
+            client,
         }
     }
 
     /// Whether this job is an Event that was written recently.
     pub fn was_reported(&self, queued: &QueuedJob) -> bool {
-        self.reported
-            .lock()
-            .get(&queued.0)
-            .is_some_and(|when| when.elapsed() < REPEAT_EVENT_AFTER)
+        match &*queued.1 {
+            Job::Warn(it) | Job::WarnOwner(it) => self.recorder.is_repeat(&it.event()),
+            _ => false,
+        }
     }
 
-    pub async fn write_event(&self, event: &WarningEvent) -> Result<(), CallError> {
-        self.reporter
-            .warn_on(
-                event.occasion,
-                &event.id.reference(),
-                event.reason,
-                &event.message,
-            )
-            .await
+    pub async fn write_event(&self, warning: &WarningEvent) -> Result<(), CallError> {
+        self.recorder.write(&warning.event()).await
     }
 
     pub async fn perform(&self, queued: &QueuedJob) -> Result<(), CallError> {
-        let client = &self.reporter.client;
+        let client = &self.client;
         let job = &*queued.1;
         let outcome = match job {
             Job::Release(pod) => {
                 pods::release(client, pod, "NeedsMet", "all that it needs exists").await
             }
             Job::SetCondition(condition) => condition.write(client).await,
-            Job::Warn(event) => self
-                .write_event(event)
-                .await
-                .map(|()| self.remember(queued)),
-            Job::WarnOwner(event) => self.warn_owner(event).await.map(|()| self.remember(queued)),
+            Job::Warn(event) => self.write_event(event).await,
+            Job::WarnOwner(event) => self.warn_owner(event).await,
             Job::Mark(cluster, mark) => {
                 let metadata = json!({"uid": cluster.uid, "labels": {HELD_LABEL: mark.label()}});
                 postgres::patch(client, cluster, json!({"metadata": metadata})).await
@@ -223,26 +210,16 @@ impl Writer {
 
     /// An Event's name follows from its content, so all Jobs of a CronJob make one Event on it.
     async fn warn_owner(&self, event: &WarningEvent) -> Result<(), CallError> {
-        self.write_event(event).await?;
-        match owners::workload_behind(&self.reporter.client, &event.id).await? {
-            Some(workload) => {
-                let same = WarningEvent::new(workload, event.reason, event.message.clone());
-                self.write_event(&same).await
-            }
-            None => Ok(()),
+        if let Some(workload) = owners::workload_behind(&self.client, &event.id).await? {
+            let same = WarningEvent::new(workload, event.reason, event.message.clone());
+            self.write_event(&same).await?;
         }
-    }
-
-    fn remember(&self, queued: &QueuedJob) {
-        let mut reported = self.reported.lock();
-        if reported.len() == reported.capacity() {
-            reported.retain(|_, when| when.elapsed() < REPEAT_EVENT_AFTER);
-        }
-        reported.insert(queued.0, Instant::now());
+        // Last, since this Event marks the job as done.
+        self.write_event(event).await
     }
 
     fn policies(&self) -> Api<CreationGate> {
-        Api::all(self.reporter.client.clone())
+        Api::all(self.client.clone())
     }
 
     async fn record_attempt(&self, policy: &str, attempt: &Blocked) -> Result<(), CallError> {

@@ -28,7 +28,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::{Parser, Subcommand};
 use keyrail_bus::{Bus, BusFlags, Identity};
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_webhook::{Webhook, WebhookFlags};
@@ -74,7 +74,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, NAME));
+    keyrail_kube::report_omissions(&server.metrics, Recorder::new(&client, NAME));
     let port = flags.webhook.port();
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
     let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server).await?;

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::Bus;
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_runtime::Server;
 use keyrail_volume::{ObjectName, Reason};
 use kube::Client;
@@ -30,7 +30,7 @@ pub struct Context {
     pub pods: Arc<Pods>,
     pub backends: Arc<Backends>,
     pub rate_limits: Arc<RateLimits>,
-    pub reporter: Reporter,
+    pub recorder: Recorder,
     /// The class of a socket that names none.
     pub spiffe_class: ObjectName,
     /// Set once nodes would be notified of a change in a class.
@@ -41,13 +41,14 @@ impl Context {
     pub fn start(
         server: &Server,
         bus: &Bus,
-        reporter: Reporter,
+        client: Client,
         audit: Audit,
         rates: &Rates,
         access: SecretAccess,
         spiffe_class: ObjectName,
     ) -> Self {
-        let client = reporter.client.clone();
+        let recorder = Recorder::new(&client, crate::COMPONENT);
+        keyrail_kube::report_omissions(&server.metrics, recorder.clone());
         let pods = Arc::new(Pods::start(server, client.clone(), spiffe_class.clone()));
         let namespaces = Arc::new(Namespaces::start(server, &client));
         let backends = Arc::new(Backends::start(
@@ -68,7 +69,7 @@ impl Context {
             pods,
             backends,
             rate_limits: Arc::new(RateLimits::new(rates)),
-            reporter,
+            recorder,
             spiffe_class,
             notifications_started: SetOnce::new(),
         }

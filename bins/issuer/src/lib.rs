@@ -31,7 +31,6 @@ use std::{io::Write, sync::Arc};
 use clap::Parser;
 use futures::future::{join, join4};
 use keyrail_bus::{Bus, BusFlags};
-use keyrail_kube::event::Reporter;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
@@ -89,13 +88,11 @@ pub async fn serve(
     bus: Bus,
     audit: impl Write + Send + 'static,
 ) -> anyhow::Result<()> {
-    let reporter = Reporter::new(&client, COMPONENT);
-    keyrail_kube::report_omissions(&server.metrics, reporter.clone());
     server.readiness.require(bus.connected());
     let context = Arc::new(Context::start(
         &server,
         &bus,
-        reporter,
+        client.clone(),
         Audit::new(Box::new(audit)),
         &flags.rates,
         SecretAccess::new(flags.secret_namespaces.as_ref(), &server.namespace),

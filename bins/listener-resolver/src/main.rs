@@ -8,7 +8,7 @@ use std::{future::ready, process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use keyrail_bus::{Bus, BusFlags, Identity};
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_messages::listeners::{AreListenersReady, Present, Resolved, WhichAddresses};
 use keyrail_runtime::{Server, ServerFlags};
 use resolver::Resolver;
@@ -31,7 +31,7 @@ async fn serve(server: Server, bus: BusFlags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     keyrail_kube::report_omissions(
         &server.metrics,
-        Reporter::new(&client, "keyrail-listener-resolver"),
+        Recorder::new(&client, "keyrail-listener-resolver"),
     );
     let bus = Bus::connect(Identity::ListenerResolver, bus, &server).await?;
     server.readiness.require(bus.connected());

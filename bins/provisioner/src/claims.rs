@@ -14,10 +14,11 @@ use k8s_openapi::{
     },
     apimachinery::pkg::api::resource::Quantity,
 };
+use keyrail_api::pod;
 use keyrail_fair::weight;
 use keyrail_kube::{
     CallError, Mirror, Quota, call,
-    event::{LastReported, Reporter},
+    event::{Event, Recorder},
     run_fair_work_queue,
 };
 use keyrail_messages::classes::WhichNodes;
@@ -48,7 +49,7 @@ const QUOTA: Quota<Claim> = Quota {
 pub struct Binder {
     unbound: Mirror<Claim>,
     volumes: Api<PersistentVolume>,
-    reporter: Reporter,
+    recorder: Recorder,
     placer: Placer,
     created: Counter,
 }
@@ -67,7 +68,7 @@ impl Binder {
             unbound,
             placer,
             volumes: Api::all(client.clone()),
-            reporter: Reporter::new(&client, COMPONENT),
+            recorder: Recorder::new(&client, COMPONENT),
             created: server.metrics.add(
                 "provisioner_volumes_created",
                 "PersistentVolumes created",
@@ -79,18 +80,25 @@ impl Binder {
     pub async fn run(&self) {
         let mut changes = self.unbound.changes();
         run_fair_work_queue(
-            || {
-                self.unbound
-                    .values()
-                    .into_iter()
-                    .filter(|claim| !claim.last_reported.is_recent())
-                    .collect()
-            },
+            || self.due(),
             |claim| &claim.namespace,
             async || changes.any().await,
             async |claim: &Arc<Claim>| self.bind(claim).await,
         )
         .await;
+    }
+
+    /// The claims that can be bound. The others get a warning.
+    fn due(&self) -> Vec<Arc<Claim>> {
+        let mut claims = self.unbound.values();
+        for claim in &claims {
+            if let Some(fault) = claim.fault {
+                let event = Event::warning(claim.reference(), "InvalidClaim", fault);
+                self.recorder.record(event);
+            }
+        }
+        claims.retain(|claim| claim.fault.is_none());
+        claims
     }
 
     async fn affinity(
@@ -111,25 +119,14 @@ impl Binder {
     }
 
     async fn bind(&self, claim: &Claim) -> Result<(), CallError> {
-        if let Some(fault) = claim.fault {
-            return self
-                .reporter
-                .warn(&claim.reference(), "InvalidClaim", fault)
-                .await
-                .map(|()| claim.last_reported.note());
-        }
         let affinity = match self.affinity(claim).await {
             Ok(affinity) => affinity,
             // The claim stays unbound, so the work queue retries it later.
             Err((WhichNodes { pod, volume }, cause)) => {
-                return self
-                    .reporter
-                    .warn(
-                        &keyrail_api::pod::reference(&pod),
-                        &cause.reason,
-                        &format!("volume {volume}: {cause}"),
-                    )
-                    .await;
+                let message = format!("volume {volume}: {cause}");
+                let event = Event::warning(pod::reference(&pod), &cause.reason, message);
+                self.recorder.record(event);
+                return Ok(());
             }
         };
         match call(
@@ -152,10 +149,9 @@ impl Binder {
             Err(error) if error.is_conflict() => Ok(()),
             Err(error) => {
                 let message = format!("cannot create a PersistentVolume: {error}");
-                self.reporter
-                    .warn(&claim.reference(), "ProvisioningFailed", &message)
-                    .await
-                    .and(Err(error))
+                let event = Event::warning(claim.reference(), "ProvisioningFailed", message);
+                self.recorder.record(event);
+                Err(error)
             }
         }
     }
@@ -174,7 +170,6 @@ struct Claim {
     pod_volume: Option<(PodId, ObjectName)>,
     /// Why no Pod could ever mount it.
     fault: Option<&'static str>,
-    last_reported: LastReported,
 }
 
 /// Hashes only the UID: the work queue hashes the whole backlog after each write, and a claim's
@@ -252,7 +247,6 @@ impl Claim {
                 .into_map(),
             pod_volume,
             fault,
-            last_reported: LastReported::default(),
         })
     }
 

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, builder::BoolishValueParser};
 use keyrail_bus::{Bus, BusFlags, Identity};
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 
@@ -38,7 +38,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, claims::COMPONENT));
+    keyrail_kube::report_omissions(&server.metrics, Recorder::new(&client, claims::COMPONENT));
     let bus = Bus::connect(Identity::Provisioner, flags.bus, &server).await?;
     let binder = claims::Binder::start(
         &server,

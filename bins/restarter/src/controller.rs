@@ -4,9 +4,14 @@ use std::{collections::HashMap, fmt, time::Duration};
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod;
-use keyrail_kube::{CallError, event::Reporter, run_fair_work_queue};
+use keyrail_kube::{
+    CallError,
+    event::{Event, Kind, Recorded, Recorder},
+    run_fair_work_queue,
+};
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{PodId, Reason};
+use kube::Client;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use tokio::time::Instant;
@@ -24,12 +29,11 @@ const LATE: SignedDuration = SignedDuration::from_secs(15);
 const PAUSE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
 /// How long a controller that does not say its size is expected to replace an evicted Pod.
 const EXPECT_SUCCESSOR_FOR: Duration = Duration::from_secs(3600);
-/// Events expire, so a cause that lasts is reported again.
-const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(20 * 60);
 
 pub struct Restarter {
     workloads: Workloads,
-    reporter: Reporter,
+    client: Client,
+    recorder: Recorder,
     memory: Mutex<Memory>,
     evictions: Family<[(&'static str, &'static str); 1], Counter>,
     overdue: Gauge,
@@ -42,7 +46,6 @@ struct Memory {
     last: HashMap<WorkloadId, Eviction>,
     /// Until when each blocked Pod is passed over.
     blocked: HashMap<PodId, Instant>,
-    warned: HashMap<(PodId, String), Instant>,
 }
 
 struct Eviction {
@@ -74,10 +77,16 @@ impl fmt::Display for Job {
 }
 
 impl Restarter {
-    pub fn new(workloads: Workloads, reporter: Reporter, metrics: &Metrics) -> Self {
+    pub fn new(
+        workloads: Workloads,
+        client: Client,
+        recorder: Recorder,
+        metrics: &Metrics,
+    ) -> Self {
         Self {
             workloads,
-            reporter,
+            client,
+            recorder,
             memory: Mutex::default(),
             evictions: metrics.add(
                 "evictions",
@@ -98,7 +107,10 @@ impl Restarter {
         let never = async || std::future::pending().await;
         let perform = async |job: &Job| match &job.action {
             Action::Evict { workload, size } => self.evict(job, workload, *size).await,
-            Action::Warn(cause) => self.warn(job, Reason::RestartDelayed, cause).await,
+            Action::Warn(cause) => {
+                self.warn(job, Reason::RestartDelayed, cause);
+                Ok(())
+            }
         };
         run_fair_work_queue(
             || self.due(),
@@ -137,9 +149,9 @@ impl Restarter {
             at: Instant::now(),
         };
         self.memory.lock().last.insert(workload.clone(), eviction);
-        let answer = eviction::evict(&self.reporter.client, &job.pod).await;
+        let answer = eviction::evict(&self.client, &job.pod).await;
         match answer.inspect_err(|_| self.count("failed"))? {
-            Answer::Gone => Ok(()),
+            Answer::Gone => {}
             Answer::Evicted => {
                 self.count("evicted");
                 tracing::info!(pod = %job.pod, restart_at = %job.restart_at, "evicted");
@@ -147,9 +159,9 @@ impl Restarter {
                     "evicted, since its volumes need a restart by {:.0}",
                     job.restart_at
                 );
-                self.reporter
-                    .inform(&pod::reference(&job.pod), "Restarting", &message)
-                    .await
+                let pod = pod::reference(&job.pod);
+                let event = Event::new(Kind::Normal, pod, "Restarting", message);
+                self.recorder.record(event);
             }
             Answer::Blocked(cause) => {
                 self.count("blocked");
@@ -159,32 +171,22 @@ impl Restarter {
                     &job.pod,
                     (delay / 4).clamp(PAUSE.0, PAUSE.1),
                 );
-                self.warn(
-                    job,
-                    Reason::RestartBlocked,
-                    &format!("it cannot be evicted: {cause}"),
-                )
-                .await
+                let cause = format!("it cannot be evicted: {cause}");
+                self.warn(job, Reason::RestartBlocked, &cause);
             }
         }
+        Ok(())
     }
 
-    async fn warn(&self, job: &Job, reason: Reason, cause: &str) -> Result<(), CallError> {
-        let key = (job.pod.clone(), cause.to_owned());
-        if self.memory.lock().warned.contains_key(&key) {
-            return Ok(());
-        }
+    fn warn(&self, job: &Job, reason: Reason, cause: &str) {
         let message = format!(
             "the Pod's volumes need a restart by {:.0}, and {cause}",
             job.restart_at
         );
-        tracing::warn!(pod = %job.pod, %reason, "{message}");
-        let minute = clock::now().as_second().unsigned_abs() / 60;
-        self.reporter
-            .warn_on(minute, &pod::reference(&job.pod), reason.name(), &message)
-            .await?;
-        self.memory.lock().warned.insert(key, Instant::now());
-        Ok(())
+        let event = Event::warning(pod::reference(&job.pod), reason, &message);
+        if self.recorder.record(event) == Recorded::Queued {
+            tracing::warn!(pod = %job.pod, %reason, "{message}");
+        }
     }
 
     fn count(&self, outcome: &'static str) {
@@ -238,8 +240,6 @@ impl Memory {
         self.last
             .retain(|_, it| it.at.elapsed() < EXPECT_SUCCESSOR_FOR);
         self.blocked.retain(|_, until| Instant::now() < *until);
-        self.warned
-            .retain(|_, at| at.elapsed() < REPEAT_WARNING_AFTER);
     }
 }
 

@@ -13,7 +13,7 @@ mod pods;
 mod workloads;
 
 use clap::Parser;
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use kube::Client;
@@ -29,11 +29,12 @@ pub struct Flags {
 
 /// Runs until `server` is told to stop.
 pub async fn serve(server: Server, client: Client) {
-    let reporter = Reporter::new(&client, "keyrail-restarter");
-    keyrail_kube::report_omissions(&server.metrics, reporter.clone());
+    let recorder = Recorder::new(&client, "keyrail-restarter");
+    keyrail_kube::report_omissions(&server.metrics, recorder.clone());
     let restarter = Restarter::new(
         Workloads::watch(&server, &client),
-        reporter,
+        client.clone(),
+        recorder,
         &server.metrics,
     );
     let election = Election::new(&server, client, "restarter");

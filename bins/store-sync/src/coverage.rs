@@ -4,7 +4,6 @@
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    fmt,
     sync::Arc,
     time::Duration,
 };
@@ -18,10 +17,13 @@ use keyrail_api::{
     secrets_store::DRIVER,
 };
 use keyrail_bus::Bus;
-use keyrail_kube::{Key, Mirror, Quota, event::Reporter, run_fair_work_queue};
+use keyrail_kube::{
+    Key, Mirror, Quota,
+    event::{Event, Recorder},
+};
 use keyrail_messages::secrets_store::NodeCoverage;
 use keyrail_runtime::Server;
-use keyrail_volume::{ObjectName, PodId};
+use keyrail_volume::ObjectName;
 use kube::{Api, runtime::watcher::Config};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -30,8 +32,6 @@ use crate::Caches;
 
 /// Older reports are ignored: it may be the bus that is down, and not the provider.
 const REPORT_TTL: Duration = NodeCoverage::EVERY.saturating_mul(3);
-/// Events expire, so a warning that still applies is written again.
-const REPEAT_EVENT_AFTER: Duration = Duration::from_secs(20 * 60);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Lets a burst of Pod changes be handled in one pass.
 const DEBOUNCE: Duration = Duration::from_millis(100);
@@ -47,18 +47,6 @@ pub struct Coverage {
     drivers: Mirror<Vec<String>>,
     suppliers: Mirror<Supplier>,
     reports: Mutex<HashMap<String, (Instant, NodeCoverage)>>,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Warning {
-    pod: PodId,
-    message: String,
-}
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "warn Pod {}", self.pod)
-    }
 }
 
 impl Coverage {
@@ -114,47 +102,28 @@ impl Coverage {
     }
 
     pub async fn warn(&self) {
+        tokio::join!(self.warn_of_gaps(), self.prefetch_classes());
+    }
+
+    async fn warn_of_gaps(&self) {
         tokio::join!(
             self.nodes.until_loaded(),
             self.drivers.until_loaded(),
             self.suppliers.until_loaded()
         );
-        let reporter = Reporter::new(&self.caches.client, crate::COMPONENT);
-        let warned = Mutex::new(HashMap::<Warning, Instant>::new());
-        let due = || {
-            let mut warned = warned.lock();
-            warned.retain(|_, since| since.elapsed() < REPEAT_EVENT_AFTER);
+        let recorder = Recorder::new(&self.caches.client, crate::COMPONENT);
+        let mut changes = self.caches.pods.changes();
+        loop {
             let pending = self.pending();
             let (nodes, suppliers) = (self.nodes.values(), self.suppliers.values());
-            let warnings = pending
-                .iter()
-                .flat_map(|(_, pod)| self.warnings(pod, &nodes, &suppliers));
-            warnings
-                .filter(|warning| !warned.contains_key(warning))
-                .collect()
-        };
-        let write_event = async |warning: &Warning| {
-            let written = reporter
-                .warn(
-                    &pod::reference(&warning.pod),
-                    "NodeNotCovered",
-                    &warning.message,
-                )
-                .await;
-            written.map(|()| warned.lock().extend([(warning.clone(), Instant::now())]))
-        };
-        let mut changes = self.caches.pods.changes();
-        let changed = async || {
-            changes.any().await;
+            for (_, pod) in &pending {
+                for warning in self.warnings(pod, &nodes, &suppliers) {
+                    recorder.record(warning);
+                }
+            }
+            let _ = timeout(POLL_INTERVAL, changes.any()).await;
             sleep(DEBOUNCE).await;
-        };
-        let writing = run_fair_work_queue(
-            due,
-            |warning| warning.pod.namespace.as_str(),
-            changed,
-            write_event,
-        );
-        tokio::join!(writing, self.prefetch_classes());
+        }
     }
 
     fn pending(&self) -> Vec<(Key, Arc<PodFacts>)> {
@@ -189,7 +158,7 @@ impl Coverage {
         pod: &PodFacts,
         nodes: &[Arc<NodeFacts>],
         suppliers: &[Arc<Supplier>],
-    ) -> Vec<Warning> {
+    ) -> Vec<Event> {
         let Some(consumer) = &pod.outside else {
             return Vec::new();
         };
@@ -233,10 +202,8 @@ impl Coverage {
                 }
                 _ => explain(*need, node, suppliers.iter().map(Arc::as_ref)).to_string(),
             };
-            Warning {
-                pod: pod.id.clone(),
-                message: format!("{lead}node {} lacks {need}: {cause}", node.name),
-            }
+            let message = format!("{lead}node {} lacks {need}: {cause}", node.name);
+            Event::warning(pod::reference(&pod.id), "NodeNotCovered", message)
         };
         needs
             .iter()

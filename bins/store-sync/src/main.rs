@@ -17,7 +17,7 @@ use keyrail_api::{
 };
 use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_caller::Callers;
-use keyrail_kube::{Mirror, Quota, event::Reporter};
+use keyrail_kube::{Mirror, Quota, event::Recorder};
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::ObjectName;
@@ -82,7 +82,7 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    keyrail_kube::report_omissions(&server.metrics, Reporter::new(&client, COMPONENT));
+    keyrail_kube::report_omissions(&server.metrics, Recorder::new(&client, COMPONENT));
     let bus = Bus::connect(Identity::StoreSync, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
     let caches = Arc::new(Caches::start(&server, client.clone()));

@@ -8,14 +8,17 @@ mod target;
 use std::{collections::HashMap, fmt, sync::Arc};
 
 use futures::future::join_all;
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use keyrail_api::cluster_trust_store::INJECT_CA;
-use keyrail_kube::{CallError, Key, Mirror, call, event::Reporter, run_work_queue};
+use keyrail_kube::{
+    CallError, Key, Mirror, call,
+    event::{Event, Recorder},
+    run_work_queue,
+};
 use keyrail_pki::Certificate;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{
-    Api, Resource, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
     core::{DynamicObject, PartialObjectMeta},
     runtime::watcher,
@@ -28,9 +31,6 @@ use crate::{
     classes::{Classes, Trust},
     metrics::Metrics,
 };
-
-/// A fault's Event is repeated well within the hour for which it is kept.
-const REPEAT_EVERY_SECONDS: u64 = 1200;
 
 struct Annotated {
     class: String,
@@ -45,7 +45,6 @@ struct Job {
     version: Option<String>,
     /// The fingerprints of the class's bundle.
     trust: Result<Vec<String>, Notice>,
-    occasion: u64,
 }
 
 impl fmt::Display for Job {
@@ -60,7 +59,7 @@ struct Injector<'a> {
     objects: Mirror<Annotated>,
     /// The last job that was tried for each object, and how that went.
     outcomes: Mutex<HashMap<Key, Outcome>>,
-    reporter: &'a Reporter,
+    recorder: &'a Recorder,
     classes: &'a Classes,
     metrics: &'a Metrics,
 }
@@ -68,12 +67,13 @@ struct Injector<'a> {
 struct Outcome {
     /// `None` if it is to be tried again.
     done: Option<Job>,
-    is_current: bool,
+    /// Says why the object is not current.
+    warning: Option<Event>,
 }
 
-pub async fn reconcile(reporter: &Reporter, classes: &Classes, metrics: &Metrics) {
+pub async fn reconcile(client: &Client, recorder: &Recorder, classes: &Classes, metrics: &Metrics) {
     let run = async |kind| {
-        Injector::start(kind, reporter, classes, metrics)
+        Injector::start(kind, client, recorder, classes, metrics)
             .run()
             .await
     };
@@ -83,11 +83,12 @@ pub async fn reconcile(reporter: &Reporter, classes: &Classes, metrics: &Metrics
 impl<'a> Injector<'a> {
     fn start(
         kind: Kind,
-        reporter: &'a Reporter,
+        client: &Client,
+        recorder: &'a Recorder,
         classes: &'a Classes,
         metrics: &'a Metrics,
     ) -> Self {
-        let (client, resource) = (reporter.client.clone(), kind.resource());
+        let (client, resource) = (client.clone(), kind.resource());
         let api = Api::all_with(client.clone(), &resource);
         let metadata = Api::<PartialObjectMeta<DynamicObject>>::all_with(client, &resource);
         let objects = Mirror::start(
@@ -107,7 +108,7 @@ impl<'a> Injector<'a> {
             api,
             objects,
             outcomes: Mutex::default(),
-            reporter,
+            recorder,
             classes,
             metrics,
         }
@@ -127,10 +128,13 @@ impl<'a> Injector<'a> {
     fn due(&self) -> Vec<Job> {
         let mut outcomes = self.outcomes.lock();
         outcomes.retain(|key, _| self.objects.get(key).is_some());
-        let faulty = outcomes.values().filter(|it| !it.is_current);
-        self.metrics.set_not_current(self.kind.name, faulty.count());
+        let warnings = outcomes.values().filter_map(|it| it.warning.clone());
+        let warnings = Vec::from_iter(warnings);
+        self.metrics.set_not_current(self.kind.name, warnings.len());
+        for warning in warnings {
+            self.recorder.record(warning);
+        }
 
-        let occasion = Timestamp::now().as_second().unsigned_abs() / REPEAT_EVERY_SECONDS;
         let mut jobs = Vec::new();
         for (key, object) in self.objects.entries() {
             let trust = self
@@ -140,7 +144,6 @@ impl<'a> Injector<'a> {
                 key,
                 version: object.version.clone(),
                 trust,
-                occasion,
             };
             let is_done = outcomes
                 .get(&job.key)
@@ -179,15 +182,11 @@ impl<'a> Injector<'a> {
         };
         let outcome = Outcome {
             done: attempt.is_ok().then(|| job.clone()),
-            is_current: fault.is_none(),
+            warning: fault.map(|Notice { reason, message }| {
+                let message = format!("its caBundle is not being kept current: {message}");
+                Event::warning(object.reference.clone(), reason, message)
+            }),
         };
-        if let Some(Notice { reason, message }) = fault {
-            let message = format!("its caBundle is not being kept current: {message}");
-            let event = self
-                .reporter
-                .warn_on(job.occasion, &object.reference, &reason, &message);
-            event.await?;
-        }
         self.outcomes.lock().insert(job.key.clone(), outcome);
         attempt
     }

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use keyrail_bus::{Bus, BusFlags, Identity};
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
 
@@ -37,8 +37,8 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    let reporter = Reporter::new(&client, COMPONENT);
-    keyrail_kube::report_omissions(&server.metrics, reporter.clone());
+    let recorder = Recorder::new(&client, COMPONENT);
+    keyrail_kube::report_omissions(&server.metrics, recorder.clone());
     let bus = Bus::connect(Identity::TrustDistributor, flags.bus, &server).await?;
     let metrics = Metrics::new(&server.metrics);
     let election = Election::new(&server, client.clone(), "trust-distributor");
@@ -49,7 +49,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
             tokio::join!(
                 classes.follow(&bus),
                 stores::reconcile(&client, &classes, &metrics),
-                injection::reconcile(&reporter, &classes, &metrics),
+                injection::reconcile(&client, &recorder, &classes, &metrics),
             );
         })
         .await;

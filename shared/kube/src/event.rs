@@ -1,173 +1,90 @@
-//! Warning Events.
+//! Events, and the one recorder that writes them.
 //!
 //! kube's recorder folds Events that differ only in their message, which would hide a changed
 //! cause.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    time::Duration,
-};
+mod recent;
+mod recorder;
 
-use keyrail_runtime::clock;
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use std::time::Duration;
 
-use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
-    apimachinery::pkg::apis::meta::v1::Time,
-};
-use kube::{
-    Api, Client,
-    api::{ObjectMeta, PostParams},
-};
+use k8s_openapi::api::core::v1::ObjectReference;
 
-use crate::{CallError, call};
+pub use self::recorder::{Recorded, Recorder};
 
-const MAX_MESSAGE_BYTES: usize = 2048;
-/// Marks the Events of a node, so that admission policies can pick them out cheaply.
-const FROM_NODE: &str = "keyrail.dev/from-node";
+/// Events expire, so a cause that lasts is written again after this long.
+pub const REPEAT_AFTER: Duration = Duration::from_secs(600);
 
-/// Writes Events in the name of one component.
-#[derive(Clone)]
-pub struct Reporter {
-    /// The client that creates the Events.
-    pub client: Client,
-    /// The binary's name, shown as the Event's source.
-    pub component: &'static str,
-    /// The node, for a component that speaks for one.
-    pub node: Option<String>,
+/// Something that an object's owner is to be told.
+#[derive(Clone, Debug)]
+pub struct Event {
+    about: ObjectReference,
+    part: String,
+    kind: Kind,
+    reason: String,
+    message: String,
+    reworded_after: Option<Duration>,
+    shared: Option<u64>,
 }
 
-impl Reporter {
-    /// For a component that speaks for no node.
-    pub fn new(client: &Client, component: &'static str) -> Self {
+/// What an [`Event`] means for the earlier ones about the same thing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A warning that stands beside the others.
+    Warning,
+    /// A warning of what is awaited. It replaces earlier waits, which are news if they come back.
+    Wait,
+    /// Something has happened as it should.
+    Normal,
+    /// The earlier warnings have ended, and are news if they come back.
+    Recovery,
+}
+
+impl Event {
+    /// `message` names the cause and the fix, and never a secret.
+    pub fn new(
+        kind: Kind,
+        about: ObjectReference,
+        reason: impl ToString,
+        message: impl ToString,
+    ) -> Self {
         Self {
-            client: client.clone(),
-            component,
-            node: None,
+            about,
+            part: String::new(),
+            kind,
+            reason: reason.to_string(),
+            message: message.to_string(),
+            reworded_after: None,
+            shared: None,
         }
     }
 
-    /// Records a warning. Its name follows from its content, so a repeat adds nothing.
-    pub async fn warn(
-        &self,
-        about: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), CallError> {
-        self.warn_on(0, about, reason, message).await
+    /// An Event of [`Kind::Warning`].
+    pub fn warning(about: ObjectReference, reason: impl ToString, message: impl ToString) -> Self {
+        Self::new(Kind::Warning, about, reason, message)
     }
 
-    /// Like [`Self::warn`], but a repeat with another `occasion` is a new Event.
-    pub async fn warn_on(
-        &self,
-        occasion: u64,
-        about: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), CallError> {
-        self.record("Warning", occasion, about, reason, message)
-            .await
+    /// Makes it about one part of the object, such as a volume, and so independent of the others.
+    pub fn of_part(mut self, part: impl ToString) -> Self {
+        self.part = part.to_string();
+        self
     }
 
-    /// Like [`Self::warn`], for something that is as it should be.
-    pub async fn inform(
-        &self,
-        about: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), CallError> {
-        self.inform_on(0, about, reason, message).await
+    /// For a cause whose words keep changing, as with a time or a request id in them. New words for
+    /// the same reason are news only after `pause`.
+    pub fn reworded_after(mut self, pause: Duration) -> Self {
+        self.reworded_after = Some(pause);
+        self
     }
 
-    /// Like [`Self::inform`], but a repeat with another `occasion` is a new Event.
-    pub async fn inform_on(
-        &self,
-        occasion: u64,
-        about: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), CallError> {
-        self.record("Normal", occasion, about, reason, message)
-            .await
+    /// For what several replicas may say. They make one Event for each `occasion`, since its name
+    /// follows from that and its content.
+    pub fn shared(mut self, occasion: u64) -> Self {
+        self.shared = Some(occasion);
+        self
     }
 
-    async fn record(
-        &self,
-        kind: &str,
-        occasion: u64,
-        about: &ObjectReference,
-        reason: &str,
-        message: &str,
-    ) -> Result<(), CallError> {
-        let mut content = DefaultHasher::new();
-        (occasion, &about.uid, reason, message).hash(&mut content);
-        let name = about.name.as_deref().unwrap_or_default();
-        let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
-        let now = Some(Time(clock::now()));
-        let event = Event {
-            metadata: ObjectMeta {
-                name: Some(format!("{stem}.{:016x}", content.finish())),
-                labels: self
-                    .node
-                    .as_ref()
-                    .map(|_| [(FROM_NODE.to_owned(), "true".to_owned())].into()),
-                ..ObjectMeta::default()
-            },
-            involved_object: about.clone(),
-            type_: Some(kind.to_owned()),
-            reason: Some(reason.to_owned()),
-            message: Some(message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned()),
-            source: Some(EventSource {
-                component: Some(self.component.to_owned()),
-                host: self.node.clone(),
-            }),
-            count: Some(1),
-            first_timestamp: now.clone(),
-            last_timestamp: now,
-            ..Event::default()
-        };
-        let events = Api::namespaced(
-            self.client.clone(),
-            about.namespace.as_deref().unwrap_or("default"),
-        );
-        match call(events.create(&PostParams::default(), &event)).await {
-            Err(error) if !error.is_conflict() => Err(error),
-            _ => Ok(()),
-        }
+    fn namespace(&self) -> &str {
+        self.about.namespace.as_deref().unwrap_or("default")
     }
-}
-
-/// When a lasting fault was last reported as an Event. All values compare equal, so a work queue's
-/// job can hold one without becoming a different job.
-#[derive(Default)]
-pub struct LastReported(Mutex<Option<Instant>>);
-
-impl LastReported {
-    /// Well within the hour for which Events are kept by default.
-    const LASTS: Duration = Duration::from_secs(20 * 60);
-
-    /// Records that the Event has just been written.
-    pub fn note(&self) {
-        *self.0.lock() = Some(Instant::now());
-    }
-
-    /// Whether the Event was written so recently that it need not be repeated yet.
-    pub fn is_recent(&self) -> bool {
-        self.0
-            .lock()
-            .is_some_and(|told| told.elapsed() < Self::LASTS)
-    }
-}
-
-impl PartialEq for LastReported {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Eq for LastReported {}
-
-impl Hash for LastReported {
-    fn hash<H: Hasher>(&self, _: &mut H) {}
 }

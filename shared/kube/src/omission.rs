@@ -8,7 +8,10 @@ use keyrail_runtime::Metrics;
 use keyrail_volume::Reason;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use crate::{Identity, Unreadable, event::Reporter};
+use crate::{
+    Identity, Unreadable,
+    event::{Event, Recorder},
+};
 
 /// The rate limit on reports, so that a namespace's bad objects cannot flood the log or the API
 /// server.
@@ -39,7 +42,7 @@ impl Omission {
 }
 
 struct Outlets {
-    reporter: Reporter,
+    recorder: Recorder,
     counts: Family<[(&'static str, String); 3], Counter>,
     told: RateLimit,
 }
@@ -48,9 +51,9 @@ struct Outlets {
 static OUTLETS: OnceLock<Outlets> = OnceLock::new();
 
 /// From now on, each object that a cache leaves out is also counted, and gets an Event.
-pub fn report_omissions(metrics: &Metrics, reporter: Reporter) {
+pub fn report_omissions(metrics: &Metrics, recorder: Recorder) {
     OUTLETS.get_or_init(|| Outlets {
-        reporter,
+        recorder,
         counts: metrics.add(
             "objects_left_out",
             "Objects that are unreadable or over budget",
@@ -83,13 +86,10 @@ pub(crate) fn report(object: &Identity, omission: Omission) {
         }
         let message = format!(
             "{} leaves {object} out, because {omission}",
-            outlets.reporter.component
+            outlets.recorder.component()
         );
-        tokio::spawn(async move {
-            if let Err(error) = outlets.reporter.warn(&about, reason, &message).await {
-                tracing::debug!(%error, "cannot write an Event");
-            }
-        });
+        let event = Event::warning(about, reason, message).shared(0);
+        outlets.recorder.record(event);
     }
     tracing::warn!(reason, "{object} is left out, because {omission}");
 }

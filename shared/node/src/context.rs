@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use keyrail_bus::Bus;
-use keyrail_kube::event::Reporter;
+use keyrail_kube::event::Recorder;
 use keyrail_runtime::{CancellationToken, Server};
 use keyrail_volume::ObjectName;
 use kube::Client;
@@ -86,12 +86,8 @@ impl Context {
         let Some(node) = server.stop.run_until_cancelled(naming).await.transpose()? else {
             return Ok(None);
         };
-        let reporter = Reporter {
-            client: client.clone(),
-            component: program.component,
-            node: Some(node.to_string()),
-        };
-        keyrail_kube::report_omissions(&server.metrics, reporter.clone());
+        let recorder = Recorder::on_node(&client, program.component, &node);
+        keyrail_kube::report_omissions(&server.metrics, recorder.clone());
         Ok(Some(Arc::new(Self {
             pods: Pods::start(program.keep, server, client.clone(), &node),
             node,
@@ -100,7 +96,7 @@ impl Context {
             bus,
             token: TokenFile(flags.token_file.clone()),
             limits: Arc::default(),
-            events: Events::new(reporter),
+            events: Events(recorder),
             metrics: MountMetrics::new(&server.metrics, program.metric_prefix),
             stop: server.stop.clone(),
         })))

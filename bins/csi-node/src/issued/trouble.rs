@@ -11,6 +11,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::summary::TROUBLE_METRIC;
+use keyrail_kube::event::REPEAT_AFTER;
 use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_pki::Certificate;
 use keyrail_runtime::{Metrics, clock};
@@ -20,7 +21,6 @@ use keyrail_volume::{
 };
 use parking_lot::Mutex;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
-use tokio::time::Instant;
 
 use super::sub_path;
 use crate::{
@@ -38,7 +38,6 @@ const STATES: [(Reason, &str); 5] = [
 ];
 
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
-const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(600);
 const LONGEST_GRACE: SignedDuration = SignedDuration::from_mins(5);
 
 pub struct Watchdog {
@@ -104,34 +103,23 @@ impl Watchdog {
     }
 
     pub async fn run(self: Arc<Self>) {
-        let mut warned = HashMap::new();
         self.context.pods.until_loaded().await;
         loop {
             let watchdog = self.clone();
             let found = clock::blocking(move || watchdog.examine_all())
                 .await
                 .unwrap_or_default();
-            warned.retain(|_, when: &mut Instant| when.elapsed() < REPEAT_WARNING_AFTER);
+            let events = &self.context.events;
             let troubles = || {
                 found
                     .iter()
                     .filter_map(|(record, finding)| Some((record, finding.trouble.as_ref()?)))
             };
             for (record, trouble) in troubles() {
-                let key = (record.target.clone(), trouble.reason.clone());
-                if !warned.contains_key(&key)
-                    && self
-                        .context
-                        .events
-                        .warn(&record.pod, &record.volume, trouble)
-                {
-                    warned.insert(key, Instant::now());
-                }
+                events.warn_of_lasting(REPEAT_AFTER, &record.pod, &record.volume, trouble);
             }
             for record in self.take_recovered(&found) {
-                warned.retain(|(target, _), _| *target != record.target);
                 let notice = Notice::new(Reason::VolumeRecovered, "its files are in order again");
-                let events = &self.context.events;
                 events.inform_of_recovery(&record.pod, &record.volume, &notice);
             }
             for (reason, state) in STATES {

@@ -12,9 +12,9 @@ use keyrail_api::{
     secrets_store::{Class, Rotation},
 };
 use keyrail_bus::Retries;
-use keyrail_kube::Key;
+use keyrail_kube::{Key, event::REPEAT_AFTER};
 use keyrail_messages::secrets_store::Part;
-use keyrail_node::{driver::Request, pods};
+use keyrail_node::{driver::Request, events::Events, pods};
 use keyrail_runtime::{Backoff, clock};
 use keyrail_volume::{Notice, Reason};
 use tokio::{
@@ -31,7 +31,6 @@ const RETRY: Backoff = Backoff {
     longest: Duration::from_secs(60),
 };
 const RETRY_READ_AFTER: Duration = Duration::from_secs(5);
-const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(600);
 
 /// The refresh annotations of the Pod and of the class.
 type Asked = [Option<String>; 2];
@@ -104,7 +103,7 @@ pub fn start_or_update(driver: &Arc<SecretsStore>, volume: &VolumeHandle, call: 
 struct Schedule {
     not_before: Instant,
     failures: u32,
-    warned_at: Option<Instant>,
+    has_warned: bool,
 }
 
 impl Schedule {
@@ -112,7 +111,7 @@ impl Schedule {
         Self {
             not_before: Instant::now(),
             failures: 0,
-            warned_at: None,
+            has_warned: false,
         }
     }
 
@@ -125,15 +124,14 @@ impl Schedule {
         self.not_before = Instant::now() + RETRY.jittered(self.failures, fastrand::f64());
     }
 
-    fn may_warn(&mut self) -> bool {
-        if self
-            .warned_at
-            .is_some_and(|warned_at| warned_at.elapsed() <= REPEAT_WARNING_AFTER)
-        {
-            return false;
-        }
-        self.warned_at = Some(Instant::now());
-        true
+    /// A new failure is told at once. After that, new words are no news: a provider's errors often
+    /// hold a request id.
+    fn warn(&mut self, events: &Events, record: &Record, notice: &Notice) {
+        let pause = match std::mem::replace(&mut self.has_warned, true) {
+            true => REPEAT_AFTER,
+            false => Duration::ZERO,
+        };
+        events.warn_of_lasting(pause, &record.pod, &record.volume, notice);
     }
 }
 
@@ -344,29 +342,20 @@ impl Task<'_> {
             Err(cause) => {
                 self.sync.fail();
                 // One failure is usually only a watch that is a moment behind.
-                if self.sync.failures > 2 && self.sync.may_warn() {
-                    self.warn(
-                        record,
-                        &Notice::new(
-                            Reason::SyncDelayed,
-                            format_args!("its Secrets or status are behind: {cause}"),
-                        ),
-                    );
+                if self.sync.failures > 2 {
+                    let message = format_args!("its Secrets or status are behind: {cause}");
+                    let notice = Notice::new(Reason::SyncDelayed, message);
+                    self.sync.warn(&self.driver.context.events, record, &notice);
                 }
             }
         }
     }
 
     fn report_failure(&mut self, record: &Record, cause: &Notice) {
-        if self.refresh.may_warn() {
-            self.warn(
-                record,
-                &Notice::new(
-                    Reason::RefreshFailed,
-                    format_args!("the old files stay: {cause}"),
-                ),
-            );
-        }
+        let message = format_args!("the old files stay: {cause}");
+        let notice = Notice::new(Reason::RefreshFailed, message);
+        self.refresh
+            .warn(&self.driver.context.events, record, &notice);
     }
 
     fn warn(&self, record: &Record, notice: &Notice) {

@@ -229,7 +229,7 @@ async fn write(context: &Context, name: &ObjectName) -> anyhow::Result<()> {
             "{} had lost the CA of SecretClass {name}, and now has a new one: {fix}",
             settings.ca_secret()
         );
-        warn_of_class(context, &entry, &Notice::new(Reason::CaReplaced, message)).await;
+        warn_of_class(context, &entry, &Notice::new(Reason::CaReplaced, message));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use keyrail_api::{
     pod_certificate,
     secret_class::{SecretClass, SecretClassStatus},
 };
-use keyrail_kube::{call, run_work_queue};
+use keyrail_kube::{call, event::Event, run_work_queue};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 use kube::{
@@ -44,7 +44,7 @@ pub async fn reconcile(context: &Context) {
             .for_each(|condition| condition.stamp(clock::now()));
         if let Some(entry) = context.classes.entry(name) {
             for warning in warnings(&entry, &status) {
-                warn_of_class(context, &entry, &warning).await;
+                warn_of_class(context, &entry, &warning);
             }
         }
         call(api.patch_status(
@@ -91,16 +91,10 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
 }
 
 /// Puts a warning about a class in the log, and in an Event.
-pub async fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, message }: &Notice) {
+pub fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, message }: &Notice) {
     tracing::error!(reason, "{message}");
-    let minute = clock::now().as_second().unsigned_abs() / 60;
-    if let Err(error) = context
-        .reporter
-        .warn_on(minute, &entry.reference, reason, message)
-        .await
-    {
-        tracing::warn!(%error, "cannot write an Event");
-    }
+    let event = Event::warning(entry.reference.clone(), reason, message);
+    context.recorder.record(event);
 }
 
 /// `None` while it is not known.

@@ -2,64 +2,31 @@
 //!
 //! csi-node renews a volume early when it is told to. Nothing makes the kubelet do that.
 
-use std::{collections::HashSet, fmt, time::Duration};
+use std::time::Duration;
 
 use keyrail_api::pod::{self, PodFacts};
 use keyrail_issuance::pod_certificate::{KUBELET_DELAY, Validity};
-use keyrail_kube::run_fair_work_queue;
+use keyrail_kube::event::Event;
 use keyrail_runtime::clock;
-use keyrail_volume::{PodId, Reason};
-use parking_lot::Mutex;
+use keyrail_volume::Reason;
+use tokio::time::sleep;
 
 use crate::{
     backend::auto_tls::{AutoTls, ForcedRotation},
     context::Context,
 };
 
-/// Well within the hour for which Events are kept.
-const REPEAT_EVERY_SECONDS: u64 = 600;
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Warning {
-    pod: PodId,
-    message: String,
-    occasion: u64,
-}
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "warn Pod {} of a CA rotation", self.pod)
+pub async fn reconcile(context: &Context) {
+    loop {
+        warn(context);
+        sleep(LOOK_EVERY).await;
     }
 }
 
-pub async fn reconcile(context: &Context) {
-    let written = Mutex::new(HashSet::new());
-    let due = || {
-        let (mut warnings, mut written) = (warnings(context), written.lock());
-        written.retain(|it| warnings.contains(it));
-        warnings.retain(|it| !written.contains(it));
-        Vec::from_iter(warnings)
-    };
-    let write = async |warning: &Warning| {
-        let (pod, reporter) = (pod::reference(&warning.pod), &context.reporter);
-        let event = reporter.warn_on(
-            warning.occasion,
-            &pod,
-            Reason::RestartNeeded.name(),
-            &warning.message,
-        );
-        event
-            .await
-            .map(|()| written.lock().insert(warning.clone()))
-            .map(drop)
-    };
-    let never = async || std::future::pending().await;
-    run_fair_work_queue(due, |it| it.pod.namespace.as_str(), never, write).await;
-}
-
-fn warnings(context: &Context) -> HashSet<Warning> {
-    let (now, mut warnings) = (clock::now(), HashSet::new());
-    let occasion = now.as_second().unsigned_abs() / REPEAT_EVERY_SECONDS;
+fn warn(context: &Context) {
+    let now = clock::now();
     for class in context.classes.usable() {
         let Ok(class) = class.as_signer() else {
             continue;
@@ -68,14 +35,12 @@ fn warnings(context: &Context) -> HashSet<Warning> {
             continue;
         };
         for pod in context.pods.with_projected() {
-            warnings.extend(message(&pod, class, rotation).map(|message| Warning {
-                pod: pod.id.clone(),
-                message,
-                occasion,
-            }));
+            if let Some(message) = message(&pod, class, rotation) {
+                let event = Event::warning(pod::reference(&pod.id), Reason::RestartNeeded, message);
+                context.recorder.record(event);
+            }
         }
     }
-    warnings
 }
 
 fn message(pod: &PodFacts, class: &AutoTls, rotation: ForcedRotation) -> Option<String> {

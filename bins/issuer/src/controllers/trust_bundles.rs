@@ -111,6 +111,6 @@ async fn report(context: &Context, class: &ObjectName, error: &CallError) {
     if let Some(entry) = entry.filter(|_| !error.is_outage()) {
         let name = bundle_name(class);
         let message = format_args!("ClusterTrustBundle {name} is not current, because {error}");
-        warn_of_class(context, &entry, &Notice::new(Reason::WriteFailed, message)).await;
+        warn_of_class(context, &entry, &Notice::new(Reason::WriteFailed, message));
     }
 }

@@ -165,8 +165,7 @@ async fn check_sharers_agree(context: &Context, class: &AutoTls) -> anyhow::Resu
             context,
             &entry,
             &Notice::new(Reason::CaSecretShared, &message),
-        )
-        .await;
+        );
     }
     anyhow::bail!(message)
 }

@@ -25,7 +25,6 @@ use serde_json::Value;
 
 use self::{
     case::{Case, Checked},
-    events::Events,
     request::{Request, RequestObject},
 };
 use super::authorize::{Authorization, Authorizer, Claimed, NodesPod};
@@ -76,7 +75,6 @@ impl Drop for OpenCount<'_> {
 pub struct Signer {
     context: Arc<Context>,
     authorizer: Arc<Authorizer>,
-    events: Events,
     answers: Family<[(&'static str, &'static str); 1], Counter>,
     open: Gauge,
 }
@@ -85,7 +83,6 @@ impl Signer {
     pub(super) fn new(metrics: &Metrics, authorizer: Arc<Authorizer>) -> Self {
         let context = authorizer.context.clone();
         Self {
-            events: Events::new(context.reporter.clone()),
             context,
             authorizer,
             answers: metrics.add(
@@ -163,21 +160,22 @@ impl Signer {
         };
         let outcome = record(&authorization, outcome);
 
+        let recorder = &self.context.recorder;
         let status = match &outcome {
             Ok(signed) => request.issued(signed, clock::now()),
             Err(Unsigned::Denied(cause)) => request.denied(cause, clock::now()),
             Err(Unsigned::Open(cause)) => {
-                self.events.waiting(&case, cause.clone().into_cause()).await;
+                events::waiting(recorder, &case, &cause.clone().into_cause());
                 return Ok(());
             }
         };
         match self.write(resource, request, status).await {
-            Ok(()) => self.announce(&case, outcome).await,
+            Ok(()) => self.announce(&case, outcome),
             // It has gone with its Pod, or the last Lease holder has answered it.
             Err(error) if error.is_not_found() || error.is_conflict() => {}
             Err(error) if error.is_outage() => return Err(error),
             Err(error) => {
-                self.events.waiting(&case, not_accepted(&error)).await;
+                events::waiting(recorder, &case, &not_accepted(&error));
                 return Err(error);
             }
         }
@@ -202,19 +200,19 @@ impl Signer {
     }
 
     /// Tells of an answer that the API server has taken.
-    async fn announce(&self, case: &Case<'_>, outcome: Result<Signed, Unsigned>) {
+    fn announce(&self, case: &Case<'_>, outcome: Result<Signed, Unsigned>) {
         let (pod, request) = (&case.request.pod, &case.request.name);
         let count = |outcome| self.answers.get_or_create(&[("outcome", outcome)]).inc();
         match outcome {
             Ok(signed) => {
                 tracing::info!(%pod, request, "issued");
                 count("issued");
-                self.events.issued(case, &signed.warnings).await;
+                events::issued(&self.context.recorder, case, &signed.warnings);
             }
             Err(Unsigned::Denied(cause)) => {
                 tracing::warn!(%pod, request, %cause, "denied");
                 count("denied");
-                self.events.denied(case, &cause).await;
+                events::denied(&self.context.recorder, case, &cause);
             }
             Err(Unsigned::Open(_)) => {}
         }
