@@ -7,14 +7,15 @@ use std::{
 };
 
 use keyrail_api::pod::{PodFacts, PodView};
-use keyrail_fair::{FairQueue, weight};
+use keyrail_fair::weight;
 use keyrail_issuance::ClassRules;
-use keyrail_kube::{CallError, Key, Mirror, Quota, call};
+use keyrail_kube::{CallError, Key, Quota};
+use keyrail_pods::{Entry, PodCache, Scope};
 use keyrail_runtime::{Check, Server};
 use keyrail_volume::{ObjectName, PodId, options::Options};
-use kube::{Api, Client, runtime::watcher};
+use kube::Client;
 
-use crate::{namespaces::Namespaces, rate_limit::READS_AT_ONCE};
+use crate::namespaces::Namespaces;
 
 /// Room for about 20,000. Any further Pod is read for each question.
 const QUOTA: Quota<Pod> = Quota {
@@ -24,17 +25,19 @@ const QUOTA: Quota<Pod> = Quota {
     },
 };
 
-pub struct Pods {
-    client: Client,
-    mirror: Mirror<Pod>,
-    reads: FairQueue,
-}
+pub struct Pods(PodCache<Pod>);
 
 struct Pod {
     facts: Arc<PodFacts>,
     /// The longest lifetime that it asks of each class. Options are parsed once, as a tenant
     /// chooses their size.
     lifetimes: BTreeMap<ObjectName, Duration>,
+}
+
+impl Entry for Pod {
+    fn facts(self: Arc<Self>) -> Arc<PodFacts> {
+        self.facts.clone()
+    }
 }
 
 impl Pod {
@@ -69,30 +72,20 @@ impl Pod {
 
 impl Pods {
     pub fn start(server: &Server, client: Client, spiffe_class: ObjectName) -> Self {
-        let (api, scheduled) = (
-            Api::all(client.clone()),
-            watcher::Config::default().fields("spec.nodeName!="),
-        );
-        let mirror = Mirror::with_quota("Pods", api, scheduled, QUOTA, move |pod: PodView| {
-            Some(Pod::new(pod.facts_for_issuer()?, &spiffe_class))
-        });
-        server.readiness.require(mirror.loaded());
-        Self {
-            client,
-            mirror,
-            reads: FairQueue::new(READS_AT_ONCE.0, READS_AT_ONCE.1),
-        }
+        let (scope, keep) = (Scope::Scheduled, PodView::facts_for_issuer);
+        let entry = move |facts| Some(Pod::new(facts, &spiffe_class));
+        Self(PodCache::start(server, client, scope, QUOTA, keep, entry))
     }
 
     pub fn loaded(&self) -> &Check {
-        self.mirror.loaded()
+        self.0.mirror.loaded()
     }
 
     fn all(&self) -> Option<Vec<Arc<Pod>>> {
         self.loaded()
             .cause()
             .is_none()
-            .then(|| self.mirror.values())
+            .then(|| self.0.mirror.values())
     }
 
     /// The longest lifetime that `class` has given, or is about to give, to a Pod that may still run.
@@ -127,7 +120,7 @@ impl Pods {
     pub fn count_users(&self, class: &ObjectName) -> Option<usize> {
         let is_user = |pod: &Pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class);
         let is_loaded = self.loaded().cause().is_none();
-        is_loaded.then(|| self.mirror.count(usize::MAX, is_user))
+        is_loaded.then(|| self.0.mirror.count(usize::MAX, is_user))
     }
 
     /// Of `homes`, which has a namespace for some classes, those whose class a Pod of another
@@ -136,7 +129,7 @@ impl Pods {
         &self,
         homes: &HashMap<&ObjectName, &'a str>,
     ) -> HashSet<&'a str> {
-        let pods = (!homes.is_empty()).then(|| self.mirror.values());
+        let pods = (!homes.is_empty()).then(|| self.0.mirror.values());
         let mut used = HashSet::<&str>::new();
         for pod in pods.into_iter().flatten() {
             let of_classes = pod.lifetimes.keys().filter_map(|class| homes.get(class));
@@ -146,12 +139,12 @@ impl Pods {
     }
 
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {
-        let pods = self.mirror.select(|_, pod| pod.facts.projected.is_some());
+        let pods = self.0.mirror.select(|_, pod| pod.facts.projected.is_some());
         pods.into_iter().map(|(_, pod)| pod.facts.clone())
     }
 
     pub fn cached(&self, key: &Key) -> Option<Arc<PodFacts>> {
-        self.mirror.get(key).map(|pod| pod.facts.clone())
+        self.0.named(key)
     }
 
     /// The Pod, from memory unless the node has seen something that our watch has not shown yet.
@@ -160,18 +153,6 @@ impl Pods {
         id: &PodId,
         is_current: impl Fn(&PodFacts) -> bool,
     ) -> Result<Option<Arc<PodFacts>>, CallError> {
-        if let Some(pod) = self
-            .cached(&Key::new(&id.namespace, &id.name))
-            .filter(|it| it.id == *id && is_current(it))
-        {
-            return Ok(Some(pod));
-        }
-        let _permit = self.reads.acquire(id.namespace.as_str()).await;
-        let pods = Api::<PodView>::namespaced(self.client.clone(), id.namespace.as_str());
-        let fetched = call(pods.get_opt(id.name.as_str())).await?;
-        Ok(fetched
-            .and_then(|pod| pod.facts_for_issuer())
-            .filter(|pod| pod.id == *id)
-            .map(Arc::new))
+        self.0.find(id, is_current).await?.into_pod()
     }
 }

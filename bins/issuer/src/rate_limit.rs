@@ -11,7 +11,7 @@ use keyrail_fair::{FairQueue, Permit, RateLimit};
 use keyrail_volume::{Notice, ObjectName, Reason};
 
 /// Reads of tenants' objects, each of which may have a megabyte: in all, and for one namespace.
-pub const READS_AT_ONCE: (usize, usize) = (32, 8);
+const READS_AT_ONCE: (usize, usize) = (32, 8);
 
 #[derive(clap::Args)]
 pub struct Rates {

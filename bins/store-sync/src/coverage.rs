@@ -112,7 +112,7 @@ impl Coverage {
             self.suppliers.until_loaded()
         );
         let recorder = Recorder::new(&self.caches.client, crate::COMPONENT);
-        let mut changes = self.caches.pods.changes();
+        let mut changes = self.caches.pods.mirror.changes();
         loop {
             let pending = self.pending();
             let (nodes, suppliers) = (self.nodes.values(), self.suppliers.values());
@@ -127,14 +127,14 @@ impl Coverage {
     }
 
     fn pending(&self) -> Vec<(Key, Arc<PodFacts>)> {
-        self.caches.pods.select(|_, pod| {
+        self.caches.pods.mirror.select(|_, pod| {
             !pod.is_deleting && pod.outside.as_ref().is_some_and(|it| it.is_pending)
         })
     }
 
     /// Loads the classes of pending Pods into the cache, where `warnings` looks for them.
     async fn prefetch_classes(&self) {
-        let mut changes = self.caches.pods.changes();
+        let mut changes = self.caches.pods.mirror.changes();
         loop {
             let pending = self.pending();
             let wanted: HashSet<_> = pending

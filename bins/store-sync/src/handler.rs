@@ -4,10 +4,11 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
-use keyrail_api::pod::{PodFacts, PodView};
+use keyrail_api::pod::PodFacts;
 use keyrail_caller::Callers;
-use keyrail_kube::{CallError, Key, call, save};
+use keyrail_kube::{CallError, call, save};
 use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
+use keyrail_pods::Found;
 use keyrail_runtime::Server;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{Api, ResourceExt};
@@ -149,26 +150,13 @@ impl SyncHandler {
         request: &SyncVolume,
         node: &ObjectName,
     ) -> Result<Arc<PodFacts>, NotSynced> {
-        let id = &request.pod;
-        let is_callers = |pod: &Arc<PodFacts>| pod.id == *id && pod.node.as_ref() == Some(node);
-        let mut pod = self
-            .caches
-            .pods
-            .get(&Key::new(&id.namespace, &id.name))
-            .filter(is_callers);
-        if pod.is_none() {
-            let pods =
-                Api::<PodView>::namespaced(self.caches.client.clone(), id.namespace.as_str());
-            let fetched = call(pods.get_opt(id.name.as_str()))
-                .await
-                .map_err(|error| unavailable("read the Pod", &error))?;
-            pod = fetched
-                .and_then(|pod| pod.facts_with_outside())
-                .map(Arc::new)
-                .filter(is_callers);
-        }
+        let is_callers = |pod: &PodFacts| pod.node.as_ref() == Some(node);
+        let found = self.caches.pods.find(&request.pod, is_callers).await;
+        let pod = found
+            .and_then(Found::into_pod)
+            .map_err(|error| unavailable("read the Pod", &error))?;
         // One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
-        match pod {
+        match pod.filter(|pod| is_callers(pod)) {
             None => Err(forbidden(&format!("no such Pod is on node {node}"))),
             Some(pod) if pod.is_mirror => Err(forbidden(
                 "a static Pod syncs nothing, since any node can make one up",

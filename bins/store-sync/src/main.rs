@@ -17,11 +17,12 @@ use keyrail_api::{
 };
 use keyrail_bus::{Bus, BusFlags, Identity};
 use keyrail_caller::Callers;
-use keyrail_kube::{Mirror, Quota, event::Recorder};
+use keyrail_kube::{Quota, event::Recorder};
 use keyrail_lease::Election;
+use keyrail_pods::{PodCache, Scope};
 use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::ObjectName;
-use kube::{Api, Client, runtime::watcher::Config};
+use kube::Client;
 
 use crate::{coverage::Coverage, handler::SyncHandler};
 
@@ -49,21 +50,21 @@ struct Flags {
 pub struct Caches {
     client: Client,
     /// Only Pods with Secrets Store volumes.
-    pods: Mirror<PodFacts>,
+    pods: PodCache,
     classes: Classes,
 }
 
 impl Caches {
     fn start(server: &Server, client: Client) -> Self {
-        let pods = Mirror::with_quota(
-            "Pods",
-            Api::<PodView>::all(client.clone()),
-            Config::default(),
+        let pods = PodCache::start(
+            server,
+            client.clone(),
+            Scope::All,
             POD_QUOTA,
-            |pod| pod.facts_with_outside().filter(|pod| pod.outside.is_some()),
+            PodView::facts_with_outside,
+            |pod| pod.outside.is_some().then_some(pod),
         );
         let classes = Classes::start(client.clone());
-        server.readiness.require(pods.loaded());
         server.readiness.require(classes.loaded());
         Self {
             client,

@@ -15,7 +15,10 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{DriverInfo, Failure, Request, metrics::Waiting};
-use crate::{context::Context, pods::Found};
+use crate::{
+    context::Context,
+    pods::{Found, left_out},
+};
 
 const READ_POD_EVERY: Duration = Duration::from_secs(1);
 
@@ -131,7 +134,7 @@ impl HeldCall {
             match self.context.pods.find(&self.request.pod).await {
                 Ok(Found::Pod(pod)) => return Ok(pod),
                 Ok(Found::NotOurs) => return Err(self.not_in_spec()),
-                Ok(Found::LeftOut(cause)) => return Err(Failure::Refused(cause)),
+                Ok(Found::LeftOut(why)) => return Err(Failure::Refused(left_out(why))),
                 Ok(Found::Gone) => return Err(Failure::PodIsGone),
                 Err(error) => {
                     self.wait_for(Notice::new(
