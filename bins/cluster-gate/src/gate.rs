@@ -10,13 +10,13 @@ use keyrail_runtime::Server;
 use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard, runtime::watcher};
 
 use crate::{
+    configurations::Configurations,
     inventory::Inventory,
     jobs::Writer,
     metrics::GateMetrics,
     outbox::Outbox,
     policy::{BadPolicy, GatePolicy, Labels},
     postgres::{Postgres, PostgresFlags},
-    registration::Configurations,
     subject::Subject,
     tokens::AcceptedTokens,
 };

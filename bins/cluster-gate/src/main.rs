@@ -5,6 +5,7 @@
 
 mod admission;
 mod classes;
+mod configurations;
 mod controller;
 mod gate;
 mod inventory;
@@ -89,8 +90,8 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let serving = async {
         tokio::select! {
             served = webhook.serve(admission::routes(gate.clone())) => served,
-            () = gate.tokens.run(&gate.configurations) => Ok(()),
-            () = gate.outbox.deliver(&gate) => Ok(()),
+            () = gate.tokens.run(|| gate.configurations.tokens()) => Ok(()),
+            () = gate.outbox.deliver(&gate.writer) => Ok(()),
         }
     };
     tokio::try_join!(serving, async {

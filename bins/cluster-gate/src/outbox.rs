@@ -9,10 +9,7 @@ use keyrail_kube::run_fair_work_queue;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{
-    gate::Gate,
-    jobs::{Job, QueuedJob},
-};
+use crate::jobs::{Job, QueuedJob, Writer};
 
 /// Further jobs are dropped. They are only reports, and the caller has had its response.
 const MAX_PER_NAMESPACE: usize = 1000;
@@ -39,20 +36,16 @@ impl Outbox {
         }
     }
 
-    pub async fn deliver(&self, gate: &Gate) {
+    pub async fn deliver(&self, writer: &Writer) {
         let due = || {
             let mut waiting = self.waiting.lock();
             waiting.retain(|queued, posted| {
-                posted.elapsed() < RETRY_FOR && !gate.writer.was_reported(queued)
+                posted.elapsed() < RETRY_FOR && !writer.was_reported(queued)
             });
             waiting.keys().cloned().collect()
         };
-        let perform = async |queued: &QueuedJob| {
-            gate.writer
-                .perform(queued)
-                .await
-                .map(|()| self.forget(queued))
-        };
+        let perform =
+            async |queued: &QueuedJob| writer.perform(queued).await.map(|()| self.forget(queued));
         run_fair_work_queue(
             due,
             QueuedJob::namespace,

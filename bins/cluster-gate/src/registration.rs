@@ -3,9 +3,6 @@
 //! The two webhook configurations are installed empty, and the Lease holder writes all that is in
 //! them.
 
-mod configurations;
-mod drift;
-
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -17,9 +14,9 @@ use keyrail_runtime::Check;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-pub use self::configurations::Configurations;
 use crate::{
     admission,
+    configurations::Configurations,
     gate::Gate,
     policy::{GatePolicy, NAMESPACE_NAME},
     tokens::{self, NoRandomness, TokenRotation},

@@ -9,8 +9,6 @@ use std::{collections::HashMap, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::registration::Configurations;
-
 /// Precedes the token in a path, so that a token cannot be mistaken for a hook's name.
 pub const PREFIX: &str = "/t/";
 /// An annotation on each webhook configuration. It lets every replica learn the next token long
@@ -75,21 +73,21 @@ impl TokenRotation {
 pub struct AcceptedTokens(Mutex<HashMap<String, Instant>>);
 
 impl AcceptedTokens {
-    pub fn contains(&self, token: &str, configurations: &Configurations) -> bool {
-        self.refresh(configurations);
+    pub fn contains(&self, token: &str, registered: impl Iterator<Item = String>) -> bool {
+        self.refresh(registered);
         self.0.lock().contains_key(token)
     }
 
-    pub async fn run(&self, configurations: &Configurations) {
+    pub async fn run<T: Iterator<Item = String>>(&self, registered: impl Fn() -> T) {
         loop {
-            self.refresh(configurations);
+            self.refresh(registered());
             sleep(GRACE / 3).await;
         }
     }
 
-    fn refresh(&self, configurations: &Configurations) {
+    fn refresh(&self, registered: impl Iterator<Item = String>) {
         let mut seen = self.0.lock();
-        seen.extend(configurations.tokens().map(|token| (token, Instant::now())));
+        seen.extend(registered.map(|token| (token, Instant::now())));
         seen.retain(|_, when| when.elapsed() < GRACE);
     }
 }

@@ -28,6 +28,8 @@ use crate::output;
 pub const AT_ONCE: usize = 16;
 /// The fix for a part of the install that is missing.
 pub const REINSTALL: &str = "kubectl apply -k OVERLAY    # or helm upgrade";
+/// The fix for a CA that is lost.
+pub const RESTORE_CA: &str = "kubectl create -f CA-BACKUP.yaml";
 /// Of [`Cluster::page`].
 pub const PAGE_NEEDS: &str =
     "that needs `get` on pods/proxy, and TCP 8080 open from the control plane to the Pods";

@@ -9,9 +9,7 @@ mod trust;
 mod volumes;
 
 use anyhow::Result;
-pub use nodes::providers;
 use serde::Serialize;
-pub use trust::RESTORE_CA;
 
 use crate::{
     cluster::Cluster,

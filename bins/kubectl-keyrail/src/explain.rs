@@ -18,7 +18,6 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use keyrail_api::trust_store::TrustStore;
 use kube::{ResourceExt, api::ObjectMeta};
-pub use node::driver_on;
 use serde::Serialize;
 
 use self::summary::Answer;

@@ -4,6 +4,7 @@
 mod classes;
 mod cluster;
 mod doctor;
+mod drivers;
 mod events;
 mod explain;
 #[cfg(test)]

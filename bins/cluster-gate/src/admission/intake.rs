@@ -73,7 +73,7 @@ pub fn refuse_stranger(gate: &Gate) -> Rejection {
 impl Intake {
     pub async fn receive(&self, gate: &Gate, call: Request) -> Result<Received, Rejection> {
         let token = tokens::in_path(call.uri().path());
-        if !token.is_some_and(|it| gate.tokens.contains(&it, &gate.configurations)) {
+        if !token.is_some_and(|it| gate.tokens.contains(&it, gate.configurations.tokens())) {
             return Err(refuse_stranger(gate));
         }
         let is_large = call

@@ -2,19 +2,19 @@
 
 use std::collections::HashMap;
 
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod, storage::v1::CSINode};
+use k8s_openapi::api::{apps::v1::DaemonSet, storage::v1::CSINode};
 use keyrail_api::{
     coverage::{NodeFacts, Supplier, is_startup_taint},
     node::NodeView,
 };
 use keyrail_kube::CallError;
 use keyrail_volume::DRIVER;
-use kube::{ResourceExt, api::ListParams, core::Selector};
+use kube::{ResourceExt, api::ListParams};
 use serde::Serialize;
 
 use crate::{
-    cluster::{Cluster, is_ready, node_of},
-    explain::driver_on,
+    cluster::Cluster,
+    drivers::{driver_on, providers},
     output::{Finding, State},
 };
 
@@ -26,44 +26,6 @@ pub struct Row {
     pub drivers: Vec<String>,
     pub providers: Vec<String>,
     pub taints: Vec<String>,
-}
-
-/// A DaemonSet that puts a socket where Secrets Store providers do.
-pub struct Provider {
-    pub supplier: Supplier,
-    /// Where it has a ready Pod.
-    pub nodes: Vec<String>,
-}
-
-pub async fn providers(cluster: &Cluster) -> Result<Vec<Provider>, CallError> {
-    let mut providers = Vec::new();
-    for set in cluster
-        .list(cluster.all::<DaemonSet>(), ListParams::default())
-        .await?
-    {
-        let (namespace, supplier) = (
-            set.namespace().unwrap_or_default(),
-            Supplier::of(&set).filter(Supplier::is_provider),
-        );
-        if let Some((supplier, selector)) = supplier.zip(
-            set.spec
-                .and_then(|spec| Selector::try_from(spec.selector).ok()),
-        ) {
-            let pods = cluster
-                .list(
-                    cluster.within::<Pod>(&namespace),
-                    ListParams::default().labels_from(&selector),
-                )
-                .await?;
-            let nodes = pods
-                .iter()
-                .filter(|pod| is_ready(pod))
-                .filter_map(|pod| node_of(pod).map(str::to_owned))
-                .collect();
-            providers.push(Provider { supplier, nodes });
-        }
-    }
-    Ok(providers)
 }
 
 pub async fn coverage(cluster: &Cluster) -> Result<(Vec<Row>, Vec<Finding>), CallError> {

@@ -22,11 +22,10 @@ use kube::{
 
 use super::gate::advice;
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, RESTORE_CA},
     output::{self, Finding, State},
 };
 
-pub const RESTORE_CA: &str = "kubectl create -f CA-BACKUP.yaml";
 const SOON: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 pub async fn webhooks(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {

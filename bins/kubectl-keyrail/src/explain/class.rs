@@ -23,8 +23,7 @@ use kube::{ResourceExt, api::ListParams, core::PartialObjectMeta};
 
 use super::steps::{Checked, edit};
 use crate::{
-    cluster::{Cluster, is_forbidden},
-    doctor::RESTORE_CA,
+    cluster::{Cluster, RESTORE_CA, is_forbidden},
     events::Reported,
     output::{Finding, State, quoted},
     policy::ClassPolicy,

@@ -1,10 +1,7 @@
 //! Whether a Pod has a node, and that node a working driver and provider.
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::{
-    core::v1::{CSIVolumeSource, Node, Pod},
-    storage::v1::CSINode,
-};
+use k8s_openapi::api::core::v1::{CSIVolumeSource, Pod};
 use keyrail_api::{
     coverage::{self, Need, NodeFacts},
     node::NodeView,
@@ -13,9 +10,9 @@ use keyrail_api::{
 use keyrail_kube::CallError;
 use kube::ResourceExt;
 
-use super::steps::Checked;
 use crate::{
-    cluster::{Cluster, REINSTALL, condition, is_forbidden, is_ready, node_of},
+    cluster::{Cluster, condition, is_forbidden, node_of},
+    drivers::{driver_on, is_registered, providers},
     output::{Finding, State},
     volumes::{self, Daemon},
 };
@@ -34,12 +31,6 @@ pub async fn step(cluster: &Cluster, pod: &Pod, driver: &str) -> Finding {
         checked => checked,
     };
     Finding::or_unknown("node", checked)
-}
-
-/// Every user may read this.
-pub async fn is_registered(cluster: &Cluster, node: &str, driver: &str) -> Result<bool, CallError> {
-    let node = cluster.get(cluster.all::<CSINode>(), node).await?;
-    Ok(node.is_some_and(|node| node.spec.drivers.iter().any(|it| it.name == driver)))
 }
 
 /// For a user who may read neither the Node nor Keyrail's Pods.
@@ -78,78 +69,6 @@ fn unscheduled(pod: &Pod) -> Finding {
         format_args!("no node fits: {cause}"),
         "kubectl describe nodes",
     )
-}
-
-pub async fn driver_on(cluster: &Cluster, name: &str, driver: &str) -> Checked {
-    let (system, stuck) = (&cluster.system, |cause: String, fix: String| {
-        Ok(Finding::stuck("node", cause, fix))
-    });
-    let Some(node) = cluster.get(cluster.all::<Node>(), name).await? else {
-        return stuck(
-            format!("Node {name} does not exist"),
-            "kubectl get nodes".to_owned(),
-        );
-    };
-    let conditions = node
-        .status
-        .iter()
-        .flat_map(|status| status.conditions.iter().flatten());
-    if !conditions
-        .into_iter()
-        .any(|condition| condition.type_ == "Ready" && condition.status == "True")
-    {
-        return stuck(
-            format!("Node {name} is not ready"),
-            format!("kubectl describe node {name}"),
-        );
-    }
-    let is_registered = is_registered(cluster, name, driver).await?;
-    let daemon = Daemon::of(driver).name;
-    let pods = cluster.pods_of(daemon, Some(name)).await?;
-    let Some(pod) = pods.iter().find(|pod| is_ready(pod)).or(pods.first()) else {
-        let cause = format!(
-            "no {daemon} runs on {name}: the DaemonSet's node selector or tolerations leave it out"
-        );
-        return stuck(
-            cause,
-            format!("kubectl -n {system} edit daemonset {daemon}"),
-        );
-    };
-    match (is_ready(pod), is_registered) {
-        (true, true) => Ok(Finding::new(
-            "node",
-            State::Ok,
-            format_args!("{name} has the driver"),
-        )),
-        (true, false) => stuck(
-            format!("{daemon} on {name} does not serve {driver}: add its component"),
-            REINSTALL.to_owned(),
-        ),
-        (false, _) => {
-            let said = if pod
-                .status
-                .as_ref()
-                .and_then(|status| status.phase.as_deref())
-                == Some("Pending")
-            {
-                "it does not run, perhaps for want of a host path".to_owned()
-            } else {
-                cluster
-                    .page(pod, "readyz")
-                    .await
-                    .unwrap_or_else(|error| format!("it cannot be asked why: {error}"))
-            };
-            let hint = if is_registered {
-                ""
-            } else {
-                ". If the kubelet's directory is not /var/lib/kubelet, see the component kubelet-dir"
-            };
-            stuck(
-                format!("{daemon} on {name} is not ready: {}{hint}", said.trim()),
-                format!("kubectl -n {system} describe pod {}", pod.name_any()),
-            )
-        }
-    }
 }
 
 /// The class's provider and the step that says so, or the fault.
@@ -201,10 +120,7 @@ pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) ->
         return step;
     };
     let look = async {
-        let (mut providers, need) = (
-            crate::doctor::providers(cluster).await?,
-            Need::Provider(provider),
-        );
+        let (mut providers, need) = (providers(cluster).await?, Need::Provider(provider));
         providers.retain(|it| it.supplier.supplies(need));
         let facts = cluster
             .get(cluster.all::<NodeView>(), node)

@@ -1,5 +1,7 @@
 //! The two webhook configurations. Every replica watches them, and the Lease holder writes them.
 
+mod drift;
+
 use std::{fmt, sync::Arc};
 
 use k8s_openapi::api::admissionregistration::v1::{
@@ -16,12 +18,11 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::drift;
 use crate::tokens::{self, NEXT_TOKEN};
 
 pub struct Configurations {
-    pub(super) mutating: WebhookConfig<MutatingWebhookConfiguration>,
-    pub(super) validating: WebhookConfig<ValidatingWebhookConfiguration>,
+    pub mutating: WebhookConfig<MutatingWebhookConfiguration>,
+    pub validating: WebhookConfig<ValidatingWebhookConfiguration>,
 }
 
 impl Configurations {
@@ -49,7 +50,7 @@ impl Configurations {
     }
 }
 
-pub(super) struct Registered {
+pub struct Registered {
     version: Option<String>,
     webhooks: Vec<Value>,
     own_expressions: Option<String>,
@@ -65,7 +66,7 @@ impl Registered {
     }
 }
 
-pub(super) struct WebhookConfig<K> {
+pub struct WebhookConfig<K> {
     api: Api<K>,
     mirror: Mirror<Registered>,
 }
