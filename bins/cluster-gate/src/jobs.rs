@@ -70,9 +70,12 @@ impl WarningEvent {
         }
     }
 
-    /// Every replica answers admission calls, and so may say the same.
+    /// Every replica answers admission calls, and so may say the same. One owner may have any number
+    /// of messages, and none ends another, so each is a part of its own.
     fn event(&self) -> Event {
-        Event::warning(self.id.reference(), self.reason, &self.message).shared(self.occasion)
+        Event::warning(self.id.reference(), self.reason, &self.message)
+            .of_part(&self.message)
+            .shared(self.occasion)
     }
 }
 
@@ -174,6 +177,7 @@ impl Writer {
             }
             Job::SetCondition(condition) => condition.write(client).await,
             Job::Warn(event) => self.write_event(event).await,
+            Job::WarnOwner(_) if self.was_reported(queued) => Ok(()),
             Job::WarnOwner(event) => self.warn_owner(event).await,
             Job::Mark(cluster, mark) => {
                 let metadata = json!({"uid": cluster.uid, "labels": {HELD_LABEL: mark.label()}});
@@ -212,7 +216,11 @@ impl Writer {
     async fn warn_owner(&self, event: &WarningEvent) -> Result<(), CallError> {
         if let Some(workload) = owners::workload_behind(&self.client, &event.id).await? {
             let same = WarningEvent::new(workload, event.reason, event.message.clone());
-            self.write_event(&same).await?;
+            match self.write_event(&same).await {
+                Err(error) if error.is_outage() => return Err(error),
+                Err(error) => tracing::warn!(%error, "cannot write an Event on a workload"),
+                Ok(()) => {}
+            }
         }
         // Last, since this Event marks the job as done.
         self.write_event(event).await

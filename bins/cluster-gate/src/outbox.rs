@@ -39,9 +39,7 @@ impl Outbox {
     pub async fn deliver(&self, writer: &Writer) {
         let due = || {
             let mut waiting = self.waiting.lock();
-            waiting.retain(|queued, posted| {
-                posted.elapsed() < RETRY_FOR && !writer.was_reported(queued)
-            });
+            waiting.retain(|_, posted| posted.elapsed() < RETRY_FOR);
             waiting.keys().cloned().collect()
         };
         let perform =

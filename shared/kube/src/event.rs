@@ -78,7 +78,7 @@ impl Event {
     }
 
     /// For what several replicas may say. They make one Event for each `occasion`, since its name
-    /// follows from that and its content.
+    /// follows from that and its content. So it is written again only once it has expired.
     pub fn shared(mut self, occasion: u64) -> Self {
         self.shared = Some(occasion);
         self

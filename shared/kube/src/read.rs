@@ -65,6 +65,11 @@ impl Identity {
         Key::new(&self.metadata.namespace, &self.metadata.name)
     }
 
+    /// The object's UID.
+    pub fn uid(&self) -> Option<&str> {
+        self.metadata.uid.as_deref()
+    }
+
     pub(crate) fn version(&self) -> &str {
         &self.metadata.resource_version
     }

@@ -9,7 +9,7 @@ use keyrail_fair::FairQueue;
 use keyrail_kube::{CallError, Key, Mirror, Omission, Quota, Reader, Unreadable, call};
 use keyrail_runtime::Server;
 use keyrail_volume::{ObjectName, PodId};
-use kube::{Api, Client, ResourceExt, api::ListParams, runtime::watcher};
+use kube::{Api, Client, api::ListParams, runtime::watcher};
 
 /// Concurrent reads of uncached Pods: in all, and for one namespace.
 const READS_ON_A_NODE: (usize, usize) = (16, 4);
@@ -138,24 +138,27 @@ impl<V: Entry> PodCache<V> {
         }
         Ok(match self.read(id).await? {
             Some(Err(cause)) => Found::LeftOut(cause.into()),
-            Some(Ok(pod)) if pod.uid().as_deref() == Some(id.uid.as_str()) => {
+            Some(Ok(pod)) => {
                 (self.keep)(&pod).map_or(Found::NotOurs, |pod| Found::Pod(Arc::new(pod)))
             }
-            _ => Found::Gone,
+            None => Found::Gone,
         })
     }
 
     /// With the watch's limits on size, since a tenant writes the Pod.
     async fn read(&self, id: &PodId) -> Result<Option<Result<PodView, Unreadable>>, CallError> {
         let pods = Reader::new(Api::namespaced(self.client.clone(), id.namespace.as_str()));
-        let Scope::Node(node) = &self.scope else {
-            return pods.get(id.name.as_str()).await;
+        // A list and not a get: with a node in the selector, node-authorizer can allow the request
+        // even if the Pod no longer exists.
+        let fields = match &self.scope {
+            Scope::Node(node) => format!("spec.nodeName={node},metadata.name={}", id.name),
+            Scope::Scheduled | Scope::All => format!("metadata.name={}", id.name),
         };
-        // A list and not a get: with our node in the selector, node-authorizer can allow the
-        // request even if the Pod no longer exists.
-        let fields = format!("spec.nodeName={node},metadata.name={}", id.name);
-        let (here, mut read) = (ListParams::default().fields(&fields), None);
-        call(async { Ok(pods.page(&here, |item| read = Some(item.object)).await) }).await??;
+        let (named, mut read) = (ListParams::default().fields(&fields), None);
+        let listing = pods.page(&named, |item| {
+            read = (item.identity.uid() == Some(id.uid.as_str())).then_some(item.object);
+        });
+        call(async { Ok(listing.await) }).await??;
         Ok(read)
     }
 }

@@ -94,7 +94,11 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
 pub fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, message }: &Notice) {
     tracing::error!(reason, "{message}");
     let event = Event::warning(entry.reference.clone(), reason, message);
-    context.recorder.record(event);
+    // The same words about other CAs are news.
+    let cas = entry.status.cas.iter().flat_map(|it| it.current.clone());
+    context
+        .recorder
+        .record(event.of_part(String::from_iter(cas)));
 }
 
 /// `None` while it is not known.

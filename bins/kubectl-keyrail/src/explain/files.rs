@@ -10,9 +10,10 @@ use keyrail_kube::CallError;
 use keyrail_volume::{DRIVER, keys, options::Renewal};
 use kube::ResourceExt;
 
-use super::{node, pod::Case};
+use super::pod::Case;
 use crate::{
     cluster::{condition, is_forbidden, is_running, node_of},
+    drivers::is_registered,
     inspect,
     output::{Finding, State},
 };
@@ -63,7 +64,7 @@ pub async fn step(case: &Case<'_>, facts: &PodFacts, volume: &PodVolume) -> Find
         Ok(Some(driver)) => driver,
         Ok(None) => return driverless(),
         Err(error) if is_forbidden(&error) => {
-            return match node::is_registered(cluster, node, DRIVER).await {
+            return match is_registered(cluster, node, DRIVER).await {
                 Ok(false) => driverless(),
                 _ => trouble.unwrap_or(mounted),
             };

@@ -50,7 +50,7 @@ impl PodEvents {
             event.is_warning && matches!(effect(event), Effect::Blocks(_) | Effect::Delays(_))
         };
         let newest = self.of(Some(volume)).find(is_obstacle)?;
-        // The provisioner says it once, and its part is over when the Pod has a node.
+        // The provisioner's part is over when the Pod has a node.
         let is_current = match newest.component.as_str() {
             "keyrail-provisioner" => !self.is_scheduled,
             _ => self.is_within(newest, CURRENT_FOR),

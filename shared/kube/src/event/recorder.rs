@@ -7,7 +7,7 @@ use std::{
 };
 
 use k8s_openapi::{api::core::v1 as core, apimachinery::pkg::apis::meta::v1::Time};
-use keyrail_fair::{Budget, FairQueue, RateLimit};
+use keyrail_fair::{Budget, FairQueue, RateLimit, Reservation};
 use keyrail_runtime::clock;
 use kube::{
     Api, Client,
@@ -25,7 +25,7 @@ const FROM_NODE: &str = "keyrail.dev/from-node";
 const QUEUE: u64 = 4096;
 /// Concurrent writes: in all, and for one namespace.
 const AT_ONCE: (usize, usize) = (8, 4);
-/// The rate limit for one namespace: the interval between Events, and the burst size.
+/// A node's rate limit for one namespace: the interval between Events, and the burst size.
 const RATE: (Duration, u32) = (Duration::from_millis(100), 1000);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const TRIES: usize = 3;
@@ -91,9 +91,7 @@ impl Recorder {
         if recent.is_repeat(&event, now) {
             return Recorded::Repeat;
         }
-        let reservation = self.0.queued.reserve(event.namespace(), 1).ok();
-        let Some(reservation) = reservation.filter(|_| self.0.rate.try_take(event.namespace(), 1))
-        else {
+        let Some(reservation) = self.0.reserve(&event) else {
             return Recorded::Dropped;
         };
         recent.note(&event, now);
@@ -136,6 +134,18 @@ fn occasion(event: &Event) -> u64 {
 }
 
 impl Shared {
+    fn reserve(&self, event: &Event) -> Option<Reservation> {
+        let namespace = event.namespace();
+        if self.node.is_some() {
+            let reservation = self.queued.reserve(namespace, 1).ok();
+            return reservation.filter(|_| self.rate.try_take(namespace, 1));
+        }
+        // A server may have to warn every Pod of a namespace, and offers each again until it has.
+        // That must not crowd out what is said only once.
+        let user = format!("{namespace} {}", event.reason);
+        self.queued.reserve(&user, 1).ok()
+    }
+
     async fn create_with_retries(&self, event: &Event) -> Result<(), CallError> {
         let occasion = occasion(event);
         for tries in 1.. {
