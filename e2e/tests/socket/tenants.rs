@@ -133,12 +133,10 @@ async fn holder_of(sandbox: &Sandbox, role: &str, node: &str) -> Cluster {
         cluster.kubeconfig(&cluster.address(), Some(text(&token["status"]["token"]))),
     )
     .await;
+    // A csi-node may read Pods, and a provisioner Nodes.
     until("its role", async || {
-        holder
-            .within(&sandbox.namespace, POD)
-            .try_get(&account)
-            .await
-            .is_ok()
+        let (pods, nodes) = (holder.within(&sandbox.namespace, POD), holder.all(NODE));
+        pods.try_get(&account).await.is_ok() || nodes.try_get(node).await.is_ok()
     })
     .await;
     holder
