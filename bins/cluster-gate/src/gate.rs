@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Namespace;
 use keyrail_api::gate::{CreationGate, CreationGateStatus};
 use keyrail_bus::Bus;
-use keyrail_kube::{Key, Mirror};
+use keyrail_kube::{Key, Mirror, event::Recorder};
 use keyrail_runtime::Server;
 use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard, runtime::watcher};
 
@@ -86,6 +86,7 @@ impl Gate {
     pub fn start(
         server: &Server,
         client: Client,
+        recorder: Recorder,
         bus: Bus,
         flags: GateFlags,
         webhook_port: u16,
@@ -108,7 +109,7 @@ impl Gate {
             postgres: Postgres::start(&client, &flags.postgres),
             configurations: Configurations::watch(server, &client),
             tokens: AcceptedTokens::default(),
-            writer: Writer::new(client.clone()),
+            writer: Writer::new(client.clone(), recorder),
             outbox: Outbox::default(),
             metrics: GateMetrics::new(&server.metrics, flags.names_in_metrics),
             flags,

@@ -149,11 +149,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(client: Client) -> Self {
-        Self {
-            recorder: Recorder::new(&client, crate::NAME),
-            client,
-        }
+    pub fn new(client: Client, recorder: Recorder) -> Self {
+        Self { client, recorder }
     }
 
     /// Whether this job is an Event that was written recently.

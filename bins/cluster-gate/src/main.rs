@@ -75,11 +75,19 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    keyrail_kube::report_omissions(&server.metrics, Recorder::new(&client, NAME));
+    let recorder = Recorder::new(&client, NAME);
+    keyrail_kube::report_omissions(&server.metrics, recorder.clone());
     let port = flags.webhook.port();
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
     let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server).await?;
-    let gate = Arc::new(Gate::start(&server, client.clone(), bus, flags.gate, port));
+    let gate = Arc::new(Gate::start(
+        &server,
+        client.clone(),
+        recorder,
+        bus,
+        flags.gate,
+        port,
+    ));
     let election = Election::new(&server, client, NAME);
     let lead = election.lead(async || {
         let registrar = Registrar::new(&gate);

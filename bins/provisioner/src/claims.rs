@@ -55,7 +55,7 @@ pub struct Binder {
 }
 
 impl Binder {
-    pub fn start(server: &Server, client: Client, placer: Placer) -> Self {
+    pub fn start(server: &Server, client: Client, recorder: Recorder, placer: Placer) -> Self {
         let unbound = Mirror::with_quota(
             "claims",
             Api::all(client.clone()),
@@ -67,8 +67,8 @@ impl Binder {
         Self {
             unbound,
             placer,
-            volumes: Api::all(client.clone()),
-            recorder: Recorder::new(&client, COMPONENT),
+            volumes: Api::all(client),
+            recorder,
             created: server.metrics.add(
                 "provisioner_volumes_created",
                 "PersistentVolumes created",

@@ -38,11 +38,13 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    keyrail_kube::report_omissions(&server.metrics, Recorder::new(&client, claims::COMPONENT));
+    let recorder = Recorder::new(&client, claims::COMPONENT);
+    keyrail_kube::report_omissions(&server.metrics, recorder.clone());
     let bus = Bus::connect(Identity::Provisioner, flags.bus, &server).await?;
     let binder = claims::Binder::start(
         &server,
         client.clone(),
+        recorder,
         placement::Placer::start(&server, client.clone(), bus),
     );
     let reclaimer = volumes::Reclaimer::start(&server, client.clone());

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod;
 use keyrail_kube::{
     CallError,
-    event::{Event, Kind, Recorded, Recorder},
+    event::{Event, Kind, Recorder},
     run_fair_work_queue,
 };
 use keyrail_runtime::{Metrics, clock};
@@ -184,7 +184,7 @@ impl Restarter {
             job.restart_at
         );
         let event = Event::warning(pod::reference(&job.pod), reason, &message);
-        if self.recorder.record(event) == Recorded::Queued {
+        if self.recorder.record(event) {
             tracing::warn!(pod = %job.pod, %reason, "{message}");
         }
     }

@@ -101,17 +101,16 @@ impl Coverage {
         }
     }
 
-    pub async fn warn(&self) {
-        tokio::join!(self.warn_of_gaps(), self.prefetch_classes());
+    pub async fn warn(&self, recorder: &Recorder) {
+        tokio::join!(self.warn_of_gaps(recorder), self.prefetch_classes());
     }
 
-    async fn warn_of_gaps(&self) {
+    async fn warn_of_gaps(&self, recorder: &Recorder) {
         tokio::join!(
             self.nodes.until_loaded(),
             self.drivers.until_loaded(),
             self.suppliers.until_loaded()
         );
-        let recorder = Recorder::new(&self.caches.client, crate::COMPONENT);
         let mut changes = self.caches.pods.mirror.changes();
         loop {
             let pending = self.pending();

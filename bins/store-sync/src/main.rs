@@ -83,7 +83,8 @@ fn main() -> ExitCode {
 
 async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
-    keyrail_kube::report_omissions(&server.metrics, Recorder::new(&client, COMPONENT));
+    let recorder = Recorder::new(&client, COMPONENT);
+    keyrail_kube::report_omissions(&server.metrics, recorder.clone());
     let bus = Bus::connect(Identity::StoreSync, flags.bus, &server).await?;
     server.readiness.require(bus.connected());
     let caches = Arc::new(Caches::start(&server, client.clone()));
@@ -105,7 +106,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         bus.serve_sealed(&server.stop, move |request| handler.clone().handle(request))
             .await
     };
-    let leading = election.lead(async || coverage.warn().await);
+    let leading = election.lead(async || coverage.warn(&recorder).await);
     let (answered, (), _) = tokio::join!(
         answering,
         leading,

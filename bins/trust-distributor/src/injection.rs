@@ -88,9 +88,9 @@ impl<'a> Injector<'a> {
         classes: &'a Classes,
         metrics: &'a Metrics,
     ) -> Self {
-        let (client, resource) = (client.clone(), kind.resource());
+        let resource = kind.resource();
         let api = Api::all_with(client.clone(), &resource);
-        let metadata = Api::<PartialObjectMeta<DynamicObject>>::all_with(client, &resource);
+        let metadata = Api::<PartialObjectMeta<DynamicObject>>::all_with(client.clone(), &resource);
         let objects = Mirror::start(
             kind.name,
             metadata,

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
-pub use self::recorder::{Recorded, Recorder};
+pub use self::recorder::Recorder;
 
 /// Events expire, so a cause that lasts is written again after this long.
 pub const REPEAT_AFTER: Duration = Duration::from_secs(600);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keyrail_api::pod;
-use keyrail_kube::event::{Event, Kind, Recorded, Recorder};
+use keyrail_kube::event::{Event, Kind, Recorder};
 use keyrail_volume::{Notice, ObjectName, PodId};
 
 /// No method waits, so none holds up a mount. Repeats are left out.
@@ -50,10 +50,12 @@ impl Events {
         if let Some(pause) = reworded_after {
             event = event.reworded_after(pause);
         }
-        match (self.0.record(event.of_part(volume)), kind) {
-            (Recorded::Repeat | Recorded::Dropped, _) => {}
-            (Recorded::Queued, Kind::Recovery) => tracing::info!(%pod, "{message}"),
-            (Recorded::Queued, _) => tracing::warn!(%pod, reason = notice.reason, "{message}"),
+        if !self.0.record(event.of_part(volume)) {
+            return;
+        }
+        match kind {
+            Kind::Recovery => tracing::info!(%pod, "{message}"),
+            _ => tracing::warn!(%pod, reason = notice.reason, "{message}"),
         }
     }
 }

@@ -49,6 +49,11 @@ impl Recent {
     }
 
     pub(super) fn note(&mut self, event: &Event, now: Instant) {
+        if event.kind == Kind::Recovery {
+            // It is no repeat of the last recovery either: its caller has seen trouble since.
+            self.written.remove(&self.topic(event));
+            return;
+        }
         if self.written.len() == self.written.capacity() {
             self.written
                 .retain(|_, all| all.iter().any(|it| now < it.until));
@@ -61,11 +66,6 @@ impl Recent {
             at: now,
             until: now + REPEAT_AFTER,
         };
-        if event.kind == Kind::Recovery {
-            // It is no repeat of the last recovery either: its caller has seen trouble since.
-            self.written.remove(&self.topic(event));
-            return;
-        }
         let all = self.written.entry(self.topic(event)).or_default();
         all.retain_mut(|it| {
             if new.is_wait && it.is_wait {

@@ -34,9 +34,9 @@ const TRIES: usize = 3;
 ///
 /// A caller keeps no timer: it records a fault whenever it sees it.
 #[derive(Clone)]
-pub struct Recorder(Arc<Shared>);
+pub struct Recorder(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     client: Client,
     component: &'static str,
     node: Option<String>,
@@ -44,17 +44,6 @@ struct Shared {
     rate: RateLimit,
     queued: Budget,
     writes: FairQueue,
-}
-
-/// What became of an Event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Recorded {
-    /// It is on its way to the API server.
-    Queued,
-    /// The same was written a short while ago.
-    Repeat,
-    /// Its namespace is over its limit.
-    Dropped,
 }
 
 impl Recorder {
@@ -69,7 +58,7 @@ impl Recorder {
     }
 
     fn speaking_for(node: Option<String>, client: &Client, component: &'static str) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(Inner {
             client: client.clone(),
             component,
             node,
@@ -85,26 +74,26 @@ impl Recorder {
         self.0.component
     }
 
-    /// Queues `event`, if it is news. It never waits.
-    pub fn record(&self, event: Event) -> Recorded {
+    /// Queues `event`, and never waits. False if it is a repeat, or its namespace is over its limit.
+    pub fn record(&self, event: Event) -> bool {
         let (now, mut recent) = (Instant::now(), self.0.recent.lock());
         if recent.is_repeat(&event, now) {
-            return Recorded::Repeat;
+            return false;
         }
         let Some(reservation) = self.0.reserve(&event) else {
-            return Recorded::Dropped;
+            return false;
         };
         recent.note(&event, now);
-        let shared = self.0.clone();
+        let inner = self.0.clone();
         tokio::spawn(async move {
-            let _permits = (reservation, shared.writes.acquire(event.namespace()).await);
-            if let Err(error) = shared.create_with_retries(&event).await {
+            let _permits = (reservation, inner.writes.acquire(event.namespace()).await);
+            if let Err(error) = inner.create_with_retries(&event).await {
                 let (namespace, name) = (event.namespace(), event.about.name.as_deref());
                 tracing::warn!(namespace, name, %error, "cannot write an Event");
-                shared.recent.lock().note_failure(&event, Instant::now());
+                inner.recent.lock().note_failure(&event, Instant::now());
             }
         });
-        Recorded::Queued
+        true
     }
 
     /// Like [`Self::record`], for a caller that must know that the Event exists. The caller's own
@@ -133,7 +122,7 @@ fn occasion(event: &Event) -> u64 {
     event.shared.unwrap_or_else(|| fastrand::u64(..))
 }
 
-impl Shared {
+impl Inner {
     fn reserve(&self, event: &Event) -> Option<Reservation> {
         let namespace = event.namespace();
         if self.node.is_some() {
