@@ -39,6 +39,7 @@ pub fn question(token: &str, pod: &Value, key: &PublicKey) -> Issue {
         is_renewal: false,
         pod_has_ips: false,
         check: None,
+        needs_password: false,
         source: None,
     }
 }

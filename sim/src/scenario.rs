@@ -3,6 +3,7 @@
 mod calendar;
 mod cold_replica;
 mod crowd;
+mod new_root;
 mod slow_start;
 mod stolen_node;
 
@@ -43,6 +44,7 @@ pub fn run(seed: u64) -> Result<Summary> {
             (3, _) => slow_start::run().await,
             (_, 1) => crowd::run(rng).await,
             (_, 2) => cold_replica::run(rng).await,
+            (_, 4) => new_root::run(rng).await,
             _ => calendar::days(rng).await,
         };
         let world = world.with_context(|| format!("at {:.3}", clock::now()))?;

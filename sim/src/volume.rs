@@ -11,7 +11,9 @@ use x509_parser::parse_x509_certificate;
 use crate::{audit::Audit, kubelet::Pod};
 
 pub struct Files {
-    contents: Vec<Vec<u8>>,
+    /// The certificate or keystore comes first.
+    pub contents: Vec<Vec<u8>>,
+    /// Of the certificate.
     pub first_seen: Timestamp,
     pub expires_at: Timestamp,
     /// `None` for a keystore, which is not opened.
@@ -58,9 +60,10 @@ impl Files {
                 None,
             ),
         };
+        let same = pod.files.take().filter(|it| it.contents[0] == contents[0]);
         let files = Rc::new(Self {
             contents,
-            first_seen: clock::now(),
+            first_seen: same.map_or_else(clock::now, |it| it.first_seen),
             expires_at,
             trust,
         });

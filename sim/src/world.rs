@@ -7,6 +7,7 @@ use std::{rc::Rc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use keyrail_pki::Certificate;
 use keyrail_runtime::clock::{self, Simulated};
 use keyrail_volume::options::Renewal;
 use serde_json::json;
@@ -210,6 +211,20 @@ impl World {
             );
             let is_current = files.trust.as_ref().is_none_or(|it| it.bundle == trusted);
             ensure!(is_current, "{pod} lacks its class's trust");
+        }
+        Ok(())
+    }
+
+    pub fn check_withdrawn(&self, stolen: &[Certificate]) -> Result<()> {
+        for pod in &self.pods {
+            let files = pod.files.borrow();
+            let bundle = files
+                .iter()
+                .flat_map(|it| &it.trust)
+                .flat_map(|it| &it.bundle);
+            for ca in bundle {
+                ensure!(!stolen.contains(ca), "{pod} still trusts a stolen CA");
+            }
         }
         Ok(())
     }

@@ -93,11 +93,14 @@ pub fn upgrade(workspace: &Workspace, commit: &str) -> Result<()> {
     let binaries = earlier.build_only(Profile::Debug, &names)?;
     on_cluster(workspace, Profile::Debug, |cluster| {
         cluster.load_servers(&binaries, &names, "earlier")?;
-        let mut tests = test_command(workspace, cluster, "outage", "rollout::")?;
-        tests
-            .arg("--test-threads=1")
-            .env("KEYRAIL_E2E_EARLIER", names.join(","))
-            .run()
+        ["first", "last"].into_iter().try_for_each(|place| {
+            eprintln!("Upgrading with the issuer {place}");
+            test_command(workspace, cluster, "outage", "rollout::")?
+                .arg("--test-threads=1")
+                .env("KEYRAIL_E2E_EARLIER", names.join(","))
+                .env("KEYRAIL_E2E_ISSUER", place)
+                .run()
+        })
     })
 }
 

@@ -12,7 +12,7 @@ use std::{
 use aws_lc_rs::digest::{SHA256, digest};
 use jiff::Timestamp;
 use keyrail_api::pod::{MOUNTED_ANNOTATION, PodFacts, RESTART_ANNOTATION};
-use keyrail_kube::{Seen, annotate, run_fair_work_queue};
+use keyrail_kube::{Seen, annotate, or_next_second, run_fair_work_queue};
 use keyrail_node::{burst::Burst, context::Context};
 use keyrail_volume::PodId;
 use kube::Api;
@@ -87,8 +87,11 @@ pub async fn reconcile(Context { client, pods, .. }: &Context, volumes: &Volumes
     };
     let mut changes = volumes.changes();
     let changed = async || {
-        let _ = changes.changed().await;
-        mounts.lock().note(Instant::now());
+        or_next_second(async {
+            let _ = changes.changed().await;
+            mounts.lock().note(Instant::now());
+        })
+        .await;
     };
     run_fair_work_queue(due, |patch| patch.pod.namespace.as_str(), changed, write).await;
 }

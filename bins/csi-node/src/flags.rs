@@ -31,7 +31,7 @@ pub struct Flags {
     #[arg(long, env = "KEYRAIL_READY_KEYS", default_value_t = 128, value_parser = clap::value_parser!(u16).range(..=4096))]
     pub ready_keys: u16,
 
-    /// How often each volume is compared with its source, in case the notification of a change was
+    /// How often the node asks what has changed in its volumes' classes, in case a notification was
     /// lost
     #[arg(long, env = "KEYRAIL_CHECK_EVERY", default_value = "5m", value_parser = parse_interval)]
     pub check_every: Duration,

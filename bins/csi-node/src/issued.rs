@@ -14,7 +14,8 @@ mod wake;
 use std::sync::Arc;
 
 use keyrail_fair::Budget;
-use keyrail_node::{context::Context, issuer::IssuerClient, keys::Keys, rounds::Rounds};
+use keyrail_messages::follow::VolumeKind;
+use keyrail_node::{context::Context, issuer::IssuerClient, keys::Keys};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 
@@ -59,14 +60,13 @@ pub fn start(
         issuer: issuer.clone(),
         volumes: volumes.clone(),
         watchdog: watchdog.clone(),
-        rounds: Rounds::new(flags.check_every, fastrand::f64()),
         metrics: renewal::RenewalMetrics::new(&server.metrics),
     });
+    let check_every = flags.check_every;
     let background = async move {
         tokio::join!(
-            issuer.follow_class_changes(),
+            issuer.follow_classes(VolumeKind::Files, check_every),
             wake::run(&context),
-            renewer.rounds.follow(issuer.class_changes()),
             renewal::run(renewer.clone()),
             adoption::run(&context, &issuer, &volumes),
             summary::answer_requests(&context, &volumes, &watchdog),

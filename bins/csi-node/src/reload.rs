@@ -10,7 +10,7 @@ use std::{collections::HashMap, fmt, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::{Container, PodFacts, Run};
-use keyrail_kube::run_fair_work_queue;
+use keyrail_kube::{or_next_second, run_fair_work_queue};
 use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
@@ -129,7 +129,7 @@ impl Reloader {
 
     pub async fn run(&self, volumes: &Arc<Volumes>) {
         let mut changes = volumes.changes();
-        let changed = async || drop(changes.changed().await);
+        let changed = async || or_next_second(changes.changed()).await;
         let perform = async |job: &Job| self.perform(volumes, job).await;
         run_fair_work_queue(
             || self.due(volumes),

@@ -129,6 +129,11 @@ impl<V: Send + Sync + 'static> Secrets<V> {
 pub struct SecretChanges(Vec<Changes>);
 
 impl SecretChanges {
+    pub fn and(mut self, more: Changes) -> Self {
+        self.0.push(more);
+        self
+    }
+
     pub async fn next(&mut self) -> Option<Key> {
         select_all(self.0.iter_mut().map(|it| it.next().boxed()))
             .await

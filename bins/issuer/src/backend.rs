@@ -17,7 +17,7 @@ use keyrail_bus::Bus;
 use keyrail_issuance::policy::Policy;
 use keyrail_runtime::Server;
 use keyrail_volume::ObjectName;
-use kube::Client;
+use tokio::time::Instant;
 
 use self::{auto_tls::AutoTls, cert_manager::CertManager, kerberos::Kerberos, search::Search};
 pub use self::{
@@ -28,7 +28,7 @@ pub use self::{
     order::{NotServed, Order, Outcome},
     stored_files::Files,
 };
-use crate::{access::SecretAccess, namespaces::Namespaces, pods::Pods};
+use crate::{namespaces::Namespaces, pods::Pods, watches::Watcher};
 
 /// The watches and caches that all classes of one kind of backend share.
 pub struct Backends {
@@ -41,28 +41,28 @@ pub struct Backends {
 impl Backends {
     pub fn start(
         server: &Server,
-        client: &Client,
-        access: &SecretAccess,
+        watcher: &Watcher,
         bus: &Bus,
         pods: Arc<Pods>,
         namespaces: Arc<Namespaces>,
     ) -> Self {
         Self {
             auto_tls: Arc::new(auto_tls::Caches::new(
-                client,
-                access,
+                watcher,
                 &server.namespace,
                 pods,
                 namespaces,
             )),
             kerberos: Arc::new(kerberos::Keytabs::new(
-                client,
-                access,
+                watcher,
                 bus.clone(),
                 &server.namespace,
             )),
-            search: Arc::new(search::Caches::start(server, client, access)),
-            cert_manager: Arc::new(cert_manager::Certificates::new(client, access)),
+            search: Arc::new(search::Caches::start(server, watcher)),
+            cert_manager: Arc::new(cert_manager::Certificates::new(
+                &watcher.client,
+                &watcher.access,
+            )),
         }
     }
 
@@ -89,9 +89,9 @@ impl Backends {
         })
     }
 
-    pub fn close_unused_watches(&self) {
-        self.auto_tls.close_unused();
-        self.search.trust.close_unused();
-        self.kerberos.secrets.close_unused();
+    pub fn close_unused_watches(&self, since: Instant) {
+        self.auto_tls.close_unused(since);
+        self.search.trust.close_unused(since);
+        self.kerberos.secrets.close_unused(since);
     }
 }

@@ -9,6 +9,8 @@ use kube::{
 };
 use tokio::{sync::watch, time::sleep};
 
+use crate::signal::Signal;
+
 const GROUP: &str = "certificates.k8s.io";
 /// Best first. `v1` has no field for the key that a 1.35 kubelet sends, so it comes second.
 const VERSIONS: [&str; 3] = ["v1beta1", "v1", "v1alpha1"];
@@ -48,8 +50,8 @@ impl CertificatesApi {
         self.0.borrow().clone()
     }
 
-    /// Keeps the answer current, for ever.
-    pub async fn discover(&self, client: &Client) {
+    /// Keeps the answer current, for ever. It raises `changed` for each new one.
+    pub async fn discover(&self, client: &Client, changed: &Signal) {
         loop {
             match ask(client).await {
                 Ok(served) => {
@@ -58,6 +60,7 @@ impl CertificatesApi {
                             .map(|it| it.as_ref().map_or("none", |it| it.version.as_str()));
                         tracing::info!(requests, bundles, "found the versions of {GROUP}");
                         self.0.send_replace(Some(served));
+                        changed.raise();
                     }
                     sleep(ASK_EVERY).await;
                 }

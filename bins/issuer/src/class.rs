@@ -1,10 +1,13 @@
 //! A SecretClass, parsed into what the issuer acts on.
 
-use keyrail_api::secret_class::SecretClass;
+use keyrail_api::secret_class::{self as api, SecretClass, SecretClassSpec};
 use keyrail_issuance::{CertificateDefaults, ClassRules, policy::Policy, selector::Labels};
 use keyrail_volume::{Notice, ObjectName, Reason, options::Renewal};
 
-use crate::backend::{Backend, Backends, BadClass, auto_tls::AutoTls};
+use crate::{
+    backend::{Backend, Backends, BadClass, auto_tls::AutoTls},
+    digest::digest,
+};
 
 pub struct Class {
     pub name: ObjectName,
@@ -12,6 +15,8 @@ pub struct Class {
     pub policy: Policy,
     defaults: CertificateDefaults,
     pub backend: Box<dyn Backend>,
+    /// Of its spec, apart from what only adds trust.
+    pub digest: String,
 }
 
 impl Class {
@@ -32,6 +37,7 @@ impl Class {
             policy,
             defaults,
             backend,
+            digest: digest_of(object.spec),
         })
     }
 
@@ -58,4 +64,11 @@ impl Class {
     pub fn ca(&self) -> Option<&AutoTls> {
         self.backend.capabilities().ca
     }
+}
+
+fn digest_of(mut spec: SecretClassSpec) -> String {
+    if let api::Backend::AutoTls(backend) = &mut spec.backend {
+        backend.additional_trust_roots.clear();
+    }
+    digest(serde_json::to_vec(&spec))
 }

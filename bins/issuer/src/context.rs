@@ -18,6 +18,8 @@ use crate::{
     namespaces::Namespaces,
     pods::Pods,
     rate_limit::{RateLimits, Rates},
+    signal::Signal,
+    watches::Watcher,
 };
 
 pub struct Context {
@@ -33,6 +35,11 @@ pub struct Context {
     pub recorder: Recorder,
     /// The class of a socket that names none.
     pub spiffe_class: ObjectName,
+    /// Raised when something changes that a class depends on, beside its own object.
+    pub inputs_changed: Signal,
+    /// Raised, at a limited rate, when any class may have changed: by its object, its inputs or the
+    /// time. Whoever listens must then read again what it has a watch of, which keeps that open.
+    pub classes_changed: Signal,
     /// Set once nodes would be notified of a change in a class.
     pub notifications_started: SetOnce<()>,
 }
@@ -51,10 +58,14 @@ impl Context {
         keyrail_kube::report_omissions(&server.metrics, recorder.clone());
         let pods = Arc::new(Pods::start(server, client.clone(), spiffe_class.clone()));
         let namespaces = Arc::new(Namespaces::start(server, &client));
+        let watcher = Watcher {
+            client: client.clone(),
+            access: access.clone(),
+            changed: Signal::default(),
+        };
         let backends = Arc::new(Backends::start(
             server,
-            &client,
-            &access,
+            &watcher,
             bus,
             pods.clone(),
             namespaces.clone(),
@@ -71,12 +82,14 @@ impl Context {
             rate_limits: Arc::new(RateLimits::new(rates)),
             recorder,
             spiffe_class,
+            inputs_changed: watcher.changed,
+            classes_changed: Signal::default(),
             notifications_started: SetOnce::new(),
         }
     }
 
     /// Whether a watch of something that a class names has yet to have its first answer.
-    pub fn is_reading_sources(&self) -> bool {
+    fn is_reading_sources(&self) -> bool {
         // Every class is asked, so that all of their watches start together.
         let healths: Vec<_> = self
             .classes
@@ -102,7 +115,7 @@ impl Context {
             || self.is_reading_sources()
     }
 
-    /// Polls, because watches come and go with classes, and there is no one channel to wait on.
+    /// For a replica's start. It polls, because the caches have no one channel to wait on.
     pub async fn until(&self, holds: impl Fn() -> bool) {
         while !holds() {
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -4,6 +4,7 @@
 mod authorize;
 mod claims;
 mod class_queries;
+mod follow;
 mod issue;
 mod name_facts;
 mod passwords;
@@ -16,13 +17,15 @@ use std::{sync::Arc, time::Duration};
 
 use keyrail_bus::Bus;
 use keyrail_caller::Callers;
+use keyrail_messages::follow::{Follow, VolumeKind};
 use keyrail_runtime::{CancellationToken, Check, Server};
 use keyrail_volume::{ObjectName, address::ClusterDomain};
 
+pub use self::svids::SvidFlags;
 use self::{
-    authorize::Authorizer, issue::IssueHandler, pod_certificates::Signer, svids::SvidHandler,
+    authorize::Authorizer, issue::IssueHandler, name_facts::NameFacts, pod_certificates::Signer,
+    svids::SvidHandler,
 };
-pub use self::{name_facts::NameFacts, svids::SvidFlags};
 use crate::{
     context::Context,
     rate_limit::{RateLimits, Rates},
@@ -34,11 +37,12 @@ const LONGEST_WARM_UP: Duration = Duration::from_secs(10);
 pub struct Front {
     context: Arc<Context>,
     of_csi_node: Arc<Authorizer>,
+    of_workload_api: Arc<Authorizer>,
     issue: Arc<IssueHandler>,
     svids: Arc<SvidHandler>,
     /// For the Lease holder to run. It needs no bus.
     pub signer: Arc<Signer>,
-    pub name_facts: Arc<NameFacts>,
+    name_facts: Arc<NameFacts>,
     bus: Bus,
     /// A rollout stops an old replica once a new one is ready, so by then this one must answer.
     is_answering: Check,
@@ -64,15 +68,16 @@ impl Front {
         };
         let of_csi_node = Arc::new(authorizer(node_account, context.rate_limits.clone()));
         // With limits apart from csi-node's, so that a flood of tokens delays no other volume.
-        let of_workload_api = authorizer(
+        let of_workload_api = Arc::new(authorizer(
             &svids.workload_api_service_account,
             Arc::new(RateLimits::new(rates)),
-        );
+        ));
         Self {
             issue: Arc::new(IssueHandler::new(&server.metrics, of_csi_node.clone())),
-            svids: Arc::new(SvidHandler::new(&server.metrics, of_workload_api)),
+            svids: Arc::new(SvidHandler::new(&server.metrics, of_workload_api.clone())),
             signer: Arc::new(Signer::new(&server.metrics, of_csi_node.clone())),
             of_csi_node,
+            of_workload_api,
             context,
             name_facts,
             bus,
@@ -85,6 +90,7 @@ impl Front {
         let Self {
             context,
             of_csi_node,
+            of_workload_api,
             issue,
             svids,
             name_facts,
@@ -99,7 +105,16 @@ impl Front {
         let for_gate = context.clone();
         let for_tokens = svids.clone();
         let for_trust = context.clone();
+        let for_files = of_csi_node.clone();
+        let follow = move |question: Follow| {
+            let authorizer = match question.kind {
+                VolumeKind::Files => for_files.clone(),
+                VolumeKind::Socket => of_workload_api.clone(),
+            };
+            async move { follow::answer(&authorizer, question).await }
+        };
         tokio::try_join!(
+            bus.serve_sealed(&stop, follow),
             bus.serve_sealed(&stop, move |question| trust::which_trust(
                 for_trust.clone(),
                 question

@@ -23,13 +23,15 @@ mod namespaces;
 mod notifications;
 mod pods;
 mod rate_limit;
+mod signal;
 mod signer_health;
+mod tracker;
 mod watches;
 
 use std::{io::Write, sync::Arc};
 
 use clap::Parser;
-use futures::future::{join, join4};
+use futures::future::{join, join5};
 use keyrail_bus::{Bus, BusFlags};
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
@@ -43,7 +45,6 @@ use crate::{
     context::Context,
     controllers::ControllerFlags,
     front::{Front, SvidFlags},
-    notifications::Announcer,
 };
 
 const COMPONENT: &str = "keyrail-issuer";
@@ -110,12 +111,7 @@ pub async fn serve(
         &flags.rates,
         domain,
     );
-    let (signer, name_facts) = (front.signer.clone(), front.name_facts.clone());
-    let announcer = Announcer {
-        context: &context,
-        name_facts: &name_facts,
-        bus: &bus,
-    };
+    let signer = front.signer.clone();
     let vault_tokens = Tokens::new(&client, &server.namespace, flags.vault);
     let election = Election::new(&server, client, "issuer");
 
@@ -125,9 +121,12 @@ pub async fn serve(
         let controllers = controllers::run(&context, &server.namespace, &flags.controllers);
         join(controllers, signer.run()).await;
     });
-    let following = join4(
-        context.certificates_api.discover(&context.client),
-        notifications::send(&context, &announcer, &server.metrics),
+    let following = join5(
+        context
+            .certificates_api
+            .discover(&context.client, &context.inputs_changed),
+        tracker::run(&context, &bus, &server.metrics),
+        notifications::send(&context, &bus),
         context.classes.follow_webhook(&bus),
         keeper::run(&context, &vault_tokens, &server.metrics),
     );

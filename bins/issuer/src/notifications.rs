@@ -1,8 +1,4 @@
-//! Notifies the nodes of changes in what classes give, so that they check their volumes.
-//!
-//! What a replica finds at its start is not announced, or every volume would be checked at once.
-
-mod announcer;
+//! Notifies the nodes of changes in the Secrets that classes copy from.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -10,105 +6,23 @@ use std::{
     time::Duration,
 };
 
+use keyrail_bus::Bus;
 use keyrail_messages::classes::ClassChanged;
-use keyrail_runtime::Metrics;
-use keyrail_volume::{ObjectName, Reason};
-use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use tokio::time::{Instant, sleep, timeout_at};
 
-pub use self::announcer::Announcer;
 use crate::{backend::cert_manager::objects::Holder, context::Context};
 
-/// Trust also changes by time alone, so classes are polled.
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// A tenant's many changes within this time are one notification.
+const BATCH: Duration = Duration::from_millis(250);
 
-type PerClass = Family<[(&'static str, String); 1], Gauge>;
-
-#[derive(PartialEq)]
-struct State {
-    generation: Option<i64>,
-    fingerprint: String,
-    /// The reason why the class cannot serve.
-    fault: Option<String>,
-    is_ca_lost: bool,
-}
-
-pub async fn send(context: &Context, announcer: &Announcer<'_>, metrics: &Metrics) {
+pub async fn send(context: &Context, bus: &Bus) {
     tokio::join!(
-        announce_classes(context, announcer, metrics),
-        announce_secrets(context, announcer),
-        announce_certificates(context, announcer)
+        announce_secrets(context, bus),
+        announce_certificates(context, bus)
     );
 }
 
-/// Announces each class whose content or health changes. Looking at them also keeps their watches
-/// open.
-async fn announce_classes(context: &Context, announcer: &Announcer<'_>, metrics: &Metrics) {
-    let expiries = metrics.add(
-        "ca_expiry_timestamp_seconds",
-        "When each class's last CA expires",
-        PerClass::default(),
-    );
-    let losses = metrics.add(
-        "ca_lost",
-        "Classes whose CA is gone from its Secret",
-        PerClass::default(),
-    );
-    context.classes.until_loaded().await;
-    context.until(|| !context.is_reading_sources()).await;
-    let mut classes = HashMap::new();
-    loop {
-        for class in differences(&mut classes, states(context)) {
-            let is_lost = classes.get(&class).is_some_and(|state| state.is_ca_lost);
-            set(&losses, &class, is_lost.then_some(1));
-            set(&expiries, &class, last_expiry(context, &class));
-            if context.notifications_started.initialized() {
-                announcer
-                    .send(ClassChanged {
-                        class,
-                        namespace: None,
-                    })
-                    .await;
-            }
-        }
-        let _ = context.notifications_started.set(());
-        context.backends.close_unused_watches();
-        sleep(POLL_INTERVAL).await;
-    }
-}
-
-fn states(context: &Context) -> HashMap<ObjectName, State> {
-    let entries = context.classes.entries().into_iter().filter_map(|entry| {
-        let health = entry.class.clone().and_then(|class| class.health());
-        let state = State {
-            generation: entry.generation,
-            fingerprint: entry
-                .class
-                .as_ref()
-                .map(|class| class.backend.fingerprint())
-                .unwrap_or_default(),
-            is_ca_lost: health.as_ref().is_err_and(|cause| cause.is(Reason::CaLost)),
-            fault: health.err().map(|cause| cause.reason),
-        };
-        Some((entry.name.parse().ok()?, state))
-    });
-    entries.collect()
-}
-
-fn last_expiry(context: &Context, class: &ObjectName) -> Option<i64> {
-    let class = context.classes.get(class).ok()?;
-    Some(class.ca()?.expires_at()?.as_second())
-}
-
-fn set(gauges: &PerClass, class: &ObjectName, value: Option<i64>) {
-    let labels = [("class", class.to_string())];
-    match value {
-        Some(value) => _ = gauges.get_or_create(&labels).set(value),
-        None => _ = gauges.remove(&labels),
-    }
-}
-
-async fn announce_secrets(context: &Context, announcer: &Announcer<'_>) {
+async fn announce_secrets(context: &Context, bus: &Bus) {
     let search = &context.backends.search;
     search.secrets.until_loaded().await;
     let mut changes = search.secrets.changes();
@@ -117,10 +31,10 @@ async fn announce_secrets(context: &Context, announcer: &Announcer<'_>) {
         changes.any().await;
         for (class, namespace) in differences(&mut secrets, search.versions()) {
             if let Some(change) = secret_change(context, &class, &namespace) {
-                announcer.send(change).await;
+                bus.report(&change).await;
             }
         }
-        sleep(POLL_INTERVAL).await;
+        sleep(BATCH).await;
     }
 }
 
@@ -143,14 +57,11 @@ fn secret_change(context: &Context, class: &str, namespace: &str) -> Option<Clas
 
 /// Announces each cert-manager Certificate or Secret that changes, so that renewals reach volumes
 /// at once.
-async fn announce_certificates(context: &Context, announcer: &Announcer<'_>) {
+async fn announce_certificates(context: &Context, bus: &Bus) {
     let watched = context.backends.cert_manager.watched().await;
-    tokio::join!(
-        watched.certificates.until_loaded(),
-        watched.secrets.until_loaded()
-    );
     let (mut of_certificates, mut of_secrets) =
         (watched.certificates.changes(), watched.secrets.changes());
+    let mut has_relisted = true;
     let mut next = async || {
         tokio::select! {
             key = of_certificates.next() => key,
@@ -158,15 +69,19 @@ async fn announce_certificates(context: &Context, announcer: &Announcer<'_>) {
         }
     };
     loop {
+        // A class's health depends on whether these watches work.
+        if has_relisted {
+            context.inputs_changed.raise();
+        }
         let mut changed = HashSet::from([next().await]);
-        // Batched, so that a tenant's many changes are one notification.
-        let until = Instant::now() + POLL_INTERVAL;
+        let until = Instant::now() + BATCH;
         while let Ok(key) = timeout_at(until, next()).await {
             changed.insert(key);
         }
+        has_relisted = changed.contains(&None);
         let affected = watched
             .secrets
-            .select(|key, _| changed.contains(&None) || changed.contains(&Some(key.clone())));
+            .select(|key, _| has_relisted || changed.contains(&Some(key.clone())));
         let changes = affected.iter().filter_map(|(key, secret)| {
             Some(ClassChanged {
                 class: Holder::of(&secret.metadata)?.class,
@@ -174,13 +89,13 @@ async fn announce_certificates(context: &Context, announcer: &Announcer<'_>) {
             })
         });
         for change in HashSet::<_>::from_iter(changes) {
-            announcer.send(change).await;
+            bus.report(&change).await;
         }
     }
 }
 
 /// Replaces `before`, and returns the keys that came, went or changed.
-fn differences<K: Clone + Eq + Hash, V: PartialEq>(
+pub fn differences<K: Clone + Eq + Hash, V: PartialEq>(
     before: &mut HashMap<K, V>,
     now: HashMap<K, V>,
 ) -> Vec<K> {

@@ -9,7 +9,7 @@ use std::{
 use keyrail_api::pod::{PodFacts, PodView};
 use keyrail_fair::weight;
 use keyrail_issuance::ClassRules;
-use keyrail_kube::{CallError, Key, Quota};
+use keyrail_kube::{CallError, Changes, Key, Quota};
 use keyrail_pods::{Entry, PodCache, Scope};
 use keyrail_runtime::{Check, Server};
 use keyrail_volume::{ObjectName, PodId, options::Options};
@@ -116,13 +116,6 @@ impl Pods {
         Some(longest)
     }
 
-    /// How many Pods that may still run use `class`, or `None` while that is not known.
-    pub fn count_users(&self, class: &ObjectName) -> Option<usize> {
-        let is_user = |pod: &Pod| !pod.facts.is_finished && pod.lifetimes.contains_key(class);
-        let is_loaded = self.loaded().cause().is_none();
-        is_loaded.then(|| self.0.mirror.count(usize::MAX, is_user))
-    }
-
     /// Of `homes`, which has a namespace for some classes, those whose class a Pod of another
     /// namespace uses.
     pub fn used_from_elsewhere<'a>(
@@ -141,6 +134,14 @@ impl Pods {
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {
         let pods = self.0.mirror.select(|_, pod| pod.facts.projected.is_some());
         pods.into_iter().map(|(_, pod)| pod.facts.clone())
+    }
+
+    pub fn changes(&self) -> Changes {
+        self.0.mirror.changes()
+    }
+
+    pub fn has(&self, id: &PodId) -> bool {
+        self.0.cached(id).is_some()
     }
 
     pub fn cached(&self, key: &Key) -> Option<Arc<PodFacts>> {

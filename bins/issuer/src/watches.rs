@@ -16,12 +16,12 @@ use keyrail_volume::{Notice, Reason};
 use kube::{Api, Client, api::ObjectMeta, runtime::watcher};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::access::SecretAccess;
+use crate::{access::SecretAccess, signal::Signal};
 
 /// How long a question waits for a watch that has only just started.
 const FIRST_LIST: Duration = Duration::from_millis(500);
-const CLOSE_UNUSED_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum ObjectRef {
@@ -71,6 +71,16 @@ impl ObjectData {
             .map(|part| part.as_deref().unwrap_or_default())
             .join("/")
     }
+
+    /// Grows with each write, also across a deletion.
+    pub fn resource_version(&self) -> u64 {
+        resource_version(&self.metadata)
+    }
+}
+
+pub fn resource_version(metadata: &ObjectMeta) -> u64 {
+    let version = metadata.resource_version.as_ref();
+    version.and_then(|it| it.parse().ok()).unwrap_or_default()
 }
 
 impl From<Secret> for ObjectData {
@@ -112,20 +122,28 @@ impl From<ConfigMap> for ObjectData {
 struct Watch<V> {
     mirror: Arc<Mirror<V>>,
     used: Instant,
+    _signalling: AbortOnDropHandle<()>,
+}
+
+/// What all [`Watches`] share.
+#[derive(Clone)]
+pub struct Watcher {
+    pub client: Client,
+    pub access: SecretAccess,
+    /// Raised when any of their objects changes.
+    pub changed: Signal,
 }
 
 pub struct Watches<V> {
-    client: Client,
-    access: SecretAccess,
+    watcher: Watcher,
     read: fn(ObjectData) -> V,
     open: Mutex<HashMap<ObjectRef, Watch<V>>>,
 }
 
 impl<V: Send + Sync + 'static> Watches<V> {
-    pub fn new(client: &Client, access: &SecretAccess, read: fn(ObjectData) -> V) -> Self {
+    pub fn new(watcher: &Watcher, read: fn(ObjectData) -> V) -> Self {
         Self {
-            client: client.clone(),
-            access: access.clone(),
+            watcher: watcher.clone(),
             read,
             open: Mutex::default(),
         }
@@ -157,20 +175,29 @@ impl<V: Send + Sync + 'static> Watches<V> {
         }
     }
 
-    pub fn close_unused(&self) {
-        self.open
-            .lock()
-            .retain(|_, watch| watch.used.elapsed() < CLOSE_UNUSED_AFTER);
+    pub fn close_unused(&self, since: Instant) {
+        self.open.lock().retain(|_, watch| watch.used >= since);
     }
 
     fn watch(&self, object: &ObjectRef) -> Result<Arc<Mirror<V>>, Notice> {
         if let ObjectRef::Secret(key) = object {
-            self.access.check(&key.namespace)?;
+            self.watcher.access.check(&key.namespace)?;
         }
         let mut open = self.open.lock();
-        let watch = open.entry(object.clone()).or_insert_with(|| Watch {
-            mirror: Arc::new(self.start(object)),
-            used: Instant::now(),
+        let watch = open.entry(object.clone()).or_insert_with(|| {
+            let mirror = self.start(object);
+            let (mut changes, changed) = (mirror.changes(), self.watcher.changed.clone());
+            let signalling = tokio::spawn(async move {
+                loop {
+                    changed.raise();
+                    changes.any().await;
+                }
+            });
+            Watch {
+                mirror: Arc::new(mirror),
+                used: Instant::now(),
+                _signalling: AbortOnDropHandle::new(signalling),
+            }
         });
         watch.used = Instant::now();
         Ok(watch.mirror.clone())
@@ -178,7 +205,7 @@ impl<V: Send + Sync + 'static> Watches<V> {
 
     fn start(&self, object: &ObjectRef) -> Mirror<V> {
         let (ObjectRef::Secret(key) | ObjectRef::ConfigMap(key)) = object;
-        let (name, client, read) = (object.to_string(), self.client.clone(), self.read);
+        let (name, client, read) = (object.to_string(), self.watcher.client.clone(), self.read);
         let by_name = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
         match object {
             ObjectRef::Secret(_) => Mirror::start(

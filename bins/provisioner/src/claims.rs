@@ -19,7 +19,7 @@ use keyrail_fair::weight;
 use keyrail_kube::{
     CallError, Mirror, Quota, call,
     event::{Event, Recorder},
-    run_fair_work_queue,
+    or_next_second, run_fair_work_queue,
 };
 use keyrail_messages::classes::WhichNodes;
 use keyrail_runtime::Server;
@@ -82,7 +82,7 @@ impl Binder {
         run_fair_work_queue(
             || self.due(),
             |claim| &claim.namespace,
-            async || changes.any().await,
+            async || or_next_second(changes.any()).await,
             async |claim: &Arc<Claim>| self.bind(claim).await,
         )
         .await;

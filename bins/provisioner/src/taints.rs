@@ -47,8 +47,14 @@ pub async fn lift(client: &Client, with_secrets_store: bool) {
         }
         Ok::<_, CallError>(())
     };
-    let mut changes = registered.changes();
-    run_work_queue(due, async || changes.any().await, perform).await;
+    let (mut taints, mut drivers) = (tainted.changes(), registered.changes());
+    let changed = async || {
+        tokio::select! {
+            () = taints.any() => {}
+            () = drivers.any() => {}
+        }
+    };
+    run_work_queue(due, changed, perform).await;
 }
 
 fn can_mount(node: &CSINode, with_secrets_store: bool) -> bool {

@@ -13,7 +13,7 @@ use keyrail_api::cluster_trust_store::INJECT_CA;
 use keyrail_kube::{
     CallError, Key, Mirror, call,
     event::{Event, Recorder},
-    run_work_queue,
+    or_next_second, run_work_queue,
 };
 use keyrail_pki::Certificate;
 use keyrail_volume::{Notice, ObjectName, Reason};
@@ -118,7 +118,7 @@ impl<'a> Injector<'a> {
         let (mut objects, mut trust) = (self.objects.changes(), self.classes.changes());
         let changed = async || {
             tokio::select! {
-                () = objects.any() => {}
+                () = or_next_second(objects.any()) => {}
                 _ = trust.changed() => {}
             }
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keyrail_node::{issuer::IssuerClient, rounds::Rounds};
+use keyrail_node::issuer::IssuerClient;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
 use crate::{limits::Limits, svid::SharedBundles};
@@ -10,7 +10,6 @@ use crate::{limits::Limits, svid::SharedBundles};
 pub struct Context {
     pub node: Arc<keyrail_node::context::Context>,
     pub issuer: IssuerClient,
-    pub rounds: Rounds,
     /// On what Pods do with their sockets.
     pub limits: Limits,
     pub bundles: SharedBundles,

@@ -21,13 +21,13 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use keyrail_api::socket;
 use keyrail_bus::{Bus, BusFlags, Identity};
+use keyrail_messages::follow::VolumeKind;
 use keyrail_node::{
     context::{NodeFlags, Program},
     driver,
     issuer::IssuerClient,
     keys::Keys,
     plugin, reports,
-    rounds::Rounds,
 };
 use keyrail_runtime::{Server, ServerFlags};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -78,7 +78,6 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
             node.token.clone(),
             Keys::start(0, &server.metrics)?,
         ),
-        rounds: Rounds::new(renewal::CHECK_EVERY, fastrand::f64()),
         limits: Default::default(),
         bundles: Default::default(),
         metrics: Metrics::new(&server.metrics),
@@ -89,8 +88,9 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let services = driver::routes(node.clone(), volumes.clone());
     let background = async {
         tokio::join!(
-            context.issuer.follow_class_changes(),
-            context.rounds.follow(context.issuer.class_changes()),
+            context
+                .issuer
+                .follow_classes(VolumeKind::Socket, renewal::CHECK_EVERY),
             volumes.clone().adopt(),
             trouble::watch(&context, &volumes, &server.metrics),
             reports::answer_requests(&node.client, &node.pods, socket::REPORT_ANNOTATION, |pod| {

@@ -1,15 +1,16 @@
-//! Gets a volume's X.509-SVID, and replaces it when it is due or its class gives something new.
+//! Gets a volume's X.509-SVID, and keeps it and its bundles current.
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_bus::TraceId;
-use keyrail_messages::issue::Times;
+use keyrail_fair::Permit;
+use keyrail_messages::{follow::Trust, issue::Times};
 use keyrail_node::{
-    issuer::{Freshness, NotServed, Patience, SvidRequest},
-    renewal::{Attempted, Held, Renewable, Schedule},
+    issuer::{Check, Freshness, NotServed, SvidRequest},
+    renewal::{self, Failure, Held, Renewable},
 };
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, options::Password};
 
 use crate::{
     identity::{Identity, State},
@@ -19,14 +20,6 @@ use crate::{
 /// In case the notification of a change was lost.
 pub const CHECK_EVERY: Duration = Duration::from_secs(300);
 
-/// What the issuer has said.
-enum Answer {
-    Issued(Arc<Svid>),
-    Unchanged,
-    /// The issuers are busy for this long.
-    Postponed(Duration),
-}
-
 struct Socket<'a> {
     identity: &'a Identity,
     request: SvidRequest<'a>,
@@ -34,23 +27,73 @@ struct Socket<'a> {
 
 /// Runs until it is dropped. `is_in_use` is false for a volume whose Pod is yet to start.
 pub async fn run(identity: Arc<Identity>, is_in_use: bool) {
-    let mut request = SvidRequest::new(&identity.pod, &identity.volume);
-    request.is_renewal = is_in_use;
-    let schedule = Schedule {
-        rounds: &identity.context.rounds,
-        connections: identity.context.node.bus.connections(),
-        namespace: &identity.pod.namespace,
-        first_check: Duration::ZERO,
-        patience: Patience::default(),
-    };
     let identity = &*identity;
-    schedule.keep_current(Socket { identity, request }).await;
+    let Identity {
+        context,
+        pod,
+        volume,
+        ..
+    } = identity;
+    let mut request = SvidRequest::new(pod, volume);
+    request.is_renewal = is_in_use;
+    let socket = Socket { identity, request };
+    renewal::keep_current(&context.issuer.classes, pod, volume, socket).await;
 }
 
 impl Socket<'_> {
+    /// It may have expired.
+    fn last_svid(&self) -> Option<Arc<Svid>> {
+        self.identity.state.borrow().svid.clone()
+    }
+
     fn valid_svid(&self) -> Option<Arc<Svid>> {
         self.identity.state.borrow().served(Timestamp::now()).ok()
     }
+
+    async fn permit(&self, held: &Svid) -> Permit {
+        let Identity { context, pod, .. } = self.identity;
+        let (queue, rank) = (&context.node.limits.renewals, held.expires_at().as_second());
+        queue.acquire_ranked(pod.namespace.as_str(), rank).await
+    }
+
+    async fn next_svid(&mut self) -> Result<Svid, NotServed> {
+        let Identity {
+            context,
+            pod,
+            volume,
+            ..
+        } = self.identity;
+        let mut _permit = None;
+        if let Some(held) = self.last_svid() {
+            _permit = Some(self.permit(&held).await);
+            let rate = &context.node.limits.renewal_rate;
+            rate.take(pod.namespace.as_str()).await;
+        }
+        let (issued, key) = context.issuer.x509_svid(&mut self.request).await?;
+        for warning in &issued.warnings {
+            self.identity.warn(warning);
+        }
+        let svid = Svid::new(issued, key, &context.bundles).map_err(NotServed::Refused)?;
+        tracing::info!(%pod, %volume, id = %svid.id, expires = %svid.expires_at(), "got an SVID");
+        Ok(svid)
+    }
+
+    /// `trouble` makes the Events, from the state.
+    fn fail(&self, not_served: NotServed) -> Failure {
+        let state = &self.identity.state;
+        state.send_modify(|state| state.fail(not_served.into()));
+        self.count("failed");
+        None
+    }
+
+    fn count(&self, outcome: &'static str) {
+        let attempts = &self.identity.context.metrics.x509_svids;
+        attempts.get_or_create(&[("outcome", outcome)]).inc();
+    }
+}
+
+fn span() -> tracing::Span {
+    tracing::info_span!("svid", trace = tracing::field::Empty)
 }
 
 impl Renewable for Socket<'_> {
@@ -61,82 +104,76 @@ impl Renewable for Socket<'_> {
     }
 
     fn held(&self, (): &()) -> Held {
-        let svid = self.valid_svid();
-        Held {
-            class: svid.as_ref().map(|it| it.class.clone()),
-            times: Times {
-                renew_at: svid.as_ref().map(|it| it.renew_at),
-                expires_at: svid.map(|it| it.expires_at()),
-                restart_at: None,
-            },
-            is_whole: true,
-        }
+        let Some(svid) = self.valid_svid() else {
+            return Held::new(None, Times::default(), Default::default());
+        };
+        let times = Times {
+            renew_at: Some(svid.renew_at),
+            expires_at: Some(svid.expires_at()),
+            restart_at: None,
+        };
+        let revision = svid.revision.certificate.clone();
+        Held::new(Some(svid.class.clone()), times, revision)
     }
 
-    async fn attempt(
+    async fn check(&mut self, (): &(), check: Check<'_>) -> Result<Freshness, NotServed> {
+        let Some(held) = self.last_svid() else {
+            return Ok(Freshness::Stale);
+        };
+        let (_permit, issuer) = (self.permit(&held).await, &self.identity.context.issuer);
+        let asking = issuer.check_svid(&mut self.request, check, &held.revision.bundles);
+        let answer = TraceId::follow(span(), asking).await;
+        match &answer {
+            Ok(Freshness::Current { .. }) => self.count("unchanged"),
+            Ok(Freshness::Postponed) => self.count("postponed"),
+            Ok(Freshness::Stale) => {}
+            Err(not_served) => drop(self.fail(not_served.clone())),
+        }
+        answer
+    }
+
+    async fn renew(&mut self, (): &()) -> Result<(), Failure> {
+        let svid = TraceId::follow(span(), self.next_svid()).await;
+        let svid = svid.map_err(|not_served| self.fail(not_served))?;
+        self.request.is_renewal = true;
+        let state = State::holding(Some(Arc::new(svid)));
+        self.identity.state.send_replace(state);
+        self.count("issued");
+        Ok(())
+    }
+
+    async fn replace_trust(
         &mut self,
         (): &(),
-        patience: &mut Patience,
-    ) -> Result<Attempted, Option<Notice>> {
-        let Identity { context, state, .. } = self.identity;
-        self.request.patience = *patience;
-        let span = tracing::info_span!("svid", trace = tracing::field::Empty);
-        let answer = TraceId::follow(span, ask(self.identity, &mut self.request)).await;
-        *patience = self.request.patience;
-        let (label, outcome) = match answer {
-            Ok(Answer::Issued(svid)) => {
-                self.request.is_renewal = true;
-                state.send_replace(State::holding(Some(svid)));
-                ("issued", Ok(Attempted::Done))
-            }
-            Ok(Answer::Unchanged) => {
-                state.send_modify(|state| *state = State::holding(state.svid.take()));
-                ("unchanged", Ok(Attempted::Done))
-            }
-            Ok(Answer::Postponed(time)) => ("postponed", Ok(Attempted::Postponed(time))),
-            Err(not_served) => {
-                // `trouble` makes the Events, from this state.
-                state.send_modify(|state| state.fail(not_served.into()));
-                ("failed", Err(None))
-            }
+        trust: &Trust,
+        _: Option<Password>,
+    ) -> Result<(), Failure> {
+        let shared = &self.identity.context.bundles;
+        let Some(svid) = self.last_svid().and_then(|it| it.with_trust(trust, shared)) else {
+            return self.renew(&()).await;
         };
-        let attempts = &context.metrics.x509_svids;
-        attempts.get_or_create(&[("outcome", label)]).inc();
-        match self.valid_svid() {
-            Some(_) => outcome,
-            // A mount or a program waits, so only an overload slows the next attempt.
-            None => Ok(Attempted::Postponed(self.request.retries.pause())),
+        let state = &self.identity.state;
+        state.send_modify(|state| state.svid = Some(Arc::new(svid)));
+        for warning in &trust.warnings {
+            self.identity.warn(warning);
         }
+        self.count("new_trust");
+        Ok(())
     }
-}
 
-async fn ask(identity: &Identity, request: &mut SvidRequest<'_>) -> Result<Answer, NotServed> {
-    let (context, namespace) = (&identity.context, identity.pod.namespace.as_str());
-    let held = identity.state.borrow().svid.clone();
-    let _permit = match &held {
-        Some(held) => {
-            let queue = &context.node.limits.renewals;
-            let permit = queue
-                .acquire_ranked(namespace, held.expires_at().as_second())
-                .await;
-            if Timestamp::now() < held.renew_at {
-                match context.issuer.check_svid(request, &held.revision).await? {
-                    Freshness::Current => return Ok(Answer::Unchanged),
-                    Freshness::Postponed(time) => return Ok(Answer::Postponed(time)),
-                    Freshness::Stale { .. } => {}
-                }
+    fn report(&self, (): &(), outcome: Result<(), &Notice>) {
+        self.identity.state.send_if_modified(|state| {
+            let has_recovered = outcome.is_ok() && state.failure.is_some();
+            if has_recovered {
+                *state = State::holding(state.svid.take());
             }
-            context.node.limits.renewal_rate.take(namespace).await;
-            Some(permit)
-        }
-        None => None,
-    };
-    let (issued, key) = context.issuer.x509_svid(request).await?;
-    issued
-        .warnings
-        .iter()
-        .for_each(|warning| identity.warn(warning));
-    let svid = Svid::new(issued, key, &context.bundles).map_err(NotServed::Refused)?;
-    tracing::info!(pod = %identity.pod, volume = %identity.volume, id = %svid.id, expires = %svid.expires_at(), "got an SVID");
-    Ok(Answer::Issued(Arc::new(svid)))
+            has_recovered
+        });
+    }
+
+    /// Without an SVID, a mount or a program waits, so only an overload slows the next attempt.
+    fn short_pause(&self) -> Option<Duration> {
+        let is_waiting = self.valid_svid().is_none();
+        is_waiting.then(|| self.request.retries.pause())
+    }
 }

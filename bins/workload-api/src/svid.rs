@@ -6,18 +6,22 @@ use std::{
 };
 
 use jiff::Timestamp;
-use keyrail_messages::svids::{SvidRevision, X509Svid};
+use keyrail_messages::{
+    follow::{Anchors, Trust},
+    svids::{SvidRevision, X509Svid},
+};
 use keyrail_pki::{Certificate, PrivateKey};
-use keyrail_spiffe::{Bundles, SpiffeId};
+use keyrail_spiffe::{Bundles, SpiffeId, TrustDomain};
 use keyrail_volume::{Notice, ObjectName, Reason, address::Address};
 use parking_lot::Mutex;
 
+#[derive(Clone)]
 pub struct Svid {
     pub id: SpiffeId,
     pub class: ObjectName,
     pub leaf: Certificate,
     intermediates: Vec<Certificate>,
-    pub key: PrivateKey,
+    pub key: Arc<PrivateKey>,
     pub bundles: Arc<Bundles>,
     pub revision: SvidRevision,
     pub renew_at: Timestamp,
@@ -44,20 +48,40 @@ impl Svid {
                 "its certificate has other names than its SPIFFE ID",
             ));
         }
-        let own = issued.bundles.get(issued.id.domain());
-        if own.is_none_or(|bundle| bundle.x509_authorities.is_empty()) {
+        if !has_own_cas(&issued.bundles, &issued.id) {
             return Err(unusable("it trusts no CA"));
         }
         Ok(Self {
-            bundles: shared.share(&issued.class, issued.bundles),
+            bundles: shared.share(&issued.class, &issued.bundles),
             id: issued.id,
             class: issued.class,
             leaf,
             intermediates: chain.collect(),
-            key,
+            key: Arc::new(key),
             revision: issued.revision,
             renew_at: issued.renew_at,
         })
+    }
+
+    /// The same certificate and key, with other bundles. `None` if its trust domain has changed.
+    pub fn with_trust(&self, trust: &Trust, shared: &SharedBundles) -> Option<Self> {
+        let Anchors::Spiffe(bundles) = &trust.anchors else {
+            return None;
+        };
+        let mut svid = self.clone();
+        svid.bundles =
+            has_own_cas(bundles, &self.id).then(|| shared.share(&self.class, bundles))?;
+        svid.revision.certificate.set_trust(trust);
+        Some(svid)
+    }
+
+    /// Whether a workload needs `new` for TLS: it has another certificate, or other CAs.
+    pub fn differs(&self, new: &Self) -> bool {
+        fn cas(svid: &Svid) -> impl Iterator<Item = (&TrustDomain, &Vec<Certificate>)> {
+            let bundles = svid.bundles.iter();
+            bundles.map(|(domain, bundle)| (domain, &bundle.x509_authorities))
+        }
+        self.leaf != new.leaf || !cas(self).eq(cas(new))
     }
 
     /// The leaf first.
@@ -70,19 +94,24 @@ impl Svid {
     }
 }
 
+fn has_own_cas(bundles: &Bundles, id: &SpiffeId) -> bool {
+    let own = bundles.get(id.domain());
+    own.is_some_and(|bundle| !bundle.x509_authorities.is_empty())
+}
+
 /// The newest bundles of each class, so that a node's Pods share one copy.
 #[derive(Default)]
 pub struct SharedBundles(Mutex<HashMap<ObjectName, Weak<Bundles>>>);
 
 impl SharedBundles {
-    fn share(&self, class: &ObjectName, bundles: Bundles) -> Arc<Bundles> {
+    fn share(&self, class: &ObjectName, bundles: &Bundles) -> Arc<Bundles> {
         let mut known = self.0.lock();
         let same = known
             .get(class)
             .and_then(Weak::upgrade)
-            .filter(|it| **it == bundles);
+            .filter(|it| **it == *bundles);
         same.unwrap_or_else(|| {
-            let bundles = Arc::new(bundles);
+            let bundles = Arc::new(bundles.clone());
             known.retain(|_, bundles| bundles.strong_count() > 0);
             known.insert(class.clone(), Arc::downgrade(&bundles));
             bundles
@@ -180,11 +209,11 @@ pub mod tests {
     #[test]
     fn equal_bundles_are_held_once() {
         let (shared, (issued, _)) = (SharedBundles::default(), issued());
-        let first = shared.share(&issued.class, issued.bundles.clone());
+        let first = shared.share(&issued.class, &issued.bundles);
         assert!(Arc::ptr_eq(
             &first,
-            &shared.share(&issued.class, issued.bundles)
+            &shared.share(&issued.class, &issued.bundles)
         ));
-        assert!(shared.share(&issued.class, Bundles::new()).is_empty());
+        assert!(shared.share(&issued.class, &Bundles::new()).is_empty());
     }
 }

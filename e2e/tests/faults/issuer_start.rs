@@ -13,8 +13,8 @@ async fn checks(issuer: &Process) -> f64 {
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn an_issuer_that_starts_draws_no_crowd_and_no_false_event() {
-    // The node's regular round comes at a random time, and would pass for a crowd.
+async fn volumes_at_rest_and_an_issuer_that_starts_draw_no_crowd_and_no_false_event() {
+    // So that only a notification can bring the news at the end.
     let scene = Scene::new(&["--check-every", "1d"]).await;
     let Scene {
         node,
@@ -30,12 +30,9 @@ async fn an_issuer_that_starts_draws_no_crowd_and_no_false_event() {
     let pod = scene.place(pod).await;
     let publish = async |name: String| node.mount(&pod, &name).publish().await;
     join_all((0..VOLUMES).map(|number| publish(format!("v{number}")))).await;
-    until("each volume's first look", async || {
-        checks(&old).await >= VOLUMES as f64
-    })
-    .await;
     let short = publish("short".to_owned()).await;
     short.until_renewed().await;
+    assert_eq!(checks(&old).await, 0.0);
 
     let new = servers.start("issuer", &[]).await;
     assert!(old.stop().await);

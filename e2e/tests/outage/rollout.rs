@@ -1,7 +1,8 @@
 //! Each binary is rolled once and the servers are scaled, under steady churn and mutual TLS.
 //!
 //! `cargo xtask upgrade` names, in `KEYRAIL_E2E_EARLIER`, the binaries that are to start from the
-//! tag `earlier`. Then the roll is an upgrade, one binary at a time.
+//! tag `earlier`. Then the roll is an upgrade, one binary at a time. The issuer goes first, or last
+//! if `KEYRAIL_E2E_ISSUER` says so.
 
 mod reload;
 mod stored;
@@ -35,7 +36,7 @@ const NO_DRIVER: [&str; 3] = [
 async fn no_mount_or_connection_fails_and_nothing_is_lost_while_each_binary_is_rolled_and_scaled() {
     let installation = Installation::borrow().await;
     let workloads = Workload::all(&installation.cluster).await;
-    let csi_node = installation.workload("csi-node");
+    let [csi_node, issuer] = ["csi-node", "issuer"].map(|name| installation.workload(name));
     let earlier = std::env::var("KEYRAIL_E2E_EARLIER").unwrap_or_default();
     for name in earlier.split_terminator(',') {
         installation.workload(name).set_tag("earlier").await;
@@ -54,12 +55,22 @@ async fn no_mount_or_connection_fails_and_nothing_is_lost_while_each_binary_is_r
     let (driver_steps, mounts) = (Cell::new(0), Cell::new(0));
     let disturb = async {
         let at_once = if earlier.is_empty() { ROLLS_AT_ONCE } else { 1 };
-        stream::iter(workloads.iter().filter(|it| it.name != csi_node.name))
+        let (first, last) = match std::env::var("KEYRAIL_E2E_ISSUER").as_deref() {
+            Ok("last") => (None, Some(&issuer)),
+            _ => (Some(&issuer), None),
+        };
+        let is_other = |it: &&Workload| it.name != csi_node.name && it.name != issuer.name;
+        stream::iter(first.into_iter().chain(workloads.iter().filter(is_other)))
             .for_each_concurrent(at_once, |it| installation.roll_back(it))
             .await;
         driver_steps.set(1);
         installation.roll_back(&csi_node).await;
         driver_steps.set(2);
+        if let Some(issuer) = last {
+            // Long enough for the new nodes to renew with the earlier issuer.
+            peers.until_a_new_ca_serves().await;
+            installation.roll_back(issuer).await;
+        }
         let scale = async {
             for replicas in [1, 3, 1, 2] {
                 let servers = SCALABLE.map(|name| installation.workload(name));

@@ -13,7 +13,11 @@ use keyrail_e2e::{
     name, openssl, uid, unique, until,
 };
 use keyrail_kube::CallError;
-use keyrail_messages::issue::{AUDIENCE, Issue, Verdict};
+use keyrail_messages::{
+    follow::{Follow, Followed},
+    issue::{AUDIENCE, Issue, Verdict},
+    svids::Reply,
+};
 use keyrail_pki::{KeyType, PrivateKey};
 use serde_json::{Value, json};
 
@@ -72,6 +76,37 @@ async fn the_issuer_serves_a_node_only_its_own_pods() {
             outcome(cluster, node, &question(token, &pod)).await,
             "NodeNotAuthenticated"
         );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_node_can_follow_only_the_classes_that_its_own_pods_use() {
+    let scene = Scene::new().await;
+    let (cluster, node) = (&scene.sandbox.cluster, &scene.node);
+    let other = FakeNode::without_driver(cluster).await;
+    let class = scene.sandbox.quick_class(json!({})).await;
+    let (pod, mount) = scene.inline(&[("class", &class)]).await;
+    mount.publish().await;
+    for (node, kind, class, expected) in [
+        (node, "files", class.as_str(), "1 of 1, and 1 trust"),
+        (node, "files", "tls", "0 of 1, and 0 trust"),
+        (&other, "files", &class, "0 of 1, and 0 trust"),
+        (node, "socket", &class, "NodeNotAuthenticated"),
+    ] {
+        let uses = json!([{"class": class, "pod": pod["metadata"], "volume": "tls"}]);
+        let question = json!({"token": node.issuer_token, "kind": kind, "uses": uses, "held": {}});
+        let question: Follow = serde_json::from_value(question).unwrap();
+        let bus = node.bus(cluster).await;
+        let asking = async || Ok(bus.ask_sealed(&question, Duration::from_secs(10)).await?);
+        let outcome = match eventually("an answer", asking).await {
+            Reply::Granted(Followed { sources, trust, .. }) => {
+                let known = sources.iter().flatten().count();
+                format!("{known} of {}, and {} trust", sources.len(), trust.len())
+            }
+            Reply::Waiting(cause) | Reply::Refused(cause) => cause.reason,
+        };
+        assert_eq!(outcome, expected, "{kind} of {class}");
     }
 }
 

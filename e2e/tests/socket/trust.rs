@@ -238,3 +238,54 @@ async fn a_search_classs_trust_store_needs_only_the_public_file() {
         });
     }
 }
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_new_root_reaches_files_and_truststores_with_no_signature_also_after_a_restart() {
+    let mut scene = Scene::new().await;
+    let class = scene.sandbox.quick_class(json!({})).await;
+    let password = json!({"password": "from-a-Secret"});
+    scene
+        .sandbox
+        .put_secret("stores", Value::Null, password)
+        .await;
+    let (own, stores) = (("class", class.as_str()), ("format", "tls-pkcs12"));
+    let typed = ("format.compatibility.tls-pkcs12.password", "typed");
+    let in_secret = ("keyrail.dev/pkcs12-password-secret", "stores");
+    let mut volumes = Vec::new();
+    for options in [&[own][..], &[own, stores, typed], &[own, stores, in_secret]] {
+        volumes.push(scene.inline(options).await.1.publish().await);
+    }
+    let private = || {
+        let names = ["tls.key", "keystore.p12", "keystore.p12"];
+        let files = volumes.iter().zip(names);
+        Vec::from_iter(files.map(|(it, name)| std::fs::read(it.0.join(name)).unwrap()))
+    };
+    let (before, leaf) = (private(), volumes[0].leaf());
+    let until_they_trust = async |count| {
+        until("the new trust", async || {
+            let stores = [(&volumes[1], "typed"), (&volumes[2], "from-a-Secret")];
+            volumes[0].trust().len() == count
+                && stores
+                    .iter()
+                    .all(|(it, password)| entries(it, "truststore.p12", password).len() == count)
+        })
+        .await;
+    };
+
+    let root = json!({"root.crt": Ca::new("extra", 30).certificate});
+    scene.sandbox.put_secret("roots", Value::Null, root).await;
+    let place = json!({"name": "roots", "namespace": scene.sandbox.namespace});
+    let roots = |roots| json!({"spec": {"backend": {"autoTls": {"additionalTrustRoots": roots}}}});
+    let classes = scene.sandbox.cluster.all(CLASS);
+    classes
+        .patch(&class, roots(json!([{"secret": place}])))
+        .await;
+    until_they_trust(2).await;
+    scene.node.driver_mut().kill();
+    classes.patch(&class, roots(json!([]))).await;
+    scene.node.start_driver().await;
+    until_they_trust(1).await;
+    assert!(private() == before && volumes[0].leaf() == leaf);
+    volumes[0].check().unwrap();
+}

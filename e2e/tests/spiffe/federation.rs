@@ -34,12 +34,14 @@ async fn a_bundle_in_the_config_map_is_pushed_trusted_and_withdrawn() {
         .await
         .unwrap()
         .into_inner();
+    let first = svids.message().await.unwrap().unwrap().svids.remove(0);
     let mut until_federated_with = async |count| {
         soon("a push", async {
             loop {
-                let federated = svids.message().await.unwrap().unwrap().federated_bundles;
-                if federated.len() == count {
-                    break federated;
+                let pushed = svids.message().await.unwrap().unwrap();
+                assert!(pushed.svids[0] == first, "new trust took a signature");
+                if pushed.federated_bundles.len() == count {
+                    break pushed.federated_bundles;
                 }
             }
         })

@@ -185,15 +185,14 @@ impl Bus {
     }
 }
 
-/// The first try is at once. Every node loses NATS at the same instant, so the jitter is wide.
+/// The first try is at once.
 fn reconnect_delay(attempt: usize) -> Duration {
     const RECONNECT: Backoff = Backoff {
         first: Duration::from_millis(200),
         longest: Duration::from_secs(2),
     };
     let failures = attempt.saturating_sub(1).try_into().unwrap_or(u32::MAX);
-    let spread = 1.0 - fastrand::f64() / 2.0;
-    RECONNECT.after(failures).mul_f64(spread)
+    RECONNECT.widely_jittered(failures, fastrand::f64())
 }
 
 /// A subscription from [`Bus::listen`]. Dropping it unsubscribes.

@@ -17,6 +17,8 @@ use serde::{Deserialize, Serialize};
 
 pub use self::history::{CaHistory, StoredCa};
 
+const SECOND: Duration = Duration::from_secs(1);
+
 /// The settings of a class that time its CAs' rotation.
 #[derive(Clone, Copy, Debug)]
 pub struct RotationPolicy {
@@ -143,9 +145,12 @@ impl RotationPolicy {
     /// quarter for the successor to reach every bundle, and a quarter for the old CA's last
     /// certificates.
     pub fn needs_successor(&self, cas: &[CaWindow], now: Timestamp) -> bool {
-        let due_at = self.active_life() / 2 + self.margin() * 2;
         cas.iter()
-            .all(|ca| self.time_left(ca, now) < due_at || now < ca.starts)
+            .all(|ca| self.time_left(ca, now) < self.successor_lead() || now < ca.starts)
+    }
+
+    fn successor_lead(&self) -> Duration {
+        self.active_life() / 2 + self.margin() * 2
     }
 
     /// When `ca` may first sign, if no leaf lasts longer than `in_use`.
@@ -178,19 +183,26 @@ impl RotationPolicy {
             .map_or(halfway, |waited| waited.min(halfway))
     }
 
-    /// How late a volume may hear of a change, while the newest CA is being brought in. `None` at
-    /// other times.
-    ///
-    /// It is half of the time from that CA's arrival to its first signature. So it is nothing for a
-    /// CA that replaces another outright, and a hurried rotation also retires the old CA in a hurry.
-    pub fn slack(&self, cas: &[CaWindow], now: Timestamp, in_use: Duration) -> Option<Duration> {
-        let newest = cas.iter().max_by_key(|ca| ca.published)?;
-        let since_arrival = |time: Timestamp| {
-            Duration::try_from(time.duration_since(newest.published)).unwrap_or_default()
+    /// The times at which the trust, the need for a successor, or the signer of the longest
+    /// certificates can change by time alone.
+    pub fn milestones(&self, cas: &[CaWindow], now: Timestamp) -> Vec<Timestamp> {
+        let longest = self.longest_certificate();
+        // A CA signs nothing in its last second.
+        let before_retiring = [self.successor_lead(), longest, SECOND, Duration::ZERO];
+        let of_ca = |ca: &CaWindow| {
+            let retires = self.retires(ca);
+            let own = [
+                ca.starts,
+                ca.expires,
+                self.signs_from(ca, cas, now, longest),
+            ];
+            (before_retiring.into_iter())
+                .filter_map(move |time| retires.checked_sub(time).ok())
+                .chain(own)
+                .chain(ca.forced.signs_from)
+                .chain(ca.forced.retires)
         };
-        let signs_from = newest.forced.signs_from;
-        let lead = since_arrival(signs_from.unwrap_or(self.signs_from(newest, cas, now, in_use)));
-        (since_arrival(now) <= lead * 2 + MINUTE).then_some(lead / 2)
+        cas.iter().flat_map(of_ca).collect()
     }
 
     /// Picks the CA to sign a certificate that is to last `wanted`. `None` if no CA may sign.

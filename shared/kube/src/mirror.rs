@@ -184,7 +184,7 @@ impl<V: Send + Sync + 'static> Mirror<V> {
         self.shared.contents.read().kind_is_missing
     }
 
-    /// Subscribes to changes. Call it before reading the cache, so that none is missed.
+    /// Subscribes to changes, also of [`Self::loaded`]. Call it before reading the cache, so that none is missed.
     pub fn changes(&self) -> Changes {
         Changes(self.shared.changes.subscribe())
     }

@@ -10,7 +10,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use keyrail_runtime::Backoff;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 /// How many jobs of one namespace run at once. The limit for all together is twice that.
 const AT_ONCE: usize = 8;
@@ -24,9 +24,9 @@ const RETRY: Backoff = Backoff {
 
 /// Reconciles for ever, by performing whatever `due` lists.
 ///
-/// `due` compares caches with what should be, and is called again when `changed` returns, and every
-/// second. A job that it stops listing is forgotten at once, retries and all. Nothing is spawned,
-/// so dropping this future stops all work.
+/// `due` compares caches with what should be. It is called again when `changed` returns, and every
+/// second while it lists anything. A job that it stops listing is forgotten at once, retries and
+/// all. Nothing is spawned, so dropping this future stops all work.
 pub async fn run_work_queue<Job, Failure>(
     due: impl Fn() -> Vec<Job>,
     changed: impl AsyncFnMut(),
@@ -79,7 +79,7 @@ pub async fn run_fair_work_queue<Job, Failure>(
         let first = tokio::select! {
             Some(done) = outcomes.next() => Some(done),
             () = changed() => None,
-            () = sleep(LOOK_EVERY) => None,
+            () = sleep(LOOK_EVERY), if !rests.is_empty() => None,
         };
         // Collect every finished job now, since each call of `due` scans all the caches.
         for (outcome, job) in first
@@ -97,6 +97,11 @@ pub async fn run_fair_work_queue<Job, Failure>(
         // Jobs that never wait would keep the task from renewing its Lease.
         tokio::task::yield_now().await;
     }
+}
+
+/// For the `changed` of a queue whose jobs also fall due by time alone.
+pub async fn or_next_second(change: impl Future) {
+    let _ = timeout(LOOK_EVERY, change).await;
 }
 
 /// The jobs to begin now. Each namespace's stay in their order.
@@ -146,12 +151,7 @@ impl Rest {
 
 #[cfg(test)]
 mod tests {
-    //! The level-triggered loop that every controller runs: list what is due, do it, and retry
-    //! failures with backoff.
-
     use std::{cell::RefCell, future::pending};
-
-    use tokio::time::timeout;
 
     use super::*;
 
@@ -197,6 +197,12 @@ mod tests {
             choose(&ready[..100], &HashSet::new(), |job| &job[..1]).len(),
             AT_ONCE
         );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_idle_queue_looks_only_when_something_has_changed() {
+        let due = |second| if second == 0 { vec![] } else { vec![1] };
+        assert_eq!(attempts(due, 60).await, []);
     }
 
     #[tokio::test(start_paused = true)]

@@ -66,20 +66,3 @@ pub struct ClassChanged {
 impl Report for ClassChanged {
     const TOPIC: Topic = Topic::ClassChanged;
 }
-
-/// A [`ClassChanged`] as nodes read it. It travels as one, with a further field.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct SpreadChange {
-    /// What has changed.
-    #[serde(flatten)]
-    pub change: ClassChanged,
-    /// The nodes spread their checks over this many milliseconds, so that they do not all ask at
-    /// once.
-    #[serde(default)]
-    pub spread_millis: u32,
-}
-
-impl Report for SpreadChange {
-    const TOPIC: Topic = Topic::ClassChanged;
-}

@@ -11,7 +11,11 @@ use keyrail_volume::{
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::{Question, Service, listeners::Resolution};
+use crate::{
+    Question, Service,
+    follow::{Trust, TrustRevision},
+    listeners::Resolution,
+};
 
 /// The audience of the token that a node shows.
 pub const AUDIENCE: &str = "issuer.keyrail.dev";
@@ -39,6 +43,9 @@ pub struct Issue {
     pub pod_has_ips: bool,
     /// Asks only whether content of this revision is still current.
     pub check: Option<Revision>,
+    /// With a check: the node is to write a new truststore, whose password is in a Secret.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub needs_password: bool,
     /// In a renewal, the [`Revision::source`] of the content that is being replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
@@ -73,6 +80,40 @@ pub struct Revision {
     /// The name of the Secret that k8sSearch has copied, so that the volume keeps it in a tie.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    /// A hash of the inputs that the class's volumes in one namespace and on one node share, apart
+    /// from trust. While [`Follow`](crate::follow::Follow) gives the same, no check is needed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sources: Option<String>,
+    /// Set if the class's own CA made the content. The node then replaces its trust by itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signed: Option<Signed>,
+}
+
+/// Tells a certificate from the trust beside it, so that new trust takes no signature.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Signed {
+    /// Like [`Revision::digest`], without the trust.
+    pub digest: String,
+    /// The id of the CA that verifies the certificate. `None` if there are only public parts.
+    pub signer: Option<String>,
+    /// The trust that the volume has.
+    pub trust: TrustRevision,
+}
+
+impl Revision {
+    /// Notes that the content's trust is now `trust`.
+    pub fn set_trust(&mut self, trust: &Trust) {
+        self.authorities = trust.cas.iter().map(|ca| ca.name.clone()).collect();
+        if let Some(signed) = &mut self.signed {
+            signed.trust = trust.revision.clone();
+        }
+    }
+
+    /// The id of the class's own CA that has signed the certificate, if one has.
+    pub fn signer(&self) -> Option<&str> {
+        self.signed.as_ref()?.signer.as_deref()
+    }
 }
 
 pub(crate) fn expose<S: Serializer>(
@@ -111,8 +152,16 @@ pub enum Verdict {
     WaitingForFiles(Notice),
     /// Asking again will not help until someone changes something.
     Refused(Notice),
-    /// Answers a check: the content is still current.
+    /// Answers a check of a revision without `sources`: the content is still current.
     Unchanged,
+    /// Answers any other check: the content is still current, apart from trust that the node can
+    /// replace.
+    Current {
+        /// What [`Revision::sources`] is now.
+        sources: Option<String>,
+        /// If the node needs it.
+        password: Option<Password>,
+    },
     /// Answers a check: the content is out of date.
     Changed {
         /// From this time on, peers may have certificates that the content does not trust.

@@ -9,6 +9,7 @@
 
 pub mod classes;
 mod decode;
+pub mod follow;
 pub mod issue;
 pub mod keytabs;
 pub mod listeners;

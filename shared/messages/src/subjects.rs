@@ -56,6 +56,8 @@ pub enum Service {
     X509Svid,
     /// Carries [`IssueJwtSvid`](crate::svids::IssueJwtSvid) from workload-api to the issuer.
     JwtSvid,
+    /// Carries [`Follow`](crate::follow::Follow) from csi-node and workload-api to the issuer.
+    Follow,
 }
 
 /// One row of the table of services.
@@ -178,7 +180,7 @@ impl fmt::Display for Identity {
 }
 
 impl Service {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::CanServe,
         Self::Placement,
         Self::Issue,
@@ -190,6 +192,7 @@ impl Service {
         Self::Trust,
         Self::X509Svid,
         Self::JwtSvid,
+        Self::Follow,
     ];
 
     fn route(self) -> Route {
@@ -210,6 +213,7 @@ impl Service {
             Self::ListenerAddresses => ("listener-addresses", &[Issuer], ListenerResolver, Clear),
             Self::X509Svid => ("x509-svid", &[WorkloadApi], Issuer, Sealed),
             Self::JwtSvid => ("jwt-svid", &[WorkloadApi], Issuer, Sealed),
+            Self::Follow => ("follow", &[CsiNode, WorkloadApi], Issuer, Sealed),
         };
         Route {
             name,
@@ -335,6 +339,7 @@ mod tests {
             Identity::CsiNode.may_publish(),
             [
                 "keyrail.v1.claims.csi-node",
+                "keyrail.v1.follow.csi-node",
                 "keyrail.v1.issue.csi-node",
                 "keyrail.v1.listeners-ready.csi-node",
                 "keyrail.v1.node-coverage.*",

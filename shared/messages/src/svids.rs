@@ -88,7 +88,7 @@ impl<T> Reply<T> {
         }
     }
 
-    fn lacks_api_server(&self) -> bool {
+    pub(crate) fn lacks_api_server(&self) -> bool {
         self.wait()
             .is_some_and(|cause| cause.is(Reason::ApiServerUnavailable))
     }
@@ -102,8 +102,13 @@ pub enum X509Answer {
     Issued(Box<X509Svid>),
     /// Ask again with a public key of this type.
     NeedsKey(KeyType),
-    /// Answers a check: the SVID and its bundles are still current.
+    /// Answers a check of a revision without `sources`: the SVID and its bundles are still current.
     Unchanged,
+    /// Answers any other check: the certificate is still current.
+    Current {
+        /// What [`Revision::sources`] is now.
+        sources: Option<String>,
+    },
     /// Answers a check: they are out of date.
     Changed,
 }

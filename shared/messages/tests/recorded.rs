@@ -55,7 +55,6 @@ fn the_messages_of_every_release_are_still_understood() {
         exchange::<secrets_store::SyncVolume>(&release);
         check::<secrets_store::NodeCoverage>(&release["node-coverage"]);
         check::<classes::ClassChanged>(&release["class-changed"]);
-        check::<classes::SpreadChange>(&release["class-changed"]);
         check::<reports::ConversionState>(&release["conversion-state"]);
     }
 }

@@ -1,24 +1,22 @@
 //! A node's client of the issuer: it makes the key, keeps within the node's limits, and asks over
 //! the bus.
 
-mod patience;
+mod follow;
 mod request;
-mod rest;
 mod svids;
+mod throttle;
 
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Duration,
 };
 
-use futures::StreamExt;
 use keyrail_bus::{AskError, Bus, Notifications, Retries};
 use keyrail_fair::Permit;
 use keyrail_messages::{
     Question,
-    classes::SpreadChange,
-    issue::{Body, Issue, Revision, Verdict, WhichClaims},
+    follow::Anchors,
+    issue::{Body, Content, Issue, Verdict, WhichClaims},
     listeners::{AreListenersReady, ListenerVolumes, Resolution},
     subjects::Topic,
 };
@@ -26,26 +24,19 @@ use keyrail_pki::{KeyType, PrivateKey};
 use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
-use tokio::{
-    sync::broadcast,
-    time::{Instant, timeout},
-};
+use tokio::time::timeout;
 
-use self::rest::Rest;
+use self::throttle::Throttle;
 pub use self::{
-    patience::Patience,
-    request::{Freshness, IssueRequest, Issued, NotServed},
+    request::{Check, Freshness, IssueRequest, Issued, NotServed},
     svids::SvidRequest,
 };
 use crate::{
+    classes::Classes,
     keys::{self, Keys},
     limits::{self, Limits, Urgency},
     token::TokenFile,
 };
-
-/// How long an unanswered question counts as an outage. This is over the longest timeout, so that
-/// it lasts from one failed question to the next.
-const OUTAGE_LASTS: Duration = Duration::from_secs(10);
 
 /// A question that shows the node's token.
 trait Authenticated: Question + Sync {
@@ -75,14 +66,13 @@ pub struct IssuerClient {
     token: TokenFile,
     /// The last token that the issuer accepted. The kubelet may have replaced it since.
     accepted_token: Mutex<Option<SecretString>>,
-    /// Why the last question got no answer, or only a provisional one, and when.
-    outage: Mutex<Option<(Notice, Instant)>>,
-    rest: Mutex<Rest>,
+    throttle: Mutex<Throttle>,
     keys: Keys,
     /// The key that each class last asked for, which saves a round trip. `None` for a class that
     /// gives files.
     key_types: Mutex<HashMap<ObjectName, Option<KeyType>>>,
-    class_changes: broadcast::Sender<SpreadChange>,
+    /// What it has learnt of the classes in use.
+    pub classes: Classes,
 }
 
 impl IssuerClient {
@@ -93,27 +83,11 @@ impl IssuerClient {
             limits,
             token,
             accepted_token: Mutex::default(),
-            outage: Mutex::default(),
-            rest: Mutex::default(),
+            throttle: Mutex::default(),
             keys,
             key_types: Mutex::default(),
-            class_changes: broadcast::Sender::new(64),
+            classes: Classes::default(),
         }
-    }
-
-    /// Feeds [`Self::class_changes`] from one subscription for the whole node.
-    pub async fn follow_class_changes(&self) {
-        let Ok(mut changes) = self.bus.reports().await else {
-            return;
-        };
-        while let Some(change) = changes.next().await {
-            let _ = self.class_changes.send(change);
-        }
-    }
-
-    /// Subscribes to changes of classes. None arrive unless [`Self::follow_class_changes`] runs.
-    pub fn class_changes(&self) -> broadcast::Receiver<SpreadChange> {
-        self.class_changes.subscribe()
     }
 
     /// One attempt for a live Pod. No key is made while it waits for its listeners.
@@ -145,48 +119,44 @@ impl IssuerClient {
         self.key_types.lock().get(class) == Some(&None)
     }
 
-    /// Asks whether content of the revision `held` is still current. Nothing is issued.
+    /// Asks whether a volume's content is still current. Nothing is issued.
     pub async fn check(
         &self,
         request: &mut IssueRequest<'_>,
-        held: &Revision,
+        check: Check<'_>,
     ) -> Result<Freshness, NotServed> {
-        let question = Issue {
-            check: Some(held.clone()),
-            ..self.question(request, false)?
+        let asking = async {
+            let question = Issue {
+                check: Some(check.revision.clone()),
+                needs_password: check.needs_password,
+                ..self.question(request, false)?
+            };
+            let permit = self.permit(request, false).await;
+            let _permit = permit.map_err(NotServed::Waiting)?;
+            Ok(match self.ask(request, question, check.can_wait).await? {
+                Verdict::Changed { .. } => Freshness::Stale,
+                Verdict::Current { sources, password } => Freshness::Current { sources, password },
+                _ => Freshness::UNCHANGED,
+            })
         };
-        if let Some(postponed) = self.postponement(&mut request.patience) {
-            return Ok(postponed);
-        }
-        let _permit = self
-            .permit(request, false)
-            .await
-            .map_err(NotServed::Waiting)?;
-        match self.ask(request, question).await {
-            Ok(Verdict::Changed { by }) => Ok(Freshness::Stale { by }),
-            Ok(_) => Ok(Freshness::Current),
-            Err(failure) => self.postpone_if_busy(&mut request.patience, failure),
-        }
+        self.unless_busy(check, asking).await
     }
 
-    /// Postpones the check while the node backs off, for at most 5 minutes in all.
-    fn postponement(&self, patience: &mut Patience) -> Option<Freshness> {
-        let left = self.rest.lock().left().filter(|_| patience.lasts())?;
-        patience.note_postponement();
-        Some(Freshness::Postponed(left))
-    }
-
-    /// A check that a busy issuer refused has begun a rest, and is no failure.
-    fn postpone_if_busy(
+    /// Postpones a check that can wait, if the issuers have just refused it or another question.
+    async fn unless_busy(
         &self,
-        patience: &mut Patience,
-        failure: NotServed,
+        check: Check<'_>,
+        asking: impl Future<Output = Result<Freshness, NotServed>>,
     ) -> Result<Freshness, NotServed> {
-        match &failure {
-            NotServed::Waiting(cause) if cause.is_transient() => {
-                self.postponement(patience).ok_or(failure)
+        let gives_way = || check.can_wait && self.throttle.lock().holds_back_checks();
+        if gives_way() {
+            return Ok(Freshness::Postponed);
+        }
+        match asking.await {
+            Err(NotServed::Waiting(cause)) if cause.is_transient() && gives_way() => {
+                Ok(Freshness::Postponed)
             }
-            _ => Err(failure),
+            answer => answer,
         }
     }
 
@@ -209,11 +179,7 @@ impl IssuerClient {
     /// Why questions have recently gone unanswered, if they have. A long queue is then due to the
     /// outage, and must not be reported as throttling.
     pub fn recent_outage(&self) -> Option<Notice> {
-        self.outage
-            .lock()
-            .clone()
-            .filter(|(_, when)| when.elapsed() < OUTAGE_LASTS)
-            .map(|(cause, _)| cause)
+        self.throttle.lock().outage()
     }
 
     async fn permit(
@@ -247,13 +213,10 @@ impl IssuerClient {
 
     fn note<T>(&self, retries: &mut Retries, answer: Result<T, AskError>) -> Result<T, Notice> {
         retries.note(&answer);
+        let is_busy = matches!(answer, Err(AskError::Busy(_)));
         answer
             .map_err(Notice::from)
-            .inspect_err(|cause| self.note_outage(cause))
-    }
-
-    fn note_outage(&self, cause: &Notice) {
-        *self.outage.lock() = Some((cause.clone(), Instant::now()));
+            .inspect_err(|cause| self.throttle.lock().note_failure(cause, is_busy))
     }
 
     /// Notifications of changes in the Pod's listeners, if the volume has any and the bus is up.
@@ -306,8 +269,9 @@ impl IssuerClient {
                     .map_err(NotServed::Waiting)?,
             );
             let question = self.question(request, pod_is_deleting)?;
-            match self.ask(request, question).await? {
-                Verdict::Issued(content) => {
+            match self.ask(request, question, false).await? {
+                Verdict::Issued(mut content) => {
+                    self.update_trust(&request.options.class, &mut content)?;
                     return Ok(Issued {
                         content: *content,
                         key: request.key.take(),
@@ -328,6 +292,17 @@ impl IssuerClient {
         )))
     }
 
+    fn update_trust(&self, class: &ObjectName, content: &mut Content) -> Result<(), NotServed> {
+        let newer = self.classes.newer_trust(class, &mut content.revision);
+        if let Some(newer) = newer.map_err(NotServed::Waiting)?
+            && let Anchors::Bundle(bundle) = &newer.anchors
+            && let Body::Certificate { trust, .. } = &mut content.body
+        {
+            trust.clone_from(bundle);
+        }
+        Ok(())
+    }
+
     fn question(
         &self,
         request: &IssueRequest<'_>,
@@ -342,6 +317,7 @@ impl IssuerClient {
             is_renewal: request.in_use_by.is_some(),
             pod_has_ips: request.in_use_by.is_some_and(|pod| !pod.ips.is_empty()),
             check: None,
+            needs_password: false,
             source: request.source.map(str::to_owned),
         })
     }
@@ -351,8 +327,8 @@ impl IssuerClient {
         &self,
         request: &mut IssueRequest<'_>,
         question: Issue,
+        can_wait: bool,
     ) -> Result<Verdict, NotServed> {
-        let can_wait = question.check.is_some() && request.patience.lasts();
         let verdict = self
             .send(&mut request.retries, question, can_wait)
             .await
@@ -389,14 +365,12 @@ impl IssuerClient {
                 true => bus.ask_sealed_unless_busy(&question, time_limit).await,
                 false => bus.ask_sealed(&question, time_limit).await,
             };
-            if let Err(AskError::Busy(_)) = answer {
-                self.rest.lock().begin(fastrand::f64());
-            }
             let answer = self.note(retries, answer)?;
             if Q::is_provisional(&answer) {
                 // Not the answer's own cause, which may name one tenant's Secret.
                 let cause = "the API server cannot be reached from the issuer";
-                self.note_outage(&Notice::new(Reason::ApiServerUnavailable, cause));
+                let cause = Notice::new(Reason::ApiServerUnavailable, cause);
+                self.throttle.lock().note_failure(&cause, false);
                 // No replica can review a token that is new to it, but one may know the last.
                 let shown = question.token();
                 if let Some(accepted) = self.accepted_token.lock().clone()

@@ -6,9 +6,12 @@
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
 pub mod burst;
+pub mod classes;
 pub mod context;
 pub mod driver;
 pub mod events;
+#[cfg(test)]
+mod fixtures;
 pub mod issuer;
 pub mod keys;
 pub mod kubelet;
@@ -18,5 +21,4 @@ pub mod plugin;
 pub mod pods;
 pub mod renewal;
 pub mod reports;
-pub mod rounds;
 pub mod token;

@@ -1,29 +1,39 @@
-//! The loop that keeps one volume current: at its times, in the node's rounds, and whenever
-//! something changes that it is made from. Each volume has a task of its own, so one that fails
-//! delays no other.
+//! The loop that keeps one volume current: at its times, and whenever something changes that it is
+//! made from. Each volume has a task of its own, so one that fails delays no other.
 
+mod keeper;
 mod plan;
 #[cfg(test)]
 mod tests;
 
-use std::{future::pending, time::Duration};
+use std::{future::pending, net::IpAddr, time::Duration};
 
-use keyrail_messages::issue::Times;
-use keyrail_runtime::clock;
-use keyrail_volume::{Notice, ObjectName};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
+use jiff::Timestamp;
+use keyrail_messages::{
+    follow::{Trust, Use},
+    issue::{Revision, Times},
 };
+use keyrail_runtime::clock;
+use keyrail_volume::{
+    Notice, ObjectName, PodId,
+    options::{Password, Renewal},
+};
+use tokio::time::{Instant, sleep, sleep_until};
 
-pub use self::plan::{Step, after_check, is_due};
-use crate::{issuer::Patience, rounds::Rounds};
+use self::keeper::{Keeper, Owed};
+use crate::{
+    classes::{Classes, Subscription},
+    issuer::{Check, Freshness, NotServed},
+};
 
 /// A volume is looked at this often, since a repeated mount may have changed it.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 
+/// Why a step failed, if the Pod's owner may need to hear of it.
+pub type Failure = Option<Notice>;
+
 /// What the loop needs of a volume, whether its content is in files or behind a socket.
-pub trait Renewable {
+pub trait Renewable: Send {
     /// What an attempt works from, such as the volume's record and its Pod.
     type Facts: Sync;
 
@@ -33,16 +43,42 @@ pub trait Renewable {
     /// What the volume has now, which may be newer than `facts`.
     fn held(&self, facts: &Self::Facts) -> Held;
 
-    /// Renews the content if it is due, or if a check finds it stale. An error has the cause if
-    /// the Pod's owner may need to hear of it.
-    fn attempt(
+    /// Asks the issuer whether the content is current.
+    fn check(
         &mut self,
         facts: &Self::Facts,
-        patience: &mut Patience,
-    ) -> impl Future<Output = Result<Attempted, Option<Notice>>> + Send;
+        check: Check<'_>,
+    ) -> impl Future<Output = Result<Freshness, NotServed>> + Send;
 
-    /// Tells of a failure that has lasted long enough to be worth an Event.
-    fn report(&self, _: &Self::Facts, _cause: &Notice) {}
+    /// Replaces all of the content.
+    fn renew(&mut self, facts: &Self::Facts) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// Puts `trust` beside the key and certificate that the volume has. `password` is what a check
+    /// has brought, if it was asked for.
+    fn replace_trust(
+        &mut self,
+        facts: &Self::Facts,
+        trust: &Trust,
+        password: Option<Password>,
+    ) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// A CA that the volume lacks signs from `time`. A Pod that would not see new trust must have
+    /// restarted by then.
+    fn restart_before(
+        &mut self,
+        _: &Self::Facts,
+        _time: Timestamp,
+    ) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Tells of an attempt that has succeeded, or of a failure that is worth an Event.
+    fn report(&self, _: &Self::Facts, _outcome: Result<(), &Notice>) {}
+
+    /// The pause after a failure, if the usual back-off would be too long.
+    fn short_pause(&self) -> Option<Duration> {
+        None
+    }
 
     /// Waits until the addresses of the Pod or its listeners differ from those in `facts`.
     fn new_addresses(&mut self, _: &Self::Facts) -> impl Future<Output = ()> + Send {
@@ -50,90 +86,108 @@ pub trait Renewable {
     }
 }
 
-/// A volume's content, as far as its schedule depends on it.
+/// A volume's content, as far as its renewal depends on it.
+#[derive(Clone)]
 pub struct Held {
-    /// The class that it came from. With none, a change of any class may concern it.
+    /// The class that it came from, if it has any content.
     pub class: Option<ObjectName>,
     /// When it is due, and when it expires.
     pub times: Times,
-    /// False after a write that was cut off.
+    /// False without content, and after a write that was cut off.
     pub is_whole: bool,
+    /// Whether the Pod sees new content.
+    pub renewal: Renewal,
+    /// What it was made from.
+    pub revision: Revision,
+    /// The Pod's addresses, if the certificate is to name them.
+    pub pod_ips: Vec<IpAddr>,
+    /// It names the addresses of listeners.
+    pub has_listeners: bool,
+    /// Its stores have their password from a Secret.
+    pub has_password_secret: bool,
 }
 
 impl Held {
-    fn is_due(&self) -> bool {
-        is_due(&self.times, self.is_whole, clock::now())
+    /// Content of a class alone, which is renewed in place.
+    pub fn new(class: Option<ObjectName>, times: Times, revision: Revision) -> Self {
+        Self {
+            is_whole: class.is_some(),
+            class,
+            times,
+            renewal: Renewal::InPlace,
+            revision,
+            pod_ips: Vec::new(),
+            has_listeners: false,
+            has_password_secret: false,
+        }
+    }
+
+    /// Whether the content must be replaced without a check.
+    pub fn is_due(&self) -> bool {
+        plan::is_due(&self.times, self.is_whole, clock::now())
     }
 }
 
-/// An attempt that did not fail.
-pub enum Attempted {
-    /// The content is current.
-    Done,
-    /// The next attempt is to come within this time.
-    Postponed(Duration),
-}
-
-/// When a volume's attempts are made.
-pub struct Schedule<'a> {
-    /// The node's rounds of checks, and its turns after a change of class.
-    pub rounds: &'a Rounds,
-    /// Changes when the bus has reconnected, and so may have lost notifications.
-    pub connections: watch::Receiver<()>,
-    /// The namespace of the volume's Pod.
-    pub namespace: &'a ObjectName,
-    /// The time until the first attempt.
-    pub first_check: Duration,
-    /// Whether that attempt may be postponed.
-    pub patience: Patience,
-}
-
-impl Schedule<'_> {
-    /// Runs until the volume has gone.
-    pub async fn keep_current(mut self, mut volume: impl Renewable) {
-        // Subscribed before the first check, so that no change is missed.
-        let mut classes = self.rounds.changes();
-        let mut next_check = Instant::now() + self.first_check;
-        let mut failures = 0_u32;
-        while let Some(facts) = volume.facts().await {
-            if Instant::now() >= next_check || (failures == 0 && volume.held(&facts).is_due()) {
-                // On the heap, so that a volume at rest does not hold the room for it.
-                let outcome = Box::pin(volume.attempt(&facts, &mut self.patience)).await;
-                let held = volume.held(&facts);
-                let mut postponed = None;
-                match outcome {
-                    Ok(Attempted::Done) => (failures, self.patience) = (0, Patience::default()),
-                    Ok(Attempted::Postponed(time)) => postponed = Some(time),
-                    Err(cause) => {
-                        failures = failures.saturating_add(1);
-                        let is_news = |it: &_| plan::is_worth_an_event(it, failures, held.is_due());
-                        if let Some(cause) = cause.filter(is_news) {
-                            volume.report(&facts, &cause);
-                        }
-                    }
-                }
-                let until_round = postponed.unwrap_or_else(|| self.rounds.until_next());
-                let (now, chance) = (clock::now(), fastrand::f64());
-                let pause = plan::pause(until_round, &held.times, failures, now, chance);
-                next_check = Instant::now() + postponed.map_or(pause, |time| time.min(pause));
-            }
-            let Held { class, times, .. } = volume.held(&facts);
-            let due = async {
-                match times.renew_at.filter(|_| failures == 0) {
-                    Some(time) if time > clock::now() => clock::sleep_until(time).await,
-                    // This bounds the renewals of a node whose clock is ahead of the issuer's.
-                    Some(_) => sleep(plan::RETRY.first).await,
-                    None => pending().await,
-                }
-            };
-            tokio::select! {
-                () = sleep_until(next_check.min(Instant::now() + LONGEST_SLEEP)) => continue,
-                () = due => continue,
-                () = volume.new_addresses(&facts) => self.patience = Patience::none(),
-                () = classes.of(class.as_ref(), self.namespace) => {}
-                Ok(()) = self.connections.changed() => {}
-            }
-            next_check = Instant::now();
+/// Keeps the volume `name` of `pod` current, until it has gone.
+pub async fn keep_current(
+    classes: &Classes,
+    pod: &PodId,
+    name: &ObjectName,
+    mut volume: impl Renewable,
+) {
+    let (mut keeper, mut subscription) = (Keeper::new(), None::<Subscription<'_>>);
+    let (mut next_attempt, mut has_just_tried) = (Some(Instant::now()), false);
+    while let Some(facts) = volume.facts().await {
+        let held = volume.held(&facts);
+        if subscription.as_ref().map(Subscription::class) != held.class.as_ref() {
+            subscription = held.class.clone().map(|class| {
+                let (pod, volume) = (pod.clone(), name.clone());
+                classes.subscribe(Use { class, pod, volume })
+            });
+            next_attempt = Some(Instant::now());
         }
+        let held = keeper.under_trust(held);
+        if keeper.pod_ips != held.pod_ips {
+            keeper.pod_ips.clone_from(&held.pod_ips);
+            (keeper.owed, next_attempt) = (Owed::UrgentCheck, Some(Instant::now()));
+        }
+        let is_time = next_attempt.is_some_and(|time| time <= Instant::now());
+        let is_due = keeper.failures == 0 && held.is_due();
+        has_just_tried = is_time || (is_due && !has_just_tried);
+        if has_just_tried {
+            keeper.class = subscription
+                .as_mut()
+                .map(Subscription::state)
+                .unwrap_or_default();
+            // On the heap, so that a volume at rest does not hold the room for it.
+            let outcome = Box::pin(keeper.attempt(&mut volume, &facts)).await;
+            next_attempt = keeper.conclude(&volume, &facts, outcome);
+            // The content may now be of another class.
+            continue;
+        }
+        let renew_at = held.times.renew_at.filter(|_| keeper.failures == 0);
+        drop(held);
+        let due = async {
+            match renew_at {
+                // This bounds the renewals of a node whose clock is ahead of the issuer's.
+                _ if is_due => sleep(plan::RETRY.first).await,
+                Some(time) => clock::sleep_until(time).await,
+                None => pending().await,
+            }
+        };
+        let answered = async {
+            match &mut subscription {
+                Some(subscription) => subscription.changed().await,
+                None => pending().await,
+            }
+        };
+        let latest = Instant::now() + LONGEST_SLEEP;
+        tokio::select! {
+            () = sleep_until(next_attempt.map_or(latest, |time| time.min(latest))) => continue,
+            () = due => continue,
+            () = volume.new_addresses(&facts) => keeper.owed = Owed::UrgentCheck,
+            () = answered => {}
+        }
+        next_attempt = Some(Instant::now());
     }
 }

@@ -6,7 +6,7 @@ use keyrail_api::{
     pod::PodFacts,
     summary::{CertificateSummary, VolumeReport},
 };
-use keyrail_kube::{Seen, annotate, run_fair_work_queue};
+use keyrail_kube::{Seen, annotate, or_next_second, run_fair_work_queue};
 use keyrail_pki::Certificate;
 use keyrail_volume::PodId;
 use kube::{Api, Client};
@@ -65,8 +65,8 @@ pub async fn answer_requests(
         let annotation = BTreeMap::from([(annotation.to_owned(), answer)]);
         annotate(&pods, seen, &annotation).await
     };
-    // The queue's own round each second is soon enough, and costs a burst of Pods nothing.
-    let changed = async || std::future::pending().await;
+    // A look each second is soon enough, and costs a burst of Pods nothing.
+    let changed = async || or_next_second(std::future::pending::<()>()).await;
     run_fair_work_queue(due, |it| it.0.namespace.as_str(), changed, answer).await;
 }
 

@@ -26,6 +26,11 @@ impl Backoff {
     pub fn jittered(self, failures: u32, chance: f64) -> Duration {
         self.after(failures).mul_f64(1.0 - chance / 4.0)
     }
+
+    /// Up to half less, for a failure that every node meets in the same moment.
+    pub fn widely_jittered(self, failures: u32, chance: f64) -> Duration {
+        self.after(failures).mul_f64(1.0 - chance / 2.0)
+    }
 }
 
 #[cfg(test)]

@@ -120,6 +120,15 @@ impl Schedule {
         }
     }
 
+    /// The times at which the plan, the signer or the key set can change by time alone.
+    pub fn milestones(&self, turns: &[Turn]) -> Vec<Timestamp> {
+        let of_turn = |turn: &Turn| {
+            let successor_is_due = turn.signs_from.checked_add(self.key_lifetime / 2).ok();
+            [Some(turn.signs_from), successor_is_due, turn.retires]
+        };
+        turns.iter().flat_map(of_turn).flatten().collect()
+    }
+
     /// Allows for issuers whose clocks differ.
     fn margin(&self) -> Duration {
         (self.key_lifetime / 8).min(LONGEST_MARGIN)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fastrand::Rng;
 use jiff::Timestamp;
 use keyrail_pki::Certificate;
@@ -47,7 +47,7 @@ struct HurriedRotation {
 /// A few Pods, from before the first CA gets its successor until it has retired.
 pub async fn days(mut rng: Rng) -> Result<World> {
     let lifetime = [HOUR * 4, HOUR * 12, DAY][rng.usize(..3)];
-    // Mostly short, because a round has to be waited for after many faults.
+    // Mostly short, because a node's next question has to be waited for after many faults.
     let check_every = if rng.u8(..20) == 0 {
         MINUTE * 5
     } else {
@@ -116,7 +116,7 @@ impl Calendar {
             self.skip();
             self.world.settle().await?;
             if let Some(rotation) = self.rotation.take_if(|it| it.ends < clock::now()) {
-                self.check_withdrawn(&rotation.stolen)?;
+                self.world.check_withdrawn(&rotation.stolen)?;
             }
         }
         Ok(())
@@ -177,7 +177,7 @@ impl Calendar {
         Ok(())
     }
 
-    /// A notification may have been lost, so a change is owed only after every node's next round.
+    /// A notification may have been lost, so a change is owed only after every node's next question.
     /// A back-off can put that off by as long as the fault lasted.
     async fn recover(&mut self, trusted: &[Certificate], fault_lasted: Duration) -> Result<()> {
         self.world.until_led().await?;
@@ -209,19 +209,5 @@ impl Calendar {
             // It begins when an issuer leads again, and Pods have half as long again to restart.
             ends: clock::now() + MINUTE * 3 + within * 3 / 2,
         });
-    }
-
-    fn check_withdrawn(&self, stolen: &[Certificate]) -> Result<()> {
-        for pod in &self.world.pods {
-            let files = pod.files.borrow();
-            let bundle = files
-                .iter()
-                .flat_map(|it| &it.trust)
-                .flat_map(|it| &it.bundle);
-            for ca in bundle {
-                ensure!(!stolen.contains(ca), "{pod} still trusts a stolen CA");
-            }
-        }
-        Ok(())
     }
 }

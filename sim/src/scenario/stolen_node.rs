@@ -40,6 +40,7 @@ pub async fn try_neighbours(world: &World) -> Result<()> {
             is_renewal: false,
             pod_has_ips: false,
             check: None,
+            needs_password: false,
             source: None,
         };
         let verdict = bus.ask_sealed(&request, Duration::from_secs(2)).await?;

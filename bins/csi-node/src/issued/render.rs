@@ -8,9 +8,9 @@ use keyrail_messages::issue::{Body, Content, Revision, Times};
 use keyrail_node::issuer::Issued;
 use keyrail_pki::{Authority, Certificate, KeyType, Leaf, PrivateKey, Usage, chain, files::Tls};
 use keyrail_volume::{
-    FileRole, Notice, Reason,
+    File, FileRole, Notice, Reason,
     file_name::FileName,
-    options::{Format, Options, Password, PasswordSource, Renewal},
+    options::{Format, Options, Output, Password, PasswordSource, Renewal},
 };
 
 use crate::volumes::{Filling, Record, certificate};
@@ -105,6 +105,24 @@ pub fn files(issued: &Issued, options: &Options, record: &mut Record) -> Result<
         key_access: options.output.key_access,
         trust_file,
     })
+}
+
+/// The public file alone. `None` if its password is in a Secret, and not `from_secret`.
+pub fn trust_file(
+    trust: &[Certificate],
+    output: &Output,
+    from_secret: Option<Password>,
+) -> Option<File> {
+    let password = match &output.password {
+        PasswordSource::Typed(typed) => typed.clone(),
+        _ if output.format == Some(Format::TlsPkcs12) => from_secret?,
+        PasswordSource::Secret { .. } => Password::default(),
+    };
+    let (chain, key) = (&[], None);
+    let mut public = output.clone();
+    public.private_parts = false;
+    let files = Tls { trust, chain, key }.files(&public, &password);
+    files.ok()?.pop().filter(|_| !trust.is_empty())
 }
 
 fn certificate_in(body: &Body) -> Option<CertificateSummary> {

@@ -13,7 +13,7 @@ use std::{
 };
 
 use keyrail_api::pod::PodFacts;
-use keyrail_kube::{Seen, annotate, run_fair_work_queue};
+use keyrail_kube::{Seen, annotate, or_next_second, run_fair_work_queue};
 use keyrail_node::context::Context;
 use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, PodId};
@@ -92,7 +92,7 @@ pub async fn run(
     run_fair_work_queue(
         due,
         |job| job.pod.namespace.as_str(),
-        std::future::pending::<()>,
+        || or_next_second(std::future::pending::<()>()),
         wake,
     )
     .await;

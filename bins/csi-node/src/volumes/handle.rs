@@ -5,9 +5,10 @@ mod provided;
 
 use std::{path::PathBuf, sync::Arc};
 
+use keyrail_messages::follow::Trust;
 use keyrail_node::kubelet::Target;
 use keyrail_runtime::{CancellationToken, clock};
-use keyrail_volume::{file_name::FileName, options::Output};
+use keyrail_volume::{File, file_name::FileName, options::Output};
 
 use super::{
     backing,
@@ -158,6 +159,32 @@ impl VolumeHandle {
             } else {
                 Ok(Filled::Unpublished)
             }
+        })
+        .await
+    }
+
+    /// Replaces the file that has the volume's trust, and keeps the others. `None` if the Pod has
+    /// changed any of those.
+    pub async fn replace_trust(
+        &self,
+        file: File,
+        trust: Trust,
+    ) -> Result<Option<Filled>, VolumeError> {
+        self.locked(move |this| {
+            let record = this.volumes.records.get(&this.target);
+            let Some(mut record) = record
+                .filter(|_| this.is_in_use())
+                .map(Arc::unwrap_or_clone)
+            else {
+                return Ok(Some(Filled::Unpublished));
+            };
+            let Some(filling) = issued::with_other_files(&this.path, &record, file) else {
+                return Ok(None);
+            };
+            record.revision.set_trust(&trust);
+            // Only a `restart` volume needs this.
+            record.trust = None;
+            this.refill(record, &filling).map(Some)
         })
         .await
     }

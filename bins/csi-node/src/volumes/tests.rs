@@ -247,6 +247,50 @@ async fn a_renewal_carries_modes_forward_drops_old_files_and_names_what_it_overw
 }
 
 #[tokio::test]
+async fn new_trust_goes_beside_the_key_and_certificate_unless_the_pod_has_changed_those() {
+    type Damage = fn(&std::path::Path) -> std::io::Result<()>;
+    let cases: [(Damage, _); 5] = [
+        (|_| Ok(()), Some(0)),
+        (
+            |volume| fs::write(volume.join("ca.crt"), "the Pod's"),
+            Some(1),
+        ),
+        (
+            |volume| fs::write(volume.join("tls.key"), "the Pod's"),
+            None,
+        ),
+        (|volume| fs::remove_file(volume.join("certs/tls.crt")), None),
+        (|volume| fs::remove_file(volume.join("..data")), None),
+    ];
+    let trust: keyrail_messages::follow::Trust = serde_json::from_value(serde_json::json!({
+        "tag": "", "revision": {}, "anchors": {"bundle": []}, "cas": [], "warnings": [],
+        "grace": {"secs": 1, "nanos": 0},
+    }))
+    .unwrap();
+    for (damage, overwritten) in cases {
+        let node = Node::new(Renewal::InPlace);
+        let first = named(&["ca.crt", "tls.key", "certs/tls.crt"], "first");
+        let (handle, key) = (node.handle(), node.path.join("tls.key"));
+        handle.publish(node.record.clone(), first).await.unwrap();
+        fs::set_permissions(&key, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+        damage(&node.path).unwrap();
+        let file = File::new(&FileName::known("ca.crt"), "second");
+        let filled = handle.replace_trust(file, trust.clone()).await.unwrap();
+        let Some(Filled::Done { overwritten: lost }) = filled else {
+            assert_eq!((filled, overwritten), (None, None));
+            continue;
+        };
+        assert_eq!(Some(lost.len()), overwritten);
+        assert_eq!(node.read(), ["first", "first"]);
+        let trusted = fs::read_to_string(node.path.join("..data/ca.crt")).unwrap();
+        assert_eq!(
+            (&*trusted, fs::metadata(key).unwrap().mode() & 0o777),
+            ("second", 0o600)
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_truststore_that_the_pod_added_to_is_kept_until_the_trust_changes() {
     let mut node = Node::new(Renewal::Restart);
     let (names, path) = (["truststore", "keystore"], node.path.join("truststore"));

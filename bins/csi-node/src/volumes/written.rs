@@ -27,6 +27,11 @@ impl Written {
         self.stamp.map_or(0, |(length, ..)| length)
     }
 
+    /// Whether the file is there, as we left it.
+    pub fn is_unchanged(&self, volume: &Dir) -> bool {
+        self.stamp.is_some() && Self::now(volume, &self.name) == *self
+    }
+
     pub fn was_changed(&self, volume: &Dir) -> bool {
         let now = Self::now(volume, &self.name);
         self.stamp.is_some() && now.stamp.is_some() && now != *self

@@ -6,6 +6,8 @@ mod caches;
 mod class;
 mod kubelet;
 mod loss;
+mod milestones;
+mod revision;
 mod roots;
 mod settings;
 mod sign;
@@ -16,8 +18,9 @@ mod trust;
 pub mod vault;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use keyrail_runtime::clock;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, ObjectName};
 
 pub use self::{
     caches::Caches,
@@ -50,6 +53,10 @@ impl Backend for AutoTls {
         self.sign(order, clock::now())
     }
 
+    fn sources(&self, _: &ObjectName) -> Result<String, Notice> {
+        Ok(String::new())
+    }
+
     fn health(&self) -> Result<Option<Notice>, Notice> {
         let (now, policy) = (clock::now(), &self.settings.rotation_policy);
         // First, so that its watches stay open whatever else fails.
@@ -73,5 +80,9 @@ impl Backend for AutoTls {
 
     fn fingerprint(&self) -> String {
         self.trust_version() + &self.spiffe_version(clock::now())
+    }
+
+    fn milestones(&self, now: Timestamp) -> Vec<Timestamp> {
+        self.all_milestones(now)
     }
 }

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use keyrail_api::secret_class as api;
 use keyrail_kube::Key;
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, Reason};
+use keyrail_volume::{Notice, ObjectName, Reason};
 
 use self::{
     progress::{NotYet, Signed},
@@ -120,6 +120,19 @@ impl Backend for CertManager {
                 Err(NotServed::InProgress(cause))
             }
         }
+    }
+
+    fn sources(&self, namespace: &ObjectName) -> Result<String, Notice> {
+        let namespace = namespace.as_str();
+        let watched = self.certificates.loaded(Some(namespace))?;
+        let certificates = watched.certificates.select_in(namespace, |_| true);
+        let secrets = watched
+            .secrets
+            .of(namespace)?
+            .select_in(namespace, |_| true);
+        let all = (certificates.iter().map(|(_, it)| &it.metadata))
+            .chain(secrets.iter().map(|(_, it)| &it.metadata));
+        Ok(digest(all.flat_map(|it| &it.resource_version)))
     }
 
     fn health(&self) -> Result<Option<Notice>, Notice> {

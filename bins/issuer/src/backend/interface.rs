@@ -1,6 +1,7 @@
 //! What a backend implements, and what it says that it can do.
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use keyrail_volume::{Notice, ObjectName, options::Output};
 
 use super::{
@@ -20,16 +21,25 @@ pub trait Backend: Send + Sync {
     /// [`NotServed::InProgress`] meanwhile. The same order may come again, also to another replica.
     async fn issue(&self, order: Order<'_>) -> Result<Outcome, NotServed>;
 
+    /// Changes when anything does that it makes the volumes of `namespace` from, apart from the
+    /// class's spec and its trust. It is the same on every replica, and reads only memory.
+    fn sources(&self, namespace: &ObjectName) -> Result<String, Notice>;
+
     /// Whether the class can serve volumes at all, with a warning if it serves less well than it
     /// should.
     ///
-    /// This is called four times a second, so it reads only memory.
+    /// This is called for every class when any changes, so it reads only memory.
     fn health(&self) -> Result<Option<Notice>, Notice>;
 
     /// Changes when something outside the class's spec changes what all of its volumes get. Nodes
-    /// then check theirs.
+    /// are then notified.
     fn fingerprint(&self) -> String {
         String::new()
+    }
+
+    /// The times at which the class's health, trust or upkeep can change by time alone.
+    fn milestones(&self, _now: Timestamp) -> Vec<Timestamp> {
+        Vec::new()
     }
 }
 

@@ -14,7 +14,7 @@ use keyrail_api::secret_class::KerberosKeytab;
 use keyrail_issuance::policy::Policy;
 use keyrail_messages::issue::{Body, Times};
 use keyrail_volume::{
-    File, FileRole, Notice, Reason,
+    File, FileRole, Notice, ObjectName, Reason,
     options::{Format, Renewal},
 };
 
@@ -103,6 +103,11 @@ impl Backend for Kerberos {
             });
         let (body, material) = (Body::Files(files.collect()), Material::of_keytab(&keytab));
         Ok(order.with_body(body, material, revision, Times::default()))
+    }
+
+    /// If a record is deleted, a check claims again what a running Pod has the keys of.
+    fn sources(&self, namespace: &ObjectName) -> Result<String, Notice> {
+        Ok(self.keytabs.owners.count(namespace).to_string())
     }
 
     fn health(&self) -> Result<Option<Notice>, Notice> {

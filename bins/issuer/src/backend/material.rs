@@ -45,6 +45,14 @@ impl Token {
     }
 }
 
+/// For what has no certificate, principal or source, such as a truststore's password.
+pub static NO_MATERIAL: Material = Material {
+    certificate: None,
+    principals: Vec::new(),
+    source: None,
+    token: None,
+};
+
 impl Material {
     pub fn of_keytab(keytab: &Keytab) -> Self {
         Self {

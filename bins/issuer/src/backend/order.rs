@@ -13,7 +13,7 @@ use keyrail_volume::{
     options::{BadOption, Options, Password, Renewal},
 };
 
-use super::Material;
+use super::{Material, material::NO_MATERIAL};
 use crate::{digest::digest, rate_limit::Meter};
 
 /// The least that a file adds to a message, beside its name and its bytes.
@@ -49,6 +49,11 @@ pub enum Outcome {
     NeedsKey(KeyType),
     /// The content that the caller holds is current.
     Unchanged,
+    /// The same, for a caller that follows the class. Only a front makes this.
+    Current {
+        sources: Option<String>,
+        password: Option<Password>,
+    },
     /// That content is stale. From `by` on, peers may have certificates that it does not trust.
     Changed {
         by: Option<Timestamp>,
@@ -60,6 +65,7 @@ impl Outcome {
     pub fn material(&self) -> Option<&Material> {
         match self {
             Self::Issued(_, material) => Some(material),
+            Self::Current { password, .. } => password.as_ref().map(|_| &NO_MATERIAL),
             _ => None,
         }
     }
@@ -101,13 +107,18 @@ impl From<BadOption> for NotServed {
     }
 }
 
+/// Volumes' records have this, so a change of its formula would renew them all.
+pub fn inputs_digest(source: &str, password_version: &str, grant: &Grant) -> String {
+    let own = [source, password_version].map(str::to_owned);
+    digest(own.into_iter().chain(grant.version()))
+}
+
 impl Order<'_> {
     /// The revision of content that is made for this order from version `source` of the backend's
     /// material.
     pub fn revision(&self, source: &str) -> Revision {
-        let own = [source.to_owned(), self.password_version.clone()];
         Revision {
-            digest: digest(own.into_iter().chain(self.grant.version())),
+            digest: inputs_digest(source, &self.password_version, &self.grant),
             ..Revision::default()
         }
     }

@@ -148,6 +148,11 @@ impl Backend for Search {
         )
     }
 
+    fn sources(&self, namespace: &ObjectName) -> Result<String, Notice> {
+        let searched = self.namespace.as_ref().unwrap_or(namespace);
+        self.caches.digest(&self.class, searched)
+    }
+
     fn health(&self) -> Result<Option<Notice>, Notice> {
         Ok(None)
     }

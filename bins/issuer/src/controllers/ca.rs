@@ -55,7 +55,7 @@ pub async fn reconcile(context: &Context) {
             .await
             .map_err(|error| format!("{error:#}"))
     };
-    let mut changes = context.classes.changes();
+    let mut changes = context.classes_changed.subscribe();
     run_work_queue(due, async || changes.any().await, write).await;
 }
 

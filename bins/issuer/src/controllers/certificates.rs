@@ -8,7 +8,7 @@ use std::{collections::HashMap, fmt};
 
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_api::pod::{PodFacts, PodView};
-use keyrail_kube::{CallError, Key, call, run_fair_work_queue};
+use keyrail_kube::{CallError, Key, call, or_next_second, run_fair_work_queue};
 use keyrail_volume::options::Options;
 use kube::{
     Api, Resource,
@@ -125,7 +125,7 @@ pub async fn reconcile(context: &Context) {
     run_fair_work_queue(
         due,
         |leftover| &leftover.key.namespace,
-        async || std::future::pending().await,
+        async || or_next_second(std::future::pending::<()>()).await,
         remove,
     )
     .await;

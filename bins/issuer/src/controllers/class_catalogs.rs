@@ -63,7 +63,7 @@ pub async fn reconcile(context: &Context, system: &str) {
             stored.map(|(key, it)| (key, it.to_vec())).collect(),
         )
     };
-    // Every namespace is matched against every policy, which is too much for each second.
+    // Every namespace is matched against every policy, which is too much after each job.
     let compared = Mutex::new(None);
     let due = || match catalogs.kind_is_missing() {
         true => Vec::new(),

@@ -55,7 +55,7 @@ pub async fn reconcile(context: &Context) {
         .await
         .map(drop)
     };
-    let mut changes = context.classes.changes();
+    let mut changes = context.classes_changed.subscribe();
     run_work_queue(
         || {
             context

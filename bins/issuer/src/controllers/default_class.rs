@@ -20,7 +20,7 @@ use crate::context::Context;
 
 const CONFIG_MAP: &str = "default-class";
 const ENTRY: &str = "secretclass.json";
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// In case someone has deleted the copy.
 const COMPARE_EVERY: Duration = Duration::from_secs(30);
 /// Lets `kubectl replace --force` put its own class in.
@@ -44,9 +44,9 @@ pub async fn reconcile(context: &Context, namespace: &str, ca_namespace: &str) {
                 .map(|class| json!(manifest(class)).to_string())
             {
                 Some(copy)
-                    if saved
-                        .as_ref()
-                        .is_none_or(|(text, at)| *text != copy || at.elapsed() > COMPARE_EVERY) =>
+                    if saved.as_ref().is_none_or(|(text, at)| {
+                        *text != copy || at.elapsed() >= COMPARE_EVERY
+                    }) =>
                 {
                     save_copy(&copies, &copy)
                         .await
@@ -55,8 +55,9 @@ pub async fn reconcile(context: &Context, namespace: &str, ca_namespace: &str) {
                 _ => Ok(()),
             },
         };
+        let pause = outcome.as_ref().map_or(RETRY_AFTER, |()| COMPARE_EVERY);
         in_order.report(outcome);
-        let _ = timeout(POLL_INTERVAL, changes.any()).await;
+        let _ = timeout(pause, changes.any()).await;
     }
 }
 

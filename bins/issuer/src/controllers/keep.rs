@@ -30,6 +30,7 @@ pub async fn reconcile(context: &Context, own: [&str; 2]) {
     let mut written = None;
     // A list from half-filled caches would leave namespaces out.
     context.until(|| !context.is_starting()).await;
+    let (mut classes, mut pods) = (context.classes.changes(), context.pods.changes());
     loop {
         let kept = kept_namespaces(context, own);
         if written.as_ref() != Some(&kept) {
@@ -43,6 +44,11 @@ pub async fn reconcile(context: &Context, own: [&str; 2]) {
             in_order.report(outcome);
         }
         tokio::time::sleep(ROUND).await;
+        tokio::select! {
+            () = classes.any() => {}
+            () = pods.any() => {}
+            () = async {}, if written.is_none() => {}
+        }
     }
 }
 

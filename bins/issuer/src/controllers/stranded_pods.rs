@@ -16,17 +16,22 @@ use crate::{
     context::Context,
 };
 
+/// While a rotation is under way, since Pods and their warnings come and go.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub async fn reconcile(context: &Context) {
+    let mut changes = context.classes_changed.subscribe();
     loop {
-        warn(context);
-        sleep(LOOK_EVERY).await;
+        match warn(context) {
+            true => sleep(LOOK_EVERY).await,
+            false => changes.any().await,
+        }
     }
 }
 
-fn warn(context: &Context) {
-    let now = clock::now();
+/// Returns whether any signer's CA is being rotated.
+fn warn(context: &Context) -> bool {
+    let (now, mut is_rotating) = (clock::now(), false);
     for class in context.classes.usable() {
         let Ok(class) = class.as_signer() else {
             continue;
@@ -34,6 +39,7 @@ fn warn(context: &Context) {
         let Some(rotation) = class.forced_rotation(now) else {
             continue;
         };
+        is_rotating = true;
         for pod in context.pods.with_projected() {
             if let Some(message) = message(&pod, class, rotation) {
                 let event = Event::warning(pod::reference(&pod.id), Reason::RestartNeeded, message);
@@ -41,6 +47,7 @@ fn warn(context: &Context) {
             }
         }
     }
+    is_rotating
 }
 
 fn message(pod: &PodFacts, class: &AutoTls, rotation: ForcedRotation) -> Option<String> {

@@ -84,8 +84,14 @@ async fn publish(context: &Context, resource: &ApiResource) {
         }
         written.map(drop)
     };
-    let mut changes = context.classes.changes();
-    run_work_queue(due, async || changes.any().await, write).await;
+    let (mut classes, mut stored) = (context.classes_changed.subscribe(), bundles.changes());
+    let changed = async || {
+        tokio::select! {
+            () = classes.any() => {}
+            () = stored.any() => {}
+        }
+    };
+    run_work_queue(due, changed, write).await;
 }
 
 /// `None` while the class has no trust to give. What it gave before stays.

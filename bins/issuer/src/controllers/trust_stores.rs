@@ -126,14 +126,20 @@ pub async fn reconcile(context: &Context) {
         };
         report(context, key, &store, outcome).await
     };
-    let mut changes = stores.changes();
-    run_fair_work_queue(
-        due,
-        |job| &job.0.namespace,
-        async || changes.any().await,
-        write,
-    )
-    .await;
+    let mut own = (stores.changes(), targets.changes());
+    let mut others = (
+        context.classes_changed.subscribe(),
+        context.namespaces.mirror.changes(),
+    );
+    let changed = async || {
+        tokio::select! {
+            () = own.0.any() => {}
+            () = own.1.any() => {}
+            () = others.0.any() => {}
+            () = others.1.any() => {}
+        }
+    };
+    run_fair_work_queue(due, |job| &job.0.namespace, changed, write).await;
 }
 
 /// The version of each class's trust, looked up once for a round.

@@ -16,6 +16,7 @@ use crate::{
     backend::{Material, NotServed},
     class::Class,
     context::Context,
+    digest::digest,
     rate_limit::{Meter, RateLimits},
 };
 
@@ -119,6 +120,19 @@ impl<'a> Authorization<'a> {
                 _ => cause,
             })
         })
+    }
+
+    /// Changes with anything that `class` makes the volumes of the Pod's namespace and node from,
+    /// apart from trust. Call it before the content is made, so that no change falls between.
+    pub fn sources(&self, pod: &NodesPod, class: &Class) -> Option<String> {
+        let of_backend = class.backend.sources(&pod.facts.id.namespace).ok()?;
+        let of_node = self.by.name_facts.version(&pod.node);
+        Some(digest([
+            class.name.as_str(),
+            &class.digest,
+            &of_backend,
+            &of_node,
+        ]))
     }
 
     /// Counts work against the namespace's rate limit.

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{
+    ObjectName,
     options::{Options, Renewal},
     scope::Scope,
 };
@@ -67,7 +69,7 @@ impl IssueHandler {
                 "waiting"
             }
             Verdict::NeedsKey(_) | Verdict::PodIsDeleting => "ask_again",
-            Verdict::Unchanged | Verdict::Changed { .. } => "checked",
+            Verdict::Unchanged | Verdict::Current { .. } | Verdict::Changed { .. } => "checked",
         };
         self.verdicts.get_or_create(&[("verdict", outcome)]).inc();
         verdict
@@ -111,6 +113,7 @@ impl IssueHandler {
                 .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             meter.is_waived = true;
         }
+        let sources = authorization.sources(&volume.pod, &volume.class);
         let grant = authorization
             .grant(&volume.pod, &volume.class, &volume.options, &meter)
             .await?;
@@ -130,11 +133,22 @@ impl IssueHandler {
             held: question.check.as_ref(),
             held_source: question.source.as_deref(),
             warnings: password.warning().into_iter().collect(),
-            password,
+            password: password.clone(),
             password_version,
             meter: &meter,
         };
-        volume.class.backend.issue(order).await
+        let follows = order.held.is_some_and(|held| held.sources.is_some());
+        Ok(match volume.class.backend.issue(order).await? {
+            Outcome::Issued(mut content, material) => {
+                content.revision.sources = sources;
+                Outcome::Issued(content, material)
+            }
+            Outcome::Unchanged if follows => Outcome::Current {
+                sources,
+                password: question.needs_password.then_some(password),
+            },
+            other => other,
+        })
     }
 }
 
@@ -148,13 +162,7 @@ async fn find_volume(
     if !verdict::node_knows_state(&pod.facts, question)? {
         return Ok(None);
     }
-    let volume = pod.facts.volume(&question.volume);
-    let volume = volume.ok_or_else(|| forbidden("the Pod has no such Keyrail volume"))?;
-    let options = match question.is_renewal {
-        true => pod.facts.options(volume),
-        false => pod.facts.options_to_mount(volume),
-    };
-    let options = options.map_err(|faults| NotServed::Refused(faults.into()))?;
+    let (volume, options) = volume_of(&pod.facts, &question.volume, question.is_renewal)?;
     let class = authorization.class(&options.class, None)?;
     let renewal = options
         .renewal
@@ -166,4 +174,21 @@ async fn find_volume(
         options,
         renewal,
     }))
+}
+
+pub(super) fn volume_of<'a>(
+    pod: &'a PodFacts,
+    name: &ObjectName,
+    is_in_use: bool,
+) -> Result<(&'a PodVolume, Options), NotServed> {
+    let volume = pod.volume(name);
+    let volume = volume.ok_or_else(|| forbidden("the Pod has no such Keyrail volume"))?;
+    let options = match is_in_use {
+        true => pod.options(volume),
+        false => pod.options_to_mount(volume),
+    };
+    Ok((
+        volume,
+        options.map_err(|faults| NotServed::Refused(faults.into()))?,
+    ))
 }

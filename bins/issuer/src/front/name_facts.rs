@@ -74,8 +74,13 @@ impl NameFacts {
         self.node_ips.loaded().is_starting() || self.services.loaded().is_starting()
     }
 
-    pub fn node_count(&self) -> usize {
-        self.node_ips.count(usize::MAX, |_| true)
+    /// Changes with what all Pods on `node` have their names made from.
+    pub fn version(&self, node: &ObjectName) -> String {
+        format!(
+            "{} {:?}",
+            self.domain,
+            self.node_ips.get(&Key::global(node))
+        )
     }
 
     /// The names that `pod` may have, whichever way it asks.

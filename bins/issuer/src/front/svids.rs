@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use keyrail_api::socket;
+use keyrail_api::{pod::PodFacts, socket};
 use keyrail_issuance::Grant;
 use keyrail_messages::svids::{IssueJwtSvid, IssueX509Svid, JwtSvid, Reply, Socket, X509Answer};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use super::authorize::{Authorization, Authorizer, Claimed, NodesPod, forbidden};
+use super::authorize::{Authorization, Authorizer, Claimed, forbidden};
 use crate::{
     audit::Request,
     backend::{
@@ -32,19 +32,19 @@ pub struct SvidFlags {
 }
 
 pub struct SvidHandler {
-    authorizer: Authorizer,
+    authorizer: Arc<Authorizer>,
     answers: Family<[(&'static str, &'static str); 2], Counter>,
 }
 
 /// A socket whose Pod has passed its class's policy.
 struct Entitled {
-    pod: NodesPod,
     class: Arc<Class>,
+    sources: Option<String>,
     grant: Grant,
 }
 
 impl SvidHandler {
-    pub fn new(metrics: &Metrics, authorizer: Authorizer) -> Self {
+    pub fn new(metrics: &Metrics, authorizer: Arc<Authorizer>) -> Self {
         Self {
             authorizer,
             answers: metrics.add(
@@ -59,10 +59,23 @@ impl SvidHandler {
         let socket = &question.socket;
         let mut authorization = self.begin(socket, question.is_renewal);
         let outcome = async {
-            let Entitled { pod, class, grant } = self.entitle(&mut authorization, socket).await?;
-            as_spiffe(&class)?
-                .x509_svid(grant, &pod.facts, &question, &authorization.meter())
-                .await
+            let Entitled {
+                class,
+                sources,
+                grant,
+            } = self.entitle(&mut authorization, socket).await?;
+            let (mut answer, material) = as_spiffe(&class)?
+                .x509_svid(grant, &question, &authorization.meter())
+                .await?;
+            let held = question.check.as_ref().map(|it| &it.certificate);
+            match &mut answer {
+                X509Answer::Issued(svid) => svid.revision.certificate.sources = sources,
+                X509Answer::Unchanged if held.is_some_and(|it| it.sources.is_some()) => {
+                    answer = X509Answer::Current { sources };
+                }
+                _ => {}
+            }
+            Ok((answer, material))
         };
         let outcome = outcome.await;
         self.reply("x509", &authorization, outcome)
@@ -98,21 +111,21 @@ impl SvidHandler {
         let node = authorization.node(&socket.token).await?;
         let pod = authorization.pod(node, Claimed::default()).await?;
         authorization.request.pod_is_deleting = pod.facts.is_deleting;
-        let volume = pod.facts.socket(&socket.volume);
-        let volume =
-            volume.ok_or_else(|| forbidden("the Pod has no such volume of csi.spiffe.io"))?;
         let default = &self.authorizer.context.spiffe_class;
-        let name = volume.class_or(default);
-        let name = name.map_err(|fault| NotServed::Refused(fault.clone()))?;
+        let name = class_of(&pod.facts, &socket.volume, default)?;
         let or_else = match name == default {
             true => "name another in the issuer's --spiffe-class",
             false => "name another in the volume's options",
         };
         let class = authorization.class(name, Some(or_else))?;
         let options = as_spiffe(&class)?.options().map_err(NotServed::Refused)?;
-        let meter = authorization.meter();
+        let (sources, meter) = (authorization.sources(&pod, &class), authorization.meter());
         let grant = authorization.grant(&pod, &class, &options, &meter).await?;
-        Ok(Entitled { pod, class, grant })
+        Ok(Entitled {
+            class,
+            sources,
+            grant,
+        })
     }
 
     fn reply<T>(
@@ -137,6 +150,17 @@ impl SvidHandler {
             .inc();
         reply
     }
+}
+
+pub(super) fn class_of<'a>(
+    pod: &'a PodFacts,
+    volume: &ObjectName,
+    default: &'a ObjectName,
+) -> Result<&'a ObjectName, NotServed> {
+    let socket = pod.socket(volume);
+    let socket = socket.ok_or_else(|| forbidden("the Pod has no such volume of csi.spiffe.io"))?;
+    let class = socket.class_or(default);
+    class.map_err(|fault| NotServed::Refused(fault.clone()))
 }
 
 fn as_spiffe(class: &Class) -> Result<SpiffeClass<'_>, NotServed> {

@@ -40,7 +40,7 @@ impl SecretDiscoveryService for Service {
         let (call, identity) = (Admitted::of(&request), self.0.clone());
         let exchange = Exchange {
             subscription: Subscription::new(identity.current().await?),
-            updates: Box::pin(identity.updates(|old, new| old.leaf != new.leaf).await?),
+            updates: Box::pin(identity.updates(Svid::differs).await?),
             requests: Some(request.into_inner()),
             identity,
         };

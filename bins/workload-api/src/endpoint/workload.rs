@@ -73,8 +73,7 @@ impl SpiffeWorkloadApi for Service {
         &self,
         request: Request<api::X509svidRequest>,
     ) -> Answer<Self::FetchX509SVIDStream> {
-        let differs = |old: &Svid, new: &Svid| old.leaf != new.leaf;
-        self.stream(self.admit(&request)?, differs, x509_svids)
+        self.stream(self.admit(&request)?, Svid::differs, x509_svids)
             .await
     }
 

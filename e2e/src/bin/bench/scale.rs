@@ -4,6 +4,7 @@
 
 mod all_day;
 mod fleet;
+mod idle_classes;
 mod node;
 mod probe;
 
@@ -50,6 +51,8 @@ pub async fn run(flags: Flags) -> Result<()> {
     )?;
     let cluster = Cluster::as_admin().await;
     crate::log_as_installed(&cluster).await;
+    heading("Idle classes");
+    idle_classes::measure().await;
     let probe = Probe::start().await;
     let mut fleet = ManuallyDrop::new(Fleet::connect(flags.nodes.into(), &probe.node).await?);
 

@@ -189,31 +189,33 @@ proptest! {
     }
 }
 
-#[test]
-fn volumes_hear_of_a_new_ca_well_before_it_signs() {
-    let forced = |within: Duration| {
-        let Replacement {
-            signs_from,
-            retires,
-            ..
-        } = POLICY.force(DAY, Some(within), day(3.0));
-        let (mut old, mut new) = (born(&POLICY, day(0.0)), born(&POLICY, day(3.0)));
-        (old.forced.retires, new.forced.signs_from) = (Some(retires), Some(signs_from));
-        vec![old, new]
-    };
-    let by_age = vec![born(&POLICY, day(0.0)), born(&POLICY, day(10.0))];
-    let outright = vec![born(&POLICY, day(3.0))];
-    for (cas, now, seconds) in [
-        (forced(MINUTE * 2), day(3.0), Some(30)),
-        // The old CA retires.
-        (forced(MINUTE * 2), day(3.0) + MINUTE * 2, Some(30)),
-        (forced(MINUTE * 2), day(4.0), None),
-        (by_age, day(10.0), Some(43_230)),
-        (outright.clone(), day(3.0), Some(0)),
-        (outright, day(4.0), None),
-        (Vec::new(), day(0.0), None),
-    ] {
-        let slack = POLICY.slack(&cas, now, DAY);
-        assert_eq!(slack.map(|it| it.as_secs()), seconds, "{cas:?} at {now}");
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), ..ProptestConfig::default() })]
+
+    #[test]
+    fn nothing_changes_between_two_milestones(
+        cas in vec((0.0..30.0, proptest::option::of(0.0..12.0), proptest::option::of(0.0..25.0)), 1..4),
+        today in 0.0..50.0,
+        share in 0.0..1.0,
+    ) {
+        let window = |&(on, signs, retires): &(f64, Option<f64>, Option<f64>)| CaWindow {
+            forced: ForcedTimes {
+                signs_from: signs.map(|after| day(on + after)),
+                retires: retires.map(|after| day(on + after)),
+                restarts_by: None,
+            },
+            ..born(&POLICY, day(on))
+        };
+        let (cas, now): (Vec<_>, _) = (cas.iter().map(window).collect(), day(today));
+        let longest = POLICY.longest_certificate();
+        let state = |now| {
+            let trusted: Vec<_> = cas.iter().map(|ca| POLICY.is_trusted(ca, now)).collect();
+            let choice = POLICY.choose(&cas, longest, now, || longest);
+            let signer = choice.map(|it| (it.position, it.is_cut, it.has_successor));
+            (trusted, POLICY.needs_successor(&cas, now), signer)
+        };
+        let next = POLICY.milestones(&cas, now).into_iter().filter(|it| *it >= now).min();
+        let gap = next.unwrap_or(day(100.0)).duration_since(now);
+        prop_assert_eq!(state(now), state(now + gap.mul_f64(share)));
     }
 }

@@ -25,6 +25,10 @@ impl<V> Quota<V> {
         mib_per_namespace: usize::MAX >> 20,
         weigh: |_| 0,
     };
+
+    pub(super) fn is_limit(&self) -> bool {
+        self.mib_per_namespace != Self::NONE.mib_per_namespace
+    }
 }
 
 impl<V> Clone for Quota<V> {

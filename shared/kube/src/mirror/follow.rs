@@ -66,7 +66,7 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
                     failures = 0;
                     tokio::select! {
                         error = self.watch(version) => error,
-                        never = self.refill() => match never {},
+                        never = self.refill(), if self.quota.is_limit() => match never {},
                     }
                 }
                 Err(error) => {
@@ -294,7 +294,14 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
         let url = self.reader.url();
         self.shared.health.failed(error);
         match error {
-            _ if self.shared.loaded.cause().is_some() => self.shared.loaded.pend(error),
+            _ if self.shared.loaded.cause().is_some() => {
+                let before = self.shared.loaded.cause();
+                self.shared.loaded.pend(error);
+                // Readers report why a mirror is not loaded, so a new cause is a change.
+                if self.shared.loaded.cause() != before {
+                    let _ = self.shared.changes.send(None);
+                }
+            }
             CallError::Status { code: 410, .. } => {
                 tracing::debug!(url, "the watch is too old, and is listed anew")
             }

@@ -1,16 +1,14 @@
 //! What a node asks the issuer for, and what it can get.
 
-use std::time::Duration;
-
-use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Retries;
 use keyrail_fair::Permit;
-use keyrail_messages::issue::Content;
+use keyrail_messages::issue::{Content, Revision};
 use keyrail_pki::PrivateKey;
-use keyrail_volume::{Notice, ObjectName, PodId, options::Options};
-
-use super::Patience;
+use keyrail_volume::{
+    Notice, ObjectName, PodId,
+    options::{Options, Password},
+};
 
 /// A request for one volume's content. Keep it between attempts, so that its key is made only once.
 pub struct IssueRequest<'a> {
@@ -28,8 +26,6 @@ pub struct IssueRequest<'a> {
     pub source: Option<&'a str>,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
     pub retries: Retries,
-    /// Whether a check may still be postponed.
-    pub patience: Patience,
 }
 
 impl<'a> IssueRequest<'a> {
@@ -43,7 +39,6 @@ impl<'a> IssueRequest<'a> {
             in_use_by: None,
             source: None,
             retries: Retries::default(),
-            patience: Patience::default(),
         }
     }
 }
@@ -60,7 +55,7 @@ pub struct Issued {
 }
 
 /// Why an attempt gave no content.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum NotServed {
     /// Something is missing that may yet come, so try again.
     Waiting(Notice),
@@ -70,16 +65,37 @@ pub enum NotServed {
     PodIsDeleting,
 }
 
-/// The issuer's answer to a check of a volume's content.
-#[derive(Clone, Copy, Debug)]
+/// The question whether a volume's content is still current.
+#[derive(Clone, Copy)]
+pub struct Check<'a> {
+    /// Of the content that the volume has.
+    pub revision: &'a Revision,
+    /// It gives way to new mounts while the issuers are busy.
+    pub can_wait: bool,
+    /// The answer is to have the password of the volume's truststore.
+    pub needs_password: bool,
+}
+
+/// The issuer's answer to a [`Check`].
+#[derive(Clone, Debug)]
 pub enum Freshness {
-    /// The content is what the issuer would make now.
-    Current,
-    /// The issuers are busy. Check again after this time.
-    Postponed(Duration),
-    /// Something that the content was made from has changed.
-    Stale {
-        /// From then on, peers may have certificates that the volume does not trust.
-        by: Option<Timestamp>,
+    /// The content is what the issuer would make now, apart from trust that the node can replace.
+    Current {
+        /// The sources that the issuer has compared it with.
+        sources: Option<String>,
+        /// If the check asked for it.
+        password: Option<Password>,
     },
+    /// The issuers are busy.
+    Postponed,
+    /// Something that the content was made from has changed.
+    Stale,
+}
+
+impl Freshness {
+    /// The content stays, and nothing more is known.
+    pub const UNCHANGED: Self = Self::Current {
+        sources: None,
+        password: None,
+    };
 }

@@ -3,6 +3,7 @@
 use keyrail_bus::Retries;
 use keyrail_messages::{
     Question,
+    follow::Anchors,
     svids::{
         IssueJwtSvid, IssueX509Svid, JwtSvid, Reply, Socket, SvidRevision, X509Answer, X509Svid,
     },
@@ -13,7 +14,7 @@ use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use secrecy::SecretString;
 use tokio::time::timeout;
 
-use super::{Authenticated, Freshness, IssuerClient, NotServed, Patience};
+use super::{Authenticated, Check, Freshness, IssuerClient, NotServed};
 use crate::{
     keys,
     limits::{self, Urgency},
@@ -27,8 +28,6 @@ pub struct SvidRequest<'a> {
     pub is_renewal: bool,
     /// The timeout of the next question and the pause before it, which follow from earlier answers.
     pub retries: Retries,
-    /// Whether a check may still be postponed.
-    pub patience: Patience,
     /// What the class last asked for.
     key_type: KeyType,
     key: Option<PrivateKey>,
@@ -42,7 +41,6 @@ impl<'a> SvidRequest<'a> {
             volume,
             is_renewal: false,
             retries: Retries::default(),
-            patience: Patience::default(),
             key_type: KeyType::P256,
             key: None,
         }
@@ -68,9 +66,9 @@ impl IssuerClient {
                 check: None,
             };
             match self.ask_for_socket(request, question, false).await {
-                Ok(X509Answer::Issued(svid)) => return Ok((*svid, key)),
+                Ok(X509Answer::Issued(svid)) => return Ok((self.with_newest_bundles(*svid)?, key)),
                 Ok(X509Answer::NeedsKey(needed)) => request.key_type = needed,
-                Ok(X509Answer::Unchanged | X509Answer::Changed) => break,
+                Ok(_) => break,
                 Err(not_served) => {
                     request.key = Some(key);
                     return Err(not_served);
@@ -84,27 +82,45 @@ impl IssuerClient {
         )))
     }
 
-    /// Whether the X.509-SVID of the revision `held`, and its bundles, are still current.
+    fn with_newest_bundles(&self, mut svid: X509Svid) -> Result<X509Svid, NotServed> {
+        let revision = &mut svid.revision.certificate;
+        let newer = self.classes.newer_trust(&svid.class, revision);
+        if let Some(newer) = newer.map_err(NotServed::Waiting)?
+            && let Anchors::Spiffe(bundles) = &newer.anchors
+        {
+            svid.bundles.clone_from(bundles);
+        }
+        Ok(svid)
+    }
+
+    /// Whether an X.509-SVID is still current. `bundles` is that part of its [`SvidRevision`].
     pub async fn check_svid(
         &self,
         request: &mut SvidRequest<'_>,
-        held: &SvidRevision,
+        check: Check<'_>,
+        bundles: &str,
     ) -> Result<Freshness, NotServed> {
-        let question = IssueX509Svid {
-            socket: self.socket(request)?,
-            public_key: None,
-            is_renewal: true,
-            check: Some(held.clone()),
+        let asking = async {
+            let question = IssueX509Svid {
+                socket: self.socket(request)?,
+                public_key: None,
+                is_renewal: true,
+                check: Some(SvidRevision {
+                    certificate: check.revision.clone(),
+                    bundles: bundles.to_owned(),
+                }),
+            };
+            let answer = self.ask_for_socket(request, question, check.can_wait);
+            Ok(match answer.await? {
+                X509Answer::Current { sources } => Freshness::Current {
+                    sources,
+                    password: None,
+                },
+                X509Answer::Unchanged => Freshness::UNCHANGED,
+                _ => Freshness::Stale,
+            })
         };
-        if let Some(postponed) = self.postponement(&mut request.patience) {
-            return Ok(postponed);
-        }
-        let can_wait = request.patience.lasts();
-        match self.ask_for_socket(request, question, can_wait).await {
-            Ok(X509Answer::Unchanged) => Ok(Freshness::Current),
-            Ok(_) => Ok(Freshness::Stale { by: None }),
-            Err(failure) => self.postpone_if_busy(&mut request.patience, failure),
-        }
+        self.unless_busy(check, asking).await
     }
 
     /// One attempt to get a JWT-SVID. `subject` is the ID that the workload named, if any.

@@ -1,16 +1,21 @@
-use jiff::Timestamp;
+use keyrail_messages::follow::Followed;
 use keyrail_runtime::clock::Simulated;
 use keyrail_volume::Reason;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::*;
+use crate::fixtures::{signed, trust, volume};
+
+const FIRST_CA: (&str, i64, i64) = ("a", 0, 5000);
 
 /// Its content is due after 100 s, and expires after 1,000. A letter of `script` decides each
-/// attempt: it fails, is postponed for 7 s, or is done.
+/// question: it fails, is postponed, finds the content stale, or succeeds.
 struct Scripted<'a> {
     script: std::str::Chars<'a>,
-    times: Times,
+    held: Held,
+    /// What the issuer has.
+    sources: &'a str,
     log: &'a Mutex<Vec<String>>,
 }
 
@@ -23,6 +28,14 @@ fn from_now() -> Times {
     }
 }
 
+impl Scripted<'_> {
+    fn note(&self, what: &str) {
+        // Rounded, since jitter takes up to a quarter off a retry's pause.
+        let second = (clock::now().as_millisecond() + 999) / 1000;
+        self.log.lock().push(format!("{what}@{second}"));
+    }
+}
+
 impl Renewable for Scripted<'_> {
     type Facts = ();
 
@@ -31,63 +44,123 @@ impl Renewable for Scripted<'_> {
     }
 
     fn held(&self, (): &()) -> Held {
-        Held {
-            class: None,
-            times: self.times,
-            is_whole: true,
-        }
+        self.held.clone()
     }
 
-    async fn attempt(&mut self, (): &(), _: &mut Patience) -> Result<Attempted, Option<Notice>> {
-        // Rounded, since jitter takes up to a quarter off a retry's pause.
-        let second = (clock::now().as_millisecond() + 999) / 1000;
-        self.log.lock().push(second.to_string());
-        match self.script.next() {
-            Some('f') => Err(Some(Notice::new(Reason::KeyrailUnavailable, ""))),
-            Some('p') => Ok(Attempted::Postponed(Duration::from_secs(7))),
-            _ => {
-                if self.held(&()).is_due() {
-                    self.times = from_now();
-                }
-                Ok(Attempted::Done)
-            }
-        }
+    async fn check(&mut self, (): &(), check: Check<'_>) -> Result<Freshness, NotServed> {
+        self.note(if check.needs_password {
+            "password"
+        } else {
+            "check"
+        });
+        Ok(match self.script.next() {
+            Some('p') => Freshness::Postponed,
+            Some('s') => Freshness::Stale,
+            _ => Freshness::Current {
+                sources: Some(self.sources.to_owned()),
+                password: None,
+            },
+        })
     }
 
-    fn report(&self, (): &(), _: &Notice) {
-        self.log.lock().push("Event".to_owned());
+    async fn renew(&mut self, (): &()) -> Result<(), Failure> {
+        self.note("renew");
+        if self.script.next() == Some('f') {
+            return Err(Some(Notice::new(Reason::KeyrailUnavailable, "")));
+        }
+        self.held.times = from_now();
+        Ok(())
+    }
+
+    async fn replace_trust(
+        &mut self,
+        (): &(),
+        trust: &Trust,
+        _: Option<Password>,
+    ) -> Result<(), Failure> {
+        self.note("trust");
+        self.held.revision.set_trust(trust);
+        Ok(())
+    }
+
+    fn report(&self, (): &(), outcome: Result<(), &Notice>) {
+        self.log
+            .lock()
+            .extend(outcome.err().map(|_| "Event".to_owned()));
+    }
+}
+
+/// What a volume does in 110 s, if after 10 s and after 20 s the issuer gives this answer.
+async fn steps(
+    script: &str,
+    change: fn(&mut Held),
+    sources: &str,
+    cas: &[(&str, i64, i64)],
+) -> String {
+    let _clock = Simulated::start(Timestamp::UNIX_EPOCH);
+    let (log, classes, own) = (
+        Mutex::default(),
+        Classes::default(),
+        volume("tls", "shop", "tls"),
+    );
+    let revision = signed("a", &trust(1, &[FIRST_CA]));
+    let mut held = Held::new(Some(own.class.clone()), from_now(), revision);
+    change(&mut held);
+    let scripted = Scripted {
+        script: script.chars(),
+        held,
+        sources,
+        log: &log,
+    };
+    let answering = async {
+        for _ in 0..2 {
+            sleep(Duration::from_secs(10)).await;
+            let answer = Followed {
+                sources: vec![Some(sources.to_owned())],
+                trust: [(own.class.clone(), Some(trust(2, cas)))].into(),
+                is_cut_off: false,
+            };
+            classes.note(std::slice::from_ref(&own), Some(answer));
+        }
+    };
+    let keeping = keep_current(&classes, &own.pod, &own.volume, scripted);
+    let both = async { tokio::join!(keeping, answering) };
+    timeout(Duration::from_secs(109), both).await.unwrap_err();
+    log.lock().join(" ")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_asks_the_issuer_only_when_it_is_due_or_its_sources_change() {
+    for (script, sources, expected) in [
+        ("", "1", "renew@100"),
+        ("ff", "1", "renew@100 renew@101 Event renew@103"),
+        ("", "2", "check@10 renew@100"),
+        ("p", "2", "check@10 check@11 renew@100"),
+        // The renewal comes from a replica that still has the old sources.
+        ("s", "2", "check@10 renew@10 check@20"),
+    ] {
+        let steps = steps(script, |_| (), sources, &[FIRST_CA]).await;
+        assert_eq!(steps, expected, "{script:?} {sources}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn attempts_come_when_due_in_rounds_after_failures_and_on_a_reconnect() {
-    // The first check is after 2 s, the round after 150, and the bus reconnects after 170.
-    for (script, expected) in [
-        ("", "2 100 150 170"),
-        ("p", "2 9 100 150 170"),
-        ("f", "2 3 100 150 170"),
-        ("dff", "2 100 101 Event 103 150 170"),
-    ] {
-        let _clock = Simulated::start(Timestamp::UNIX_EPOCH);
-        let (log, (bus, connections)) = (Mutex::default(), watch::channel(()));
-        let schedule = Schedule {
-            rounds: &Rounds::new(Duration::from_secs(300), 0.5),
-            connections,
-            namespace: &"shop".parse().unwrap(),
-            first_check: Duration::from_secs(2),
-            patience: Patience::default(),
-        };
-        let volume = Scripted {
-            script: script.chars(),
-            times: from_now(),
-            log: &log,
-        };
-        let reconnect = async {
-            sleep(Duration::from_secs(170)).await;
-            bus.send_replace(());
-        };
-        let both = async { tokio::join!(schedule.keep_current(volume), reconnect) };
-        timeout(Duration::from_secs(190), both).await.unwrap_err();
-        assert_eq!(log.lock().join(" "), expected, "{script:?}");
+async fn new_trust_is_written_once_and_with_no_question() {
+    type Change = fn(&mut Held);
+    let cases: [(Change, _); 4] = [
+        (|_| (), "trust@10 renew@100"),
+        (|it| it.renewal = Renewal::Restart, "renew@100"),
+        (
+            |it| it.pod_ips = vec![[192, 0, 2, 1].into()],
+            "check@0 trust@10 renew@100",
+        ),
+        (
+            |it| it.has_password_secret = true,
+            "check@0 password@10 trust@10 check@20 renew@100",
+        ),
+    ];
+    for (change, expected) in cases {
+        let cas = [FIRST_CA, ("b", 2000, 9000)];
+        assert_eq!(steps("", change, "1", &cas).await, expected);
     }
 }

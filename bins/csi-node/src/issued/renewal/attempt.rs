@@ -1,19 +1,24 @@
-//! One attempt to keep a volume current: a check, and a renewal if it is due or stale.
+//! The steps that keep a volume's files current: a check, new trust, and a renewal.
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use keyrail_fair::Permit;
-use keyrail_messages::issue::Body;
+use keyrail_messages::{
+    follow::{Anchors, Trust},
+    issue::Body,
+};
 use keyrail_node::{
     context::Context,
-    issuer::{Freshness, IssueRequest, IssuerClient, NotServed},
+    issuer::{Check, Freshness, IssueRequest, IssuerClient, NotServed},
     limits,
-    renewal::{self, Attempted, Step},
-    rounds::Rounds,
+    renewal::Failure,
 };
 use keyrail_runtime::{Metrics, clock};
-use keyrail_volume::{Notice, Reason, options::Renewal};
+use keyrail_volume::{
+    Notice, Reason,
+    options::{Password, Renewal},
+};
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 
 use super::plan;
@@ -33,7 +38,6 @@ pub struct Renewer {
     pub issuer: Arc<IssuerClient>,
     pub volumes: Arc<Volumes>,
     pub watchdog: Arc<Watchdog>,
-    pub rounds: Rounds,
     pub metrics: RenewalMetrics,
 }
 
@@ -55,71 +59,75 @@ impl RenewalMetrics {
     }
 }
 
-fn is_due(record: &Record) -> bool {
-    renewal::is_due(&record.times, record.is_whole(), clock::now())
-}
-
-/// The cause, if the Pod's owner should hear of it.
-type Failure = Option<Notice>;
-
 impl Renewer {
-    pub(super) async fn attempt(
+    pub(super) async fn check(
         &self,
         record: &Record,
         request: &mut IssueRequest<'_>,
-    ) -> Result<Attempted, Failure> {
-        let _permit = self.permit(record).await;
-        if self
-            .volumes
-            .handle(&record.target)
-            .forget_if_gone()
-            .await
-            .map_err(write_failed)?
-        {
-            return Ok(Attempted::Done);
-        }
-        if is_due(record) {
-            return self.renew(record, request).await.map(|()| Attempted::Done);
-        }
+        check: Check<'_>,
+    ) -> Result<Freshness, NotServed> {
         // A Pod that drains needs only to stay valid, and its listeners may have gone already.
-        if request.in_use_by.is_some_and(|pod| pod.is_deleting) {
-            return Ok(Attempted::Done);
+        if is_deleting(request) {
+            return Err(NotServed::PodIsDeleting);
         }
-        let answer = self.issuer.check(request, &record.revision).await;
-        if let Ok(Freshness::Stale { by: Some(by) }) = answer
-            && has_sub_path(record, request)
-        {
-            self.bring_restart_forward(record, by).await?;
+        let _permit = self.permit(record, false).await;
+        let answer = self.issuer.check(request, check).await;
+        if let Ok(Freshness::Postponed) = answer {
+            self.count("postponed");
         }
-        match renewal::after_check(answer, record.renewal) {
-            Step::Nothing => {}
-            Step::Renew => self.renew(record, request).await?,
-            Step::RestartBefore(by) => self.bring_restart_forward(record, by).await?,
-            Step::Postpone(time) => {
-                self.count("postponed");
-                return Ok(Attempted::Postponed(time));
-            }
-            Step::Retry(cause) => return Err(cause),
-        }
-        Ok(Attempted::Done)
+        answer
     }
 
-    /// Waits for a renewal permit. Namespaces take turns, and within each the nearest expiry goes
-    /// first.
-    async fn permit(&self, record: &Record) -> Permit {
-        let (namespace, expiry) = (
-            &record.pod.namespace,
-            record.times.expires_at.unwrap_or(Timestamp::MAX),
-        );
-        // Renewals go before mere checks.
-        let rank = if is_due(record) {
-            expiry.as_second()
-        } else {
-            i64::MAX
+    /// `password` is the one from the volume's Secret, if it has one.
+    pub(super) async fn replace_trust(
+        &self,
+        old: &Record,
+        request: &mut IssueRequest<'_>,
+        trust: &Trust,
+        password: Option<Password>,
+    ) -> Result<(), Failure> {
+        let permit = self.permit(old, false).await;
+        let file = match &trust.anchors {
+            Anchors::Bundle(bundle) => {
+                render::trust_file(bundle, &request.options.output, password)
+            }
+            Anchors::Spiffe(_) => None,
         };
+        let handle = self.volumes.handle(&old.target);
+        let filled = match file {
+            Some(file) => handle
+                .replace_trust(file, trust.clone())
+                .await
+                .map_err(write_failed)?,
+            None => None,
+        };
+        drop(permit);
+        match filled {
+            Some(Filled::Done { overwritten }) => {
+                let overwritten = overwritten.iter().map(render::overwritten);
+                for notice in overwritten.chain(trust.warnings.iter().cloned()) {
+                    self.context.events.warn(&old.pod, &old.volume, &notice);
+                }
+                tracing::info!(pod = %old.pod, volume = %old.volume, "wrote new trust");
+                self.count("new_trust");
+                Ok(())
+            }
+            Some(Filled::Unpublished) => Ok(()),
+            // Nothing says that the new trust verifies what the Pod has put there.
+            None => self.renew(old, request).await,
+        }
+    }
+
+    /// Waits for a renewal permit. Namespaces take turns. Within each, renewals go before other
+    /// steps, and the nearest expiry first.
+    async fn permit(&self, record: &Record, is_renewal: bool) -> Permit {
+        let namespace = &record.pod.namespace;
+        let expiry = record.times.expires_at.filter(|_| is_renewal);
+        let rank = expiry.map_or(i64::MAX, Timestamp::as_second);
         let warn_if_slow = async {
             tokio::time::sleep(LONG_WAIT).await;
-            if is_due(record) && self.issuer.recent_outage().is_none() {
+            let is_due = record.times.renew_at.is_some_and(|it| it <= clock::now());
+            if is_due && self.issuer.recent_outage().is_none() {
                 self.context.events.warn(
                     &record.pod,
                     &record.volume,
@@ -134,7 +142,18 @@ impl Renewer {
         }
     }
 
-    async fn renew(&self, old: &Record, request: &mut IssueRequest<'_>) -> Result<(), Failure> {
+    pub(super) async fn renew(
+        &self,
+        old: &Record,
+        request: &mut IssueRequest<'_>,
+    ) -> Result<(), Failure> {
+        let (_permit, handle) = (
+            self.permit(old, true).await,
+            self.volumes.handle(&old.target),
+        );
+        if handle.forget_if_gone().await.map_err(write_failed)? {
+            return Ok(());
+        }
         self.context
             .limits
             .renewal_rate
@@ -162,7 +181,6 @@ impl Renewer {
             true => sub_path::restart_after_renewal(&before, &record.times, clock::now()),
             false => before.restart_at,
         };
-        let handle = self.volumes.handle(&old.target);
         let Filled::Done { overwritten: lost } =
             handle.renew(record, filling).await.map_err(write_failed)?
         else {
@@ -198,7 +216,16 @@ impl Renewer {
 
     /// A `restart` volume or a `subPath` mount never sees a new bundle, so its Pod must go before a new
     /// CA signs.
-    async fn bring_restart_forward(&self, record: &Record, by: Timestamp) -> Result<(), Failure> {
+    pub(super) async fn bring_restart_forward(
+        &self,
+        record: &Record,
+        request: &IssueRequest<'_>,
+        by: Timestamp,
+    ) -> Result<(), Failure> {
+        let sees_new_trust = record.renewal == Renewal::InPlace && !has_sub_path(record, request);
+        if sees_new_trust || is_deleting(request) {
+            return Ok(());
+        }
         let (now, jitter) = (clock::now(), fastrand::f64());
         let earlier = move |record: &Record| match record.renewal {
             Renewal::Restart => plan::restart_before(&record.times, by, now, jitter),
@@ -244,6 +271,10 @@ impl Renewer {
             .get_or_create(&[("outcome", outcome)])
             .inc();
     }
+}
+
+fn is_deleting(request: &IssueRequest<'_>) -> bool {
+    request.in_use_by.is_some_and(|pod| pod.is_deleting)
 }
 
 fn has_sub_path(record: &Record, request: &IssueRequest<'_>) -> bool {

@@ -2,19 +2,21 @@
 
 use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Notifications;
 use keyrail_kube::Changes;
+use keyrail_messages::follow::Trust;
 use keyrail_node::{
-    issuer::{IssueRequest, Patience},
+    issuer::{Check, Freshness, IssueRequest, NotServed},
     kubelet::Target,
     pods,
-    renewal::{Attempted, Held, Renewable, Schedule},
+    renewal::{self, Failure, Held, Renewable},
 };
 use keyrail_pki::PrivateKey;
 use keyrail_volume::{
     Notice,
-    options::{Options, Renewal},
+    options::{Format, Options, Password, PasswordSource, Renewal},
     scope::Scope,
 };
 use tokio::time::timeout;
@@ -22,9 +24,6 @@ use tokio::time::timeout;
 use super::attempt::Renewer;
 use crate::volumes::Record;
 
-/// The first check only catches changes between the mount and this task's start, so it can wait
-/// while other mounts go first.
-const FIRST_CHECK: Duration = Duration::from_secs(2);
 const LOOK_FOR_POD_EVERY: Duration = Duration::from_secs(60);
 
 struct Volume<'a> {
@@ -51,18 +50,7 @@ pub async fn run(renewer: Arc<Renewer>, record: Arc<Record>) {
         listeners: None,
         spare_key: None,
     };
-    // Check at once if the Pod has its IP address, since that often arrives just after the mount.
-    let pod = context.pods.cached(&record.pod);
-    let has_ips = pod.is_some_and(|it| !it.ips.is_empty());
-    let schedule = Schedule {
-        rounds: &renewer.rounds,
-        connections: context.bus.connections(),
-        namespace: &record.pod.namespace,
-        first_check: if has_ips { Duration::ZERO } else { FIRST_CHECK },
-        // The first check may be the one that adds the Pod's address.
-        patience: Patience::none(),
-    };
-    schedule.keep_current(volume).await;
+    renewal::keep_current(&renewer.issuer.classes, &record.pod, &record.volume, volume).await;
 }
 
 impl Facts {
@@ -72,6 +60,14 @@ impl Facts {
             source: self.record.revision.source.as_deref(),
             ..IssueRequest::new(&self.record.pod, &self.record.volume, &self.options)
         }
+    }
+}
+
+impl Volume<'_> {
+    /// The record as it is now, since an earlier step of the attempt may have changed it.
+    fn record(&self, facts: &Facts) -> Arc<Record> {
+        let newest = self.renewer.volumes.record(self.target);
+        newest.unwrap_or_else(|| facts.record.clone())
     }
 }
 
@@ -109,36 +105,65 @@ impl Renewable for Volume<'_> {
     }
 
     fn held(&self, facts: &Facts) -> Held {
-        let newest = self.renewer.volumes.record(self.target);
-        let record = newest.as_ref().unwrap_or(&facts.record);
+        let (record, options) = (self.record(facts), &facts.options);
+        let names_pod = record.renewal == Renewal::InPlace && options.scopes.contains(&Scope::Pod);
         Held {
-            class: Some(facts.options.class.clone()),
+            class: Some(options.class.clone()),
             times: record.times,
             is_whole: record.is_whole(),
+            renewal: record.renewal,
+            revision: record.revision.clone(),
+            pod_ips: match names_pod {
+                true => facts.pod.ips.clone(),
+                false => Vec::new(),
+            },
+            has_listeners: options.listener_volumes().next().is_some(),
+            has_password_secret: options.output.format == Some(Format::TlsPkcs12)
+                && matches!(options.output.password, PasswordSource::Secret { .. }),
         }
     }
 
-    async fn attempt(
-        &mut self,
-        facts: &Facts,
-        patience: &mut Patience,
-    ) -> Result<Attempted, Option<Notice>> {
+    async fn check(&mut self, facts: &Facts, check: Check<'_>) -> Result<Freshness, NotServed> {
+        let record = self.record(facts);
+        self.renewer
+            .check(&record, &mut facts.request(), check)
+            .await
+    }
+
+    async fn renew(&mut self, facts: &Facts) -> Result<(), Failure> {
         let mut request = IssueRequest {
             key: self.spare_key.take(),
-            patience: *patience,
             ..facts.request()
         };
-        let outcome = self.renewer.attempt(&facts.record, &mut request).await;
-        *patience = request.patience;
-        match outcome {
-            Ok(Attempted::Done) => self.renewer.watchdog.note_attempt(self.target, None),
-            _ => self.spare_key = request.key,
-        }
+        let outcome = self.renewer.renew(&self.record(facts), &mut request).await;
+        self.spare_key = request.key.filter(|_| outcome.is_err());
         outcome
     }
 
-    fn report(&self, facts: &Facts, cause: &Notice) {
-        self.renewer.report_failure(&facts.record, cause);
+    async fn replace_trust(
+        &mut self,
+        facts: &Facts,
+        trust: &Trust,
+        password: Option<Password>,
+    ) -> Result<(), Failure> {
+        let (record, request) = (self.record(facts), &mut facts.request());
+        self.renewer
+            .replace_trust(&record, request, trust, password)
+            .await
+    }
+
+    async fn restart_before(&mut self, facts: &Facts, time: Timestamp) -> Result<(), Failure> {
+        let (record, request) = (self.record(facts), facts.request());
+        self.renewer
+            .bring_restart_forward(&record, &request, time)
+            .await
+    }
+
+    fn report(&self, facts: &Facts, outcome: Result<(), &Notice>) {
+        match outcome {
+            Ok(()) => self.renewer.watchdog.note_attempt(self.target, None),
+            Err(cause) => self.renewer.report_failure(&facts.record, cause),
+        }
     }
 
     async fn new_addresses(&mut self, Facts { pod, options, .. }: &Facts) {

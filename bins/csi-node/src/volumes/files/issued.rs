@@ -11,7 +11,7 @@ use keyrail_volume::{
 };
 
 use super::{
-    hostile::open_volume,
+    hostile::{open_volume, read_start},
     set::{self, DATA, Layout, NewSet},
 };
 use crate::volumes::{record::Record, written::Written};
@@ -22,6 +22,24 @@ pub struct Filling {
     pub key_access: KeyAccess,
     /// The file whose content the record's `trust` describes.
     pub trust_file: Option<FileName>,
+}
+
+/// `trust` together with the volume's other files, if those are whole and as we left them.
+pub fn with_other_files(path: &Path, record: &Record, trust: File) -> Option<Filling> {
+    let has_place = record.is_whole() && record.file_names().any(|it| *it == trust.name);
+    let volume = open_volume(path).ok().filter(|_| has_place)?;
+    let keep = |old: &Written| {
+        if old.name == trust.name {
+            return Some(trust.clone());
+        }
+        let bytes = read_start(&volume, old.name.as_path(), old.length()).ok()?;
+        Some(File::new(&old.name, bytes)).filter(|_| old.is_unchanged(&volume))
+    };
+    Some(Filling {
+        files: record.files.iter().map(keep).collect::<Option<_>>()?,
+        key_access: KeyAccess::default(),
+        trust_file: None,
+    })
 }
 
 /// Fails if the Pod has put a folder where a file belongs, before anything is written that would

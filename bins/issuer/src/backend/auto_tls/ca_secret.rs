@@ -8,7 +8,10 @@ use keyrail_pki::{Authority, CLOCK_SKEW, Certificate, stored};
 use serde::{Deserialize, Serialize};
 
 use super::vault::roots::{self, Root};
-use crate::watches::ObjectData;
+use crate::{
+    digest::digest,
+    watches::{ObjectData, resource_version},
+};
 
 /// The annotation that holds the [`Ledger`]. It is on the Secret, so that it changes in one step
 /// with the CAs.
@@ -41,6 +44,10 @@ pub struct Cas {
     pub root_windows: Vec<CaWindow>,
     /// Of each of [`Self::certificates`].
     pub fingerprints: Vec<String>,
+    /// Of each of those, together with what its leaves have in their chains.
+    pub ids: Vec<String>,
+    /// The Secret's resource version.
+    pub version: u64,
     pub ledger: Ledger,
     pub is_legacy: bool,
     pub last_write: Timestamp,
@@ -76,7 +83,11 @@ pub fn read(
         ))
     })?;
     let own = authorities.iter().map(|it| it.certificate().fingerprint());
+    let id = |ca: &Authority| digest(ca.chain().chain([ca.certificate()]).map(Certificate::der));
+    let ids = authorities.iter().map(id);
     Ok(Arc::new(Cas {
+        ids: ids.chain(roots.iter().map(Root::fingerprint)).collect(),
+        version: resource_version(metadata),
         fingerprints: own.chain(roots.iter().map(Root::fingerprint)).collect(),
         root_windows: roots
             .iter()

@@ -4,7 +4,6 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use keyrail_kube::Key;
 use keyrail_volume::ObjectName;
-use kube::Client;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -14,7 +13,11 @@ use super::{
     spiffe::{federation::Federation, jwt_keys::JwtKeys},
     vault::Upstream,
 };
-use crate::{access::SecretAccess, namespaces::Namespaces, pods::Pods, watches::Watches};
+use crate::{
+    namespaces::Namespaces,
+    pods::Pods,
+    watches::{Watcher, Watches},
+};
 
 pub struct Caches {
     pub(super) ca_secrets: Watches<CaSecret>,
@@ -35,17 +38,16 @@ pub struct Caches {
 
 impl Caches {
     pub fn new(
-        client: &Client,
-        access: &SecretAccess,
+        watcher: &Watcher,
         namespace: &str,
         pods: Arc<Pods>,
         namespaces: Arc<Namespaces>,
     ) -> Self {
         Self {
-            ca_secrets: Watches::new(client, access, |secret| ca_secret::read(&secret)),
-            roots: Watches::new(client, access, Roots::read),
-            jwt_keys: Watches::new(client, access, |secret| JwtKeys::read(&secret)),
-            federations: Watches::new(client, access, Federation::read),
+            ca_secrets: Watches::new(watcher, |secret| ca_secret::read(&secret)),
+            roots: Watches::new(watcher, Roots::read),
+            jwt_keys: Watches::new(watcher, |secret| JwtKeys::read(&secret)),
+            federations: Watches::new(watcher, Federation::read),
             namespace: namespace.to_owned(),
             pods,
             namespaces,
@@ -55,10 +57,10 @@ impl Caches {
         }
     }
 
-    pub fn close_unused(&self) {
-        self.ca_secrets.close_unused();
-        self.roots.close_unused();
-        self.jwt_keys.close_unused();
-        self.federations.close_unused();
+    pub fn close_unused(&self, since: Instant) {
+        self.ca_secrets.close_unused(since);
+        self.roots.close_unused(since);
+        self.jwt_keys.close_unused(since);
+        self.federations.close_unused(since);
     }
 }

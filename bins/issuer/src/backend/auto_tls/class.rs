@@ -15,7 +15,7 @@ use super::{
     settings::Settings,
     spiffe::{Spiffe, jwt_keys},
 };
-use crate::backend::fields::BadClass;
+use crate::{backend::fields::BadClass, watches::resource_version};
 
 /// A rotation makes every volume ask at once, and each answer must not look at every Pod.
 const CACHE_LIFETIMES_FOR: Duration = Duration::from_secs(5);
@@ -23,6 +23,8 @@ const CACHE_LIFETIMES_FOR: Duration = Duration::from_secs(5);
 pub struct AutoTls {
     pub name: ObjectName,
     pub(super) uid: Option<String>,
+    /// The class's resource version.
+    pub(super) version: u64,
     policy: Policy,
     pub settings: Settings,
     /// Set if it signs Pod certificates.
@@ -52,6 +54,7 @@ impl AutoTls {
         Ok(Self {
             name: name.clone(),
             uid: class.uid(),
+            version: resource_version(&class.metadata),
             policy: policy.clone(),
             settings,
             kubelets: class

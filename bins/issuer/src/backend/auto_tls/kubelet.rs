@@ -8,11 +8,11 @@ use keyrail_issuance::{
     Grant,
     pod_certificate::{KUBELET_DELAY, SHORTEST, Validity},
 };
-use keyrail_pki::{CLOCK_SKEW, Certificate, Leaf, PublicKey, Usage};
+use keyrail_pki::{CLOCK_SKEW, Certificate, PublicKey};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason, duration::Spelled};
 
-use super::{class::AutoTls, sign::GENERIC_NAME, signer::Signer};
+use super::{class::AutoTls, sign::sign_leaf, signer::Signer};
 use crate::{
     backend::{BadClass, NotServed, fields},
     rate_limit::Meter,
@@ -72,24 +72,12 @@ impl AutoTls {
         let size = grant.names().iter().map(|name| name.to_string().len());
         meter.charge(size.sum()).map_err(NotServed::Waiting)?;
 
-        let leaf = authority.sign(&Leaf {
-            public_key,
-            common_name: grant.common_name().unwrap_or(GENERIC_NAME),
-            domain_components: grant.domain_components(),
-            addresses: grant.names(),
-            usage: Usage::Both,
-            // Kubernetes allows less backdating than a leaf gets by itself.
-            now: validity.not_before + CLOCK_SKEW,
-            not_after: validity.not_after,
-        });
-        let leaf =
-            leaf.map_err(|fault| NotServed::Refused(Notice::new(Reason::SigningFailed, fault)))?;
+        // Kubernetes allows less backdating than a leaf gets by itself.
+        let valid = validity.not_before + CLOCK_SKEW..validity.not_after;
+        let chain = sign_leaf(authority, &grant, public_key, valid)?;
         let warnings = grant.warnings().iter().chain(&signer.running_out);
         Ok(Signed {
-            chain: [leaf]
-                .into_iter()
-                .chain(authority.chain().cloned())
-                .collect(),
+            chain,
             validity,
             warnings: warnings.cloned().collect(),
         })

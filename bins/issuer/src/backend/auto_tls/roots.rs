@@ -17,6 +17,8 @@ pub struct Roots {
     pub left_out: Vec<(String, String)>,
     /// The keys that hold something else.
     pub skipped: Vec<String>,
+    /// The object's resource version.
+    pub version: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -29,9 +31,12 @@ pub struct UnreadableRoots {
 pub const NAME_RULE: &str = "a trust root's key ends in .crt or .der";
 
 impl Roots {
-    pub fn read(ObjectData { data, .. }: ObjectData) -> Result<Self, UnreadableRoots> {
-        let mut roots = Self::default();
-        for (key, value) in data {
+    pub fn read(object: ObjectData) -> Result<Self, UnreadableRoots> {
+        let mut roots = Self {
+            version: object.resource_version(),
+            ..Self::default()
+        };
+        for (key, value) in object.data {
             let ending = key
                 .rsplit('.')
                 .next()

@@ -3,9 +3,12 @@
 use std::{ops::Range, time::Duration};
 
 use jiff::Timestamp;
-use keyrail_issuance::{Grant, rotation::CaWindow};
-use keyrail_messages::issue::{Body, Revision, Times};
-use keyrail_pki::{Authority, KeyType, Leaf, Usage};
+use keyrail_issuance::Grant;
+use keyrail_messages::{
+    follow::Anchors,
+    issue::{Body, Times},
+};
+use keyrail_pki::{Authority, Certificate, KeyType, Leaf, PublicKey, Usage};
 use keyrail_volume::{
     Notice, Reason,
     duration::{MINUTE, Spelled},
@@ -13,7 +16,7 @@ use keyrail_volume::{
     options::{BadOption, Renewal},
 };
 
-use super::{ca_secret::Cas, class::AutoTls, signer::Signer};
+use super::{class::AutoTls, revision::is_current, signer::Signer};
 use crate::backend::{
     Material,
     order::{NotServed, Order, Outcome},
@@ -40,24 +43,20 @@ impl AutoTls {
                 .map_err(NotServed::Refused)?;
         }
 
-        let source = format!("{} {:?}", trust.digest(), self.settings.key_type);
-        let revision = Revision {
-            authorities: trust.authorities,
-            ..order.revision(&source)
-        };
+        let own = Some(&signer).filter(|_| order.options.output.private_parts);
+        let revision = self.revision(&order.grant, &order.password_version, own, &trust, now);
         match order.held {
-            Some(held) if *held == revision => return Ok(Outcome::Unchanged),
+            Some(held) if is_current(held, &revision) => return Ok(Outcome::Unchanged),
             Some(held) => {
-                return Ok(Outcome::Changed {
-                    by: self.first_unknown_signer(&trust.cas, held, now),
-                });
+                let cas = self.for_nodes(&trust, trust.revision(now), Anchors::Bundle(Vec::new()));
+                let by = cas.first_unknown_signer(&held.authorities, now);
+                return Ok(Outcome::Changed { by });
             }
             None => {}
         }
 
         let lifetime = self.lifetime(&mut order, &signer)?;
-        // X.509 counts in whole seconds, so the times that follow from the expiry do too.
-        let expiry = Timestamp::from_second((now + lifetime.valid_for).as_second()).unwrap_or(now);
+        let expiry = whole_seconds(now + lifetime.valid_for);
         let key_type = if order.is_throwaway {
             KeyType::P256
         } else {
@@ -82,24 +81,10 @@ impl AutoTls {
                 .sum(),
         )?;
 
-        let mut chain = Vec::new();
-        if let Some(public_key) = public_key {
-            let leaf = authority.sign(&Leaf {
-                public_key,
-                common_name: order.grant.common_name().unwrap_or(GENERIC_NAME),
-                domain_components: order.grant.domain_components(),
-                addresses: order.grant.names(),
-                usage: Usage::Both,
-                now,
-                not_after: expiry,
-            });
-            chain.push(
-                leaf.map_err(|fault| {
-                    NotServed::Refused(Notice::new(Reason::SigningFailed, fault))
-                })?,
-            );
-            chain.extend(authority.chain().cloned());
-        }
+        let chain = match public_key {
+            Some(key) => sign_leaf(authority, &order.grant, key, now..expiry)?,
+            None => Vec::new(),
+        };
         let mut times = if order.is_throwaway {
             Times::default()
         } else {
@@ -156,36 +141,6 @@ impl AutoTls {
         })
     }
 
-    /// The earliest time at which a CA that the revision `held` does not trust may start to sign.
-    fn first_unknown_signer(
-        &self,
-        cas: &Cas,
-        held: &Revision,
-        now: Timestamp,
-    ) -> Option<Timestamp> {
-        let policy = &self.settings.rotation_policy;
-        let windows = cas.windows(self.settings.is_generated);
-        let is_unknown = |name: &str, window: &CaWindow| match held.authorities.as_slice() {
-            // An adopted volume may list no CAs. All that is known then is that it is older
-            // than any forced rotation.
-            [] => window.forced.signs_from.is_some(),
-            known => !known.iter().any(|it| it.starts_with(name)),
-        };
-        let first = (cas.names().zip(&windows))
-            .filter(|(name, window)| is_unknown(name, window) && policy.is_trusted(window, now))
-            .map(|(_, window)| {
-                policy.signs_from(window, &windows, now, policy.longest_certificate())
-            })
-            .min()?;
-        // A CA that was replaced outright signs already. Its Pods must still not all restart in
-        // the same second.
-        Some(if first > now {
-            first
-        } else {
-            now + policy.margin() * 2
-        })
-    }
-
     /// How long the certificate lasts. Where that is not what the volume asked for, the order gets
     /// a warning.
     fn lifetime(&self, order: &mut Order<'_>, signer: &Signer<'_>) -> Result<Lifetime, BadOption> {
@@ -221,6 +176,36 @@ impl AutoTls {
             .extend(signer.running_out.clone().or(lifetime.cut.take()));
         Ok(lifetime)
     }
+}
+
+/// A certificate for the grant's names, and then the CA's chain. It is backdated from the start of
+/// `validity`.
+pub(super) fn sign_leaf(
+    authority: &Authority,
+    grant: &Grant,
+    public_key: &PublicKey,
+    validity: Range<Timestamp>,
+) -> Result<Vec<Certificate>, NotServed> {
+    let leaf = authority.sign(&Leaf {
+        public_key,
+        common_name: grant.common_name().unwrap_or(GENERIC_NAME),
+        domain_components: grant.domain_components(),
+        addresses: grant.names(),
+        usage: Usage::Both,
+        now: validity.start,
+        not_after: validity.end,
+    });
+    let leaf =
+        leaf.map_err(|fault| NotServed::Refused(Notice::new(Reason::SigningFailed, fault)))?;
+    Ok([leaf]
+        .into_iter()
+        .chain(authority.chain().cloned())
+        .collect())
+}
+
+/// Certificates and tokens count in whole seconds, so the times that follow from theirs do too.
+pub(super) fn whole_seconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
 }
 
 fn times(lifetime: &Lifetime, renewal: Renewal, expiry: Timestamp) -> Times {

@@ -11,6 +11,8 @@ use super::{ca_secret::Cas, class::AutoTls, vault::Intermediate};
 
 pub struct Signer<'a> {
     key: Key<'a>,
+    /// Of the CA in the bundle that verifies its leaves.
+    pub id: &'a str,
     pub cap: Cap,
     /// The certificate must be shortened, because its CA ends too soon.
     pub is_cut: bool,
@@ -46,7 +48,7 @@ impl AutoTls {
         let mut fault = None;
         while let Some(choice) = policy.choose(&windows, wanted, now, &longest_in_use) {
             match self.key(cas, choice.position, now) {
-                Ok(key) => return Ok(self.limit(key, &choice, wanted, now)),
+                Ok(key) => return Ok(self.limit(cas, key, &choice, wanted, now)),
                 Err(cause) if cause.is(Reason::Starting) => return Err(cause),
                 Err(cause) => {
                     fault.get_or_insert(cause);
@@ -68,6 +70,7 @@ impl AutoTls {
 
     fn limit<'a>(
         &self,
+        cas: &'a Cas,
         key: Key<'a>,
         choice: &SignerChoice,
         wanted: Duration,
@@ -81,6 +84,7 @@ impl AutoTls {
             Notice::new(Reason::CaRunningOut, message)
         };
         let mut signer = Signer {
+            id: &cas.ids[choice.position],
             cap: self.cap(choice),
             is_cut: choice.is_cut,
             running_out: (choice.is_cut && !choice.has_successor).then(|| match key {

@@ -9,7 +9,9 @@ mod svids;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use keyrail_messages::follow::{self, Anchors, TrustRevision};
 use keyrail_pki::Certificate;
+use keyrail_runtime::clock;
 use keyrail_spiffe::{Bundle, Bundles};
 use keyrail_volume::{Notice, Reason};
 
@@ -82,6 +84,31 @@ impl SpiffeClass<'_> {
         Ok(bundle(Vec::new(), &*self.usable_keys(now)?, now))
     }
 
+    pub(super) async fn trust_for_sockets(self) -> Result<follow::Trust, Notice> {
+        self.warm_up().await;
+        let now = clock::now();
+        let (trust, further) = (self.tls.trust(now)?, self.further_trust(now)?);
+        let mut revision = trust.revision(now);
+        self.add_to(&mut revision, &further);
+        let bundles = self.bundles(trust.bundle.clone(), &further, now);
+        let mut whole = self
+            .tls
+            .for_nodes(&trust, revision, Anchors::Spiffe(bundles));
+        whole.warnings.extend(further.warnings);
+        Ok(whole)
+    }
+
+    /// Makes the revision of the class's CAs into that of all that its sockets trust.
+    fn add_to(self, revision: &mut TrustRevision, further: &FurtherTrust) {
+        revision.digest = digest([&revision.digest, &further.version]);
+        let versions = &mut revision.versions;
+        versions.insert(self.key_secret().to_string(), further.keys.version);
+        // A ConfigMap that has been deleted has no version to compare.
+        let source = self.settings.federation.iter();
+        let source = source.filter(|_| further.federation.version > 0);
+        versions.extend(source.map(|it| (it.to_string(), further.federation.version)));
+    }
+
     fn key_secret(self) -> ObjectRef {
         ObjectRef::Secret(self.settings.key_secret.clone())
     }
@@ -114,7 +141,7 @@ impl SpiffeClass<'_> {
         let (keys, (federation, warnings)) = (keys?, federation?);
         let key_ids = keys.published(now).map(|key| key.id());
         Ok(FurtherTrust {
-            version: digest(key_ids.chain([federation.version.as_str()])),
+            version: digest(key_ids.chain([federation.digest.as_str()])),
             keys,
             federation,
             warnings,

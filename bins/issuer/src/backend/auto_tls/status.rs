@@ -1,7 +1,5 @@
 //! What an autoTls class's status says of its CA and of a rotation on demand.
 
-use std::time::Duration;
-
 use jiff::Timestamp;
 use keyrail_api::secret_class::{RotationPhase, RotationStatus, SecretClassStatus, Vault};
 use keyrail_issuance::rotation::CaHistory;
@@ -24,13 +22,6 @@ impl AutoTls {
         let cas = self.cas().ok()?;
         let windows = cas.windows.iter().chain(&cas.root_windows);
         windows.map(|window| window.expires).max()
-    }
-
-    /// How late a volume may hear of a change now, if a rotation sets a limit.
-    pub fn slack(&self) -> Option<Duration> {
-        let windows = self.cas().ok()?.windows(self.settings.is_generated);
-        let policy = &self.settings.rotation_policy;
-        policy.slack(&windows, clock::now(), self.cached_longest_in_use())
     }
 
     /// What the class's status is to say, given what it says now.

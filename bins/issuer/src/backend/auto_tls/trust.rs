@@ -1,8 +1,9 @@
 //! A class's trust bundle: its own CAs, and then its additional roots.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
+use keyrail_messages::follow::TrustRevision;
 use keyrail_pki::{Authority, Certificate, files::Tls};
 use keyrail_runtime::clock;
 use keyrail_volume::{
@@ -32,11 +33,17 @@ pub struct Trust {
     pub warnings: Vec<Notice>,
     /// Keys that hold no root. Only Pods are told of them.
     pub remarks: Vec<Notice>,
+    /// The resource version of each object that it is made from.
+    versions: BTreeMap<String, u64>,
 }
 
 impl Trust {
-    pub fn digest(&self) -> String {
-        digest(self.bundle.iter().map(Certificate::der))
+    pub fn revision(&self, now: Timestamp) -> TrustRevision {
+        TrustRevision {
+            digest: digest(self.bundle.iter().map(Certificate::der)),
+            versions: self.versions.clone(),
+            as_of: now,
+        }
     }
 }
 
@@ -60,11 +67,16 @@ impl AutoTls {
             return Err(self.no_signer());
         }
         let (mut warnings, mut remarks) = (Vec::new(), Vec::new());
+        let mut versions = BTreeMap::from([
+            ("SecretClass".to_owned(), self.version),
+            (self.settings.ca_secret().to_string(), cas.version),
+        ]);
         for (source, found) in roots {
             let found = found?
                 .ok_or_else(|| self.waiting_for_root(source, "it does not exist: create it"))?;
             let found = found.as_ref().as_ref();
             let found = found.map_err(|fault| self.waiting_for_root(source, &fault.to_string()))?;
+            versions.insert(source.to_string(), found.version);
             for root in &found.certificates {
                 if root.not_after() - policy.retirement > now && !bundle.contains(root) {
                     bundle.push(root.clone());
@@ -92,20 +104,22 @@ impl AutoTls {
             authorities,
             warnings,
             remarks,
+            versions,
         })
     }
 
-    /// Changes with the bundle, with its warnings, and with the reason why there is none.
+    /// Changes with the bundle, its CAs' times and its warnings, and with the reason why there is none.
     pub(super) fn trust_version(&self) -> String {
+        let now = clock::now();
         let version = |trust: Trust| {
             let warnings = trust
                 .warnings
                 .iter()
                 .map(|warning| warning.message.as_str());
-            trust.digest() + &trust.authorities.concat() + &warnings.collect::<String>()
+            let cas = format!("{:?}", self.trusted_cas(&trust, now));
+            trust.revision(now).digest + &cas + &warnings.collect::<String>()
         };
-        self.trust(clock::now())
-            .map_or_else(|cause| cause.message, version)
+        self.trust(now).map_or_else(|cause| cause.message, version)
     }
 
     /// What makes common clients refuse the leaves of the CA that signs.

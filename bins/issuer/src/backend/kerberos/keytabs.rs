@@ -15,8 +15,7 @@ use super::{
     passwords,
     settings::{Admin, Settings},
 };
-use crate::access::SecretAccess;
-use crate::watches::{ObjectData, ObjectRef, Watches};
+use crate::watches::{ObjectData, ObjectRef, Watcher, Watches};
 
 /// Shorter than the node's own timeout, so that the node learns which server did not answer.
 const MAKER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -32,11 +31,12 @@ pub struct Keytabs {
 
 impl Keytabs {
     /// `namespace` is Keyrail's own.
-    pub fn new(client: &Client, access: &SecretAccess, bus: Bus, namespace: &str) -> Self {
+    pub fn new(watcher: &Watcher, bus: Bus, namespace: &str) -> Self {
+        let client = &watcher.client;
         Self {
             client: client.clone(),
             bus,
-            secrets: Watches::new(client, access, |it| it),
+            secrets: Watches::new(watcher, |it| it),
             owners: Owners::start(client, namespace),
             saving: Default::default(),
         }

@@ -51,14 +51,15 @@ impl Owners {
         Ok(self.records.get(&key).as_deref().cloned())
     }
 
+    /// How many principals `namespace` owns.
+    pub fn count(&self, namespace: &ObjectName) -> usize {
+        self.records
+            .count(MOST_FOR_A_NAMESPACE, |it| it == namespace)
+    }
+
     /// Checks that `namespace` may own `more` further principals.
     pub fn check_room(&self, namespace: &ObjectName, more: usize) -> Result<(), Notice> {
-        if self
-            .records
-            .count(MOST_FOR_A_NAMESPACE, |it| it == namespace)
-            + more
-            <= MOST_FOR_A_NAMESPACE
-        {
+        if self.count(namespace) + more <= MOST_FOR_A_NAMESPACE {
             return Ok(());
         }
         let cause = format_args!(

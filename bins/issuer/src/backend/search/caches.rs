@@ -3,16 +3,17 @@
 use std::{collections::HashMap, sync::Arc};
 
 use keyrail_api::search::{CLASS, Query, label};
-use keyrail_kube::{Key, Quota};
+use keyrail_kube::{Key, Mirror, Quota};
 use keyrail_runtime::Server;
-use keyrail_volume::Notice;
+use keyrail_volume::{Notice, ObjectName};
 use kube::{Client, runtime::watcher};
 
 use super::labelled::{self, Labelled};
 use crate::{
-    access::{SecretAccess, Secrets},
+    access::Secrets,
+    digest::digest,
     listed::check_listed,
-    watches::{ObjectData, Watches},
+    watches::{ObjectData, Watcher, Watches},
 };
 
 /// Room for about 7,000 Secrets with a key and a certificate.
@@ -29,7 +30,8 @@ pub struct Caches {
 }
 
 impl Caches {
-    pub fn start(server: &Server, client: &Client, access: &SecretAccess) -> Self {
+    pub fn start(server: &Server, watcher: &Watcher) -> Self {
+        let Watcher { client, access, .. } = watcher;
         let labelled = watcher::Config::default()
             .labels(CLASS)
             .page_size(labelled::PAGE);
@@ -43,7 +45,7 @@ impl Caches {
         Self {
             client: client.clone(),
             secrets,
-            trust: Watches::new(client, access, |contents| contents),
+            trust: Watches::new(watcher, |contents| contents),
         }
     }
 
@@ -65,19 +67,34 @@ impl Caches {
         versions
     }
 
+    /// Changes with any of the Secrets that `class` has in `namespace`.
+    pub(super) fn digest(
+        &self,
+        class: &ObjectName,
+        namespace: &ObjectName,
+    ) -> Result<String, Notice> {
+        let is_own = |it: &Labelled| label(it.metadata(), CLASS) == Some(class.as_str());
+        let secrets = self.whole(namespace)?.select_in(namespace.as_str(), is_own);
+        Ok(digest(secrets.iter().map(|(_, secret)| secret.version())))
+    }
+
     pub(super) fn candidates(&self, query: &Query) -> Result<Vec<(Key, Arc<Labelled>)>, Notice> {
-        let secrets = self.secrets.of(query.namespace.as_str())?;
-        check_listed(secrets.loaded(), "Secrets")?;
-        // The Secret that is left out might be the one to choose.
-        if let Some(omission) = secrets.omission(&Key::new(&query.namespace, "")) {
-            let cause = format_args!(
-                "a labelled Secret in {} is left out, because {omission}",
-                query.namespace
-            );
-            return Err(Notice::new(omission.reason(), cause));
-        }
+        let secrets = self.whole(&query.namespace)?;
         Ok(secrets.select_in(query.namespace.as_str(), |secret| {
             query.matches(secret.metadata())
         }))
+    }
+
+    /// The watch, if it has all labelled Secrets of `namespace`.
+    fn whole(&self, namespace: &ObjectName) -> Result<&Mirror<Labelled>, Notice> {
+        let secrets = self.secrets.of(namespace.as_str())?;
+        check_listed(secrets.loaded(), "Secrets")?;
+        // The Secret that is left out might be the one to choose.
+        if let Some(omission) = secrets.omission(&Key::new(namespace, "")) {
+            let cause =
+                format_args!("a labelled Secret in {namespace} is left out, because {omission}");
+            return Err(Notice::new(omission.reason(), cause));
+        }
+        Ok(secrets)
     }
 }

@@ -17,7 +17,7 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::access::{SecretAccess, Secrets};
+use crate::access::{SecretAccess, SecretChanges, Secrets};
 use crate::{backend::Files, digest::digest, watches::ObjectData};
 
 /// Lets the issuer watch its own outputs, and no other ConfigMap.
@@ -157,6 +157,10 @@ impl Targets {
 
     pub async fn until_loaded(&self) {
         tokio::join!(self.secrets.until_loaded(), self.config_maps.until_loaded());
+    }
+
+    pub fn changes(&self) -> SecretChanges {
+        self.secrets.changes().and(self.config_maps.changes())
     }
 
     /// Whether the TrustStore has exactly the target that it should.

@@ -10,7 +10,7 @@ use keyrail_api::secret_class::{ROTATE_CA, ROTATE_CA_WITHIN};
 use keyrail_e2e::{
     Cluster, FakeNode, Mount, PodSpec, Sandbox, Workload, eventually_within,
     kinds::{CLASS, EVENT},
-    measure::{CpuTimes, median_and_tail, row, series, timed},
+    measure::{CpuTimes, median_and_tail, row, series, timed, until_idle},
     unique,
 };
 use serde_json::json;
@@ -22,9 +22,6 @@ use super::{
     node::{CHECK_EVERY, Tally},
     probe::{Probe, time_during},
 };
-
-/// For which a node holds back its checks.
-const LONGEST_REST: Duration = Duration::from_secs(30);
 
 /// A real csi-node with volumes of the fleet's class, to hold the simulated ones against.
 struct Control {
@@ -57,8 +54,15 @@ impl Control {
     }
 
     async fn questions(&self) -> f64 {
-        let answered = "keyrail_bus_question_seconds_count{service=\"issue\",outcome=\"answered\"}";
-        series(&self.node.driver().get("/metrics").await, answered)
+        let page = self.node.driver().get("/metrics").await;
+        let answered = |service| {
+            let labels = format!("service=\"{service}\",outcome=\"answered\"");
+            series(
+                &page,
+                &format!("keyrail_bus_question_seconds_count{{{labels}}}"),
+            )
+        };
+        answered("issue") + answered("follow")
     }
 
     async fn warnings(&self) -> usize {
@@ -71,10 +75,8 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
     let (control, mounts) = (Control::start(&fleet.class).await, probe.prepare().await);
     let tally = fleet.mount_all().await?;
     let volumes = tally.mounted.load(Relaxed);
-    // The checks that were postponed behind those mounts are no part of the steady load.
-    sleep(LONGEST_REST * 2).await;
-    tally.postponed.store(0, Relaxed);
-    steady_load(&tally, &control, volumes).await?;
+    until_idle().await;
+    let at_rest = steady_load(&tally, &control, volumes).await?;
 
     let events = async || {
         format!(
@@ -86,7 +88,8 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
         )
     };
     let issuers = Workload::new(cluster, "issuer");
-    let (roll, times) = time_during(&mounts, timed(issuers.roll())).await?;
+    let mut cpu = CpuTimes::default();
+    let (roll, times) = time_during(&mounts, cpu.during(timed(issuers.roll()))).await?;
     row(
         "Both issuers are restarted, in turn",
         format!("{roll:.1?}; {}", events().await),
@@ -94,26 +97,49 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
         "no Event",
     );
     row("One mount meanwhile", median_and_tail(&times), "", "50 ms");
+    row("CPU meanwhile", cpu, "", "");
 
+    until_idle().await;
     let mut cpu = CpuTimes::default();
+    let leaves = || Vec::from_iter(control.mounts.iter().map(|it| it.volume.leaf()));
+    let before = leaves();
     let rotation = cpu.during(rotate(cluster, &fleet.class, &tally, &control));
     let (spread, times) = time_during(&mounts, rotation).await?;
+    let replaced = before
+        .iter()
+        .zip(leaves())
+        .filter(|(old, new)| *old != new)
+        .count();
     row(
         format_args!("A new CA reaches {volumes} volumes"),
-        format!("{spread:.1?}; {}", events().await),
+        format!(
+            "{spread:.1?}, with {} signatures for volumes that were not due; {}",
+            tally.early_renewals.load(Relaxed) + replaced,
+            events().await
+        ),
         "",
-        "5 minutes, no Event",
+        "no signature, no Event",
     );
     row("One mount meanwhile", median_and_tail(&times), "", "50 ms");
-    row("CPU for each of those volumes", cpu.per(volumes), "", "");
+    row("CPU for each node", cpu.per(fleet.size()), "", "");
+
+    until_at_rest(at_rest).await;
+    let roll = timed(Workload::new(cluster, "nats").roll()).await;
+    let rest = until_at_rest(at_rest).await;
+    row(
+        "Every NATS server is restarted, in turn",
+        format!("{roll:.1?}, at rest {rest:.1?} later; {}", events().await),
+        "",
+        "no Event, 30 s",
+    );
     if let Some(cause) = tally.first_event.get() {
         row("The first of the Events", cause, "", "");
     }
     Ok(())
 }
 
-/// Over one whole interval, in which every node has its round.
-async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result<()> {
+/// Over one whole interval, in which every node asks once. Returns the cores of the issuers and NATS.
+async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result<f64> {
     let counts = || {
         [&tally.checks, &tally.postponed, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed))
     };
@@ -130,7 +156,7 @@ async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result
         format_args!("{volumes} volumes at rest: cores of the issuers and NATS"),
         format!("{:.3}: {issuers:.3} and {nats:.3}", issuers + nats),
         "",
-        "0.2",
+        "",
     );
     row(
         "The API server's, for all that it does",
@@ -148,7 +174,22 @@ async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result
         ),
         "",
     );
-    Ok(())
+    Ok(issuers + nats)
+}
+
+/// Waits until the issuers and NATS use little more than `at_rest` cores, and returns how long
+/// that took.
+async fn until_at_rest(at_rest: f64) -> Duration {
+    const WINDOW: Duration = Duration::from_secs(5);
+    let start = Instant::now();
+    eventually_within(CHECK_EVERY * 2, "the fleet to be at rest", async || {
+        let (since, mut cpu) = (start.elapsed(), CpuTimes::default());
+        cpu.during(sleep(WINDOW)).await;
+        let cores = (cpu.of("issuer") + cpu.of("nats-server")).div_duration_f64(WINDOW);
+        ensure!(cores < at_rest * 1.5 + 0.02, "they use {cores:.2} cores");
+        Ok(since)
+    })
+    .await
 }
 
 async fn rotate(cluster: &Cluster, class: &str, tally: &Tally, control: &Control) -> Duration {

@@ -1,4 +1,4 @@
-//! A simulated node. It runs csi-node's own renewal loop, client, limits and rounds. It has no
+//! A simulated node. It runs csi-node's own renewal loop, client and limits. It has no
 //! kubelet, and writes no files, annotations or Events.
 
 use std::{
@@ -15,17 +15,22 @@ use jiff::Timestamp;
 use keyrail_api::pod::{PodFacts, PodVolume};
 use keyrail_bus::Bus;
 use keyrail_e2e::{Cluster, FakeNode, unique};
-use keyrail_messages::issue::Content;
+use keyrail_messages::{
+    follow::{Trust, VolumeKind},
+    issue::{Body, Content},
+};
 use keyrail_node::{
-    issuer::{Freshness, IssueRequest, IssuerClient, NotServed, Patience},
+    issuer::{Check, Freshness, IssueRequest, IssuerClient, NotServed},
     keys::Keys,
     limits::Limits,
-    renewal::{self, Attempted, Held, Renewable, Schedule, Step},
-    rounds::Rounds,
+    renewal::{self, Failure, Held, Renewable},
     token::TokenFile,
 };
 use keyrail_runtime::Metrics;
-use keyrail_volume::{Notice, options::Options};
+use keyrail_volume::{
+    Notice,
+    options::{Options, Password, Renewal},
+};
 
 /// csi-node's default.
 pub const CHECK_EVERY: Duration = Duration::from_secs(300);
@@ -36,7 +41,6 @@ pub struct Node {
     pub token: String,
     issuer: IssuerClient,
     limits: Arc<Limits>,
-    rounds: Rounds,
 }
 
 /// What all simulated volumes have done so far.
@@ -45,6 +49,8 @@ pub struct Tally {
     pub mounted: AtomicUsize,
     pub checks: AtomicUsize,
     pub renewals: AtomicUsize,
+    /// The renewals of volumes that were not due.
+    pub early_renewals: AtomicUsize,
     /// The volumes that have a second CA, or whose Pod will be restarted for it.
     pub with_new_trust: AtomicUsize,
     pub failures: AtomicUsize,
@@ -67,7 +73,6 @@ impl Node {
         let keys = Keys::start(0, &Metrics::default())?;
         let node = Arc::new(Self {
             issuer: IssuerClient::new(bus.clone(), limits.clone(), TokenFile(token_file), keys),
-            rounds: Rounds::new(CHECK_EVERY, fastrand::f64()),
             name,
             bus,
             token,
@@ -75,11 +80,10 @@ impl Node {
         });
         let following = node.clone();
         tokio::spawn(async move {
-            let Self { issuer, rounds, .. } = &*following;
-            tokio::join!(
-                issuer.follow_class_changes(),
-                rounds.follow(issuer.class_changes())
-            )
+            following
+                .issuer
+                .follow_classes(VolumeKind::Files, CHECK_EVERY)
+                .await;
         });
         Ok(node)
     }
@@ -110,6 +114,8 @@ impl Node {
             .times
             .renew_at
             .map(|time| now + time.duration_since(now).mul_f64(fastrand::f64()));
+        // Only its revision and times are needed from here on.
+        content.body = Body::Files(Vec::new());
         tally.mounted.fetch_add(1, Relaxed);
         tokio::spawn(async move {
             let volume = Volume {
@@ -121,14 +127,7 @@ impl Node {
                 content,
                 has_new_trust: false,
             };
-            let schedule = Schedule {
-                rounds: &self.rounds,
-                connections: self.bus.connections(),
-                namespace: &pod.id.namespace,
-                first_check: self.rounds.until_next(),
-                patience: Patience::default(),
-            };
-            schedule.keep_current(volume).await;
+            renewal::keep_current(&self.issuer.classes, &pod.id, &name, volume).await;
         });
         Ok(())
     }
@@ -152,76 +151,88 @@ impl Renewable for Volume<'_> {
     }
 
     fn held(&self, (): &()) -> Held {
+        let Content {
+            times,
+            revision,
+            renewal,
+            ..
+        } = &self.content;
         Held {
-            class: Some(self.options.class.clone()),
-            times: self.content.times,
-            is_whole: true,
+            renewal: *renewal,
+            has_listeners: self.options.listener_volumes().next().is_some(),
+            ..Held::new(Some(self.options.class.clone()), *times, revision.clone())
         }
     }
 
-    async fn attempt(
-        &mut self,
-        (): &(),
-        patience: &mut Patience,
-    ) -> Result<Attempted, Option<Notice>> {
-        let outcome = self.check_and_renew(patience).await;
-        self.tally
-            .failures
-            .fetch_add(outcome.is_err().into(), Relaxed);
-        outcome
-    }
-
-    fn report(&self, (): &(), cause: &Notice) {
-        self.tally.first_event.get_or_init(|| cause.clone());
-        self.tally.events.fetch_add(1, Relaxed);
-    }
-}
-
-impl Volume<'_> {
-    async fn check_and_renew(
-        &mut self,
-        patience: &mut Patience,
-    ) -> Result<Attempted, Option<Notice>> {
-        let (Node { issuer, limits, .. }, namespace) = (self.node, self.pod.id.namespace.as_str());
-        let mut request = IssueRequest {
-            in_use_by: Some(self.pod),
-            patience: *patience,
-            ..IssueRequest::new(&self.pod.id, self.name, self.options)
+    async fn check(&mut self, (): &(), check: Check<'_>) -> Result<Freshness, NotServed> {
+        let (Node { issuer, limits, .. }, tally) = (self.node, self.tally);
+        let _permit = limits
+            .renewals
+            .acquire(self.pod.id.namespace.as_str())
+            .await;
+        let answer = issuer.check(&mut self.request(), check).await;
+        let counter = match answer {
+            Ok(Freshness::Postponed) => &tally.postponed,
+            Ok(_) => &tally.checks,
+            Err(_) => &tally.failures,
         };
+        counter.fetch_add(1, Relaxed);
+        answer
+    }
+
+    async fn renew(&mut self, (): &()) -> Result<(), Failure> {
+        let (Node { issuer, limits, .. }, tally) = (self.node, self.tally);
+        let (namespace, is_early) = (self.pod.id.namespace.as_str(), !self.held(&()).is_due());
         let _permit = limits.renewals.acquire(namespace).await;
-        if !renewal::is_due(&self.content.times, true, Timestamp::now()) {
-            let answer = issuer.check(&mut request, &self.content.revision).await;
-            *patience = request.patience;
-            let is_made = !matches!(answer, Ok(Freshness::Postponed(_)));
-            self.tally.checks.fetch_add(is_made.into(), Relaxed);
-            match renewal::after_check(answer, self.content.renewal) {
-                Step::Nothing => return Ok(Attempted::Done),
-                Step::Postpone(time) => {
-                    self.tally.postponed.fetch_add(1, Relaxed);
-                    return Ok(Attempted::Postponed(time));
-                }
-                Step::RestartBefore(_) => {
-                    self.note_new_trust();
-                    return Ok(Attempted::Done);
-                }
-                Step::Retry(cause) => return Err(cause),
-                Step::Renew => {}
-            }
-        }
         limits.renewal_rate.take(namespace).await;
-        self.content = match issuer.for_live_pod(&mut request).await {
+        let issued = issuer.for_live_pod(&mut self.request()).await;
+        tally.failures.fetch_add(issued.is_err().into(), Relaxed);
+        self.content = match issued {
             Ok(issued) => issued.content,
             Err(NotServed::PodIsDeleting) => return Err(None),
             Err(NotServed::Waiting(cause) | NotServed::Refused(cause)) => return Err(Some(cause)),
         };
-        self.tally.renewals.fetch_add(1, Relaxed);
-        self.tally
-            .events
-            .fetch_add(self.content.warnings.len(), Relaxed);
+        tally.renewals.fetch_add(1, Relaxed);
+        tally.early_renewals.fetch_add(is_early.into(), Relaxed);
+        tally.events.fetch_add(self.content.warnings.len(), Relaxed);
         if self.content.revision.authorities.len() > 1 {
             self.note_new_trust();
         }
-        Ok(Attempted::Done)
+        Ok(())
+    }
+
+    async fn replace_trust(
+        &mut self,
+        (): &(),
+        trust: &Trust,
+        _: Option<Password>,
+    ) -> Result<(), Failure> {
+        self.content.revision.set_trust(trust);
+        self.note_new_trust();
+        Ok(())
+    }
+
+    async fn restart_before(&mut self, (): &(), _: Timestamp) -> Result<(), Failure> {
+        if self.content.renewal == Renewal::Restart {
+            self.note_new_trust();
+        }
+        Ok(())
+    }
+
+    fn report(&self, (): &(), outcome: Result<(), &Notice>) {
+        if let Err(cause) = outcome {
+            self.tally.first_event.get_or_init(|| cause.clone());
+            self.tally.events.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+impl<'a> Volume<'a> {
+    fn request(&self) -> IssueRequest<'a> {
+        IssueRequest {
+            in_use_by: Some(self.pod),
+            ..IssueRequest::new(&self.pod.id, self.name, self.options)
+        }
     }
 
     fn note_new_trust(&mut self) {

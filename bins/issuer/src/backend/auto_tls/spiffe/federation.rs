@@ -16,17 +16,21 @@ pub struct Federation {
     pub faults: Vec<String>,
     /// About how many bytes the bundles take.
     pub length: usize,
-    /// Of the data alone, since a change renews every SVID of the class.
-    pub version: String,
+    /// Of the data alone, since a change goes to every socket of the class.
+    pub digest: String,
+    /// The ConfigMap's resource version.
+    pub version: u64,
 }
 
 impl Federation {
-    pub fn read(ObjectData { data, .. }: ObjectData) -> Self {
+    pub fn read(object: ObjectData) -> Self {
+        let data = &object.data;
         let mut federation = Self {
-            version: digest(data.iter().flat_map(|(key, text)| [key.as_bytes(), text])),
+            version: object.resource_version(),
+            digest: digest(data.iter().flat_map(|(key, text)| [key.as_bytes(), text])),
             ..Self::default()
         };
-        for (key, text) in &data {
+        for (key, text) in data {
             if let Err(cause) = federation.add(key, text) {
                 federation
                     .faults

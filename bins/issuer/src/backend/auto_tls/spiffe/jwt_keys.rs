@@ -55,6 +55,8 @@ pub struct JwtKeys {
     /// One for each key.
     pub turns: Vec<Turn>,
     keys: Vec<(SigningKey, SecretString)>,
+    /// The Secret's resource version.
+    pub version: u64,
 }
 
 impl JwtKeys {
@@ -68,6 +70,7 @@ impl JwtKeys {
                 Some((SigningKey::new(&private).ok()?, key))
             };
             Some(Self {
+                version: secret.resource_version(),
                 request: stored.request,
                 turns,
                 keys: stored

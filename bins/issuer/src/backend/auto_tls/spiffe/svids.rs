@@ -1,32 +1,29 @@
 //! From a grant to an SVID of either kind.
 
 use jiff::Timestamp;
-use keyrail_api::pod::PodFacts;
 use keyrail_issuance::Grant;
-use keyrail_messages::{
-    issue::Body,
-    svids::{IssueX509Svid, JwtSvid, SvidRevision, X509Answer, X509Svid},
-};
+use keyrail_messages::svids::{IssueX509Svid, JwtSvid, SvidRevision, X509Answer, X509Svid};
 use keyrail_runtime::clock;
 use keyrail_spiffe::{
     Audiences, SpiffeId,
     jwt::{self, Claims},
 };
 use keyrail_volume::{
-    Notice, Reason,
-    address::Address,
-    keys,
-    options::{Options, Password, Renewal},
+    Notice, Reason, address::Address, keys, lifetime::LifetimeRequest, options::Options,
 };
 
 use super::SpiffeClass;
 use crate::{
-    backend::{Backend, Material, NotServed, Order, Outcome, material::Token},
+    backend::{
+        Material, NotServed,
+        auto_tls::{
+            revision::is_current,
+            sign::{sign_leaf, whole_seconds},
+        },
+        material::Token,
+    },
     rate_limit::Meter,
 };
-
-/// Warnings of a volume's own lifetime option, which a socket does not have.
-const OF_LIFETIME_OPTION: [&str; 2] = ["LifetimeCut", "LifetimeRaised"];
 
 impl SpiffeClass<'_> {
     /// The options of a volume whose certificate is an SVID: the ID is its only name.
@@ -36,71 +33,77 @@ impl SpiffeClass<'_> {
             (keys::SPIFFE, "true"),
             (keys::SHORT_NAMES, "false"),
         ];
-        let mut options = Options::parse(&given.into_iter().collect())?;
-        options.lifetime.lifetime = Some(self.settings.x509_lifetime);
-        Ok(options)
+        Ok(Options::parse(&given.into_iter().collect())?)
     }
 
-    /// The certificate is signed as any volume's is. It comes with what the record is to say of it.
+    /// The answer comes with what the record is to say of it.
     pub async fn x509_svid(
         self,
-        grant: Grant,
-        pod: &PodFacts,
+        mut grant: Grant,
         question: &IssueX509Svid,
         meter: &Meter<'_>,
     ) -> Result<(X509Answer, Option<Material>), NotServed> {
-        self.warm_up().await;
+        let tls = self.tls;
+        tokio::join!(self.warm_up(), tls.warm_up());
         let (id, now) = (id_in(&grant)?, clock::now());
         let further = self.further_trust(now).map_err(NotServed::Waiting)?;
-        match &question.check {
-            Some(held) if held.bundles != further.version => {
-                return Ok((X509Answer::Changed, None));
-            }
-            Some(_) => {}
-            None => meter
-                .charge(further.federation.length)
-                .map_err(NotServed::Waiting)?,
+        let trust = tls.trust(now).map_err(NotServed::Waiting)?;
+        let wanted = self.settings.x509_lifetime.max(tls.settings.shortest);
+        let signer = tls.signer(&trust.cas, wanted, now, || tls.cached_longest_in_use());
+        let signer = signer.map_err(NotServed::Waiting)?;
+        tls.fit_constraints(&mut grant, signer.authority())
+            .map_err(NotServed::Refused)?;
+        let mut revision = tls.revision(&grant, "", Some(&signer), &trust, now);
+        if let Some(signed) = &mut revision.signed {
+            self.add_to(&mut signed.trust, &further);
         }
-        let order = Order {
-            grant,
-            pod,
-            volume: &question.socket.volume,
-            options: self.options().map_err(NotServed::Refused)?,
-            renewal: Renewal::InPlace,
-            public_key: question.public_key.as_ref(),
-            is_throwaway: false,
-            held: question.check.as_ref().map(|held| &held.certificate),
-            held_source: None,
-            password: Password::default(),
-            password_version: String::new(),
-            meter,
-            warnings: further.warnings.clone(),
+        if let Some(held) = &question.check {
+            let follows = held.certificate.signed.is_some();
+            let has_bundles = follows || held.bundles == further.version;
+            return Ok(
+                match has_bundles && is_current(&held.certificate, &revision) {
+                    true => (X509Answer::Unchanged, None),
+                    false => (X509Answer::Changed, None),
+                },
+            );
+        }
+
+        let (key_type, key) = (tls.settings.key_type, question.public_key.as_ref());
+        let Some(key) = key.filter(|it| it.key_type() == Some(key_type)) else {
+            return Ok((X509Answer::NeedsKey(key_type), None));
         };
-        let (mut content, material) = match self.tls.issue(order).await? {
-            Outcome::Issued(content, material) => (*content, *material),
-            Outcome::NeedsKey(key_type) => return Ok((X509Answer::NeedsKey(key_type), None)),
-            Outcome::Unchanged => return Ok((X509Answer::Unchanged, None)),
-            Outcome::Changed { .. } => return Ok((X509Answer::Changed, None)),
+        let size: usize = trust.bundle.iter().map(|ca| ca.der().len()).sum();
+        let charged = meter.charge(size + further.federation.length);
+        charged.map_err(NotServed::Waiting)?;
+        let request = LifetimeRequest {
+            lifetime: Some(wanted),
+            ..LifetimeRequest::default()
         };
-        let (Body::Certificate { chain, trust, .. }, Some(expiry)) =
-            (content.body, content.times.expires_at)
-        else {
-            return Err(signing_failed("the class gave no certificate"));
+        let request = request.at_least(tls.settings.shortest, &signer.cap);
+        let expiry = whole_seconds(now + request.grant(&signer.cap, fastrand::f64())?.valid_for);
+        let chain = sign_leaf(signer.authority(), &grant, key, now..expiry)?;
+        let material = Material {
+            certificate: chain.first().cloned(),
+            ..Material::default()
         };
-        content
-            .warnings
-            .retain(|it| !OF_LIFETIME_OPTION.contains(&it.reason.as_str()));
+        let warnings = [
+            grant.warnings(),
+            &further.warnings,
+            &trust.warnings,
+            &trust.remarks,
+        ];
+        let warnings = warnings.into_iter().flatten().chain(&signer.running_out);
         let svid = X509Svid {
             id,
-            class: self.tls.name.clone(),
+            class: tls.name.clone(),
             chain,
-            bundles: self.bundles(trust, &further, now),
+            bundles: self.bundles(trust.bundle.clone(), &further, now),
+            warnings: warnings.cloned().collect(),
             revision: SvidRevision {
-                certificate: content.revision,
+                certificate: revision,
                 bundles: further.version,
             },
             renew_at: halfway(now, expiry),
-            warnings: content.warnings,
         };
         Ok((X509Answer::Issued(Box::new(svid)), Some(material)))
     }
@@ -130,13 +133,11 @@ impl SpiffeClass<'_> {
             .retires
             .unwrap_or(Timestamp::MAX)
             .min(now + self.settings.schedule.token_lifetime);
-        // A token counts in whole seconds.
-        let whole = |time: Timestamp| Timestamp::from_second(time.as_second()).unwrap_or(time);
         let claims = Claims {
             sub: id.clone(),
             aud: audiences.clone(),
-            iat: whole(now),
-            exp: whole(expiry),
+            iat: whole_seconds(now),
+            exp: whole_seconds(expiry),
             iss: self.settings.issuer.clone(),
             jti: jwt::random_id().map_err(signing_failed)?,
         };

@@ -15,7 +15,7 @@ use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::{
     Intermediate, Observed, Tokens, Upstream, Vault,
@@ -101,10 +101,18 @@ pub async fn run(context: &Context, tokens: &Tokens, metrics: &Metrics) {
         upstreams.insert(class.name.clone(), Arc::new(upstream));
         drop(upstreams);
         resting.lock().insert(round.clone(), Instant::now() + pause);
+        context.inputs_changed.raise();
         Ok::<_, Notice>(())
     };
-    let mut changes = context.classes.changes();
-    run_work_queue(due, async || changes.any().await, perform).await;
+    let mut changes = context.classes_changed.subscribe();
+    let changed = async || {
+        let next = resting.lock().values().min().copied();
+        tokio::select! {
+            () = changes.any() => {}
+            () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
+        }
+    };
+    run_work_queue(due, changed, perform).await;
 }
 
 /// How many servers the classes name.

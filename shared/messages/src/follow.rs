@@ -1,0 +1,250 @@
+//! A node's one question about all the classes that its volumes use. It always travels sealed.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+use keyrail_pki::Certificate;
+use keyrail_spiffe::Bundles;
+use keyrail_volume::{Notice, ObjectName, PodId};
+use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
+
+use crate::{Question, Service, issue::expose, svids::Reply};
+
+/// With the longest names, this many uses still fit into a question.
+pub const MOST_USES: usize = 48;
+/// No replica lags for this long, since it could then accept no node's token. Lower versions after
+/// this time mean that etcd has been restored.
+const LONGEST_LAG: Duration = Duration::from_secs(3600);
+
+/// Asks what has changed in some classes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Follow {
+    /// A token of csi-node's or workload-api's ServiceAccount, which names the caller's node.
+    #[serde(serialize_with = "expose")]
+    pub token: SecretString,
+    /// What the caller serves, which decides whose token it must show.
+    pub kind: VolumeKind,
+    /// At most [`MOST_USES`].
+    pub uses: Vec<Use>,
+    /// The [`Trust::tag`] of each of those classes whose trust the node has.
+    pub held: BTreeMap<ObjectName, String>,
+}
+
+impl Question for Follow {
+    const SERVICE: Service = Service::Follow;
+    type Answer = Reply<Followed>;
+
+    fn is_provisional(answer: &Self::Answer) -> bool {
+        answer.lacks_api_server() || matches!(answer, Reply::Granted(it) if it.is_cut_off)
+    }
+}
+
+/// How a volume gives its content to its Pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum VolumeKind {
+    /// As files, from csi-node.
+    Files,
+    /// On a socket, from workload-api.
+    Socket,
+}
+
+/// One volume that shows that a namespace uses a class on the caller's node. A node learns nothing
+/// of other classes and namespaces.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Use {
+    /// The volume's class.
+    pub class: ObjectName,
+    /// The Pod, which must be on the caller's node.
+    pub pod: PodId,
+    /// The volume's name in the Pod's spec.
+    pub volume: ObjectName,
+}
+
+/// The answer to [`Follow`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Followed {
+    /// For each use in turn, what [`Revision::sources`](crate::issue::Revision::sources) would be
+    /// now. `None` if that volume cannot be served, and then a check says why. The list may end
+    /// early, and the node asks again for the rest.
+    pub sources: Vec<Option<String>>,
+    /// The trust that differs from what the node holds. `None` for a class that no longer has any.
+    pub trust: BTreeMap<ObjectName, Option<Trust>>,
+    /// The replica has lost its watch of classes, so another may know better.
+    pub is_cut_off: bool,
+}
+
+/// What the volumes of a class with its own CA are to trust. All of it is public.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Trust {
+    /// Changes with the anchors, and with any CA's times.
+    pub tag: String,
+    /// Identifies the anchors.
+    pub revision: TrustRevision,
+    /// What goes into the volumes.
+    pub anchors: Anchors,
+    /// The class's own CAs among the anchors.
+    pub cas: Vec<TrustedCa>,
+    /// How long Pods get to restart for a CA that signs already.
+    pub grace: Duration,
+    /// What is left out of the anchors, for the node to report as Events when it writes them.
+    pub warnings: Vec<Notice>,
+}
+
+/// What a workload verifies its peers against.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Anchors {
+    /// For `ca.crt`, or a truststore.
+    Bundle(Vec<Certificate>),
+    /// For a socket: of its own trust domain, and of the federated ones.
+    Spiffe(Bundles),
+}
+
+/// One of a class's own CAs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TrustedCa {
+    /// As in [`Revision::authorities`](crate::issue::Revision::authorities).
+    pub name: String,
+    /// As in [`Signed::signer`](crate::issue::Signed::signer).
+    pub id: String,
+    /// The earliest that it may sign.
+    pub signs_from: Timestamp,
+    /// When it leaves the bundle.
+    pub retires: Timestamp,
+    /// A rotation on demand has brought it in.
+    pub is_forced: bool,
+}
+
+/// Identifies a class's anchors, and puts them in order. It is kept in a volume's record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TrustRevision {
+    /// A hash of the anchors, which is the same on every replica.
+    pub digest: String,
+    /// The resource version of each object that they were made from.
+    pub versions: BTreeMap<String, u64>,
+    /// When they were made. A CA also retires by time alone.
+    pub as_of: Timestamp,
+}
+
+impl TrustRevision {
+    /// Whether this comes from a replica that has yet to see something that went into `known`.
+    /// To take it could bring back trust that has been withdrawn.
+    pub fn is_behind(&self, known: &Self) -> bool {
+        if self.versions == known.versions {
+            return self.as_of < known.as_of;
+        }
+        let is_older = |(object, version): (&String, &u64)| {
+            known.versions.get(object).is_some_and(|it| version < it)
+        };
+        self.versions.iter().any(is_older)
+            && self.as_of.duration_since(known.as_of).as_secs()
+                < LONGEST_LAG.as_secs().cast_signed()
+    }
+}
+
+impl Trust {
+    /// The CA with this id, if it is still trusted.
+    pub fn ca(&self, id: &str) -> Option<&TrustedCa> {
+        self.cas.iter().find(|ca| ca.id == id)
+    }
+
+    /// Whether the CA with this id has retired, or a rotation on demand has taken the signing from it.
+    pub fn is_replaced(&self, id: &str, now: Timestamp) -> bool {
+        self.ca(id).is_none_or(|old| {
+            let mut successors = self.cas.iter().filter(|it| it.retires > old.retires);
+            successors.any(|it| it.is_forced && it.signs_from <= now)
+        })
+    }
+
+    /// The earliest time at which a CA may sign that is not among the `known` names.
+    pub fn first_unknown_signer(&self, known: &[String], now: Timestamp) -> Option<Timestamp> {
+        let is_unknown = |ca: &&TrustedCa| match known {
+            // An adopted volume may list no CAs. All that is known then is that it is older
+            // than any forced rotation.
+            [] => ca.is_forced,
+            known => !known.iter().any(|it| it.starts_with(&ca.name)),
+        };
+        let unknown = self.cas.iter().filter(is_unknown);
+        let first = unknown.map(|ca| ca.signs_from).min()?;
+        // A CA that was replaced outright signs already. Its Pods must still not all restart in
+        // the same second.
+        match first > now {
+            true => Some(first),
+            false => now.checked_add(self.grace).ok(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    #[test]
+    fn trust_from_older_objects_or_an_earlier_time_is_behind() {
+        let revision = |versions: &[(&str, u64)], second| TrustRevision {
+            digest: String::new(),
+            versions: versions.iter().map(|(k, v)| (k.to_string(), *v)).collect(),
+            as_of: at(second),
+        };
+        let known = revision(&[("class", 5), ("ca", 7)], 100);
+        for (versions, second, is_behind) in [
+            (&[("class", 5), ("ca", 7)][..], 100, false),
+            (&[("class", 5), ("ca", 7)], 99, true),
+            (&[("class", 5), ("ca", 8)], 99, false),
+            (&[("class", 5), ("ca", 6)], 200, true),
+            (&[("class", 6), ("ca", 6)], 200, true),
+            // The class names another Secret, or named one before.
+            (&[("class", 6), ("other", 1)], 200, false),
+            (&[("class", 4), ("other", 9)], 200, true),
+            // After a restore of etcd.
+            (&[("class", 1), ("ca", 2)], 3699, true),
+            (&[("class", 1), ("ca", 2)], 3700, false),
+        ] {
+            let new = revision(versions, second);
+            assert_eq!(new.is_behind(&known), is_behind, "{new:?}");
+        }
+    }
+
+    #[test]
+    fn a_volume_is_told_when_the_first_ca_signs_that_it_lacks() {
+        let ca = |name: &str, signs_from, is_forced| TrustedCa {
+            name: name.to_owned(),
+            id: String::new(),
+            signs_from: at(signs_from),
+            retires: at(1000),
+            is_forced,
+        };
+        let trust = Trust {
+            tag: String::new(),
+            revision: TrustRevision::default(),
+            anchors: Anchors::Bundle(Vec::new()),
+            cas: vec![ca("a", 0, false), ca("b", 300, false), ca("c@1", 200, true)],
+            grace: Duration::from_secs(20),
+            warnings: Vec::new(),
+        };
+        for (known, expected) in [
+            (&["a", "b", "c@1"][..], None),
+            (&["a@9", "b", "c@1"], None),
+            (&["a", "c@1"], Some(300)),
+            // It has that root, and not its hurried times.
+            (&["a", "b", "c"], Some(200)),
+            (&[], Some(200)),
+            (&["z"], Some(120)),
+        ] {
+            let known: Vec<_> = known.iter().map(ToString::to_string).collect();
+            let first = trust.first_unknown_signer(&known, at(100));
+            assert_eq!(first, expected.map(at), "{known:?}");
+        }
+    }
+}

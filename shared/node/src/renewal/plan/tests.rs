@@ -1,0 +1,199 @@
+use keyrail_volume::Reason;
+
+use super::*;
+use crate::fixtures::{at, signed, trust};
+
+fn times(renew_at: Option<i64>, expires_at: Option<i64>) -> Times {
+    Times {
+        restart_at: None,
+        renew_at: renew_at.map(at),
+        expires_at: expires_at.map(at),
+    }
+}
+
+#[test]
+fn a_volume_is_due_at_its_time_or_after_a_write_that_was_cut_off() {
+    for (renew_at, is_whole, expected) in [
+        (Some(101), true, false),
+        (Some(100), true, true),
+        (None, true, false),
+        (None, false, true),
+    ] {
+        assert_eq!(
+            is_due(&times(renew_at, None), is_whole, at(100)),
+            expected,
+            "{renew_at:?} {is_whole}"
+        );
+    }
+}
+
+#[test]
+fn a_change_renews_a_volume_in_place_and_restarts_no_pod() {
+    let gone = || Notice::new(Reason::WaitingForClass, "it is gone");
+    let kept = Step::Keep {
+        sources: None,
+        password: None,
+    };
+    for (answer, renewal, expected) in [
+        (Ok(Freshness::UNCHANGED), Renewal::InPlace, kept),
+        (
+            Ok(Freshness::Postponed),
+            Renewal::Restart,
+            Step::Retry(None),
+        ),
+        (Ok(Freshness::Stale), Renewal::InPlace, Step::Renew),
+        (Ok(Freshness::Stale), Renewal::Restart, Step::AwaitRestart),
+        (
+            Err(NotServed::PodIsDeleting),
+            Renewal::InPlace,
+            Step::AwaitRestart,
+        ),
+        (
+            Err(NotServed::Waiting(gone())),
+            Renewal::InPlace,
+            Step::Retry(Some(gone())),
+        ),
+        (
+            Err(NotServed::Refused(gone())),
+            Renewal::Restart,
+            Step::Retry(None),
+        ),
+        (
+            Err(NotServed::Waiting(Notice::new(Reason::Throttled, ""))),
+            Renewal::InPlace,
+            Step::Retry(None),
+        ),
+    ] {
+        let case = format!("{answer:?} {renewal:?}");
+        assert_eq!(after_check(answer, renewal), expected, "{case}");
+    }
+}
+
+#[test]
+fn failures_back_off_but_leave_several_attempts_before_the_expiry() {
+    for (failures, expires_at, chance, millis) in [
+        (1, None, 1.0, 750),
+        (1, None, 0.0, 1000),
+        (4, Some(86_400), 0.0, 8000),
+        (u32::MAX, Some(86_400), 0.0, 60_000),
+        (9, Some(8), 0.0, 2000),
+        (9, Some(1), 0.0, 500),
+        (9, Some(-1), 0.0, 60_000),
+    ] {
+        let paused = pause(&times(None, expires_at), failures, at(0), chance);
+        assert_eq!(
+            paused,
+            Duration::from_millis(millis),
+            "{failures} failures, expiry at {expires_at:?}"
+        );
+    }
+}
+
+#[test]
+fn a_short_outage_goes_without_an_event() {
+    for (reason, failures, is_due, expected) in [
+        (Reason::KeyrailUnavailable, 1, true, false),
+        (Reason::KeyrailUnavailable, 2, true, true),
+        (Reason::KeyrailUnavailable, 7, false, false),
+        (Reason::KeyrailUnavailable, 8, false, true),
+        (Reason::CaLost, 1, false, true),
+    ] {
+        assert_eq!(
+            is_worth_an_event(&Notice::new(reason, ""), failures, is_due),
+            expected,
+            "{reason:?} {failures}"
+        );
+    }
+}
+
+/// Signed by the CA `a`, and trusting only that. It is due at 600 s, and expires at 900.
+fn held(renewal: Renewal) -> Held {
+    let revision = signed("a", &trust(5, &[("a", 0, 5000)]));
+    Held {
+        renewal,
+        ..Held::new("tls".parse().ok(), times(Some(600), Some(900)), revision)
+    }
+}
+
+#[test]
+fn new_trust_takes_a_signature_only_if_it_does_not_verify_the_certificate() {
+    use Renewal::{InPlace, Restart};
+    let (a, b) = (("a", 0, 5000), ("b", 100, 9000));
+    for (renewal, version, cas, expected) in [
+        (InPlace, 6, &[a][..], Some(TrustStep::Nothing)),
+        (InPlace, 4, &[a], Some(TrustStep::Nothing)),
+        (InPlace, 6, &[a, b], Some(TrustStep::Write)),
+        (InPlace, 6, &[b], Some(TrustStep::Renew)),
+        (InPlace, 4, &[a, b], None),
+        (InPlace, 4, &[b], None),
+        (Restart, 6, &[a, b], Some(TrustStep::Nothing)),
+        (Restart, 6, &[b], Some(TrustStep::Nothing)),
+    ] {
+        let (held, trust) = (held(renewal), trust(version, cas));
+        let step = (!is_outdated(&trust, &held)).then(|| on_trust(&held, &trust));
+        assert_eq!(
+            step, expected,
+            "{renewal:?} under {cas:?} of version {version}"
+        );
+    }
+}
+
+#[test]
+fn a_certificate_is_renewed_while_the_successor_signs_and_its_own_ca_is_still_trusted() {
+    let hurried = [("a", 0, 200), ("b", 100, 9000)];
+    for (cas, since, chance, expected) in [
+        (&[("a", 0, 900), ("b", 100, 9000)][..], 0, 0.0, (600, 900)),
+        (&hurried, 0, 0.0, (110, 200)),
+        (&hurried, 0, 1.0, (160, 200)),
+        // csi-node has started late, or a replica that lags has signed with the old CA again.
+        (&hurried, 150, 1.0, (180, 200)),
+        (&hurried, 300, 1.0, (300, 200)),
+        // An earlier successor goes with it.
+        (
+            &[("a", 0, 200), ("b", 50, 200), ("c", 100, 9000)],
+            0,
+            0.0,
+            (110, 200),
+        ),
+        (&[("a", 0, 200)], 0, 0.0, (20, 200)),
+        (&[("a", 0, 800), ("b", 700, 9000)], 0, 0.0, (600, 800)),
+    ] {
+        let planned = times_under(&held(Renewal::InPlace), &trust(6, cas), at(since), chance);
+        let expected = times(Some(expected.0), Some(expected.1));
+        assert_eq!(planned, expected, "{cas:?} since {since}");
+    }
+    let restarted = held(Renewal::Restart);
+    let planned = times_under(&restarted, &trust(6, &hurried), at(0), 0.0);
+    assert_eq!(planned, restarted.times);
+}
+
+#[test]
+fn a_volume_is_checked_only_if_its_class_cannot_speak_for_it() {
+    let known = |digest: &str| Sources::Known(digest.to_owned());
+    let with_listeners = |renewal| Held {
+        has_listeners: true,
+        ..held(renewal)
+    };
+    let plain = || held(Renewal::InPlace);
+    let adopted = Held::new(None, Times::default(), Default::default());
+    for (number, (held, checked, sources, expected)) in [
+        (plain(), None, Sources::Unasked, false),
+        (plain(), None, known("1"), false),
+        (plain(), None, known("2"), true),
+        (plain(), Some("2"), known("2"), false),
+        (plain(), Some("2"), known("1"), true),
+        (plain(), None, Sources::Faulty, true),
+        (adopted, None, known("1"), true),
+        (with_listeners(Renewal::InPlace), None, known("1"), true),
+        (with_listeners(Renewal::Restart), None, known("1"), false),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        assert_eq!(
+            needs_check(&held, checked, &sources),
+            expected,
+            "case {number}"
+        );
+    }
+}
