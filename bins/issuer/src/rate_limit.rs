@@ -45,6 +45,11 @@ impl RateLimits {
         take(&self.per_node, "node", node, 1)
     }
 
+    /// For an answer of about `bytes` that serves no one namespace.
+    pub fn charge_node_for(&self, node: &ObjectName, bytes: usize) -> Result<(), Notice> {
+        take(&self.per_node, "node", node, RateLimit::tokens_for(bytes))
+    }
+
     pub fn meter<'a>(&'a self, namespace: &'a ObjectName) -> Meter<'a> {
         Meter {
             rate_limits: self,

@@ -55,9 +55,12 @@ pub async fn run(context: &Context, bus: &Bus, metrics: &Metrics) {
         context.inputs_changed.subscribe(),
     );
     context.classes.until_loaded().await;
-    let (mut classes, mut unswept) = (HashMap::new(), None);
+    let (mut classes, mut first_look_since_sweep) = (HashMap::new(), None);
     loop {
-        let (began, now) = (*unswept.get_or_insert_with(Instant::now), clock::now());
+        let (began, now) = (
+            *first_look_since_sweep.get_or_insert_with(Instant::now),
+            clock::now(),
+        );
         // Before the states, so that what changes while they are read is looked at again.
         let next = next_milestone(context, now);
         for class in differences(&mut classes, states(context)) {
@@ -79,7 +82,7 @@ pub async fn run(context: &Context, bus: &Bus, metrics: &Metrics) {
         let sweep = async {
             sleep_until(began + CLOSE_UNUSED_AFTER).await;
             context.backends.close_unused_watches(began);
-            unswept = None;
+            first_look_since_sweep = None;
             pending().await
         };
         tokio::select! {

@@ -167,6 +167,15 @@ impl<V: Send + Sync + 'static> Watches<V> {
         }
     }
 
+    /// The resource version at which the watch last saw a change, which may be the object's deletion.
+    pub fn version(&self, object: &ObjectRef) -> u64 {
+        self.watch(object).map_or(0, |it| it.version())
+    }
+
+    pub fn is_broken(&self, object: &ObjectRef) -> bool {
+        self.watch(object).is_ok_and(|it| it.staleness().is_some())
+    }
+
     pub async fn warm_up(&self, object: &ObjectRef) {
         if let Ok(watch) = self.watch(object)
             && watch.loaded().is_starting()

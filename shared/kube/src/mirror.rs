@@ -1,7 +1,13 @@
 mod contents;
 mod follow;
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use keyrail_runtime::Check;
 use kube::{Api, Resource, runtime::watcher};
@@ -62,6 +68,7 @@ struct Shared<V> {
     contents: RwLock<Contents<V>>,
     loaded: Check,
     health: WatchHealth,
+    version: AtomicU64,
     changes: broadcast::Sender<Option<Key>>,
 }
 
@@ -95,6 +102,7 @@ impl<V: Send + Sync + 'static> Mirror<V> {
             contents: RwLock::new(Contents::new(quota)),
             loaded: Check::detached(name),
             health: WatchHealth::default(),
+            version: AtomicU64::default(),
             changes: broadcast::Sender::new(256),
         });
         let task = tokio::spawn(
@@ -169,6 +177,12 @@ impl<V: Send + Sync + 'static> Mirror<V> {
     /// Why the contents may be out of date, for a reader that must not act on stale data.
     pub fn staleness(&self) -> Option<Staleness> {
         self.shared.health.staleness()
+    }
+
+    /// The resource version of the last list or change. Read after [`Self::get`], it dates an
+    /// absence.
+    pub fn version(&self) -> u64 {
+        self.shared.version.load(Ordering::SeqCst)
     }
 
     /// Waits until the first list is complete.

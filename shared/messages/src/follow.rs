@@ -13,8 +13,8 @@ use crate::{Question, Service, issue::expose, svids::Reply};
 
 /// With the longest names, this many uses still fit into a question.
 pub const MOST_USES: usize = 48;
-/// No replica lags for this long, since it could then accept no node's token. Lower versions after
-/// this time mean that etcd has been restored.
+/// After this time, lower versions are taken to mean that etcd has been restored. A replica that
+/// has lost the API server accepts no node's token for longer.
 const LONGEST_LAG: Duration = Duration::from_secs(3600);
 
 /// Asks what has changed in some classes.
@@ -73,7 +73,7 @@ pub struct Followed {
     pub sources: Vec<Option<String>>,
     /// The trust that differs from what the node holds. `None` for a class that no longer has any.
     pub trust: BTreeMap<ObjectName, Option<Trust>>,
-    /// The replica has lost its watch of classes, so another may know better.
+    /// The replica has lost a watch that the answer depends on, so another may know better.
     pub is_cut_off: bool,
 }
 
@@ -103,6 +103,17 @@ pub enum Anchors {
     Bundle(Vec<Certificate>),
     /// For a socket: of its own trust domain, and of the federated ones.
     Spiffe(Bundles),
+}
+
+impl Anchors {
+    /// About how many bytes they take.
+    pub fn size(&self) -> usize {
+        let size = |cas: &[Certificate]| cas.iter().map(|ca| ca.der().len()).sum::<usize>();
+        match self {
+            Self::Bundle(cas) => size(cas),
+            Self::Spiffe(bundles) => bundles.values().map(|it| size(&it.x509_authorities)).sum(),
+        }
+    }
 }
 
 /// One of a class's own CAs.

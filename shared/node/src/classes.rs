@@ -83,7 +83,7 @@ pub struct Subscription<'a> {
 pub(crate) struct Due {
     pub uses: Vec<Use>,
     pub held: BTreeMap<ObjectName, String>,
-    /// The most times in a row that any of the uses got no answer.
+    /// How many times in a row none of the uses got an answer.
     pub failures: u32,
 }
 
@@ -154,7 +154,7 @@ impl Classes {
         let mut due = Due {
             uses: Vec::new(),
             held: BTreeMap::new(),
-            failures: 0,
+            failures: u32::MAX,
         };
         for (_, tag, users) in marked.into_iter().take(MOST_USES) {
             users.ask_at = None;
@@ -163,7 +163,7 @@ impl Classes {
             due.held
                 .extend(tag.map(|tag| (volume.class.clone(), tag.clone())));
             due.uses.push(volume.clone());
-            due.failures = due.failures.max(users.failures);
+            due.failures = due.failures.min(users.failures);
         }
         if due.uses.is_empty() {
             Err(next)
@@ -177,9 +177,10 @@ impl Classes {
     pub(crate) fn note(&self, uses: &[Use], answer: Option<Followed>) {
         let (mut all, chance) = (self.all.lock(), fastrand::f64());
         let Followed { sources, trust, .. } = answer.unwrap_or_default();
+        let mut outdated = Vec::new();
         for (name, trust) in trust {
-            if let Some(class) = all.get_mut(&name) {
-                class.set_trust(trust);
+            if all.get_mut(&name).is_some_and(|it| !it.set_trust(trust)) {
+                outdated.push(name);
             }
         }
         for (position, volume) in uses.iter().enumerate() {
@@ -189,6 +190,7 @@ impl Classes {
                 continue;
             };
             match sources.get(position) {
+                _ if outdated.contains(&volume.class) => users.retry(chance),
                 // Sent even if it is the same: volumes with sources of their own are checked now.
                 Some(Some(sources)) => {
                     let known = Sources::Known(sources.clone());
@@ -196,9 +198,10 @@ impl Classes {
                     users.failures = 0;
                 }
                 Some(None) => {
-                    users.state.send_if_modified(|state| {
-                        std::mem::replace(&mut state.sources, Sources::Faulty) != Sources::Faulty
-                    });
+                    // With several volumes, the fault may be only that one's, so another is tried.
+                    if users.failures > 0 || users.volumes.len() == 1 {
+                        users.state.send_modify(|it| it.sources = Sources::Faulty);
+                    }
                     users.retry(chance);
                 }
                 None if sources.is_empty() => users.retry(chance),
@@ -239,11 +242,12 @@ impl Classes {
 }
 
 impl Class {
-    fn set_trust(&mut self, trust: Option<Trust>) {
+    /// False if `trust` is from a replica that lags.
+    fn set_trust(&mut self, trust: Option<Trust>) -> bool {
         if let (Some(new), Some(known)) = (&trust, &self.trust)
             && new.revision.is_behind(&known.revision)
         {
-            return;
+            return false;
         }
         self.trust = trust.map(Arc::new);
         for users in self.namespaces.values() {
@@ -251,6 +255,7 @@ impl Class {
                 .state
                 .send_modify(|state| state.trust.clone_from(&self.trust));
         }
+        true
     }
 }
 

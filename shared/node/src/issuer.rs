@@ -134,7 +134,7 @@ impl IssuerClient {
             let permit = self.permit(request, false).await;
             let _permit = permit.map_err(NotServed::Waiting)?;
             Ok(match self.ask(request, question, check.can_wait).await? {
-                Verdict::Changed { .. } => Freshness::Stale,
+                Verdict::Changed { by } => Freshness::Stale { by },
                 Verdict::Current { sources, password } => Freshness::Current { sources, password },
                 _ => Freshness::UNCHANGED,
             })

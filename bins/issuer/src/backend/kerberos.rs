@@ -107,7 +107,7 @@ impl Backend for Kerberos {
 
     /// If a record is deleted, a check claims again what a running Pod has the keys of.
     fn sources(&self, namespace: &ObjectName) -> Result<String, Notice> {
-        Ok(self.keytabs.owners.count(namespace).to_string())
+        self.keytabs.owners.digest(namespace)
     }
 
     fn health(&self) -> Result<Option<Notice>, Notice> {

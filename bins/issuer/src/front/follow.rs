@@ -1,6 +1,9 @@
 //! Tells a node what has changed in the classes that its Pods use.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use keyrail_messages::{
     follow::{Follow, Followed, MOST_USES, Trust, Use, VolumeKind},
@@ -12,7 +15,7 @@ use super::{
     authorize::{Authorizer, Claimed},
     issue, svids,
 };
-use crate::{audit::Request, class::Class};
+use crate::{audit::Request, backend::auto_tls::AutoTls, class::Class};
 
 pub async fn answer(authorizer: &Authorizer, question: Follow) -> Reply<Followed> {
     let mut answer = Followed {
@@ -30,27 +33,43 @@ pub async fn answer(authorizer: &Authorizer, question: Follow) -> Reply<Followed
             return Reply::Waiting(unrecorded.unwrap_or(not_served).into_cause());
         }
     };
-    let mut is_sound = HashMap::new();
+    let (mut is_sound, mut seen) = (HashMap::new(), HashSet::new());
     for used in question.uses.iter().take(MOST_USES) {
-        let is_cached = authorizer.context.pods.has(&used.pod);
-        let mut sources = None;
-        if let Some((class, found)) = authorize(authorizer, &node, used, question.kind).await {
-            if !is_sound.contains_key(&used.class) {
-                let trust = trust_of(&class, question.kind).await;
-                is_sound.insert(&used.class, trust.is_ok());
-                let is_news = |it: &Option<Trust>| {
-                    it.as_ref().map(|it| &it.tag) != question.held.get(&used.class)
-                };
-                let news = trust.ok().filter(is_news);
-                answer.trust.extend(news.map(|it| (used.class.clone(), it)));
-            }
-            sources = is_sound[&used.class].then_some(found);
+        // A question is one request of the node's rate. So it pays for no repeat, for at most one
+        // read of a Pod, and for one class's trust, which may fill a message.
+        let is_new_class = !is_sound.contains_key(&used.class);
+        if !seen.insert((&used.class, &used.pod.namespace))
+            || (is_new_class && !answer.trust.is_empty())
+        {
+            break;
         }
-        answer.sources.push(sources);
-        // One question costs the node one request of its rate. So it gets at most one read from
-        // the API server, and one class's trust, which may fill a message.
-        let is_last = |next: &Use| !answer.trust.is_empty() && !is_sound.contains_key(&next.class);
-        if !is_cached || question.uses.get(answer.sources.len()).is_some_and(is_last) {
+        let is_cached = authorizer.context.pods.has(&used.pod);
+        let Some((class, sources)) = authorize(authorizer, &node, used, question.kind).await else {
+            answer.sources.push(None);
+            break;
+        };
+        if is_new_class {
+            let trust = trust_of(&class, question.kind).await;
+            // A lasting fault has the volumes checked, so their Pods hear of it before they are due.
+            let is_healthy = class.health().err().is_none_or(|it| it.is_transient());
+            is_sound.insert(&used.class, is_healthy && trust.is_ok());
+            answer.is_cut_off |= class.ca().is_some_and(AutoTls::is_cut_off);
+            let held = question.held.get(&used.class);
+            if let Some(news) = trust
+                .ok()
+                .filter(|it| it.as_ref().map(|it| &it.tag) != held)
+            {
+                let size = news.as_ref().map_or(0, |it| it.anchors.size());
+                if let Err(cause) = authorizer.limits.charge_node_for(&node, size) {
+                    return Reply::Waiting(cause);
+                }
+                answer.trust.insert(used.class.clone(), news);
+            }
+        }
+        answer
+            .sources
+            .push(is_sound[&used.class].then_some(sources));
+        if !is_cached {
             break;
         }
     }
@@ -64,8 +83,8 @@ fn request(used: &Use) -> Request<'_> {
     }
 }
 
-/// The class and its sources, if the volume is on `node` and may use it. A refusal here has no
-/// cause and no record, since the check that follows gets both.
+/// The class and its sources, if the volume is on `node` and may use it. A refusal here gives
+/// nothing away, not even its cause. The check that follows gets that, and a record.
 async fn authorize(
     authorizer: &Authorizer,
     node: &ObjectName,
@@ -91,14 +110,9 @@ async fn authorize(
     Some((class, sources))
 }
 
-/// Fails for a class with a lasting fault, so that its Pods hear of that before they are due.
 async fn trust_of(class: &Class, kind: VolumeKind) -> Result<Option<Trust>, Notice> {
-    let trust = match class.ca() {
-        Some(ca) => Some(ca.trust_for(kind).await?),
-        None => None,
-    };
-    match class.health() {
-        Err(cause) if !cause.is_transient() => Err(cause),
-        _ => Ok(trust),
+    match class.ca() {
+        Some(ca) => ca.trust_for(kind).await.map(Some),
+        None => Ok(None),
     }
 }

@@ -1,6 +1,11 @@
 //! The task that keeps a mirror current: list, watch, and list again when the watch cannot resume.
 
-use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use keyrail_runtime::Backoff;
 use kube::{Resource, api::ListParams, runtime::watcher};
@@ -135,6 +140,7 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
                 .inspect(|cause| omission::report(&identity, *cause));
         };
         let version = self.reader.list(&self.params(page), add).await?;
+        self.note_version(&version);
         self.replace(listed);
         Ok(version)
     }
@@ -178,6 +184,7 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
                 }
             };
             identity.version().clone_into(version);
+            self.note_version(version);
             let (key, value) = (
                 identity.key(),
                 object.and_then(|object| object.map(&self.keep).transpose()),
@@ -273,6 +280,11 @@ impl<K: Resource + DeserializeOwned, V, Keep: Fn(K) -> Option<V>> Follower<K, V,
             let _ = self.shared.changes.send(Some(key));
         }
         is_over
+    }
+
+    fn note_version(&self, version: &str) {
+        let version = version.parse().unwrap_or_default();
+        self.shared.version.store(version, Ordering::SeqCst);
     }
 
     fn note_missing_kind(&self) {

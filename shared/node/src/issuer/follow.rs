@@ -19,7 +19,7 @@ use crate::classes::Due;
 
 /// After this many failures in a row, about 10 s, the question no longer gives way to new mounts,
 /// since it may be about a stolen CA.
-const GIVES_WAY: u32 = 4;
+const MOST_POSTPONEMENTS: u32 = 4;
 
 impl IssuerClient {
     /// Keeps [`Self::classes`] current. It never ends.
@@ -57,7 +57,7 @@ impl IssuerClient {
                 // On the heap, so that a node at rest does not hold the room for it.
                 let answer = Box::pin(self.ask_about(&due, kind, &mut retries)).await;
                 if let Err(cause) = &answer
-                    && due.failures == GIVES_WAY
+                    && due.failures == MOST_POSTPONEMENTS
                 {
                     tracing::warn!(%cause, "cannot follow classes, so new trust may be late");
                 }
@@ -80,7 +80,7 @@ impl IssuerClient {
             held: due.held.clone(),
         };
         match self
-            .send(retries, question, due.failures < GIVES_WAY)
+            .send(retries, question, due.failures < MOST_POSTPONEMENTS)
             .await?
         {
             Reply::Granted(answer) => Ok(answer),

@@ -1,5 +1,6 @@
 //! What a node asks the issuer for, and what it can get.
 
+use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Retries;
 use keyrail_fair::Permit;
@@ -89,7 +90,10 @@ pub enum Freshness {
     /// The issuers are busy.
     Postponed,
     /// Something that the content was made from has changed.
-    Stale,
+    Stale {
+        /// From then on, peers may have certificates that the volume does not trust.
+        by: Option<Timestamp>,
+    },
 }
 
 impl Freshness {

@@ -117,7 +117,7 @@ impl IssuerClient {
                     password: None,
                 },
                 X509Answer::Unchanged => Freshness::UNCHANGED,
-                _ => Freshness::Stale,
+                _ => Freshness::Stale { by: None },
             })
         };
         self.unless_busy(check, asking).await

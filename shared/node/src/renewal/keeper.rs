@@ -13,12 +13,12 @@ use super::{
 };
 use crate::{
     classes::{ClassState, Sources},
-    issuer::Check,
+    issuer::{Check, Freshness},
 };
 
 /// After this many failures in a row, about four minutes, a check no longer gives way to new
 /// mounts. So that is the most that an overload can hide a change.
-const GIVES_WAY: u32 = 9;
+const MOST_POSTPONEMENTS: u32 = 9;
 
 /// A check that is needed whatever the class's state.
 #[derive(Clone, Copy, PartialEq)]
@@ -101,10 +101,15 @@ impl Keeper {
         // Also before a renewal that is certain, so that a crowd of those gives way to new mounts.
         let check = Check {
             revision: &held.revision,
-            can_wait: self.owed != Owed::UrgentCheck && self.failures < GIVES_WAY,
+            can_wait: self.owed != Owed::UrgentCheck && self.failures < MOST_POSTPONEMENTS,
             needs_password: unwritten.is_some(),
         };
-        match plan::after_check(volume.check(facts, check).await, held.renewal) {
+        let answer = volume.check(facts, check).await;
+        // The node may not have heard of the new CA yet.
+        if let Ok(Freshness::Stale { by: Some(time) }) = answer {
+            volume.restart_before(facts, time).await?;
+        }
+        match plan::after_check(answer, held.renewal) {
             Step::Retry(cause) => Err(cause),
             Step::Renew => self.renew(volume, facts).await,
             Step::Keep { .. } if step == TrustStep::Renew => self.renew(volume, facts).await,

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_messages::{follow::Trust, issue::Times};
+use keyrail_messages::{
+    follow::{Trust, TrustRevision},
+    issue::Times,
+};
 use keyrail_runtime::Backoff;
 use keyrail_volume::{
     Notice,
@@ -71,7 +74,13 @@ pub fn on_trust(held: &Held, trust: &Trust) -> TrustStep {
 /// The volume's times. If a rotation retires its signer before it expires, it is due in the first
 /// part of the time in which the successor signs, and no earlier than `since`.
 pub fn times_under(held: &Held, trust: &Trust, since: Timestamp, chance: f64) -> Times {
-    let signer = held.revision.signer();
+    // An issuer that knew more has let the certificate last, as when a rotation is called off.
+    let is_newer =
+        |own: &TrustRevision| trust.revision.is_behind(own) && !own.is_behind(&trust.revision);
+    let signed = held.revision.signed.as_ref();
+    let signer = signed
+        .filter(|it| !is_newer(&it.trust))
+        .and_then(|it| it.signer.as_deref());
     let retires = signer.and_then(|id| trust.ca(id)).map(|ca| ca.retires);
     let is_early = |time: &_| held.times.expires_at.is_some_and(|expiry| expiry > *time);
     let Some(retires) = retires.filter(|it| held.renewal == Renewal::InPlace && is_early(it))
@@ -117,8 +126,8 @@ pub fn is_due(times: &Times, is_whole: bool, now: Timestamp) -> bool {
 pub fn after_check(answer: Result<Freshness, NotServed>, renewal: Renewal) -> Step {
     match (answer, renewal) {
         (Ok(Freshness::Current { sources, password }), _) => Step::Keep { sources, password },
-        (Ok(Freshness::Stale), Renewal::InPlace) => Step::Renew,
-        (Ok(Freshness::Stale) | Err(NotServed::PodIsDeleting), _) => Step::AwaitRestart,
+        (Ok(Freshness::Stale { .. }), Renewal::InPlace) => Step::Renew,
+        (Ok(Freshness::Stale { .. }) | Err(NotServed::PodIsDeleting), _) => Step::AwaitRestart,
         // Its source has gone, which is worth knowing before the files expire.
         (Err(NotServed::Waiting(cause) | NotServed::Refused(cause)), Renewal::InPlace)
             if !cause.is_transient() =>

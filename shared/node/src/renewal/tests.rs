@@ -55,7 +55,7 @@ impl Renewable for Scripted<'_> {
         });
         Ok(match self.script.next() {
             Some('p') => Freshness::Postponed,
-            Some('s') => Freshness::Stale,
+            Some('s') => Freshness::Stale { by: None },
             _ => Freshness::Current {
                 sources: Some(self.sources.to_owned()),
                 password: None,

@@ -25,6 +25,15 @@ impl AutoTls {
         Ok(self.for_nodes(&trust, trust.revision(now), anchors))
     }
 
+    /// Whether a watch that its trust depends on has failed, so that the trust may be out of date.
+    pub fn is_cut_off(&self) -> bool {
+        let (caches, mut roots) = (&self.caches, self.settings.roots.iter());
+        let federation = self.spiffe.as_ref().and_then(|it| it.federation.as_ref());
+        caches.ca_secrets.is_broken(&self.settings.ca_secret())
+            || roots.any(|it| caches.roots.is_broken(it))
+            || federation.is_some_and(|it| caches.federations.is_broken(it))
+    }
+
     pub(super) fn for_nodes(
         &self,
         trust: &Trust,

@@ -103,9 +103,7 @@ impl SpiffeClass<'_> {
         revision.digest = digest([&revision.digest, &further.version]);
         let versions = &mut revision.versions;
         versions.insert(self.key_secret().to_string(), further.keys.version);
-        // A ConfigMap that has been deleted has no version to compare.
         let source = self.settings.federation.iter();
-        let source = source.filter(|_| further.federation.version > 0);
         versions.extend(source.map(|it| (it.to_string(), further.federation.version)));
     }
 
@@ -161,7 +159,11 @@ impl SpiffeClass<'_> {
             Notice::new(Reason::BundleSkipped, message)
         };
         let Some(found) = self.tls.caches.federations.peek(source)? else {
-            return Ok((Arc::default(), vec![warning("does not exist: create it")]));
+            let absent = Federation {
+                version: self.tls.caches.federations.version(source),
+                ..Federation::default()
+            };
+            return Ok((Arc::new(absent), vec![warning("does not exist: create it")]));
         };
         let has_own = found.bundles.contains_key(&self.settings.domain);
         let own = has_own

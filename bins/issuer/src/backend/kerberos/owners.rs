@@ -51,15 +51,19 @@ impl Owners {
         Ok(self.records.get(&key).as_deref().cloned())
     }
 
-    /// How many principals `namespace` owns.
-    pub fn count(&self, namespace: &ObjectName) -> usize {
-        self.records
-            .count(MOST_FOR_A_NAMESPACE, |it| it == namespace)
+    /// Changes with the principals that `namespace` owns.
+    pub fn digest(&self, namespace: &ObjectName) -> Result<String, Notice> {
+        check_listed(self.records.loaded(), "the owners of principals")?;
+        let own = self.records.select(|_, owner| owner == namespace);
+        Ok(digest(own.iter().map(|(key, _)| &key.name)))
     }
 
     /// Checks that `namespace` may own `more` further principals.
     pub fn check_room(&self, namespace: &ObjectName, more: usize) -> Result<(), Notice> {
-        if self.count(namespace) + more <= MOST_FOR_A_NAMESPACE {
+        let owned = self
+            .records
+            .count(MOST_FOR_A_NAMESPACE, |it| it == namespace);
+        if owned + more <= MOST_FOR_A_NAMESPACE {
             return Ok(());
         }
         let cause = format_args!(

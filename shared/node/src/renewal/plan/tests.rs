@@ -41,8 +41,16 @@ fn a_change_renews_a_volume_in_place_and_restarts_no_pod() {
             Renewal::Restart,
             Step::Retry(None),
         ),
-        (Ok(Freshness::Stale), Renewal::InPlace, Step::Renew),
-        (Ok(Freshness::Stale), Renewal::Restart, Step::AwaitRestart),
+        (
+            Ok(Freshness::Stale { by: None }),
+            Renewal::InPlace,
+            Step::Renew,
+        ),
+        (
+            Ok(Freshness::Stale { by: None }),
+            Renewal::Restart,
+            Step::AwaitRestart,
+        ),
         (
             Err(NotServed::PodIsDeleting),
             Renewal::InPlace,
@@ -162,9 +170,11 @@ fn a_certificate_is_renewed_while_the_successor_signs_and_its_own_ca_is_still_tr
         let expected = times(Some(expected.0), Some(expected.1));
         assert_eq!(planned, expected, "{cas:?} since {since}");
     }
-    let restarted = held(Renewal::Restart);
-    let planned = times_under(&restarted, &trust(6, &hurried), at(0), 0.0);
-    assert_eq!(planned, restarted.times);
+    // The second is signed after the rotation was called off, which the node has not heard.
+    for (held, version) in [(held(Renewal::Restart), 6), (held(Renewal::InPlace), 4)] {
+        let planned = times_under(&held, &trust(version, &hurried), at(0), 0.0);
+        assert_eq!(planned, held.times);
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub struct Federation {
     pub length: usize,
     /// Of the data alone, since a change goes to every socket of the class.
     pub digest: String,
-    /// The ConfigMap's resource version.
+    /// The ConfigMap's resource version, or the one at which it was found absent.
     pub version: u64,
 }
 
