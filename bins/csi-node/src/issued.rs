@@ -19,7 +19,7 @@ use keyrail_node::{context::Context, issuer::IssuerClient, keys::Keys};
 use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 
-use self::{publish::Publisher, renewal::Renewer, trouble::Watchdog};
+use self::{publish::Publisher, renewal::Renewer, trouble::Examiner};
 use crate::{flags::Flags, volumes::Volumes};
 
 /// The driver, and the work that it does beside the kubelet's calls, which never ends.
@@ -47,8 +47,8 @@ pub fn start(
         keys,
     ));
 
-    let watchdog = Watchdog::new(context.clone(), volumes.clone(), &server.metrics);
-    summary::serve(server, volumes.clone(), watchdog.clone());
+    let examiner = Examiner::new(context.clone(), volumes.clone(), &server.metrics);
+    summary::serve(server, volumes.clone(), examiner.clone());
     let publisher = Publisher {
         context: context.clone(),
         issuer: issuer.clone(),
@@ -59,7 +59,7 @@ pub fn start(
         context: context.clone(),
         issuer: issuer.clone(),
         volumes: volumes.clone(),
-        watchdog: watchdog.clone(),
+        examiner: examiner.clone(),
         metrics: renewal::RenewalMetrics::new(&server.metrics),
     });
     let check_every = flags.check_every;
@@ -69,8 +69,8 @@ pub fn start(
             wake::run(&context),
             renewal::run(renewer.clone()),
             adoption::run(&context, &issuer, &volumes),
-            summary::answer_requests(&context, &volumes, &watchdog),
-            watchdog.clone().run(),
+            summary::answer_requests(&context, &volumes, &examiner),
+            examiner.clone().run(),
         );
     };
     Ok((Arc::new(publisher), background))

@@ -12,7 +12,7 @@ use keyrail_bus::Bus;
 use keyrail_kube::{Changes, Key, Mirror};
 use keyrail_messages::reports::ConversionState;
 use keyrail_runtime::{Check, Server};
-use keyrail_volume::{Notice, ObjectName, Reason, keys};
+use keyrail_volume::{Detail, Notice, ObjectName, Reason, keys};
 use kube::{Api, Client, Resource, ResourceExt, core::DeserializeGuard, runtime::watcher};
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -112,10 +112,7 @@ impl Classes {
 
     pub fn get(&self, name: &ObjectName) -> Result<Arc<Class>, Notice> {
         let entry = self.mirror.get(&Key::global(name));
-        entry
-            .ok_or_else(|| Notice::new(Reason::WaitingForClass, self.why_absent(name)))?
-            .class
-            .clone()
+        entry.ok_or_else(|| self.why_absent(name))?.class.clone()
     }
 
     /// The class, if `namespace` may use it.
@@ -126,7 +123,7 @@ impl Classes {
         }
         let labels = self.namespaces.labels(namespace.as_str());
         let admitted = class.policy.admit(name, namespace, labels.as_deref());
-        admitted.map_err(|unlisted| unlisted.notice(name))?;
+        admitted.map_err(|unlisted| unlisted.notice(name).with(Detail::NamespaceNotAdmitted))?;
         Ok(class)
     }
 
@@ -154,13 +151,14 @@ impl Classes {
         self.mirror.staleness().is_none()
     }
 
-    fn why_absent(&self, name: &ObjectName) -> String {
+    fn why_absent(&self, name: &ObjectName) -> Notice {
         let Some(cause) = self.mirror.loaded().cause() else {
             let fix = "create it, or name one from `kubectl get secretclasses`";
-            return format!(
+            let cause = format_args!(
                 "option {} is \"{name}\", and no such SecretClass exists: {fix}",
                 keys::CLASS
             );
+            return Notice::new(Reason::WaitingForClass, cause).with(Detail::NoSuchClass);
         };
         let advice = match &*self.conversion.lock() {
             None => ". No conversion-webhook reports on the bus: check its Pod".to_owned(),
@@ -170,7 +168,8 @@ impl Classes {
             }) => format!(". conversion-webhook says that {trouble}"),
             Some(_) => String::new(),
         };
-        format!("the issuer has not listed SecretClasses yet ({cause}){advice}")
+        let cause = format_args!("the issuer has not listed SecretClasses yet ({cause}){advice}");
+        Notice::new(Reason::WaitingForClass, cause)
     }
 
     pub async fn follow_webhook(&self, bus: &Bus) {

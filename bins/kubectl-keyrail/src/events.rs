@@ -7,8 +7,9 @@ use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
-use keyrail_kube::CallError;
-use keyrail_volume::Reason;
+use keyrail_kube::{CallError, event::DETAIL};
+use keyrail_volume::{Detail, Reason};
+use kube::ResourceExt;
 use kube::api::{ListParams, ObjectMeta};
 
 use crate::{cluster::Cluster, output};
@@ -32,6 +33,7 @@ pub struct Reported {
     pub component: String,
     pub is_warning: bool,
     pub reason: String,
+    pub detail: Option<String>,
     /// The volume that Keyrail's message began with.
     pub volume: Option<String>,
     pub message: String,
@@ -46,6 +48,10 @@ impl Reported {
 
     pub fn is(&self, reason: Reason) -> bool {
         self.reason == reason.name()
+    }
+
+    pub fn has(&self, detail: Detail) -> bool {
+        self.detail.as_deref() == Some(detail.name())
     }
 
     fn of(event: &Event) -> Option<Self> {
@@ -83,6 +89,10 @@ impl Reported {
             component: output::cut(component, LONGEST_WORD),
             is_warning: event.type_.as_deref() == Some("Warning"),
             reason: output::cut(reason, LONGEST_WORD),
+            detail: event
+                .annotations()
+                .get(DETAIL)
+                .map(|it| output::cut(it, LONGEST_WORD)),
             volume,
             message: output::cut(message, LONGEST_MESSAGE),
             time: times.into_iter().flatten().next()?,

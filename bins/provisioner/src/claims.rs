@@ -125,7 +125,7 @@ impl Binder {
             Err((WhichNodes { pod, volume }, cause)) => {
                 let message = format!("volume {volume}: {cause}");
                 let event = Event::warning(pod::reference(&pod), &cause.reason, message);
-                self.recorder.record(event);
+                self.recorder.record(event.with_detail(cause.detail));
                 return Ok(());
             }
         };

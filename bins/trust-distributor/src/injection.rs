@@ -182,10 +182,14 @@ impl<'a> Injector<'a> {
         };
         let outcome = Outcome {
             done: attempt.is_ok().then(|| job.clone()),
-            warning: fault.map(|Notice { reason, message }| {
-                let message = format!("its caBundle is not being kept current: {message}");
-                Event::warning(object.reference.clone(), reason, message)
-            }),
+            warning: fault.map(
+                |Notice {
+                     reason, message, ..
+                 }| {
+                    let message = format!("its caBundle is not being kept current: {message}");
+                    Event::warning(object.reference.clone(), reason, message)
+                },
+            ),
         };
         self.outcomes.lock().insert(job.key.clone(), outcome);
         attempt

@@ -1,25 +1,20 @@
-//! Reports running Pods whose SVIDs have expired, are withdrawn or are not being renewed.
-//!
-//! It is a task of its own, so that this also works when a renewal is stuck.
+//! Finds the SVIDs that have expired, are withdrawn or are not being renewed, for the watchdog.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use keyrail_api::summary::TROUBLE_METRIC;
+use keyrail_node::watchdog::{self, Settings, Watchdog, Watched};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{Notice, Reason};
-use prometheus_client::metrics::{family::Family, gauge::Gauge};
+use prometheus_client::metrics::gauge::Gauge;
 
 use crate::{context::Context, identity::State, volumes::Volumes};
 
-/// Each Event reason, with its `state` label in the metric.
-const STATES: [(Reason, &str); 4] = [
-    (Reason::CertificateExpired, "expired"),
-    (Reason::RenewalOverdue, "overdue"),
-    (Reason::RenewalFailed, "failing"),
-    (Reason::IdentityWithdrawn, "withdrawn"),
-];
-
+const SETTINGS: Settings = Settings {
+    states: &[(Reason::IdentityWithdrawn, "withdrawn")],
+    recovery: "its SVID is in order again",
+    reworded_after: Duration::ZERO,
+};
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What the Pod's owner should hear of, if anything.
@@ -40,7 +35,7 @@ pub fn of(state: &State, now: Timestamp) -> Option<Notice> {
     };
     let expiry = svid.expires_at();
     let cause = failure.map_or("its renewal waits its turn", |it| &it.cause.message);
-    let is_overdue = now >= svid.renew_at + expiry.duration_since(svid.renew_at) / 2;
+    let is_overdue = watchdog::is_overdue(svid.renew_at, expiry, now);
     // An outage does no harm while only a check has to wait for it.
     let is_failing = failure.is_some_and(|it| now >= svid.renew_at || !it.cause.is_transient());
     let (reason, what) = if now >= expiry {
@@ -60,48 +55,24 @@ pub fn of(state: &State, now: Timestamp) -> Option<Notice> {
 
 /// Keeps the Events and the metrics current. It never ends.
 pub async fn watch(context: &Context, volumes: &Volumes, metrics: &Metrics) {
-    let counts = metrics.add(
-        TROUBLE_METRIC,
-        "Running Pods' certificates that need attention, by state",
-        Family::<[(&str, &str); 1], Gauge>::default(),
-    );
+    let watchdog = Watchdog::new(metrics, SETTINGS);
     let sockets: Gauge = metrics.add(
         "sockets",
         "Volumes whose sockets are served",
         Gauge::default(),
     );
-    let mut troubled = HashSet::new();
     loop {
-        let (all, before) = (volumes.identities(), std::mem::take(&mut troubled));
-        let mut reasons = Vec::new();
-        let is_running = |pod| {
-            context
-                .node
-                .pods
-                .cached(pod)
-                .is_none_or(|it| !it.is_finished)
-        };
-        for identity in all.iter().filter(|it| is_running(&it.pod)) {
-            let (pod, volume) = (&identity.pod, &identity.volume);
-            let (key, trouble) = (
-                (pod.uid.clone(), volume.clone()),
-                of(&identity.state.borrow(), Timestamp::now()),
-            );
-            if let Some(trouble) = trouble {
-                identity.warn(&trouble);
-                reasons.push(trouble.reason);
-                troubled.insert(key);
-            } else if before.contains(&key) {
-                let notice = Notice::new(Reason::VolumeRecovered, "its SVID is in order again");
-                context.node.events.inform_of_recovery(pod, volume, &notice);
-            }
-        }
-        let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
-        for (reason, state) in STATES {
-            let count = reasons.iter().filter(|it| *it == reason.name()).count();
-            counts.get_or_create(&[("state", state)]).set(number(count));
-        }
-        sockets.set(number(all.len()));
+        let (all, node) = (volumes.identities(), &context.node);
+        let is_running = |pod| node.pods.cached(pod).is_none_or(|it| !it.is_finished);
+        let running = all.iter().filter(|it| is_running(&it.pod));
+        let watched = running.map(|identity| Watched {
+            pod: &identity.pod,
+            volume: &identity.volume,
+            trouble: of(&identity.state.borrow(), Timestamp::now()),
+            is_failing: false,
+        });
+        watchdog.report(&node.events, watched);
+        sockets.set(all.len().try_into().unwrap_or(i64::MAX));
         drop(all);
         tokio::time::sleep(POLL_INTERVAL).await;
     }
@@ -119,7 +90,7 @@ mod tests {
     fn no_svid_runs_out_in_silence_and_a_blip_makes_no_noise() {
         for (has_svid, failures, now, reason) in [
             (true, &[][..], 60, None),
-            (true, &[], 75, Some(Reason::RenewalOverdue)),
+            (true, &[], 76, Some(Reason::RenewalOverdue)),
             (true, &[], 100, Some(Reason::CertificateExpired)),
             (true, &[KeyrailUnavailable], 60, None),
             (true, &[KeyrailUnavailable; 2], 10, None),

@@ -46,7 +46,12 @@ impl Condition {
         before: &[Self],
     ) -> Self {
         let status = if state.is_ok() { "True" } else { "False" }.to_owned();
-        let (Ok(Notice { reason, message }) | Err(Notice { reason, message })) = state;
+        let (Ok(Notice {
+            reason, message, ..
+        })
+        | Err(Notice {
+            reason, message, ..
+        })) = state;
         let unchanged = before
             .iter()
             .find(|old| old.kind == kind && old.status == status);

@@ -15,6 +15,9 @@ pub use self::recorder::Recorder;
 /// Events expire, so a cause that lasts is written again after this long.
 pub const REPEAT_AFTER: Duration = Duration::from_secs(600);
 
+/// The annotation that says which of its reason's causes an Event has.
+pub const DETAIL: &str = "keyrail.dev/detail";
+
 /// Something that an object's owner is to be told.
 #[derive(Clone, Debug)]
 pub struct Event {
@@ -23,6 +26,7 @@ pub struct Event {
     kind: Kind,
     reason: String,
     message: String,
+    detail: Option<String>,
     reworded_after: Option<Duration>,
     shared: Option<u64>,
 }
@@ -54,6 +58,7 @@ impl Event {
             kind,
             reason: reason.to_string(),
             message: message.to_string(),
+            detail: None,
             reworded_after: None,
             shared: None,
         }
@@ -62,6 +67,12 @@ impl Event {
     /// An Event of [`Kind::Warning`].
     pub fn warning(about: ObjectReference, reason: impl ToString, message: impl ToString) -> Self {
         Self::new(Kind::Warning, about, reason, message)
+    }
+
+    /// Gives it the annotation [`DETAIL`], if there is a value.
+    pub fn with_detail(mut self, detail: Option<String>) -> Self {
+        self.detail = detail;
+        self
     }
 
     /// Makes it about one part of the object, such as a volume, and so independent of the others.

@@ -46,7 +46,8 @@ impl Events {
         notice: &Notice,
     ) {
         let message = format!("volume {volume}: {notice}");
-        let mut event = Event::new(kind, pod::reference(pod), &notice.reason, &message);
+        let mut event = Event::new(kind, pod::reference(pod), &notice.reason, &message)
+            .with_detail(notice.detail.clone());
         if let Some(pause) = reworded_after {
             event = event.reworded_after(pause);
         }

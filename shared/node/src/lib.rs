@@ -22,3 +22,4 @@ pub mod pods;
 pub mod renewal;
 pub mod reports;
 pub mod token;
+pub mod watchdog;

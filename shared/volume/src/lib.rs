@@ -19,7 +19,7 @@ mod reason;
 pub mod scope;
 
 pub use file::{File, FileRole};
-pub use notice::Notice;
+pub use notice::{Detail, Notice};
 pub use object_name::{BadName, ObjectName, PodId, Uid};
 pub use reason::{Effect, Reason, Step};
 

@@ -11,6 +11,32 @@ pub struct Notice {
     pub reason: String,
     /// The cause and the fix. Never a secret.
     pub message: String,
+    /// The name of a [`Detail`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+/// Which of a reason's causes it is, where a program has to tell them apart. An Event has it as an
+/// annotation, so that nobody reads it from the message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// Of `WaitingForClass`: the class does not exist.
+    NoSuchClass,
+    /// Of `NotAllowed`: the namespace may not use the class at all.
+    NamespaceNotAdmitted,
+    /// Of `SubPathMount`: the Pod has outlived its restart time.
+    Overdue,
+}
+
+impl Detail {
+    /// As messages and Events have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoSuchClass => "NoSuchClass",
+            Self::NamespaceNotAdmitted => "NamespaceNotAdmitted",
+            Self::Overdue => "Overdue",
+        }
+    }
 }
 
 impl Notice {
@@ -19,7 +45,14 @@ impl Notice {
         Self {
             reason: reason.name().to_owned(),
             message: message.to_string(),
+            detail: None,
         }
+    }
+
+    /// Says which of its reason's causes it is.
+    pub fn with(mut self, detail: Detail) -> Self {
+        self.detail = Some(detail.name().to_owned());
+        self
     }
 
     /// Whether it has this reason.

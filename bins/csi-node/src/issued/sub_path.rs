@@ -4,7 +4,7 @@
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::pod::{Container, PodFacts};
 use keyrail_messages::issue::Times;
-use keyrail_volume::{Notice, Reason, options::Renewal};
+use keyrail_volume::{Detail, Notice, Reason, options::Renewal};
 
 use crate::volumes::Record;
 
@@ -51,7 +51,7 @@ pub fn trouble(record: &Record, pod: &PodFacts, now: Timestamp) -> Option<Notice
             "container {} mounts it by subPath, and has had to restart since {due:.0} to get the new certificate: restart the Pod",
             container.name
         ),
-    ))
+    ).with(Detail::Overdue))
 }
 
 fn halfway(from: Timestamp, to: Timestamp) -> Timestamp {

@@ -9,16 +9,16 @@ use keyrail_api::summary::{REPORT_ANNOTATION, Sighting, VolumeReport, VolumeSumm
 use keyrail_node::{context::Context, reports};
 use keyrail_runtime::Server;
 
-use super::trouble::Watchdog;
+use super::trouble::Examiner;
 use crate::volumes::{Record, Volumes};
 
-pub fn serve(server: &Server, volumes: Arc<Volumes>, watchdog: Arc<Watchdog>) {
+pub fn serve(server: &Server, volumes: Arc<Volumes>, examiner: Arc<Examiner>) {
     let for_search = volumes.clone();
     server.pages.add("certificates", move |hex| {
         serde_json::to_string(&search(hex, &for_search)).unwrap_or_default()
     });
     server.pages.add("volumes", move |pod| {
-        serde_json::to_string(&of_pod(pod, &volumes, &watchdog)).unwrap_or_default()
+        serde_json::to_string(&of_pod(pod, &volumes, &examiner)).unwrap_or_default()
     });
 }
 
@@ -32,25 +32,25 @@ fn search(hex: &str, volumes: &Volumes) -> Sighting {
 }
 
 /// Replaces each request in [`REPORT_ANNOTATION`] with its answer. Unasked, it writes nothing.
-pub async fn answer_requests(context: &Context, volumes: &Volumes, watchdog: &Watchdog) {
-    let reports = |uid: &str| of_pod(uid, volumes, watchdog);
+pub async fn answer_requests(context: &Context, volumes: &Volumes, examiner: &Examiner) {
+    let reports = |uid: &str| of_pod(uid, volumes, examiner);
     reports::answer_requests(&context.client, &context.pods, REPORT_ANNOTATION, reports).await;
 }
 
-fn of_pod(uid: &str, volumes: &Volumes, watchdog: &Watchdog) -> Vec<VolumeReport> {
+fn of_pod(uid: &str, volumes: &Volumes, examiner: &Examiner) -> Vec<VolumeReport> {
     let mut reports: Vec<_> = volumes
         .records()
         .iter()
         .filter(|record| record.pod.uid.as_str() == uid)
-        .map(|record| of(record, watchdog))
+        .map(|record| of(record, examiner))
         .collect();
     reports.sort_by(|one, other| one.summary.volume.cmp(&other.summary.volume));
     reports
 }
 
-fn of(record: &Record, watchdog: &Watchdog) -> VolumeReport {
+fn of(record: &Record, examiner: &Examiner) -> VolumeReport {
     let (volume, mut certificate) = (record.volume.to_string(), record.certificate.clone());
-    let finding = watchdog
+    let finding = examiner
         .finding(&record.target)
         .filter(|finding| finding.trouble.is_some());
     if let Some((certificate, expiry)) = certificate

@@ -1,18 +1,14 @@
-//! Reports running Pods' certificates that have expired, are overdue, or are no longer being
-//! renewed.
-//!
-//! A separate task reads them from the files, so that this also works when renewal itself is stuck.
+//! Finds the volumes that are in trouble, for the watchdog. It reads their certificates from the files.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use jiff::{SignedDuration, Timestamp};
-use keyrail_api::summary::TROUBLE_METRIC;
+use jiff::Timestamp;
 use keyrail_kube::event::REPEAT_AFTER;
-use keyrail_node::{context::Context, kubelet::Target};
+use keyrail_node::{
+    context::Context,
+    kubelet::Target,
+    watchdog::{self, Settings, Watchdog, Watched},
+};
 use keyrail_pki::Certificate;
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{
@@ -20,7 +16,7 @@ use keyrail_volume::{
     options::{Format, Renewal},
 };
 use parking_lot::Mutex;
-use prometheus_client::metrics::{family::Family, gauge::Gauge};
+use prometheus_client::metrics::gauge::Gauge;
 
 use super::sub_path;
 use crate::{
@@ -28,27 +24,24 @@ use crate::{
     volumes::{Record, Volumes, certificate},
 };
 
-/// Each Event reason, with its `state` label in the metric.
-const STATES: [(Reason, &str); 5] = [
-    (Reason::CertificateExpired, "expired"),
-    (Reason::RenewalOverdue, "overdue"),
-    (Reason::RenewalFailed, "failing"),
-    (Reason::ReloadFailed, "not_reloaded"),
-    (Reason::SubPathMount, "sub_path"),
-];
-
+const SETTINGS: Settings = Settings {
+    states: &[
+        (Reason::ReloadFailed, "not_reloaded"),
+        (Reason::SubPathMount, "sub_path"),
+    ],
+    recovery: "its files are in order again",
+    // The renewal loop tells of each new cause itself.
+    reworded_after: REPEAT_AFTER,
+};
 const POLL_INTERVAL: Duration = Duration::from_secs(3);
-const LONGEST_GRACE: SignedDuration = SignedDuration::from_mins(5);
 
-pub struct Watchdog {
+pub struct Examiner {
     context: Arc<Context>,
     volumes: Arc<Volumes>,
     /// Why the last attempt to keep a volume current failed.
     failures: Mutex<HashMap<Target, Notice>>,
     findings: Mutex<HashMap<Target, Finding>>,
-    /// The volumes whose Pods may have an Event of trouble that no later Event has ended.
-    troubled: Mutex<HashSet<Target>>,
-    counts: Family<[(&'static str, &'static str); 1], Gauge>,
+    watchdog: Watchdog,
     first_expiry: Gauge,
 }
 
@@ -65,36 +58,30 @@ struct Deadlines {
     renew_at: Option<Timestamp>,
 }
 
-impl Watchdog {
+impl Examiner {
     pub fn new(context: Arc<Context>, volumes: Arc<Volumes>, metrics: &Metrics) -> Arc<Self> {
-        let (counts, first_expiry) = (Family::default(), Gauge::default());
         Arc::new(Self {
             context,
             volumes,
             failures: Mutex::default(),
             findings: Mutex::default(),
-            troubled: Mutex::default(),
-            counts: metrics.add(
-                TROUBLE_METRIC,
-                "Running Pods' certificates that need attention, by state",
-                counts,
-            ),
+            watchdog: Watchdog::new(metrics, SETTINGS),
             first_expiry: metrics.add(
                 "certificate_expiry_timestamp_seconds",
                 "When a running Pod's certificate first expires, or 0",
-                first_expiry,
+                Gauge::default(),
             ),
         })
     }
 
-    pub fn note_attempt(&self, target: &Target, failure: Option<Notice>) {
-        if failure.is_some() {
-            self.troubled.lock().insert(target.clone());
-        }
+    pub fn note_attempt(&self, record: &Record, failure: Option<Notice>) {
         match failure {
-            Some(cause) => self.failures.lock().insert(target.clone(), cause),
-            None => self.failures.lock().remove(target),
-        };
+            Some(cause) => {
+                self.failures.lock().insert(record.target.clone(), cause);
+                self.watchdog.note_warning(&record.pod, &record.volume);
+            }
+            None => drop(self.failures.lock().remove(&record.target)),
+        }
     }
 
     /// What the last poll found.
@@ -105,73 +92,42 @@ impl Watchdog {
     pub async fn run(self: Arc<Self>) {
         self.context.pods.until_loaded().await;
         loop {
-            let watchdog = self.clone();
-            let found = clock::blocking(move || watchdog.examine_all())
+            let this = self.clone();
+            let found = clock::blocking(move || this.examine_all())
                 .await
                 .unwrap_or_default();
-            let events = &self.context.events;
-            let troubles = || {
-                found
-                    .iter()
-                    .filter_map(|(record, finding)| Some((record, finding.trouble.as_ref()?)))
-            };
-            for (record, trouble) in troubles() {
-                events.warn_of_lasting(REPEAT_AFTER, &record.pod, &record.volume, trouble);
-            }
-            for record in self.take_recovered(&found) {
-                let notice = Notice::new(Reason::VolumeRecovered, "its files are in order again");
-                events.inform_of_recovery(&record.pod, &record.volume, &notice);
-            }
-            for (reason, state) in STATES {
-                let count = troubles().filter(|(_, trouble)| trouble.is(reason)).count();
-                self.counts
-                    .get_or_create(&[("state", state)])
-                    .set(count.try_into().unwrap_or(i64::MAX));
-            }
-            self.first_expiry.set(
-                found
-                    .iter()
-                    .filter_map(|(_, it)| Some(it.expires_at?.as_second()))
-                    .min()
-                    .unwrap_or(0),
-            );
-            *self.findings.lock() = found
-                .into_iter()
-                .map(|(record, it)| (record.target.clone(), it))
-                .collect();
+            let expiries = found.values().filter_map(|it| it.expires_at);
+            self.first_expiry
+                .set(expiries.min().map_or(0, Timestamp::as_second));
+            self.report(&found);
+            *self.findings.lock() = found;
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// The volumes that were in trouble, and no longer are. Those who can read only Events would
-    /// otherwise take an old warning for the present state.
-    fn take_recovered(&self, found: &[(Arc<Record>, Finding)]) -> Vec<Arc<Record>> {
-        // An attempt may have failed since the volumes were examined.
-        let mut current: HashSet<_> = self.failures.lock().keys().cloned().collect();
-        let in_trouble = found.iter().filter(|(_, it)| it.trouble.is_some());
-        current.extend(in_trouble.map(|(record, _)| record.target.clone()));
-        let before = std::mem::replace(&mut *self.troubled.lock(), current.clone());
-        let is_running = |record: &Arc<Record>| {
+    fn report(&self, found: &HashMap<Target, Finding>) {
+        let records = self.volumes.records();
+        let watched = records.iter().filter_map(|record| {
+            let trouble = found.get(&record.target).and_then(|it| it.trouble.clone());
             let pod = self.context.pods.cached(&record.pod);
-            pod.is_some_and(|pod| !pod.is_finished)
-        };
-        before
-            .difference(&current)
-            .filter_map(|target| self.volumes.record(target))
-            .filter(is_running)
-            .collect()
+            (trouble.is_some() || pod.is_some_and(|it| !it.is_finished)).then(|| Watched {
+                pod: &record.pod,
+                volume: &record.volume,
+                trouble,
+                // An attempt may have failed since the volumes were examined.
+                is_failing: self.failures.lock().contains_key(&record.target),
+            })
+        });
+        self.watchdog.report(&self.context.events, watched);
     }
 
-    fn examine_all(&self) -> Vec<(Arc<Record>, Finding)> {
+    fn examine_all(&self) -> HashMap<Target, Finding> {
         let volumes = &self.volumes;
         self.failures
             .lock()
             .retain(|target, _| volumes.record(target).is_some());
-        volumes
-            .records()
-            .into_iter()
-            .filter_map(|record| self.examine(&record).map(|it| (record, it)))
-            .collect()
+        let examine = |record: Arc<Record>| Some((record.target.clone(), self.examine(&record)?));
+        volumes.records().into_iter().filter_map(examine).collect()
     }
 
     /// `None` for a volume without a certificate, or whose Pod has ended.
@@ -263,9 +219,6 @@ impl Deadlines {
                     &it.message
                 })
         };
-        let is_overdue = self.renew_at.is_some_and(|due| {
-            now.duration_since(due) > (self.expires_at.duration_since(due) / 2).min(LONGEST_GRACE)
-        });
         let expiry = self.expires_at;
         match self.renew_at {
             None if now > expiry => Some(Notice::new(
@@ -278,13 +231,15 @@ impl Deadlines {
                 Reason::CertificateExpired,
                 format_args!("its certificate expired at {expiry:.0}: {}", cause()),
             )),
-            Some(due) if is_overdue && due < expiry => Some(Notice::new(
-                Reason::RenewalOverdue,
-                format_args!(
-                    "its certificate was due at {due:.0}, and expires at {expiry:.0}: {}",
-                    cause()
-                ),
-            )),
+            Some(due) if due < expiry && watchdog::is_overdue(due, expiry, now) => {
+                Some(Notice::new(
+                    Reason::RenewalOverdue,
+                    format_args!(
+                        "its certificate was due at {due:.0}, and expires at {expiry:.0}: {}",
+                        cause()
+                    ),
+                ))
+            }
             _ => failure,
         }
     }

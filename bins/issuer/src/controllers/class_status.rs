@@ -91,7 +91,13 @@ fn warnings(entry: &Entry, new: &SecretClassStatus) -> Vec<Notice> {
 }
 
 /// Puts a warning about a class in the log, and in an Event.
-pub fn warn_of_class(context: &Context, entry: &Entry, Notice { reason, message }: &Notice) {
+pub fn warn_of_class(
+    context: &Context,
+    entry: &Entry,
+    Notice {
+        reason, message, ..
+    }: &Notice,
+) {
     tracing::error!(reason, "{message}");
     let event = Event::warning(entry.reference.clone(), reason, message);
     // The same words about other CAs are news.

@@ -2,7 +2,7 @@
 //! its age, by later Events and by what the objects show.
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_volume::{Effect, Reason, Step};
+use keyrail_volume::{Detail, Effect, Reason, Step};
 
 use crate::{
     events::Reported,
@@ -24,7 +24,7 @@ fn effect(event: &Reported) -> Effect {
 
 /// csi-node gives this reason as advice at the mount, and as trouble after the restart time.
 fn is_overdue_sub_path(event: &Reported) -> bool {
-    event.is(Reason::SubPathMount) && event.message.contains("has had to restart")
+    event.is(Reason::SubPathMount) && event.has(Detail::Overdue)
 }
 
 /// One Pod's Events, newest first.
@@ -130,7 +130,7 @@ pub fn add_obstacle(steps: &mut Vec<Finding>, event: &Reported, describe: &str) 
             | Reason::CaLost
             | Reason::WaitingForListener,
         ) => true,
-        Some(Reason::NotAllowed) => event.message.contains("may not use SecretClass"),
+        Some(Reason::NotAllowed) => event.has(Detail::NamespaceNotAdmitted),
         _ => false,
     };
     if (is_checked && is_visible) || steps.iter().any(|it| it.state == State::Stuck) {

@@ -175,6 +175,8 @@ impl Inner {
         let object = core::Event {
             metadata: ObjectMeta {
                 name: Some(format!("{stem}.{:016x}", content.finish())),
+                annotations: (event.detail.clone())
+                    .map(|it| [(super::DETAIL.to_owned(), it)].into()),
                 labels: self
                     .node
                     .as_ref()

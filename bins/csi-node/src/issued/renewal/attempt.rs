@@ -25,7 +25,7 @@ use super::plan;
 use crate::{
     issued::{
         render, sub_path,
-        trouble::{Watchdog, renewal_failed},
+        trouble::{Examiner, renewal_failed},
     },
     volumes::{Filled, Record, VolumeError, Volumes},
 };
@@ -37,7 +37,7 @@ pub struct Renewer {
     pub context: Arc<Context>,
     pub issuer: Arc<IssuerClient>,
     pub volumes: Arc<Volumes>,
-    pub watchdog: Arc<Watchdog>,
+    pub examiner: Arc<Examiner>,
     pub metrics: RenewalMetrics,
 }
 
@@ -258,8 +258,7 @@ impl Renewer {
     pub(super) fn report_failure(&self, record: &Record, cause: &Notice) {
         self.count("failed");
         let notice = renewal_failed(record, cause);
-        self.watchdog
-            .note_attempt(&record.target, Some(notice.clone()));
+        self.examiner.note_attempt(record, Some(notice.clone()));
         self.context
             .events
             .warn(&record.pod, &record.volume, &notice);

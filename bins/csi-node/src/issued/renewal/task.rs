@@ -161,7 +161,7 @@ impl Renewable for Volume<'_> {
 
     fn report(&self, facts: &Facts, outcome: Result<(), &Notice>) {
         match outcome {
-            Ok(()) => self.renewer.watchdog.note_attempt(self.target, None),
+            Ok(()) => self.renewer.examiner.note_attempt(&facts.record, None),
             Err(cause) => self.renewer.report_failure(&facts.record, cause),
         }
     }

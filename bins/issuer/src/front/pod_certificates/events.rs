@@ -27,7 +27,10 @@ pub fn issued(recorder: &Recorder, case: &Case<'_>, warnings: &[Notice]) {
     if case.is_renewal() && recorder.has_waited(&recovery) {
         recorder.record(recovery);
     }
-    for Notice { reason, message } in warnings {
+    for Notice {
+        reason, message, ..
+    } in warnings
+    {
         recorder.record(event(Kind::Warning, case, reason, message).shared(0));
     }
 }

@@ -121,7 +121,14 @@ impl Request {
         self.patch("Denied", cause, now)
     }
 
-    fn patch(&self, condition: &str, Notice { reason, message }: &Notice, now: Timestamp) -> Value {
+    fn patch(
+        &self,
+        condition: &str,
+        Notice {
+            reason, message, ..
+        }: &Notice,
+        now: Timestamp,
+    ) -> Value {
         let condition = json!({
             "type": condition,
             "status": "True",

@@ -6,7 +6,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use keyrail_api::{class_catalog::ClassSummary, gate::POD_CONDITION};
 use keyrail_kube::CallError;
-use keyrail_volume::{ObjectName, Reason};
+use keyrail_volume::{Detail, ObjectName, Reason};
 use kube::ResourceExt;
 
 use super::absent;
@@ -86,10 +86,14 @@ fn judge(
         }
         _ => None,
     };
+    let is_absent = match said {
+        Said::Event(event) => event.has(Detail::NoSuchClass),
+        // A Pod's condition has no place for data.
+        Said::Gate(cause) => cause.contains("no such SecretClass exists"),
+        Said::Nothing => false,
+    };
     let cause = match (quoted, reason) {
-        (Some(cause), None) if cause.contains("no such SecretClass exists") => {
-            return Err(absent(name, &fix));
-        }
+        (_, None) if is_absent => return Err(absent(name, &fix)),
         (Some(cause), _) => cause.to_owned(),
         (None, Some(reason)) => format!("SecretClass {name} is not ready: {reason}"),
         (None, None) => {
@@ -138,6 +142,7 @@ mod tests {
             let event = Reported {
                 reason: reason.to_owned(),
                 message: message.to_owned(),
+                detail: (message == absent).then(|| Detail::NoSuchClass.name().to_owned()),
                 ..Reported::default()
             };
             let fault = judge(&"a".parse().unwrap(), "shop", class, &Said::Event(&event)).err();

@@ -73,10 +73,11 @@ impl Control {
 
 pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<()> {
     let (control, mounts) = (Control::start(&fleet.class).await, probe.prepare().await);
+    let floor = idle_connections().await;
     let tally = fleet.mount_all().await?;
     let volumes = tally.mounted.load(Relaxed);
     until_idle().await;
-    let at_rest = steady_load(&tally, &control, volumes).await?;
+    let at_rest = steady_load(&tally, &control, volumes, floor).await?;
 
     let events = async || {
         format!(
@@ -138,8 +139,23 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
     Ok(())
 }
 
+/// What the issuers and NATS use for nodes that are connected, and have no volume.
+async fn idle_connections() -> String {
+    const WINDOW: Duration = Duration::from_secs(30);
+    until_idle().await;
+    let mut cpu = CpuTimes::default();
+    cpu.during(sleep(WINDOW)).await;
+    let [issuers, nats] = ["issuer", "nats-server"].map(|it| cpu.of(it).div_duration_f64(WINDOW));
+    format!("{issuers:.4} and {nats:.4} with no volume")
+}
+
 /// Over one whole interval, in which every node asks once. Returns the cores of the issuers and NATS.
-async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result<f64> {
+async fn steady_load(
+    tally: &Tally,
+    control: &Control,
+    volumes: usize,
+    floor: String,
+) -> Result<f64> {
     let counts = || {
         [&tally.checks, &tally.postponed, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed))
     };
@@ -154,8 +170,8 @@ async fn steady_load(tally: &Tally, control: &Control, volumes: usize) -> Result
     );
     row(
         format_args!("{volumes} volumes at rest: cores of the issuers and NATS"),
-        format!("{:.3}: {issuers:.3} and {nats:.3}", issuers + nats),
-        "",
+        format!("{:.4}: {issuers:.4} and {nats:.4}", issuers + nats),
+        floor,
         "",
     );
     row(

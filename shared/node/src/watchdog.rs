@@ -1,0 +1,105 @@
+//! Reports running Pods' certificates that are in trouble, in Events and a metric, and says when
+//! they are in order again. Each binary feeds it from a task of its own, so that it also works when
+//! a renewal is stuck.
+
+use std::{collections::HashSet, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use keyrail_api::summary::TROUBLE_METRIC;
+use keyrail_runtime::Metrics;
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
+use parking_lot::Mutex;
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
+
+use crate::events::Events;
+
+const LONGEST_GRACE: SignedDuration = SignedDuration::from_mins(5);
+/// Each Event reason that any volume can have, with its `state` label in the metric.
+const STATES: [(Reason, &str); 3] = [
+    (Reason::CertificateExpired, "expired"),
+    (Reason::RenewalOverdue, "overdue"),
+    (Reason::RenewalFailed, "failing"),
+];
+
+/// What differs between the binaries.
+pub struct Settings {
+    /// Further Event reasons, with their `state` labels.
+    pub states: &'static [(Reason, &'static str)],
+    /// The message of the Event that ends a trouble.
+    pub recovery: &'static str,
+    /// New words for the same reason are news only after this time.
+    pub reworded_after: Duration,
+}
+
+/// One volume of a running Pod.
+pub struct Watched<'a> {
+    /// The Pod.
+    pub pod: &'a PodId,
+    /// The volume's name in the Pod's spec.
+    pub volume: &'a ObjectName,
+    /// What the Pod's owner should hear of, if anything.
+    pub trouble: Option<Notice>,
+    /// A warning that was given to [`Watchdog::note_warning`] still holds.
+    pub is_failing: bool,
+}
+
+/// The watchdog of one binary.
+pub struct Watchdog {
+    settings: Settings,
+    counts: Family<[(&'static str, &'static str); 1], Gauge>,
+    /// The volumes whose Pods may have an Event of trouble that no later Event has ended.
+    troubled: Mutex<HashSet<(PodId, ObjectName)>>,
+}
+
+impl Watchdog {
+    /// Adds its metric to `metrics`.
+    pub fn new(metrics: &Metrics, settings: Settings) -> Self {
+        let help = "Running Pods' certificates that need attention, by state";
+        Self {
+            settings,
+            counts: metrics.add(TROUBLE_METRIC, help, Family::default()),
+            troubled: Mutex::default(),
+        }
+    }
+
+    /// Notes a warning that was written between two reports, so that its end is told too.
+    pub fn note_warning(&self, pod: &PodId, volume: &ObjectName) {
+        self.troubled.lock().insert((pod.clone(), volume.clone()));
+    }
+
+    /// Takes all volumes of running Pods, as they are now.
+    pub fn report<'a>(&self, events: &Events, volumes: impl IntoIterator<Item = Watched<'a>>) {
+        let settings = &self.settings;
+        let (before, mut reasons) = (std::mem::take(&mut *self.troubled.lock()), Vec::new());
+        for Watched {
+            pod,
+            volume,
+            trouble,
+            is_failing,
+        } in volumes
+        {
+            if trouble.is_some() || is_failing {
+                self.note_warning(pod, volume);
+            } else if !before.is_empty() && before.contains(&(pod.clone(), volume.clone())) {
+                // Those who can read only Events would take an old warning for the present state.
+                let notice = Notice::new(Reason::VolumeRecovered, settings.recovery);
+                events.inform_of_recovery(pod, volume, &notice);
+            }
+            if let Some(trouble) = trouble {
+                events.warn_of_lasting(settings.reworded_after, pod, volume, &trouble);
+                reasons.push(trouble.reason);
+            }
+        }
+        for (reason, state) in STATES.iter().chain(settings.states) {
+            let count = reasons.iter().filter(|it| *it == reason.name()).count();
+            let gauge = self.counts.get_or_create(&[("state", state)]);
+            gauge.set(count.try_into().unwrap_or(i64::MAX));
+        }
+    }
+}
+
+/// Whether a certificate is past its renewal by half of the time that it then had left, or by five
+/// minutes.
+pub fn is_overdue(due: Timestamp, expiry: Timestamp, now: Timestamp) -> bool {
+    now.duration_since(due) > (expiry.duration_since(due) / 2).min(LONGEST_GRACE)
+}
