@@ -20,7 +20,7 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(100);
 /// A safety net, as every Kubernetes controller has.
 const RESYNC: Duration = Duration::from_secs(600);
 /// By this long after a look, all who need a watch have read it again.
-const CLOSE_UNUSED_AFTER: Duration = Duration::from_secs(60);
+const CLOSE_UNUSED_AFTER: Duration = Duration::from_secs(30);
 
 type PerClass = Family<[(&'static str, String); 1], Gauge>;
 
@@ -55,12 +55,10 @@ pub async fn run(context: &Context, bus: &Bus, metrics: &Metrics) {
         context.inputs_changed.subscribe(),
     );
     context.classes.until_loaded().await;
-    let (mut classes, mut first_look_since_sweep) = (HashMap::new(), None);
+    let (mut classes, mut unswept_look) = (HashMap::new(), None::<Instant>);
     loop {
-        let (began, now) = (
-            *first_look_since_sweep.get_or_insert_with(Instant::now),
-            clock::now(),
-        );
+        let (began, now) = (Instant::now(), clock::now());
+        unswept_look.get_or_insert(began);
         // Before the states, so that what changes while they are read is looked at again.
         let next = next_milestone(context, now);
         for class in differences(&mut classes, states(context)) {
@@ -80,9 +78,12 @@ pub async fn run(context: &Context, bus: &Bus, metrics: &Metrics) {
         context.classes_changed.raise();
         sleep(BETWEEN_LOOKS).await;
         let sweep = async {
-            sleep_until(began + CLOSE_UNUSED_AFTER).await;
-            context.backends.close_unused_watches(began);
-            first_look_since_sweep = None;
+            while let Some(look) = unswept_look {
+                sleep_until(look + CLOSE_UNUSED_AFTER).await;
+                context.backends.close_unused_watches(look);
+                // A later look may have been the first to do without a watch.
+                unswept_look = (began > look).then_some(began);
+            }
             pending().await
         };
         tokio::select! {

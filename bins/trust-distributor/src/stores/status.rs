@@ -78,11 +78,11 @@ fn state(plan: &Plan, obstacles: &[(&Write, &Notice)]) -> Result<Notice, Notice>
             named += &format!(" and {} more", obstacles.len() - MOST_NAMED);
         }
         return Err(Notice {
-            reason: cause.reason.clone(),
             message: format!(
                 "the ConfigMap is not current in {named}. In {}, {cause}",
                 first.namespace
             ),
+            ..Notice::clone(cause)
         });
     }
     Ok(match (&plan.left_out, wanted) {
