@@ -36,8 +36,9 @@ pub fn of(state: &State, now: Timestamp) -> Option<Notice> {
     let expiry = svid.expires_at();
     let cause = failure.map_or("its renewal waits its turn", |it| &it.cause.message);
     let is_overdue = watchdog::is_overdue(svid.renew_at, expiry, now);
-    // An outage does no harm while only a check has to wait for it.
-    let is_failing = failure.is_some_and(|it| now >= svid.renew_at || !it.cause.is_transient());
+    // An outage does no harm while there is time left. One that lasts makes the SVID overdue.
+    let is_in_danger = now >= svid.renew_at && watchdog::expires_soon(expiry, now);
+    let is_failing = failure.is_some_and(|it| is_in_danger || !it.cause.is_transient());
     let (reason, what) = if now >= expiry {
         (Reason::CertificateExpired, "expired")
     } else if is_failing {

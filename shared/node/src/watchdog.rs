@@ -14,6 +14,7 @@ use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use crate::events::Events;
 
 const LONGEST_GRACE: SignedDuration = SignedDuration::from_mins(5);
+const SOON: SignedDuration = SignedDuration::from_mins(10);
 /// Each Event reason that any volume can have, with its `state` label in the metric.
 const STATES: [(Reason, &str); 3] = [
     (Reason::CertificateExpired, "expired"),
@@ -102,4 +103,10 @@ impl Watchdog {
 /// minutes.
 pub fn is_overdue(due: Timestamp, expiry: Timestamp, now: Timestamp) -> bool {
     now.duration_since(due) > (expiry.duration_since(due) / 2).min(LONGEST_GRACE)
+}
+
+/// Whether so little time is left that even an outage of seconds is worth an Event, if it holds up
+/// a renewal. In a large cluster, some renewal falls into every restart of NATS.
+pub fn expires_soon(expiry: Timestamp, now: Timestamp) -> bool {
+    expiry.duration_since(now) < SOON
 }

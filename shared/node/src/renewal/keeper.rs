@@ -156,7 +156,8 @@ impl Keeper {
             self.owed = Owed::Check;
         }
         let held = self.under_trust(volume.held(facts));
-        let is_news = |it: &_| plan::is_worth_an_event(it, self.failures, held.is_due());
+        let is_in_danger = plan::is_in_danger(&held, clock::now());
+        let is_news = |it: &_| plan::is_worth_an_event(it, self.failures, is_in_danger);
         if let Some(cause) = cause.filter(is_news) {
             volume.report(facts, Err(&cause));
         }

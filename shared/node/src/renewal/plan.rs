@@ -17,6 +17,7 @@ use super::Held;
 use crate::{
     classes::Sources,
     issuer::{Freshness, NotServed},
+    watchdog::expires_soon,
 };
 
 pub(super) const RETRY: Backoff = Backoff {
@@ -149,10 +150,16 @@ pub(super) fn pause(times: &Times, failures: u32, now: Timestamp, chance: f64) -
     Backoff { longest, ..RETRY }.jittered(failures, chance)
 }
 
-/// One failure may only have met a replica that was starting or stopping. Content that is not due
-/// is in no danger, so its owner hears of an outage only after about two minutes.
-pub(super) fn is_worth_an_event(cause: &Notice, failures: u32, is_due: bool) -> bool {
-    !cause.is_transient() || failures > if is_due { 1 } else { 7 }
+/// Whether the content is unusable, or is due and about to expire.
+pub fn is_in_danger(held: &Held, now: Timestamp) -> bool {
+    let is_short = held.times.expires_at.is_none_or(|it| expires_soon(it, now));
+    !held.is_whole || (is_short && is_due(&held.times, true, now))
+}
+
+/// One failure may only have met a replica that was starting or stopping. Content that is in no
+/// danger can wait, so its owner hears of an outage only after about two minutes.
+pub(super) fn is_worth_an_event(cause: &Notice, failures: u32, is_in_danger: bool) -> bool {
+    !cause.is_transient() || failures > if is_in_danger { 1 } else { 7 }
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::fixtures::{signed, trust, volume};
 
 const FIRST_CA: (&str, i64, i64) = ("a", 0, 5000);
 
-/// Its content is due after 100 s, and expires after 1,000. A letter of `script` decides each
+/// Its content is due after 100 s, and expires after 150. A letter of `script` decides each
 /// question: it fails, is postponed, finds the content stale, or succeeds.
 struct Scripted<'a> {
     script: std::str::Chars<'a>,
@@ -24,7 +24,7 @@ fn from_now() -> Times {
     Times {
         restart_at: None,
         renew_at: after(100),
-        expires_at: after(1000),
+        expires_at: after(150),
     }
 }
 

@@ -89,8 +89,7 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
         )
     };
     let issuers = Workload::new(cluster, "issuer");
-    let mut cpu = CpuTimes::default();
-    let (roll, times) = time_during(&mounts, cpu.during(timed(issuers.roll()))).await?;
+    let (roll, times) = time_during(&mounts, timed(issuers.roll())).await?;
     row(
         "Both issuers are restarted, in turn",
         format!("{roll:.1?}; {}", events().await),
@@ -98,7 +97,6 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
         "no Event",
     );
     row("One mount meanwhile", median_and_tail(&times), "", "50 ms");
-    row("CPU meanwhile", cpu, "", "");
 
     until_idle().await;
     let mut cpu = CpuTimes::default();
@@ -126,10 +124,10 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
 
     until_at_rest(at_rest).await;
     let roll = timed(Workload::new(cluster, "nats").roll()).await;
-    let rest = until_at_rest(at_rest).await;
+    let rest = until_at_rest(at_rest).await.as_secs();
     row(
         "Every NATS server is restarted, in turn",
-        format!("{roll:.1?}, at rest {rest:.1?} later; {}", events().await),
+        format!("{roll:.1?}, at rest {rest} s later; {}", events().await),
         "",
         "no Event, 30 s",
     );

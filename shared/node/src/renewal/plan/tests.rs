@@ -207,3 +207,21 @@ fn a_volume_is_checked_only_if_its_class_cannot_speak_for_it() {
         );
     }
 }
+
+#[test]
+fn content_that_is_due_is_in_danger_only_near_its_expiry() {
+    for (renew_at, expires_at, is_whole, expected) in [
+        (0, Some(28_800), true, false),
+        (0, Some(599), true, true),
+        (0, None, true, true),
+        (1, Some(2), true, false),
+        (1, Some(28_800), false, true),
+    ] {
+        let held = Held {
+            times: times(Some(renew_at), expires_at),
+            is_whole,
+            ..held(Renewal::InPlace)
+        };
+        assert_eq!(is_in_danger(&held, at(0)), expected, "{:?}", held.times);
+    }
+}
