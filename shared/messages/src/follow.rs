@@ -140,6 +140,9 @@ pub struct TrustRevision {
     pub digest: String,
     /// The resource version of each object that they were made from.
     pub versions: BTreeMap<String, u64>,
+    /// For each object that was missing, a version at which it was. That differs between replicas.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub absent: BTreeMap<String, u64>,
     /// When they were made. A CA also retires by time alone.
     pub as_of: Timestamp,
 }
@@ -151,10 +154,13 @@ impl TrustRevision {
         if self.versions == known.versions {
             return self.as_of < known.as_of;
         }
-        let is_older = |(object, version): (&String, &u64)| {
-            known.versions.get(object).is_some_and(|it| version < it)
+        let is_older = |own: &BTreeMap<String, u64>, other: &BTreeMap<String, u64>| {
+            let mut own = own.iter();
+            own.any(|(object, version)| other.get(object).is_some_and(|it| version < it))
         };
-        self.versions.iter().any(is_older)
+        (is_older(&self.versions, &known.versions)
+            || is_older(&self.versions, &known.absent)
+            || is_older(&self.absent, &known.versions))
             && self.as_of.duration_since(known.as_of).as_secs()
                 < LONGEST_LAG.as_secs().cast_signed()
     }
@@ -207,6 +213,7 @@ mod tests {
             digest: String::new(),
             versions: versions.iter().map(|(k, v)| (k.to_string(), *v)).collect(),
             as_of: at(second),
+            absent: BTreeMap::new(),
         };
         let known = revision(&[("class", 5), ("ca", 7)], 100);
         for (versions, second, is_behind) in [
@@ -224,6 +231,35 @@ mod tests {
         ] {
             let new = revision(versions, second);
             assert_eq!(new.is_behind(&known), is_behind, "{new:?}");
+        }
+    }
+
+    #[test]
+    fn a_missing_object_is_compared_only_with_one_that_exists() {
+        // A negative version stands for an absence.
+        let revision = |class: u64, partners: i64| {
+            let mut revision = TrustRevision::default();
+            revision.versions.insert("class".to_owned(), class);
+            let place = if partners < 0 {
+                &mut revision.absent
+            } else {
+                &mut revision.versions
+            };
+            place.insert("partners".to_owned(), partners.unsigned_abs());
+            revision
+        };
+        for (new, known, is_behind) in [
+            (9, -10, true),
+            (11, -10, false),
+            (-8, 9, true),
+            (-10, 9, false),
+            (-10, -50, false),
+        ] {
+            assert_eq!(
+                revision(2, new).is_behind(&revision(1, known)),
+                is_behind,
+                "{new} after {known}"
+            );
         }
     }
 

@@ -48,7 +48,10 @@ struct Users {
     state: watch::Sender<ClassState>,
     /// When to ask the issuer about them.
     ask_at: Option<Instant>,
+    /// Questions in a row that did not tell all about them.
     failures: u32,
+    /// Questions in a row that got no answer at all.
+    unanswered: u32,
 }
 
 /// What the issuer last said of one class in one namespace.
@@ -83,8 +86,8 @@ pub struct Subscription<'a> {
 pub(crate) struct Due {
     pub uses: Vec<Use>,
     pub held: BTreeMap<ObjectName, String>,
-    /// How many times in a row none of the uses got an answer.
-    pub failures: u32,
+    /// The most times in a row that a question about any of the uses got no answer.
+    pub unanswered: u32,
 }
 
 impl Classes {
@@ -104,6 +107,7 @@ impl Classes {
                 }),
                 ask_at: Some(Instant::now()),
                 failures: 0,
+                unanswered: 0,
             }
         });
         users.volumes.push(volume.clone());
@@ -154,7 +158,7 @@ impl Classes {
         let mut due = Due {
             uses: Vec::new(),
             held: BTreeMap::new(),
-            failures: u32::MAX,
+            unanswered: 0,
         };
         for (_, tag, users) in marked.into_iter().take(MOST_USES) {
             users.ask_at = None;
@@ -163,7 +167,7 @@ impl Classes {
             due.held
                 .extend(tag.map(|tag| (volume.class.clone(), tag.clone())));
             due.uses.push(volume.clone());
-            due.failures = due.failures.min(users.failures);
+            due.unanswered = due.unanswered.max(users.unanswered);
         }
         if due.uses.is_empty() {
             Err(next)
@@ -189,13 +193,19 @@ impl Classes {
             else {
                 continue;
             };
+            users.unanswered = match sources.is_empty() {
+                true => users.unanswered.saturating_add(1),
+                false => 0,
+            };
             match sources.get(position) {
-                _ if outdated.contains(&volume.class) => users.retry(chance),
                 // Sent even if it is the same: volumes with sources of their own are checked now.
                 Some(Some(sources)) => {
                     let known = Sources::Known(sources.clone());
                     users.state.send_modify(|state| state.sources = known);
-                    users.failures = 0;
+                    match outdated.contains(&volume.class) {
+                        true => users.retry(chance),
+                        false => users.failures = 0,
+                    }
                 }
                 Some(None) => {
                     // With several volumes, the fault may be only that one's, so another is tried.

@@ -34,6 +34,7 @@ pub fn trust(version: u64, cas: &[(&str, i64, i64)]) -> Trust {
             digest: cas.iter().map(|(name, ..)| *name).collect(),
             versions: [("ca".to_owned(), version)].into(),
             as_of: at(0),
+            ..TrustRevision::default()
         },
         anchors: Anchors::Bundle(Vec::new()),
         cas: cas.iter().map(ca).collect(),

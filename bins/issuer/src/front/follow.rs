@@ -53,7 +53,7 @@ pub async fn answer(authorizer: &Authorizer, question: Follow) -> Reply<Followed
             // A lasting fault has the volumes checked, so their Pods hear of it before they are due.
             let is_healthy = class.health().err().is_none_or(|it| it.is_transient());
             is_sound.insert(&used.class, is_healthy && trust.is_ok());
-            answer.is_cut_off |= class.ca().is_some_and(AutoTls::is_cut_off);
+            answer.is_cut_off |= trust.is_ok() && class.ca().is_some_and(AutoTls::is_cut_off);
             let held = question.held.get(&used.class);
             if let Some(news) = trust
                 .ok()

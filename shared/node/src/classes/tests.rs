@@ -42,7 +42,7 @@ async fn a_node_asks_once_for_each_class_and_namespace_and_again_only_for_what_i
         [known("1"), known("1"), Sources::Faulty, known("3")]
     );
     let (due, namespaces, _) = next(&classes).await.unwrap();
-    assert_eq!((namespaces.as_str(), due.failures), ("b", 2));
+    assert_eq!((namespaces.as_str(), due.unanswered), ("b", 0));
     classes.note(&due.uses, answer(&[Some("2")], None));
     assert!(next(&classes).await.is_none());
 

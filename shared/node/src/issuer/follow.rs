@@ -57,7 +57,7 @@ impl IssuerClient {
                 // On the heap, so that a node at rest does not hold the room for it.
                 let answer = Box::pin(self.ask_about(&due, kind, &mut retries)).await;
                 if let Err(cause) = &answer
-                    && due.failures == MOST_POSTPONEMENTS
+                    && due.unanswered == MOST_POSTPONEMENTS
                 {
                     tracing::warn!(%cause, "cannot follow classes, so new trust may be late");
                 }
@@ -80,7 +80,7 @@ impl IssuerClient {
             held: due.held.clone(),
         };
         match self
-            .send(retries, question, due.failures < MOST_POSTPONEMENTS)
+            .send(retries, question, due.unanswered < MOST_POSTPONEMENTS)
             .await?
         {
             Reply::Granted(answer) => Ok(answer),

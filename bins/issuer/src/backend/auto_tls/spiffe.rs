@@ -103,6 +103,10 @@ impl SpiffeClass<'_> {
         revision.digest = digest([&revision.digest, &further.version]);
         let versions = &mut revision.versions;
         versions.insert(self.key_secret().to_string(), further.keys.version);
+        let versions = match further.federation.is_absent {
+            true => &mut revision.absent,
+            false => versions,
+        };
         let source = self.settings.federation.iter();
         versions.extend(source.map(|it| (it.to_string(), further.federation.version)));
     }
@@ -161,6 +165,7 @@ impl SpiffeClass<'_> {
         let Some(found) = self.tls.caches.federations.peek(source)? else {
             let absent = Federation {
                 version: self.tls.caches.federations.version(source),
+                is_absent: true,
                 ..Federation::default()
             };
             return Ok((Arc::new(absent), vec![warning("does not exist: create it")]));

@@ -42,6 +42,7 @@ impl Trust {
         TrustRevision {
             digest: digest(self.bundle.iter().map(Certificate::der)),
             versions: self.versions.clone(),
+            absent: BTreeMap::new(),
             as_of: now,
         }
     }

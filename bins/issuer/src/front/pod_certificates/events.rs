@@ -16,7 +16,9 @@ const REWORD_AFTER: Duration = Duration::from_secs(30);
 pub fn waiting(recorder: &Recorder, case: &Case<'_>, cause: &Notice) {
     if !cause.is(Reason::Starting) {
         let wait = event(Kind::Wait, case, reason(case, cause), &cause.message);
-        let wait = wait.of_part(&case.request.name);
+        let wait = wait
+            .of_part(&case.request.name)
+            .with_detail(cause.detail.clone());
         recorder.record(wait.reworded_after(REWORD_AFTER));
     }
 }

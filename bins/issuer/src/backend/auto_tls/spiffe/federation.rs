@@ -20,6 +20,7 @@ pub struct Federation {
     pub digest: String,
     /// The ConfigMap's resource version, or the one at which it was found absent.
     pub version: u64,
+    pub is_absent: bool,
 }
 
 impl Federation {
