@@ -7,7 +7,7 @@ use keyrail_api::pod;
 use keyrail_kube::{
     CallError,
     event::{Event, Kind, Recorder},
-    or_next_second, run_fair_work_queue,
+    next_second, run_fair_work_queue,
 };
 use keyrail_runtime::{Metrics, clock};
 use keyrail_volume::{PodId, Reason};
@@ -103,8 +103,6 @@ impl Restarter {
 
     pub async fn run(&self) {
         let _on_lost_lease = ResetOnDrop(&self.overdue);
-        // Restart times are known long before, so a look each second is soon enough.
-        let each_second = async || or_next_second(std::future::pending::<()>()).await;
         let perform = async |job: &Job| match &job.action {
             Action::Evict { workload, size } => self.evict(job, workload, *size).await,
             Action::Warn(cause) => {
@@ -115,7 +113,8 @@ impl Restarter {
         run_fair_work_queue(
             || self.due(),
             |job| job.pod.namespace.as_str(),
-            each_second,
+            // Restart times are known long before, so that is soon enough.
+            next_second,
             perform,
         )
         .await;

@@ -28,6 +28,13 @@ impl CpuTimes {
         done
     }
 
+    /// How many cores each of `programs` uses over the coming `window`.
+    pub async fn cores<const N: usize>(programs: [&str; N], window: Duration) -> [f64; N] {
+        let mut cpu = Self::default();
+        cpu.during(tokio::time::sleep(window)).await;
+        programs.map(|it| cpu.of(it).div_duration_f64(window))
+    }
+
     pub fn of(&self, program: &str) -> Duration {
         self.0.get(program).copied().unwrap_or_default()
     }

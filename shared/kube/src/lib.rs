@@ -23,4 +23,4 @@ pub use omission::{Omission, report_omissions};
 pub use on_demand::{NotLoaded, OnDemand};
 pub use read::{Identity, Item, Reader};
 pub use staleness::Staleness;
-pub use work_queue::{or_next_second, run_fair_work_queue, run_work_queue};
+pub use work_queue::{next_second, or_next_second, run_fair_work_queue, run_work_queue};

@@ -104,6 +104,11 @@ pub async fn or_next_second(change: impl Future) {
     let _ = timeout(LOOK_EVERY, change).await;
 }
 
+/// The `changed` of a queue that only looks each second.
+pub async fn next_second() {
+    sleep(LOOK_EVERY).await;
+}
+
 /// The jobs to begin now. Each namespace's stay in their order.
 fn choose<'a, Job>(
     ready: &'a [Job],

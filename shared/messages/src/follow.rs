@@ -148,6 +148,11 @@ pub struct TrustRevision {
 }
 
 impl TrustRevision {
+    /// Whether this has other anchors than `known`, and [is behind](Self::is_behind) it.
+    pub fn would_undo(&self, known: &Self) -> bool {
+        self.digest != known.digest && self.is_behind(known)
+    }
+
     /// Whether this comes from a replica that has yet to see something that went into `known`.
     /// To take it could bring back trust that has been withdrawn.
     pub fn is_behind(&self, known: &Self) -> bool {

@@ -231,9 +231,7 @@ impl Classes {
         let known = self.all.lock().get(class).and_then(|it| it.trust.clone());
         let newer = known.filter(|known| {
             let own = revision.signed.as_ref().map(|it| &it.trust);
-            own.is_some_and(|it| {
-                it.digest != known.revision.digest && it.is_behind(&known.revision)
-            })
+            own.is_some_and(|it| it.would_undo(&known.revision))
         });
         if let Some(trust) = &newer {
             if revision

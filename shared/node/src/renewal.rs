@@ -20,7 +20,7 @@ use keyrail_volume::{
 };
 use tokio::time::{Instant, sleep, sleep_until};
 
-use self::keeper::{Keeper, Owed};
+use self::keeper::Keeper;
 use crate::{
     classes::{Classes, Subscription},
     issuer::{Check, Freshness, NotServed},
@@ -149,7 +149,7 @@ pub async fn keep_current(
         let held = keeper.under_trust(held);
         if keeper.pod_ips != held.pod_ips {
             keeper.pod_ips.clone_from(&held.pod_ips);
-            (keeper.owed, next_attempt) = (Owed::UrgentCheck, Some(Instant::now()));
+            (keeper.is_urgent, next_attempt) = (true, Some(Instant::now()));
         }
         let is_time = next_attempt.is_some_and(|time| time <= Instant::now());
         let is_due = keeper.failures == 0 && held.is_due();
@@ -185,7 +185,7 @@ pub async fn keep_current(
         tokio::select! {
             () = sleep_until(next_attempt.map_or(latest, |time| time.min(latest))) => continue,
             () = due => continue,
-            () = volume.new_addresses(&facts) => keeper.owed = Owed::UrgentCheck,
+            () = volume.new_addresses(&facts) => keeper.is_urgent = true,
             () = answered => {}
         }
         next_attempt = Some(Instant::now());

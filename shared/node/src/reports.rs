@@ -6,7 +6,7 @@ use keyrail_api::{
     pod::PodFacts,
     summary::{CertificateSummary, VolumeReport},
 };
-use keyrail_kube::{Seen, annotate, or_next_second, run_fair_work_queue};
+use keyrail_kube::{Seen, annotate, next_second, run_fair_work_queue};
 use keyrail_pki::Certificate;
 use keyrail_volume::PodId;
 use kube::{Api, Client};
@@ -66,8 +66,7 @@ pub async fn answer_requests(
         annotate(&pods, seen, &annotation).await
     };
     // A look each second is soon enough, and costs a burst of Pods nothing.
-    let changed = async || or_next_second(std::future::pending::<()>()).await;
-    run_fair_work_queue(due, |it| it.0.namespace.as_str(), changed, answer).await;
+    run_fair_work_queue(due, |it| it.0.namespace.as_str(), next_second, answer).await;
 }
 
 /// As JSON. If that is too long, each certificate's names are cut short.

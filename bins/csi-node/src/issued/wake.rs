@@ -13,7 +13,7 @@ use std::{
 };
 
 use keyrail_api::pod::PodFacts;
-use keyrail_kube::{Seen, annotate, or_next_second, run_fair_work_queue};
+use keyrail_kube::{Seen, annotate, next_second, run_fair_work_queue};
 use keyrail_node::context::Context;
 use keyrail_runtime::clock;
 use keyrail_volume::{DRIVER, PodId};
@@ -89,13 +89,7 @@ pub async fn run(
         let api = Api::namespaced(client.clone(), pod.id.namespace.as_str());
         annotate(&api, seen, &now).await
     };
-    run_fair_work_queue(
-        due,
-        |job| job.pod.namespace.as_str(),
-        || or_next_second(std::future::pending::<()>()),
-        wake,
-    )
-    .await;
+    run_fair_work_queue(due, |job| job.pod.namespace.as_str(), next_second, wake).await;
 }
 
 /// The kubelet makes the parent of `csi_volumes` when it begins with a Pod, and a directory in

@@ -8,7 +8,7 @@ use std::{collections::HashMap, fmt};
 
 use k8s_openapi::api::core::v1::Secret;
 use keyrail_api::pod::{PodFacts, PodView};
-use keyrail_kube::{CallError, Key, call, or_next_second, run_fair_work_queue};
+use keyrail_kube::{CallError, Key, call, next_second, run_fair_work_queue};
 use keyrail_volume::options::Options;
 use kube::{
     Api, Resource,
@@ -122,13 +122,7 @@ pub async fn reconcile(context: &Context) {
             false => delete::<Certificate>(context, leftover).await,
         }
     };
-    run_fair_work_queue(
-        due,
-        |leftover| &leftover.key.namespace,
-        async || or_next_second(std::future::pending::<()>()).await,
-        remove,
-    )
-    .await;
+    run_fair_work_queue(due, |leftover| &leftover.key.namespace, next_second, remove).await;
 }
 
 async fn delete<K>(context: &Context, leftover: &Leftover) -> Result<(), CallError>

@@ -20,16 +20,6 @@ use crate::{
 /// mounts. So that is the most that an overload can hide a change.
 const MOST_POSTPONEMENTS: u32 = 9;
 
-/// A check that is needed whatever the class's state.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Owed {
-    Nothing,
-    /// After a failure.
-    Check,
-    /// For a change that the Pod needs at once, such as its own address.
-    UrgentCheck,
-}
-
 /// What the loop remembers of one volume.
 pub struct Keeper {
     /// As of the last attempt.
@@ -37,7 +27,8 @@ pub struct Keeper {
     /// Newer sources than those of the content's revision, which a check has found it current with.
     checked: Option<String>,
     pub pod_ips: Vec<IpAddr>,
-    pub owed: Owed,
+    /// Something has changed that the Pod needs at once, such as its own address.
+    pub is_urgent: bool,
     pub failures: u32,
     /// When the content was last renewed, or else when the loop began.
     since: Timestamp,
@@ -51,7 +42,7 @@ impl Keeper {
             class: ClassState::default(),
             checked: None,
             pod_ips: Vec::new(),
-            owed: Owed::Nothing,
+            is_urgent: false,
             failures: 0,
             since: clock::now(),
             chance: fastrand::f64(),
@@ -91,7 +82,8 @@ impl Keeper {
             volume.replace_trust(facts, trust, None).await?;
         }
         let checked = self.checked.as_deref();
-        if self.owed == Owed::Nothing
+        if !self.is_urgent
+            && self.failures == 0
             && step != TrustStep::Renew
             && !plan::needs_check(&held, checked, &self.class.sources)
         {
@@ -101,7 +93,7 @@ impl Keeper {
         // Also before a renewal that is certain, so that a crowd of those gives way to new mounts.
         let check = Check {
             revision: &held.revision,
-            can_wait: self.owed != Owed::UrgentCheck && self.failures < MOST_POSTPONEMENTS,
+            can_wait: !self.is_urgent && self.failures < MOST_POSTPONEMENTS,
             needs_password: unwritten.is_some(),
         };
         let answer = volume.check(facts, check).await;
@@ -147,14 +139,11 @@ impl Keeper {
         outcome: Result<(), Failure>,
     ) -> Option<Instant> {
         let Err(cause) = outcome else {
-            (self.failures, self.owed) = (0, Owed::Nothing);
+            (self.failures, self.is_urgent) = (0, false);
             volume.report(facts, Ok(()));
             return None;
         };
         self.failures = self.failures.saturating_add(1);
-        if self.owed == Owed::Nothing {
-            self.owed = Owed::Check;
-        }
         let held = self.under_trust(volume.held(facts));
         let is_in_danger = plan::is_in_danger(&held, clock::now());
         let is_news = |it: &_| plan::is_worth_an_event(it, self.failures, is_in_danger);

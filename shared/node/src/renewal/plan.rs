@@ -54,7 +54,7 @@ pub enum TrustStep {
 /// Whether the volume has newer trust than its node, which then has yet to hear of it.
 pub fn is_outdated(trust: &Trust, held: &Held) -> bool {
     let own = held.revision.signed.as_ref().map(|it| &it.trust);
-    own.is_some_and(|own| own.digest != trust.revision.digest && trust.revision.is_behind(own))
+    own.is_some_and(|own| trust.revision.would_undo(own))
 }
 
 pub fn on_trust(held: &Held, trust: &Trust) -> TrustStep {

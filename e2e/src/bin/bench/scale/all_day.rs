@@ -14,7 +14,6 @@ use keyrail_e2e::{
     unique,
 };
 use serde_json::json;
-use tokio::time::sleep;
 
 use super::{
     SCOPE,
@@ -141,9 +140,7 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, probe: &Probe) -> Result<
 async fn idle_connections() -> String {
     const WINDOW: Duration = Duration::from_secs(30);
     until_idle().await;
-    let mut cpu = CpuTimes::default();
-    cpu.during(sleep(WINDOW)).await;
-    let [issuers, nats] = ["issuer", "nats-server"].map(|it| cpu.of(it).div_duration_f64(WINDOW));
+    let [issuers, nats] = CpuTimes::cores(["issuer", "nats-server"], WINDOW).await;
     format!("{issuers:.4} and {nats:.4} with no volume")
 }
 
@@ -157,11 +154,10 @@ async fn steady_load(
     let counts = || {
         [&tally.checks, &tally.postponed, &tally.renewals].map(|it: &AtomicUsize| it.load(Relaxed))
     };
-    let (before, asked, mut cpu) = (counts(), control.questions().await, CpuTimes::default());
-    cpu.during(sleep(CHECK_EVERY)).await;
+    let (before, asked) = (counts(), control.questions().await);
+    let programs = ["issuer", "nats-server", "kube-apiserver"];
+    let [issuers, nats, api_server] = CpuTimes::cores(programs, CHECK_EVERY).await;
     let [checks, postponed, renewals] = [0, 1, 2].map(|it| counts()[it] - before[it]);
-    let [issuers, nats, api_server] = ["issuer", "nats-server", "kube-apiserver"]
-        .map(|it| cpu.of(it).div_duration_f64(CHECK_EVERY));
     ensure!(
         issuers > 0.0 && nats > 0.0,
         "no process of the issuer or of NATS was seen"
@@ -197,9 +193,9 @@ async fn until_at_rest(at_rest: f64) -> Duration {
     const WINDOW: Duration = Duration::from_secs(5);
     let start = Instant::now();
     eventually_within(CHECK_EVERY * 2, "the fleet to be at rest", async || {
-        let (since, mut cpu) = (start.elapsed(), CpuTimes::default());
-        cpu.during(sleep(WINDOW)).await;
-        let cores = (cpu.of("issuer") + cpu.of("nats-server")).div_duration_f64(WINDOW);
+        let since = start.elapsed();
+        let [issuers, nats] = CpuTimes::cores(["issuer", "nats-server"], WINDOW).await;
+        let cores = issuers + nats;
         ensure!(cores < at_rest * 1.5 + 0.02, "they use {cores:.2} cores");
         Ok(since)
     })

@@ -32,7 +32,6 @@ pub async fn measure() {
 
 async fn issuers_millicores() -> f64 {
     until_idle().await;
-    let mut cpu = CpuTimes::default();
-    cpu.during(tokio::time::sleep(WINDOW)).await;
-    cpu.of("issuer").div_duration_f64(WINDOW) * 1000.0
+    let [cores] = CpuTimes::cores(["issuer"], WINDOW).await;
+    cores * 1000.0
 }
