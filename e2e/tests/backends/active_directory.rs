@@ -1,6 +1,8 @@
 //! kerberosKeytab, against a Samba domain controller. It takes seconds to set up and has fixed
 //! ports, so one serves all.
 
+use std::collections::BTreeSet;
+
 use keyrail_e2e::{
     NODE1_IP, Sandbox,
     kinds::SECRET,
@@ -138,21 +140,21 @@ async fn principals_that_share_64_bytes_get_two_accounts(scene: &Scene, controll
             &[("scope", &format!("service={one},service={other}"))],
         )
         .await;
-    assert_works(
-        &mount.publish().await,
-        &[one, other].map(|name| format!("HTTP/{}", scene.service(&name))),
-    );
-    let users = controller
-        .run(&["samba-tool", "user", "list", CONFIG])
-        .await;
-    assert_eq!(
-        users
-            .lines()
-            .filter(|user| user.starts_with("long-") && user.len() == 12)
-            .count(),
-        2,
-        "{users}"
-    );
+    let principals = [one, other].map(|name| format!("HTTP/{}", scene.service(&name)));
+    assert_works(&mount.publish().await, &principals);
+    // Other users may be made meanwhile: earlier volumes follow their node's new address.
+    let mut accounts = BTreeSet::new();
+    for principal in principals {
+        let filter = format!("--filter=userPrincipalName={principal}@{REALM}");
+        let wanted = "--attributes=sAMAccountName";
+        let show = ["samba-tool", "user", "getpassword", &filter, wanted, CONFIG];
+        let user = controller.run(&show).await;
+        let mut lines = user.lines();
+        let name = lines.find_map(|it| it.strip_prefix("sAMAccountName: "));
+        let name = name.filter(|it| it.starts_with("long-") && it.len() == 12);
+        accounts.insert(name.unwrap_or_else(|| panic!("{user}")).to_owned());
+    }
+    assert_eq!(accounts.len(), 2, "{accounts:?}");
 }
 
 async fn a_password_is_saved_before_its_user_is_created(scene: &Scene) {
