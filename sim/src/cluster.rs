@@ -78,7 +78,7 @@ impl Cluster {
     pub async fn project_credentials(&self) {
         let mut changes = self.store.changes("secrets");
         while changes.changed().await.is_ok() {
-            for identity in [Identity::Issuer, Identity::CsiNode] {
+            for identity in [Identity::Issuer, Identity::CsiNode, Identity::KeytabMaker] {
                 let name = Name::new("secrets", SYSTEM, &format!("bus-{identity}"));
                 let (secret, directory) = (self.store.get(&name), self.credentials(identity));
                 fs::create_dir_all(&directory).unwrap();
@@ -116,6 +116,13 @@ impl Cluster {
         let patch = json!({"metadata": {"annotations": annotations}});
         let class = Name::new("secretclasses", "", CLASS);
         self.store.patch(&class, patch).unwrap();
+    }
+
+    /// One key of a Secret.
+    pub fn secret_text(&self, secret: &Name, key: &str) -> String {
+        let secret = self.store.get(secret).unwrap();
+        let bytes = BASE64_STANDARD.decode(secret["data"][key].as_str().unwrap());
+        String::from_utf8(bytes.unwrap()).unwrap()
     }
 
     /// The reasons of the Events on a Pod.

@@ -50,7 +50,9 @@ pub struct Pod {
     pub phase: Cell<Phase>,
     pub created_at: Instant,
     pub deleted_at: Cell<Option<Instant>>,
-    /// As they were last read.
+    /// The scenario has deleted it, and not Keyrail.
+    pub is_unwanted: Cell<bool>,
+    /// As its program last read them.
     pub files: RefCell<Option<Rc<Files>>>,
     cluster: Rc<Cluster>,
 }
@@ -69,6 +71,7 @@ impl Pod {
             phase: Cell::new(Phase::Mounting(None)),
             created_at: Instant::now(),
             deleted_at: Cell::default(),
+            is_unwanted: Cell::default(),
             files: RefCell::default(),
             cluster: cluster.clone(),
         });
@@ -77,6 +80,7 @@ impl Pod {
     }
 
     pub fn delete(&self) {
+        self.is_unwanted.set(true);
         let _ = self.cluster.store.delete(&self.name);
     }
 
@@ -92,6 +96,19 @@ impl Pod {
 
     pub fn is_of(&self, workload: &Rc<Workload>) -> bool {
         Rc::ptr_eq(&self.workload, workload)
+    }
+
+    /// Whether its ReplicaSet still counts it.
+    pub fn is_replica(&self) -> bool {
+        self.deleted_at.get().is_none()
+            && self.object()["metadata"]["ownerReferences"][0]["controller"] == true
+    }
+
+    /// Whether an Event has told its owner that its program holds old files.
+    pub fn is_reported(&self) -> bool {
+        let reasons = ["ProgramOutdated", "ReloadFailed", "FilesChanged"];
+        let events = self.cluster.reasons_on(&self.uid);
+        events.iter().any(|it| reasons.contains(&it.as_str()))
     }
 
     pub fn restart_time(&self) -> Option<Timestamp> {

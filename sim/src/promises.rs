@@ -11,6 +11,7 @@ use crate::{
     cluster::Cluster,
     kubelet::{Phase, Pod},
     volume::Files,
+    workload::Program,
 };
 
 /// csi-node gives the issuer 0.6 s for a throwaway certificate.
@@ -29,11 +30,22 @@ pub struct Excuses {
 pub fn check(cluster: &Cluster, pods: &[Rc<Pod>], excuses: Excuses) -> Result<()> {
     let mut valid = Vec::new();
     for pod in pods {
+        let is_evicted = pod.deleted_at.get().is_some() && !pod.is_unwanted.get();
+        ensure!(
+            !is_evicted || pod.workload.may_be_restarted(),
+            "{pod} is restarted"
+        );
         match pod.phase.get() {
             Phase::Mounting(Some(called_at)) => check_open_call(cluster, pod, called_at)?,
             Phase::Running => {
                 let files = Files::of(pod, &cluster.audit)
                     .with_context(|| format!("{pod} has bad files"))?;
+                // Whoever rules out a restart is promised only a warning in time.
+                let may_lag =
+                    pod.workload.program != Program::Rereads && !pod.workload.may_be_restarted();
+                if may_lag && pod.is_reported() {
+                    continue;
+                }
                 ensure!(
                     files.is_valid() || Some(files.expires_at) <= excuses.expiry_until,
                     "the certificate of {pod} expired at {}",

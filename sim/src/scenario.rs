@@ -4,6 +4,7 @@ mod calendar;
 mod cold_replica;
 mod crowd;
 mod new_root;
+mod programs;
 mod slow_start;
 mod stolen_node;
 
@@ -15,7 +16,7 @@ use keyrail_runtime::clock::{self, Simulated};
 use serde::{Deserialize, Serialize};
 use tokio::task::LocalSet;
 
-use crate::world::START;
+use crate::{backend::Backend, world::START};
 
 /// What a run covered. The same seed always gives the same summary.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +46,11 @@ pub fn run(seed: u64) -> Result<Summary> {
             (_, 1) => crowd::run(rng).await,
             (_, 2) => cold_replica::run(rng).await,
             (_, 4) => new_root::run(rng).await,
+            (5 | 55, _) => programs::run(rng, Backend::AutoTls).await,
+            (6, _) => programs::run(rng, Backend::CopiedCertificate).await,
+            (7, _) => programs::run(rng, Backend::CopiedPassword).await,
+            (8, _) => programs::run(rng, Backend::CertManager).await,
+            (9, _) => programs::run(rng, Backend::Kerberos).await,
             _ => calendar::days(rng).await,
         };
         let world = world.with_context(|| format!("at {:.3}", clock::now()))?;

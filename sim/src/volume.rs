@@ -1,4 +1,4 @@
-//! What a running Pod finds in its volume.
+//! What a running Pod's program has read from its volume.
 
 use std::{fs, rc::Rc};
 
@@ -8,7 +8,7 @@ use keyrail_pki::{Certificate, PrivateKey};
 use keyrail_runtime::clock;
 use x509_parser::parse_x509_certificate;
 
-use crate::{audit::Audit, kubelet::Pod};
+use crate::{audit::Audit, kubelet::Pod, workload::Program};
 
 pub struct Files {
     /// The certificate or keystore comes first.
@@ -16,7 +16,7 @@ pub struct Files {
     /// Of the certificate.
     pub first_seen: Timestamp,
     pub expires_at: Timestamp,
-    /// `None` for a keystore, which is not opened.
+    /// `None` for a keystore, which is not opened, and for content with no certificate.
     pub trust: Option<Trust>,
 }
 
@@ -26,15 +26,31 @@ pub struct Trust {
 }
 
 impl Files {
-    /// Fails unless the files are whole, belong together, and name the Pod's Service.
+    /// Lets the program read what it reads at each step. Fails unless what it then holds is whole,
+    /// belongs together, and names the Pod's Service.
     pub fn of(pod: &Pod, audit: &Audit) -> Result<Rc<Self>> {
-        let names = match pod.workload.has_keystore {
-            true => &["keystore.p12", "truststore.p12"][..],
-            false => &["tls.crt", "tls.key", "ca.crt"],
+        let (target, names, held) = (
+            pod.target(),
+            pod.workload.file_names(),
+            pod.files.borrow().clone(),
+        );
+        let read = |(position, name): (usize, &&str)| {
+            let on_disk = || fs::read(target.join(name)).with_context(|| format!("no {name}"));
+            let Some(old) = held.as_ref().map(|it| it.contents[position].clone()) else {
+                return on_disk();
+            };
+            match pod.workload.program {
+                Program::Rereads => on_disk(),
+                Program::RereadsKey if position == 0 || position + 1 < names.len() => on_disk(),
+                Program::BesideSidecar => on_disk().map(|_| old),
+                _ => Ok(old),
+            }
         };
-        let target = pod.target();
-        let read = |name: &&str| fs::read(target.join(name)).with_context(|| format!("no {name}"));
-        let contents = names.iter().map(read).collect::<Result<Vec<_>>>()?;
+        let contents = names
+            .iter()
+            .enumerate()
+            .map(read)
+            .collect::<Result<Vec<_>>>()?;
         if let Some(known) = pod
             .files
             .borrow()
@@ -53,8 +69,16 @@ impl Files {
                 );
                 let names: Vec<_> = leaf.names().iter().map(ToString::to_string).collect();
                 ensure!(names == [pod.workload.host()], "it is named {names:?}");
-                (leaf.not_after(), Some(Trust::of(&leaf, bundle)?))
+                // A program that is only warned may hold trust that its own certificate has left.
+                let trust = Trust::of(&leaf, bundle);
+                let is_excused =
+                    pod.workload.program == Program::RereadsKey && !pod.workload.may_be_restarted();
+                (
+                    leaf.not_after(),
+                    if is_excused { trust.ok() } else { Some(trust?) },
+                )
             }
+            _ if !pod.workload.backend.expires() => (Timestamp::MAX, None),
             _ => (
                 audit.last_expiry(&pod.uid).context("no audit record")?,
                 None,

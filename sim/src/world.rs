@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use keyrail_pki::Certificate;
 use keyrail_runtime::clock::{self, Simulated};
-use keyrail_volume::options::Renewal;
+use keyrail_volume::options::RenewalMode;
 use serde_json::json;
 use tokio::{
     task::spawn_local,
@@ -17,11 +17,13 @@ use tokio::{
 };
 
 use crate::{
-    cluster::Cluster,
+    api::Name,
+    backend::Backend,
+    cluster::{Cluster, SYSTEM},
     kubelet::{Phase, Pod},
     machine::{Machine, Role},
     promises::{self, Excuses},
-    workload::Workload,
+    workload::{Program, Workload},
 };
 
 pub const START: Timestamp = Timestamp::constant(1_900_000_000, 0);
@@ -88,8 +90,15 @@ impl World {
         let Workload {
             namespace, name, ..
         } = &workload;
-        self.cluster
-            .create("replicasets", namespace, name, workload.replica_set());
+        let deployment = self
+            .cluster
+            .create("deployments", namespace, name, workload.deployment());
+        self.cluster.create(
+            "replicasets",
+            namespace,
+            name,
+            workload.replica_set(&deployment),
+        );
         self.sets.push(ReplicaSet {
             excused: workload.replicas,
             workload: Rc::new(workload),
@@ -106,6 +115,7 @@ impl World {
 
     pub async fn step(&mut self) -> Result<()> {
         self.replace_pods();
+        self.report_issuers();
         sleep(STEP).await;
         self.pods.retain(|pod| pod.phase.get() != Phase::Gone);
         for ReplicaSet { workload, excused } in &mut self.sets {
@@ -114,8 +124,9 @@ impl World {
                 .iter()
                 .filter(|pod| pod.is_serving() && pod.is_of(workload));
             let missing = workload.replicas.saturating_sub(serving.count());
+            // A Deployment's only Pod gets its successor first.
             ensure!(
-                missing <= *excused + 1,
+                missing <= *excused + usize::from(workload.replicas > 1),
                 "{missing} Pods of {} are evicted at once",
                 workload.name
             );
@@ -127,10 +138,28 @@ impl World {
     fn replace_pods(&mut self) {
         let nodes = self.all(Role::Node);
         for ReplicaSet { workload, .. } in self.sets.iter().filter(|_| self.is_api_up) {
-            let is_live = |pod: &&Rc<Pod>| pod.is_of(workload) && pod.deleted_at.get().is_none();
+            let is_live = |pod: &&Rc<Pod>| pod.is_of(workload) && pod.is_replica();
             for _ in self.pods.iter().filter(is_live).count()..workload.replicas {
                 let node = &nodes[fastrand::usize(..nodes.len())];
                 self.pods.push(Pod::create(&self.cluster, workload, node));
+            }
+        }
+    }
+
+    /// As the issuers' kubelets do.
+    fn report_issuers(&self) {
+        for issuer in self.all(Role::Issuer).iter().filter(|_| self.is_api_up) {
+            let (store, name) = (&self.cluster.store, Name::new("pods", SYSTEM, &issuer.name));
+            let ready = json!({"type": "Ready", "status": if issuer.is_ready() { "True" } else { "False" }});
+            let status = json!({"conditions": [ready]});
+            let pod = store.get(&name).unwrap_or_else(|| {
+                let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "issuer", "uid": "1", "controller": true});
+                let metadata = json!({"labels": {"app.kubernetes.io/name": "issuer"}, "ownerReferences": [owner]});
+                let pod = json!({"metadata": metadata, "spec": {"restartPolicy": "Always"}});
+                store.create(&name, pod).unwrap()
+            });
+            if pod["status"] != status {
+                store.patch(&name, json!({"status": status})).unwrap();
             }
         }
     }
@@ -196,11 +225,17 @@ impl World {
         for pod in &self.pods {
             let files = pod.files.borrow().clone().filter(|_| pod.is_serving());
             let files = files.with_context(|| format!("{pod} is {:?}", pod.phase.get()))?;
-            if pod.workload.renewal == Renewal::Restart {
-                let time = pod
-                    .restart_time()
-                    .with_context(|| format!("{pod} has no restart time"))?;
-                ensure!(time > now, "{pod} has outlived its restart time");
+            let (workload, restart) = (&pod.workload, pod.restart_time());
+            ensure!(
+                restart.is_none_or(|it| it > now),
+                "{pod} has outlived its restart time"
+            );
+            if workload.backend != Backend::AutoTls {
+                continue;
+            }
+            let restarts = workload.renewal == Some(RenewalMode::Restart);
+            ensure!(restart.is_some() || !restarts, "{pod} has no restart time");
+            if restarts || workload.program != Program::Rereads {
                 continue;
             }
             // It is due with a third left.
@@ -216,7 +251,11 @@ impl World {
     }
 
     pub fn check_withdrawn(&self, stolen: &[Certificate]) -> Result<()> {
-        for pod in &self.pods {
+        for pod in self
+            .pods
+            .iter()
+            .filter(|it| it.workload.may_be_restarted() || !it.is_reported())
+        {
             let files = pod.files.borrow();
             let bundle = files
                 .iter()
@@ -242,6 +281,7 @@ impl World {
         let expiries = self
             .pods
             .iter()
+            .filter(|pod| pod.workload.may_be_restarted() || !pod.is_reported())
             .filter_map(|pod| Some(until(pod.files.borrow().as_ref()?.expires_at) / 2));
         Simulated::skip(restarts.chain(expiries).fold(most, Duration::min));
     }

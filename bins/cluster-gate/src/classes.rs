@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
+use keyrail_api::gate::Purpose;
 use keyrail_bus::Bus;
 use keyrail_messages::classes::{CanServe, ClassChanged};
 use parking_lot::Mutex;
@@ -26,7 +27,8 @@ pub async fn ask(bus: &Bus, class: &Dependency) -> Lookup {
     let question = CanServe {
         class: class.name.clone(),
         namespace: class.namespace.clone(),
-        as_signer: class.as_signer,
+        as_signer: class.purpose == Purpose::Signer,
+        is_default_socket: class.purpose == Purpose::DefaultSocket,
     };
     let answer = bus
         .ask(&question, TIMEOUT)

@@ -84,7 +84,7 @@ struct ResetGaugesOnDrop<'a>(&'a Gate);
 
 impl Drop for ResetGaugesOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.metrics.set_gauges(0, MissingCounts::new());
+        self.0.metrics.set_gauges([], MissingCounts::new());
         self.0.metrics.unreachable.set(0);
     }
 }

@@ -2,8 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use keyrail_runtime::{Metrics, seconds_histogram};
-use parking_lot::Mutex;
+use keyrail_runtime::{ByNamespace, Gauges, Metrics, seconds_histogram};
 use prometheus_client::metrics::{
     counter::Counter, family::Family, gauge::Gauge, histogram::Histogram,
 };
@@ -22,9 +21,8 @@ pub struct GateMetrics {
     admissions: Family<Outcome, Histogram, fn() -> Histogram>,
     pub unauthenticated: Counter,
     pub unreachable: Gauge,
-    held: Gauge,
-    missing: Family<Series, Gauge>,
-    exported: Mutex<MissingCounts>,
+    held: ByNamespace,
+    missing: Gauges<Series>,
     with_names: bool,
 }
 
@@ -47,13 +45,12 @@ impl GateMetrics {
                 "1 while the API server cannot call the gate",
                 Gauge::default(),
             ),
-            held: metrics.add(
+            held: ByNamespace::new(
+                metrics,
                 "gate_pods_held",
                 "Pods that have the scheduling gate",
-                Gauge::default(),
             ),
-            missing: metrics.add("gate_missing", "Needs that are not met", Family::default()),
-            exported: Mutex::default(),
+            missing: Gauges::new(metrics, "gate_missing", "Needs that are not met"),
             with_names,
         }
     }
@@ -112,20 +109,10 @@ impl GateMetrics {
         }
     }
 
-    /// Changes the series one by one, so that no scrape finds them all gone.
-    pub fn set_gauges(&self, held: usize, missing: MissingCounts) {
-        self.held.set(held.try_into().unwrap_or(i64::MAX));
-        let mut exported = self.exported.lock();
-        for gone in exported
-            .keys()
-            .filter(|series| !missing.contains_key(*series))
-        {
-            self.missing.remove(gone);
-        }
-        for (series, count) in &missing {
-            self.missing.get_or_create(series).set(*count);
-        }
-        *exported = missing;
+    /// `held` has the namespace of each Pod that is held.
+    pub fn set_gauges<'a>(&self, held: impl IntoIterator<Item = &'a str>, missing: MissingCounts) {
+        self.held.count(held);
+        self.missing.set_all(missing);
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use keyrail_api::gate::{Kind, Need};
+use keyrail_api::gate::{Kind, Need, Purpose};
 use keyrail_volume::ObjectName;
 
 /// An object that a need refers to. Its names are validated, so they are safe in a URL.
@@ -15,8 +15,8 @@ pub struct Dependency {
     pub kind: Kind,
     pub namespace: ObjectName,
     pub name: ObjectName,
-    /// A SecretClass that must also sign Pod certificates.
-    pub as_signer: bool,
+    /// What a SecretClass must be good for.
+    pub purpose: Purpose,
 }
 
 impl Dependency {
@@ -25,14 +25,17 @@ impl Dependency {
             kind,
             namespace: namespace.parse().ok()?,
             name: name.parse().ok()?,
-            as_signer: false,
+            purpose: Purpose::Any,
         })
     }
 
     /// What `need` refers to in `namespace`.
     pub fn of(need: &Need, namespace: &str) -> Option<Self> {
         Some(Self {
-            as_signer: need.as_signer,
+            purpose: match need.kind {
+                Kind::SecretClass => need.purpose,
+                _ => Purpose::Any,
+            },
             ..Self::new(need.kind, namespace, &need.name)?
         })
     }
@@ -98,9 +101,7 @@ pub fn judge<'a>(
         }
         let unmet_in = |namespace: &str| match find(Dependency::of(need, namespace)) {
             Ok(keys) => need
-                .key
-                .as_ref()
-                .filter(|key| !keys.contains(*key))
+                .missing_key(|it| keys.contains(it))
                 .map(|_| Unmet::Keys),
             Err(unmet) => Some(unmet),
         };

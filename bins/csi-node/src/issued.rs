@@ -2,11 +2,12 @@
 
 mod adoption;
 #[cfg(test)]
-mod fixtures;
+pub mod fixtures;
+mod holds;
+mod program;
 mod publish;
 mod render;
 mod renewal;
-mod sub_path;
 mod summary;
 mod trouble;
 mod wake;
@@ -20,7 +21,7 @@ use keyrail_runtime::Server;
 use keyrail_volume::DRIVER;
 
 use self::{publish::Publisher, renewal::Renewer, trouble::Examiner};
-use crate::{flags::Flags, volumes::Volumes};
+use crate::{annotations, flags::Flags, volumes::Volumes};
 
 /// The driver, and the work that it does beside the kubelet's calls, which never ends.
 pub fn start(
@@ -62,12 +63,15 @@ pub fn start(
         examiner: examiner.clone(),
         metrics: renewal::RenewalMetrics::new(&server.metrics),
     });
-    let check_every = flags.check_every;
+    let (check_every, sends_signals) = (flags.check_every, flags.reload);
     let background = async move {
+        let holds = |pod: &_, records: &[_]| holds::of(&issuer, &examiner, pod, records);
         tokio::join!(
             issuer.follow_classes(VolumeKind::Files, check_every),
             wake::run(&context),
             renewal::run(renewer.clone()),
+            program::run(&context, &issuer, &volumes, sends_signals),
+            annotations::reconcile(&context, &volumes, Some(&holds)),
             adoption::run(&context, &issuer, &volumes),
             summary::answer_requests(&context, &volumes, &examiner),
             examiner.clone().run(),

@@ -63,20 +63,20 @@ pub async fn serve(
     let serving = drivers
         .into_iter()
         .map(|driver| listen(driver.info().name, routes(context.clone(), driver)));
-    let reconciling = volumes.iter().map(|volumes| {
-        join(
-            annotations::reconcile(&context, volumes),
-            disk::retry_records(volumes, &context.events),
-        )
-    });
+    let reconciling = volumes
+        .iter()
+        .map(|volumes| disk::retry_records(volumes, &context.events));
     let reloader = Reloader::new(context.clone(), &server.metrics);
     let reloading = volumes
         .iter()
         .filter(|_| flags.reload)
         .map(|volumes| reloader.run(volumes));
-    let reporting = secrets_store
-        .iter()
-        .map(|driver| secrets_store::report_coverage(driver));
+    let reporting = secrets_store.iter().map(|driver| {
+        join(
+            secrets_store::report_coverage(driver),
+            annotations::reconcile(&context, &driver.volumes, None),
+        )
+    });
     tokio::select! {
         served = try_join_all(serving) => Ok(served.map(drop)?),
         // These never end.

@@ -4,12 +4,13 @@
 //! repeats a signal, and never loses one.
 
 mod cgroup;
+mod plan;
 mod process;
 
 use std::{collections::HashMap, fmt, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
-use keyrail_api::pod::{Container, PodFacts, Run};
+use keyrail_api::pod::{PodFacts, Run};
 use keyrail_kube::{or_next_second, run_fair_work_queue};
 use keyrail_node::{context::Context, kubelet::Target};
 use keyrail_runtime::{Metrics, clock};
@@ -20,13 +21,12 @@ use keyrail_volume::{
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 
-use self::process::{Handling, MainProcess, ProcessError, ProcessId};
+use self::{
+    plan::{START_UP, Task},
+    process::{Handling, MainProcess, ProcessError, ProcessId},
+};
 use crate::volumes::{Record, VolumeError, Volumes};
 
-/// How long a program may take to set up its handler. Before that, a signal is lost or ends it.
-const START_UP: SignedDuration = SignedDuration::from_secs(30);
-/// More than the work queue's longest pause.
-const LAST_RETRY: SignedDuration = SignedDuration::from_secs(20);
 /// A container that has just ended is still shown as running, so early failures are no news.
 const WARN_AFTER: SignedDuration = SignedDuration::from_secs(10);
 
@@ -37,7 +37,7 @@ struct Job {
     volume: ObjectName,
     swapped_at: Timestamp,
     container: String,
-    run: Run,
+    task: Task,
     signal: Signal,
 }
 
@@ -80,40 +80,6 @@ pub fn unavailable(sends_signals: bool, reload: Option<&Reload>) -> Option<Notic
     })
 }
 
-/// Set if the volume's files are new, and a container that asks for a signal has not reloaded them.
-pub fn trouble(record: &Record, pod: &PodFacts, now: Timestamp) -> Option<Notice> {
-    let swap = record.swap.as_ref()?;
-    let is_late = now.duration_since(swap.at) > START_UP + LAST_RETRY;
-    let untold = untold(record, pod)
-        .pop()
-        .filter(|_| is_late)
-        .map(|(container, ..)| container);
-    let has_ignored = |it: &&Container| {
-        swap.ignored_by.contains(&it.name) && it.running_since_before(swap.at).is_some()
-    };
-    let name = &untold.or(pod.containers.iter().find(has_ignored))?.name;
-    let fix = "see the Pod's other Events, or restart it";
-    Some(Notice::new(
-        Reason::ReloadFailed,
-        format_args!("container {name} has not reloaded its files since they were renewed: {fix}"),
-    ))
-}
-
-/// The running containers that have not been told of the volume's last swap.
-fn untold<'a>(record: &'a Record, pod: &'a PodFacts) -> Vec<(&'a Container, &'a Run, Signal)> {
-    let Some(swap) = record.swap.as_ref().filter(|_| record.is_whole()) else {
-        return Vec::new();
-    };
-    let Some(reload) = pod.reload(&record.volume) else {
-        return Vec::new();
-    };
-    pod.containers
-        .iter()
-        .filter(|it| !swap.signalled.contains(&it.name) && it.is_signalled(&record.volume, &reload))
-        .filter_map(|it| Some((it, it.running_since_before(swap.at)?, reload.signal)))
-        .collect()
-}
-
 impl Reloader {
     pub fn new(context: Arc<Context>, metrics: &Metrics) -> Self {
         Self {
@@ -130,7 +96,10 @@ impl Reloader {
     pub async fn run(&self, volumes: &Arc<Volumes>) {
         let mut changes = volumes.changes();
         let changed = async || or_next_second(changes.changed()).await;
-        let perform = async |job: &Job| self.perform(volumes, job).await;
+        let perform = async |job: &Job| match &job.task {
+            Task::Send(run) => self.signal(volumes, job, run).await,
+            Task::NoteDeath => self.note_death(volumes, job).await,
+        };
         run_fair_work_queue(
             || self.due(volumes),
             |job| job.pod.namespace.as_str(),
@@ -156,25 +125,47 @@ impl Reloader {
             let Some((swap, pod)) = record.swap.as_ref().zip(pods.cached(&record.pod)) else {
                 continue;
             };
-            jobs.extend(
-                untold(&record, &pod)
-                    .into_iter()
-                    .map(|(container, run, signal)| Job {
-                        target: record.target.clone(),
-                        pod: record.pod.clone(),
-                        volume: record.volume.clone(),
-                        swapped_at: swap.at,
-                        container: container.name.clone(),
-                        run: run.clone(),
-                        signal,
-                    }),
-            );
+            // Most volumes ask for none.
+            let Some(reload) = pod.reload(&record.volume) else {
+                continue;
+            };
+            let tasks = plan::tasks(&record, &pod, &reload, clock::now());
+            jobs.extend(tasks.map(|(container, task)| Job {
+                target: record.target.clone(),
+                pod: record.pod.clone(),
+                volume: record.volume.clone(),
+                swapped_at: swap.at,
+                container: container.name.clone(),
+                task,
+                signal: reload.signal,
+            }));
         }
         jobs
     }
 
-    async fn perform(&self, volumes: &Arc<Volumes>, job: &Job) -> Result<(), NotSent> {
-        let is_ignored = match self.send(job).await {
+    async fn note_death(&self, volumes: &Arc<Volumes>, job: &Job) -> Result<(), NotSent> {
+        self.count("killed");
+        let fix = format!(
+            "name only the containers that reload in {}",
+            keys::RELOAD_CONTAINER
+        );
+        let what = format_args!(
+            "ended after {}, and gets no further signal: {fix}",
+            job.signal
+        );
+        self.warn(job, Reason::ReloadKilled, what);
+        let container = job.container.clone();
+        let note = move |record: &mut Record| {
+            if let Some(swap) = &mut record.swap {
+                swap.killed.insert(container);
+            }
+        };
+        Ok(volumes.handle(&job.target).amend(note).await?)
+    }
+
+    async fn signal(&self, volumes: &Arc<Volumes>, job: &Job, run: &Run) -> Result<(), NotSent> {
+        let sent_at = clock::now();
+        let is_ignored = match self.send(job, run).await {
             Ok(handling) => handling == Handling::Unhandled,
             Err(NotSent::Starting) => return Err(NotSent::Starting),
             Err(cause) => {
@@ -191,7 +182,10 @@ impl Reloader {
         };
         self.count(if is_ignored { "ignored" } else { "sent" });
         if is_ignored {
-            let fix = "if it is a shell, start the program with `exec`";
+            let fix = format!(
+                "if it is a shell, start the program with `exec`. Or leave it out of {}",
+                keys::RELOAD_CONTAINER
+            );
             self.warn(
                 job,
                 Reason::ReloadIgnored,
@@ -203,7 +197,12 @@ impl Reloader {
         }
         let (swapped_at, container) = (job.swapped_at, job.container.clone());
         let note = move |record: &mut Record| {
-            if let Some(swap) = record.swap.as_mut().filter(|swap| swap.at == swapped_at) {
+            let Some(swap) = &mut record.swap else {
+                return;
+            };
+            swap.sent_at
+                .extend((!is_ignored).then(|| (container.clone(), sent_at)));
+            if swap.at == swapped_at {
                 swap.ignored_by
                     .extend(is_ignored.then(|| container.clone()));
                 swap.signalled.insert(container);
@@ -212,24 +211,21 @@ impl Reloader {
         Ok(volumes.handle(&job.target).amend(note).await?)
     }
 
-    async fn send(&self, job: &Job) -> Result<Handling, NotSent> {
-        let known = self
-            .known
-            .lock()
-            .get(&job.run.id)
-            .map(|(_, process)| *process);
+    /// A process with no handler is sent nothing, since the signal would end it or be lost.
+    async fn send(&self, job: &Job, run: &Run) -> Result<Handling, NotSent> {
+        let known = self.known.lock().get(&run.id).map(|(_, process)| *process);
         let Job {
             pod,
             container,
-            run,
             signal,
             ..
         } = job.clone();
+        let id = run.id.clone();
         let find = move || {
             let wanted = cgroup::Wanted {
                 pod_uid: pod.uid.as_str(),
                 name: &container,
-                id: &run.id,
+                id: &id,
             };
             let main = MainProcess::find(&wanted, known)?;
             Ok::<_, ProcessError>((main.handling(signal)?, main))
@@ -239,11 +235,12 @@ impl Reloader {
             found.map_err(|stopping| ProcessError::Signal(stopping.into()))??;
         self.known
             .lock()
-            .insert(job.run.id.clone(), (job.pod.clone(), main.id()));
-        if handling != Handling::Handled
-            && clock::now().duration_since(job.run.started_at) < START_UP
-        {
+            .insert(run.id.clone(), (job.pod.clone(), main.id()));
+        if handling != Handling::Handled && clock::now().duration_since(run.started_at) < START_UP {
             return Err(NotSent::Starting);
+        }
+        if handling == Handling::Unhandled {
+            return Ok(handling);
         }
         main.send(signal)?;
         tracing::info!(pod = %job.pod, volume = %job.volume, container = job.container, %signal, "signalled");

@@ -8,8 +8,10 @@ pub mod certificate;
 mod error;
 mod files;
 mod handle;
+mod holding;
 mod lock;
 mod mount_point;
+mod opens;
 mod record;
 mod records;
 mod registry;
@@ -28,7 +30,9 @@ pub use self::{
         provided::{MAX_BYTES, Provided, ProvidedFile},
     },
     handle::{Filled, VolumeHandle, VolumeState},
+    holding::{Cause, Deadline, Holding, Older, Part, Read},
     record::{Fetch, Mount, Record},
     registry::Volumes,
+    swap::Swap,
     unrecorded::VolumeData,
 };

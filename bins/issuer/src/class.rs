@@ -2,7 +2,7 @@
 
 use keyrail_api::secret_class::{self as api, SecretClass, SecretClassSpec};
 use keyrail_issuance::{CertificateDefaults, ClassRules, policy::Policy, selector::Labels};
-use keyrail_volume::{Notice, ObjectName, Reason, options::Renewal};
+use keyrail_volume::{Notice, ObjectName, Reason, options::RenewalMode};
 
 use crate::{
     backend::{Backend, Backends, BadClass, auto_tls::AutoTls},
@@ -11,7 +11,7 @@ use crate::{
 
 pub struct Class {
     pub name: ObjectName,
-    pub renewal: Option<Renewal>,
+    pub renewal: Option<RenewalMode>,
     pub policy: Policy,
     defaults: CertificateDefaults,
     pub backend: Box<dyn Backend>,

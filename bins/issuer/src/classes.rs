@@ -153,7 +153,7 @@ impl Classes {
 
     fn why_absent(&self, name: &ObjectName) -> Notice {
         let Some(cause) = self.mirror.loaded().cause() else {
-            let fix = "create it, or name one from `kubectl get secretclasses`";
+            let fix = "name one from `kubectl keyrail classes`, or have an administrator create it";
             let cause = format_args!(
                 "option {} is \"{name}\", and no such SecretClass exists: {fix}",
                 keys::CLASS

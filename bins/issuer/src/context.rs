@@ -35,6 +35,8 @@ pub struct Context {
     pub recorder: Recorder,
     /// The class of a socket that names none.
     pub spiffe_class: ObjectName,
+    /// The component workload-api is installed.
+    pub has_workload_api: bool,
     /// Raised when something changes that a class depends on, beside its own object.
     pub inputs_changed: Signal,
     /// Raised, at a limited rate, when any class may have changed: by its object, its inputs or the
@@ -52,7 +54,7 @@ impl Context {
         audit: Audit,
         rates: &Rates,
         access: SecretAccess,
-        spiffe_class: ObjectName,
+        (spiffe_class, has_workload_api): (ObjectName, bool),
     ) -> Self {
         let recorder = Recorder::new(&client, crate::COMPONENT);
         keyrail_kube::report_omissions(&server.metrics, recorder.clone());
@@ -82,6 +84,7 @@ impl Context {
             rate_limits: Arc::new(RateLimits::new(rates)),
             recorder,
             spiffe_class,
+            has_workload_api,
             inputs_changed: watcher.changed,
             classes_changed: Signal::default(),
             notifications_started: SetOnce::new(),

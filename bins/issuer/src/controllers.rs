@@ -7,6 +7,7 @@ mod certificates;
 mod class_catalogs;
 mod class_status;
 mod default_class;
+mod dependent_pods;
 mod jwt_keys;
 mod keep;
 mod stranded_pods;

@@ -24,6 +24,13 @@ pub struct DiscoveryFlags {
     discovery_address: Option<SocketAddr>,
 }
 
+impl DiscoveryFlags {
+    /// The component workload-api turns it on.
+    pub fn is_on(&self) -> bool {
+        self.discovery_address.is_some()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Document {
     Configuration,

@@ -97,7 +97,7 @@ pub async fn serve(
         Audit::new(Box::new(audit)),
         &flags.rates,
         SecretAccess::new(flags.secret_namespaces.as_ref(), &server.namespace),
-        flags.svids.spiffe_class.clone(),
+        (flags.svids.spiffe_class.clone(), flags.discovery.is_on()),
     ));
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");

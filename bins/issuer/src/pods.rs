@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use keyrail_api::pod::{PodFacts, PodView};
+use jiff::Timestamp;
+use keyrail_api::pod::{Holds, PodFacts, PodView};
 use keyrail_fair::weight;
 use keyrail_issuance::ClassRules;
 use keyrail_kube::{CallError, Changes, Key, Quota};
@@ -21,7 +22,8 @@ use crate::namespaces::Namespaces;
 const QUOTA: Quota<Pod> = Quota {
     mib_per_namespace: 64,
     weigh: |pod| {
-        pod.facts.weight() + weight::of_strings(pod.lifetimes.keys().map(ObjectName::as_str))
+        let classes = pod.lifetimes.keys().chain(pod.dropped.keys());
+        pod.facts.weight() + weight::of_strings(classes.map(ObjectName::as_str))
     },
 };
 
@@ -32,6 +34,8 @@ struct Pod {
     /// The longest lifetime that it asks of each class. Options are parsed once, as a tenant
     /// chooses their size.
     lifetimes: BTreeMap<ObjectName, Duration>,
+    /// Each class whose files it has, with the last withdrawal whose CAs it is known to have dropped.
+    dropped: BTreeMap<ObjectName, Option<Timestamp>>,
 }
 
 impl Entry for Pod {
@@ -43,11 +47,18 @@ impl Entry for Pod {
 impl Pod {
     fn new(facts: PodFacts, spiffe_class: &ObjectName) -> Self {
         let mut lifetimes = BTreeMap::<_, Duration>::new();
-        for options in facts
-            .volumes
-            .iter()
-            .filter_map(|volume| Options::parse(&volume.options).ok())
-        {
+        let (holds, mut dropped) = (Holds::of(&facts.annotations), BTreeMap::new());
+        for volume in &facts.volumes {
+            let Ok(options) = Options::parse(&volume.options) else {
+                continue;
+            };
+            // Its node writes that at the mount, which may be long before a container starts.
+            if volume.was_served || holds.is_some() {
+                let time = holds
+                    .as_ref()
+                    .and_then(|it| it.dropped.get(options.class.as_str()));
+                dropped.insert(options.class.clone(), time.copied());
+            }
             let longest = lifetimes.entry(options.class).or_default();
             *longest = options.lifetime.wanted().max(*longest);
         }
@@ -66,6 +77,7 @@ impl Pod {
         Self {
             facts: Arc::new(facts),
             lifetimes,
+            dropped,
         }
     }
 }
@@ -129,6 +141,18 @@ impl Pods {
             used.extend(of_classes.filter(|home| **home != pod.facts.id.namespace.as_str()));
         }
         used
+    }
+
+    /// The running Pods whose files of `class` are not known to be free of the CAs that it withdraws
+    /// at `time`. `None` while that is not known.
+    pub fn yet_to_drop(&self, class: &ObjectName, time: Timestamp) -> Option<Vec<Arc<PodFacts>>> {
+        let lags = |pod: &&Arc<Pod>| {
+            let is_old = pod.facts.created_at <= time && !pod.facts.is_finished;
+            is_old && pod.dropped.get(class).is_some_and(|it| *it < Some(time))
+        };
+        Some(Vec::from_iter(
+            self.all()?.iter().filter(lags).map(|it| it.facts.clone()),
+        ))
     }
 
     pub fn with_projected(&self) -> impl Iterator<Item = Arc<PodFacts>> {

@@ -1,18 +1,25 @@
 //! Whether Keyrail is healthy. Each check stands alone, so that what is down hides nothing else.
 
 mod components;
+mod copies;
 mod gate;
 mod install;
 mod nodes;
+mod pod_certificates;
 mod policies;
 mod trust;
 mod volumes;
 
-use anyhow::Result;
+use std::cmp::Reverse;
+
+use anyhow::{Result, bail};
+use k8s_openapi::api::core::v1::Event;
+use keyrail_kube::CallError;
+use kube::api::ListParams;
 use serde::Serialize;
 
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, is_forbidden},
     output::{self, Finding, Report},
 };
 
@@ -63,8 +70,32 @@ impl Report for Diagnosis {
 pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
     // Without the API server, every check would say the same.
     cluster.call(cluster.client.apiserver_version()).await?;
+    if cluster
+        .pods_of("issuer", None)
+        .await
+        .is_err_and(|it| is_forbidden(&it))
+    {
+        bail!(
+            "doctor is for those who may read namespace {}. For your own Pods, run: kubectl keyrail explain -n {}",
+            cluster.system,
+            cluster.namespace
+        );
+    }
     let has_driver = !install::is_signer_only(cluster).await;
-    let (workloads, bus, leases, webhooks, gate, classes, policies, install, volumes, nodes) = tokio::join!(
+    let (
+        workloads,
+        bus,
+        leases,
+        webhooks,
+        gate,
+        classes,
+        policies,
+        install,
+        volumes,
+        signed,
+        copies,
+        nodes,
+    ) = tokio::join!(
         components::workloads(cluster, has_driver),
         components::bus(cluster),
         components::leases(cluster),
@@ -74,6 +105,8 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         policies::check(cluster),
         install::objects(cluster, has_driver),
         volumes::troubles(cluster),
+        pod_certificates::troubles(cluster),
+        copies::check(cluster),
         async {
             match has_driver {
                 true => nodes::coverage(cluster).await,
@@ -95,6 +128,8 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         ("policies", policies),
         ("install", install),
         ("volumes", volumes),
+        ("pod certificates", signed),
+        ("trust copies", copies),
         ("nodes", drivers),
     ];
     let checks = checked.into_iter().flat_map(|(name, found)| {
@@ -104,4 +139,22 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         checks: checks.collect(),
         nodes: rows,
     })
+}
+
+/// The sum of the series whose name and labels begin with `keyrail_` and `start`.
+fn sum_of(metrics: &str, start: &str) -> usize {
+    let series = metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("keyrail_")?.strip_prefix(start));
+    series
+        .filter_map(|it| it.rsplit(' ').next()?.parse::<usize>().ok())
+        .sum()
+}
+
+/// Of all namespaces, by a field selector.
+async fn newest_events(cluster: &Cluster, fields: &str) -> Result<Vec<Event>, CallError> {
+    let params = ListParams::default().fields(fields);
+    let mut events = cluster.list(cluster.all::<Event>(), params).await?;
+    events.sort_by_key(|it| Reverse(it.metadata.creation_timestamp.clone()));
+    Ok(events)
 }

@@ -2,6 +2,7 @@
 
 mod claim;
 mod class;
+mod doubts;
 mod files;
 mod namespace;
 mod node;
@@ -20,6 +21,7 @@ use keyrail_api::trust_store::TrustStore;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::Serialize;
 
+pub use self::pod::signer_troubles;
 use self::summary::Answer;
 use crate::{
     cluster::{AT_ONCE, Cluster},
@@ -127,11 +129,13 @@ pub async fn explain(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
         ));
     }
     for (namespace, name) in &found.provider_classes {
-        let step = node::provider_class(cluster, namespace, name.as_str()).await?;
-        let (object, step) = (
-            named(Some(namespace), name),
-            step.map_or_else(|fault| fault, |(_, step)| step),
-        );
+        let step = match node::provider_class(cluster, namespace, name.as_str()).await? {
+            Ok((provider, step)) => node::absent_provider(cluster, &provider)
+                .await
+                .unwrap_or(step),
+            Err(fault) => fault,
+        };
+        let object = named(Some(namespace), name);
         items.push(Explanation::new(
             Type::SecretProviderClass,
             &object,

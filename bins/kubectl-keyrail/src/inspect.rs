@@ -1,166 +1,45 @@
 //! What Pods' volumes hold, as their node sees it. No key is ever read.
 
+mod answer;
 mod request;
+
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use keyrail_api::summary::{VolumeReport, VolumeSummary};
-use keyrail_volume::options::Renewal;
+use keyrail_api::summary::VolumeReport;
+use keyrail_volume::duration;
 use kube::ResourceExt;
-use serde::Serialize;
 
+use self::answer::{Answer, Inspection};
 use crate::{
     cluster::{AT_ONCE, Cluster, is_forbidden, is_running, node_of},
-    output::{self, Report},
     selection,
     target::TargetFlags,
     volumes::{Daemon, facts_with_sockets},
 };
 
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Answer {
-    /// For one Pod that was named.
-    One(Inspection),
-    Many {
-        subject: String,
-        items: Vec<Inspection>,
-    },
+#[derive(clap::Args)]
+pub struct InspectFlags {
+    #[command(flatten)]
+    pub target: TargetFlags,
+    /// Show only certificates in use that expire within this time, such as 48h, and fail if any do
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    expiring_within: Option<Duration>,
 }
 
-#[derive(Serialize)]
-pub struct Inspection {
-    namespace: String,
-    pod: String,
-    volumes: Vec<VolumeReport>,
-    /// Why this Pod, one of several, could not be inspected.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<String>,
+pub async fn inspect(cluster: &Cluster, flags: &InspectFlags) -> Result<Answer> {
+    let mut answer = gather(cluster, &flags.target).await?;
+    answer.sort();
+    Ok(match flags.expiring_within {
+        Some(time) => answer.expiring_by(Timestamp::now().saturating_add(time)?),
+        None => answer,
+    })
 }
 
-const TITLES: [&str; 7] = [
-    "VOLUME",
-    "ISSUER",
-    "EXPIRES",
-    "NEXT RENEWAL",
-    "SERIAL",
-    "SUBJECT",
-    "NAMES",
-];
-const NO_RECORD: &str =
-    "Its node has no volume of this Pod on record. If it waits, try `kubectl keyrail explain`.";
-
-impl Report for Answer {
-    fn text(&self) -> String {
-        match self {
-            Self::One(one) if one.volumes.is_empty() => format!("{NO_RECORD}\n"),
-            Self::One(one) => {
-                let rows = one.volumes.iter().map(|it| row(&it.summary)).collect();
-                let remarks = one
-                    .remarks()
-                    .map(|it| format!("\n{}\n", output::plain(&it)));
-                output::table(&TITLES, rows) + &String::from_iter(remarks)
-            }
-            Self::Many { subject, items } if items.is_empty() => {
-                format!(
-                    "No running Pod of {} has a certificate, keytab or copied Secret.\n",
-                    output::plain(subject)
-                )
-            }
-            Self::Many { items, .. } => text_of_many(items),
-        }
-    }
-
-    fn is_well(&self) -> bool {
-        match self {
-            Self::One(one) => one.is_well(),
-            Self::Many { items, .. } => items.iter().all(Inspection::is_well),
-        }
-    }
-}
-
-fn text_of_many(items: &[Inspection]) -> String {
-    let is_one_namespace = items.iter().all(|it| it.namespace == items[0].namespace);
-    let (mut rows, mut remarks) = (Vec::new(), String::new());
-    for item in items {
-        let pod = match is_one_namespace {
-            true => item.pod.clone(),
-            false => format!("{}/{}", item.namespace, item.pod),
-        };
-        for volume in &item.volumes {
-            rows.push([vec![pod.clone()], row(&volume.summary)].concat());
-        }
-        remarks.extend(
-            item.remarks()
-                .map(|it| format!("{pod}: {}\n", output::plain(&it))),
-        );
-    }
-    if rows.is_empty() {
-        return remarks;
-    }
-    let gap = if remarks.is_empty() { "" } else { "\n" };
-    output::table(&[&["POD"], &TITLES[..]].concat(), rows) + gap + &remarks
-}
-
-fn row(volume: &VolumeSummary) -> Vec<String> {
-    let when = |time: Option<Timestamp>| time.map_or("-".to_owned(), output::relative);
-    let certificate = volume.certificate.as_ref();
-    let next = match volume.renewal {
-        Renewal::Restart if volume.restart_at.is_some() => {
-            format!("restart {}", when(volume.restart_at))
-        }
-        _ => when(volume.renew_at),
-    };
-    vec![
-        volume.volume.clone(),
-        certificate.map_or("-".to_owned(), |it| it.issuer.clone()),
-        when(certificate.map(|it| it.expires_at)),
-        next,
-        certificate
-            .and_then(|it| it.serial.clone())
-            .unwrap_or("-".to_owned()),
-        certificate
-            .and_then(|it| it.subject.clone())
-            .unwrap_or("-".to_owned()),
-        certificate.map_or("-".to_owned(), |it| it.names.join(",")),
-    ]
-}
-
-impl Inspection {
-    fn new(pod: &Pod, volumes: Vec<VolumeReport>, error: Option<String>) -> Self {
-        Self {
-            namespace: pod.namespace().unwrap_or_default(),
-            pod: pod.name_any(),
-            volumes,
-            error,
-        }
-    }
-
-    fn remarks(&self) -> impl Iterator<Item = String> {
-        let troubles = self.volumes.iter().filter_map(|it| {
-            let trouble = it.trouble.as_ref()?;
-            Some(format!(
-                "{}: volume {}: {trouble}",
-                trouble.reason, it.summary.volume
-            ))
-        });
-        let absence = self.volumes.is_empty().then(|| NO_RECORD.to_owned());
-        troubles.chain(self.error.clone().or(absence))
-    }
-
-    fn is_well(&self) -> bool {
-        let is_in_order = |volume: &VolumeReport| {
-            let certificate = volume.summary.certificate.as_ref();
-            volume.trouble.is_none()
-                && certificate.is_none_or(|it| it.expires_at > Timestamp::now())
-        };
-        !self.volumes.is_empty() && self.volumes.iter().all(is_in_order)
-    }
-}
-
-pub async fn inspect(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
+async fn gather(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     let cluster = &cluster.snapshot();
     let mut found = selection::select(cluster, flags).await?;
     ensure!(
@@ -185,6 +64,7 @@ pub async fn inspect(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
             .collect()
             .await,
         subject: found.subject,
+        expiring_by: None,
     })
 }
 

@@ -75,8 +75,8 @@ enum Command {
     Classes,
     /// Check Keyrail's install, components, bus, Leases, webhook trust, CAs, nodes and volumes
     Doctor,
-    /// Show the serial, subject, names, issuer, expiry and next renewal of Pods' certificates
-    Inspect(TargetFlags),
+    /// Show the certificates in Pods' files and those that their programs hold, soonest expiry first
+    Inspect(inspect::InspectFlags),
     /// Name the running Pod that holds a certificate, or else the one that was given it
     Whois {
         /// A serial number, a SHA-256 fingerprint, a file in PEM or DER, or - for standard input
@@ -123,8 +123,8 @@ async fn run(
         Command::Classes => output.print(&classes::list(&cluster.await?).await?),
         Command::Doctor => output.print(&doctor::examine(&cluster.await?).await?),
         Command::Inspect(flags) => {
-            flags.target()?;
-            let (cluster, every) = (cluster.await?, flags.watch.then_some(INSPECT_EVERY));
+            flags.target.target()?;
+            let (cluster, every) = (cluster.await?, flags.target.watch.then_some(INSPECT_EVERY));
             watch::print(output, every, async || {
                 inspect::inspect(&cluster, &flags).await
             })

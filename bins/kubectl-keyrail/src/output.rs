@@ -100,6 +100,8 @@ pub enum State {
     Ok,
     /// Its turn has not come, or it needs no fix.
     Waiting,
+    /// Worth a look only if something does not work.
+    Hint,
     Warning,
     /// It could not be checked.
     Unknown,

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     cluster::Cluster,
-    output::{Format, Report},
+    output::{self, Format, Report},
     target::Type,
 };
 
@@ -60,11 +60,22 @@ fn class_name(text: &str) -> Result<ObjectName, String> {
 
 impl Report for RotationStatus {
     fn text(&self) -> String {
-        format!("{:?}: {}\n", self.phase, self.message)
+        let lagging = self.lagging_pods.as_deref().unwrap_or_default();
+        let mut text = format!("{:?}: {}\n", self.phase, self.message);
+        text.extend(
+            lagging
+                .iter()
+                .map(|pod| format!("  Pod {}\n", output::plain(pod))),
+        );
+        let count = self.dependent_pods.filter(|_| !lagging.is_empty());
+        let more =
+            usize::try_from(count.unwrap_or(0)).map_or(0, |it| it.saturating_sub(lagging.len()));
+        text.extend((more > 0).then(|| format!("  and {more} more\n")));
+        text
     }
 
     fn is_well(&self) -> bool {
-        self.phase != RotationPhase::Refused
+        self.phase != RotationPhase::Refused && self.lagging_pods.is_none()
     }
 }
 
@@ -85,17 +96,15 @@ pub async fn rotate(cluster: &Cluster, flags: &RotateFlags, output: Format) -> R
         is_generated || is_under_vault,
         "SecretClass {name} has no generated CA: add a successor to a supplied CA's Secret yourself"
     );
-    let is_under_way = |it: &RotationStatus| {
-        matches!(
-            it.phase,
-            RotationPhase::Requested | RotationPhase::Publishing | RotationPhase::Replacing
-        )
+    let is_worth_waiting_for = |it: &RotationStatus| {
+        !matches!(it.phase, RotationPhase::Complete | RotationPhase::Refused)
+            && it.lagging_pods.is_none()
     };
     // To run this again after Ctrl-C must not start a second rotation.
     let status = class.status.as_ref();
     let under_way = status
         .and_then(|status| status.rotation.clone())
-        .filter(|it| is_under_way(it) && within.is_none());
+        .filter(|it| it.is_under_way() && within.is_none());
     if flags.dry_run != DryRun::None {
         let forecast = dry_run::forecast(cluster, &class, within, under_way.is_some()).await?;
         return output.print(&forecast);
@@ -135,12 +144,12 @@ pub async fn rotate(cluster: &Cluster, flags: &RotateFlags, output: Format) -> R
             // Under Vault, it waits for someone to make a root, and the status says so.
             .filter(|it| is_under_vault || it.phase != RotationPhase::Requested)
         {
-            Some(now) if shown.as_ref() != Some(&now) => {
+            Some(now) if shown.as_ref() != Some(&now.message) => {
                 let is_well = output.print(&now)?;
-                if !wait || !is_under_way(&now) {
+                if !wait || !is_worth_waiting_for(&now) {
                     return Ok(is_well);
                 }
-                shown = Some(now);
+                shown = Some(now.message);
             }
             Some(_) => {}
             None => ensure!(

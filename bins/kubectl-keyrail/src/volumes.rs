@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::{CSIVolumeSource, Pod};
 use keyrail_api::{
-    gate::SCHEDULING_GATE,
+    gate::{SCHEDULING_GATE, references::mistaken_driver},
     pod::{PodFacts, PodView},
     pod_certificate, secrets_store, socket,
     summary::REPORT_ANNOTATION,
@@ -67,13 +67,20 @@ pub fn facts_with_sockets(pod: &Pod) -> Option<PodFacts> {
 
 /// Its Secrets Store volumes, with their names.
 pub fn store_volumes(pod: &Pod) -> impl Iterator<Item = (&str, &CSIVolumeSource)> {
+    inline_volumes(pod).filter(|(_, csi)| csi.driver == secrets_store::DRIVER)
+}
+
+/// Those that were meant for Keyrail and name another driver, each with the fix.
+pub fn misdirected_volumes(pod: &Pod) -> impl Iterator<Item = (&str, String)> {
+    inline_volumes(pod).filter_map(|(name, csi)| Some((name, mistaken_driver(csi)?)))
+}
+
+fn inline_volumes(pod: &Pod) -> impl Iterator<Item = (&str, &CSIVolumeSource)> {
     let volumes = pod
         .spec
         .iter()
         .flat_map(|spec| spec.volumes.iter().flatten());
-    volumes
-        .filter_map(|volume| Some((volume.name.as_str(), volume.csi.as_ref()?)))
-        .filter(|(_, csi)| csi.driver == secrets_store::DRIVER)
+    volumes.filter_map(|volume| Some((volume.name.as_str(), volume.csi.as_ref()?)))
 }
 
 /// The volume and the class of each `podCertificate` source whose signer is Keyrail, each pair once.
@@ -113,6 +120,7 @@ pub fn is_held(pod: &Pod) -> bool {
 pub fn uses_keyrail(pod: &Pod) -> bool {
     is_held(pod)
         || store_volumes(pod).next().is_some()
+        || misdirected_volumes(pod).next().is_some()
         || facts_with_sockets(pod).is_some()
         || !signed_volumes(pod).is_empty()
 }

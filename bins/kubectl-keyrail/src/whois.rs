@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use futures::{AsyncBufReadExt, StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use keyrail_api::summary::{CertificateSummary, Sighting};
 use kube::{
@@ -50,13 +51,13 @@ impl Report for Answer {
     fn text(&self) -> String {
         let mut lines = Vec::from_iter(self.holders.iter().map(|it| {
             format!(
-                "Pod {}/{} holds it, in volume {}. ServiceAccount {}, node {}. It expires {}.",
+                "Pod {}/{} holds it, in volume {}. ServiceAccount {}, node {}. {}.",
                 it.namespace,
                 it.pod,
                 it.volume,
                 it.service_account,
                 it.node,
-                output::relative(it.certificate.expires_at)
+                validity(it.certificate.expires_at)
             )
         }));
         if lines.is_empty() {
@@ -84,15 +85,26 @@ impl Report for Answer {
 fn describe(record: &Value) -> String {
     let at = |path| record.pointer(path).and_then(Value::as_str).unwrap_or("-");
     format!(
-        "It was given to Pod {}/{} at {}, for volume {}. ServiceAccount {}, node {}. It is valid until {}.",
+        "It was given to Pod {}/{} at {}, for volume {}. ServiceAccount {}, node {}. {}.",
         at("/pod/namespace"),
         at("/pod/name"),
         at("/time"),
         at("/volume"),
         at("/serviceAccount"),
         at("/node"),
-        at("/certificate/notAfter"),
+        at("/certificate/notAfter")
+            .parse()
+            .map_or("Its expiry is not known".to_owned(), validity),
     )
+}
+
+fn validity(expiry: Timestamp) -> String {
+    let verb = if expiry > Timestamp::now() {
+        "expires"
+    } else {
+        "expired"
+    };
+    format!("It {verb} {}, at {expiry:.0}", output::relative(expiry))
 }
 
 pub async fn find(cluster: &Cluster, sought: Sought) -> Result<Answer> {
@@ -130,8 +142,9 @@ pub async fn find(cluster: &Cluster, sought: Sought) -> Result<Answer> {
             Vec::new()
         });
         for volume in volumes.into_iter().map(|it| it.summary) {
-            if let Some(certificate) = volume.certificate.filter(|it| it.is_known_by(sought.hex()))
-            {
+            let held = volume.program.and_then(|it| it.certificate);
+            let mut both = volume.certificate.into_iter().chain(held);
+            if let Some(certificate) = both.find(|it| it.is_known_by(sought.hex())) {
                 answer.holders.push(Holder {
                     namespace: facts.id.namespace.to_string(),
                     pod: pod.name_any(),
@@ -212,4 +225,19 @@ async fn records(cluster: &Cluster, sought: &Sought) -> Result<Vec<Value>> {
         );
     }
     Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_expired_certificate_is_not_called_valid() {
+        for (year, words) in [(2000, "It expired "), (2999, "It expires in ")] {
+            let record = json!({"certificate": {"notAfter": format!("{year}-01-01T00:00:00Z")}});
+            assert!(describe(&record).contains(words), "{}", describe(&record));
+        }
+    }
 }

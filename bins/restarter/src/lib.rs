@@ -1,6 +1,6 @@
 //! Evicts Pods by their restart times, one of a workload at a time.
 //!
-//! It reads no Secret, is not on the bus, and never edits a Pod template.
+//! It reads no Secret, is not on the bus, and never writes a workload.
 
 // The simulation runs this crate, so it reads the time from `keyrail_runtime::clock`.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
@@ -10,6 +10,7 @@ mod eviction;
 mod owners;
 mod plan;
 mod pods;
+mod surge;
 mod workloads;
 
 use clap::Parser;

@@ -1,10 +1,18 @@
-//! Which Pod of a workload goes next, and when. These are pure rules.
+//! Which Pod of a workload goes next, when, and how. These are pure rules.
 
-use std::{fmt, sync::Arc};
+mod obstacle;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_volume::ObjectName;
 
+pub use self::obstacle::Obstacle;
 use crate::pods::{Pod, State};
 
 /// What a turn takes beside the Pod's own stop and start.
@@ -14,6 +22,10 @@ const LONGEST_START: SignedDuration = SignedDuration::from_mins(10);
 const LONGEST_STOP: SignedDuration = SignedDuration::from_hours(1);
 /// A Pod that is still there this long after its grace period is stuck, as on a dead node.
 const STUCK_AFTER: SignedDuration = SignedDuration::from_mins(1);
+/// A successor always gets this long to start beside its predecessor.
+const LEAST_SURGE: SignedDuration = SignedDuration::from_secs(30);
+/// After a surge that brought no successor.
+const SURGE_AGAIN_AFTER: SignedDuration = SignedDuration::from_mins(10);
 
 #[derive(Debug, Default)]
 pub struct Workload {
@@ -22,60 +34,78 @@ pub struct Workload {
     pub replicas: usize,
     /// For how long a Pod must have been ready to count as such.
     pub min_ready: SignedDuration,
+    pub strategy: Strategy,
+    /// No issuer is ready.
+    pub lacks_issuer: bool,
+    /// The Pods that would not be put on their nodes again, each with the taint that forbids it.
+    pub shut_out: HashMap<ObjectName, String>,
+    /// A DaemonSet's Pods on nodes that do not answer.
+    pub on_dead_nodes: HashSet<ObjectName>,
+    /// A write to one of its Pods has just been refused.
+    pub refuses_writes: bool,
+}
+
+/// How a workload's controller replaces a Pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Strategy {
+    /// Once it has gone.
+    #[default]
+    Plain,
+    /// Once it has gone, and all with lower numbers are ready.
+    Ordered,
+    /// Its rollouts start the successor first.
+    Surge,
+    /// The same, but it is in a rollout.
+    SurgeLater,
 }
 
 #[derive(Debug)]
 pub enum Step<'a> {
     Nothing,
     Evict(&'a Pod),
-    /// This Pod's turn has come, but the workload cannot spare it.
+    /// Have its successor started beside it.
+    Surge(&'a Pod),
+    /// Return it to the ReplicaSet that it was taken from.
+    GiveBack(&'a Pod),
+    /// This Pod's turn has come, and it must stay.
     Wait(&'a Pod, Obstacle),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Obstacle {
-    Terminating(ObjectName),
-    Unready(ObjectName),
-    TooFew { has: usize, wants: usize },
-}
-
-impl fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Terminating(pod) => write!(f, "Pod {pod} of its workload is still terminating"),
-            Self::Unready(pod) => {
-                write!(f, "Pod {pod} of its workload is not ready: mend that one")
-            }
-            Self::TooFew { has, wants } => write!(
-                f,
-                "its workload has {has} of {wants} Pods: see its controller's Events"
-            ),
-        }
-    }
 }
 
 impl Workload {
     /// `is_candidate` passes over Pods, such as those that a budget has just blocked.
     pub fn next(&self, now: Timestamp, is_candidate: impl Fn(&Pod) -> bool) -> Step<'_> {
-        let waiting = self
-            .pods
-            .iter()
-            .filter(|pod| !is_terminating(pod) && is_candidate(pod) && !is_born_overdue(pod, now));
-        let mut queue: Vec<_> = waiting
-            .filter_map(|pod| Some((pod.restart_at?, &**pod)))
-            .collect();
+        let staying = || {
+            self.pods
+                .iter()
+                .map(|it| &**it)
+                .filter(|it| !is_terminating(it))
+        };
+        if let Some(pod) = staying().find(|it| it.released_from.is_some()) {
+            return match is_candidate(pod) {
+                true => self.finish_surge(pod, now),
+                false => Step::Nothing,
+            };
+        }
+        let timed = staying().filter(|it| is_candidate(it));
+        let mut queue = Vec::from_iter(timed.filter_map(|pod| Some((pod.restart_at?, pod))));
         queue.sort_by_key(|(time, pod)| (*time, &pod.id.name));
+        // One that would not come back holds up no other.
+        let mut held = None;
+        queue.retain(|(time, pod)| {
+            let obstacle = self.against_return(pod, now);
+            let is_free = obstacle.is_none();
+            held = held
+                .take()
+                .or(obstacle.filter(|_| *time <= now).map(|it| (*pod, it)));
+            is_free
+        });
         // An unready Pod takes nothing from its workload, and the others may be waiting for it.
         let broken = queue
             .iter()
             .find(|(time, pod)| *time <= now && is_unready(pod));
-        let Some((_, pod)) = broken.or(queue.first().filter(|_| self.is_first_due(&queue, now)))
-        else {
-            return Step::Nothing;
-        };
-        match self.obstacle(pod, now) {
-            None => Step::Evict(pod),
-            Some(obstacle) => Step::Wait(pod, obstacle),
+        match broken.or(queue.first().filter(|_| self.is_first_due(&queue, now))) {
+            Some((_, pod)) => self.take(pod, now),
+            None => held.map_or(Step::Nothing, |(pod, obstacle)| Step::Wait(pod, obstacle)),
         }
     }
 
@@ -93,49 +123,153 @@ impl Workload {
         is_needed && queue.first().is_some_and(is_old_enough)
     }
 
-    /// How long it takes to replace `pod`, if its successor needs twice as long to start.
-    fn turn(&self, pod: &Pod) -> SignedDuration {
+    /// How long `pod`'s successor may take to count, if it needs twice as long to start.
+    fn start(&self, pod: &Pod) -> SignedDuration {
         let start = match pod.state {
             State::Ready { since } => since.duration_since(pod.created_at),
             _ => SignedDuration::ZERO,
         };
-        let within = |time: SignedDuration, longest| time.clamp(SignedDuration::ZERO, longest);
-        within(pod.grace_period, LONGEST_STOP)
-            + within(start, LONGEST_START) * 2
-            + self.min_ready
-            + SLACK
+        start.clamp(SignedDuration::ZERO, LONGEST_START) * 2 + self.min_ready + SLACK
     }
 
-    fn obstacle(&self, next: &Pod, now: Timestamp) -> Option<Obstacle> {
-        let is_leaving = |pod: &&Arc<Pod>| matches!(pod.state, State::Terminating { deadline } if now.duration_since(deadline) < STUCK_AFTER);
-        if let Some(pod) = self.pods.iter().find(is_leaving) {
+    /// How long it takes to replace `pod`.
+    fn turn(&self, pod: &Pod) -> SignedDuration {
+        pod.grace_period.clamp(SignedDuration::ZERO, LONGEST_STOP) + self.start(pod)
+    }
+
+    /// Whether a gap in service now is better than what will follow otherwise.
+    fn is_last_chance(&self, pod: &Pod, now: Timestamp) -> bool {
+        pod.valid_until()
+            .is_some_and(|time| time.duration_since(now) <= self.turn(pod))
+    }
+
+    fn is_available(&self, pod: &Pod, now: Timestamp) -> bool {
+        // Its node's clock may be ahead of ours.
+        matches!(pod.state, State::Ready { since } if now.duration_since(since).max(SignedDuration::ZERO) >= self.min_ready)
+    }
+
+    fn others<'a>(&'a self, pod: &Pod) -> impl Iterator<Item = &'a Pod> + Clone {
+        let all = self.pods.iter().map(|it| &**it);
+        all.filter(|it| it.id != pod.id)
+    }
+
+    /// Why no successor could start now.
+    fn against_start(&self, pod: &Pod, now: Timestamp) -> Option<Obstacle> {
+        let holds = pod.holds.as_ref().filter(|_| !has_expired(pod, now))?;
+        let of_volume = holds.obstacle.clone().map(Obstacle::NoVolume);
+        self.lacks_issuer
+            .then_some(Obstacle::NoIssuer)
+            .or(of_volume)
+    }
+
+    /// Why `pod` would not come back.
+    fn against_return(&self, pod: &Pod, now: Timestamp) -> Option<Obstacle> {
+        let number = |pod: &Pod| pod.id.name.as_str().rsplit('-').next()?.parse::<u64>().ok();
+        let is_in_the_way = |other: &&Pod| {
+            let is_down = is_unready(other) || is_stuck(other, now);
+            is_down && number(other) < number(pod)
+        };
+        let lower =
+            (self.strategy == Strategy::Ordered).then(|| self.others(pod).find(is_in_the_way));
+        let lower = lower
+            .flatten()
+            .map(|it| Obstacle::Lower(it.id.name.clone()));
+        let taint = self
+            .shut_out
+            .get(&pod.id.name)
+            .cloned()
+            .map(Obstacle::Taint);
+        self.against_start(pod, now).or(taint).or(lower)
+    }
+
+    /// The step for a Pod whose turn has come.
+    fn take<'a>(&'a self, next: &'a Pod, now: Timestamp) -> Step<'a> {
+        if let Some(obstacle) = self.against_loss(next, now) {
+            return Step::Wait(next, obstacle);
+        }
+        let is_last = !is_unready(next) && !self.others(next).any(|it| self.is_available(it, now));
+        if !is_last || self.strategy < Strategy::Surge {
+            return Step::Evict(next);
+        }
+        let can_surge = self.strategy == Strategy::Surge && !self.refuses_writes;
+        let since_last = next.released_at.map(|time| now.duration_since(time));
+        match since_last {
+            None if can_surge => Step::Surge(next),
+            _ if self.is_last_chance(next, now) => Step::Evict(next),
+            _ if !can_surge => Step::Wait(next, Obstacle::NoSurge),
+            Some(time) if time >= SURGE_AGAIN_AFTER => Step::Surge(next),
+            _ => Step::Wait(next, Obstacle::Successor(next.valid_until())),
+        }
+    }
+
+    /// Why the workload cannot spare `next`.
+    fn against_loss(&self, next: &Pod, now: Timestamp) -> Option<Obstacle> {
+        let others = self.others(next);
+        if let Some(pod) = others
+            .clone()
+            .find(|it| is_terminating(it) && !is_stuck(it, now))
+        {
             return Some(Obstacle::Terminating(pod.id.name.clone()));
         }
+        // A StatefulSet or DaemonSet makes no other in the place of one that is stuck.
         let (has, wants) = (self.size(), self.replicas);
-        if has < wants {
+        let stuck = others.clone().filter(|it| is_terminating(it));
+        let stuck = Vec::from_iter(stuck.take(wants.saturating_sub(has)));
+        if has + stuck.len() < wants {
             return Some(Obstacle::TooFew { has, wants });
         }
         if is_unready(next) {
             return None;
         }
-        let is_available = |pod: &Pod| {
-            // Its node's clock may be ahead of ours.
-            matches!(pod.state, State::Ready { since } if now.duration_since(since).max(SignedDuration::ZERO) >= self.min_ready)
+        let (available, unavailable): (Vec<_>, Vec<_>) = others
+            .filter(|it| !is_terminating(it))
+            .partition(|it| self.is_available(it, now));
+        // One dead node must not let a whole workload's certificates expire. Half are left for a
+        // quorum, which a DaemonSet's Pods do not form, or in case the template is what is broken.
+        let is_on_dead_node = |pod: &&Pod| self.on_dead_nodes.contains(&pod.id.name);
+        let has_enough = available.len() * 2 >= has + stuck.len()
+            || (next.pinned.is_some() && unavailable.iter().all(is_on_dead_node))
+            || (available.is_empty() && self.strategy == Strategy::Surge)
+            || has_expired(next, now);
+        let can_spare = has_enough && next.restart_at.is_some_and(|time| time <= now);
+        let is_given_up = |pod: &Pod| match pod.state {
+            State::Unready { since } => can_spare && now.duration_since(since) > LONGEST_START,
+            State::Terminating { .. } => has_enough,
+            State::Ready { .. } => false,
         };
-        let others = self
-            .pods
-            .iter()
-            .filter(|pod| pod.id != next.id && !is_terminating(pod));
-        let (available, unavailable): (Vec<_>, Vec<_>) = others.partition(|pod| is_available(pod));
-        // One dead node must not let a whole DaemonSet's certificates expire.
-        let can_spare =
-            available.len() * 2 >= has && next.restart_at.is_some_and(|time| time <= now);
-        let is_given_up = |pod: &Pod| {
-            can_spare
-                && matches!(pod.state, State::Unready { since } if now.duration_since(since) > LONGEST_START)
-        };
-        let awaited = unavailable.into_iter().find(|pod| !is_given_up(pod));
-        awaited.map(|pod| Obstacle::Unready(pod.id.name.clone()))
+        let awaited = unavailable
+            .into_iter()
+            .chain(stuck)
+            .find(|it| !is_given_up(it))?;
+        Some(match is_terminating(awaited) {
+            true => Obstacle::Stuck(awaited.id.name.clone()),
+            false => Obstacle::Unready(awaited.id.name.clone()),
+        })
+    }
+
+    /// The step for a Pod that has been taken from its ReplicaSet.
+    fn finish_surge<'a>(&'a self, pod: &'a Pod, now: Timestamp) -> Step<'a> {
+        let is_successor = |it: &Pod| it.released_from.is_none() && self.is_available(it, now);
+        if self.others(pod).any(is_successor) {
+            return Step::Evict(pod);
+        }
+        let waited = now.duration_since(pod.released_at.unwrap_or_default());
+        if self.replicas > 0 && waited < self.start(pod).max(LEAST_SURGE) {
+            return Step::Nothing;
+        }
+        // A ReplicaSet that fails to make a Pod backs off for up to 17 minutes, and a budget lets no
+        // Pod go while none has a controller.
+        let lacks_successor = self.size() <= self.replicas.max(1);
+        if lacks_successor && !self.refuses_writes {
+            return Step::GiveBack(pod);
+        }
+        match self.against_start(pod, now) {
+            _ if self.replicas == 0 => Step::Evict(pod),
+            Some(obstacle) => Step::Wait(pod, obstacle),
+            // The Pod itself may have what its successor lacks, such as a disk.
+            None if self.is_last_chance(pod, now) => Step::Evict(pod),
+            None => Step::Wait(pod, Obstacle::Successor(pod.valid_until())),
+        }
     }
 
     /// How many of its Pods are not terminating.
@@ -144,10 +278,13 @@ impl Workload {
     }
 }
 
-/// Its time may come from its template. Then its successors would be evicted as fast as they came.
-fn is_born_overdue(pod: &Pod, now: Timestamp) -> bool {
-    let is_starting = is_unready(pod) && now.duration_since(pod.created_at) < LONGEST_START;
-    is_starting && pod.restart_at.is_some_and(|time| time <= pod.created_at)
+/// Its certificate is then no better than none.
+fn has_expired(pod: &Pod, now: Timestamp) -> bool {
+    pod.valid_until().is_some_and(|time| time <= now)
+}
+
+fn is_stuck(pod: &Pod, now: Timestamp) -> bool {
+    matches!(pod.state, State::Terminating { deadline } if now.duration_since(deadline) >= STUCK_AFTER)
 }
 
 fn is_unready(pod: &Pod) -> bool {
@@ -156,153 +293,4 @@ fn is_unready(pod: &Pod) -> bool {
 
 pub fn is_terminating(pod: &Pod) -> bool {
     matches!(pod.state, State::Terminating { .. })
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::pods::Controller;
-
-    const READY: State = State::Ready {
-        since: Timestamp::constant(5, 0),
-    };
-
-    const UNREADY: State = State::Unready {
-        since: Timestamp::constant(900, 0),
-    };
-
-    fn at(second: i64) -> Timestamp {
-        Timestamp::from_second(second).unwrap()
-    }
-
-    /// Pods `p0`, `p1`, … made at second 0. A turn of a ready one takes 10 + 2 × 5 + 5 seconds.
-    fn workload(replicas: usize, pods: &[(i64, State)]) -> Workload {
-        let pod = |(number, (restart, state)): (usize, &(i64, State))| {
-            let id = json!({"namespace": "ns", "name": format!("p{number}"), "uid": format!("u{number}")});
-            Arc::new(Pod {
-                id: serde_json::from_value(id).unwrap(),
-                controller: Controller {
-                    api_version: String::new(),
-                    kind: String::new(),
-                    uid: String::new(),
-                },
-                created_at: at(0),
-                restart_at: Some(at(*restart)),
-                state: *state,
-                grace_period: SignedDuration::from_secs(10),
-            })
-        };
-        Workload {
-            pods: pods.iter().enumerate().map(pod).collect(),
-            replicas,
-            ..Workload::default()
-        }
-    }
-
-    fn step(workload: &Workload, now: i64) -> String {
-        match workload.next(at(now), |_| true) {
-            Step::Nothing => "nothing".to_owned(),
-            Step::Evict(pod) => format!("evict {}", pod.id.name),
-            Step::Wait(pod, obstacle) => format!("{} waits: {obstacle}", pod.id.name),
-        }
-    }
-
-    #[test]
-    fn the_first_pod_goes_early_enough_for_the_last() {
-        for (times, start) in [
-            (&[1000][..], 1000),
-            (&[1000, 2000, 3000], 1000),
-            (&[1000, 1000, 1000], 950),
-            (&[1000, 1030, 1030], 980),
-            // Not before half of its life.
-            (&[60, 60, 60], 30),
-        ] {
-            let pods: Vec<_> = times.iter().map(|time| (*time, READY)).collect();
-            let workload = workload(pods.len(), &pods);
-            assert_eq!(
-                [start - 1, start].map(|now| step(&workload, now)),
-                ["nothing", "evict p0"],
-                "{times:?}"
-            );
-        }
-    }
-
-    #[test]
-    fn a_ready_pod_goes_only_while_all_others_are_ready() {
-        let leaving = |deadline| State::Terminating {
-            deadline: at(deadline),
-        };
-        for (replicas, other, expected) in [
-            (2, READY, "evict p0"),
-            (2, UNREADY, "p0 waits: Pod p1 of its workload is not ready"),
-            (
-                2,
-                leaving(1010),
-                "p0 waits: Pod p1 of its workload is still terminating",
-            ),
-            (3, READY, "p0 waits: its workload has 2 of 3 Pods"),
-            (2, leaving(900), "p0 waits: its workload has 1 of 2 Pods"),
-            (1, leaving(900), "evict p0"),
-        ] {
-            let step = step(&workload(replicas, &[(1000, READY), (9000, other)]), 1000);
-            assert!(step.starts_with(expected), "{step}");
-        }
-    }
-
-    #[test]
-    fn a_successor_counts_after_its_min_ready_seconds() {
-        let mut workload = workload(2, &[(1000, READY), (9000, State::Ready { since: at(990) })]);
-        workload.min_ready = SignedDuration::from_secs(20);
-        assert!(step(&workload, 1009).starts_with("p0 waits"));
-        assert_eq!(step(&workload, 1010), "evict p0");
-    }
-
-    #[test]
-    fn an_unready_pod_that_is_due_goes_first() {
-        let workload = workload(2, &[(900, READY), (1000, UNREADY)]);
-        assert!(step(&workload, 999).starts_with("p0 waits"));
-        assert_eq!(step(&workload, 1000), "evict p1");
-    }
-
-    #[test]
-    fn unready_pods_wait_for_successors_too() {
-        assert!(step(&workload(3, &[(950, UNREADY), (950, UNREADY)]), 1000).contains("2 of 3"));
-        assert_eq!(step(&workload(1, &[(-1, UNREADY)]), 10), "nothing");
-    }
-
-    #[test]
-    fn a_broken_pod_is_passed_over_in_the_end_if_half_of_the_workload_stays_ready() {
-        let pods = [(1000, READY), (9000, UNREADY), (9000, READY), (9000, READY)];
-        for (size, now, expected) in [
-            (4, 1500, "p0 waits"),
-            (4, 1501, "evict p0"),
-            (3, 1501, "p0 waits"),
-        ] {
-            assert!(
-                step(&workload(size, &pods[..size]), now).starts_with(expected),
-                "{size} {now}"
-            );
-        }
-    }
-
-    #[test]
-    fn no_time_that_a_tenant_can_write_overflows() {
-        let far = [Timestamp::MIN, Timestamp::MAX].map(Timestamp::as_second);
-        let mut workload = workload(
-            2,
-            &[
-                (
-                    far[0],
-                    State::Ready {
-                        since: Timestamp::MAX,
-                    },
-                ),
-                (far[1], READY),
-            ],
-        );
-        Arc::get_mut(&mut workload.pods[0]).unwrap().grace_period = SignedDuration::MAX;
-        assert_eq!(step(&workload, 0), "evict p0");
-    }
 }

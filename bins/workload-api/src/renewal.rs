@@ -118,7 +118,7 @@ impl Renewable for Socket<'_> {
 
     async fn check(&mut self, (): &(), check: Check<'_>) -> Result<Freshness, NotServed> {
         let Some(held) = self.last_svid() else {
-            return Ok(Freshness::Stale { by: None });
+            return Ok(Freshness::Stale);
         };
         let (_permit, issuer) = (self.permit(&held).await, &self.identity.context.issuer);
         let asking = issuer.check_svid(&mut self.request, check, &held.revision.bundles);
@@ -126,7 +126,7 @@ impl Renewable for Socket<'_> {
         match &answer {
             Ok(Freshness::Current { .. }) => self.count("unchanged"),
             Ok(Freshness::Postponed) => self.count("postponed"),
-            Ok(Freshness::Stale { .. }) => {}
+            Ok(Freshness::Stale) => {}
             Err(not_served) => drop(self.fail(not_served.clone())),
         }
         answer

@@ -214,7 +214,9 @@ fn report(identity: &Identity) -> VolumeReport {
     VolumeReport {
         summary: VolumeSummary {
             volume: identity.volume.to_string(),
+            class: state.svid.as_ref().map(|svid| svid.class.to_string()),
             renewal: Renewal::InPlace,
+            program: None,
             certificate: state
                 .svid
                 .as_ref()

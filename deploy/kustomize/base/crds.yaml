@@ -862,12 +862,14 @@ spec:
                 type: object
               renewal:
                 description: |-
-                  How a volume is renewed: `restart` has the Pod restarted before its certificate expires, and
-                  `in-place` swaps the files under the running Pod. A volume's option `keyrail.dev/renewal`
-                  overrides its class. With neither, claims use `restart` and inline volumes `in-place`.
+                  How new content reaches a program. `auto` swaps the files, and replaces the Pod if its program
+                  does not read them. `in-place` only swaps them. `restart` replaces the Pod. A volume's option
+                  `keyrail.dev/renewal` overrides its class. With neither, inline volumes use `auto`, and claims
+                  are restarted for a new certificate.
                 enum:
-                - restart
+                - auto
                 - in-place
+                - restart
                 nullable: true
                 type: string
               shortNames:
@@ -968,14 +970,29 @@ spec:
                   `keyrail.dev/rotate-ca`.
                 nullable: true
                 properties:
+                  dependentPods:
+                    description: How many running Pods may still have a certificate of the old CA, or trust it.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  laggingPods:
+                    description: >-
+                      The first few of those, as `<namespace>/<name>`, once they have had their time
+                      to drop it.
+                    items:
+                      type: string
+                    maxItems: 20
+                    nullable: true
+                    type: array
                   message:
                     description: What happens next and when, or why the rotation was refused.
                     type: string
                   phase:
                     description: |-
                       `Requested` until the new CA exists, `Publishing` while it is trusted but does not sign,
-                      `Replacing` while it signs and the old CA is still trusted, and then `Complete`. `Refused`
-                      if the rotation cannot go ahead.
+                      `Replacing` while it signs and the class or any Pod still depends on the old CA, and then
+                      `Complete`. `Refused` if the rotation cannot go ahead.
                     enum:
                     - Refused
                     - Requested
@@ -985,6 +1002,12 @@ spec:
                     type: string
                   request:
                     description: The value of the annotation `keyrail.dev/rotate-ca`.
+                    type: string
+                  withdrawnAt:
+                    description: >-
+                      When the old CA left the class's trust bundle. From then on, another rotation
+                      can start.
+                    nullable: true
                     type: string
                 required:
                 - message
@@ -1961,12 +1984,14 @@ spec:
                 type: object
               renewal:
                 description: |-
-                  How a volume is renewed: `restart` has the Pod restarted before its certificate expires, and
-                  `in-place` swaps the files under the running Pod. A volume's option `keyrail.dev/renewal`
-                  overrides its class. With neither, claims use `restart` and inline volumes `in-place`.
+                  How new content reaches a program. `auto` swaps the files, and replaces the Pod if its program
+                  does not read them. `in-place` only swaps them. `restart` replaces the Pod. A volume's option
+                  `keyrail.dev/renewal` overrides its class. With neither, inline volumes use `auto`, and claims
+                  are restarted for a new certificate.
                 enum:
-                - restart
+                - auto
                 - in-place
+                - restart
                 nullable: true
                 type: string
               shortNames:
@@ -2067,14 +2092,29 @@ spec:
                   `keyrail.dev/rotate-ca`.
                 nullable: true
                 properties:
+                  dependentPods:
+                    description: How many running Pods may still have a certificate of the old CA, or trust it.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  laggingPods:
+                    description: >-
+                      The first few of those, as `<namespace>/<name>`, once they have had their time
+                      to drop it.
+                    items:
+                      type: string
+                    maxItems: 20
+                    nullable: true
+                    type: array
                   message:
                     description: What happens next and when, or why the rotation was refused.
                     type: string
                   phase:
                     description: |-
                       `Requested` until the new CA exists, `Publishing` while it is trusted but does not sign,
-                      `Replacing` while it signs and the old CA is still trusted, and then `Complete`. `Refused`
-                      if the rotation cannot go ahead.
+                      `Replacing` while it signs and the class or any Pod still depends on the old CA, and then
+                      `Complete`. `Refused` if the rotation cannot go ahead.
                     enum:
                     - Refused
                     - Requested
@@ -2084,6 +2124,12 @@ spec:
                     type: string
                   request:
                     description: The value of the annotation `keyrail.dev/rotate-ca`.
+                    type: string
+                  withdrawnAt:
+                    description: >-
+                      When the old CA left the class's trust bundle. From then on, another rotation
+                      can start.
+                    nullable: true
                     type: string
                 required:
                 - message

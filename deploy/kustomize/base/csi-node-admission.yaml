@@ -37,12 +37,13 @@ spec:
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
         && object.metadata.?generateName == oldObject.metadata.?generateName
-    - message: a csi-node may set only its own annotations, and remove none
+    - message: a csi-node may set or remove only its own annotations
       expression: >-
-        variables.before.all(key, key in variables.after)
+        variables.before.all(key,
+          key in variables.after || key.startsWith('restarter.stackable.tech/expires-at.') || key == 'keyrail.dev/holds')
         && variables.after.all(key,
           key.startsWith('restarter.stackable.tech/expires-at.') || key in ['keyrail.dev/mounted-at', 'keyrail.dev/report']
-          || key in ['keyrail.dev/socket-report', 'keyrail.dev/woken-at'] || key in variables.platforms
+          || key in ['keyrail.dev/holds', 'keyrail.dev/socket-report', 'keyrail.dev/woken-at'] || key in variables.platforms
           || (key in variables.before && variables.before[key] == variables.after[key]))
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -21,6 +21,7 @@ resources:
   - provisioner.yaml
   - provisioner-admission.yaml
   - restarter.yaml
+  - restarter-admission.yaml
   - nats.yaml
   - nats-alias
   - network-policies.yaml

@@ -9,14 +9,22 @@ metadata:
   name: keyrail-restarter
 rules:
   - apiGroups: [""]
-    resources: [pods, namespaces]
+    resources: [pods, namespaces, nodes]
     verbs: [list, watch]
   - apiGroups: [apps]
-    resources: [replicasets, statefulsets, daemonsets]
+    resources: [deployments, replicasets, statefulsets, daemonsets]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [pods/eviction, events]
     verbs: [create]
+  # Only to take a Pod from its ReplicaSet, so that its successor starts first.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  # No API has this verb. It tells restarter-admission.yaml whom to confine.
+  - apiGroups: [keyrail.dev]
+    resources: [pods]
+    verbs: [release]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -191,9 +191,28 @@ pub struct Need {
     /// Another namespace in which the object may be instead. Never set for a Secret.
     #[serde(skip)]
     pub or_in: Option<String>,
-    /// The SecretClass must also sign Pod certificates.
+    /// What it must be good for.
     #[serde(skip)]
-    pub as_signer: bool,
+    pub purpose: Purpose,
+}
+
+/// What an object is needed for, where that asks more than that it exists.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    /// Nothing special.
+    #[default]
+    Any,
+    /// A SecretClass must sign Pod certificates.
+    Signer,
+    /// A socket names no SecretClass, and only the issuer knows which is the default.
+    DefaultSocket,
+    /// A key must not be in `binaryData`, since the kubelet takes no variable from there.
+    Variable,
+}
+
+/// How a key of a ConfigMap's `binaryData` is listed among its keys. No key has a colon.
+pub fn binary_key(key: &str) -> String {
+    format!("binary:{key}")
 }
 
 impl Need {
@@ -205,8 +224,15 @@ impl Need {
             key: None,
             needed_by: needed_by.into(),
             or_in: None,
-            as_signer: false,
+            purpose: Purpose::Any,
         }
+    }
+
+    /// Its key, if the object lacks that. `has` knows the object's keys, as [`binary_key`] says.
+    pub fn missing_key(&self, has: impl Fn(&str) -> bool) -> Option<&str> {
+        let may_be_binary = self.purpose != Purpose::Variable;
+        let is_there = |key: &&str| has(key) || (may_be_binary && has(&binary_key(key)));
+        self.key.as_deref().filter(|key| !is_there(key))
     }
 
     /// One need for each of `keys`, or just this one if there are none.

@@ -1,19 +1,21 @@
 //! What Keyrail needs to know of a Pod.
 
 mod container;
+mod holds;
 mod view;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::{api::core::v1::ObjectReference, jiff::Timestamp};
 use keyrail_fair::weight;
 use keyrail_issuance::{AsWorkload, ClassRules, Workload, is_certain};
 use keyrail_volume::{
-    Notice, ObjectName, PodId, keys,
+    Notice, ObjectName, PodId, Reason, keys,
     options::{BadOption, BadOptions, Options, RawOptions, Reload, StoreOptions},
 };
 
 pub use container::{Container, Mount, Run};
+pub use holds::{HOLDS_ANNOTATION, Holds};
 pub use view::PodView;
 
 use crate::socket::SocketVolume;
@@ -38,6 +40,8 @@ const MOST_KEYS: usize = 128;
 pub struct PodFacts {
     /// Its namespace, name and UID.
     pub id: PodId,
+    /// When it was created, to the second.
+    pub created_at: Timestamp,
     /// Its node. `None` until it is scheduled.
     pub node: Option<ObjectName>,
     /// The name of its ServiceAccount.
@@ -58,7 +62,7 @@ pub struct PodFacts {
     pub is_mirror: bool,
     /// Its volumes of the driver `secrets.stackable.tech`.
     pub volumes: Vec<PodVolume>,
-    /// Kept only if it asks for a reload signal, or mounts a volume of ours by `subPath`.
+    /// Those that mount a volume of ours, or all if it asks for a reload signal.
     pub containers: Vec<Container>,
     /// The name of each PersistentVolumeClaim, by volume. Listener volumes are among these.
     pub claims: BTreeMap<ObjectName, String>,
@@ -90,9 +94,27 @@ pub struct PodVolume {
     /// A container that mounts it and, by the Pod's spec, is neither root nor in a group that may
     /// read it.
     pub locked_out_container: Option<String>,
+    /// A container that mounts it, if none of those can read a key whose mode or owner it sets.
+    pub keyless_container: Option<String>,
 }
 
 impl PodVolume {
+    /// Set if, by the Pod's spec, a container cannot open what it needs.
+    pub fn unreadable(&self) -> Option<Notice> {
+        let cause = match (&self.locked_out_container, &self.keyless_container) {
+            (Some(name), _) => format!(
+                "container {name} is not root, and cannot read the files: set securityContext.fsGroup on the Pod"
+            ),
+            (_, Some(name)) => format!(
+                "container {name} cannot read the key: set {} to \"0640\", or {} to the container's user",
+                keys::KEY_MODE,
+                keys::KEY_OWNER
+            ),
+            _ => return None,
+        };
+        Some(Notice::new(Reason::UnreadableFiles, cause))
+    }
+
     /// A warning for each key that was meant as an option, and is ignored. Their number is capped.
     pub fn misspellings(&self) -> impl Iterator<Item = Notice> {
         let harmless = self.keys().filter(|key| self.near_miss(key).is_none());
@@ -238,10 +260,8 @@ impl PodFacts {
 
     /// The signal that the volume of this name asks for, whichever driver it has.
     pub fn reload(&self, name: &ObjectName) -> Option<Reload> {
-        if self.containers.is_empty() {
-            return None;
-        }
         match self.volume(name) {
+            Some(volume) if !volume.options.has(keys::RELOAD_SIGNAL) => None,
             Some(volume) => self.options(volume).ok()?.reload,
             None => self.store_options(name).ok()?.reload,
         }

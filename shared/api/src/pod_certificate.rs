@@ -35,8 +35,6 @@ pub struct Projected {
     /// Those of the Pod's own annotations that are options, or were meant to be. Kubernetes 1.34
     /// has no other place for them.
     pub pod_annotations: Annotations,
-    /// When the Pod was created, in seconds since 1970.
-    pub created: i64,
     /// The Pod is no longer pending, so it has had all of its certificates.
     pub has_started: bool,
 }

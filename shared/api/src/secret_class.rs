@@ -17,7 +17,7 @@ use keyrail_issuance::{
 };
 use keyrail_volume::{
     ObjectName,
-    options::{Renewal, Subject},
+    options::{RenewalMode, Subject},
 };
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -54,7 +54,7 @@ pub struct SecretClassSpec {
     pub backend: Backend,
     /// The default of the volume option `keyrail.dev/renewal`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub renewal: Option<Renewal>,
+    pub renewal: Option<RenewalMode>,
     /// The default of the volume option `keyrail.dev/subject`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subject: Option<Subject>,
@@ -204,11 +204,41 @@ pub struct RotationStatus {
     /// The value of the annotation `keyrail.dev/rotate-ca`.
     pub request: String,
     /// `Requested` until the new CA exists, `Publishing` while it is trusted but does not sign,
-    /// `Replacing` while it signs and the old CA is still trusted, and then `Complete`. `Refused`
-    /// if the rotation cannot go ahead.
+    /// `Replacing` while it signs and the class or any Pod still depends on the old CA, and then
+    /// `Complete`. `Refused` if the rotation cannot go ahead.
     pub phase: RotationPhase,
     /// What happens next and when, or why the rotation was refused.
     pub message: String,
+    /// When the old CA left the class's trust bundle. From then on, another rotation can start.
+    pub withdrawn_at: Option<String>,
+    /// How many running Pods may still have a certificate of the old CA, or trust it.
+    pub dependent_pods: Option<u32>,
+    /// The first few of those, as `<namespace>/<name>`, once they have had their time to drop it.
+    #[schemars(length(max = RotationStatus::MOST_LAGGING))]
+    pub lagging_pods: Option<Vec<String>>,
+}
+
+impl RotationStatus {
+    /// The most Pods that it names.
+    pub const MOST_LAGGING: usize = 20;
+
+    /// With no count of Pods.
+    pub fn new(request: &str, phase: RotationPhase, message: impl Into<String>) -> Self {
+        Self {
+            request: request.to_owned(),
+            phase,
+            message: message.into(),
+            withdrawn_at: None,
+            dependent_pods: None,
+            lagging_pods: None,
+        }
+    }
+
+    /// Whether the class has yet to withdraw the old CA.
+    pub fn is_under_way(&self) -> bool {
+        !matches!(self.phase, RotationPhase::Refused | RotationPhase::Complete)
+            && self.withdrawn_at.is_none()
+    }
 }
 
 /// A step of a CA rotation on demand.
@@ -220,8 +250,8 @@ pub enum RotationPhase {
     Requested,
     /// The successor is trusted, and does not sign yet.
     Publishing,
-    /// The successor signs, and the old CA is still trusted.
+    /// The successor signs, and the class or a Pod still depends on the old CA.
     Replacing,
-    /// The old CA is no longer trusted.
+    /// Nothing depends on the old CA.
     Complete,
 }

@@ -11,7 +11,7 @@ pub use class::{BadSecretObject, Class, ProviderName, SyncedSecret, find_class};
 pub use definition::{
     ObjectStatus, PodStatus, SecretProviderClass, definitions, pod_status_resource,
 };
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::OwnerReference, jiff::Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use keyrail_fair::weight;
 use keyrail_volume::{ObjectName, options::RawOptions};
 pub use rotation::Rotation;
@@ -36,8 +36,6 @@ pub struct Consumer {
     pub owners: Vec<OwnerReference>,
     /// The value of its [`REFRESH_ANNOTATION`].
     pub refresh: Option<String>,
-    /// When the Pod was created.
-    pub created_at: Timestamp,
     /// Whether its phase is `Pending`.
     pub is_pending: bool,
     /// Where it may run. `None` once it has a node.

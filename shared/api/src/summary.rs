@@ -30,14 +30,56 @@ pub struct VolumeReport {
 pub struct VolumeSummary {
     /// Its name in the Pod's spec.
     pub volume: String,
+    /// Its SecretClass.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<String>,
     /// How it is renewed.
     pub renewal: Renewal,
-    /// Its certificate, if it has one.
+    /// The certificate in its files, if they have one.
     pub certificate: Option<CertificateSummary>,
+    /// What its program has read. `None` for a socket, and from 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<ProgramSummary>,
     /// When csi-node is to replace its content, if that is scheduled.
     pub renew_at: Option<Timestamp>,
     /// When its Pod is to be restarted, if that is scheduled.
     pub restart_at: Option<Timestamp>,
+}
+
+impl VolumeSummary {
+    /// When the certificate in use expires: the program's, or else that in the files.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let held = self.program.as_ref().and_then(|it| it.expires_at);
+        held.or(self.certificate.as_ref().map(|it| it.expires_at))
+    }
+}
+
+/// What a volume's program holds, beside what its files have.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProgramSummary {
+    /// Its key, keystore or other secret.
+    pub key: Version,
+    /// Its trust bundle or truststore.
+    pub trust: Version,
+    /// The certificate that it holds, if that is an older one and could be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<CertificateSummary>,
+    /// When that one expires.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
+}
+
+/// Which version of a file a program holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Version {
+    /// It has never opened the file.
+    Unopened,
+    /// What the file has now.
+    Current,
+    /// What the file had before.
+    Older,
 }
 
 /// What people want to know of a volume's certificate.

@@ -54,6 +54,9 @@ pub struct ForcedTimes {
     /// If it is replaced in a hurry: by when the Pods that mounted it must have restarted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarts_by: Option<Timestamp>,
+    /// When the CAs that this one replaces leave the bundle. Their own times go with them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub withdraws: Option<Timestamp>,
 }
 
 /// The times of one rotation on demand.
@@ -71,6 +74,7 @@ impl Replacement {
     pub fn successor(&self) -> ForcedTimes {
         ForcedTimes {
             signs_from: Some(self.signs_from),
+            withdraws: Some(self.retires),
             ..ForcedTimes::default()
         }
     }
@@ -82,6 +86,13 @@ impl Replacement {
         ca.restarts_by = earlier.into_iter().chain(self.restarts_by).min();
         ca.retires = ca.retires.into_iter().chain([self.retires]).min();
     }
+}
+
+/// By when programs are to have dropped the CAs that a rotation on demand has withdrawn: one more
+/// of its steps.
+pub fn dropped_by(signs_from: Timestamp, withdrawn: Timestamp) -> Timestamp {
+    let step = withdrawn.duration_since(signs_from);
+    withdrawn.checked_add(step).unwrap_or(withdrawn)
 }
 
 /// The CA that is to sign a certificate, as [`RotationPolicy::choose`] picks it.

@@ -26,7 +26,7 @@ pub struct Seen<'a> {
     pub has_annotations: bool,
 }
 
-/// Sets annotations on exactly this Pod. It fails if the Pod is being deleted, or is no longer as
+/// Sets annotations on exactly this Pod, and removes those whose value is empty. It fails if the Pod is being deleted, or is no longer as
 /// it was seen.
 pub async fn annotate(
     pods: &Api<Pod>,
@@ -57,10 +57,9 @@ fn steps(pod: &Seen<'_>, annotations: &BTreeMap<String, String>) -> Value {
         ]);
     }
     let path = |key: &str| format!("annotations/{}", key.replace('~', "~0").replace('/', "~1"));
-    steps.extend(
-        annotations
-            .iter()
-            .map(|(key, value)| step("add", &path(key), json!(value))),
-    );
+    steps.extend(annotations.iter().map(|(key, value)| match value.as_str() {
+        "" => json!({"op": "remove", "path": format!("/metadata/{}", path(key))}),
+        value => step("add", &path(key), json!(value)),
+    }));
     steps.into()
 }

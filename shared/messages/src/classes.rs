@@ -25,6 +25,13 @@ pub struct CanServe {
         skip_serializing_if = "std::ops::Not::not"
     )]
     pub as_signer: bool,
+    /// The Pod's socket names no class. The issuer's default then stands in for `class`.
+    #[serde(
+        default,
+        rename = "isDefaultSocket",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub is_default_socket: bool,
 }
 
 impl Question for CanServe {

@@ -130,6 +130,19 @@ pub struct TrustedCa {
     pub retires: Timestamp,
     /// A rotation on demand has brought it in.
     pub is_forced: bool,
+    /// The end of that rotation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub withdrawal: Option<Withdrawal>,
+}
+
+/// The end of the CAs that a rotation on demand replaces.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Withdrawal {
+    /// When they leave the bundle.
+    pub at: Timestamp,
+    /// By when no program is to trust them.
+    pub dropped_by: Timestamp,
 }
 
 /// Identifies a class's anchors, and puts them in order. It is kept in a volume's record.
@@ -183,6 +196,21 @@ impl Trust {
             let mut successors = self.cas.iter().filter(|it| it.retires > old.retires);
             successors.any(|it| it.is_forced && it.signs_from <= now)
         })
+    }
+
+    /// That of the last rotation on demand that has come to its end.
+    pub fn last_withdrawal(&self) -> Option<Withdrawal> {
+        let all = self.cas.iter().filter_map(|ca| ca.withdrawal);
+        all.filter(|it| it.at <= self.revision.as_of)
+            .max_by_key(|it| it.at)
+    }
+
+    /// Whether any of the CAs of these `names` is no longer trusted.
+    pub fn lacks_any_of(&self, names: &[String]) -> bool {
+        // What follows an `@` is only a time.
+        let key = |name: &str| name.split('@').next().map(str::to_owned);
+        let is_trusted = |name: &String| self.cas.iter().any(|ca| key(&ca.name) == key(name));
+        !names.iter().all(is_trusted)
     }
 
     /// The earliest time at which a CA may sign that is not among the `known` names.
@@ -276,6 +304,7 @@ mod tests {
             signs_from: at(signs_from),
             retires: at(1000),
             is_forced,
+            withdrawal: None,
         };
         let trust = Trust {
             tag: String::new(),

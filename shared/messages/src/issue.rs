@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use keyrail_pki::{Certificate, KeyType, PublicKey};
 use keyrail_volume::{
     File, Notice, ObjectName, PodId, Reason,
-    options::{Password, Renewal},
+    options::{Password, Renewal, RenewalMode},
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, Serializer};
@@ -161,6 +161,8 @@ pub enum Verdict {
         sources: Option<String>,
         /// If the node needs it.
         password: Option<Password>,
+        /// What [`Content::mode`] is now.
+        mode: Option<RenewalMode>,
     },
     /// Answers a check: the content is out of date.
     Changed {
@@ -177,6 +179,9 @@ pub struct Content {
     pub body: Body,
     /// Whether it is renewed in place or by restarting the Pod.
     pub renewal: Renewal,
+    /// The mode that this follows from. `None` for a claim's default, and from 0.1.0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<RenewalMode>,
     /// What to send as [`Issue::check`] to ask whether it is still current.
     pub revision: Revision,
     /// When it must be replaced.

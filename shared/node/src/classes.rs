@@ -118,6 +118,13 @@ impl Classes {
         }
     }
 
+    /// What the issuer last said of `class` in `namespace`.
+    pub fn state(&self, class: &ObjectName, namespace: &ObjectName) -> ClassState {
+        let all = self.all.lock();
+        let users = all.get(class).and_then(|it| it.namespaces.get(namespace));
+        users.map_or_else(ClassState::default, |it| it.state.borrow().clone())
+    }
+
     /// Has the issuer asked about each class and namespace that `is_affected`.
     pub(crate) fn mark(&self, is_affected: impl Fn(&ObjectName, &ObjectName) -> bool) {
         for (name, class) in self.all.lock().iter_mut() {

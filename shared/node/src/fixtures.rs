@@ -27,6 +27,7 @@ pub fn trust(version: u64, cas: &[(&str, i64, i64)]) -> Trust {
         signs_from: at(signs_from),
         retires: at(retires),
         is_forced: false,
+        withdrawal: None,
     };
     Trust {
         tag: format!("{cas:?}"),

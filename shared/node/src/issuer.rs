@@ -134,8 +134,16 @@ impl IssuerClient {
             let permit = self.permit(request, false).await;
             let _permit = permit.map_err(NotServed::Waiting)?;
             Ok(match self.ask(request, question, check.can_wait).await? {
-                Verdict::Changed { by } => Freshness::Stale { by },
-                Verdict::Current { sources, password } => Freshness::Current { sources, password },
+                Verdict::Changed { .. } => Freshness::Stale,
+                Verdict::Current {
+                    sources,
+                    password,
+                    mode,
+                } => Freshness::Current {
+                    sources,
+                    password,
+                    mode,
+                },
                 _ => Freshness::UNCHANGED,
             })
         };

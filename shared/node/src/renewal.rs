@@ -8,7 +8,6 @@ mod tests;
 
 use std::{future::pending, net::IpAddr, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_messages::{
     follow::{Trust, Use},
     issue::{Revision, Times},
@@ -61,16 +60,6 @@ pub trait Renewable: Send {
         trust: &Trust,
         password: Option<Password>,
     ) -> impl Future<Output = Result<(), Failure>> + Send;
-
-    /// A CA that the volume lacks signs from `time`. A Pod that would not see new trust must have
-    /// restarted by then.
-    fn restart_before(
-        &mut self,
-        _: &Self::Facts,
-        _time: Timestamp,
-    ) -> impl Future<Output = Result<(), Failure>> + Send {
-        async { Ok(()) }
-    }
 
     /// Tells of an attempt that has succeeded, or of a failure that is worth an Event.
     fn report(&self, _: &Self::Facts, _outcome: Result<(), &Notice>) {}

@@ -2,14 +2,16 @@
 //! they are in order again. Each binary feeds it from a task of its own, so that it also works when
 //! a renewal is stuck.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::summary::TROUBLE_METRIC;
-use keyrail_runtime::Metrics;
+use keyrail_runtime::{Gauges, Metrics};
 use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use parking_lot::Mutex;
-use prometheus_client::metrics::{family::Family, gauge::Gauge};
 
 use crate::events::Events;
 
@@ -47,7 +49,7 @@ pub struct Watched<'a> {
 /// The watchdog of one binary.
 pub struct Watchdog {
     settings: Settings,
-    counts: Family<[(&'static str, &'static str); 1], Gauge>,
+    counts: Gauges<[(&'static str, String); 2]>,
     /// The volumes whose Pods may have an Event of trouble that no later Event has ended.
     troubled: Mutex<HashSet<(PodId, ObjectName)>>,
 }
@@ -55,10 +57,10 @@ pub struct Watchdog {
 impl Watchdog {
     /// Adds its metric to `metrics`.
     pub fn new(metrics: &Metrics, settings: Settings) -> Self {
-        let help = "Running Pods' certificates that need attention, by state";
+        let help = "Running Pods' certificates that need attention, by state and namespace";
         Self {
             settings,
-            counts: metrics.add(TROUBLE_METRIC, help, Family::default()),
+            counts: Gauges::new(metrics, TROUBLE_METRIC, help),
             troubled: Mutex::default(),
         }
     }
@@ -71,7 +73,13 @@ impl Watchdog {
     /// Takes all volumes of running Pods, as they are now.
     pub fn report<'a>(&self, events: &Events, volumes: impl IntoIterator<Item = Watched<'a>>) {
         let settings = &self.settings;
-        let (before, mut reasons) = (std::mem::take(&mut *self.troubled.lock()), Vec::new());
+        let before = std::mem::take(&mut *self.troubled.lock());
+        let states = || STATES.iter().chain(settings.states);
+        let series = |state: &str, namespace: &str| {
+            [("state", state), ("namespace", namespace)].map(|(key, it)| (key, it.to_owned()))
+        };
+        // So that a query has an answer while all is well.
+        let mut counts = BTreeMap::from_iter(states().map(|(_, state)| (series(state, ""), 0)));
         for Watched {
             pod,
             volume,
@@ -88,14 +96,14 @@ impl Watchdog {
             }
             if let Some(trouble) = trouble {
                 events.warn_of_lasting(settings.reworded_after, pod, volume, &trouble);
-                reasons.push(trouble.reason);
+                for (_, state) in states().filter(|(reason, _)| trouble.is(*reason)) {
+                    *counts
+                        .entry(series(state, pod.namespace.as_str()))
+                        .or_default() += 1;
+                }
             }
         }
-        for (reason, state) in STATES.iter().chain(settings.states) {
-            let count = reasons.iter().filter(|it| *it == reason.name()).count();
-            let gauge = self.counts.get_or_create(&[("state", state)]);
-            gauge.set(count.try_into().unwrap_or(i64::MAX));
-        }
+        self.counts.set_all(counts);
     }
 }
 

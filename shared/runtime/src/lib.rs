@@ -5,6 +5,7 @@
 mod admin;
 mod backoff;
 pub mod clock;
+mod gauges;
 mod logs;
 mod metrics;
 mod readiness;
@@ -18,6 +19,7 @@ pub use tokio_util::sync::CancellationToken;
 
 pub use admin::{Pages, listen};
 pub use backoff::Backoff;
+pub use gauges::{ByNamespace, Counted, Gauges};
 pub use metrics::{Metrics, seconds_histogram};
 pub use readiness::{Check, Readiness};
 

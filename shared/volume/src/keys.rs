@@ -3,7 +3,8 @@
 mod suggestion;
 
 pub use self::suggestion::{
-    is_meant_for_us, meant_by, missed_safety_option, misspelling, resembles_option, shown,
+    is_meant_for_us, is_slip_for, meant_by, missed_safety_option, misspelling, resembles_option,
+    shown,
 };
 
 /// The SecretClass that supplies the volume. The only required option.

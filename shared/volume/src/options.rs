@@ -3,6 +3,7 @@
 mod output;
 mod reader;
 mod reload;
+mod renewal;
 mod warnings;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
@@ -10,6 +11,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 pub use output::{Format, KeyAccess, Output, Password, PasswordSource};
 use reader::Reader;
 pub use reload::{Reload, Signal, StoreOptions};
+pub use renewal::{Renewal, RenewalMode};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -78,18 +80,6 @@ impl RawOptions {
     }
 }
 
-/// How a volume is renewed: `restart` has the Pod restarted before its certificate expires, and
-/// `in-place` swaps the files under the running Pod. A volume's option `keyrail.dev/renewal`
-/// overrides its class. With neither, claims use `restart` and inline volumes `in-place`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Renewal {
-    /// The Pod is restarted before expiry. Its files are plain and writable.
-    Restart,
-    /// Files behind a `..data` link, so that they can be swapped as a set.
-    InPlace,
-}
-
 /// What a certificate's subject says: `generic` is the same for every Pod, and `service-account` is
 /// `CN=<namespace>:<ServiceAccount>`. A volume's option `keyrail.dev/subject` overrides its class.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -125,8 +115,8 @@ pub struct Options {
     pub lifetime: LifetimeRequest,
     /// Whether to add the Pod's DNS name to the certificate's subject.
     pub domain_components: bool,
-    /// `None` leaves it to the class, and then to [`Renewal::by_default`].
-    pub renewal: Option<Renewal>,
+    /// `None` leaves it to [`Self::renewal_mode`].
+    pub renewal: Option<RenewalMode>,
     /// The lifetime of a certificate from cert-manager. `None` leaves it to the class.
     pub cert_manager_lifetime: Option<Duration>,
     /// The service parts of a keytab's principals. Never empty: the default is `HTTP`.
@@ -222,8 +212,7 @@ impl Options {
         let subject = reader.choose(keys::SUBJECT, &subjects);
         let short_names = reader.optional_flag(keys::SHORT_NAMES);
         let reload = Reload::read(&mut reader);
-        // Whoever asks for a signal has a program that reloads.
-        let renewal = Renewal::read(&mut reader).or(reload.as_ref().map(|_| Renewal::InPlace));
+        let renewal = RenewalMode::read(&mut reader);
         let dns_names = reader.list(keys::DNS_NAMES, dns_name).unwrap_or_default();
         let cert_manager_lifetime = reader.read(keys::CERT_MANAGER_LIFETIME, duration::parse);
         let kerberos_services = reader
@@ -256,24 +245,6 @@ impl Options {
             Scope::ListenerVolume(volume) => Some(volume),
             _ => None,
         })
-    }
-}
-
-impl Renewal {
-    fn read(reader: &mut Reader<'_>) -> Option<Self> {
-        reader.choose(
-            keys::RENEWAL,
-            &[("restart", Self::Restart), ("in-place", Self::InPlace)],
-        )
-    }
-
-    /// The renewal when neither the volume nor its class chooses one.
-    pub fn by_default(is_inline: bool) -> Self {
-        if is_inline {
-            Self::InPlace
-        } else {
-            Self::Restart
-        }
     }
 }
 

@@ -184,7 +184,9 @@ catalogue! {
         RenewalOverdue,
         /// The volume keeps its old content.
         RenewalFailed,
-        /// The signal for new files could not be sent.
+        /// A program still holds old files, and its Pod should have been replaced.
+        ProgramOutdated,
+        /// The signal for new files could not be sent, or has had no effect.
         ReloadFailed,
         /// A rotation may end before the kubelet renews a Pod certificate.
         RestartNeeded,
@@ -230,6 +232,14 @@ catalogue! {
         ReloadUnavailable,
         /// The program does not handle its reload signal.
         ReloadIgnored,
+        /// A container ended after its reload signal, and gets no other.
+        ReloadKilled,
+        /// Files that do not expire have changed, and the program has not read them.
+        FilesChanged,
+        /// The program has not read its new files, so its Pod is to be replaced.
+        RestartPlanned,
+        /// A restart time is older than its Pod, and so comes from a template.
+        RestartIgnored,
         /// A disruption budget or an admission rule forbids the eviction.
         RestartBlocked,
         /// The restart waits for another Pod of the workload.

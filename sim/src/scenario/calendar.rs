@@ -9,7 +9,7 @@ use keyrail_pki::Certificate;
 use keyrail_runtime::clock::{self, Simulated};
 use keyrail_volume::{
     duration::{DAY, HOUR, MINUTE},
-    options::Renewal,
+    options::RenewalMode,
 };
 
 use super::stolen_node;
@@ -18,7 +18,7 @@ use crate::{
     fault::Fault,
     machine::Role,
     promises::{self, Excuses},
-    workload::Workload,
+    workload::{Program, Workload},
     world::World,
 };
 
@@ -86,7 +86,8 @@ impl Calendar {
             let mut workload =
                 Workload::new(&name, namespace, self.rng.usize(1..=2), self.lifetime);
             if number % 4 == 1 {
-                workload.renewal = Renewal::Restart;
+                (workload.renewal, workload.program) =
+                    (Some(RenewalMode::Restart), Program::ReadsOnce);
                 workload.replicas += 1;
             }
             self.world.deploy(workload);

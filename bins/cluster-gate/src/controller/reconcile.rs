@@ -89,7 +89,8 @@ impl<'a> Reconciler<'a> {
             .iter()
             .for_each(|entry| self.reconcile_policy(entry));
         self.classes.retain(&self.wanted_classes.borrow());
-        gate.metrics.set_gauges(held.len(), self.missing);
+        let namespaces = held.iter().map(|pod| pod.subject.id.namespace.as_str());
+        gate.metrics.set_gauges(namespaces, self.missing);
         let mut seen = HashSet::new();
         let jobs = self
             .urgent

@@ -3,6 +3,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
+use keyrail_api::gate::binary_key;
 use kube::{
     Resource,
     api::{ApiResource, DynamicObject, ObjectMeta},
@@ -58,11 +59,9 @@ fn identity<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D:
 
 impl NamesView {
     pub fn into_names(self) -> Names {
-        let keys = self
-            .data
-            .into_iter()
-            .chain(self.binary_data)
-            .flat_map(BTreeMap::into_keys);
+        let binary = self.binary_data.into_iter().flat_map(BTreeMap::into_keys);
+        let keys = self.data.into_iter().flat_map(BTreeMap::into_keys);
+        let keys = keys.chain(binary.map(|it| binary_key(&it)));
         let synced = self
             .spec
             .and_then(|spec| spec.secret_objects)
@@ -116,6 +115,6 @@ mod tests {
         let object = json!({"metadata": metadata, "data": {"a": "hunter2"}, "binaryData": {"b": "hunter2"}, "spec": synced});
         let view: NamesView = serde_json::from_value(object).unwrap();
         assert!(!format!("{view:?}").contains("hunter2"));
-        assert_eq!(Vec::from_iter(view.into_names()), ["a", "b", "c"]);
+        assert_eq!(Vec::from_iter(view.into_names()), ["a", "binary:b", "c"]);
     }
 }

@@ -5,9 +5,8 @@ mod plan;
 
 use std::{sync::Arc, time::Duration};
 
-use keyrail_api::pod::{PodFacts, PodVolume};
+use keyrail_api::pod::{Container, PodFacts, PodVolume};
 use keyrail_bus::Notifications;
-use keyrail_messages::issue::Body;
 use keyrail_node::{
     context::Context,
     driver::{Driver, DriverInfo, Failure, HeldCall},
@@ -15,11 +14,14 @@ use keyrail_node::{
     kubelet::Target,
 };
 use keyrail_runtime::clock;
-use keyrail_volume::{DRIVER, Notice, Reason, options::Options};
+use keyrail_volume::{
+    DRIVER, Notice, Reason,
+    options::{Options, Renewal},
+};
 use tokio::time::{sleep, timeout};
 
 use self::plan::Fallback;
-use super::{render, sub_path};
+use super::render;
 use crate::{
     driver::{Mounted, new_record},
     reload,
@@ -78,7 +80,7 @@ impl Publisher {
         call.set_volume_name(&volume.name);
         volume
             .misspellings()
-            .chain(unreadable_warning(volume))
+            .chain(volume.unreadable())
             .for_each(|warning| call.warn(&warning));
         let options = match state {
             // Another driver has filled it, and its Pod is running.
@@ -129,11 +131,10 @@ impl Publisher {
             .record(&call.request.target)
             .map(|record| record.renewal);
         record.renewal = plan::renewal(state, recorded, issued.content.renewal);
-        if let Some(container) = sub_path::container(&record, &pod) {
-            call.warn(&sub_path::warning(container));
-            if matches!(issued.content.body, Body::Certificate { .. }) {
-                record.times.restart_at = sub_path::first_restart(&record.times);
-            }
+        if let Some(container) = pod.sub_path_container(&volume.name)
+            && record.renewal == Renewal::InPlace
+        {
+            call.warn(&sub_path_warning(container));
         }
         record.waited_until = call.last_cause().map(|_| clock::now());
         issued
@@ -219,22 +220,21 @@ impl Publisher {
             volume.is_inline,
             self.issuer.gives_files(&options.class),
         ) {
-            Fallback::SelfSigned(renewal) => {
-                match render::self_signed(options, renewal, clock::now()) {
-                    Ok(issued) => Ok((issued, Mounted::SelfSigned)),
-                    Err(error) => Err(Failure::Refused(Notice::new(Reason::KeyFailed, error))),
-                }
-            }
+            Fallback::SelfSigned(mode) => match render::self_signed(options, mode, clock::now()) {
+                Ok(issued) => Ok((issued, Mounted::SelfSigned)),
+                Err(error) => Err(Failure::Refused(Notice::new(Reason::KeyFailed, error))),
+            },
             Fallback::Nothing => Err(Failure::PodIsDeleting),
         }
     }
 }
 
-fn unreadable_warning(volume: &PodVolume) -> Option<Notice> {
-    let container = volume.locked_out_container.as_ref()?;
-    let fix = "set securityContext.fsGroup on the Pod";
-    Some(Notice::new(
-        Reason::UnreadableFiles,
-        format_args!("container {container} is not root, and cannot read the files: {fix}"),
-    ))
+fn sub_path_warning(container: &Container) -> Notice {
+    let (name, fix) = (&container.name, "mount the whole volume");
+    Notice::new(
+        Reason::SubPathMount,
+        format_args!(
+            "container {name} mounts it by subPath and will never see new files, so the Pod must be restarted for each new certificate: {fix}"
+        ),
+    )
 }

@@ -10,7 +10,7 @@ use keyrail_pki::{Authority, Certificate, KeyType, Leaf, PrivateKey, Usage, chai
 use keyrail_volume::{
     File, FileRole, Notice, Reason,
     file_name::FileName,
-    options::{Format, Options, Output, Password, PasswordSource, Renewal},
+    options::{Format, Options, Output, Password, PasswordSource, RenewalMode},
 };
 
 use crate::volumes::{Filling, Record, certificate};
@@ -21,7 +21,7 @@ const THROWAWAY_LIFETIME: Duration = Duration::from_secs(300);
 /// it.
 pub fn self_signed(
     options: &Options,
-    renewal: Renewal,
+    mode: Option<RenewalMode>,
     now: Timestamp,
 ) -> Result<Issued, keyrail_pki::Error> {
     let not_after = now + THROWAWAY_LIFETIME;
@@ -48,7 +48,8 @@ pub fn self_signed(
     };
     let content = Content {
         body,
-        renewal,
+        renewal: mode.into(),
+        mode,
         revision: Revision::default(),
         times: Times::default(),
         warnings: Vec::new(),
@@ -60,7 +61,7 @@ pub fn self_signed(
     })
 }
 
-/// Makes the files, and notes their times, revision, trust and certificate in `record`.
+/// Makes the files, and notes their class, mode, times, revision, trust and certificate in `record`.
 pub fn files(issued: &Issued, options: &Options, record: &mut Record) -> Result<Filling, Notice> {
     let unusable = |cause: &dyn std::fmt::Display| {
         Notice::new(
@@ -93,6 +94,8 @@ pub fn files(issued: &Issued, options: &Options, record: &mut Record) -> Result<
             )
         }
     };
+    record.class = Some(options.class.clone());
+    record.mode = issued.content.mode.or(options.renewal);
     record.times = issued.content.times;
     record.revision = issued.content.revision.clone();
     record.trust = trust;
@@ -104,6 +107,7 @@ pub fn files(issued: &Issued, options: &Options, record: &mut Record) -> Result<
         files,
         key_access: options.output.key_access,
         trust_file,
+        ..Filling::default()
     })
 }
 

@@ -5,12 +5,14 @@
 
 use std::sync::Arc;
 
-use keyrail_api::summary::{REPORT_ANNOTATION, Sighting, VolumeReport, VolumeSummary};
+use keyrail_api::summary::{
+    ProgramSummary, REPORT_ANNOTATION, Sighting, Version, VolumeReport, VolumeSummary,
+};
 use keyrail_node::{context::Context, reports};
 use keyrail_runtime::Server;
 
 use super::trouble::Examiner;
-use crate::volumes::{Record, Volumes};
+use crate::volumes::{Read, Record, Volumes};
 
 pub fn serve(server: &Server, volumes: Arc<Volumes>, examiner: Arc<Examiner>) {
     let for_search = volumes.clone();
@@ -24,7 +26,15 @@ pub fn serve(server: &Server, volumes: Arc<Volumes>, examiner: Arc<Examiner>) {
 
 fn search(hex: &str, volumes: &Volumes) -> Sighting {
     let records = volumes.records();
-    let certificates = || records.iter().filter_map(|it| it.certificate.as_ref());
+    let certificates = || {
+        let older = records
+            .iter()
+            .filter_map(|it| it.holding.key.older.as_ref()?.certificate.as_ref());
+        records
+            .iter()
+            .filter_map(|it| it.certificate.as_ref())
+            .chain(older)
+    };
     Sighting {
         is_here: certificates().any(|it| it.is_known_by(hex)),
         unknown: certificates().filter(|it| it.serial.is_none()).count(),
@@ -59,15 +69,32 @@ fn of(record: &Record, examiner: &Examiner) -> VolumeReport {
     {
         certificate.expires_at = expiry;
     }
-    let (renew_at, restart_at) = (record.times.renew_at, record.times.restart_at);
+    let (renew_at, restart_at) = (record.times.renew_at, record.restart_at());
     VolumeReport {
         summary: VolumeSummary {
             volume,
+            class: record.class.as_ref().map(ToString::to_string),
             renewal: record.renewal,
             certificate,
+            program: Some(of_program(record)),
             renew_at,
             restart_at,
         },
         trouble: finding.and_then(|finding| finding.trouble),
+    }
+}
+
+fn of_program(record: &Record) -> ProgramSummary {
+    let version = |read: &Read| match (&read.older, read.is_unopened) {
+        (Some(_), _) => Version::Older,
+        (None, true) => Version::Unopened,
+        (None, false) => Version::Current,
+    };
+    let older = record.holding.key.older.as_ref();
+    ProgramSummary {
+        key: version(&record.holding.key),
+        trust: version(&record.holding.trust),
+        certificate: older.and_then(|it| it.certificate.clone()),
+        expires_at: older.and_then(|it| it.expires_at),
     }
 }

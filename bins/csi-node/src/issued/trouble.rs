@@ -1,6 +1,10 @@
 //! Finds the volumes that are in trouble, for the watchdog. It reads their certificates from the files.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use keyrail_kube::event::REPEAT_AFTER;
@@ -10,22 +14,19 @@ use keyrail_node::{
     watchdog::{self, Settings, Watchdog, Watched},
 };
 use keyrail_pki::Certificate;
-use keyrail_runtime::{Metrics, clock};
+use keyrail_runtime::{ByNamespace, Metrics, clock};
 use keyrail_volume::{
     FileRole, Notice, Reason,
     options::{Format, Renewal},
 };
 use parking_lot::Mutex;
-use prometheus_client::metrics::gauge::Gauge;
 
-use super::sub_path;
-use crate::{
-    reload,
-    volumes::{Record, Volumes, certificate},
-};
+use super::program;
+use crate::volumes::{Record, Volumes, certificate};
 
 const SETTINGS: Settings = Settings {
     states: &[
+        (Reason::ProgramOutdated, "outdated"),
         (Reason::ReloadFailed, "not_reloaded"),
         (Reason::SubPathMount, "sub_path"),
     ],
@@ -42,7 +43,7 @@ pub struct Examiner {
     failures: Mutex<HashMap<Target, Notice>>,
     findings: Mutex<HashMap<Target, Finding>>,
     watchdog: Watchdog,
-    first_expiry: Gauge,
+    first_expiry: ByNamespace,
 }
 
 #[derive(Clone)]
@@ -66,10 +67,10 @@ impl Examiner {
             failures: Mutex::default(),
             findings: Mutex::default(),
             watchdog: Watchdog::new(metrics, SETTINGS),
-            first_expiry: metrics.add(
+            first_expiry: ByNamespace::new(
+                metrics,
                 "certificate_expiry_timestamp_seconds",
                 "When a running Pod's certificate first expires, or 0",
-                Gauge::default(),
             ),
         })
     }
@@ -84,6 +85,11 @@ impl Examiner {
         }
     }
 
+    /// Why the last attempt to keep the volume current failed.
+    pub fn failure(&self, target: &Target) -> Option<Notice> {
+        self.failures.lock().get(target).cloned()
+    }
+
     /// What the last poll found.
     pub fn finding(&self, target: &Target) -> Option<Finding> {
         self.findings.lock().get(target).cloned()
@@ -96,9 +102,6 @@ impl Examiner {
             let found = clock::blocking(move || this.examine_all())
                 .await
                 .unwrap_or_default();
-            let expiries = found.values().filter_map(|it| it.expires_at);
-            self.first_expiry
-                .set(expiries.min().map_or(0, Timestamp::as_second));
             self.report(&found);
             *self.findings.lock() = found;
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -107,6 +110,20 @@ impl Examiner {
 
     fn report(&self, found: &HashMap<Target, Finding>) {
         let records = self.volumes.records();
+        let mut first_expiries = BTreeMap::new();
+        for record in &records {
+            let of_files = found.get(&record.target).map(|it| it.expires_at);
+            let expiries = of_files
+                .into_iter()
+                .flat_map(|it| [it, record.held_expiry()]);
+            for expiry in expiries.flatten().map(Timestamp::as_second) {
+                let first = first_expiries
+                    .entry(record.pod.namespace.as_str())
+                    .or_insert(expiry);
+                *first = expiry.min(*first);
+            }
+        }
+        self.first_expiry.set(first_expiries);
         let watched = records.iter().filter_map(|record| {
             let trouble = found.get(&record.target).and_then(|it| it.trouble.clone());
             let pod = self.context.pods.cached(&record.pod);
@@ -130,51 +147,43 @@ impl Examiner {
         volumes.records().into_iter().filter_map(examine).collect()
     }
 
-    /// `None` for a volume without a certificate, or whose Pod has ended.
+    /// `None` for a volume whose Pod has ended.
     fn examine(&self, record: &Record) -> Option<Finding> {
-        let (leaf, failure) = match self.context.pods.cached(&record.pod) {
+        let (pods, now) = (&self.context.pods, clock::now());
+        let (leaf, failure, of_program) = match pods.cached(&record.pod) {
             Some(pod) if pod.is_finished => return None,
             Some(pod) => {
-                let output = pod
+                let options = pod
                     .volume(&record.volume)
-                    .and_then(|it| pod.options(it).ok())
-                    .map(|it| it.output);
-                let name = output
-                    .and_then(|output| output.file_name(Format::TlsPem, FileRole::Certificate));
+                    .and_then(|it| pod.options(it).ok());
+                let name = options
+                    .and_then(|it| it.output.file_name(Format::TlsPem, FileRole::Certificate));
                 let leaf = name.and_then(|name| self.volumes.leaf(&record.target, &name));
-                let failure = self.failures.lock().get(&record.target).cloned();
-                let now = clock::now();
-                let unread = || {
-                    sub_path::trouble(record, &pod, now)
-                        .or_else(|| reload::trouble(record, &pod, now))
-                };
-                (leaf, failure.or_else(unread))
+                (
+                    leaf,
+                    self.failure(&record.target),
+                    program::trouble(record, &pod, now),
+                )
             }
-            None => (
-                None,
-                Some(renewal_failed(
-                    record,
-                    &self.context.pods.omission(&record.pod)?,
-                )),
-            ),
+            None => (None, Some(pods.omission(&record.pod)?), None),
         };
-        let deadlines = match leaf {
-            Some(leaf) => Deadlines::of(&leaf, record),
-            None if record.times.expires_at.is_none() => {
-                return record.times.renew_at.map(|_| Finding {
-                    expires_at: None,
-                    trouble: failure,
-                });
-            }
-            // The file cannot be read, as with a PKCS#12 store, so the record's times are used.
-            None => Deadlines {
-                expires_at: record.times.expires_at?,
-                renew_at: record.times.renew_at,
-            },
+        let failure = failure.map(|cause| renewal_failed(record, &cause));
+        // A PKCS#12 store cannot be read, so the record's times are used.
+        let of_record = record.times.expires_at.map(|expires_at| Deadlines {
+            expires_at,
+            renew_at: record.times.renew_at,
+        });
+        let deadlines = leaf.map(|it| Deadlines::of(&it, record)).or(of_record);
+        let of_files = match &deadlines {
+            Some(deadlines) => deadlines.judge(failure, now),
+            // Content that has no schedule stays good.
+            None => failure.filter(|_| record.times.renew_at.is_some()),
         };
+        // The worst comes first in the catalogue.
+        let troubles = of_files.into_iter().chain(of_program);
         Some(Finding {
-            expires_at: Some(deadlines.expires_at),
-            trouble: deadlines.judge(failure, clock::now()),
+            expires_at: deadlines.map(|it| it.expires_at),
+            trouble: troubles.min_by_key(|it| Reason::named(&it.reason)),
         })
     }
 }

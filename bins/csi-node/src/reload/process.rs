@@ -22,7 +22,7 @@ pub enum ProcessError {
     NotFound,
     #[error("cannot read its main process: {0}")]
     Read(#[from] ProcError),
-    #[error("{0}. csi-node needs Linux 5.3, and the capability KILL")]
+    #[error("{0}. csi-node needs Linux 5.3, the capability KILL, and no AppArmor profile")]
     Signal(io::Error),
 }
 

@@ -65,7 +65,7 @@ fn earlier_restart(record: &Record, pod: &PodFacts, last: &Fetch) -> Option<Time
     // No restart before the Secrets are synced, since the new Pod would wait for them.
     let swap = record.swap.as_ref().filter(|_| !last.is_unsynced)?;
     let restarts = pod.store_options(&record.volume).ok()?.restarts;
-    let time = restart::time(pod.outside.as_ref()?.created_at, swap.at, last.is_settled);
+    let time = restart::time(pod.created_at, swap.at, last.is_settled);
     (restarts && record.times.restart_at.is_none_or(|set| time < set)).then_some(time)
 }
 

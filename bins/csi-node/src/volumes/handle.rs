@@ -152,13 +152,19 @@ impl VolumeHandle {
     }
 
     /// Replaces the files of a volume that is in use.
-    pub async fn renew(&self, record: Record, filling: Filling) -> Result<Filled, VolumeError> {
+    pub async fn renew(&self, mut record: Record, filling: Filling) -> Result<Filled, VolumeError> {
         self.locked(move |this| {
-            if this.is_in_use() {
-                this.refill(record, &filling)
-            } else {
-                Ok(Filled::Unpublished)
-            }
+            let Some(before) = this
+                .volumes
+                .records
+                .get(&this.target)
+                .filter(|_| this.is_in_use())
+            else {
+                return Ok(Filled::Unpublished);
+            };
+            // A Pod that was due for a restart still is, and its time may have been brought forward.
+            record.times.restart_at = before.times.restart_at;
+            this.refill(record, &filling)
         })
         .await
     }
@@ -189,7 +195,7 @@ impl VolumeHandle {
         .await
     }
 
-    /// Changes the record alone.
+    /// Changes the record alone, after it has been told of the files that were opened.
     pub async fn amend(
         &self,
         change: impl FnOnce(&mut Record) + Send + 'static,
@@ -203,6 +209,9 @@ impl VolumeHandle {
             else {
                 return Ok(());
             };
+            for part in this.volumes.opens.take(&this.target) {
+                record.holding.part_mut(part).note_open();
+            }
             change(&mut record);
             this.volumes.records.save(record)
         })
@@ -250,14 +259,10 @@ impl VolumeHandle {
     }
 
     /// The kubelet sends no unpublish after a failed first publish, so a failure leaves nothing.
-    fn create(&self, record: Record, filling: &Filling) -> Result<Filled, VolumeError> {
+    fn create(&self, mut record: Record, filling: &Filling) -> Result<Filled, VolumeError> {
+        record.stage = Stage::Creating;
         let created = self.make_room(&record, filling);
-        let created = created.and_then(|()| {
-            self.volumes.records.save(Record {
-                stage: Stage::Creating,
-                ..record.clone()
-            })
-        });
+        let created = created.and_then(|()| self.volumes.records.save(record.clone()));
         let created = created.and_then(|()| self.volumes.backing.create(&self.path, record.group));
         created
             .and_then(|()| self.fill(None, record, filling))
@@ -268,7 +273,8 @@ impl VolumeHandle {
             })
     }
 
-    fn refill(&self, record: Record, filling: &Filling) -> Result<Filled, VolumeError> {
+    fn refill(&self, mut record: Record, filling: &Filling) -> Result<Filled, VolumeError> {
+        record.stage = Stage::Refilling;
         issued::check_places(&self.path, filling)
             .map_err(VolumeError::of(Action::WriteTo, &self.path))?;
         self.make_room(&record, filling)?;
@@ -281,12 +287,12 @@ impl VolumeHandle {
     }
 
     fn make_room(&self, record: &Record, filling: &Filling) -> Result<(), VolumeError> {
-        let size = space::size_of_set(
-            filling
-                .files
-                .iter()
-                .map(|file| (&file.name, file.bytes.len() as u64)),
-        );
+        let new = filling
+            .files
+            .iter()
+            .map(|it| (&it.name, it.bytes.len() as u64));
+        let kept = filling.kept.iter().map(|it| (&it.name, it.length()));
+        let size = space::size_of_set(new.chain(kept));
         self.volumes
             .space
             .reserve(record, &self.path, size)
@@ -299,13 +305,19 @@ impl VolumeHandle {
         mut record: Record,
         filling: &Filling,
     ) -> Result<Filled, VolumeError> {
-        let overwritten = issued::write(&self.path, filling, before, &mut record)
-            .map_err(VolumeError::of(Action::WriteTo, &self.path))?;
+        let overwritten = issued::write(
+            &self.path,
+            filling,
+            before,
+            &mut record,
+            &self.volumes.opens,
+        )
+        .map_err(VolumeError::of(Action::WriteTo, &self.path))?;
         self.volumes
             .records
             .save(Record {
                 stage: Stage::Complete,
-                swap: before.map(|_| Swap::now()),
+                swap: before.map(|it| Swap::after(it.swap.as_ref())),
                 ..record
             })
             .map(|()| Filled::Done { overwritten })

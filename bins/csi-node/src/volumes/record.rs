@@ -7,10 +7,14 @@ use std::{fs, sync::LazyLock};
 use jiff::Timestamp;
 use keyrail_messages::issue::{Revision, Times};
 use keyrail_node::kubelet::Target;
-use keyrail_volume::{ObjectName, PodId, file_name::FileName, options::Renewal};
+use keyrail_volume::{
+    ObjectName, PodId,
+    file_name::FileName,
+    options::{Renewal, RenewalMode},
+};
 use serde::{Deserialize, Serialize};
 
-use super::{swap::Swap, written::Written};
+use super::{holding::Holding, swap::Swap, written::Written};
 
 const VERSION: u32 = 1;
 
@@ -43,7 +47,12 @@ pub struct Record {
     pub pod: PodId,
     pub volume: ObjectName,
     pub group: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<ObjectName>,
     pub renewal: Renewal,
+    /// `None` for a claim's default, and until an issuer has said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<RenewalMode>,
     #[serde(flatten)]
     pub times: Times,
     pub revision: Revision,
@@ -56,6 +65,8 @@ pub struct Record {
     pub(super) files: Vec<Written>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub swap: Option<Swap>,
+    #[serde(default, skip_serializing_if = "Holding::is_default")]
+    pub holding: Holding,
     /// For a volume from an outside store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fetch: Option<Fetch>,
@@ -101,6 +112,25 @@ impl Record {
         self.stage == Stage::Complete
     }
 
+    /// When the certificate in its files expires. Trust alone has a schedule, and no expiry.
+    pub fn expiry(&self) -> Option<Timestamp> {
+        let is_public = self.revision.signed.is_some() && self.revision.signer().is_none();
+        self.times.expires_at.filter(|_| !is_public)
+    }
+
+    /// When the certificate that its program holds expires.
+    pub fn held_expiry(&self) -> Option<Timestamp> {
+        let older = self.holding.key.older.as_ref();
+        older.map_or(self.expiry(), |it| it.expires_at)
+    }
+
+    /// When its Pod is to be replaced.
+    pub fn restart_at(&self) -> Option<Timestamp> {
+        let deadline = self.holding.deadline.filter(|it| it.restarts);
+        let times = [self.times.restart_at, deadline.map(|it| it.act_at)];
+        times.into_iter().flatten().min()
+    }
+
     pub fn file_names(&self) -> impl Iterator<Item = &FileName> {
         self.files.iter().map(|file| &file.name)
     }
@@ -128,7 +158,9 @@ impl Record {
             pod: pod.clone(),
             volume: volume.clone(),
             group: mount.group,
+            class: None,
             renewal: Renewal::Restart,
+            mode: None,
             times: Times::default(),
             revision: Revision::default(),
             certificate: None,
@@ -136,6 +168,7 @@ impl Record {
             waited_until: None,
             files: Vec::new(),
             swap: None,
+            holding: Holding::default(),
             fetch: None,
         }
     }

@@ -1,7 +1,7 @@
 //! All volumes of one driver.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak},
 };
 
@@ -15,9 +15,10 @@ use tokio::sync::watch;
 use super::{
     backing::{self, Backing},
     error::{DRAIN_FIRST, VolumeError},
-    files::inspect,
+    files::{inspect, issued},
     lock::VolumeLock,
     mount_point::is_mount_point,
+    opens::Opens,
     record::{BOOT, Record, Stage},
     records::Records,
     space::Space,
@@ -28,6 +29,7 @@ pub struct Volumes {
     pub(super) backing: Backing,
     pub(super) records: Records,
     pub(super) space: Space,
+    pub(super) opens: Opens,
     /// The targets that a call is working on.
     locks: Mutex<HashMap<Target, Weak<VolumeLock>>>,
 }
@@ -46,6 +48,7 @@ impl Volumes {
             backing,
             records,
             space: Space::new(budget.clone()),
+            opens: Opens::default(),
             locks: Mutex::default(),
         };
         for record in volumes.records.all() {
@@ -62,7 +65,23 @@ impl Volumes {
                 tracing::warn!(%error, "a leftover volume stays");
             }
         }
+        for stored in volumes.records() {
+            let mut record = Record::clone(&stored);
+            issued::watch_again(
+                &kubelet.path_of(&record.target),
+                &mut record,
+                &volumes.opens,
+            );
+            if record != *stored {
+                volumes.records.save(record)?;
+            }
+        }
         Ok(volumes)
+    }
+
+    /// The volumes whose files have been opened, and whose records do not say so yet.
+    pub fn opened(&self) -> HashSet<Target> {
+        self.opens.opened()
     }
 
     /// Fails if this process could not remove the volumes that an earlier one made.
@@ -124,6 +143,7 @@ impl Volumes {
 
     pub(super) fn forget(&self, target: &Target) -> Result<(), VolumeError> {
         self.space.release(target);
+        self.opens.forget(target);
         self.records.forget(target)
     }
 

@@ -97,8 +97,8 @@ fn named(names: &[&str], text: &str) -> Filling {
             .iter()
             .map(|name| File::new(&name.parse().unwrap(), text))
             .collect(),
-        key_access: Default::default(),
         trust_file: Some(FileName::known("truststore")),
+        ..Filling::default()
     }
 }
 
@@ -373,4 +373,154 @@ async fn a_folder_in_place_of_a_file_fails_a_renewal_before_any_key_is_written()
         );
         assert_eq!(entries(), before);
     }
+}
+
+impl Node {
+    /// Has a key and trust, which are renewed in place.
+    async fn with_tls(text: &str) -> Self {
+        let node = Self::new(Renewal::InPlace);
+        node.handle()
+            .publish(node.record.clone(), tls(text, text))
+            .await
+            .unwrap();
+        node
+    }
+
+    async fn renew_tls(&self, key: &str, trust: &str) {
+        self.handle()
+            .renew(self.record.clone(), tls(key, trust))
+            .await
+            .unwrap();
+    }
+
+    /// What the record says of the key and of the trust, once it knows of all opens.
+    async fn holding(&self) -> [&'static str; 2] {
+        self.volumes.opened();
+        self.handle().amend(|_| ()).await.unwrap();
+        let record = self.volumes.record(&self.record.target).unwrap();
+        Part::ALL.map(|part| {
+            let read = record.holding.part(part);
+            match &read.older {
+                Some(older) if older.is_reread => "reread",
+                _ if read.is_unopened => "unopened",
+                Some(_) => "older",
+                None => "current",
+            }
+        })
+    }
+}
+
+fn tls(key: &str, trust: &str) -> Filling {
+    let name = FileName::known;
+    let files = vec![
+        File::key(&name("tls.key"), key),
+        File::new(&name("tls.crt"), key),
+        File::new(&name("ca.crt"), trust),
+    ];
+    Filling {
+        files,
+        trust_file: Some(name("ca.crt")),
+        ..Filling::default()
+    }
+}
+
+#[tokio::test]
+async fn only_the_pods_opens_of_a_key_or_of_trust_count_and_only_new_bytes_are_a_swap() {
+    let node = Node::with_tls("1").await;
+    fs::metadata(node.path.join("tls.key")).unwrap();
+    fs::read(node.path.join("tls.crt")).unwrap();
+    node.handle().state().await.unwrap();
+    node.renew_tls("1", "1").await;
+    assert_eq!(node.holding().await, ["unopened", "unopened"]);
+
+    // Nobody has looked between the open and the swap.
+    for name in ["tls.key", "ca.crt"].repeat(20_000) {
+        fs::File::open(node.path.join(name)).unwrap();
+    }
+    node.renew_tls("2", "1").await;
+    assert_eq!(node.holding().await, ["older", "current"]);
+    fs::read(node.path.join("tls.key")).unwrap();
+    assert_eq!(node.holding().await, ["reread", "current"]);
+}
+
+#[tokio::test]
+async fn new_trust_leaves_the_key_unopened_and_watched() {
+    let node = Node::with_tls("1").await;
+    let trust = File::new(&FileName::known("ca.crt"), "2");
+    let news = crate::issued::fixtures::trust(0, &[]);
+    node.handle()
+        .replace_trust(trust, news)
+        .await
+        .unwrap()
+        .unwrap();
+    assert_eq!(node.holding().await, ["unopened", "unopened"]);
+    assert_eq!(fs::read_to_string(node.path.join("tls.key")).unwrap(), "1");
+    assert_eq!(node.holding().await, ["current", "unopened"]);
+}
+
+#[tokio::test]
+async fn a_restart_forgets_no_unread_swap_and_takes_an_unseen_start_for_a_read() {
+    let mut unseen = Node::with_tls("1").await;
+    unseen.restart();
+    assert_eq!(unseen.holding().await, ["current", "current"]);
+
+    let mut node = Node::with_tls("1").await;
+    fs::read(node.path.join("tls.key")).unwrap();
+    node.renew_tls("2", "1").await;
+    node.restart();
+    assert_eq!(node.holding().await, ["older", "unopened"]);
+    fs::read(node.path.join("tls.key")).unwrap();
+    assert_eq!(node.holding().await, ["reread", "unopened"]);
+}
+
+#[tokio::test]
+async fn an_open_of_the_trust_alone_shows_a_start_only_in_a_ready_pod() {
+    for (was_ready, key) in [(false, "current"), (true, "unopened")] {
+        let mut node = Node::with_tls("1").await;
+        fs::read(node.path.join("ca.crt")).unwrap();
+        node.volumes.opened();
+        let note = move |it: &mut Record| it.holding.was_ready = was_ready;
+        node.handle().amend(note).await.unwrap();
+        node.restart();
+        assert_eq!(node.holding().await, [key, "current"]);
+    }
+}
+
+#[tokio::test]
+async fn any_file_of_a_copy_may_have_the_key() {
+    for (more, opened, key) in [
+        (1, false, "unopened"),
+        (1, true, "current"),
+        (9, false, "current"),
+    ] {
+        let (node, mut copy) = (Node::new(Renewal::InPlace), tls("1", "1"));
+        let file = |number| File::new(&format!("{number}.jks").parse().unwrap(), "1");
+        copy.files.extend((0..more).map(file));
+        node.handle()
+            .publish(node.record.clone(), copy)
+            .await
+            .unwrap();
+        if opened {
+            fs::read(node.path.join("0.jks")).unwrap();
+        }
+        assert_eq!(node.holding().await, [key, "unopened"], "{more}");
+    }
+}
+
+#[tokio::test]
+async fn a_swap_that_was_cut_off_before_its_record_is_not_lost() {
+    let node = Node::with_tls("1").await;
+    fs::read(node.path.join("tls.key")).unwrap();
+    node.holding().await;
+    let before = node.volumes.record(&node.record.target).unwrap();
+    node.renew_tls("2", "1").await;
+    let cut_off = move |it: &mut Record| {
+        *it = Record {
+            stage: Stage::Refilling,
+            ..(*before).clone()
+        }
+    };
+    node.handle().amend(cut_off).await.unwrap();
+    node.renew_tls("2", "1").await;
+    assert_eq!(node.holding().await[0], "older");
 }

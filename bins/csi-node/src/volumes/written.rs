@@ -2,6 +2,8 @@ use cap_std::fs::{Dir, MetadataExt};
 use keyrail_volume::file_name::FileName;
 use serde::{Deserialize, Serialize};
 
+use super::holding::Part;
+
 /// A file as we left it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Written {
@@ -9,6 +11,9 @@ pub struct Written {
     /// Its length and the time of its last write. A digest would put something of a secret on the
     /// disk.
     stamp: Option<(u64, i64, i64)>,
+    /// Set if an open of it counts as a read of that part.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watched_as: Option<Part>,
 }
 
 impl Written {
@@ -20,6 +25,7 @@ impl Written {
         Self {
             name: name.clone(),
             stamp,
+            watched_as: None,
         }
     }
 
@@ -29,11 +35,11 @@ impl Written {
 
     /// Whether the file is there, as we left it.
     pub fn is_unchanged(&self, volume: &Dir) -> bool {
-        self.stamp.is_some() && Self::now(volume, &self.name) == *self
+        self.stamp.is_some() && Self::now(volume, &self.name).stamp == self.stamp
     }
 
     pub fn was_changed(&self, volume: &Dir) -> bool {
         let now = Self::now(volume, &self.name);
-        self.stamp.is_some() && now.stamp.is_some() && now != *self
+        self.stamp.is_some() && now.stamp.is_some() && now.stamp != self.stamp
     }
 }

@@ -66,7 +66,7 @@ impl Backend for AutoTls {
         let signer = self.signer(&trust.cas, longest, now, || longest)?;
         let flaws = self.flaws(signer.authority(), &trust.bundle);
         let warnings = self
-            .vault_warning(&trust.cas, now)
+            .change_warning(&trust.cas, now)
             .into_iter()
             .chain(signer.running_out)
             .chain(flaws)

@@ -166,7 +166,7 @@ fn copy(
             .warnings
             .push(Notice::new(Reason::CertificateOverdue, message));
     }
-    let times = signed.validity.times(order.renewal, now);
+    let times = signed.validity.times(order.renewal(), now);
     let material = Material::of_copy(key, signed.secret, &order.options.output);
     order.with_files(files, material, revision, times)
 }

@@ -13,10 +13,7 @@ use async_trait::async_trait;
 use keyrail_api::secret_class::KerberosKeytab;
 use keyrail_issuance::policy::Policy;
 use keyrail_messages::issue::{Body, Times};
-use keyrail_volume::{
-    File, FileRole, Notice, ObjectName, Reason,
-    options::{Format, Renewal},
-};
+use keyrail_volume::{File, FileRole, Notice, ObjectName, Reason, options::Format};
 
 pub use self::keytabs::Keytabs;
 use self::settings::Settings;
@@ -69,10 +66,11 @@ impl Backend for Kerberos {
         self.claim_outside_principals(&order, &principals).await?;
         let config = self.settings.config(order.grant.domain()).to_string();
         let revision = order.revision(&config);
+        let is_adopted = order.held.is_some_and(|it| it.digest.is_empty());
         let checked = match order.check(&revision) {
             // A renewal will follow. The answer waits for the keys, so that the renewal finds
             // them ready.
-            changed @ Some(Outcome::Changed { .. }) if order.renewal == Renewal::InPlace => changed,
+            changed @ Some(Outcome::Changed { .. }) if !is_adopted => changed,
             Some(answer) => return Ok(answer),
             None => None,
         };

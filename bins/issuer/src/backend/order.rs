@@ -10,7 +10,7 @@ use keyrail_messages::{
 use keyrail_pki::{KeyType, PublicKey};
 use keyrail_volume::{
     File, Notice, ObjectName, Reason,
-    options::{BadOption, Options, Password, Renewal},
+    options::{BadOption, Options, Password, Renewal, RenewalMode},
 };
 
 use super::{Material, material::NO_MATERIAL};
@@ -25,7 +25,7 @@ pub struct Order<'a> {
     pub pod: &'a PodFacts,
     pub volume: &'a ObjectName,
     pub options: Options,
-    pub renewal: Renewal,
+    pub mode: Option<RenewalMode>,
     /// The key to sign. A node sends none until it knows which type the class wants.
     pub public_key: Option<&'a PublicKey>,
     /// The Pod is being deleted, and needs only something short-lived that lets its mount end.
@@ -53,6 +53,7 @@ pub enum Outcome {
     Current {
         sources: Option<String>,
         password: Option<Password>,
+        mode: Option<RenewalMode>,
     },
     /// That content is stale. From `by` on, peers may have certificates that it does not trust.
     Changed {
@@ -114,6 +115,10 @@ pub fn inputs_digest(source: &str, password_version: &str, grant: &Grant) -> Str
 }
 
 impl Order<'_> {
+    pub fn renewal(&self) -> Renewal {
+        self.mode.into()
+    }
+
     /// The revision of content that is made for this order from version `source` of the backend's
     /// material.
     pub fn revision(&self, source: &str) -> Revision {
@@ -175,7 +180,8 @@ impl Order<'_> {
             .collect();
         let content = Content {
             body,
-            renewal: self.renewal,
+            renewal: self.mode.into(),
+            mode: self.mode,
             revision,
             times,
             warnings,

@@ -5,7 +5,7 @@ use std::fmt;
 use keyrail_api::{
     condition::Condition,
     pod_certificate,
-    secret_class::{SecretClass, SecretClassStatus},
+    secret_class::{RotationPhase, SecretClass, SecretClassStatus},
 };
 use keyrail_kube::{call, event::Event, run_work_queue};
 use keyrail_runtime::clock;
@@ -15,7 +15,9 @@ use kube::{
     api::{Patch, PatchParams},
 };
 use serde_json::json;
+use tokio::time::sleep;
 
+use super::dependent_pods::{COUNT_EVERY, Counts};
 use crate::{backend::CaStatus, classes::Entry, context::Context};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -28,8 +30,9 @@ impl fmt::Display for Update {
 }
 
 pub async fn reconcile(context: &Context) {
+    let counts = Counts::default();
     let update = |entry: &Entry| {
-        status(context, entry)
+        status(context, entry, &counts)
             .filter(|status| *status != entry.status)
             .map(|status| Update(entry.name.clone(), status))
     };
@@ -65,10 +68,25 @@ pub async fn reconcile(context: &Context) {
                 .filter_map(|entry| update(entry))
                 .collect()
         },
-        async || changes.any().await,
+        async || {
+            // No change of a class tells of a Pod that has dropped a CA.
+            let is_counting = context.classes.entries().iter().any(|it| is_rotating(it));
+            tokio::select! {
+                () = changes.any() => {}
+                () = sleep(COUNT_EVERY), if is_counting => {}
+            }
+        },
         write,
     )
     .await;
+}
+
+fn is_rotating(entry: &Entry) -> bool {
+    let phase = entry.status.rotation.as_ref().map(|it| it.phase);
+    matches!(
+        phase,
+        Some(RotationPhase::Publishing | RotationPhase::Replacing)
+    )
 }
 
 /// What the change from the status of `entry` to `new` must not pass over in silence.
@@ -108,7 +126,7 @@ pub fn warn_of_class(
 }
 
 /// `None` while it is not known.
-fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
+fn status(context: &Context, entry: &Entry, counts: &Counts) -> Option<SecretClassStatus> {
     let health = entry.class.clone().and_then(|class| class.health());
     if health
         .as_ref()
@@ -147,6 +165,11 @@ fn status(context: &Context, entry: &Entry) -> Option<SecretClassStatus> {
             vaults: entry.status.vaults.clone(),
         },
         (None, Ok(_)) => CaStatus::default(),
+    };
+    let last = entry.status.rotation.as_ref();
+    let rotation = match (ca, rotation) {
+        (Some(ca), Some(by_clock)) => Some(counts.add_to(context, ca, by_clock, last)?),
+        (_, rotation) => rotation,
     };
     Some(SecretClassStatus {
         // The status of an unreadable class is unreadable too, and would be written for ever.

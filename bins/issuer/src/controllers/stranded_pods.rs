@@ -4,7 +4,11 @@
 
 use std::time::Duration;
 
-use keyrail_api::pod::{self, PodFacts};
+use jiff::Timestamp;
+use keyrail_api::{
+    pod::{self, PodFacts},
+    pod_certificate::Source,
+};
 use keyrail_issuance::pod_certificate::{KUBELET_DELAY, Validity};
 use keyrail_kube::event::Event;
 use keyrail_runtime::clock;
@@ -36,7 +40,7 @@ fn warn(context: &Context) -> bool {
         let Ok(class) = class.as_signer() else {
             continue;
         };
-        let Some(rotation) = class.forced_rotation(now) else {
+        let Some(rotation) = class.forced_rotation().filter(|it| it.retires > now) else {
             continue;
         };
         is_rotating = true;
@@ -51,24 +55,32 @@ fn warn(context: &Context) -> bool {
 }
 
 fn message(pod: &PodFacts, class: &AutoTls, rotation: ForcedRotation) -> Option<String> {
-    let projected = pod.projected.as_ref().filter(|_| !pod.is_finished)?;
-    // What has been signed since the rotation began is renewed before its CA goes.
-    if projected.created > rotation.began.as_second() {
-        return None;
-    }
-    let longest = class.settings.rotation_policy.longest_certificate();
-    let renew_after = class.kubelets?.renew_after;
-    let time_left = rotation
-        .retires
-        .duration_since(rotation.began)
-        .unsigned_abs();
-    let mut own = projected.sources.iter().filter(|it| it.class == class.name);
-    let source = own.find(|it| held_for(it.longest.min(longest), renew_after) > time_left)?;
+    let source = source_kept_beyond(rotation.retires, pod, class, rotation)?;
     Some(format!(
         "volume {}: the CA of SecretClass {} goes at {:.0}, and the kubelet may not renew before: \
          restart the Pod after {:.0}",
         source.volume, class.name, rotation.retires, rotation.signs_from
     ))
+}
+
+/// A source that may still have a certificate of the old CA at `time`.
+pub(super) fn source_kept_beyond<'a>(
+    time: Timestamp,
+    pod: &'a PodFacts,
+    class: &AutoTls,
+    rotation: ForcedRotation,
+) -> Option<&'a Source> {
+    // What has been signed since the rotation began is renewed before its CA goes.
+    if pod.is_finished || pod.created_at > rotation.began {
+        return None;
+    }
+    let longest = class.settings.rotation_policy.longest_certificate();
+    let renew_after = class.kubelets?.renew_after;
+    let time_left = time.duration_since(rotation.began).unsigned_abs();
+    let mut sources = pod.certificate_sources().iter();
+    sources.find(|it| {
+        it.class == class.name && held_for(it.longest.min(longest), renew_after) > time_left
+    })
 }
 
 /// The longest that the kubelet keeps a certificate of this lifetime.

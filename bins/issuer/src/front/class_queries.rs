@@ -16,8 +16,15 @@ pub async fn can_serve(
         class,
         namespace,
         as_signer,
+        is_default_socket,
     }: CanServe,
 ) -> Resolution<Present> {
+    let class = match is_default_socket {
+        // SPIRE's driver has the same name.
+        true if !context.has_workload_api => return Ok(Present {}).into(),
+        true => context.spiffe_class.clone(),
+        false => class,
+    };
     let health = context
         .classes
         .get_for(&class, &namespace)

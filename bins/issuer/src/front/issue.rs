@@ -7,7 +7,7 @@ use keyrail_messages::issue::{Issue, Verdict};
 use keyrail_runtime::Metrics;
 use keyrail_volume::{
     ObjectName,
-    options::{Options, Renewal},
+    options::{Options, RenewalMode},
     scope::Scope,
 };
 use prometheus_client::metrics::{counter::Counter, family::Family};
@@ -34,7 +34,7 @@ struct Volume {
     pod: NodesPod,
     class: Arc<Class>,
     options: Options,
-    renewal: Renewal,
+    mode: Option<RenewalMode>,
 }
 
 impl IssueHandler {
@@ -113,6 +113,11 @@ impl IssueHandler {
                 .retain(|scope| !matches!(scope, Scope::ListenerVolume(_)));
             meter.is_waived = true;
         }
+        // A volume in use is still renewed when it is due. Its check fails, which tells its owner.
+        let is_for_new_pod = !(question.is_renewal || is_throwaway) || question.check.is_some();
+        if is_for_new_pod && volume.class.backend.capabilities().vouches_for_names {
+            volume.options.check_services()?;
+        }
         let sources = authorization.sources(&volume.pod, &volume.class);
         let grant = authorization
             .grant(&volume.pod, &volume.class, &volume.options, &meter)
@@ -127,7 +132,7 @@ impl IssueHandler {
             pod,
             volume: &question.volume,
             options: volume.options,
-            renewal: volume.renewal,
+            mode: volume.mode,
             public_key: question.public_key.as_ref(),
             is_throwaway,
             held: question.check.as_ref(),
@@ -146,6 +151,7 @@ impl IssueHandler {
             Outcome::Unchanged if follows => Outcome::Current {
                 sources,
                 password: question.needs_password.then_some(password),
+                mode: volume.mode,
             },
             other => other,
         })
@@ -164,15 +170,12 @@ async fn find_volume(
     }
     let (volume, options) = volume_of(&pod.facts, &question.volume, question.is_renewal)?;
     let class = authorization.class(&options.class, None)?;
-    let renewal = options
-        .renewal
-        .or(class.renewal)
-        .unwrap_or(Renewal::by_default(volume.is_inline));
+    let mode = options.renewal_mode(class.renewal, volume.is_inline);
     Ok(Some(Volume {
         pod,
         class,
         options,
-        renewal,
+        mode,
     }))
 }
 

@@ -12,7 +12,7 @@ mod tests;
 use std::{fmt, sync::Arc};
 
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
-use keyrail_runtime::{Metrics, clock};
+use keyrail_runtime::{ByNamespace, Metrics, clock};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{
     Api,
@@ -20,7 +20,7 @@ use kube::{
     core::ApiResource,
     runtime::watcher,
 };
-use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use prometheus_client::metrics::{counter::Counter, family::Family};
 use serde_json::Value;
 
 use self::{
@@ -63,20 +63,11 @@ impl fmt::Display for Job {
     }
 }
 
-/// Sets the gauge to zero when the work ends, as it does when the Lease is lost.
-struct OpenCount<'a>(&'a Gauge);
-
-impl Drop for OpenCount<'_> {
-    fn drop(&mut self) {
-        self.0.set(0);
-    }
-}
-
 pub struct Signer {
     context: Arc<Context>,
     authorizer: Arc<Authorizer>,
     answers: Family<[(&'static str, &'static str); 1], Counter>,
-    open: Gauge,
+    open: ByNamespace,
 }
 
 impl Signer {
@@ -90,10 +81,10 @@ impl Signer {
                 "PodCertificateRequests that were answered, by outcome",
                 Family::default(),
             ),
-            open: metrics.add(
+            open: ByNamespace::new(
+                metrics,
                 "pod_certificate_requests_open",
                 "PodCertificateRequests that wait for an answer",
-                Gauge::default(),
             ),
         }
     }
@@ -115,11 +106,12 @@ impl Signer {
         );
         let mut changes = requests.changes();
         self.context.classes.until_loaded().await;
-        let open = OpenCount(&self.open);
+        let _on_lost_lease = self.open.cleared_on_drop();
         let due = || {
             let entries = requests.entries().into_iter();
             let jobs: Vec<_> = entries.map(|(key, _)| Job(key)).collect();
-            open.0.set(jobs.len().try_into().unwrap_or(i64::MAX));
+            self.open
+                .count(jobs.iter().map(|it| it.0.namespace.as_str()));
             jobs
         };
         let answer = async |Job(key): &Job| match requests.get(key) {

@@ -42,7 +42,15 @@ pub fn of(
         Ok(Outcome::Issued(content, _)) => Verdict::Issued(content),
         Ok(Outcome::NeedsKey(key_type)) => Verdict::NeedsKey(key_type),
         Ok(Outcome::Unchanged) => Verdict::Unchanged,
-        Ok(Outcome::Current { sources, password }) => Verdict::Current { sources, password },
+        Ok(Outcome::Current {
+            sources,
+            password,
+            mode,
+        }) => Verdict::Current {
+            sources,
+            password,
+            mode,
+        },
         Ok(Outcome::Changed { by }) => Verdict::Changed { by },
         // A running Pod has its files. With a transient reason, its node asks again and writes
         // no Event.

@@ -37,7 +37,7 @@ const POLICIES: [(&str, &str); 4] = [
 ];
 
 /// Those whose absence is only a warning, so that `doctor` can pass before an upgrade brings them.
-const SAFEGUARDS: [(&str, &str); 4] = [
+const SAFEGUARDS: [(&str, &str); 5] = [
     (
         KEEP_POLICY,
         "deleting Keyrail's manifests or namespace destroys its CAs",
@@ -50,6 +50,7 @@ const SAFEGUARDS: [(&str, &str); 4] = [
         "keyrail-cluster-gate-webhooks",
         "cluster-gate can see and change any request",
     ),
+    ("keyrail-restarter-pods", "the restarter can change any Pod"),
     (
         "keyrail-issuer-tokens",
         "the issuer can make lasting tokens for the API server",

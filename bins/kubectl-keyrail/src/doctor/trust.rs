@@ -10,7 +10,7 @@ use k8s_openapi::{
 };
 use keyrail_api::{
     gate::{probe::Obstacle, webhooks::CONFIGURATION},
-    secret_class::{Backend, SecretClass},
+    secret_class::{Backend, RotationPhase, RotationStatus, SecretClass},
 };
 use keyrail_kube::CallError;
 use keyrail_pki::Certificate;
@@ -132,15 +132,40 @@ fn judge_class(class: &SecretClass, now: Timestamp) -> Finding {
     if ready.status != "True" {
         return Finding::stuck(subject, &ready.message, fix);
     }
-    // It serves from its intermediates, which will run out.
-    if ready.reason.starts_with("Vault") {
-        return Finding::stuck(subject, &ready.message, fix);
+    let rotation = status
+        .rotation
+        .filter(|it| it.phase != RotationPhase::Complete);
+    if let Some(RotationStatus {
+        message,
+        lagging_pods: Some(pods),
+        ..
+    }) = &rotation
+    {
+        return Finding::stuck(subject, format_args!("{message}: {}", pods.join(", ")), fix);
     }
-    let is_warning = ready.has_reason(Reason::CaFlawed)
-        || ready.has_reason(Reason::TrustRootSkipped)
-        || ready.reason == "CaKeyLeft";
-    if is_warning {
-        return Finding::new(subject, State::Warning, &ready.message);
+    // It serves, and its condition says what is amiss, and for a fault of Vault's how long it can.
+    let is_amiss = Reason::named(&ready.reason)
+        .is_some_and(|it| ![Reason::Serving, Reason::CaChanging].contains(&it));
+    if is_amiss {
+        return Finding {
+            fix: Some(fix),
+            ..Finding::new(subject, State::Warning, &ready.message)
+        };
+    }
+    if let Some(RotationStatus { phase, message, .. }) = rotation {
+        let state = if phase == RotationPhase::Refused {
+            State::Warning
+        } else {
+            State::Ok
+        };
+        return Finding::new(
+            subject,
+            state,
+            format_args!("its rotation is {phase:?}: {message}"),
+        );
+    }
+    if ready.has_reason(Reason::CaChanging) {
+        return Finding::new(subject, State::Ok, &ready.message);
     }
     let Some(expiry) = status
         .ca_expires_at
@@ -200,6 +225,22 @@ mod tests {
     }
 
     #[test]
+    fn a_rotation_shows_and_is_a_fault_once_pods_lag() {
+        for (lagging, state, words) in [
+            (json!(null), State::Ok, "rotation is Replacing: soon"),
+            (json!(["shop/web"]), State::Stuck, "shop/web"),
+        ] {
+            let rotation = json!({"request": "1", "phase": "Replacing", "message": "soon", "laggingPods": lagging});
+            let status = json!({"conditions": ready("True", "Serving"), "rotation": rotation});
+            let finding = judge_class(&class(true, status), NOW);
+            assert!(
+                finding.state == state && finding.detail.contains(words),
+                "{finding:?}"
+            );
+        }
+    }
+
+    #[test]
     fn an_unready_class_is_stuck_and_a_lost_ca_is_to_be_restored() {
         for (conditions, state, fix) in [
             (json!([]), State::Warning, None),
@@ -211,10 +252,14 @@ mod tests {
             ),
             (
                 ready("True", "VaultSealed"),
-                State::Stuck,
+                State::Warning,
                 Some("kubectl describe secretclass/tls"),
             ),
-            (ready("True", "CaKeyLeft"), State::Warning, None),
+            (
+                ready("True", "CaKeyLeft"),
+                State::Warning,
+                Some("kubectl describe secretclass/tls"),
+            ),
             (ready("False", "CaLost"), State::Stuck, Some(RESTORE_CA)),
         ] {
             let finding = judge_class(&class(true, json!({"conditions": conditions})), NOW);

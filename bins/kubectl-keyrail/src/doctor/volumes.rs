@@ -86,13 +86,7 @@ pub async fn troubles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
 }
 
 fn in_trouble(metrics: &str) -> usize {
-    let series = metrics.lines().filter(|line| {
-        line.strip_prefix("keyrail_")
-            .is_some_and(|it| it.starts_with(TROUBLE_METRIC))
-    });
-    series
-        .filter_map(|line| line.rsplit(' ').next()?.parse::<usize>().ok())
-        .sum()
+    super::sum_of(metrics, TROUBLE_METRIC)
 }
 
 /// Finds a node's volumes that are in trouble. The metric names no Pod, since any Pod can read it.

@@ -4,10 +4,10 @@
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use keyrail_api::{
     pod::{PodFacts, PodVolume},
-    summary::{VolumeReport, VolumeSummary},
+    summary::{Version, VolumeReport, VolumeSummary},
 };
 use keyrail_kube::CallError;
-use keyrail_volume::{DRIVER, keys, options::Renewal};
+use keyrail_volume::DRIVER;
 use kube::ResourceExt;
 
 use super::pod::Case;
@@ -87,12 +87,7 @@ pub async fn step(case: &Case<'_>, facts: &PodFacts, volume: &PodVolume) -> Find
         Some(VolumeReport {
             summary,
             trouble: None,
-        }) => judge_delivery(
-            &summary,
-            facts.reload(&volume.name).is_some(),
-            Timestamp::now(),
-        )
-        .unwrap_or(mounted),
+        }) => judge_delivery(&summary, Timestamp::now()).unwrap_or(mounted),
         Some(VolumeReport {
             trouble: Some(trouble),
             ..
@@ -108,30 +103,29 @@ pub async fn step(case: &Case<'_>, facts: &PodFacts, volume: &PodVolume) -> Find
 }
 
 /// What to know if good files may not be what the program uses.
-fn judge_delivery(summary: &VolumeSummary, has_signal: bool, now: Timestamp) -> Option<Finding> {
-    match summary.restart_at {
-        Some(time) if time < now => Some(Finding::new(
-            "files",
+fn judge_delivery(summary: &VolumeSummary, now: Timestamp) -> Option<Finding> {
+    let program = summary.program.as_ref();
+    let is_older = program.is_some_and(|it| [it.key, it.trust].contains(&Version::Older));
+    let (state, detail) = match summary.restart_at {
+        Some(time) if time < now => (
             State::Warning,
-            format_args!(
+            format!(
                 "mounted, but the Pod was to be restarted by {time:.0}, and its program may hold an old certificate"
             ),
-        )),
-        None if summary.certificate.is_some()
-            && summary.renewal == Renewal::InPlace
-            && !has_signal =>
-        {
-            Some(Finding::new(
-                "files",
-                State::Ok,
-                format_args!(
-                    "mounted. If the program reads them only at its start, set {}",
-                    keys::RELOAD_SIGNAL
-                ),
-            ))
-        }
-        _ => None,
-    }
+        ),
+        Some(time) if is_older => (
+            State::Ok,
+            format!(
+                "mounted. The program has not read its new files, so the Pod is due for a restart at {time:.0}"
+            ),
+        ),
+        None if is_older => (
+            State::Ok,
+            "mounted. The program has yet to read its new files".to_owned(),
+        ),
+        _ => return None,
+    };
+    Some(Finding::new("files", state, detail))
 }
 
 fn is_used(pod: &Pod, volume: &PodVolume) -> bool {
@@ -182,19 +176,16 @@ mod tests {
     #[test]
     fn good_files_are_not_called_in_order_if_the_program_may_not_have_them() {
         let (past, future) = ("2000-01-01T00:00:00Z", "2100-01-01T00:00:00Z");
-        for (renewal, restart_at, has_signal, expected) in [
-            ("restart", Some(past), false, Some(State::Warning)),
-            ("restart", Some(future), false, None),
-            ("in-place", None, false, Some(State::Ok)),
-            ("in-place", None, true, None),
+        for (restart_at, key, expected) in [
+            (Some(past), "current", Some(State::Warning)),
+            (Some(future), "current", None),
+            (Some(future), "older", Some(State::Ok)),
+            (None, "older", Some(State::Ok)),
+            (None, "current", None),
         ] {
-            let certificate = serde_json::json!({"names": [], "issuer": "", "expiresAt": future});
-            let summary = serde_json::json!({"volume": "tls", "renewal": renewal, "restartAt": restart_at, "certificate": certificate});
-            let finding = judge_delivery(
-                &serde_json::from_value(summary).unwrap(),
-                has_signal,
-                Timestamp::now(),
-            );
+            let program = json!({"key": key, "trust": "current"});
+            let summary = json!({"volume": "tls", "renewal": "in-place", "restartAt": restart_at, "program": program});
+            let finding = judge_delivery(&object(summary), Timestamp::now());
             assert_eq!(finding.map(|it| it.state), expected);
         }
     }

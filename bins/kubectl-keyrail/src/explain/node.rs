@@ -102,6 +102,16 @@ pub async fn provider_class(
     })
 }
 
+/// The fault, if the provider runs on no node. `None` also for a user who may not look.
+pub async fn absent_provider(cluster: &Cluster, provider: &str) -> Option<Finding> {
+    let (all, need) = (providers(cluster).await.ok()?, Need::Provider(provider));
+    let runs = all
+        .iter()
+        .any(|it| it.supplier.supplies(need) && !it.nodes.is_empty());
+    let cause = format_args!("{need} runs on no node, so no Pod of this class can start");
+    (!runs).then(|| Finding::stuck("provider", cause, "kubectl get daemonsets -A"))
+}
+
 pub async fn provider(cluster: &Cluster, pod: &Pod, volume: &CSIVolumeSource) -> Finding {
     let Some(name) = volumes::provider_class(volume) else {
         return Finding::stuck(

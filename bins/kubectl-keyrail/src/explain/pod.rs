@@ -7,7 +7,7 @@ use keyrail_volume::DRIVER;
 use kube::ResourceExt;
 
 use super::{
-    Explanation, Path, claim, class, files, namespace, node,
+    Explanation, Path, claim, class, doubts, files, namespace, node,
     reported::{self, PodEvents},
     signer, socket, steps,
 };
@@ -16,7 +16,7 @@ use crate::{
     events::Events,
     output::{Finding, State},
     target::Type,
-    volumes::{facts_with_sockets, signed_volumes, store_volumes},
+    volumes::{facts_with_sockets, misdirected_volumes, signed_volumes, store_volumes},
 };
 
 /// What the checks of one Pod share.
@@ -33,14 +33,7 @@ pub async fn explain(cluster: &Cluster, pod: &Pod, is_thorough: bool) -> Explana
     let case = Case {
         cluster,
         pod,
-        events: PodEvents {
-            events: events
-                .iter()
-                .flat_map(|it| it.about("Pod", &pod.metadata))
-                .collect(),
-            now: Timestamp::now(),
-            is_scheduled: node_of(pod).is_some(),
-        },
+        events: events_of(pod, events.as_ref().ok()),
         is_thorough,
     };
     let mut paths = case.paths().await;
@@ -56,6 +49,26 @@ pub async fn explain(cluster: &Cluster, pod: &Pod, is_thorough: bool) -> Explana
         path.steps.push(Finding::new("events", state, detail));
     }
     Explanation::new(Type::Pod, &pod.metadata, paths)
+}
+
+fn events_of(pod: &Pod, all: Option<&Events>) -> PodEvents {
+    PodEvents {
+        events: all
+            .map(|it| it.about("Pod", &pod.metadata))
+            .unwrap_or_default(),
+        now: Timestamp::now(),
+        is_scheduled: node_of(pod).is_some(),
+    }
+}
+
+/// What is wrong with a running Pod's `podCertificate` sources now. Only Events tell of that.
+pub fn signer_troubles(pod: &Pod, events: &Events) -> Vec<String> {
+    let events = events_of(pod, Some(events));
+    let trouble = |(name, _)| Some(format!("volume {name}: {}", events.trouble(name)?.message));
+    signed_volumes(pod)
+        .into_iter()
+        .filter_map(trouble)
+        .collect()
 }
 
 impl Case<'_> {
@@ -78,7 +91,8 @@ impl Case<'_> {
         if let Some(facts) = facts_with_sockets(pod) {
             for volume in &facts.volumes {
                 let steps = self.issued_steps(&facts, volume).await;
-                paths.push(self.volume_path(volume.name.as_str(), &gate, steps));
+                let doubts = doubts::of_volume(self, &facts, volume).await;
+                paths.push(self.path_with(volume.name.as_str(), &gate, steps, doubts));
             }
             for volume in &facts.sockets {
                 let steps = socket::steps(self, &facts, volume).await;
@@ -93,11 +107,17 @@ impl Case<'_> {
             let steps = signer::steps(self, name, &class).await;
             paths.push(self.volume_path(name, &gate, steps));
         }
-        let Some(first) = paths.first_mut() else {
-            let of = "with no Keyrail volume, it".to_owned();
-            return vec![Path::new(of, self.since(), vec![gate])];
-        };
-        first.steps.extend(self.events.advice(None));
+        for (name, mistake) in misdirected_volumes(pod) {
+            let step = Finding::stuck("options", mistake, steps::edit(pod));
+            paths.push(self.volume_path(name, &gate, vec![step]));
+        }
+        match paths.first_mut() {
+            Some(first) => first.steps.extend(self.events.advice(None)),
+            None => {
+                let of = "with no Keyrail volume, it".to_owned();
+                paths.push(Path::new(of, self.since(), vec![gate]));
+            }
+        }
 
         let mut steps = paths.iter().flat_map(|path| &path.steps);
         if !files::is_mounted(pod) && steps.all(|step| step.state != State::Stuck) {
@@ -108,6 +128,10 @@ impl Case<'_> {
                     ..Path::new("its mounts".to_owned(), self.since(), vec![step])
                 }
             }));
+        }
+        if paths.iter().all(|path| path.stands_at.is_none()) {
+            let step = doubts::not_running(self);
+            paths.extend(step.map(|it| Path::new("its containers".to_owned(), None, vec![it])));
         }
         paths
     }
@@ -126,7 +150,18 @@ impl Case<'_> {
             .map(|time| time.0)
     }
 
-    fn volume_path(&self, name: &str, gate: &Finding, mut steps: Vec<Finding>) -> Path {
+    fn volume_path(&self, name: &str, gate: &Finding, steps: Vec<Finding>) -> Path {
+        self.path_with(name, gate, steps, Vec::new())
+    }
+
+    /// `doubts` come last, so that they hide nothing that stops the mount.
+    fn path_with(
+        &self,
+        name: &str,
+        gate: &Finding,
+        mut steps: Vec<Finding>,
+        doubts: Vec<Finding>,
+    ) -> Path {
         steps.insert(0, gate.clone());
         let is_mounted = files::is_mounted(self.pod);
         let event = match is_mounted {
@@ -136,8 +171,14 @@ impl Case<'_> {
         if let Some(obstacle) = event.filter(|_| !is_mounted) {
             reported::add_obstacle(&mut steps, obstacle, &self.describe());
         }
-        steps.extend(self.events.advice(Some(name)));
-        let mut path = Path::new(format!("volume {name}"), self.since(), steps);
+        let mut advice = self.events.advice(Some(name));
+        advice.retain(|it| doubts.iter().all(|doubt| doubt.detail != it.detail));
+        steps.extend(doubts.into_iter().chain(advice));
+        let since = match is_mounted {
+            true => self.events.trouble_since(name),
+            false => self.since(),
+        };
+        let mut path = Path::new(format!("volume {name}"), since, steps);
         let detail = path.standing().map(|step| &step.detail);
         path.reported_at = event
             .filter(|it| Some(&it.message) == detail)

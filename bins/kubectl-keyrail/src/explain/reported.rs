@@ -71,17 +71,35 @@ impl PodEvents {
             .or_else(|| current().find(|event| is_overdue_sub_path(event)))
     }
 
+    /// When its present trouble was first reported.
+    pub fn trouble_since(&self, volume: &str) -> Option<Timestamp> {
+        self.trouble(volume)?;
+        let unended = self
+            .of(Some(volume))
+            .take_while(|it| !it.is(Reason::VolumeRecovered));
+        let troubles =
+            unended.filter(|it| effect(it) == Effect::Trouble || is_overdue_sub_path(it));
+        troubles.map(|it| it.time).min()
+    }
+
     /// The newest recent warning of each reason: for a volume, or with `None` for the whole Pod.
     pub fn advice(&self, volume: Option<&str>) -> Vec<Finding> {
+        // Each misspelt key has its own.
+        let is_other = |one: &Reported, other: &Reported| {
+            one.reason != other.reason
+                || (one.is(Reason::UnknownOption) && one.message != other.message)
+        };
         let mut newest: Vec<&Reported> = Vec::new();
         for event in self.of(volume) {
             // No later Event ends this one, and the program cannot open its files.
             let is_current =
                 event.is(Reason::UnreadableFiles) || self.is_within(event, CURRENT_FOR);
             if effect(event) == Effect::Advice
+                // A restart that is on time is no fault, and a read calls it off with no Event.
+                && !event.is(Reason::RestartPlanned)
                 && !is_overdue_sub_path(event)
                 && is_current
-                && newest.iter().all(|it| it.reason != event.reason)
+                && newest.iter().all(|it| is_other(it, event))
             {
                 newest.push(event);
             }
@@ -235,6 +253,18 @@ mod tests {
                 "{given:?}"
             );
         }
+    }
+
+    #[test]
+    fn trouble_has_lasted_since_its_first_event_after_the_last_recovery() {
+        let given = [
+            ("RenewalFailed", 5),
+            ("RenewalOverdue", 21),
+            ("VolumeRecovered", 99),
+            ("RenewalFailed", 658),
+        ];
+        assert_eq!(events(&given).trouble_since("tls"), Some(at(-21)));
+        assert_eq!(events(&given[2..]).trouble_since("tls"), None);
     }
 
     #[test]

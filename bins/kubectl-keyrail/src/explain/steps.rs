@@ -127,10 +127,12 @@ async fn unmet(
                 .get(cluster.within::<ConfigMap>(namespace), &need.name)
                 .await?;
             let keys = |it: ConfigMap| {
-                it.data
-                    .unwrap_or_default()
-                    .into_keys()
-                    .chain(it.binary_data.unwrap_or_default().into_keys())
+                it.data.unwrap_or_default().into_keys().chain(
+                    it.binary_data
+                        .into_iter()
+                        .flatten()
+                        .map(|(key, _)| gate::binary_key(&key)),
+                )
             };
             map.map(|it| keys(it).collect())
         }
@@ -157,7 +159,7 @@ fn judge_need(namespace: &str, need: &Need, keys: Option<&[String]>) -> Option<F
             fix,
         ));
     };
-    let key = need.key.as_ref().filter(|key| !keys.contains(key))?;
+    let key = need.missing_key(|key| keys.iter().any(|it| it == key))?;
     let fix = format!("kubectl -n {namespace} edit {resource} {name}");
     Some(Finding::stuck(
         "gate",
@@ -316,12 +318,8 @@ mod tests {
         ] {
             let key = key.map(str::to_owned);
             let need = Need {
-                kind,
-                name: "login".to_owned(),
                 key,
-                needed_by: "envFrom".to_owned(),
-                or_in: None,
-                as_signer: false,
+                ..Need::new(kind, "login", "envFrom")
             };
             let found = judge_need("shop", &need, keys).and_then(|finding| finding.fix);
             assert_eq!(found, fix.map(|fix| format!("kubectl -n shop {fix}")));

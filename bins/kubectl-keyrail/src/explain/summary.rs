@@ -1,6 +1,10 @@
 //! Folds the explanations of many objects into their causes, and words them for people.
 
-use std::{cmp::Reverse, collections::HashMap, fmt::Write};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+    fmt::Write,
+};
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
@@ -95,11 +99,17 @@ impl Serialize for Answer {
 
 impl Report for Answer {
     fn text(&self) -> String {
-        let causes: Vec<_> = self.survey.causes.iter().map(Cause::text).collect();
+        let mut causes: Vec<_> = self.survey.causes.iter().map(Cause::text).collect();
         if causes.is_empty() {
-            return output::plain(&self.all_is_well()) + "\n";
+            causes.push(output::plain(&self.all_is_well()) + "\n");
         }
-        causes.join("\n")
+        let paths = self.survey.items.iter().flat_map(|it| &it.paths);
+        let hints = paths
+            .flat_map(|it| &it.steps)
+            .filter(|it| it.state == State::Hint);
+        let hints =
+            BTreeSet::from_iter(hints.map(|it| format!("hint: {}\n", output::plain(&it.detail))));
+        causes.join("\n") + &String::from_iter(hints)
     }
 
     fn wide(&self) -> String {

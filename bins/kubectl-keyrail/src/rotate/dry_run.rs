@@ -9,7 +9,7 @@ use keyrail_api::{
     secret_class::{AutoTls, Backend, SecretClass},
 };
 use keyrail_issuance::rotation::RotationPolicy;
-use keyrail_volume::options::{Options, Renewal};
+use keyrail_volume::options::{Options, Renewal, RenewalMode};
 use kube::{ResourceExt, api::ListParams};
 use serde::Serialize;
 
@@ -29,6 +29,8 @@ pub struct Forecast {
     namespaces: usize,
     /// Pods that get the new CA while they run.
     renewed_in_place: usize,
+    /// Those of them that are restarted if their program does not read it.
+    restarted_unless_read: usize,
     /// Pods that get it by a restart.
     restarted: usize,
     /// Those of `restarted` whose restart time is later than the new CA would begin to sign.
@@ -52,6 +54,12 @@ impl Report for Forecast {
             self.restarted,
             self.restarted_early,
         );
+        if self.restarted_unless_read > 0 {
+            text += &format!(
+                "  Of those renewed in place, restarted unless they read their new files: {}\n",
+                self.restarted_unless_read
+            );
+        }
         if self.renewed_by_kubelet > 0 {
             text += &format!(
                 "  Renewed by the kubelet, and never early: {}\n",
@@ -140,14 +148,14 @@ fn predict(
         .collect();
     let mut namespaces = BTreeSet::new();
     let (mut renewed_in_place, mut restarts) = (0, Vec::new());
-    let mut renewed_by_kubelet = 0;
+    let (mut renewed_by_kubelet, mut restarted_unless_read) = (0, 0);
     for pod in pods {
         let is_shared = |name: &str| sharing.iter().any(|(it, _)| it.name_any() == name);
         let is_signed_for = pod
             .certificate_sources()
             .iter()
             .any(|it| is_shared(it.class.as_str()));
-        let mut renewals = Vec::new();
+        let (mut renewals, mut is_auto) = (Vec::new(), false);
         for volume in &pod.volumes {
             let Ok(options) = Options::parse(&volume.options) else {
                 continue;
@@ -158,10 +166,12 @@ fn predict(
             else {
                 continue;
             };
-            let renewal = options.renewal.or(class.spec.renewal);
-            renewals.push(match pod.sub_path_container(&volume.name) {
-                Some(_) => Renewal::Restart,
-                None => renewal.unwrap_or(Renewal::by_default(volume.is_inline)),
+            let mode = options.renewal_mode(class.spec.renewal, volume.is_inline);
+            let has_sub_path = pod.sub_path_container(&volume.name).is_some();
+            is_auto |= mode == Some(RenewalMode::Auto);
+            renewals.push(match mode {
+                Some(RenewalMode::Auto) if has_sub_path => Renewal::Restart,
+                mode => mode.into(),
             });
         }
         for class in pod.sockets.iter().flat_map(|it| &it.class).flatten() {
@@ -179,6 +189,7 @@ fn predict(
             renewed_by_kubelet += 1;
         } else {
             renewed_in_place += 1;
+            restarted_unless_read += usize::from(is_auto);
         }
     }
     let mut longest = Duration::ZERO;
@@ -205,6 +216,7 @@ fn predict(
         pods: renewed_in_place + restarts.len() + renewed_by_kubelet,
         namespaces: namespaces.len(),
         renewed_in_place,
+        restarted_unless_read,
         restarted: restarts.len(),
         restarted_early: restarts
             .iter()

@@ -26,6 +26,7 @@
 
   {{ if and $on.reload (eq .name "csi-node") }}
     {{ set .pod "hostPID" true }}
+    {{ set .pod "securityContext" (fromYaml "appArmorProfile: {type: Unconfined}") }}
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_RELOAD" true)) }}
   {{ end }}
 
@@ -49,6 +50,10 @@
     {{ range .object.rules }}
       {{ set . "resources" (without .resources "secrets") }}
     {{ end }}
+  {{ end }}
+  {{ if and .Values.components.openshift (eq .object.kind "ClusterRole") (eq .name "keyrail-restarter") }}
+    {{ $rule := fromYaml `{apiGroups: [""], resources: [pods], verbs: [delete]}` }}
+    {{ include "keyrail.append" (list .object "rules" (list $rule)) }}
   {{ end }}
   {{ if and .Values.components.secretsStore (eq .object.kind "ClusterRole") (eq .name "keyrail-csi-node") }}
     {{ $rule := fromYaml "{apiGroups: [secrets-store.csi.x-k8s.io], resources: [secretproviderclasses], verbs: [get, list, watch]}" }}

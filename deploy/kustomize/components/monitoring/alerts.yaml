@@ -22,14 +22,14 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: "A running Pod beside {{ $labels.pod }} has an expired certificate."
+            summary: "A Pod in {{ $labels.namespace }} holds an expired certificate. Run kubectl keyrail explain -n {{ $labels.namespace }}."
         - alert: KeyrailCertificatesInTrouble
           expr: >-
             sum without (state) (keyrail_volumes_in_trouble) > 0
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: "A certificate beside {{ $labels.pod }} has expired, is overdue or is not being renewed. Run kubectl keyrail doctor."
+            summary: "A certificate in {{ $labels.namespace }} has expired, is not being renewed, or is not read by its program. Run kubectl keyrail explain -n {{ $labels.namespace }}."
         - alert: KeyrailCaLost
           expr: >-
             max by (class) (keyrail_ca_lost) > 0
@@ -74,11 +74,11 @@ spec:
             summary: "A Pod beside {{ $labels.pod }} outlived its restart time. See the RestartOverdue Events."
         - alert: KeyrailRestartsHeldUp
           expr: >-
-            max(keyrail_restarts_overdue) > 0
+            max by (namespace) (keyrail_restarts_overdue) > 0
           for: 30m
           labels: {severity: warning}
           annotations:
-            summary: "A Pod cannot be restarted for its volumes. See the RestartBlocked and RestartDelayed Events."
+            summary: "A Pod in {{ $labels.namespace }} cannot be restarted for its volumes. See the RestartBlocked and RestartDelayed Events."
         - alert: KeyrailCaExpiresSoon
           expr: >-
             max by (class) (keyrail_ca_expiry_timestamp_seconds) - time() < 14 * 86400
@@ -95,11 +95,11 @@ spec:
             summary: "Mounts on {{ $labels.pod }} wait or fail. Run kubectl keyrail explain on the Pending Pods."
         - alert: KeyrailPodCertificatesWaiting
           expr: >-
-            max(min_over_time(keyrail_pod_certificate_requests_open[1m])) > 0
+            max by (namespace) (min_over_time(keyrail_pod_certificate_requests_open[1m])) > 0
           for: 5m
           labels: {severity: warning}
           annotations:
-            summary: "Pod certificates are not being signed or renewed. Run kubectl keyrail explain -A."
+            summary: "Pod certificates in {{ $labels.namespace }} are not being signed or renewed. Run kubectl keyrail explain -n {{ $labels.namespace }}."
         - alert: KeyrailTrustNotCurrent
           expr: >-
             max by (kind) (keyrail_trust_not_current) > 0
@@ -123,11 +123,11 @@ spec:
             summary: "No {{ $labels.job }} holds its Lease."
         - alert: KeyrailPodsHeld
           expr: >-
-            max(keyrail_gate_pods_held) > 0
+            max by (namespace) (keyrail_gate_pods_held) > 0
           for: 30m
           labels: {severity: warning}
           annotations:
-            summary: "The gate has held Pods for 30 minutes. List them with the label keyrail.dev/held."
+            summary: "The gate has held Pods in {{ $labels.namespace }} for 30 minutes. List them with the label keyrail.dev/held."
         - alert: KeyrailGateUnreachable
           expr: >-
             max(keyrail_gate_unreachable) > 0

@@ -12,5 +12,5 @@ spec:
       app.kubernetes.io/part-of: keyrail
   podMetricsEndpoints:
     - port: admin
-      # The gate's `namespace` is that of what it holds.
+      # A metric of trouble has the `namespace` of the Pods that it is about.
       honorLabels: true

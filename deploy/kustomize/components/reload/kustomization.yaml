@@ -7,6 +7,10 @@ patches:
       - op: add
         path: /spec/template/spec/hostPID
         value: true
+      # Under containerd's default profile, it could signal only containers that have the same.
+      - op: add
+        path: /spec/template/spec/securityContext
+        value: {appArmorProfile: {type: Unconfined}}
       - op: add
         path: /spec/template/spec/containers/0/env/-
         value: {name: KEYRAIL_RELOAD, value: "true"}

@@ -56,7 +56,8 @@ impl Placement {
         }
     }
 
-    pub(crate) fn weight(&self) -> usize {
+    /// About how many bytes it takes.
+    pub fn weight(&self) -> usize {
         keyrail_fair::weight::of_json(&(&self.selector, &self.terms, &self.tolerations))
     }
 

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{EnvFromSource, EnvVar, KeyToPath, PodSpec, Volume};
+use k8s_openapi::api::core::v1::{
+    CSIVolumeSource, EnvFromSource, EnvVar, KeyToPath, PodSpec, Volume,
+};
 use keyrail_volume::{
     DRIVER, ObjectName, keys,
-    options::{Options, RawOptions},
+    options::{Format, Options, PasswordSource, RawOptions},
 };
 
-use super::{Kind, Need};
-use crate::{pod_certificate, secrets_store};
+use super::{Kind, Need, Purpose};
+use crate::{pod_certificate, secrets_store, socket};
 
 /// What a Pod's spec refers to, and the mistakes in its volume options.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,7 +48,12 @@ impl References {
             found.files(volume, &by);
             found.storage_credentials(volume, &by);
             found.secrets_store(volume, &by);
+            found.socket(volume, &by);
             found.keyrail(pod, volume, &by);
+            let mistake = volume.csi.as_ref().and_then(mistaken_driver);
+            found
+                .mistakes
+                .extend(mistake.map(|it| format!("{by}: {it}")));
         }
         found
     }
@@ -78,8 +85,16 @@ impl References {
             if let Some(it) = &from.secret_key_ref {
                 self.add(Kind::Secret, &it.name, [&it.key], it.optional, &by);
             }
-            if let Some(it) = &from.config_map_key_ref {
-                self.add(Kind::ConfigMap, &it.name, [&it.key], it.optional, &by);
+            if let Some(it) = from
+                .config_map_key_ref
+                .as_ref()
+                .filter(|it| it.optional != Some(true))
+            {
+                self.needs.push(Need {
+                    key: Some(it.key.clone()),
+                    purpose: Purpose::Variable,
+                    ..Need::new(Kind::ConfigMap, &it.name, &by)
+                });
             }
         }
         for source in sources.unwrap_or_default() {
@@ -125,7 +140,7 @@ impl References {
                 certificate.and_then(|it| pod_certificate::class_of(&it.signer_name))
             {
                 self.needs.push(Need {
-                    as_signer: true,
+                    purpose: Purpose::Signer,
                     ..Need::new(Kind::SecretClass, class.as_str(), by)
                 });
             }
@@ -176,6 +191,26 @@ impl References {
         }
     }
 
+    fn socket(&mut self, volume: &Volume, by: &str) {
+        let Some(csi) = volume.csi.as_ref().filter(|it| it.driver == socket::DRIVER) else {
+            return;
+        };
+        let named = csi
+            .volume_attributes
+            .as_ref()
+            .and_then(|it| it.get(keys::CLASS));
+        match named.map(|name| ObjectName::typed(name)) {
+            Some(Ok(class)) => self.add(Kind::SecretClass, class.as_str(), [], None, by),
+            Some(Err(fix)) => self
+                .mistakes
+                .push(format!("{by}: option {}: {fix}", keys::CLASS)),
+            None => self.needs.push(Need {
+                purpose: Purpose::DefaultSocket,
+                ..Need::new(Kind::SecretClass, socket::DEFAULT_CLASS, by)
+            }),
+        }
+    }
+
     fn keyrail(&mut self, pod: &PodSpec, volume: &Volume, by: &str) {
         let Some(typed) = keyrail_options(volume) else {
             return;
@@ -199,7 +234,14 @@ impl References {
                 .filter(is_claim)
                 .any(|claim| claim.name == name)
         };
-        match Options::parse(&raw) {
+        let options = Options::parse(&raw);
+        if let Ok(Options { output, .. }) = &options
+            && let PasswordSource::Secret { name, key } = &output.password
+            && output.format == Some(Format::TlsPkcs12)
+        {
+            self.add(Kind::Secret, name.as_str(), [key], None, by);
+        }
+        match options {
             Err(faults) => mistakes.extend(faults.0.iter().map(ToString::to_string)),
             Ok(options) => mistakes.extend(options.listener_volumes().filter(|it| !has_claim(it.as_str())).map(|it| {
                 format!("its scope has listener-volume={it}, and no volume of that name has a claim: name the listener volume")
@@ -208,6 +250,22 @@ impl References {
         self.mistakes
             .extend(mistakes.iter().map(|mistake| format!("{by}: {mistake}")));
     }
+}
+
+/// Set if an inline volume was meant for one of Keyrail's drivers, and names another.
+pub fn mistaken_driver(csi: &CSIVolumeSource) -> Option<String> {
+    const OURS: [&str; 3] = [DRIVER, secrets_store::DRIVER, socket::DRIVER];
+    let typed = csi.driver.as_str();
+    let mut attributes = csi.volume_attributes.iter().flatten();
+    let is_for_us = typed.contains("keyrail") || attributes.any(|(key, _)| key == keys::CLASS);
+    let near = OURS.into_iter().find(|it| keys::is_slip_for(typed, it));
+    let meant = near
+        .or(is_for_us.then_some(DRIVER))
+        .filter(|_| !OURS.contains(&typed))?;
+    Some(format!(
+        "its driver is {:?}: write {meant}",
+        keys::shown(typed)
+    ))
 }
 
 fn keyrail_options(volume: &Volume) -> Option<BTreeMap<String, String>> {
@@ -351,6 +409,61 @@ mod tests {
             assert!(
                 matches!(&found.mistakes[..], [it] if it.starts_with("volume v: ") && it.contains(words)),
                 "{found:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_sockets_class_a_password_and_a_variables_text_are_needs() {
+        let csi = |name: &str, driver: &str, attributes| json!({"name": name, "csi": {"driver": driver, "volumeAttributes": attributes}});
+        let store =
+            json!({keys::CLASS: "tls", keys::FORMAT: "tls-pkcs12", keys::PASSWORD_SECRET: "login"});
+        let variable =
+            json!({"name": "A", "valueFrom": {"configMapKeyRef": {"name": "app", "key": "a"}}});
+        let spec = json!({
+            "containers": [{"name": "main", "env": [variable]}],
+            "volumes": [
+                csi("named", socket::DRIVER, json!({keys::CLASS: "mesh"})),
+                csi("plain", socket::DRIVER, json!({})),
+                csi("store", DRIVER, store),
+            ],
+        });
+        let needs = References::of(&serde_json::from_value(spec).unwrap()).needs;
+        let found = Vec::from_iter(
+            needs
+                .iter()
+                .map(|it| (&*it.name, it.key.as_deref(), it.purpose)),
+        );
+        let expected = [
+            ("app", Some("a"), Purpose::Variable),
+            ("mesh", None, Purpose::Any),
+            ("spiffe", None, Purpose::DefaultSocket),
+            ("tls", None, Purpose::Any),
+            ("login", Some("password"), Purpose::Any),
+        ];
+        assert_eq!(found, expected);
+        let binary = |need: &Need| need.missing_key(|it| it.starts_with("binary:")).is_some();
+        assert_eq!([&needs[0], &needs[4]].map(binary), [true, false]);
+    }
+
+    #[test]
+    fn a_driver_that_was_meant_to_be_ours_is_named() {
+        for (driver, key, meant) in [
+            ("secret.stackable.tech", "a", Some(DRIVER)),
+            ("keyrail.dev", "class", Some(DRIVER)),
+            ("csi.cert-manager.io", keys::CLASS, Some(DRIVER)),
+            ("secret-store.csi.k8s.io", "a", Some(secrets_store::DRIVER)),
+            ("csi.spife.io", keys::CLASS, Some(socket::DRIVER)),
+            (socket::DRIVER, keys::CLASS, None),
+            ("listeners.stackable.tech", "a", None),
+            ("secrets-store-gke.csi.k8s.io", "secretProviderClass", None),
+        ] {
+            let csi = json!({"driver": driver, "volumeAttributes": {key: "tls"}});
+            let mistake = mistaken_driver(&serde_json::from_value(csi).unwrap());
+            assert_eq!(
+                mistake.as_deref().and_then(|it| it.rsplit(' ').next()),
+                meant,
+                "{driver}"
             );
         }
     }

@@ -13,6 +13,12 @@ pub struct Container {
     pub mounts: Vec<Mount>,
     /// `None` unless it is running.
     pub run: Option<Run>,
+    /// The kubelet takes it for ready.
+    pub is_ready: bool,
+    /// It has a probe that must pass first. Otherwise it is ready as soon as it runs.
+    pub proves_readiness: bool,
+    /// When it last ended, by the node's clock and rounded down to a second.
+    pub last_end: Option<Timestamp>,
 }
 
 /// One of a container's `volumeMounts`.
@@ -22,6 +28,8 @@ pub struct Mount {
     pub volume: String,
     /// It has a `subPath`, so it keeps the file that it was started with.
     pub is_sub_path: bool,
+    /// An exec probe names its path, and so may read its files.
+    pub is_probed: bool,
 }
 
 /// A container from its start to its end. After a restart it has another.
@@ -52,7 +60,8 @@ impl Container {
         self.run.as_ref().filter(|run| run.started_at <= time)
     }
 
-    fn mounts_of(&self, volume: &ObjectName) -> impl Iterator<Item = &Mount> {
+    /// Its mounts of `volume`.
+    pub fn mounts_of(&self, volume: &ObjectName) -> impl Iterator<Item = &Mount> {
         self.mounts
             .iter()
             .filter(move |mount| mount.volume == volume.as_str())

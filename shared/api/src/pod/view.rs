@@ -1,11 +1,12 @@
 //! A Pod as it comes from the API server, without the fields that we never read.
 
+mod access;
 mod containers;
 mod projected;
 mod secrets_store;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     fmt,
 };
 
@@ -14,7 +15,8 @@ use keyrail_volume::{DRIVER, PodId, keys, options::RawOptions};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::Deserialize;
 
-use super::{MOUNTED_ANNOTATION, PodFacts, PodVolume, RESTART_ANNOTATION};
+use self::access::Lockouts;
+use super::{HOLDS_ANNOTATION, MOUNTED_ANNOTATION, PodFacts, PodVolume, RESTART_ANNOTATION};
 use crate::{
     socket::{self, SocketVolume},
     summary::{REPORT_ANNOTATION, REPORT_REQUESTED},
@@ -79,12 +81,16 @@ struct Container {
     security_context: SecurityContext,
     restart_policy: Option<String>,
     volume_mounts: Vec<Mount>,
+    liveness_probe: Option<containers::Probe>,
+    readiness_probe: Option<containers::Probe>,
+    startup_probe: Option<containers::Probe>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Mount {
     name: String,
+    mount_path: String,
     sub_path: String,
     sub_path_expr: String,
 }
@@ -169,6 +175,10 @@ impl PodView {
             .volumes
             .iter()
             .filter_map(|volume| volume.as_ours(&lockouts, &mounted))
+            .map(|volume| PodVolume {
+                keyless_container: self.keyless_container(&volume),
+                ..volume
+            })
             .collect();
         let sockets = self.sockets();
         if volumes.is_empty() && outside.is_none() && sockets.is_empty() && projected.is_none() {
@@ -200,7 +210,7 @@ impl PodView {
         };
         let annotations = self.annotations().iter().filter(|(key, value)| {
             key.starts_with(RESTART_ANNOTATION)
-                || *key == MOUNTED_ANNOTATION
+                || [MOUNTED_ANNOTATION, HOLDS_ANNOTATION].contains(&key.as_str())
                 || ([REPORT_ANNOTATION, socket::REPORT_ANNOTATION].contains(&key.as_str())
                     && *value == REPORT_REQUESTED)
         });
@@ -210,6 +220,7 @@ impl PodView {
                 name: self.name_any().try_into().ok()?,
                 uid: self.uid()?.try_into().ok()?,
             },
+            created_at: self.creation_timestamp().map(|it| it.0).unwrap_or_default(),
             node: self.spec.node_name.parse().ok(),
             service_account: self.spec.service_account_name.clone(),
             hostname: self.spec.hostname.clone(),
@@ -257,39 +268,7 @@ impl PodView {
             })
             .collect()
     }
-
-    fn lockouts(&self) -> Lockouts<'_> {
-        // Reversed, so that the first container overwrites later ones in the map.
-        let containers = self
-            .spec
-            .init_containers
-            .iter()
-            .chain(&self.spec.containers)
-            .rev();
-        let locked_out = containers.filter(|container| self.is_locked_out(container));
-        locked_out
-            .flat_map(|it| {
-                it.volume_mounts
-                    .iter()
-                    .map(|mount| (&*mount.name, it.name.clone()))
-            })
-            .collect()
-    }
-
-    fn is_locked_out(&self, container: &Container) -> bool {
-        let (own, pod) = (&container.security_context, &self.spec.security_context);
-        let is_non_root = match own.run_as_user.or(pod.run_as_user) {
-            Some(user) => user != 0,
-            None => own.run_as_non_root.or(pod.run_as_non_root) == Some(true),
-        };
-        let in_root_group = own.run_as_group.or(pod.run_as_group) == Some(0)
-            || pod.supplemental_groups.contains(&0);
-        is_non_root && !in_root_group && pod.fs_group.is_none()
-    }
 }
-
-/// For each volume, a container that mounts it and cannot read it.
-type Lockouts<'a> = HashMap<&'a str, String>;
 
 impl Volume {
     fn as_ours(&self, lockouts: &Lockouts<'_>, mounted: &HashSet<&str>) -> Option<PodVolume> {
@@ -323,6 +302,7 @@ impl Volume {
             options,
             strays,
             locked_out_container: lockouts.get(&*self.name).cloned(),
+            keyless_container: None,
         })
     }
 }

@@ -202,7 +202,7 @@ proptest! {
             forced: ForcedTimes {
                 signs_from: signs.map(|after| day(on + after)),
                 retires: retires.map(|after| day(on + after)),
-                restarts_by: None,
+                ..ForcedTimes::default()
             },
             ..born(&POLICY, day(on))
         };

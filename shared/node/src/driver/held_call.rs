@@ -14,7 +14,7 @@ use keyrail_volume::{Notice, ObjectName, Reason};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{DriverInfo, Failure, Request, metrics::Waiting};
+use super::{DriverInfo, Failure, Request};
 use crate::{
     context::Context,
     pods::{Found, left_out},
@@ -38,7 +38,7 @@ pub struct HeldCall {
     /// The volume's name in the Pod's spec, where that is not its directory's.
     name: OnceLock<ObjectName>,
     /// What the call last waited for.
-    waiting: Mutex<Option<(Notice, Waiting)>>,
+    waiting: Mutex<Option<(Notice, keyrail_runtime::Counted)>>,
 }
 
 impl HeldCall {
@@ -163,9 +163,14 @@ impl HeldCall {
     /// Notes what the call waits for, with no Event.
     pub fn wait_silently_for(&self, cause: Notice) {
         let mut waiting = self.waiting.lock();
-        let counted = waiting
-            .take()
-            .map_or_else(|| self.context.metrics.waiting(), |(_, counted)| counted);
+        let counted = waiting.take().map_or_else(
+            || {
+                self.context
+                    .metrics
+                    .waiting(self.request.pod.namespace.as_str())
+            },
+            |(_, counted)| counted,
+        );
         *waiting = Some((cause, counted));
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use keyrail_runtime::{Metrics, seconds_histogram};
-use prometheus_client::metrics::{family::Family, gauge::Gauge, histogram::Histogram};
+use keyrail_runtime::{ByNamespace, Counted, Metrics, seconds_histogram};
+use prometheus_client::metrics::{family::Family, histogram::Histogram};
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -13,7 +13,7 @@ type Outcome = [(&'static str, &'static str); 1];
 pub struct MountMetrics {
     seconds: Family<Outcome, Histogram, fn() -> Histogram>,
     phases: Family<Outcome, Histogram, fn() -> Histogram>,
-    waiting: Gauge,
+    waiting: ByNamespace,
 }
 
 impl MountMetrics {
@@ -30,10 +30,10 @@ impl MountMetrics {
                 "The parts of those calls",
                 histograms(),
             ),
-            waiting: metrics.add(
+            waiting: ByNamespace::new(
+                metrics,
                 &format!("{prefix}mounts_waiting"),
                 "Calls that are held for something missing",
-                Gauge::default(),
             ),
         }
     }
@@ -58,16 +58,7 @@ impl MountMetrics {
 
     /// Counts a waiting call until the result is dropped, which also covers a call that is
     /// cancelled.
-    pub(super) fn waiting(&self) -> Waiting {
-        self.waiting.inc();
-        Waiting(self.waiting.clone())
-    }
-}
-
-pub(super) struct Waiting(Gauge);
-
-impl Drop for Waiting {
-    fn drop(&mut self) {
-        self.0.dec();
+    pub(super) fn waiting(&self, namespace: &str) -> Counted {
+        self.waiting.count_one(namespace)
     }
 }

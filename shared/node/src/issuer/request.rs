@@ -1,6 +1,5 @@
 //! What a node asks the issuer for, and what it can get.
 
-use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Retries;
 use keyrail_fair::Permit;
@@ -8,7 +7,7 @@ use keyrail_messages::issue::{Content, Revision};
 use keyrail_pki::PrivateKey;
 use keyrail_volume::{
     Notice, ObjectName, PodId,
-    options::{Options, Password},
+    options::{Options, Password, RenewalMode},
 };
 
 /// A request for one volume's content. Keep it between attempts, so that its key is made only once.
@@ -86,14 +85,13 @@ pub enum Freshness {
         sources: Option<String>,
         /// If the check asked for it.
         password: Option<Password>,
+        /// How the volume is to be renewed now, which its class may have changed.
+        mode: Option<RenewalMode>,
     },
     /// The issuers are busy.
     Postponed,
     /// Something that the content was made from has changed.
-    Stale {
-        /// From then on, peers may have certificates that the volume does not trust.
-        by: Option<Timestamp>,
-    },
+    Stale,
 }
 
 impl Freshness {
@@ -101,5 +99,6 @@ impl Freshness {
     pub const UNCHANGED: Self = Self::Current {
         sources: None,
         password: None,
+        mode: None,
     };
 }

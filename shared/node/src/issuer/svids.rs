@@ -115,9 +115,10 @@ impl IssuerClient {
                 X509Answer::Current { sources } => Freshness::Current {
                     sources,
                     password: None,
+                    mode: None,
                 },
                 X509Answer::Unchanged => Freshness::UNCHANGED,
-                _ => Freshness::Stale { by: None },
+                _ => Freshness::Stale,
             })
         };
         self.unless_busy(check, asking).await

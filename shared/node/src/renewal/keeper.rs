@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     classes::{ClassState, Sources},
-    issuer::{Check, Freshness},
+    issuer::Check,
 };
 
 /// After this many failures in a row, about four minutes, a check no longer gives way to new
@@ -49,7 +49,7 @@ impl Keeper {
         }
     }
 
-    /// With earlier times, if its signer retires before it expires.
+    /// With earlier times, if a rotation needs that.
     pub fn under_trust(&self, mut held: Held) -> Held {
         if let Some(trust) = &self.class.trust {
             held.times = plan::times_under(&held, trust, self.since, self.chance);
@@ -67,11 +67,6 @@ impl Keeper {
             self.class.trust.clone(),
         );
         let trust = trust.as_deref().filter(|it| !plan::is_outdated(it, &held));
-        let known = &held.revision.authorities;
-        // Before any write, after which the volume's revision would list the new CA.
-        if let Some(time) = trust.and_then(|it| it.first_unknown_signer(known, clock::now())) {
-            volume.restart_before(facts, time).await?;
-        }
         if held.is_due() {
             return self.renew(volume, facts).await;
         }
@@ -97,11 +92,7 @@ impl Keeper {
             needs_password: unwritten.is_some(),
         };
         let answer = volume.check(facts, check).await;
-        // The node may not have heard of the new CA yet.
-        if let Ok(Freshness::Stale { by: Some(time) }) = answer {
-            volume.restart_before(facts, time).await?;
-        }
-        match plan::after_check(answer, held.renewal) {
+        match plan::after_check(answer, &held) {
             Step::Retry(cause) => Err(cause),
             Step::Renew => self.renew(volume, facts).await,
             Step::Keep { .. } if step == TrustStep::Renew => self.renew(volume, facts).await,

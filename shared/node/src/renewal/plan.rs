@@ -72,9 +72,31 @@ pub fn on_trust(held: &Held, trust: &Trust) -> TrustStep {
     }
 }
 
-/// The volume's times. If a rotation retires its signer before it expires, it is due in the first
-/// part of the time in which the successor signs, and no earlier than `since`.
+/// The volume's times, as a rotation changes them. Nothing is brought forward to before `since`.
 pub fn times_under(held: &Held, trust: &Trust, since: Timestamp, chance: f64) -> Times {
+    let earliest = since.max(trust.revision.as_of);
+    match held.renewal {
+        Renewal::InPlace => leaving_signer(held, trust, earliest, chance),
+        Renewal::Restart => last_resort(held, trust, earliest),
+    }
+}
+
+/// Should its Pod still be there shortly before a CA signs that it lacks, its files are renewed.
+fn last_resort(held: &Held, trust: &Trust, earliest: Timestamp) -> Times {
+    let signs = trust.first_unknown_signer(&held.revision.authorities, earliest);
+    let is_too_late = |signs: &_| held.times.renew_at.is_none_or(|it| it > *signs);
+    let due = signs
+        .filter(|it| is_too_late(it) && !is_outdated(trust, held))
+        .map(|it| earliest + it.duration_since(earliest).mul_f64(0.9));
+    Times {
+        renew_at: due.or(held.times.renew_at),
+        ..held.times
+    }
+}
+
+/// If its signer retires before it expires, or is replaced on demand, it is due soon after the
+/// successor has begun to sign. That leaves time to replace a Pod that does not read the new files.
+fn leaving_signer(held: &Held, trust: &Trust, earliest: Timestamp, chance: f64) -> Times {
     // An issuer that knew more has let the certificate last, as when a rotation is called off.
     let is_newer =
         |own: &TrustRevision| trust.revision.is_behind(own) && !own.is_behind(&trust.revision);
@@ -83,23 +105,25 @@ pub fn times_under(held: &Held, trust: &Trust, since: Timestamp, chance: f64) ->
         .filter(|it| !is_newer(&it.trust))
         .and_then(|it| it.signer.as_deref());
     let retires = signer.and_then(|id| trust.ca(id)).map(|ca| ca.retires);
-    let is_early = |time: &_| held.times.expires_at.is_some_and(|expiry| expiry > *time);
-    let Some(retires) = retires.filter(|it| held.renewal == Renewal::InPlace && is_early(it))
-    else {
+    let Some((retires, expiry)) = retires.zip(held.times.expires_at) else {
         return held.times;
     };
     let successors = trust.cas.iter().filter(|ca| ca.retires > retires);
+    let mut withdrawals = successors.clone().filter_map(|ca| ca.withdrawal);
+    if expiry <= retires && withdrawals.all(|it| it.at != retires) {
+        return held.times;
+    }
     let signs_from = successors.map(|ca| ca.signs_from).min();
-    let earliest = since.max(trust.revision.as_of);
     let start = signs_from
         .filter(|it| *it < retires)
         .map_or(earliest, |it| it.max(earliest));
-    let window = retires.duration_since(start).max(SignedDuration::ZERO);
-    // Clear of the start, since the issuer's clock may be behind, and of the end, for retries.
-    let due = start + window.mul_f64(0.1 + 0.5 * chance);
+    let end = retires.min(expiry);
+    let window = end.duration_since(start).max(SignedDuration::ZERO);
+    // Clear of the start, since the issuer's clock may be behind.
+    let due = start + window.mul_f64(0.05 + 0.2 * chance);
     Times {
         renew_at: Some(held.times.renew_at.map_or(due, |it| it.min(due))),
-        expires_at: Some(retires),
+        expires_at: Some(end),
         ..held.times
     }
 }
@@ -123,19 +147,22 @@ pub fn is_due(times: &Times, is_whole: bool, now: Timestamp) -> bool {
     !is_whole || times.renew_at.is_some_and(|time| time <= now)
 }
 
-/// The step that follows a check of a volume that is renewed in this way.
-pub fn after_check(answer: Result<Freshness, NotServed>, renewal: Renewal) -> Step {
-    match (answer, renewal) {
-        (Ok(Freshness::Current { sources, password }), _) => Step::Keep { sources, password },
-        (Ok(Freshness::Stale { .. }), Renewal::InPlace) => Step::Renew,
-        (Ok(Freshness::Stale { .. }) | Err(NotServed::PodIsDeleting), _) => Step::AwaitRestart,
-        // Its source has gone, which is worth knowing before the files expire.
-        (Err(NotServed::Waiting(cause) | NotServed::Refused(cause)), Renewal::InPlace)
-            if !cause.is_transient() =>
-        {
+/// The step that follows a check.
+pub fn after_check(answer: Result<Freshness, NotServed>, held: &Held) -> Step {
+    // Content with no schedule, such as a copy, would never be replaced otherwise. Of content that
+    // another driver wrote, a check cannot tell whether it is stale.
+    let has_no_schedule = held.times.renew_at.is_none() && !held.revision.digest.is_empty();
+    match answer {
+        Ok(Freshness::Current {
+            sources, password, ..
+        }) => Step::Keep { sources, password },
+        Ok(Freshness::Stale) if held.renewal == Renewal::InPlace || has_no_schedule => Step::Renew,
+        Ok(Freshness::Stale) | Err(NotServed::PodIsDeleting) => Step::AwaitRestart,
+        // Its source has gone, which is worth knowing before the files expire or the Pod is evicted.
+        Err(NotServed::Waiting(cause) | NotServed::Refused(cause)) if !cause.is_transient() => {
             Step::Retry(Some(cause))
         }
-        (Ok(Freshness::Postponed) | Err(_), _) => Step::Retry(None),
+        Ok(Freshness::Postponed) | Err(_) => Step::Retry(None),
     }
 }
 

@@ -1,3 +1,4 @@
+use jiff::Timestamp;
 use keyrail_messages::follow::Followed;
 use keyrail_runtime::clock::Simulated;
 use keyrail_volume::Reason;
@@ -55,10 +56,11 @@ impl Renewable for Scripted<'_> {
         });
         Ok(match self.script.next() {
             Some('p') => Freshness::Postponed,
-            Some('s') => Freshness::Stale { by: None },
+            Some('s') => Freshness::Stale,
             _ => Freshness::Current {
                 sources: Some(self.sources.to_owned()),
                 password: None,
+                mode: None,
             },
         })
     }

@@ -52,6 +52,11 @@ pub fn is_meant_for_us(key: &str) -> bool {
         .any(|ours| distance(&prefix, ours, 2).is_some())
 }
 
+/// Whether `typed` is `ours` but for a slip of the hand.
+pub fn is_slip_for(typed: &str, ours: &str) -> bool {
+    distance(&shown(typed).to_ascii_lowercase(), ours, 2).is_some()
+}
+
 /// Whether a claim's annotation names an option, under no prefix or a wrong one.
 ///
 /// This is too weak a sign to make a claim ours. It only earns a warning on one that is.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BadOption, BadOptions, RawOptions, Reader, Renewal, trim};
+use super::{BadOption, BadOptions, RawOptions, Reader, RenewalMode, trim};
 use crate::{Notice, ObjectName, Reason, keys};
 
 /// A signal that programs take as "reload". Those that are meant to stop a program are not offered.
@@ -113,7 +113,7 @@ impl StoreOptions {
         };
         let options = Self {
             reload: Reload::read(&mut reader),
-            restarts: Renewal::read(&mut reader) == Some(Renewal::Restart),
+            restarts: RenewalMode::read(&mut reader) == Some(RenewalMode::Restart),
         };
         match reader.faults.is_empty() {
             true => Ok(options),
@@ -125,7 +125,6 @@ impl StoreOptions {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::options::Options;
 
     fn raw(entries: &[(&str, &str)]) -> RawOptions {
         entries
@@ -150,15 +149,6 @@ mod tests {
         ] {
             assert_eq!(signal(text).ok(), expected, "{text:?}");
         }
-    }
-
-    #[test]
-    fn a_signal_means_in_place_unless_the_volume_says_otherwise() {
-        let renewal = |entries| Options::parse(&raw(entries)).unwrap().renewal;
-        let hup = (keys::RELOAD_SIGNAL, "HUP");
-        let (alone, both) = ([hup], [hup, (keys::RENEWAL, "restart")]);
-        assert_eq!(renewal(&alone), Some(Renewal::InPlace));
-        assert_eq!(renewal(&both), Some(Renewal::Restart));
     }
 
     #[test]

@@ -45,7 +45,7 @@ fn values_are_read_as_meant() {
     assert_eq!(options.output.format, Some(Format::TlsPem));
     assert_eq!(options.lifetime.lifetime, Some(DAY));
     assert!(options.domain_components);
-    assert_eq!(options.renewal, Some(Renewal::InPlace));
+    assert_eq!(options.renewal, Some(RenewalMode::InPlace));
 }
 
 #[test]
@@ -90,7 +90,7 @@ fn a_fault_names_the_option_the_value_and_the_fix() {
         (keys::CERT_NAME, "tls.key", "a name of its own"),
         (keys::CA_NAME, "tls.key/ca", "a name of its own"),
         (keys::DOMAIN_COMPONENTS, "yes", "true, false"),
-        (keys::RENEWAL, "never", "restart, in-place"),
+        (keys::RENEWAL, "never", "auto, in-place, restart"),
     ] {
         let message = parse(&[(key, value)]).unwrap_err().to_string();
         assert!(

@@ -29,6 +29,30 @@ impl Options {
             .chain(service)
             .map(|doubt| Notice::new(Reason::SuspiciousOption, doubt))
     }
+
+    /// Fails for a scope that no Service can have. A copy is found by labels, which may have it.
+    pub fn check_services(&self) -> Result<(), BadOption> {
+        let is_label =
+            |it: &str| !it.is_empty() && it.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        let is_possible = |name: &str| {
+            name.strip_prefix("*.")
+                .unwrap_or(name)
+                .split('.')
+                .all(is_label)
+        };
+        let bad = self.scopes.iter().find_map(|scope| match scope {
+            Scope::Service(name) if name != "*" && !is_possible(name) => Some(name),
+            _ => None,
+        });
+        let fix = "no Service can have that name: write only the Service's name, with letters, digits and `-`";
+        bad.map_or(Ok(()), |name| {
+            Err(BadOption::value(
+                keys::SCOPE,
+                format_args!("service={name}"),
+                fix,
+            ))
+        })
+    }
 }
 
 /// Several labels are fine, as in `*.kafka-hl`. A whole DNS name, a port or a URL is a mistake.
@@ -109,6 +133,32 @@ mod tests {
             let options = parse(keys::SCOPE, &format!("service={text}"));
             assert_eq!(options.scopes, [Scope::Service(name.to_owned())]);
             assert_eq!(options.warnings().count(), usize::from(warns), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_name_that_no_service_can_have_is_refused() {
+        for (names, is_possible) in [
+            (
+                &["web", "Kafka-0.kafka-hl", "*.kafka-hl", "*", "web.shop.svc"][..],
+                true,
+            ),
+            (
+                &[
+                    "my_web",
+                    "web:8443",
+                    "https://web",
+                    ".web",
+                    "web..hl",
+                    "a.*.b",
+                ],
+                false,
+            ),
+        ] {
+            for name in names {
+                let options = parse(keys::SCOPE, &format!("node,service={name}"));
+                assert_eq!(options.check_services().is_ok(), is_possible, "{name}");
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! The decisions of a mount, apart from its I/O.
 
-use keyrail_volume::options::{Format, Options, Renewal};
+use keyrail_volume::options::{Format, Options, Renewal, RenewalMode};
 
 use crate::{driver::Mounted, volumes::VolumeState};
 
@@ -8,7 +8,7 @@ use crate::{driver::Mounted, volumes::VolumeState};
 /// in time.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Fallback {
-    SelfSigned(Renewal),
+    SelfSigned(Option<RenewalMode>),
     /// A final error. A certificate cannot stand in for a keytab or a copied Secret.
     Nothing,
 }
@@ -17,7 +17,7 @@ pub fn fallback(options: &Options, is_inline: bool, class_gives_files: bool) -> 
     if class_gives_files || options.output.format == Some(Format::Kerberos) {
         return Fallback::Nothing;
     }
-    Fallback::SelfSigned(options.renewal.unwrap_or(Renewal::by_default(is_inline)))
+    Fallback::SelfSigned(options.renewal_mode(None, is_inline))
 }
 
 /// How the files are laid out and renewed. That cannot change under the readers of a volume in use.
@@ -48,19 +48,19 @@ mod tests {
                 (keys::FORMAT, "tls-pem"),
                 true,
                 false,
-                Fallback::SelfSigned(Renewal::InPlace),
+                Fallback::SelfSigned(Some(RenewalMode::Auto)),
             ),
             (
                 (keys::FORMAT, "tls-pkcs12"),
                 false,
                 false,
-                Fallback::SelfSigned(Renewal::Restart),
+                Fallback::SelfSigned(None),
             ),
             (
                 (keys::RENEWAL, "restart"),
                 true,
                 false,
-                Fallback::SelfSigned(Renewal::Restart),
+                Fallback::SelfSigned(Some(RenewalMode::Restart)),
             ),
             ((keys::FORMAT, "kerberos"), true, false, Fallback::Nothing),
             ((keys::FORMAT, "tls-pem"), true, true, Fallback::Nothing),

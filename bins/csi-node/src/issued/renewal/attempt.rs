@@ -24,7 +24,7 @@ use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge}
 use super::plan;
 use crate::{
     issued::{
-        render, sub_path,
+        render,
         trouble::{Examiner, renewal_failed},
     },
     volumes::{Filled, Record, VolumeError, Volumes},
@@ -72,8 +72,14 @@ impl Renewer {
         }
         let _permit = self.permit(record, false).await;
         let answer = self.issuer.check(request, check).await;
-        if let Ok(Freshness::Postponed) = answer {
-            self.count("postponed");
+        match answer {
+            Ok(Freshness::Postponed) => self.count("postponed"),
+            Ok(Freshness::Current { mode, .. }) if mode.is_some() && mode != record.mode => {
+                let handle = self.volumes.handle(&record.target);
+                let noted = handle.amend(move |it| it.mode = mode).await;
+                noted.map_err(|error| NotServed::Waiting(error.notice()))?;
+            }
+            _ => {}
         }
         answer
     }
@@ -167,26 +173,22 @@ impl Renewer {
         let mut record = old.clone();
         let filling = render::files(&issued, request.options, &mut record);
         request.key = issued.key.take();
-        let filling = filling?;
+        let mut filling = filling?;
+        filling.pod_ips = request
+            .in_use_by
+            .map(|pod| pod.ips.clone())
+            .unwrap_or_default();
         let may_be_copy =
             old.times.renew_at.is_none() && matches!(issued.content.body, Body::Files(_));
         let new_names = filling.files.iter().map(|file| &file.name).collect();
         plan::check_no_file_goes(&Vec::from_iter(old.file_names()), &new_names, may_be_copy)?;
-        // A Pod that was due for a restart still is, and its time may have been brought forward.
-        let before = self
-            .volumes
-            .record(&old.target)
-            .map_or(old.times, |it| it.times);
-        record.times.restart_at = match has_sub_path(old, request) {
-            true => sub_path::restart_after_renewal(&before, &record.times, clock::now()),
-            false => before.restart_at,
-        };
         let Filled::Done { overwritten: lost } =
             handle.renew(record, filling).await.map_err(write_failed)?
         else {
             return Ok(());
         };
-        let is_last_resort = old.renewal == Renewal::Restart && old.is_whole();
+        let is_last_resort =
+            old.renewal == Renewal::Restart && old.is_whole() && old.times.renew_at.is_some();
         let last_resort = is_last_resort.then(|| {
             let fix = "restart it, since it may never read them. Its other Events may say why it was not evicted";
             Notice::new(
@@ -214,51 +216,10 @@ impl Renewer {
         Ok(())
     }
 
-    /// A `restart` volume or a `subPath` mount never sees a new bundle, so its Pod must go before a new
-    /// CA signs.
-    pub(super) async fn bring_restart_forward(
-        &self,
-        record: &Record,
-        request: &IssueRequest<'_>,
-        by: Timestamp,
-    ) -> Result<(), Failure> {
-        let sees_new_trust = record.renewal == Renewal::InPlace && !has_sub_path(record, request);
-        if sees_new_trust || is_deleting(request) {
-            return Ok(());
-        }
-        let (now, jitter) = (clock::now(), fastrand::f64());
-        let earlier = move |record: &Record| match record.renewal {
-            Renewal::Restart => plan::restart_before(&record.times, by, now, jitter),
-            Renewal::InPlace => plan::restart_alone_before(&record.times, by, now, jitter),
-        };
-        if earlier(record).is_none() {
-            return Ok(());
-        }
-        // From the record as it is then: a publish may have changed it since this copy was taken.
-        let amend = move |record: &mut Record| {
-            if let Some(times) = earlier(record) {
-                record.times = times;
-            }
-        };
-        self.volumes
-            .handle(&record.target)
-            .amend(amend)
-            .await
-            .map_err(write_failed)?;
-        let message =
-            format!("the restart time is brought forward, because a new CA signs from {by:.0}");
-        self.context.events.warn(
-            &record.pod,
-            &record.volume,
-            &Notice::new(Reason::RestartHastened, message),
-        );
-        Ok(())
-    }
-
     pub(super) fn report_failure(&self, record: &Record, cause: &Notice) {
         self.count("failed");
         let notice = renewal_failed(record, cause);
-        self.examiner.note_attempt(record, Some(notice.clone()));
+        self.examiner.note_attempt(record, Some(cause.clone()));
         self.context
             .events
             .warn(&record.pod, &record.volume, &notice);
@@ -274,12 +235,6 @@ impl Renewer {
 
 fn is_deleting(request: &IssueRequest<'_>) -> bool {
     request.in_use_by.is_some_and(|pod| pod.is_deleting)
-}
-
-fn has_sub_path(record: &Record, request: &IssueRequest<'_>) -> bool {
-    request
-        .in_use_by
-        .is_some_and(|pod| sub_path::container(record, pod).is_some())
 }
 
 fn write_failed(error: VolumeError) -> Failure {

@@ -1,48 +1,8 @@
-//! What a renewal may do to a Pod's restart time and files. Time and chance are passed in.
+//! What a renewal may do to a Pod's files.
 
 use std::collections::HashSet;
 
-use jiff::{SignedDuration, Timestamp};
-use keyrail_messages::issue::Times;
 use keyrail_volume::{FileRole, Notice, Reason, file_name::FileName, options::Format};
-
-/// The times with which a Pod is gone before `by`, or `None` if it will be anyway.
-///
-/// `chance`, from 0 to 1, spreads the restarts, so that a cluster's Pods do not all go together.
-pub fn restart_before(times: &Times, by: Timestamp, now: Timestamp, chance: f64) -> Option<Times> {
-    if times.renew_at.is_some_and(|time| time <= by) {
-        return None;
-    }
-    let after = |share: f64| {
-        now + by
-            .duration_since(now)
-            .max(SignedDuration::ZERO)
-            .mul_f64(share)
-    };
-    let restart_at = after(chance * 0.6).min(times.restart_at.unwrap_or(Timestamp::MAX));
-    Some(Times {
-        restart_at: Some(restart_at),
-        renew_at: Some(after(0.9)),
-        ..*times
-    })
-}
-
-/// Like [`restart_before`], for a volume whose files are still renewed in place.
-pub fn restart_alone_before(
-    times: &Times,
-    by: Timestamp,
-    now: Timestamp,
-    chance: f64,
-) -> Option<Times> {
-    if times.restart_at.is_some_and(|time| time <= by) {
-        return None;
-    }
-    let earlier = restart_before(&Times::default(), by, now, chance)?;
-    Some(Times {
-        restart_at: earlier.restart_at,
-        ..*times
-    })
-}
 
 /// Refuses a renewal that would take a file from a running Pod, which means that its class has
 /// another backend now.
@@ -77,4 +37,29 @@ pub fn check_no_file_goes(
 }
 
 #[cfg(test)]
-mod tests;
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_running_pod_loses_a_file_only_with_the_secret_that_it_is_a_copy_of() {
+        let names = |text: &'static str| Vec::from_iter(text.split(' ').map(FileName::known));
+        for (old, new, may_be_copy, is_allowed) in [
+            (
+                "ca.crt tls.crt tls.key",
+                "ca.crt tls.crt tls.key",
+                false,
+                true,
+            ),
+            ("ca.crt tls.crt tls.key", "tls.crt tls.key", false, true),
+            ("ca.crt tls.crt tls.key", "password", false, false),
+            ("user password", "password", true, true),
+            ("krb5.conf keytab", "password", true, false),
+            ("password", "krb5.conf keytab", true, false),
+        ] {
+            let (old, new) = (names(old), names(new));
+            let checked =
+                check_no_file_goes(&Vec::from_iter(&old), &new.iter().collect(), may_be_copy);
+            assert_eq!(checked.is_ok(), is_allowed, "{old:?} to {new:?}");
+        }
+    }
+}

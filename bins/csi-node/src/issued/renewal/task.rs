@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use keyrail_api::pod::PodFacts;
 use keyrail_bus::Notifications;
 use keyrail_kube::Changes;
@@ -149,13 +148,6 @@ impl Renewable for Volume<'_> {
         let (record, request) = (self.record(facts), &mut facts.request());
         self.renewer
             .replace_trust(&record, request, trust, password)
-            .await
-    }
-
-    async fn restart_before(&mut self, facts: &Facts, time: Timestamp) -> Result<(), Failure> {
-        let (record, request) = (self.record(facts), facts.request());
-        self.renewer
-            .bring_restart_forward(&record, &request, time)
             .await
     }
 

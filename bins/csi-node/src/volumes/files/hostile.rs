@@ -39,6 +39,13 @@ pub fn open_folder(volume: &Dir, path: &Path) -> io::Result<std::fs::File> {
     open(volume, path, OFlags::DIRECTORY)
 }
 
+/// A handle by which a file can be watched. This is no open of the file.
+pub fn locate(volume: &Dir, path: &Path) -> io::Result<std::fs::File> {
+    let flags = OFlags::PATH.bits().cast_signed();
+    let located = volume.open_with(path, OpenOptions::new().read(true).custom_flags(flags))?;
+    Ok(located.into_std())
+}
+
 /// At most `limit` bytes of a plain file.
 pub fn read_start(volume: &Dir, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     let (file, mut bytes) = (open(volume, path, OFlags::empty())?, Vec::new());

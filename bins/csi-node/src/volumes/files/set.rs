@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeSet,
+    fs::File,
     io::{self, ErrorKind, Write},
     os::unix::fs::{PermissionsExt, fchown},
     path::{Path, PathBuf},
@@ -78,8 +79,17 @@ impl<'a> NewSet<'a> {
         }
     }
 
+    /// Takes over a file of the current set, without opening it.
+    pub fn keep(&mut self, name: &'a FileName) -> io::Result<()> {
+        let (volume, path) = (self.volume, self.folder.join(name.as_path()));
+        self.make_folders_for(&path)?;
+        volume.hard_link(Path::new(DATA).join(name.as_path()), volume, path)?;
+        self.names.push(name);
+        Ok(())
+    }
+
     /// What `access` leaves unset is the volume's default.
-    pub fn add(&mut self, name: &'a FileName, bytes: &[u8], access: KeyAccess) -> io::Result<()> {
+    pub fn add(&mut self, name: &'a FileName, bytes: &[u8], access: KeyAccess) -> io::Result<File> {
         let path = self.folder.join(name.as_path());
         self.make_folders_for(&path)?;
         let file = self.volume.open_with(
@@ -93,7 +103,7 @@ impl<'a> NewSet<'a> {
             access.mode.unwrap_or(self.mode(0o640, 0o660)),
         ))?;
         self.names.push(name);
-        Ok(())
+        Ok(file)
     }
 
     /// Lets readers see the files. The set that was current stays, for a reader that has just

@@ -139,7 +139,10 @@ impl VolumeHandle {
             if let Some(before) = before {
                 // A write that was cut off may have swapped the files already.
                 let is_swap = is_change || !before.is_whole();
-                record.swap = is_swap.then(Swap::now).or_else(|| before.swap.clone());
+                record.swap = match is_swap {
+                    true => Some(Swap::after(before.swap.as_ref())),
+                    false => before.swap.clone(),
+                };
                 record.fetch.get_or_insert_default().is_settled |= !is_swap;
             }
             this.complete(record, &files).map(|()| is_change)

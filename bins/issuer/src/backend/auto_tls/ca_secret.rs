@@ -27,6 +27,25 @@ pub struct Ledger {
     pub cas: BTreeMap<String, ForcedTimes>,
 }
 
+impl Ledger {
+    /// The last successor that is not itself being replaced.
+    pub fn successor(&self) -> Option<(&String, &ForcedTimes)> {
+        let staying = self.cas.iter().filter(|(_, it)| it.retires.is_none());
+        let last = staying.max_by_key(|(_, it)| it.signs_from);
+        last.filter(|(_, it)| it.signs_from.is_some())
+    }
+
+    /// Notes on the successor when the others go, if its entry lacks that, as those of 0.1.0 do.
+    fn migrated(mut self) -> Self {
+        let last = self.cas.values().filter_map(|it| it.retires).max();
+        let successor = self.successor().map(|(ca, _)| ca.clone());
+        if let Some(times) = successor.and_then(|ca| self.cas.get_mut(&ca)) {
+            times.withdraws = times.withdraws.or(last);
+        }
+        self
+    }
+}
+
 pub type CaSecret = Result<Arc<Cas>, UnreadableCa>;
 
 /// What is wrong with a CA Secret, and the fix.
@@ -66,7 +85,7 @@ pub fn read(
         .annotations
         .as_ref()
         .and_then(|annotations| serde_json::from_str(annotations.get(LEDGER)?).ok());
-    let ledger: Ledger = ledger.unwrap_or_default();
+    let ledger = Ledger::migrated(ledger.unwrap_or_default());
     let authorities = stored::read(data).map_err(|fault| UnreadableCa(fault.explain(data)))?;
     let windows = authorities
         .iter()

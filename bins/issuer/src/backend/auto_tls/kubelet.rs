@@ -95,15 +95,11 @@ impl AutoTls {
         Ok(self.trust(now)?.bundle)
     }
 
-    /// The rotation on demand that is under way.
-    pub fn forced_rotation(&self, now: Timestamp) -> Option<ForcedRotation> {
+    /// The last rotation on demand, while its successor is in the Secret.
+    pub fn forced_rotation(&self) -> Option<ForcedRotation> {
         let cas = self.cas().ok()?;
-        let times = || cas.ledger.cas.values();
-        let retires = times()
-            .filter_map(|it| it.retires)
-            .filter(|it| *it > now)
-            .max()?;
-        let signs_from = times().filter_map(|it| it.signs_from).max()?;
+        let (_, successor) = cas.ledger.successor()?;
+        let (signs_from, retires) = successor.signs_from.zip(successor.withdraws)?;
         // Signing begins halfway through a forced rotation, which gives its start.
         let began = signs_from
             .checked_sub(retires.duration_since(signs_from))
@@ -118,7 +114,9 @@ impl AutoTls {
     /// For a CA that a hurried rotation has left with less than Kubernetes' shortest lifetime. Its
     /// certificate outlasts the trust in it, which does no harm if the kubelet renews before.
     fn stopgap(&self, signer: &Signer<'_>, now: Timestamp) -> Option<Validity> {
-        let rotation = self.forced_rotation(now).filter(|_| signer.is_cut)?;
+        let rotation = self
+            .forced_rotation()
+            .filter(|it| signer.is_cut && it.retires > now)?;
         let allowed = self.settings.rotation_policy.longest_certificate();
         Validity::until_turn(rotation.signs_from, now).filter(|it| {
             it.begin_refresh_at + KUBELET_DELAY < rotation.retires

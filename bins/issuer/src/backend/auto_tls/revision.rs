@@ -1,9 +1,9 @@
 //! What nodes are told of an autoTls class, so that they can keep its trust current by themselves.
 
 use jiff::Timestamp;
-use keyrail_issuance::Grant;
+use keyrail_issuance::{Grant, rotation::dropped_by};
 use keyrail_messages::{
-    follow::{self, Anchors, TrustRevision, TrustedCa, VolumeKind},
+    follow::{self, Anchors, TrustRevision, TrustedCa, VolumeKind, Withdrawal},
     issue::{Revision, Signed},
 };
 use keyrail_runtime::clock;
@@ -62,6 +62,12 @@ impl AutoTls {
                 signs_from: policy.signs_from(window, &windows, now, policy.longest_certificate()),
                 retires: policy.retires(window),
                 is_forced: window.forced.signs_from.is_some(),
+                withdrawal: window.forced.signs_from.zip(window.forced.withdraws).map(
+                    |(signs_from, at)| Withdrawal {
+                        at,
+                        dropped_by: dropped_by(signs_from, at),
+                    },
+                ),
             })
             .collect()
     }

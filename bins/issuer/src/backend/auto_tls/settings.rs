@@ -57,7 +57,7 @@ pub struct RotationRequest {
     /// The class's status shows no outcome of it yet. The Secret records that too, but may have
     /// been lost.
     pub is_open: bool,
-    /// The status shows that it is complete.
+    /// The status shows that the old CA has been withdrawn.
     pub is_complete: bool,
 }
 
@@ -75,7 +75,8 @@ impl Settings {
                 request: request.clone(),
                 within: within(spec, annotations),
                 is_open: phase == RotationPhase::Requested,
-                is_complete: phase == RotationPhase::Complete,
+                is_complete: phase == RotationPhase::Complete
+                    || progress.is_some_and(|it| it.withdrawn_at.is_some()),
             }
         };
         let (secret, rotation_policy) = (

@@ -88,7 +88,7 @@ impl AutoTls {
         let mut times = if order.is_throwaway {
             Times::default()
         } else {
-            times(&lifetime, order.renewal, expiry)
+            times(&lifetime, order.renewal(), expiry)
         };
         let windows = trust.cas.windows(self.settings.is_generated);
         if let Some(window) = self.settings.rotation_policy.restart_window(&windows, now) {

@@ -167,7 +167,7 @@ mod tests {
             forced: ForcedTimes {
                 signs_from,
                 retires,
-                restarts_by: None,
+                ..ForcedTimes::default()
             },
         };
         let policy = RotationPolicy {

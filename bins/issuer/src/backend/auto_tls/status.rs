@@ -70,7 +70,7 @@ impl AutoTls {
 /// `Requested` again, a lost CA would be replaced unasked.
 fn without_ca(last: RotationStatus) -> RotationStatus {
     match last.phase {
-        RotationPhase::Publishing | RotationPhase::Replacing => {
+        RotationPhase::Publishing | RotationPhase::Replacing if last.is_under_way() => {
             let message =
                 "the CA's Secret was lost during the rotation: restore it, or ask again".to_owned();
             RotationStatus {
@@ -97,7 +97,9 @@ fn progress(
         ledger.iter().flat_map(|ledger| ledger.cas.values()),
         clock::now(),
     );
-    let signs_from = times.clone().filter_map(|times| times.signs_from).max();
+    // An earlier successor that is being replaced too has no say.
+    let staying = times.clone().filter(|times| times.retires.is_none());
+    let signs_from = staying.filter_map(|times| times.signs_from).max();
     let (phase, message) = match (
         ledger,
         within,
@@ -127,9 +129,5 @@ fn progress(
             "the old CA is no longer trusted".to_owned(),
         ),
     };
-    RotationStatus {
-        request: request.clone(),
-        phase,
-        message,
-    }
+    RotationStatus::new(request, phase, message)
 }

@@ -154,13 +154,14 @@ impl Planner<'_> {
         }
         if is_moving {
             let times = self.times();
-            let turn = &mut plan.ledger.cas.entry(own).or_default().signs_from;
-            *turn = if is_new {
-                Some(times.signs_from)
-            } else {
-                turn.map(|it| it.min(times.signs_from))
-            };
             retire(&mut plan.ledger, others, &times);
+            let withdraws = plan.ledger.cas.values().filter_map(|it| it.retires).max();
+            let forced = plan.ledger.cas.entry(own).or_default();
+            forced.withdraws = withdraws;
+            forced.signs_from = match is_new {
+                true => Some(times.signs_from),
+                false => forced.signs_from.map(|it| it.min(times.signs_from)),
+            };
         }
         // With one root and nothing new, a request waits for the next root.
         if let Some((class, rotation)) = self.rotation.filter(|_| is_moving || is_new) {

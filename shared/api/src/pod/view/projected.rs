@@ -34,7 +34,6 @@ impl PodView {
                 .chain(misspelt)
                 .map(|(key, value)| (key.clone(), value.clone()))
                 .collect(),
-            created: self.creation_timestamp().map_or(0, |it| it.0.as_second()),
             has_started: !matches!(self.status.phase.as_str(), "" | "Pending"),
         })
     }

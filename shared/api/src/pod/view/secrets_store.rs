@@ -43,10 +43,6 @@ impl PodView {
             volumes,
             owners: owners.into_iter().map(plain).collect(),
             refresh: self.annotations().get(REFRESH_ANNOTATION).cloned(),
-            created_at: self
-                .creation_timestamp()
-                .map(|time| time.0)
-                .unwrap_or_default(),
             is_pending: self.status.phase == "Pending",
             placement: spec.node_name.is_empty().then(|| {
                 Placement::new(

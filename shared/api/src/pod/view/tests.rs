@@ -140,3 +140,30 @@ fn a_container_is_locked_out_when_it_is_not_root_and_has_no_group_that_reads() {
         );
     }
 }
+
+#[test]
+fn a_key_is_unreadable_if_its_mode_and_owner_shut_the_containers_user_out() {
+    let user = json!({"runAsUser": 1000, "runAsGroup": 1000, "fsGroup": 1000});
+    for (context, mode, owner, is_readable) in [
+        (&user, "0600", "0", false),
+        (&user, "0640", "0", true),
+        (&user, "0600", "1000", true),
+        (&user, "0600", "999", false),
+        (&user, "0640", "999:999", false),
+        (
+            &json!({"runAsNonRoot": true, "fsGroup": 1}),
+            "0400",
+            "0",
+            false,
+        ),
+        (&json!({"fsGroup": 1000}), "0600", "0", true),
+    ] {
+        let options = json!({keys::CLASS: "tls", keys::KEY_MODE: mode, keys::KEY_OWNER: owner});
+        let pod = facts(context.clone(), json!([claim("tls", DRIVER, options)])).unwrap();
+        let notice = pod.volumes[0].unreadable();
+        assert_eq!(notice.is_none(), is_readable, "{context} {mode} {owner}");
+        assert!(
+            notice.is_none_or(|it| it.message.contains("0640") && it.message.contains("key-owner"))
+        );
+    }
+}

@@ -1,3 +1,4 @@
+use keyrail_messages::follow::Withdrawal;
 use keyrail_volume::Reason;
 
 use super::*;
@@ -28,7 +29,7 @@ fn a_volume_is_due_at_its_time_or_after_a_write_that_was_cut_off() {
 }
 
 #[test]
-fn a_change_renews_a_volume_in_place_and_restarts_no_pod() {
+fn a_change_renews_a_volume_unless_its_pod_has_a_restart_time() {
     let gone = || Notice::new(Reason::WaitingForClass, "it is gone");
     let kept = Step::Keep {
         sources: None,
@@ -41,16 +42,8 @@ fn a_change_renews_a_volume_in_place_and_restarts_no_pod() {
             Renewal::Restart,
             Step::Retry(None),
         ),
-        (
-            Ok(Freshness::Stale { by: None }),
-            Renewal::InPlace,
-            Step::Renew,
-        ),
-        (
-            Ok(Freshness::Stale { by: None }),
-            Renewal::Restart,
-            Step::AwaitRestart,
-        ),
+        (Ok(Freshness::Stale), Renewal::InPlace, Step::Renew),
+        (Ok(Freshness::Stale), Renewal::Restart, Step::AwaitRestart),
         (
             Err(NotServed::PodIsDeleting),
             Renewal::InPlace,
@@ -64,7 +57,7 @@ fn a_change_renews_a_volume_in_place_and_restarts_no_pod() {
         (
             Err(NotServed::Refused(gone())),
             Renewal::Restart,
-            Step::Retry(None),
+            Step::Retry(Some(gone())),
         ),
         (
             Err(NotServed::Waiting(Notice::new(Reason::Throttled, ""))),
@@ -73,7 +66,13 @@ fn a_change_renews_a_volume_in_place_and_restarts_no_pod() {
         ),
     ] {
         let case = format!("{answer:?} {renewal:?}");
-        assert_eq!(after_check(answer, renewal), expected, "{case}");
+        assert_eq!(after_check(answer, &held(renewal)), expected, "{case}");
+    }
+    // A copy, and one that was adopted.
+    for (digest, expected) in [("1", Step::Renew), ("", Step::AwaitRestart)] {
+        let mut copy = held(Renewal::Restart);
+        (copy.times, copy.revision.digest) = (Times::default(), digest.to_owned());
+        assert_eq!(after_check(Ok(Freshness::Stale), &copy), expected);
     }
 }
 
@@ -151,29 +150,49 @@ fn a_certificate_is_renewed_while_the_successor_signs_and_its_own_ca_is_still_tr
     let hurried = [("a", 0, 200), ("b", 100, 9000)];
     for (cas, since, chance, expected) in [
         (&[("a", 0, 900), ("b", 100, 9000)][..], 0, 0.0, (600, 900)),
-        (&hurried, 0, 0.0, (110, 200)),
-        (&hurried, 0, 1.0, (160, 200)),
+        (&hurried, 0, 0.0, (105, 200)),
+        (&hurried, 0, 1.0, (125, 200)),
         // csi-node has started late, or a replica that lags has signed with the old CA again.
-        (&hurried, 150, 1.0, (180, 200)),
+        (&hurried, 160, 1.0, (170, 200)),
         (&hurried, 300, 1.0, (300, 200)),
         // An earlier successor goes with it.
         (
             &[("a", 0, 200), ("b", 50, 200), ("c", 100, 9000)],
             0,
             0.0,
-            (110, 200),
+            (105, 200),
         ),
-        (&[("a", 0, 200)], 0, 0.0, (20, 200)),
+        (&[("a", 0, 200)], 0, 0.0, (10, 200)),
         (&[("a", 0, 800), ("b", 700, 9000)], 0, 0.0, (600, 800)),
     ] {
         let planned = times_under(&held(Renewal::InPlace), &trust(6, cas), at(since), chance);
         let expected = times(Some(expected.0), Some(expected.1));
         assert_eq!(planned, expected, "{cas:?} since {since}");
     }
-    // The second is signed after the rotation was called off, which the node has not heard.
-    for (held, version) in [(held(Renewal::Restart), 6), (held(Renewal::InPlace), 4)] {
-        let planned = times_under(&held, &trust(version, &hurried), at(0), 0.0);
-        assert_eq!(planned, held.times);
+    // It is signed after the rotation was called off, which the node has not heard.
+    let own = held(Renewal::InPlace);
+    assert_eq!(
+        times_under(&own, &trust(4, &hurried), at(0), 0.0),
+        own.times
+    );
+
+    // It was cut to end with its CA.
+    let mut on_demand = trust(6, &[("a", 0, 900), ("b", 100, 9000)]);
+    on_demand.cas[1].withdrawal = Some(Withdrawal {
+        at: at(900),
+        dropped_by: at(1700),
+    });
+    let planned = times_under(&own, &on_demand, at(0), 0.0);
+    assert_eq!(planned, times(Some(140), Some(900)));
+}
+
+#[test]
+fn a_pod_that_is_not_restarted_gets_new_files_before_a_ca_signs_that_it_lacks() {
+    for (version, signs_from, renew_at) in [(6, 100, 90), (6, 600, 600), (6, -5, 18), (4, 100, 600)]
+    {
+        let trust = trust(version, &[("a", 0, 5000), ("b", signs_from, 9000)]);
+        let planned = times_under(&held(Renewal::Restart), &trust, at(0), 0.0);
+        assert_eq!(planned, times(Some(renew_at), Some(900)), "{signs_from}");
     }
 }
 

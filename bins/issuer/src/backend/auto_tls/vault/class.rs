@@ -91,8 +91,8 @@ impl AutoTls {
         Notice::new(Reason::WaitingForCa, message)
     }
 
-    /// What the class's condition says while it serves: a fault of Vault's, or else a move's progress.
-    pub(in crate::backend::auto_tls) fn vault_warning(
+    /// What the class's condition says while it serves: a fault of Vault's, or else a rotation's progress.
+    pub(in crate::backend::auto_tls) fn change_warning(
         &self,
         cas: &Cas,
         now: Timestamp,
@@ -115,9 +115,6 @@ impl AutoTls {
             let message = "the class can serve volumes, and Vault has a root that is yet to be published: \
                            if this lasts, that root expires too soon for a move, so make another";
             return Some(Notice::new(Reason::CaChanging, message));
-        }
-        if cas.roots.is_empty() {
-            return None;
         }
         let secret = self.settings.ca_secret();
         let forced = || cas.ledger.cas.values();
@@ -142,6 +139,7 @@ impl AutoTls {
                     ),
                 )
             }
+            _ if cas.roots.is_empty() => return None,
             (None, Some(_)) if is_key_left => (
                 Reason::CaKeyLeft,
                 format!(

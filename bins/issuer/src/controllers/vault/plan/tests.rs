@@ -127,6 +127,10 @@ impl Secret {
         )
     }
 
+    fn withdraws(&self) -> Option<Timestamp> {
+        self.cas().ledger.successor()?.1.withdraws
+    }
+
     fn expect(&self, minute: i64, signer: &str, trusted: &[&str]) {
         let (found, bundle) = self.state(minute);
         assert_eq!(
@@ -165,6 +169,22 @@ fn only_a_generated_key_leaves_the_secret_and_either_kind_comes_back() {
         secret.expect(323, back, &[back]);
         assert!(!secret.stored.data.contains_key(roots::LIST));
     }
+}
+
+#[test]
+fn a_ledger_that_has_the_withdrawal_only_on_the_old_ca_keeps_it() {
+    let (mut secret, a) = (Secret::with(Some(&ca("own", -1)), true), root("a"));
+    secret.settle(0, Some(&a));
+    let time = secret.withdraws().unwrap();
+    let mut ledger = secret.cas().ledger.clone();
+    ledger.cas.values_mut().for_each(|it| it.withdraws = None);
+    secret.stored.metadata.annotations =
+        Some([(LEDGER.to_owned(), json!(ledger).to_string())].into());
+    secret.settle(123, Some(&a));
+    assert_eq!(
+        (secret.cas().ledger.cas.len(), secret.withdraws()),
+        (1, Some(time))
+    );
 }
 
 #[test]
@@ -211,6 +231,9 @@ fn a_request_hurries_a_change_of_root_whichever_comes_first() {
         secret.expect(24, "a", &["a", "b"]);
         secret.expect(25, "b", &["a", "b"]);
         secret.expect(30, "b", &["b"]);
+        // Pods are counted until they have dropped the old root, which outlasts its entry.
+        secret.settle(31, Some(&b));
+        assert_eq!(secret.withdraws(), Some(at(30)));
     }
 }
 

@@ -1,0 +1,156 @@
+//! Counts the Pods that still depend on the CA that a rotation on demand replaces.
+//!
+//! A Pod counts until its node says that it has dropped that CA, so silence never reads as success.
+//! The count goes only into the status: it delays no step of the rotation.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use keyrail_api::secret_class::{RotationPhase, RotationStatus};
+use keyrail_issuance::rotation::dropped_by;
+use keyrail_runtime::clock;
+use keyrail_volume::ObjectName;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{ca::map_classes_sharing_secret, stranded_pods::source_kept_beyond};
+use crate::{
+    backend::auto_tls::{AutoTls, ForcedRotation},
+    context::Context,
+};
+
+/// This also bounds how often a status is written while Pods come and go.
+pub const COUNT_EVERY: Duration = Duration::from_secs(2);
+/// However short a rotation, nodes and programs need this long to follow its last step.
+const LEAST_TIME: SignedDuration = SignedDuration::from_secs(30);
+
+/// The last count of each rotation, by its class and the time of its withdrawal.
+#[derive(Default)]
+pub struct Counts(Mutex<HashMap<(ObjectName, Timestamp), (Instant, Dependents)>>);
+
+#[derive(Clone)]
+struct Dependents {
+    count: usize,
+    first: Vec<String>,
+}
+
+impl Counts {
+    /// `by_clock` with its Pods counted. `last` is the stored status. `None` until Pods are known.
+    pub fn add_to(
+        &self,
+        context: &Context,
+        class: &AutoTls,
+        by_clock: RotationStatus,
+        last: Option<&RotationStatus>,
+    ) -> Option<RotationStatus> {
+        let is_done = |it: &&RotationStatus| {
+            it.request == by_clock.request && it.phase == RotationPhase::Complete
+        };
+        let rotation = match (
+            by_clock.phase,
+            last.filter(is_done),
+            class.forced_rotation(),
+        ) {
+            (RotationPhase::Complete, Some(done), _) => return Some(done.clone()),
+            (RotationPhase::Requested | RotationPhase::Refused, ..) | (.., None) => {
+                return Some(by_clock);
+            }
+            (.., Some(rotation)) => rotation,
+        };
+        let mut counts = self.0.lock();
+        counts.retain(|_, (at, _)| at.elapsed() < COUNT_EVERY);
+        let key = (class.name.clone(), rotation.retires);
+        let counted = match counts.get(&key) {
+            Some(counted) => counted.clone(),
+            None => (Instant::now(), dependents(context, class, rotation)?),
+        };
+        counts.insert(key, counted.clone());
+        Some(with_dependents(by_clock, rotation, counted.1, clock::now()))
+    }
+}
+
+fn dependents(context: &Context, class: &AutoTls, rotation: ForcedRotation) -> Option<Dependents> {
+    let time = clock::now().max(rotation.retires);
+    let of_class = |class: &AutoTls| {
+        let mut pods = context.pods.yet_to_drop(&class.name, rotation.retires)?;
+        let projected = context.pods.with_projected();
+        pods.extend(projected.filter(|it| source_kept_beyond(time, it, class, rotation).is_some()));
+        Some(pods)
+    };
+    let pods = map_classes_sharing_secret(context, class, of_class);
+    let pods: Vec<_> = pods.into_iter().collect::<Option<_>>()?;
+    let ids = pods.iter().flatten().map(|pod| &pod.id);
+    let names = BTreeSet::from_iter(ids.map(|id| (&id.namespace, &id.name)));
+    let first = names.iter().take(RotationStatus::MOST_LAGGING);
+    Some(Dependents {
+        count: names.len(),
+        first: first
+            .map(|(namespace, name)| format!("{namespace}/{name}"))
+            .collect(),
+    })
+}
+
+fn with_dependents(
+    mut status: RotationStatus,
+    rotation: ForcedRotation,
+    Dependents { count, first }: Dependents,
+    now: Timestamp,
+) -> RotationStatus {
+    status.dependent_pods = Some(count.try_into().unwrap_or(u32::MAX));
+    if status.phase != RotationPhase::Complete {
+        return status;
+    }
+    status.withdrawn_at = Some(format!("{:.0}", rotation.retires));
+    if count == 0 {
+        return status;
+    }
+    let due = dropped_by(rotation.signs_from, rotation.retires).max(rotation.retires + LEAST_TIME);
+    let (pods, are) = match count {
+        1 => ("1 Pod".to_owned(), "is"),
+        _ => (format!("{count} Pods"), "are"),
+    };
+    let next = match now < due {
+        true => format!("and {are} to drop it by {due:.0}"),
+        false => format!("though that was to end by {due:.0}: restart what lags"),
+    };
+    RotationStatus {
+        phase: RotationPhase::Replacing,
+        message: format!("the old CA is withdrawn. {pods} may still depend on it, {next}"),
+        lagging_pods: Some(first).filter(|_| now >= due),
+        ..status
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use RotationPhase::{Complete, Publishing, Replacing};
+
+    use super::*;
+
+    #[test]
+    fn a_rotation_is_complete_only_with_no_pod_left_and_names_those_that_are_late() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let rotation = ForcedRotation {
+            began: at(0),
+            signs_from: at(100),
+            retires: at(200),
+        };
+        for (by_clock, count, now, expected) in [
+            (Publishing, 2, 50, (Publishing, true, false)),
+            (Replacing, 0, 150, (Replacing, true, false)),
+            (Complete, 0, 200, (Complete, false, false)),
+            (Complete, 2, 299, (Replacing, false, false)),
+            (Complete, 2, 300, (Replacing, false, true)),
+        ] {
+            let first = vec!["shop/web".to_owned()];
+            let status = RotationStatus::new("1", by_clock, "");
+            let it = with_dependents(status, rotation, Dependents { count, first }, at(now));
+            assert_eq!(it.dependent_pods, count.try_into().ok());
+            let found = (it.phase, it.is_under_way(), it.lagging_pods.is_some());
+            assert_eq!(found, expected, "{count} at {now}");
+        }
+    }
+}
