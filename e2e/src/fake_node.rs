@@ -212,9 +212,11 @@ impl FakeNode {
     }
 
     pub async fn until_calls_wait(&self, count: usize) {
-        self.driver()
-            .until_it_says("/metrics", &format!("keyrail_mounts_waiting {count}\n"))
-            .await;
+        let waiting = async || self.driver().metric("keyrail_mounts_waiting").await;
+        crate::until(&format!("{count} calls to wait"), async || {
+            waiting().await == count as f64
+        })
+        .await;
     }
 }
 

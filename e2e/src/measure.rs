@@ -70,9 +70,15 @@ pub fn limit_mib(pod: &Value) -> u64 {
     number.parse::<u64>().unwrap() << if unit == "Gi" { 10 } else { 0 }
 }
 
-/// A series that has no sample yet is zero.
+/// The sum of the series that begin with `name`, which is a metric's name and perhaps its first
+/// labels. With no sample yet, that is zero.
 pub fn series(page: &str, name: &str) -> f64 {
-    page.lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
-        .unwrap_or(0.0)
+    let start = name.trim_end_matches('}');
+    let value = |line: &str| {
+        let rest = line
+            .strip_prefix(start)
+            .filter(|it| it.starts_with([' ', '{', ',', '}']))?;
+        rest.rsplit(' ').next()?.parse::<f64>().ok()
+    };
+    page.lines().filter_map(value).sum()
 }

@@ -97,15 +97,20 @@ pub async fn until_it_explains(namespace: &str, subject: &str, step: &str, cause
 
 /// Waits until `doctor` fails, with a check of `subject` that has `words`.
 pub async fn until_doctor_finds(subject: &str, words: &str) {
+    until_doctor_says("stuck", subject, words).await;
+}
+
+pub async fn until_doctor_says(state: &str, subject: &str, words: &str) {
     eventually(&format!("doctor to find {words:?}"), async || {
         let (status, diagnosis) = json("doctor").await;
         let fits = |it: &Value| {
-            it["state"] == "stuck"
+            it["state"] == state
                 && text(&it["subject"]).starts_with(subject)
                 && text(&it["detail"]).contains(words)
         };
         ensure!(
-            status == 1 && diagnosis["checks"].as_array().unwrap().iter().any(fits),
+            (status == 1 || state != "stuck")
+                && diagnosis["checks"].as_array().unwrap().iter().any(fits),
             "it says {diagnosis:#}"
         );
         Ok(())

@@ -47,6 +47,9 @@ pub struct Programs {
     /// Envoy. It runs in Pods, with this machine's C library
     #[arg(long)]
     envoy: Option<PathBuf>,
+    /// A JDK's java, under /usr. It runs in Pods, beside nginx and PostgreSQL
+    #[arg(long)]
+    java: Option<PathBuf>,
 }
 
 struct Scenario<'a> {
@@ -84,6 +87,7 @@ impl Programs {
             ),
             ("helm::", vec![("helm", self.helm.as_ref())]),
             ("envoy::", vec![("envoy", self.envoy.as_ref())]),
+            ("unattended::", vec![("java", self.java.as_ref())]),
         ];
         postgres
             .chain(others)
@@ -148,6 +152,7 @@ pub fn run(workspace: &Workspace, programs: &Programs) -> Result<()> {
     let mut outcomes = Vec::new();
     let run_all = |cluster: &Cluster| {
         cluster.load_database_image()?;
+        cluster.load_recipes_image()?;
         for (scenario, variables) in possible.iter().zip(variables) {
             let mut command = test_command(workspace, cluster, "interop", scenario.tests)?;
             command.envs(variables).env("KEYRAIL_INTEROP_LATE", &late);

@@ -22,17 +22,22 @@ async fn an_expired_certificate_shows_everywhere_even_if_it_is_not_the_one_that_
     sandbox
         .event(&pod, "CertificateExpired", &["volume tls", "expired at"])
         .await;
+    let namespace = format!("namespace={:?}", sandbox.namespace);
     let csi_node = Workload::new(&sandbox.cluster, "csi-node");
     assert!(
         csi_node
-            .metric(r#"keyrail_volumes_in_trouble{state="expired"}"#)
+            .metric(&format!(
+                r#"keyrail_volumes_in_trouble{{state="expired",{namespace}}}"#
+            ))
             .await
             .iter()
             .sum::<f64>()
             >= 1.0
     );
     let expiries = csi_node
-        .metric("keyrail_certificate_expiry_timestamp_seconds")
+        .metric(&format!(
+            "keyrail_certificate_expiry_timestamp_seconds{{{namespace}}}"
+        ))
         .await;
     assert!(
         expiries

@@ -262,3 +262,31 @@ async fn five_hundred_held_pods_do_not_keep_another_waiting() {
     supply(&sandbox, "absent").await;
     until("all to be released", async || !holds_any(&sandbox).await).await;
 }
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_sockets_class_a_password_and_a_variable_that_is_only_binary_each_hold_a_pod() {
+    let sandbox = gated_sandbox().await;
+    let maps = sandbox.objects(CONFIG_MAP);
+    maps.create("app", json!({"binaryData": {"a": "AA=="}}))
+        .await;
+    let class = json!({"secrets.stackable.tech/class": "absent"});
+    let socket = json!({"driver": "csi.spiffe.io", "readOnly": true, "volumeAttributes": class});
+    let store = [
+        ("format", "tls-pkcs12"),
+        (keyrail_volume::keys::PASSWORD_SECRET, "login"),
+    ];
+    let mut pod = idle("web")
+        .volume("socket", "csi", socket)
+        .inline("store", &store);
+    let variable =
+        json!({"name": "A", "valueFrom": {"configMapKeyRef": {"name": "app", "key": "a"}}});
+    pod.manifest["spec"]["containers"][0]["env"] = json!([variable]);
+    assert!(is_held(&sandbox.create(pod).await));
+    let needs = [
+        "SecretClass absent",
+        "login does not exist",
+        "app lacks the key a",
+    ];
+    explained(&sandbox, "web", &needs).await;
+}

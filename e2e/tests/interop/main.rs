@@ -7,4 +7,5 @@ mod helm;
 mod outside;
 mod postgres;
 mod providers;
+mod unattended;
 mod vault;

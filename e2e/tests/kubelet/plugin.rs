@@ -1,6 +1,7 @@
 //! `kubectl keyrail`, as a cluster's administrator and as a namespace's own users.
 
 mod tenants;
+mod truth;
 mod workloads;
 
 use futures::future::join_all;

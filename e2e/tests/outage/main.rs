@@ -13,4 +13,5 @@ mod migration;
 mod rollout;
 mod rotation;
 mod tenants;
+mod unattended;
 mod uninstall;

@@ -2,6 +2,9 @@
 #![cfg(test)]
 
 mod cgroup_v2;
+mod dead_replicas;
+mod holding;
 mod recipes;
 mod restarts;
 mod signals;
+mod surges;

@@ -106,7 +106,7 @@ async fn three_servers_answer_every_client_through_five_renewals_and_a_ca_rotati
     for (from, address) in servers.iter().zip(["web 443", "proxy 443", "db 5432"]) {
         until_reachable(&sandbox, from, address).await;
     }
-    apply(&sandbox, &class, "app", |text| text).await;
+    let app = apply(&sandbox, &class, "app", |text| text).await;
     for host in ["web", "proxy"] {
         sandbox.create(https_client(&class, host)).await;
     }
@@ -116,16 +116,18 @@ async fn three_servers_answer_every_client_through_five_renewals_and_a_ca_rotati
     })
     .await;
 
+    // From the client's volume, since to open a server's would count as its own read.
+    let trust = || Volume::of(&app, "tls").trust();
+    let first_ca = trust().remove(0);
     let outlive_first_ca = async |server: &Value| {
-        let volume = Volume::of(server, "tls");
-        let (first_ca, mut leaves) = (volume.trust().remove(0), HashSet::new());
+        let (volume, mut leaves) = (Volume::of(server, "tls"), HashSet::new());
         eventually_within(
             Duration::from_secs(300),
             "five renewals and a new CA",
             async || {
                 leaves.insert(volume.leaf().fingerprint());
                 ensure!(
-                    leaves.len() > 5 && !volume.trust().contains(&first_ca),
+                    leaves.len() > 5 && !trust().contains(&first_ca),
                     "{} certificates",
                     leaves.len()
                 );

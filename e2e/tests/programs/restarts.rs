@@ -5,77 +5,16 @@ use std::{collections::HashMap, time::Duration};
 use anyhow::ensure;
 use jiff::Timestamp;
 use keyrail_e2e::{
-    PodSpec, Sandbox, Volume, eventually, eventually_within, is_ready,
-    kinds::{DEPLOYMENT, DISRUPTION_BUDGET, JOB, Kind, NAMESPACE, SECRET, STATEFUL_SET},
-    kubectl, name, restart_time, uid, until,
+    PodSpec, Sandbox, Volume, eventually_within,
+    kinds::{DEPLOYMENT, DISRUPTION_BUDGET, JOB, NAMESPACE, SECRET, STATEFUL_SET},
+    kubectl, name,
+    replicas::{
+        is_serving, is_still_there, make_overdue, pods_of, template, until_evicted, until_serving,
+        workload,
+    },
+    restart_time, uid,
 };
-use kube::api::ListParams;
-use serde_json::{Value, json};
-
-fn template(app: &str, pod: PodSpec) -> Value {
-    let mut template = pod.manifest;
-    template["metadata"]["labels"]["app"] = app.into();
-    template
-}
-
-async fn workload(
-    sandbox: &Sandbox,
-    kind: Kind,
-    app: &str,
-    replicas: usize,
-    pod: PodSpec,
-) -> Value {
-    let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": app}}, "template": template(app, pod)});
-    sandbox
-        .objects(kind)
-        .create(app, json!({"spec": spec}))
-        .await
-}
-
-async fn pods_of(sandbox: &Sandbox, app: &str) -> Vec<Value> {
-    sandbox
-        .pods()
-        .try_list(&ListParams::default().labels(&format!("app={app}")))
-        .await
-        .unwrap()
-}
-
-fn is_serving(pod: &Value) -> bool {
-    is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null()
-}
-
-async fn until_serving(sandbox: &Sandbox, app: &str, replicas: usize) -> Vec<Value> {
-    eventually(&format!("{replicas} Pods of {app}"), async || {
-        let pods = pods_of(sandbox, app).await;
-        ensure!(
-            pods.len() == replicas && pods.iter().all(is_serving),
-            "there are {}",
-            pods.len()
-        );
-        Ok(pods)
-    })
-    .await
-}
-
-async fn make_overdue(sandbox: &Sandbox, pod: &Value) {
-    let annotations = json!({"restarter.stackable.tech/expires-at.test": Timestamp::now()});
-    sandbox
-        .pods()
-        .patch(name(pod), json!({"metadata": {"annotations": annotations}}))
-        .await;
-}
-
-async fn is_still_there(sandbox: &Sandbox, pod: &Value) -> bool {
-    let now = sandbox.pods().try_get(name(pod)).await;
-    now.is_ok_and(|now| uid(&now) == uid(pod) && now["metadata"]["deletionTimestamp"].is_null())
-}
-
-async fn until_evicted(sandbox: &Sandbox, pod: &Value) {
-    until(&format!("Pod {} to be evicted", name(pod)), async || {
-        !is_still_there(sandbox, pod).await
-    })
-    .await;
-}
+use serde_json::json;
 
 /// Returns once the restarter has seen all that was done so far, and has had a round to act on it.
 async fn until_restarter_has_looked(sandbox: &Sandbox) {
@@ -173,7 +112,7 @@ async fn a_blocking_budget_is_named_and_holds_up_only_its_own_pod() {
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
-async fn a_successor_that_cannot_start_holds_up_the_rest_and_is_named() {
+async fn a_pod_stays_while_its_successor_would_get_no_volume() {
     let sandbox = Sandbox::new().await;
     let class = sandbox.copying_class(json!({"key": "value"})).await;
     workload(
@@ -187,15 +126,46 @@ async fn a_successor_that_cannot_start_holds_up_the_rest_and_is_named() {
     let pods = until_serving(&sandbox, "web", 2).await;
     sandbox.objects(SECRET).delete(&class).await;
     sandbox.event(&pods[0], "RenewalFailed", &[]).await;
-    make_overdue(&sandbox, &pods[0]).await;
-    until_evicted(&sandbox, &pods[0]).await;
-    make_overdue(&sandbox, &pods[1]).await;
+    // Its node says what it knows only of a Pod that has a restart time.
+    let later = json!({"restarter.stackable.tech/expires-at.later": "2999-01-01T00:00:00Z"});
+    let first = name(&pods[0]);
     sandbox
-        .event(&pods[1], "RestartDelayed", &["is not ready"])
+        .pods()
+        .patch(first, json!({"metadata": {"annotations": later}}))
         .await;
-    assert!(is_still_there(&sandbox, &pods[1]).await);
+    let is_told =
+        |it: &serde_json::Value| it["metadata"]["annotations"]["keyrail.dev/holds"].is_string();
+    sandbox
+        .pods()
+        .until(first, "to have an obstacle", is_told)
+        .await;
+    make_overdue(&sandbox, &pods[0]).await;
+    sandbox
+        .event(
+            &pods[0],
+            "RestartDelayed",
+            &["would not get its volumes", "WaitingForSecret"],
+        )
+        .await;
+    assert!(is_still_there(&sandbox, &pods[0]).await);
     sandbox.put_source(&class, json!({"key": "value"})).await;
-    until_evicted(&sandbox, &pods[1]).await;
+    until_evicted(&sandbox, &pods[0]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_past_time_in_a_template_is_named_and_restarts_nothing() {
+    let sandbox = Sandbox::new().await;
+    let mut pod = PodSpec::new("");
+    pod.manifest["metadata"]["annotations"] =
+        json!({"restarter.stackable.tech/expires-at.a": "2020-01-01T00:00:00Z"});
+    workload(&sandbox, DEPLOYMENT, "web", 1, pod).await;
+    let pod = until_serving(&sandbox, "web", 1).await.remove(0);
+    sandbox
+        .event(&pod, "RestartIgnored", &["Pod template"])
+        .await;
+    until_restarter_has_looked(&sandbox).await;
+    assert!(is_still_there(&sandbox, &pod).await);
 }
 
 #[tokio::test]
@@ -248,7 +218,7 @@ async fn a_sub_path_mount_is_warned_of_and_restarted_or_else_reported() {
         "tls",
         &[("class", &class), ("backend.autotls.cert.lifetime", "30s")],
     );
-    pod.manifest["spec"]["containers"][0]["volumeMounts"][0]["subPath"] = "tls.crt".into();
+    pod.manifest["spec"]["containers"][0]["volumeMounts"][0]["subPath"] = "tls.key".into();
     workload(&sandbox, DEPLOYMENT, "web", 1, pod.clone()).await;
     let bare = sandbox.create(pod).await;
     let first = until_serving(&sandbox, "web", 1).await.remove(0);
@@ -289,7 +259,7 @@ fn the_restarter_may_evict_and_may_neither_read_a_secret_nor_edit_a_workload() {
         "get secrets",
         "list secrets",
         "patch deployments",
-        "patch pods",
+        "patch replicasets",
         "delete pods",
     ];
     assert_eq!(

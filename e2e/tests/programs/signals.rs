@@ -1,5 +1,6 @@
 //! Who gets a reload signal, and who never does.
 
+use jiff::Timestamp;
 use keyrail_e2e::{FakeNode, PodSpec, Sandbox, text};
 use serde_json::{Value, json};
 
@@ -83,7 +84,12 @@ async fn a_program_that_ignores_the_signal_is_named() {
         (SIGNAL, "SIGUSR2"),
     ];
     let pod = sandbox
-        .create(PodSpec::new("deaf").inline("tls", &options))
+        .create(
+            PodSpec::new("deaf")
+                .running("cat /tls/tls.key >/dev/null; exec sleep infinity")
+                .with("shareProcessNamespace", true)
+                .inline("tls", &options),
+        )
         .await;
     sandbox
         .event(
@@ -93,8 +99,63 @@ async fn a_program_that_ignores_the_signal_is_named() {
         )
         .await;
     sandbox
-        .event(&pod, "ReloadFailed", &["container main has not reloaded"])
+        .event(&pod, "CertificateExpired", &["the program last read"])
         .await;
+    // It is not PID 1, so the signal would have ended it.
+    let now = sandbox.pods().get("deaf").await;
+    assert_eq!(now["status"]["containerStatuses"][0]["restartCount"], 0);
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_container_gets_no_signal_before_it_is_ready_and_no_second_after_one_has_ended_it() {
+    let sandbox = Sandbox::new().await;
+    let class = sandbox.copying_class(json!({"key": "0"})).await;
+    let mut pod = three_containers("web", &[("class", &class), (SIGNAL, "SIGHUP")]);
+    let spec = &mut pod.manifest["spec"];
+    // As Go's runtime does.
+    spec["initContainers"][0]["command"][2] =
+        "trap 'exit 2' HUP; echo ready; sleep infinity & wait".into();
+    spec["containers"][0]["readinessProbe"] =
+        json!({"exec": {"command": ["test", "-e", "/tmp/ready"]}, "periodSeconds": 2});
+    let pod = sandbox.create(pod).await;
+    for container in ["sidecar", "main"] {
+        sandbox.until_logged(&pod, container, &["ready"]).await;
+    }
+    sandbox.put_source(&class, json!({"key": "1"})).await;
+    sandbox
+        .event(
+            &pod,
+            "ReloadKilled",
+            &["container sidecar", "reload-container"],
+        )
+        .await;
+    sandbox.until_logged(&pod, "main", &["ready"]).await;
+    sandbox.exec(&pod, "touch /tmp/ready").unwrap();
+    sandbox.until_logged(&pod, "main", &["ready", "HUP"]).await;
+
+    let has_settled = |it: &Value| {
+        let started =
+            text(&it["status"]["initContainerStatuses"][0]["state"]["running"]["startedAt"]);
+        started
+            .parse()
+            .is_ok_and(|it: Timestamp| Timestamp::now().duration_since(it).as_secs() > 6)
+    };
+    sandbox
+        .pods()
+        .until("web", "to have its sidecar again", has_settled)
+        .await;
+    let mut lines = vec!["ready", "HUP"];
+    for key in ["2", "3"] {
+        sandbox.put_source(&class, json!({"key": key})).await;
+        lines.push("HUP");
+        sandbox.until_logged(&pod, "main", &lines).await;
+    }
+    let sidecar = sandbox.pods().get("web").await["status"]["initContainerStatuses"][0].take();
+    assert!(
+        sidecar["restartCount"] == 1 && sidecar["state"]["running"].is_object(),
+        "{sidecar}"
+    );
 }
 
 #[tokio::test]

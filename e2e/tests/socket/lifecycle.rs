@@ -398,3 +398,24 @@ async fn a_mount_of_a_known_pod_reads_nothing_from_the_api_server() {
     until("the audit log", async || !verbs().is_empty()).await;
     assert_eq!(verbs(), ["patch"]);
 }
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_class_that_rules_out_restarts_reaches_a_mounted_volume_with_no_renewal() {
+    let scene = Scene::new().await;
+    let class = scene.sandbox.quick_class(json!({})).await;
+    let (_, mount) = scene.inline(&[("class", &class)]).await;
+    let volume = mount.publish().await;
+    let first = volume.leaf().fingerprint();
+    let classes = scene.sandbox.cluster.all(keyrail_e2e::kinds::CLASS);
+    let in_place = json!({"spec": {"renewal": "in-place"}});
+    classes.patch(&class, in_place).await;
+    let knows = |path: &std::path::PathBuf| {
+        fs::read_to_string(path).is_ok_and(|it| it.contains(r#""mode":"in-place""#))
+    };
+    until("its record to say so", async || {
+        scene.node.records().iter().any(knows)
+    })
+    .await;
+    assert_eq!(volume.leaf().fingerprint(), first);
+}

@@ -59,14 +59,9 @@ async fn a_lost_ca_is_replaced_only_by_its_backup_or_on_request() {
             &["the old files stay", "kubectl create"],
         )
         .await;
-    scene
-        .node
-        .driver()
-        .until_it_says(
-            "/metrics",
-            "keyrail_volumes_in_trouble{state=\"failing\"} 1",
-        )
-        .await;
+    let series = "keyrail_volumes_in_trouble{state=\"failing\"}";
+    let failing = async || scene.node.driver().metric(series).await;
+    until("the metric to count it", async || failing().await == 1.0).await;
     if keyrail_e2e::has_kubelet() {
         let issuer = Workload::new(&scene.sandbox.cluster, "issuer");
         assert!(
@@ -78,14 +73,7 @@ async fn a_lost_ca_is_replaced_only_by_its_backup_or_on_request() {
     }
     secrets.create("ca", backup).await;
     until_class_says(&scene, &class, "Serving").await;
-    scene
-        .node
-        .driver()
-        .until_it_says(
-            "/metrics",
-            "keyrail_volumes_in_trouble{state=\"failing\"} 0",
-        )
-        .await;
+    until("the metric to drop it", async || failing().await == 0.0).await;
     assert_eq!(volume.trust(), trust);
 
     secrets.patch("ca", json!({"data": null})).await;
@@ -154,6 +142,55 @@ async fn another_drivers_volume_is_adopted_and_renewed_without_a_publish() {
     scene.node.start_driver().await;
     mount.volume.until_renewed().await;
     scene.sandbox.event(&pod, "RestartOverdue", &[]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn an_adopted_keystore_is_restarted_for_a_ca_that_is_replaced_outright() {
+    let mut scene = Scene::new().await;
+    let class = scene.sandbox.quick_class(json!({})).await;
+    let options = [
+        ("class", class.as_str()),
+        ("format", "tls-pkcs12"),
+        ("keyrail.dev/renewal", "restart"),
+    ];
+    let (pod, mount) = scene.inline(&options).await;
+    mount.publish().await;
+    let planned = crate::lifecycle::restart_time(&scene, &pod).await;
+    scene.node.driver_mut().kill();
+    scene
+        .node
+        .records()
+        .iter()
+        .for_each(|it| fs::remove_file(it).unwrap());
+    // The kubelet's note, by which the volume's restart time is found.
+    let note =
+        json!({"driverName": "secrets.stackable.tech", "volumeHandle": mount.request.volume_id});
+    fs::write(
+        mount.volume.0.with_file_name("vol_data.json"),
+        note.to_string(),
+    )
+    .unwrap();
+    scene.node.start_driver().await;
+    let knows_the_ca = |path: &std::path::PathBuf| {
+        fs::read_to_string(path).is_ok_and(|it| it.contains(r#""authorities":[""#))
+    };
+    until("its adoption", async || {
+        scene.node.records().iter().any(knows_the_ca)
+    })
+    .await;
+    assert_eq!(crate::lifecycle::restart_time(&scene, &pod).await, planned);
+
+    let other = keyrail_e2e::openssl::Ca::new("other", 365);
+    let keys = json!({"0.ca.crt": other.certificate, "0.ca.key": other.key});
+    scene.sandbox.put_secret("ca", json!({}), keys).await;
+    let soon = Some(jiff::Timestamp::now() + jiff::SignedDuration::from_mins(5));
+    let is_forward = |it: &_| keyrail_e2e::restart_time(it) < soon;
+    scene
+        .sandbox
+        .pods()
+        .until(name(&pod), "to go sooner", is_forward)
+        .await;
 }
 
 #[tokio::test]

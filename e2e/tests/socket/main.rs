@@ -5,6 +5,7 @@
 mod annotations;
 mod authorities;
 mod classes;
+mod copies;
 mod defaults;
 mod deletion;
 mod election;

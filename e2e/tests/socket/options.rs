@@ -71,12 +71,18 @@ async fn options_are_read_as_meant() {
         .await;
     assert_eq!(minutes_granted(&volume), 60);
 
-    let services = ["Kafka-Broker", "*.kafka-hl", "kafka-0.kafka-hl", "my_svc"];
+    let services = ["Kafka-Broker", "*.kafka-hl", "kafka-0.kafka-hl"];
     let scope = services.map(|name| format!("service={name}")).join(",");
     let volume = scene.inline(&[("scope", &scope)]).await.1.publish().await;
     assert_eq!(
         volume.names(),
         services.map(|name| scene.sandbox.service_name(name))
+    );
+    let (_, mount) = scene.inline(&[("scope", "service=my_web")]).await;
+    let refusal = mount.begin().await.unwrap().unwrap_err();
+    assert!(
+        refusal.message().contains("no Service can have that name"),
+        "{refusal}"
     );
 }
 

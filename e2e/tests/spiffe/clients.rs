@@ -108,11 +108,11 @@ async fn a_pod_written_for_spire_gets_its_identity_and_each_svid_has_a_record() 
         let (status, report) = plugin::json(&format!("inspect web {user}")).await;
         let volumes = &report["volumes"];
         assert_eq!(
-            (status, text(&volumes[0]["volume"])),
+            (status, text(&volumes[1]["volume"])),
             (0, "tls"),
             "{report}"
         );
-        assert_eq!(volumes[1]["certificate"]["names"], json!([id]), "{report}");
+        assert_eq!(volumes[0]["certificate"]["names"], json!([id]), "{report}");
         let (status, said) = plugin::run(&format!("whois {serial} {user}")).await;
         assert!(status == 0 && said.contains("in volume spiffe"), "{said}");
     }

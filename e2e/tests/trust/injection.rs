@@ -219,4 +219,6 @@ async fn an_object_whose_class_is_missing_is_told_so() {
     })
     .await;
     assert_eq!(event["reason"], "WaitingForClass");
+    let subject = format!("validatingwebhookconfiguration/{}", sandbox.namespace);
+    keyrail_e2e::plugin::until_doctor_finds(&subject, "caBundle is not being kept current").await;
 }

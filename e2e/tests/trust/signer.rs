@@ -203,6 +203,8 @@ async fn the_bundle_follows_the_class_and_a_successor_waits_for_kubelets_to_have
         .create("renewal", renewal)
         .await;
     plugin::until_first_line_has(&format!("web -n {}", sandbox.namespace), "CA's successor").await;
+    let subject = format!("pod/{}/web", sandbox.namespace);
+    plugin::until_doctor_finds(&subject, "CA's successor").await;
 
     classes
         .patch(

@@ -120,6 +120,7 @@ async fn each_namespace_has_the_trust_that_it_may_and_only_while_it_matches() {
     // Without a source, what has been written stays, where it still belongs.
     first.objects(CONFIG_MAP).delete("roots").await;
     until_store(&first, "WaitingForTrustRoot", None).await;
+    keyrail_e2e::plugin::until_doctor_finds(&format!("clustertruststore/{store}"), "roots").await;
     select(&second, None).await;
     second.objects(CONFIG_MAP).until_gone(store).await;
     assert_eq!(first.objects(CONFIG_MAP).get(store).await, mended);

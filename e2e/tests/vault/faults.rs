@@ -46,7 +46,7 @@ async fn pods_mount_while_vault_is_sealed_and_all_is_well_once_it_is_unsealed() 
         issuers.metric(&failing).await == [1.0; 2]
     })
     .await;
-    plugin::until_doctor_finds(&format!("secretclass/{class}"), "is sealed").await;
+    plugin::until_doctor_says("warning", &format!("secretclass/{class}"), "is sealed").await;
 
     scene.vault.unseal().await;
     scene.until_all_is_well().await;

@@ -5,14 +5,18 @@
 use std::fs;
 
 use futures::future::join_all;
+use jiff::{SignedDuration, Timestamp};
 use keyrail_api::secrets_store::{DRIVER, REFRESH_ANNOTATION};
 use keyrail_e2e::{
     PodSpec, Sandbox, Volume, Workload,
-    kinds::{CLAIM, CONFIG_MAP, DAEMON_SET, OLD_CLASS, PROVIDER_CLASS, SECRET, TRUST_STORE},
+    kinds::{
+        CLAIM, CONFIG_MAP, DAEMON_SET, DEPLOYMENT, OLD_CLASS, PROVIDER_CLASS, SECRET, TRUST_STORE,
+    },
     name,
     openssl::Ca,
     provider::{self, SOCKETS},
-    text, uid, unique, until,
+    replicas::{is_serving, until_serving, workload},
+    restart_time, text, uid, unique, until,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -50,6 +54,20 @@ pub async fn store() -> impl Future<Output = ()> {
         .until("trust", "to be written", |_| true)
         .await;
     let objects = stored_objects(&sandbox).await;
+    let options = [("class", &*generated), ("scope", "pod")];
+    let reads_once = PodSpec::new("")
+        .running("cat /inline/tls.key /claim/tls.key >/dev/null; exec sleep infinity");
+    workload(
+        &sandbox,
+        DEPLOYMENT,
+        "idle",
+        1,
+        reads_once
+            .inline("inline", &options)
+            .claim("claim", &options),
+    )
+    .await;
+    let replica = until_serving(&sandbox, "idle", 1).await.remove(0);
 
     async move {
         join_all(short_lived.iter().map(Volume::until_renewed)).await;
@@ -80,6 +98,12 @@ pub async fn store() -> impl Future<Output = ()> {
             .until("synced", "to follow", second)
             .await;
 
+        let in_an_hour = Timestamp::now() + SignedDuration::from_hours(1);
+        let kept = sandbox.pods().get(name(&replica)).await;
+        assert!(
+            is_serving(&kept) && restart_time(&kept) > Some(in_an_hour),
+            "the roll restarts {kept}"
+        );
         let after = sandbox.pods().get("web").await;
         assert_eq!(uid(&after), uid(&pod));
         assert_eq!(after["status"]["containerStatuses"][0]["restartCount"], 0);

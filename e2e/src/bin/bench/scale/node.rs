@@ -5,7 +5,7 @@ use std::{
     fs,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -125,7 +125,7 @@ impl Node {
                 options: &options,
                 tally: &tally,
                 content,
-                has_new_trust: false,
+                has_new_trust: AtomicBool::default(),
             };
             renewal::keep_current(&self.issuer.classes, &pod.id, &name, volume).await;
         });
@@ -140,7 +140,7 @@ struct Volume<'a> {
     options: &'a Options,
     tally: &'a Tally,
     content: Content,
-    has_new_trust: bool,
+    has_new_trust: AtomicBool,
 }
 
 impl Renewable for Volume<'_> {
@@ -212,14 +212,13 @@ impl Renewable for Volume<'_> {
         Ok(())
     }
 
-    async fn restart_before(&mut self, (): &(), _: Timestamp) -> Result<(), Failure> {
-        if self.content.renewal == Renewal::Restart {
+    fn report(&self, (): &(), outcome: Result<(), &Notice>) {
+        // csi-node gives such a volume a restart time, once it has heard of the new CA.
+        let (class, namespace) = (&self.options.class, &self.pod.id.namespace);
+        let trust = self.node.issuer.classes.state(class, namespace).trust;
+        if self.content.renewal == Renewal::Restart && trust.is_some_and(|it| it.cas.len() > 1) {
             self.note_new_trust();
         }
-        Ok(())
-    }
-
-    fn report(&self, (): &(), outcome: Result<(), &Notice>) {
         if let Err(cause) = outcome {
             self.tally.first_event.get_or_init(|| cause.clone());
             self.tally.events.fetch_add(1, Relaxed);
@@ -235,8 +234,8 @@ impl<'a> Volume<'a> {
         }
     }
 
-    fn note_new_trust(&mut self) {
-        let is_news = !std::mem::replace(&mut self.has_new_trust, true);
+    fn note_new_trust(&self) {
+        let is_news = !self.has_new_trust.swap(true, Relaxed);
         self.tally.with_new_trust.fetch_add(is_news.into(), Relaxed);
     }
 }
