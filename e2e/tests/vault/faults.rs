@@ -85,7 +85,7 @@ async fn each_fault_is_named_with_its_fix_and_passes_when_it_is_mended() {
         (
             json!({"serverCa": {"configMap": {"name": "kube-root-ca.crt"}}}),
             "VaultUnreachable",
-            "UnknownIssuer",
+            "is not from a CA in serverCa",
         ),
         (
             json!({"role": "nobody"}),

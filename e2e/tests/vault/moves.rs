@@ -5,10 +5,10 @@ use std::{collections::HashMap, slice::from_ref, time::Duration};
 use anyhow::ensure;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use keyrail_e2e::{
-    Handshakes, Sandbox, Volume, eventually_within,
+    Handshakes, PodSpec, Sandbox, Volume, eventually_within,
     kinds::{CLASS, SECRET},
-    name, plugin, text,
-    vault::Vault,
+    name, plugin, text, until,
+    vault::{Vault, policy},
 };
 use keyrail_pki::{Certificate, PrivateKey};
 use serde_json::json;
@@ -174,4 +174,47 @@ async fn a_root_that_was_stolen_is_out_of_a_running_pod_within_the_time_asked_fo
         [volume.trust(), scene.mount().await.1.trust()],
         [[root.clone()], [root]]
     );
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_mount_that_learns_of_its_root_still_signs_under_the_old_anchor() {
+    let scene = Scene::new(json!({})).await;
+    let (vault, sandbox) = (&scene.vault, &scene.sandbox);
+    let root = vault.root().await;
+    vault.run("secrets enable -path=sub pki").await;
+    let request = vault
+        .run("write sub/intermediate/generate/internal common_name=sub key_type=ec")
+        .await;
+    vault.write("sub.csr", text(&request["data"]["csr"]));
+    let signed = vault
+        .run("write pki/root/sign-intermediate csr=@sub.csr ttl=100h")
+        .await;
+    vault.write("sub.crt", text(&signed["data"]["certificate"]));
+    vault
+        .run("write sub/intermediate/set-signed certificate=@sub.crt")
+        .await;
+    vault.allow(&policy().replace("pki/", "sub/")).await;
+
+    let mut spec = vault.spec();
+    (spec["pkiMount"], spec["intermediateLifetime"]) = ("sub".into(), "2h".into());
+    let secret = json!({"namespace": sandbox.namespace, "name": "sub"});
+    let ca = json!({"ca": {"autoGenerate": false, "secret": secret, "vault": spec}});
+    let class = sandbox.quick_class(ca.clone()).await;
+    sandbox.until_class(&class, "CaFlawed").await;
+    // Its certificate keeps the move from ending.
+    let pod = PodSpec::new("first").inline("tls", &[("class", &class)]);
+    let first = sandbox.until_ready(&sandbox.create(pod).await).await;
+    vault.write("root.crt", &root.to_pem());
+    vault
+        .run("write sub/issuers/import/cert pem_bundle=@root.crt")
+        .await;
+    let has_root = async || Volume::of(&first, "tls").trust().contains(&root);
+    until("the root to be trusted", has_root).await;
+
+    // It has no intermediate yet, like an issuer that has just started.
+    let class = sandbox.quick_class(ca).await;
+    sandbox.until_class(&class, "CaChanging").await;
+    let scene = Scene { class, ..scene };
+    scene.mount().await;
 }

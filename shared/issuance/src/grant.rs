@@ -139,7 +139,7 @@ pub fn entitle(
             .collect(),
     };
     let ranges = format!("policy.ipRanges of SecretClass {}", class.name);
-    if let Err(name) = grant.narrow(|name| class.policy.allows(name), &ranges) {
+    if let Err(name) = grant.narrow(|name| class.policy.allows(name), &ranges, "add them there") {
         return Err(not_allowed(format!(
             "{name} is outside {ranges}: remove the scope that asks for it"
         )));
@@ -334,6 +334,7 @@ impl Grant {
         &mut self,
         is_allowed: impl Fn(&Address) -> bool,
         limit: &str,
+        fix: &str,
     ) -> Result<(), Address> {
         let mut left_out = Vec::new();
         for name in self.addresses.extract_if(.., |name| !is_allowed(name)) {
@@ -343,7 +344,9 @@ impl Grant {
             left_out.push(name.to_string());
         }
         if !left_out.is_empty() {
-            let message = format_args!("left out, because of {limit}: {}", left_out.join(", "));
+            let names = left_out.join(", ");
+            let message =
+                format_args!("left out, because of {limit}: {names}. If clients need them, {fix}");
             self.warnings
                 .push(Notice::new(Reason::NameLeftOut, message));
         }

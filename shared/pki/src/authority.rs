@@ -53,10 +53,10 @@ impl Authority {
         let own = certificates
             .iter()
             .position(|certificate| *certificate.public_key() == key.public_key());
-        let own = own.ok_or(if certificates.is_empty() {
-            Error::Certificate
-        } else {
-            Error::KeyMismatch
+        let own = own.ok_or_else(|| match certificates.as_slice() {
+            [] => Error::Certificate,
+            all if all.iter().any(Certificate::has_unnamed_curve) => Error::UnnamedCurve,
+            _ => Error::KeyMismatch,
         })?;
         let own = certificates.remove(own);
         let parents = chain::path(&own, &certificates)
@@ -102,9 +102,9 @@ impl Authority {
 
     /// Whether `trust` has a self-signed CA at or above this one. OpenSSL ends a path at no other.
     pub fn has_root_in(&self, trust: &[Certificate]) -> bool {
-        let path = chain::path(&self.certificate, trust.iter().chain(&self.parents));
-        path.last()
-            .is_some_and(|top| top.is_self_signed() && trust.contains(top))
+        let paths = chain::paths(&self.certificate, trust.iter().chain(&self.parents));
+        let mut tops = paths.iter().filter_map(|path| path.last());
+        tops.any(|top| top.is_self_signed() && trust.contains(top))
     }
 
     fn and_parents(&self) -> impl Iterator<Item = &Certificate> {

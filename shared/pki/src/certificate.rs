@@ -1,8 +1,9 @@
 use jiff::Timestamp;
 use keyrail_volume::address::Address;
 use serde::{Deserialize, Serialize};
-use x509_parser::prelude::{
-    AuthorityKeyIdentifier, FromDer, GeneralName, ParsedExtension, X509Certificate,
+use x509_parser::{
+    oid_registry::OID_KEY_TYPE_EC_PUBLIC_KEY,
+    prelude::{AuthorityKeyIdentifier, FromDer, GeneralName, ParsedExtension, X509Certificate},
 };
 
 use crate::{Error, PublicKey, chain::Issuer};
@@ -116,6 +117,20 @@ impl Certificate {
     pub(crate) fn is_self_signed(&self) -> bool {
         self.parsed()
             .is_ok_and(|parsed| Issuer::of(&parsed).is(&parsed))
+    }
+
+    pub(crate) fn has_unnamed_curve(&self) -> bool {
+        self.parsed().is_ok_and(|parsed| {
+            let it = &parsed.public_key().algorithm;
+            let is_name = it.parameters().is_some_and(|it| it.as_oid().is_ok());
+            it.algorithm == OID_KEY_TYPE_EC_PUBLIC_KEY && !is_name
+        })
+    }
+
+    /// Go cannot parse such a certificate, and some of its programs then drop all that came with it.
+    pub fn has_negative_serial(&self) -> bool {
+        let is_negative = |it: X509Certificate<'_>| it.raw_serial().first() >= Some(&0x80);
+        self.parsed().is_ok_and(is_negative)
     }
 
     /// Whether it has `CA:TRUE`.

@@ -1,5 +1,8 @@
 //! Puts certificates in the order that TLS wants: each before the CA that signed it.
 
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
 use x509_parser::prelude::{AuthorityKeyIdentifier, X509Certificate};
 
 use crate::{
@@ -9,6 +12,8 @@ use crate::{
 
 /// Longer than any client follows. It bounds the work on a tenant's Secret.
 const LONGEST: usize = 16;
+/// How many certificates have their parents looked for, over all the paths that are tried.
+const MOST_STEPS: usize = 2 * LONGEST;
 
 /// The workload's own certificate, wherever it stands: the first that is no CA.
 pub fn leaf(certificates: &[Certificate]) -> Option<&Certificate> {
@@ -16,28 +21,91 @@ pub fn leaf(certificates: &[Certificate]) -> Option<&Certificate> {
     certificates.iter().find(is_leaf).or(certificates.first())
 }
 
-/// `start`, and then those of `candidates` that are above it, nearest first.
+/// `start`, and then those of `candidates` that are above it, nearest first. Where a CA was issued
+/// more than once, this is the path that is valid for longest.
 pub fn path<'a>(
     start: &'a Certificate,
-    candidates: impl IntoIterator<Item = &'a Certificate> + Clone,
+    candidates: impl IntoIterator<Item = &'a Certificate>,
 ) -> Vec<&'a Certificate> {
-    let mut path = vec![start];
-    let mut top = start;
-    while path.len() < LONGEST && !top.is_self_signed() {
-        // Read once for all candidates, since one certificate can be huge.
-        let Ok(parsed) = top.parsed() else {
-            break;
-        };
-        let issuer = Issuer::of(&parsed);
-        let is_parent =
-            |it: &&Certificate| it.parsed().is_ok_and(|it| issuer.is(&it)) && !path.contains(it);
-        let Some(parent) = candidates.clone().into_iter().find(is_parent) else {
-            break;
-        };
-        path.push(parent);
-        top = parent;
+    best(paths(start, candidates)).unwrap_or_else(|| vec![start])
+}
+
+/// The same, but it ends at `anchor`, which need not be a root. `None` if that is not above `start`.
+pub fn path_to<'a>(
+    anchor: &'a Certificate,
+    start: &'a Certificate,
+    candidates: impl IntoIterator<Item = &'a Certificate>,
+) -> Option<Vec<&'a Certificate>> {
+    // A root that was issued again with the same key is the same signer.
+    let is_twin = start.public_key() == anchor.public_key() && start.subject() == anchor.subject();
+    if is_twin {
+        return Some(vec![anchor]);
     }
-    path
+    let up_to_anchor = |mut path: Vec<&'a Certificate>| {
+        path.truncate(path.iter().position(|it| *it == anchor)? + 1);
+        Some(path)
+    };
+    let all = paths(start, [anchor].into_iter().chain(candidates));
+    best(all.into_iter().filter_map(up_to_anchor))
+}
+
+/// When the first of them expires.
+pub fn expiry(path: &[&Certificate]) -> Timestamp {
+    let times = path.iter().map(|it| it.not_after());
+    times.min().unwrap_or(Timestamp::MAX)
+}
+
+/// One that leads to a root goes first, unless it had ended before its start was issued. Of paths
+/// that end together, the one whose next end is latest. Of equals, the first.
+fn best<'a>(paths: impl IntoIterator<Item = Vec<&'a Certificate>>) -> Option<Vec<&'a Certificate>> {
+    let rank = |path: &Vec<&Certificate>| {
+        let ends = path.first().zip(path.last());
+        let is_whole = ends
+            .is_some_and(|(start, top)| top.is_self_signed() && expiry(path) > start.not_before());
+        let mut times = Vec::from_iter(path.iter().map(|it| it.not_after()));
+        times.sort();
+        Reverse((is_whole, times))
+    };
+    paths.into_iter().min_by_key(rank)
+}
+
+/// The ways up from `start`, each as far as it leads.
+pub(crate) fn paths<'a>(
+    start: &'a Certificate,
+    candidates: impl IntoIterator<Item = &'a Certificate>,
+) -> Vec<Vec<&'a Certificate>> {
+    let candidates = Vec::from_iter(candidates);
+    let (mut open, mut done) = (vec![vec![start]], Vec::new());
+    for _ in 0..MOST_STEPS {
+        let Some(path) = open.pop() else {
+            break;
+        };
+        let mut parents = match path.last().filter(|_| path.len() < LONGEST) {
+            Some(top) => parents(top, &candidates),
+            None => Vec::new(),
+        };
+        // Another issue of a CA that is on the path already would only lead round in a circle.
+        parents.retain(|it| {
+            path.iter()
+                .all(|below| below.public_key() != it.public_key())
+        });
+        // The most promising is tried first, in case the steps run out.
+        parents.sort_by_key(|it| Reverse(it.not_after()));
+        parents.truncate(MOST_STEPS);
+        open.extend(parents.iter().rev().map(|it| [&path[..], &[it]].concat()));
+        done.extend(parents.is_empty().then_some(path));
+    }
+    done
+}
+
+fn parents<'a>(child: &Certificate, candidates: &[&'a Certificate]) -> Vec<&'a Certificate> {
+    // Read once for all candidates, since one certificate can be huge.
+    let Some(parsed) = child.parsed().ok().filter(|_| !child.is_self_signed()) else {
+        return Vec::new();
+    };
+    let issuer = Issuer::of(&parsed);
+    let is_parent = |it: &&Certificate| it.parsed().is_ok_and(|it| issuer.is(&it));
+    candidates.iter().copied().filter(is_parent).collect()
 }
 
 /// The [`path`] from the [`leaf`], and then any certificates that are not on it.

@@ -47,6 +47,12 @@ pub enum Error {
     /// A private key is not the one that the certificate is for.
     #[error("the private key does not belong to the certificate")]
     KeyMismatch,
+    /// A certificate's key has its curve's numbers where the name belongs. Go and Java refuse that.
+    #[error(
+        "the certificate spells out its curve instead of naming it, as LibreSSL does: convert the key with \
+         `openssl ec -param_enc named_curve`, and issue the certificate again"
+    )]
+    UnnamedCurve,
     /// A certificate that is to sign has `CA:FALSE`.
     #[error("the certificate is marked as not being a CA")]
     NotAnAuthority,

@@ -216,6 +216,48 @@ fn a_chain_is_ordered_from_any_order_and_by_key_where_names_are_the_same() {
 }
 
 #[test]
+fn of_a_ca_that_was_issued_twice_the_path_takes_what_lasts_longer() {
+    let files = Files::new();
+    let read = |pem: &[u8]| Certificate::from_pem(pem).unwrap();
+    let issue = |name: &str, more: &str| {
+        let request = format!("req -x509 -config /dev/null -subj /CN={name} -key {name}.key");
+        read(&files.openssl(&format!("{request} {CA} {SIGNS} {more}")))
+    };
+    let ending = files.make("middle", &format!("{} {CA} {SIGNS} -days 1", under("root")));
+    // It ends first, which must not make a tie of the paths above it.
+    let leaf = files.make("leaf", &format!("{} -days 1", under("middle")));
+    let (leaf, ending) = (read(leaf.as_bytes()), read(ending.as_bytes()));
+    let middle = issue("middle", "-CA root.crt -CAkey root.key -days 9");
+    let (old_root, root) = (issue("root", "-days 2"), issue("root", "-days 20"));
+    let all = [&ending, &middle, &old_root, &root];
+    for order in [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1], [1, 3, 0, 2]] {
+        let all = order.map(|position| all[position]);
+        assert_eq!(chain::path(&leaf, all), [&leaf, &middle, &root]);
+        let to = |anchor| chain::path_to(anchor, &leaf, all);
+        assert_eq!(to(&old_root).unwrap(), [&leaf, &middle, &old_root]);
+        assert_eq!(to(&middle).unwrap(), [&leaf, &middle]);
+        assert_eq!(chain::path_to(&leaf, &middle, all), None);
+    }
+    assert_eq!(chain::path_to(&old_root, &root, []).unwrap(), [&old_root]);
+}
+
+#[test]
+fn a_curve_that_is_spelled_out_is_named_as_the_cause() {
+    let files = Files::new();
+    let spelled = format!("{P256} -pkeyopt ec_param_enc:explicit {CA} {SIGNS}");
+    let certificate = files.make("spelled", &spelled);
+    let named = files.openssl("ec -in spelled.key -param_enc named_curve");
+    for key in [files.read("spelled.key").into_bytes(), named] {
+        let data = stored::Data::from([
+            ("ca.crt".into(), certificate.clone().into()),
+            ("ca.key".into(), key),
+        ]);
+        let message = stored::read(&data).unwrap_err().explain(&data);
+        assert!(message.contains("named_curve"), "{message}");
+    }
+}
+
+#[test]
 fn a_root_is_read_or_named_and_never_lost() {
     let files = Files::new();
     let (root, other) = (files.read("root.crt"), files.make("other", P256));

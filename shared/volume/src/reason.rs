@@ -132,6 +132,8 @@ catalogue! {
         VaultForbidden,
         /// Vault answered with another error, or with something unusable.
         VaultRefused,
+        /// The server does not know one of the class's name constraints.
+        VaultUnsupported,
         /// The CA in Vault ends soon.
         VaultIssuerExpiring,
         /// Vault gives shorter intermediates than the class asks for.

@@ -392,7 +392,7 @@ fn only_the_pods_own_address_is_left_out_and_not_refused() {
         ["NameLeftOut"]
     );
     assert_eq!(
-        grant.narrow(|_| false, "a CA"),
+        grant.narrow(|_| false, "a CA", ""),
         Err(address("hl.shop.svc.k8s"))
     );
 }
@@ -402,14 +402,18 @@ fn a_limit_takes_short_names_away_and_keeps_the_rest() {
     let policy = json!({"unqualifiedNames": true, "ipRanges": ["10.0.0.0/8"]});
     let mut grant = asks("service=a").short().under(policy).entitle().unwrap();
     grant
-        .narrow(|name| name.to_string().ends_with(".k8s"), "a CA")
+        .narrow(
+            |name| name.to_string().ends_with(".k8s"),
+            "a CA",
+            "use another",
+        )
         .unwrap();
     assert_eq!(spelled(&grant), "a.shop.svc.k8s");
     assert_eq!(
         Vec::from_iter(grant.warnings().iter().map(|it| &it.message)),
         [
-            "left out, because of policy.ipRanges of SecretClass tls: 127.0.0.1, ::1",
-            "left out, because of a CA: a.shop.svc, a.shop, a, localhost",
+            "left out, because of policy.ipRanges of SecretClass tls: 127.0.0.1, ::1. If clients need them, add them there",
+            "left out, because of a CA: a.shop.svc, a.shop, a, localhost. If clients need them, use another",
         ]
     );
 }

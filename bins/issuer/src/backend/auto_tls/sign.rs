@@ -133,7 +133,11 @@ impl AutoTls {
                 "limit a certificate's subject, which is only a common name: use a CA without directoryName constraints",
             ));
         }
-        let narrowed = grant.narrow(|name| authority.permits(name), &constraints);
+        let fix = match &self.settings.vault {
+            Some(_) => "permit them in ca.vault and in Vault's CA",
+            None => "use a CA that permits them",
+        };
+        let narrowed = grant.narrow(|name| authority.permits(name), &constraints, fix);
         narrowed.map_err(|name| {
             refusal(&format!(
                 "forbid {name}: remove the scope that asks for it, or use another CA"

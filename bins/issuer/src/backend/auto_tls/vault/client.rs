@@ -1,6 +1,6 @@
 //! The four calls that Keyrail makes to Vault.
 
-use std::{error::Error, iter::successors, sync::Arc, time::Duration};
+use std::{error::Error, io, iter::successors, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, Request, StatusCode};
@@ -11,10 +11,11 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use keyrail_pki::Certificate;
-use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
+use rustls::{CertificateError, ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::{
     Vault,
@@ -26,6 +27,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// Room for a chain of a hundred certificates.
 const LARGEST_ANSWER: usize = 256 << 10;
 const LONGEST_QUOTE: usize = 300;
+/// The pauses, in milliseconds, for a standby that lags.
+const CATCH_UP: [u64; 4] = [100, 250, 500, 1000];
 
 /// It follows no redirect, so a token goes only to the address that the class names.
 pub struct Client<'a> {
@@ -112,10 +115,7 @@ impl<'a> Client<'a> {
             .find(|it| it.contains("unrecognized parameters"))
         {
             None => Ok(data.certificate),
-            Some(warning) => Err(Fault::Unusable(format!(
-                "lacks a feature ({}): upgrade it, or remove that constraint from the class",
-                quote(warning)
-            ))),
+            Some(warning) => Err(Fault::Unsupported(quote(warning))),
         }
     }
 
@@ -131,7 +131,7 @@ impl<'a> Client<'a> {
             errors: Vec<String>,
         }
 
-        let (status, answer) = self.send(path, token, body).await?;
+        let (status, answer) = when_caught_up(|| self.send(path, token, body.clone())).await?;
         if status.is_success() {
             // The parser's error could quote a token.
             return serde_json::from_slice(&answer).map_err(|_| {
@@ -193,14 +193,111 @@ impl<'a> Client<'a> {
     }
 }
 
+/// A standby answers 412 until it has heard of a new token.
+async fn when_caught_up<F: Future<Output = Result<(StatusCode, Bytes), Fault>>>(
+    send: impl Fn() -> F,
+) -> Result<(StatusCode, Bytes), Fault> {
+    for pause in CATCH_UP {
+        match send().await? {
+            (StatusCode::PRECONDITION_FAILED, _) => sleep(Duration::from_millis(pause)).await,
+            answer => return Ok(answer),
+        }
+    }
+    send().await
+}
+
 /// Only the innermost error says anything.
 fn unreachable(error: &(dyn Error + 'static)) -> Fault {
-    let innermost = successors(Some(error), |&error| error.source()).last();
-    Fault::Unreachable(quote(&innermost.unwrap_or(error).to_string()))
+    // An I/O error does not count what it wraps as its source.
+    let causes = successors(Some(error), |&error| {
+        match error.downcast_ref::<io::Error>() {
+            Some(error) => Some(error.get_ref()?),
+            None => error.source(),
+        }
+    });
+    let innermost = causes.last().unwrap_or(error);
+    Fault::Unreachable(match innermost.downcast_ref() {
+        Some(rustls::Error::InvalidCertificate(fault)) => of_certificate(fault),
+        _ => quote(&innermost.to_string()),
+    })
+}
+
+/// rustls has only the names of most of these.
+fn of_certificate(fault: &CertificateError) -> String {
+    use CertificateError as It;
+    let what = match fault {
+        It::NotValidForNameContext { .. }
+        | It::ExpiredContext { .. }
+        | It::NotValidYetContext { .. } => {
+            return quote(&fault.to_string());
+        }
+        It::UnknownIssuer | It::BadSignature => "is not from a CA in serverCa",
+        It::Other(other) if other.to_string().contains("CaUsedAsEndEntity") => {
+            "is marked as a CA, as `openssl req -x509` does by default: make it again with \
+             `-addext basicConstraints=CA:FALSE` and a subjectAltName"
+        }
+        _ => "is not fit for a server: see what `openssl s_client` says of it",
+    };
+    format!("its certificate {what}")
 }
 
 /// As one short line, for a condition.
 fn quote(text: &str) -> String {
     let line = Vec::from_iter(text.split_whitespace()).join(" ");
     line.chars().take(LONGEST_QUOTE).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use jiff::Timestamp;
+    use keyrail_pki::{Authority, KeyType};
+    use keyrail_volume::duration::DAY;
+    use rustls::{
+        client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+        pki_types::UnixTime,
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_server_whose_certificate_is_a_ca_is_told_so_in_words() {
+        let now = Timestamp::now();
+        let ca = Authority::generate("vault", KeyType::P256, now, now + DAY).unwrap();
+        let (der, mut roots) = (ca.certificate().der(), RootCertStore::empty());
+        roots.add(der.into()).unwrap();
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(roots.into(), default_provider().into());
+        let name = "vault".try_into().unwrap();
+        let verdict = (verifier.build().unwrap()).verify_server_cert(
+            &der.into(),
+            &[],
+            &name,
+            &[],
+            UnixTime::now(),
+        );
+        let fault = unreachable(&io::Error::other(io::Error::other(verdict.unwrap_err())));
+        assert!(
+            matches!(&fault, Fault::Unreachable(it) if it.contains("CA:FALSE")),
+            "{fault:?}"
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_standby_that_lags_is_asked_again_and_not_for_ever() {
+        for (statuses, expected) in [
+            (&[412, 412, 200][..], (200, 3)),
+            (&[403, 200], (403, 1)),
+            (&[412; 9], (412, 5)),
+        ] {
+            let calls = Cell::new(0);
+            let send = || async {
+                let status = statuses[calls.replace(calls.get() + 1)];
+                Ok((StatusCode::from_u16(status).unwrap(), Bytes::new()))
+            };
+            let (status, _) = when_caught_up(send).await.unwrap();
+            assert_eq!((status.as_u16(), calls.get()), expected);
+        }
+    }
 }

@@ -24,6 +24,8 @@ pub enum Fault {
     Refused(Step, StatusCode, String),
     /// It answered, with something that cannot be used.
     Unusable(String),
+    /// It has ignored a parameter, with this warning.
+    Unsupported(String),
     NoToken(String),
     /// The intermediate is good, but lasts only this long.
     Capped(Duration),
@@ -102,6 +104,10 @@ impl Fault {
                 format!("answers {status} ({said}): see its log"),
             ),
             Self::Unusable(what) => (Reason::VaultRefused, what.clone()),
+            Self::Unsupported(warning) => (
+                Reason::VaultUnsupported,
+                format!("lacks a feature ({warning}): remove that constraint from the class, or upgrade it. OpenBao has only permittedDnsDomains"),
+            ),
             Self::NoToken(cause) => (
                 Reason::VaultForbidden,
                 format!("gets no token from the issuer ({cause}): apply Keyrail's manifests again"),

@@ -4,6 +4,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt,
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -26,6 +27,8 @@ use super::{
 use crate::{backend::auto_tls::AutoTls, class::Class, context::Context, digest::digest};
 
 const RETRY_AFTER: Duration = Duration::from_secs(10);
+/// For a Vault that lacks a feature. Each try leaves a certificate in its storage.
+const RETRY_UNSUPPORTED_AFTER: Duration = Duration::from_secs(3600);
 /// Vault counts an intermediate's start and end from two readings of its clock.
 const ROUNDING: Duration = Duration::from_secs(5);
 
@@ -199,14 +202,13 @@ impl Keeper<'_> {
     /// Until the next round, which is also how soon a new root or a sealed Vault is noticed.
     fn pause(&self, upstream: &Upstream) -> Duration {
         let held = upstream.intermediates.values().flatten();
-        let usual = held.map(|it| it.lifetime / 12).fold(
-            self.class.settings.rotation_policy.margin() / 2,
-            Duration::min,
-        );
-        match upstream.fault {
+        let usual = self.class.settings.rotation_policy.margin() / 2;
+        let longest = match &upstream.fault {
+            Some(fault) if fault.is(Reason::VaultUnsupported) => RETRY_UNSUPPORTED_AFTER,
             Some(_) => usual.min(RETRY_AFTER),
             None => usual,
-        }
+        };
+        held.map(|it| it.lifetime / 12).fold(longest, Duration::min)
     }
 
     fn held(&self, root: &str) -> Option<Arc<Intermediate>> {
@@ -225,16 +227,19 @@ impl Keeper<'_> {
             let client = Client::new(vault, &server_cas)?;
             let name = known.map_or(&vault.issuer, |root| &root.issuer);
             let issuer = client.issuer(name).await?;
-            let top = chain::path(&issuer.certificate, &issuer.ca_chain).pop();
+            let (signer, above) = (&issuer.certificate, &issuer.ca_chain);
+            // Vault's chain grows when a root is imported or issued again, and the same key still signs.
+            let path = match known {
+                Some(root) => chain::path_to(&root.certificate, signer, above),
+                None => Some(chain::path(signer, above)),
+            };
+            let cause = "has another root above that issuer now: wait for the new one to sign";
+            let path = path.ok_or_else(|| Fault::Unusable(cause.to_owned()))?;
             let root = Observed {
-                certificate: top.unwrap_or(&issuer.certificate).clone(),
+                certificate: path.last().copied().unwrap_or(signer).clone(),
                 vault: vault.id.clone(),
                 issuer: issuer.issuer_id.clone(),
             };
-            if known.is_some_and(|known| known.certificate != root.certificate) {
-                let cause = "has another root above that issuer now: wait for the new one to sign";
-                return Err(Fault::Unusable(cause.to_owned()));
-            }
             let settings = (&vault.spec, &root.issuer, self.class.settings.key_type);
             let made_for = digest([format!("{settings:?}")]);
             let held = self.held(&root.certificate.fingerprint());
@@ -242,7 +247,7 @@ impl Keeper<'_> {
                 Some(held) => Ok((root, held)),
                 None => Ok((
                     root,
-                    Arc::new(self.make(vault, &client, issuer, made_for).await?),
+                    Arc::new(self.make(vault, &client, &issuer, &path, made_for).await?),
                 )),
             }
         };
@@ -253,7 +258,8 @@ impl Keeper<'_> {
         &self,
         vault: &Vault,
         client: &Client<'_>,
-        issuer: Issuer,
+        issuer: &Issuer,
+        path: &[&Certificate],
         made_for: String,
     ) -> Result<Intermediate, Fault> {
         let unusable = |cause: &dyn fmt::Display| {
@@ -265,9 +271,13 @@ impl Keeper<'_> {
             .map_err(|it| unusable(&it))?
             .map_err(|it| unusable(&it))?;
 
-        let (backdating, asked) = validity(&issuer.certificate, vault.lifetime, clock::now());
+        let signer = &issuer.certificate;
+        let time = signer.not_before()..signer.not_after().min(chain::expiry(path));
+        let (backdating, asked) = validity(time, vault.lifetime, clock::now());
         if asked.is_zero() {
-            return Err(unusable(&"its issuer has expired, so make a new one"));
+            return Err(unusable(
+                &"its issuer or a CA above that has expired, so make a new one",
+            ));
         }
         let mut request = json!({
             "csr": key.signing_request().map_err(|it| unusable(&it))?,
@@ -288,7 +298,7 @@ impl Keeper<'_> {
                 request[parameter] = values.iter().map(|it| it.trim()).collect();
             }
         }
-        let certificate = self.sign(vault, client, &issuer, request).await?;
+        let certificate = self.sign(vault, client, issuer, request).await?;
         if certificate.path_length() != Some(0) {
             return Err(unusable(&"it is no CA of path length 0"));
         }
@@ -297,7 +307,7 @@ impl Keeper<'_> {
             .duration_since(certificate.not_before());
         let lifetime = valid_for.unsigned_abs().saturating_sub(backdating);
         tracing::info!(class = %self.class.name, serial = certificate.serial(), expires = %certificate.not_after(), "got an intermediate");
-        let chain = [vec![certificate], issuer.ca_chain].concat();
+        let chain = Vec::from_iter([&certificate].iter().chain(path).copied().cloned());
         Ok(Intermediate {
             authority: Authority::among(chain, key).map_err(|it| unusable(&it))?,
             is_signer_ending: asked < vault.lifetime,
@@ -339,22 +349,21 @@ impl Keeper<'_> {
 
 /// How far to backdate an intermediate, and how long it is to last. Vault refuses one that starts
 /// before its signer, and may refuse one that ends after it.
-fn validity(signer: &Certificate, wanted: Duration, now: Timestamp) -> (Duration, Duration) {
+fn validity(signer: Range<Timestamp>, wanted: Duration, now: Timestamp) -> (Duration, Duration) {
     let seconds = |from: Timestamp, to: Timestamp| {
         Duration::from_secs(to.duration_since(from).as_secs().try_into().unwrap_or(0))
     };
     // Half, because Vault's clock may be behind ours.
-    let age = Duration::from_secs(seconds(signer.not_before(), now).as_secs() / 2);
+    let age = Duration::from_secs(seconds(signer.start, now).as_secs() / 2);
     (
         age.clamp(Duration::from_secs(1), CLOCK_SKEW.unsigned_abs()),
-        wanted.min(seconds(now, signer.not_after()).saturating_sub(ROUNDING)),
+        wanted.min(seconds(now, signer.end).saturating_sub(ROUNDING)),
     )
 }
 
 #[cfg(test)]
 mod tests {
     use jiff::SignedDuration;
-    use keyrail_pki::KeyType;
 
     use super::*;
 
@@ -365,8 +374,6 @@ mod tests {
                 + SignedDuration::from_secs(1 << 30)
                 + SignedDuration::from_secs(seconds)
         };
-        let signer =
-            Authority::generate("root", KeyType::P256, at(0) + CLOCK_SKEW, at(10_000)).unwrap();
         for (now, expected) in [
             (-9, (1, 3600)),
             (31, (15, 3600)),
@@ -375,7 +382,7 @@ mod tests {
             (10_001, (300, 0)),
         ] {
             let (backdating, asked) =
-                validity(signer.certificate(), Duration::from_secs(3600), at(now));
+                validity(at(0)..at(10_000), Duration::from_secs(3600), at(now));
             assert_eq!(
                 (backdating.as_secs(), asked.as_secs()),
                 expected,
