@@ -34,11 +34,8 @@ impl Class {
         check_served(served)?;
         let now = clock::now();
         backend.check_can_sign_for_kubelet(now)?;
-        let non_cas = backend
-            .bundle(now)?
-            .into_iter()
-            .filter(|it| !it.is_authority());
-        Ok(signing(&self.name, served, non_cas.count()))
+        let (_, left_out) = backend.cluster_trust_bundle(now)?;
+        Ok(signing(&self.name, served, left_out))
     }
 }
 
@@ -52,13 +49,13 @@ fn check_served(served: &Served) -> Result<(), Notice> {
     })
 }
 
-fn signing(class: &ObjectName, served: &Served, non_cas: usize) -> Notice {
+fn signing(class: &ObjectName, served: &Served, left_out: usize) -> Notice {
     let signs = format!("the class signs as {}", signer_name(class));
     let publishes = format!(
         "{signs}, and publishes ClusterTrustBundle {}",
         bundle_name(class)
     );
-    match (&served.bundles, non_cas) {
+    match (&served.bundles, left_out) {
         (None, _) => Notice::new(
             Reason::NoTrustBundle,
             format_args!(
@@ -69,7 +66,7 @@ fn signing(class: &ObjectName, served: &Served, non_cas: usize) -> Notice {
         _ => Notice::new(
             Reason::TrustRootSkipped,
             format_args!(
-                "{publishes}. Kubernetes takes only certificates with CA:TRUE, which leaves out {non_cas}"
+                "{publishes}. Kubernetes takes only certificates with CA:TRUE and a positive serial number, which leaves out {left_out}"
             ),
         ),
     }
@@ -85,7 +82,7 @@ mod tests {
     #[test]
     fn a_class_says_what_the_cluster_lacks() {
         let any = |is_served: bool| is_served.then(|| ApiResource::erase::<Pod>(&()));
-        for (requests, bundles, non_cas, expected) in [
+        for (requests, bundles, left_out, expected) in [
             (false, true, 0, Err("ApiNotServed")),
             (true, false, 0, Ok("NoTrustBundle")),
             (true, true, 1, Ok("TrustRootSkipped")),
@@ -96,7 +93,7 @@ mod tests {
                 bundles: any(bundles),
             };
             let class = "tls".parse().unwrap();
-            let state = check_served(&served).map(|()| signing(&class, &served, non_cas));
+            let state = check_served(&served).map(|()| signing(&class, &served, left_out));
             let reason = state
                 .as_ref()
                 .map(|it| &*it.reason)

@@ -34,6 +34,9 @@ pub enum LeftOut {
     /// A certificate that lacks its start or its end.
     #[error("a certificate that is cut off")]
     CutOff,
+    /// A certificate with this subject, which Go cannot parse. Only [`Roots::for_go`] leaves it out.
+    #[error("{0}, whose serial number is negative, which Go refuses")]
+    NegativeSerial(String),
     /// A PKCS#7 block.
     #[error("a PKCS#7 block, which `openssl pkcs7 -print_certs` converts")]
     Pkcs7,
@@ -54,6 +57,15 @@ impl Roots {
             true => Ok(roots),
             false => Err(Error::Certificate),
         }
+    }
+
+    /// Without what would make Kubernetes or go-spiffe refuse the whole bundle.
+    #[must_use]
+    pub fn for_go(mut self) -> Self {
+        let refused = self.trusted.extract_if(.., |it| it.has_negative_serial());
+        let refused = refused.map(|it| LeftOut::NegativeSerial(it.subject()));
+        self.left_out.extend(refused);
+        self
     }
 
     fn add_pem(&mut self, text: &str) -> Result<(), Error> {

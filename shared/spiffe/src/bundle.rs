@@ -1,13 +1,22 @@
 //! What is trusted of a trust domain, and the forms in which that is read and published.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use keyrail_pki::Certificate;
+use keyrail_pki::{
+    Certificate,
+    roots::{LeftOut, Roots},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Jwk, TrustDomain, jwk::Numbers};
+use crate::{
+    Jwk, TrustDomain,
+    jwk::{Numbers, ed25519},
+};
 
 const X509_USE: &str = "x509-svid";
 const JWT_USE: &str = "jwt-svid";
@@ -26,64 +35,99 @@ pub struct Bundle {
     pub jwt_authorities: Vec<Jwk>,
 }
 
-/// Why a text is no bundle. Entries are counted from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+/// Why a text is no bundle.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadBundle {
     /// It has neither form.
     #[error("it is neither a SPIFFE bundle in JSON, with a list `keys`, nor certificates in PEM")]
     Unreadable,
-    /// Nothing in it can be trusted.
+    /// It has nothing that was meant to be trusted.
     #[error("it has no certificate, and no entry whose `use` is {X509_USE} or {JWT_USE}")]
     Empty,
-    /// An entry for a CA is damaged.
-    #[error("its entry {0} must have one certificate in `x5c`")]
+    /// All that it has is left out, and this first.
+    #[error("it has nothing usable, but {0}")]
+    Unusable(Skipped),
+}
+
+/// A part of a bundle that is not trusted. Entries are counted from 1. Its message completes
+/// "left out: …".
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Skipped {
+    /// A certificate.
+    #[error(transparent)]
+    Root(LeftOut),
+    /// An entry for a CA.
+    #[error("entry {0}, which has no certificate in `x5c`")]
     Certificate(usize),
-    /// An entry for a JWT key is damaged.
-    #[error(
-        "its entry {0} must have a `kid` of its own, and an EC key or RSA of 2048 bits or more"
-    )]
+    /// An entry for a JWT key.
+    #[error("entry {0}, which needs a `kid` of its own, and an EC key or RSA of 2048 bits or more")]
     Key(usize),
 }
 
-impl Bundle {
-    /// Reads a SPIFFE bundle in JSON, or CA certificates in PEM.
-    pub fn parse(text: &[u8]) -> Result<Self, BadBundle> {
-        let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
-        let bundle = if text.trim_ascii_start().starts_with(b"{") {
-            Self::from_json(text)?
-        } else {
-            Self {
-                x509_authorities: Certificate::all_from_pem(text).or(Err(BadBundle::Unreadable))?,
-                jwt_authorities: Vec::new(),
-            }
-        };
-        (bundle != Self::default())
-            .then_some(bundle)
-            .ok_or(BadBundle::Empty)
+/// What a text holds.
+#[derive(Debug, Default, PartialEq)]
+pub struct Parsed {
+    /// What is to be trusted.
+    pub bundle: Bundle,
+    /// The standard has a reader go on without these.
+    pub skipped: Vec<Skipped>,
+}
+
+impl Parsed {
+    fn add_roots(&mut self, roots: Roots) {
+        let Roots { trusted, left_out } = roots.for_go();
+        self.bundle.x509_authorities.extend(trusted);
+        self.skipped.extend(left_out.into_iter().map(Skipped::Root));
     }
 
-    fn from_json(text: &[u8]) -> Result<Self, BadBundle> {
+    fn add_json(&mut self, text: &[u8]) -> Result<(), BadBundle> {
         let document: Value = serde_json::from_slice(text).or(Err(BadBundle::Unreadable))?;
         let entries = document["keys"].as_array().ok_or(BadBundle::Unreadable)?;
-        let mut bundle = Self::default();
         for (number, entry) in (1..).zip(entries) {
             match entry["use"].as_str() {
-                Some(X509_USE) => {
-                    let ca = certificate_in(entry).ok_or(BadBundle::Certificate(number))?;
-                    bundle.x509_authorities.push(ca);
-                }
+                Some(X509_USE) => match root_in(entry) {
+                    Some(root) => self.add_roots(root),
+                    None => self.skipped.push(Skipped::Certificate(number)),
+                },
                 Some(JWT_USE) => {
-                    let key = Jwk::deserialize(entry).ok();
-                    let key = key.filter(|it| it.is_sound() && bundle.jwt_key(it.id()).is_none());
-                    bundle
-                        .jwt_authorities
-                        .push(key.ok_or(BadBundle::Key(number))?);
+                    let is_usable =
+                        |it: &Jwk| it.is_sound() && self.bundle.jwt_key(it.id()).is_none();
+                    match Jwk::deserialize(entry).ok().filter(is_usable) {
+                        Some(key) => self.bundle.jwt_authorities.push(key),
+                        None => self.skipped.push(Skipped::Key(number)),
+                    }
                 }
                 // The standard says to ignore other uses.
                 _ => {}
             }
         }
-        Ok(bundle)
+        Ok(())
+    }
+}
+
+impl Bundle {
+    /// Reads a SPIFFE bundle in JSON, or CA certificates.
+    pub fn parse(text: &[u8]) -> Result<Parsed, BadBundle> {
+        let (text, mut parsed) = (
+            text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text),
+            Parsed::default(),
+        );
+        match text.trim_ascii_start().starts_with(b"{") {
+            true => parsed.add_json(text)?,
+            false => parsed.add_roots(Roots::read(text).or(Err(BadBundle::Unreadable))?),
+        }
+        if parsed.bundle == Self::default() {
+            let first = parsed.skipped.into_iter().next();
+            return Err(first.map_or(BadBundle::Empty, BadBundle::Unusable));
+        }
+        Ok(parsed)
+    }
+
+    /// The trust domains that its CAs say they are of.
+    pub fn named_domains(&self) -> BTreeSet<TrustDomain> {
+        let names = self.x509_authorities.iter().flat_map(Certificate::names);
+        let domain = |name: String| name.strip_prefix("spiffe://")?.parse().ok();
+        names.filter_map(|it| domain(it.to_string())).collect()
     }
 
     pub(crate) fn jwt_key(&self, id: &str) -> Option<&Jwk> {
@@ -94,7 +138,10 @@ impl Bundle {
     pub fn to_spiffe_json(&self, refresh_hint: Duration) -> Value {
         let cas = self.x509_authorities.iter().map(|ca| {
             // Readers go by the certificate, but some check that these agree with it.
-            let mut entry = Numbers::of(ca.public_key()).map_or(json!({}), |it| json!(it));
+            let numbers = Numbers::of(ca.public_key()).map(|it| json!(it));
+            let mut entry = numbers
+                .or_else(|| ed25519(ca.public_key()))
+                .unwrap_or(json!({}));
             entry["use"] = X509_USE.into();
             entry["x5c"] = json!([BASE64_STANDARD.encode(ca.der())]);
             entry
@@ -125,11 +172,10 @@ fn entry(key: &Jwk, usage: &str) -> Value {
     entry
 }
 
-fn certificate_in(entry: &Value) -> Option<Certificate> {
-    let [der] = entry["x5c"].as_array()?.as_slice() else {
-        return None;
-    };
-    Certificate::from_der(BASE64_STANDARD.decode(der.as_str()?).ok()?).ok()
+/// The standard says to take the first of several.
+fn root_in(entry: &Value) -> Option<Roots> {
+    let der = BASE64_STANDARD.decode(entry["x5c"][0].as_str()?).ok()?;
+    Roots::read(&der).ok().filter(|_| !der.is_empty())
 }
 
 #[cfg(test)]
@@ -151,7 +197,7 @@ mod tests {
         }
     }
 
-    fn parse(document: &Value) -> Result<Bundle, BadBundle> {
+    fn parse(document: &Value) -> Result<Parsed, BadBundle> {
         Bundle::parse(document.to_string().as_bytes())
     }
 
@@ -166,7 +212,7 @@ mod tests {
             let published = bundle.to_spiffe_json(Duration::from_secs(300));
             assert_eq!(published["keys"][0]["kty"], kind);
             assert_eq!(published["spiffe_refresh_hint"], 300);
-            assert_eq!(parse(&published), Ok(bundle));
+            assert_eq!(parse(&published).unwrap().bundle, bundle);
         }
     }
 
@@ -175,7 +221,10 @@ mod tests {
         let cas = bundle(KeyType::P256).x509_authorities;
         let text = format!("\u{feff}# Theirs\n{}", cas[0].to_pem()).replace('\n', "\r\n");
         assert_eq!(
-            Bundle::parse(text.as_bytes()).unwrap().x509_authorities,
+            Bundle::parse(text.as_bytes())
+                .unwrap()
+                .bundle
+                .x509_authorities,
             cas
         );
         assert_eq!(Bundle::parse(b" \n"), Err(BadBundle::Empty));
@@ -183,27 +232,32 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_entry_is_named_and_nothing_private_is_kept() {
+    fn an_odd_entry_costs_only_itself_and_nothing_private_is_kept() {
+        use Skipped::{Certificate, Key};
         let good = bundle(KeyType::P256).to_spiffe_json(Duration::ZERO);
+        let several = json!([good["keys"][0]["x5c"][0], "AAAA"]);
         for (entry, member, value, expected) in [
-            (0, "x5c", json!([]), Err(BadBundle::Certificate(1))),
-            (0, "x5c", json!(["AAAA"]), Err(BadBundle::Certificate(1))),
-            (1, "kid", json!(""), Err(BadBundle::Key(2))),
-            (1, "kty", json!("oct"), Err(BadBundle::Key(2))),
-            (1, "x", good["keys"][1]["y"].clone(), Err(BadBundle::Key(2))),
-            (1, "use", json!("wit-svid"), Ok(0)),
-            (1, "d", json!("private"), Ok(1)),
+            (0, "x5c", json!([]), (1, Some(Certificate(1)))),
+            (0, "x5c", json!(["AAAA"]), (1, Some(Certificate(1)))),
+            (0, "x5c", several, (2, None)),
+            (1, "kid", json!(""), (1, Some(Key(2)))),
+            (1, "kty", json!("OKP"), (1, Some(Key(2)))),
+            (1, "x", good["keys"][1]["y"].clone(), (1, Some(Key(2)))),
+            (1, "use", json!("wit-svid"), (1, None)),
+            (1, "d", json!("private"), (2, None)),
         ] {
             let mut document = good.clone();
             document["keys"][entry][member] = value;
-            let read = parse(&document);
-            assert!(!format!("{read:?}").contains("private"));
-            assert_eq!(
-                read.map(|it| it.jwt_authorities.len()),
-                expected,
-                "{document}"
-            );
+            let Parsed {
+                bundle,
+                mut skipped,
+            } = parse(&document).unwrap();
+            assert!(!format!("{bundle:?}").contains("private"));
+            let kept = bundle.x509_authorities.len() + bundle.jwt_authorities.len();
+            assert_eq!((kept, skipped.pop()), expected, "{document}");
         }
+        let only_odd = json!({"keys": [{"use": X509_USE}]});
+        assert_eq!(parse(&only_odd), Err(BadBundle::Unusable(Certificate(1))));
     }
 
     proptest! {
@@ -213,7 +267,7 @@ mod tests {
         fn no_change_of_one_byte_gives_a_key_that_clients_cannot_read(at: prop::sample::Index, byte: u8) {
             let mut text = bundle(KeyType::P256).to_spiffe_json(Duration::ZERO).to_string().into_bytes();
             *at.get_mut(&mut text) = byte;
-            let keys = Bundle::parse(&text).unwrap_or_default().jwt_authorities;
+            let keys = Bundle::parse(&text).unwrap_or_default().bundle.jwt_authorities;
             prop_assert!(keys.iter().all(|key| key.decoding_key().is_ok()));
         }
     }

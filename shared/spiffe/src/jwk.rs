@@ -7,7 +7,10 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::{Algorithm, DecodingKey};
 use keyrail_pki::PublicKey;
 use serde::{Deserialize, Serialize};
-use x509_parser::{prelude::FromDer, public_key, x509::SubjectPublicKeyInfo};
+use serde_json::{Value, json};
+use x509_parser::{
+    oid_registry::OID_SIG_ED25519, prelude::FromDer, public_key, x509::SubjectPublicKeyInfo,
+};
 
 /// The lengths of an RSA modulus, in bytes.
 const RSA_LENGTHS: std::ops::RangeInclusive<usize> = 256..=1024;
@@ -118,6 +121,14 @@ impl Numbers {
             _ => None,
         }
     }
+}
+
+/// The members for a CA's key of this kind, which signs no token.
+pub(crate) fn ed25519(key: &PublicKey) -> Option<Value> {
+    let (_, info) = SubjectPublicKeyInfo::from_der(key.der()).ok()?;
+    let x = BASE64_URL_SAFE_NO_PAD.encode(&info.subject_public_key);
+    (info.algorithm.algorithm == OID_SIG_ED25519)
+        .then(|| json!({"kty": "OKP", "crv": "Ed25519", "x": x}))
 }
 
 fn decode(number: &str) -> Option<Vec<u8>> {

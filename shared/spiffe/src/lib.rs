@@ -14,7 +14,7 @@ pub mod jwt;
 pub mod schedule;
 
 pub use audiences::{Audiences, BadAudiences};
-pub use bundle::{BadBundle, Bundle, Bundles};
+pub use bundle::{BadBundle, Bundle, Bundles, Parsed, Skipped};
 pub use id::{BadId, SpiffeId, TrustDomain};
 pub use jwk::Jwk;
 

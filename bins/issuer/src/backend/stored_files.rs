@@ -3,11 +3,7 @@
 use std::collections::BTreeMap;
 
 use keyrail_kube::Key;
-use keyrail_pki::{
-    Certificate, PrivateKey, diagnosis,
-    files::Tls,
-    roots::{LeftOut, Roots},
-};
+use keyrail_pki::{Certificate, PrivateKey, diagnosis, files::Tls, roots::Roots};
 use keyrail_volume::{
     File, FileRole, Notice, Reason,
     file_name::FileName,
@@ -124,7 +120,7 @@ fn as_pkcs12(data: &Data, output: &Output, password: &Password) -> Result<Files,
 }
 
 /// Completes "key x …", if it has anything that is left out.
-pub fn left_out(parts: &[LeftOut]) -> Option<String> {
+pub fn left_out(parts: &[impl ToString]) -> Option<String> {
     // A subject can be of any length.
     let first: String = parts.first()?.to_string().chars().take(300).collect();
     Some(match parts.len() - 1 {

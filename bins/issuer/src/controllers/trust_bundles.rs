@@ -97,9 +97,8 @@ async fn publish(context: &Context, resource: &ApiResource) {
 /// `None` while the class has no trust to give. What it gave before stays.
 fn wanted(entry: &Entry) -> Option<Update> {
     let class = entry.class.as_ref().ok()?;
-    let bundle = class.as_signer().ok()?.bundle(clock::now()).ok()?;
-    // For any other certificate, the API server refuses the whole.
-    let pem = keyrail_pki::bundle(bundle.iter().filter(|it| it.is_authority()));
+    let bundle = class.as_signer().ok()?.cluster_trust_bundle(clock::now());
+    let pem = keyrail_pki::bundle(&bundle.ok()?.0);
     (!pem.is_empty()).then(|| Update(class.name.clone(), Some(pem)))
 }
 

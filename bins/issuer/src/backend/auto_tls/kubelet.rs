@@ -95,6 +95,19 @@ impl AutoTls {
         Ok(self.trust(now)?.bundle)
     }
 
+    /// What its ClusterTrustBundle has, and how many roots that leaves out. For any of those, the API
+    /// server would refuse the whole.
+    pub fn cluster_trust_bundle(
+        &self,
+        now: Timestamp,
+    ) -> Result<(Vec<Certificate>, usize), Notice> {
+        let trust = self.trust(now)?;
+        let mut taken = trust.for_go().trusted;
+        taken.retain(Certificate::is_authority);
+        let left_out = trust.bundle.len() - taken.len();
+        Ok((taken, left_out))
+    }
+
     /// The last rotation on demand, while its successor is in the Secret.
     pub fn forced_rotation(&self) -> Option<ForcedRotation> {
         let cas = self.cas().ok()?;

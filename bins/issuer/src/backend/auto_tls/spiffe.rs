@@ -17,11 +17,11 @@ use keyrail_volume::{Notice, Reason};
 
 pub use self::settings::Spiffe;
 use self::{federation::Federation, jwt_keys::JwtKeys};
-use super::AutoTls;
-use crate::{digest::digest, watches::ObjectRef};
-
-/// For each class.
-const MOST_WARNINGS: usize = 5;
+use super::{
+    AutoTls,
+    trust::{Trust, first_few},
+};
+use crate::{backend::stored_files::left_out, digest::digest, watches::ObjectRef};
 
 /// A class that serves the Workload API.
 #[derive(Clone, Copy)]
@@ -51,7 +51,17 @@ impl AutoTls {
     pub(super) fn spiffe_warnings(&self, now: Timestamp) -> Result<Vec<Notice>, Notice> {
         match self.as_spiffe().map(|class| class.further_trust(now)) {
             None => Ok(Vec::new()),
-            Some(Ok(trust)) => Ok(trust.warnings),
+            Some(Ok(mut trust)) => {
+                let own = self
+                    .trust(now)
+                    .ok()
+                    .and_then(|it| left_out(&it.for_go().left_out));
+                let own = own.map(|what| format!("for sockets, additionalTrustRoots {what}"));
+                trust
+                    .warnings
+                    .extend(own.map(|it| Notice::new(Reason::TrustRootSkipped, it)));
+                Ok(trust.warnings)
+            }
             Some(Err(cause)) if cause.is(Reason::Starting) => Err(cause),
             Some(Err(cause)) => Ok(vec![cause]),
         }
@@ -75,7 +85,10 @@ impl SpiffeClass<'_> {
 
     /// What others are to trust of its own domain.
     pub fn own_bundle(self, now: Timestamp) -> Result<Bundle, Notice> {
-        let (keys, cas) = (self.usable_keys(now)?, self.tls.trust(now)?.bundle);
+        let (keys, cas) = (
+            self.usable_keys(now)?,
+            self.tls.trust(now)?.for_go().trusted,
+        );
         Ok(bundle(cas, &keys, now))
     }
 
@@ -90,7 +103,7 @@ impl SpiffeClass<'_> {
         let (trust, further) = (self.tls.trust(now)?, self.further_trust(now)?);
         let mut revision = trust.revision(now);
         self.add_to(&mut revision, &further);
-        let bundles = self.bundles(trust.bundle.clone(), &further, now);
+        let bundles = self.bundles(&trust, &further, now);
         let mut whole = self
             .tls
             .for_nodes(&trust, revision, Anchors::Spiffe(bundles));
@@ -176,16 +189,17 @@ impl SpiffeClass<'_> {
         let faults = own
             .into_iter()
             .chain(found.faults.iter().map(String::as_str));
-        let warnings = faults.take(MOST_WARNINGS).map(warning).collect();
+        let faults = first_few(faults.map(str::to_owned));
+        let warnings = faults.iter().map(|it| warning(it)).collect();
         Ok((found, warnings))
     }
 
-    /// All that a workload is to trust, where `cas` are the class's own.
-    fn bundles(self, cas: Vec<Certificate>, further: &FurtherTrust, now: Timestamp) -> Bundles {
+    /// All that a workload is to trust.
+    fn bundles(self, own: &Trust, further: &FurtherTrust, now: Timestamp) -> Bundles {
         let mut bundles = further.federation.bundles.clone();
         bundles.insert(
             self.settings.domain.clone(),
-            bundle(cas, &further.keys, now),
+            bundle(own.for_go().trusted, &further.keys, now),
         );
         bundles
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use keyrail_messages::follow::TrustRevision;
-use keyrail_pki::{Authority, Certificate, files::Tls};
+use keyrail_pki::{Authority, Certificate, files::Tls, roots::Roots};
 use keyrail_runtime::clock;
 use keyrail_volume::{
     Notice, ObjectName, Reason, keys,
@@ -20,7 +20,7 @@ use crate::{
 
 /// Three times the public web's roots.
 const MAX_BUNDLE: usize = 500;
-/// For each object of roots.
+/// For each object of roots or bundles.
 const MOST_WARNINGS: usize = 5;
 
 /// What a class trusts at one moment.
@@ -37,7 +37,28 @@ pub struct Trust {
     versions: BTreeMap<String, u64>,
 }
 
+/// The last says how many follow.
+pub(super) fn first_few(mut faults: impl Iterator<Item = String>) -> Vec<String> {
+    let mut first = Vec::from_iter(faults.by_ref().take(MOST_WARNINGS));
+    if let (Some(last), more @ 1..) = (first.last_mut(), faults.count()) {
+        *last += &format!(". Further such faults: {more}");
+    }
+    first
+}
+
 impl Trust {
+    /// The bundle without the further roots that would make a Go program refuse all of it.
+    pub fn for_go(&self) -> Roots {
+        let (own, further) = self.bundle.split_at(self.authorities.len());
+        let further = Roots {
+            trusted: further.to_vec(),
+            left_out: Vec::new(),
+        };
+        let mut roots = further.for_go();
+        roots.trusted.splice(..0, own.iter().cloned());
+        roots
+    }
+
     pub fn revision(&self, now: Timestamp) -> TrustRevision {
         TrustRevision {
             digest: digest(self.bundle.iter().map(Certificate::der)),
@@ -88,16 +109,15 @@ impl AutoTls {
                     format!("with it the bundle has over {MAX_BUNDLE} certificates: remove some");
                 return Err(self.waiting_for_root(source, &fault));
             }
-            let warning = |key, what: &str| {
-                Notice::new(
-                    Reason::TrustRootSkipped,
-                    format_args!("key {key} of {source} {what}"),
-                )
-            };
-            let left_out = found.left_out.iter().take(MOST_WARNINGS);
-            warnings.extend(left_out.map(|(key, what)| warning(key, what)));
-            let skipped = found.skipped.iter().take(MOST_WARNINGS);
-            remarks.extend(skipped.map(|key| warning(key, &format!("is skipped: {NAME_RULE}"))));
+            let warning = |what| Notice::new(Reason::TrustRootSkipped, what);
+            let line = |key, what: &str| format!("key {key} of {source} {what}");
+            let left_out = found.left_out.iter().map(|(key, what)| line(key, what));
+            warnings.extend(first_few(left_out).into_iter().map(warning));
+            let skipped = found
+                .skipped
+                .iter()
+                .map(|key| line(key, &format!("is skipped: {NAME_RULE}")));
+            remarks.extend(first_few(skipped).into_iter().map(warning));
         }
         Ok(Trust {
             cas,
@@ -183,5 +203,22 @@ pub fn check_format(output: &Output) -> Result<(), BadOption> {
             "an autoTls class gives tls-pem or tls-pkcs12",
         )),
         _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_that_are_not_named_are_counted() {
+        for (count, last) in [
+            (0, None),
+            (5, Some("5")),
+            (7, Some("5. Further such faults: 2")),
+        ] {
+            let mut named = first_few((1..=count).map(|it| it.to_string()));
+            assert_eq!(named.pop().as_deref(), last);
+        }
     }
 }

@@ -1,13 +1,17 @@
 //! The ConfigMap of a class's `federatedBundles`.
 
-use keyrail_spiffe::{Bundle, Bundles, TrustDomain};
+use std::collections::BTreeSet;
 
-use crate::{digest::digest, watches::ObjectData};
+use keyrail_spiffe::{Bundle, Bundles, Parsed, TrustDomain};
+
+use crate::{backend::stored_files::left_out, digest::digest, watches::ObjectData};
 
 /// Every workload of the class gets all of it, with each SVID.
 const MOST_BYTES: usize = 256 << 10;
 /// `kubectl create configmap --from-file` makes keys of file names.
 const ENDINGS: [&str; 3] = [".json", ".pem", ".crt"];
+/// What is left of the keys that SPIRE and others write a bundle under.
+const FILE_NAMES: [&str; 3] = ["bundle", "bundle.spiffe", "ca"];
 
 #[derive(Default)]
 pub struct Federation {
@@ -32,16 +36,18 @@ impl Federation {
             ..Self::default()
         };
         for (key, text) in data {
-            if let Err(cause) = federation.add(key, text) {
-                federation
-                    .faults
-                    .push(format!("has the key {key}, which is left out: {cause}"));
-            }
+            let faults = federation.add(key, text);
+            let faults = faults.unwrap_or_else(|cause| vec![format!("is left out: {cause}")]);
+            let faults = faults
+                .iter()
+                .map(|it| format!("has the key {key}, which {it}"));
+            federation.faults.extend(faults);
         }
         federation
     }
 
-    fn add(&mut self, key: &str, text: &[u8]) -> Result<(), String> {
+    /// Returns what may be wrong with a bundle that is trusted all the same.
+    fn add(&mut self, key: &str, text: &[u8]) -> Result<Vec<String>, String> {
         let key = key.to_ascii_lowercase();
         let name = ENDINGS.iter().find_map(|ending| key.strip_suffix(ending));
         let domain = name
@@ -57,11 +63,28 @@ impl Federation {
                 MOST_BYTES >> 10
             ));
         }
-        let bundle = Bundle::parse(text).map_err(|fix| fix.to_string())?;
+        let Parsed { bundle, skipped } = Bundle::parse(text).map_err(|fix| fix.to_string())?;
+        let faults = [
+            left_out(&skipped),
+            misnamed(&domain, &bundle.named_domains()),
+        ];
         self.bundles.insert(domain, bundle);
         self.length += text.len();
-        Ok(())
+        Ok(faults.into_iter().flatten().collect())
     }
+}
+
+/// The key decides, since a partner could write any domain into its CA.
+fn misnamed(domain: &TrustDomain, named: &BTreeSet<TrustDomain>) -> Option<String> {
+    let is_file_name = FILE_NAMES.contains(&&*domain.to_string());
+    let fix = match named.first() {
+        Some(own) if !named.contains(domain) => {
+            format!("its CA is of {own}, so name the key after that")
+        }
+        None if is_file_name => "name the key after the domain".to_owned(),
+        _ => return None,
+    };
+    Some(format!("is taken for the trust domain {domain}: {fix}"))
 }
 
 #[cfg(test)]
@@ -70,6 +93,27 @@ mod tests {
     use keyrail_pki::{Authority, KeyType};
 
     use super::*;
+
+    #[test]
+    fn a_key_that_is_not_its_bundles_domain_gets_a_warning() {
+        for (key, named, expected) in [
+            ("a.example", "a.example", None),
+            ("a.example", "", None),
+            ("bundle", "a.example", Some("its CA is of a.example")),
+            ("bundle", "", Some("name the key after the domain")),
+        ] {
+            let found = misnamed(
+                &key.parse().unwrap(),
+                &BTreeSet::from_iter(named.parse().ok()),
+            );
+            assert_eq!(found.is_some(), expected.is_some(), "{key} {named}");
+            assert!(
+                found
+                    .unwrap_or_default()
+                    .contains(expected.unwrap_or_default())
+            );
+        }
+    }
 
     #[test]
     fn a_bad_key_costs_only_its_own_domain() {

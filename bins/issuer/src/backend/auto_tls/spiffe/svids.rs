@@ -97,7 +97,7 @@ impl SpiffeClass<'_> {
             id,
             class: tls.name.clone(),
             chain,
-            bundles: self.bundles(trust.bundle.clone(), &further, now),
+            bundles: self.bundles(&trust, &further, now),
             warnings: warnings.cloned().collect(),
             revision: SvidRevision {
                 certificate: revision,
