@@ -16,10 +16,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use keyrail_node::selinux;
+
 /// As in the examples of SPIRE's driver.
 const SOCKET: &str = "spire-agent.sock";
-/// The name that Istio looks for.
-const ALIAS: &str = "socket";
+/// The name that Istio looks for, and another that SPIRE's chart has.
+const ALIASES: [&str; 2] = ["socket", "api.sock"];
 const UNFINISHED: &str = ".unfinished";
 
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +49,7 @@ pub fn create(path: &Path) -> Result<(), DirectoryError> {
 pub fn listen(path: &Path) -> Result<UnixListener, DirectoryError> {
     let directory = File::open(path).map_err(failed(path))?;
     check_own(path, &directory)?;
+    selinux::open_to_containers(path);
     // A socket's path may have only 107 bytes, and a volume's is longer.
     let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
     let bind = || {
@@ -60,7 +63,9 @@ pub fn listen(path: &Path) -> Result<UnixListener, DirectoryError> {
         fs::set_permissions(&unfinished, Permissions::from_mode(0o666))?;
         directory.set_permissions(Permissions::from_mode(0o755))?;
         fs::rename(&unfinished, short.join(SOCKET))?;
-        ignoring(ErrorKind::AlreadyExists, symlink(SOCKET, short.join(ALIAS)))?;
+        for alias in ALIASES {
+            ignoring(ErrorKind::AlreadyExists, symlink(SOCKET, short.join(alias)))?;
+        }
         Ok(listener)
     };
     bind().map_err(failed(path))
@@ -113,7 +118,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_new_socket_takes_both_names_of_the_old_however_long_the_path() {
+    fn a_new_socket_takes_all_names_of_the_old_however_long_the_path() {
         let root = tempfile::tempdir().unwrap();
         let (path, seen) = (root.path().join("v".repeat(200)), root.path().join("seen"));
         symlink(&path, &seen).unwrap();
@@ -121,11 +126,11 @@ mod tests {
         let _old = listen(&path).unwrap();
         create(&path).unwrap();
         let new = listen(&path).unwrap();
-        for name in [SOCKET, ALIAS] {
+        for name in ["spire-agent.sock", "socket", "api.sock"] {
             let _client = UnixStream::connect(seen.join(name)).unwrap();
             new.accept().unwrap();
         }
-        assert_eq!(fs::read_dir(&path).unwrap().count(), 2);
+        assert_eq!(fs::read_dir(&path).unwrap().count(), 3);
         remove(&path).unwrap();
         remove(&path).unwrap();
         assert!(listen(&path).is_err() && create(&path.join("deeper")).is_err());

@@ -121,7 +121,7 @@ impl Renewable for Socket<'_> {
             return Ok(Freshness::Stale);
         };
         let (_permit, issuer) = (self.permit(&held).await, &self.identity.context.issuer);
-        let asking = issuer.check_svid(&mut self.request, check, &held.revision.bundles);
+        let asking = issuer.check_svid(&mut self.request, check, &held.revision);
         let answer = TraceId::follow(span(), asking).await;
         match &answer {
             Ok(Freshness::Current { .. }) => self.count("unchanged"),

@@ -1,6 +1,6 @@
 //! SDS as Envoy speaks it. `cargo xtask interop` runs the real one.
 
-use keyrail_e2e::{Sandbox, soon};
+use keyrail_e2e::{Sandbox, kinds::CLASS, soon, until};
 use keyrail_pki::{Certificate, PrivateKey};
 use keyrail_spiffe_grpc::sds::{
     DiscoveryRequest, DiscoveryResponse, Secret, discovery_request::ErrorDetail,
@@ -95,4 +95,26 @@ async fn a_stream_gets_each_renewal_and_no_other_pods_secret() {
     sandbox
         .event(&pod, "CallRefused", &[&other, "ROOTCA"])
         .await;
+    let delta = client.delta_secrets(tokio_stream::empty()).await;
+    assert_refused(delta.map(drop), Code::Unimplemented, "api_type");
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn rootca_comes_to_mean_all_for_a_running_pod() {
+    let sandbox = Sandbox::new().await;
+    let class = sandbox.spiffe_class(json!({})).await;
+    let (_, socket) = run(&sandbox, "web", &class).await;
+    let client = SecretDiscoveryServiceClient::new(socket.channel().await);
+    let trust = async |name| {
+        let response = client.clone().fetch_secrets(asking(name, "")).await;
+        secret(response.unwrap().get_ref()).validation_context
+    };
+    assert_ne!(trust("ROOTCA").await, trust("ALL").await);
+    let all = json!({"spec": {"backend": {"autoTls": {"spiffe": {"sdsRootCa": "all"}}}}});
+    sandbox.cluster.all(CLASS).patch(&class, all).await;
+    until("ROOTCA to change", async || {
+        trust("ROOTCA").await == trust("ALL").await
+    })
+    .await;
 }

@@ -32,7 +32,7 @@ pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
 pub use pod_certificates::PodCertificates;
-pub use spiffe::{JwtAlgorithm, Spiffe};
+pub use spiffe::{JwtAlgorithm, SdsRootCa, Spiffe};
 pub use vault::Vault;
 pub use version::Version;
 

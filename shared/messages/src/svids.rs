@@ -140,6 +140,9 @@ pub struct SvidRevision {
     pub certificate: Revision,
     /// Of the JWT keys and the federated bundles.
     pub bundles: String,
+    /// Envoy's secret `ROOTCA` is to hold every trust domain. The node reads this one too.
+    #[serde(default, rename = "isRootCaAll")]
+    pub is_root_ca_all: bool,
 }
 
 /// A signed token.

@@ -21,5 +21,6 @@ pub mod plugin;
 pub mod pods;
 pub mod renewal;
 pub mod reports;
+pub mod selinux;
 pub mod token;
 pub mod watchdog;

@@ -49,8 +49,11 @@ impl Backing {
             }
             _ => {}
         }
-        if let Self::Tmpfs { size_limit } = self {
-            mount_tmpfs(path, size_limit).map_err(VolumeError::of(Action::Mount, path))?;
+        match self {
+            Self::Tmpfs { size_limit } => {
+                mount_tmpfs(path, size_limit).map_err(VolumeError::of(Action::Mount, path))?
+            }
+            Self::Disk => keyrail_node::selinux::open_to_containers(path),
         }
         open_to(path, group)
     }

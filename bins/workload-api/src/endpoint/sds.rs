@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use keyrail_spiffe_grpc::sds::{
-    DiscoveryRequest, DiscoveryResponse, secret_discovery_service_server::SecretDiscoveryService,
+    DiscoveryRequest, DiscoveryResponse, Unread,
+    secret_discovery_service_server::SecretDiscoveryService,
 };
 use keyrail_volume::{Notice, Reason};
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
@@ -32,6 +33,16 @@ struct Exchange {
 #[tonic::async_trait]
 impl SecretDiscoveryService for Service {
     type StreamSecretsStream = BoxStream<DiscoveryResponse>;
+    type DeltaSecretsStream = BoxStream<Unread>;
+
+    async fn delta_secrets(
+        &self,
+        _: Request<Streaming<Unread>>,
+    ) -> Result<Response<Self::DeltaSecretsStream>, Status> {
+        Err(Status::unimplemented(
+            "incremental SDS is not served: set api_type to GRPC, not DELTA_GRPC",
+        ))
+    }
 
     async fn stream_secrets(
         &self,

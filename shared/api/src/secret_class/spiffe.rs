@@ -36,11 +36,24 @@ pub struct Spiffe {
     /// value is a SPIFFE bundle in JSON, or CA certificates in PEM.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub federated_bundles: Option<Reference>,
+    /// What Envoy's secret `ROOTCA` holds: `own`, the default, or `all`, which adds the federated
+    /// domains. Istio asks for no other name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sds_root_ca: Option<SdsRootCa>,
 }
 
 impl Spiffe {
     /// The least of each lifetime.
     pub const SHORTEST_LIFETIME: Duration = Duration::from_secs(10);
+}
+
+/// Which trust domains Envoy's secret `ROOTCA` holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[expect(missing_docs, reason = "the field that has one describes them")]
+pub enum SdsRootCa {
+    Own,
+    All,
 }
 
 /// `ES256` is ECDSA on P-256, and `RS256` is RSA with 2048 bits.

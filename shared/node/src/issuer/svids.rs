@@ -98,7 +98,7 @@ impl IssuerClient {
         &self,
         request: &mut SvidRequest<'_>,
         check: Check<'_>,
-        bundles: &str,
+        held: &SvidRevision,
     ) -> Result<Freshness, NotServed> {
         let asking = async {
             let question = IssueX509Svid {
@@ -107,7 +107,7 @@ impl IssuerClient {
                 is_renewal: true,
                 check: Some(SvidRevision {
                     certificate: check.revision.clone(),
-                    bundles: bundles.to_owned(),
+                    ..held.clone()
                 }),
             };
             let answer = self.ask_for_socket(request, question, check.can_wait);

@@ -62,7 +62,7 @@ fn secret(name: &str, svid: &Svid) -> Option<Secret> {
             certificate_chain: inline(&keyrail_pki::bundle(svid.chain())),
             private_key: inline(svid.key.to_pem().expose_secret()),
         });
-    } else if name == ALL_TRUST {
+    } else if name == ALL_TRUST || (name == OWN_TRUST && svid.revision.is_root_ca_all) {
         secret.validation_context = Some(trust_in_all(svid));
     } else {
         let wanted = if name == OWN_TRUST {
@@ -146,5 +146,14 @@ mod tests {
             assert_eq!(found, expected, "{name}");
         }
         assert_eq!(named(&BTreeSet::new(), &svid).unwrap().len(), 3);
+    }
+
+    #[test]
+    fn a_class_can_make_rootca_mean_all() {
+        let mut svid = Svid::clone(&svid());
+        svid.revision.is_root_ca_all = true;
+        let trust = |name| secret(name, &svid).unwrap().validation_context;
+        assert_eq!(trust("ROOTCA"), trust("ALL"));
+        assert_ne!(trust("spiffe://ours.example"), trust("ALL"));
     }
 }

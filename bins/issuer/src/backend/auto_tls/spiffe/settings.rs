@@ -29,6 +29,7 @@ pub struct Spiffe {
     /// The `iss` of tokens.
     pub issuer: Option<String>,
     pub federation: Option<ObjectRef>,
+    pub is_root_ca_all: bool,
 }
 
 impl Spiffe {
@@ -60,6 +61,7 @@ impl Spiffe {
             key_secret,
             issuer: spec.jwt_issuer.as_deref().map(issuer).transpose()?,
             federation: federation.transpose()?.map(ObjectRef::ConfigMap),
+            is_root_ca_all: spec.sds_root_ca == Some(api::SdsRootCa::All),
         })
     }
 

@@ -59,7 +59,8 @@ impl SpiffeClass<'_> {
         }
         if let Some(held) = &question.check {
             let follows = held.certificate.signed.is_some();
-            let has_bundles = follows || held.bundles == further.version;
+            let has_bundles = (follows || held.bundles == further.version)
+                && held.is_root_ca_all == self.settings.is_root_ca_all;
             return Ok(
                 match has_bundles && is_current(&held.certificate, &revision) {
                     true => (X509Answer::Unchanged, None),
@@ -102,6 +103,7 @@ impl SpiffeClass<'_> {
             revision: SvidRevision {
                 certificate: revision,
                 bundles: further.version,
+                is_root_ca_all: self.settings.is_root_ca_all,
             },
             renew_at: halfway(now, expiry),
         };
