@@ -148,6 +148,7 @@ impl Reconciler<'_> {
             classes.into_iter().collect::<Result<_, _>>()?,
             roots
                 .map(|it| self.roots.get(it))
+                .chain(store.spec.public_roots.then(roots::public).map(Ok))
                 .collect::<Result<_, _>>()?,
         )
     }

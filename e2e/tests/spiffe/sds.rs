@@ -110,7 +110,7 @@ async fn rootca_comes_to_mean_all_for_a_running_pod() {
         let response = client.clone().fetch_secrets(asking(name, "")).await;
         secret(response.unwrap().get_ref()).validation_context
     };
-    assert_ne!(trust("ROOTCA").await, trust("ALL").await);
+    assert!(trust("ROOTCA").await != trust("ALL").await);
     let all = json!({"spec": {"backend": {"autoTls": {"spiffe": {"sdsRootCa": "all"}}}}});
     sandbox.cluster.all(CLASS).patch(&class, all).await;
     until("ROOTCA to change", async || {

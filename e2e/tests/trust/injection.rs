@@ -196,6 +196,14 @@ async fn each_kind_gets_its_bundle_and_no_other_field_can_be_changed() {
         as_admin
             .until(&name, "to have the CA again", is_injected)
             .await;
+        if kind.1 == CRD.1 {
+            // The manual's way to drop the webhook.
+            let manual = include_str!("../../../docs/trust.md");
+            let patch = manual.split("--type=merge -p '").nth(1).unwrap();
+            let patch = serde_json::from_str(patch.split('\'').next().unwrap()).unwrap();
+            as_admin.patch(&name, patch).await;
+            assert!(as_admin.get(&name).await.pointer(path).is_none());
+        }
         as_admin.delete(&name).await;
     }
 }

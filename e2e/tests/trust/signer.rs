@@ -160,8 +160,9 @@ async fn the_bundle_follows_the_class_and_a_successor_waits_for_kubelets_to_have
     )
     .await;
 
-    // The API server would refuse a bundle with the Pod's certificate in it.
-    let mixed = root.certificate.clone() + &leaf(&sandbox, &pod).to_pem();
+    // The API server would refuse a bundle with the Pod's certificate in it, or with that serial.
+    let negative = Ca::with("-newkey ed25519 -subj /CN=negative -set_serial -5", None).certificate;
+    let mixed = root.certificate.clone() + &leaf(&sandbox, &pod).to_pem() + &negative;
     sandbox
         .objects(CONFIG_MAP)
         .create("roots", json!({"data": {"ca.crt": mixed}}))

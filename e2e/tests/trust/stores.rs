@@ -96,7 +96,7 @@ async fn each_namespace_has_the_trust_that_it_may_and_only_while_it_matches() {
         .await;
     assert_eq!(
         held,
-        certificates(&(String::from_utf8(own).unwrap() + &root))
+        certificates(&(root + &String::from_utf8(own).unwrap()))
     );
     until_holds(&second, store, 3).await;
     until_store(&first, "Written", Some(2)).await;
@@ -180,4 +180,26 @@ async fn a_config_map_of_someone_elses_is_never_written() {
     std::fs::write(directory.path().join("p12"), bytes.unwrap()).unwrap();
     let pem = openssl::run(directory.path(), "pkcs12 -in p12 -passin pass: -nokeys").unwrap();
     assert_eq!(certificates(&pem).len(), 1);
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn the_public_roots_go_under_the_key_that_is_named() {
+    let sandbox = Sandbox::new().await;
+    let store = create_store(&sandbox, json!({"publicRoots": true, "key": "run.sh"})).await;
+    assert!(
+        until_store(&sandbox, "InvalidSpec", None)
+            .await
+            .contains(".pem")
+    );
+    let key = json!({"spec": {"key": "ca-certificates.crt"}});
+    sandbox
+        .cluster
+        .all(CLUSTER_TRUST_STORE)
+        .patch(store, key)
+        .await;
+    until_store(&sandbox, "Written", Some(1)).await;
+    let written = sandbox.objects(CONFIG_MAP).get(store).await;
+    let roots = certificates(text(&written["data"]["ca-certificates.crt"]));
+    assert!(roots.len() > 100 && roots.iter().any(|it| it.subject().contains("ISRG Root X1")));
 }

@@ -155,7 +155,7 @@ async fn a_root_that_was_stolen_is_out_of_a_running_pod_within_the_time_asked_fo
     let root = scene.vault.new_root().await;
     let (status, said) = plugin::run(&format!("rotate-ca {}", scene.class)).await;
     assert_eq!(status, 0, "{said}");
-    keyrail_e2e::until("the old root to go", async || {
+    until("the old root to go", async || {
         volume.trust() == [root.clone()]
     })
     .await;

@@ -55,13 +55,20 @@ pub struct ClusterTrustStoreSpec {
     #[serde(default)]
     #[schemars(length(max = 32))]
     pub additional_trust_roots: Vec<AdditionalRoots>,
+    /// Adds the roots of the public web, from Mozilla's list as of Keyrail's release.
+    #[serde(default)]
+    pub public_roots: bool,
     /// The namespaces that get the ConfigMap. If unset or empty, all do.
     #[serde(default)]
     pub namespace_selector: Selector,
-    /// `tls-pem` gives the key `ca.crt`. `tls-pkcs12` gives `truststore.p12`, with an empty
-    /// password.
+    /// `tls-pem`, or `tls-pkcs12` with an empty password.
     #[serde(default)]
     pub format: TrustFormat,
+    /// The ConfigMap's key. For `tls-pem` it ends in `.crt` or `.pem`, and is `ca.crt` by default.
+    /// For `tls-pkcs12` it is `cacerts` or ends in `.p12` or `.pfx`, and is `truststore.p12` by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub key: Option<String>,
 }
 
 /// A source of more certificates.

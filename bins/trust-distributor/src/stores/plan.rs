@@ -5,13 +5,16 @@ use std::{
     sync::Arc,
 };
 
-use keyrail_api::cluster_trust_store::{ClusterTrustStore, TrustFormat};
+use keyrail_api::cluster_trust_store::ClusterTrustStore;
 use keyrail_kube::Key;
 use keyrail_pki::roots::Roots;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::ResourceExt;
 
-use super::{content::Content, copies::Stored};
+use super::{
+    content::{Content, Form},
+    copies::Stored,
+};
 use crate::classes::Trust;
 
 /// A namespace that is not being deleted.
@@ -29,14 +32,15 @@ pub struct Sources {
 impl Sources {
     pub fn new(classes: Vec<Arc<Trust>>, roots: Vec<Roots>) -> Result<Self, Notice> {
         if classes.is_empty() && roots.is_empty() {
-            let cause = "it has no source: set secretClassNames or additionalTrustRoots";
+            let cause =
+                "it has no source: set secretClassNames, additionalTrustRoots or publicRoots";
             return Err(Notice::new(Reason::InvalidSpec, cause));
         }
         Ok(Self { classes, roots })
     }
 
     /// `admitted` says for each class whether to take it. `None` if that leaves no certificate.
-    fn content(&self, admitted: &[bool], format: TrustFormat) -> Result<Option<Wanted>, Notice> {
+    fn content(&self, admitted: &[bool], form: &Form) -> Result<Option<Wanted>, Notice> {
         let classes = self
             .classes
             .iter()
@@ -49,7 +53,7 @@ impl Sources {
         if certificates.peek().is_none() {
             return Ok(None);
         }
-        let content = Content::new(certificates, format)?;
+        let content = Content::new(certificates, form)?;
         Ok(Some(Wanted {
             digest: content.digest(),
             content: Arc::new(content),
@@ -128,6 +132,7 @@ fn fill(
     namespaces: &[&Labelled],
     stored: impl Fn(&ObjectName) -> Option<Arc<Stored>>,
 ) -> Result<(usize, Vec<Write>), Notice> {
+    let form = Form::of(&store.spec)?;
     // Namespaces that the same classes admit share one content.
     let mut contents = HashMap::new();
     let (mut count, mut writes) = (0, Vec::new());
@@ -140,7 +145,7 @@ fn fill(
         let wanted = match contents.entry(admitted) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let content = sources.content(new.key(), store.spec.format)?;
+                let content = sources.content(new.key(), &form)?;
                 new.insert(content)
             }
         };
@@ -216,11 +221,10 @@ mod tests {
     }
 
     fn stored(ca: &Certificate, owner: &str) -> Stored {
+        let form = Form::of(&from_value(json!({})).unwrap()).unwrap();
         Stored {
             owner: Some(owner.to_owned()),
-            digest: Content::new([ca].into_iter(), TrustFormat::TlsPem)
-                .unwrap()
-                .digest(),
+            digest: Content::new([ca].into_iter(), &form).unwrap().digest(),
         }
     }
 

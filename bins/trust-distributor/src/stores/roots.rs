@@ -1,12 +1,15 @@
-//! Watches the ConfigMaps of `additionalTrustRoots`, and no others.
+//! A store's further roots. Of all ConfigMaps, only those of `additionalTrustRoots` are watched.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::LazyLock,
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::api::core::v1::ConfigMap;
 use keyrail_api::cluster_trust_store::{AdditionalRoots, ConfigMapKey, LABEL};
 use keyrail_kube::{Changes, Key, Mirror};
-use keyrail_pki::{diagnosis, roots};
+use keyrail_pki::{Certificate, diagnosis, roots};
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{Api, Client, ResourceExt, runtime::watcher};
 
@@ -99,6 +102,19 @@ impl Roots {
                 "has no certificate in {entry} that can be read: {cause}"
             ))
         })
+    }
+}
+
+/// Mozilla's roots for TLS servers.
+pub fn public() -> roots::Roots {
+    static ALL: LazyLock<Vec<Certificate>> = LazyLock::new(|| {
+        let all = webpki_root_certs::TLS_SERVER_ROOT_CERTS.iter();
+        all.flat_map(|der| Certificate::from_der(der.to_vec()))
+            .collect()
+    });
+    roots::Roots {
+        trusted: ALL.clone(),
+        left_out: Vec::new(),
     }
 }
 

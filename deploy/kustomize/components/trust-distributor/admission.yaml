@@ -28,8 +28,8 @@ spec:
       expression: >-
         object == null
         || ('keyrail.dev/cluster-trust-store' in object.metadata.?labels.orValue({})
-        && object.?data.orValue({}).all(key, key == 'ca.crt')
-        && object.?binaryData.orValue({}).all(key, key == 'truststore.p12'))
+        && object.?data.orValue({}).all(key, key.matches('[.](crt|pem)$'))
+        && object.?binaryData.orValue({}).all(key, key.matches('([.]p12|[.]pfx|cacerts)$'))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -153,7 +153,7 @@ mod tests {
         let mut svid = Svid::clone(&svid());
         svid.revision.is_root_ca_all = true;
         let trust = |name| secret(name, &svid).unwrap().validation_context;
-        assert_eq!(trust("ROOTCA"), trust("ALL"));
-        assert_ne!(trust("spiffe://ours.example"), trust("ALL"));
+        assert!(trust("ROOTCA") == trust("ALL"));
+        assert!(trust("spiffe://ours.example") != trust("ALL"));
     }
 }

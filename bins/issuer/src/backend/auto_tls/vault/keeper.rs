@@ -251,7 +251,7 @@ impl Keeper<'_> {
                 )),
             }
         };
-        attempt.await.map_err(|fault| fault.explain(vault))
+        attempt.await.map_err(|fault: Fault| fault.explain(vault))
     }
 
     async fn make(
