@@ -409,6 +409,16 @@ spec:
                                 `1h30m`
                               rule: >-
                                 self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          sdsRootCa:
+                            description: |-
+                              What Envoy's secret `ROOTCA` holds: `own`, the default, or `all`, which adds the federated
+                              domains. Istio asks for no other name.
+                            enum:
+                            - own
+                            - all
+                            - null
+                            nullable: true
+                            type: string
                           x509Lifetime:
                             default: 1h
                             description: |-
@@ -1531,6 +1541,16 @@ spec:
                                 `1h30m`
                               rule: >-
                                 self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                          sdsRootCa:
+                            description: |-
+                              What Envoy's secret `ROOTCA` holds: `own`, the default, or `all`, which adds the federated
+                              domains. Istio asks for no other name.
+                            enum:
+                            - own
+                            - all
+                            - null
+                            nullable: true
+                            type: string
                           x509Lifetime:
                             default: 1h
                             description: |-

@@ -2,6 +2,7 @@ use jiff::Timestamp;
 use keyrail_volume::address::Address;
 use serde::{Deserialize, Serialize};
 use x509_parser::{
+    asn1_rs::Tag,
     oid_registry::OID_KEY_TYPE_EC_PUBLIC_KEY,
     prelude::{AuthorityKeyIdentifier, FromDer, GeneralName, ParsedExtension, X509Certificate},
 };
@@ -122,7 +123,7 @@ impl Certificate {
     pub(crate) fn has_unnamed_curve(&self) -> bool {
         self.parsed().is_ok_and(|parsed| {
             let it = &parsed.public_key().algorithm;
-            let is_name = it.parameters().is_some_and(|it| it.as_oid().is_ok());
+            let is_name = it.parameters().is_some_and(|it| it.tag() == Tag::Oid);
             it.algorithm == OID_KEY_TYPE_EC_PUBLIC_KEY && !is_name
         })
     }

@@ -70,12 +70,17 @@ spec:
                 type: array
               format:
                 default: tls-pem
-                description: |-
-                  `tls-pem` gives the key `ca.crt`. `tls-pkcs12` gives `truststore.p12`, with an empty
-                  password.
+                description: "`tls-pem`, or `tls-pkcs12` with an empty password."
                 enum:
                 - tls-pem
                 - tls-pkcs12
+                type: string
+              key:
+                description: |-
+                  The ConfigMap's key. For `tls-pem` it ends in `.crt` or `.pem`, and is `ca.crt` by default.
+                  For `tls-pkcs12` it is `cacerts` or ends in `.p12` or `.pfx`, and is `truststore.p12` by default.
+                maxLength: 253
+                nullable: true
                 type: string
               namespaceSelector:
                 default:
@@ -117,6 +122,10 @@ spec:
                     description: Labels that must all be present, with these values.
                     type: object
                 type: object
+              publicRoots:
+                default: false
+                description: Adds the roots of the public web, from Mozilla's list as of Keyrail's release.
+                type: boolean
               secretClassNames:
                 default: []
                 description: |-
