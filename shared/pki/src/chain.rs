@@ -55,18 +55,9 @@ pub fn expiry(path: &[&Certificate]) -> Timestamp {
     times.min().unwrap_or(Timestamp::MAX)
 }
 
-/// One that leads to a root goes first, unless it had ended before its start was issued. Of paths
-/// that end together, the one whose next end is latest. Of equals, the first.
+/// Of paths that end together, the first, since whoever supplied them may have chosen their order.
 fn best<'a>(paths: impl IntoIterator<Item = Vec<&'a Certificate>>) -> Option<Vec<&'a Certificate>> {
-    let rank = |path: &Vec<&Certificate>| {
-        let ends = path.first().zip(path.last());
-        let is_whole = ends
-            .is_some_and(|(start, top)| top.is_self_signed() && expiry(path) > start.not_before());
-        let mut times = Vec::from_iter(path.iter().map(|it| it.not_after()));
-        times.sort();
-        Reverse((is_whole, times))
-    };
-    paths.into_iter().min_by_key(rank)
+    paths.into_iter().min_by_key(|path| Reverse(expiry(path)))
 }
 
 /// The ways up from `start`, each as far as it leads.
@@ -89,8 +80,6 @@ pub(crate) fn paths<'a>(
             path.iter()
                 .all(|below| below.public_key() != it.public_key())
         });
-        // The most promising is tried first, in case the steps run out.
-        parents.sort_by_key(|it| Reverse(it.not_after()));
         parents.truncate(MOST_STEPS);
         open.extend(parents.iter().rev().map(|it| [&path[..], &[it]].concat()));
         done.extend(parents.is_empty().then_some(path));

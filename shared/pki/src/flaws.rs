@@ -50,6 +50,8 @@ pub enum Flaw {
     WeakKey,
     #[error("has an Ed25519 or P-521 key, which browsers and Python's `cryptography` may refuse")]
     RareKey,
+    #[error("has a negative serial number, which Go and so Kubernetes refuse")]
+    NegativeSerial,
 }
 
 /// The flaws of a CA and its parents, each once. `path` starts at the CA.
@@ -59,7 +61,9 @@ pub(crate) fn of<'a>(path: impl Iterator<Item = &'a Certificate>) -> Vec<Flaw> {
         let Ok(parsed) = certificate.parsed() else {
             continue;
         };
-        for (flaw, is_present) in checks(&parsed, below, certificate.is_self_signed()) {
+        let all = checks(&parsed, below, certificate.is_self_signed());
+        let of_serial = (Flaw::NegativeSerial, certificate.has_negative_serial());
+        for (flaw, is_present) in all.into_iter().chain([of_serial]) {
             if is_present && !flaws.contains(&flaw) {
                 flaws.push(flaw);
             }

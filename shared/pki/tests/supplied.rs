@@ -165,6 +165,10 @@ fn each_flaw_of_a_ca_is_found() {
         ),
         (format!("{P256} {CA}"), &[Flaw::NoKeyUsage]),
         (
+            format!("{P256} {CA} {SIGNS} -set_serial -5"),
+            &[Flaw::NegativeSerial],
+        ),
+        (
             format!("{P256} {CA} -addext keyUsage=digitalSignature"),
             &[Flaw::CannotSign],
         ),
@@ -224,8 +228,7 @@ fn of_a_ca_that_was_issued_twice_the_path_takes_what_lasts_longer() {
         read(&files.openssl(&format!("{request} {CA} {SIGNS} {more}")))
     };
     let ending = files.make("middle", &format!("{} {CA} {SIGNS} -days 1", under("root")));
-    // It ends first, which must not make a tie of the paths above it.
-    let leaf = files.make("leaf", &format!("{} -days 1", under("middle")));
+    let leaf = files.make("leaf", &format!("{} -days 30", under("middle")));
     let (leaf, ending) = (read(leaf.as_bytes()), read(ending.as_bytes()));
     let middle = issue("middle", "-CA root.crt -CAkey root.key -days 9");
     let (old_root, root) = (issue("root", "-days 2"), issue("root", "-days 20"));
@@ -239,6 +242,11 @@ fn of_a_ca_that_was_issued_twice_the_path_takes_what_lasts_longer() {
         assert_eq!(chain::path_to(&leaf, &middle, all), None);
     }
     assert_eq!(chain::path_to(&old_root, &root, []).unwrap(), [&old_root]);
+    // Both outlast it, so the order decides.
+    assert_eq!(
+        chain::path(&ending, [&old_root, &root]),
+        [&ending, &old_root]
+    );
 }
 
 #[test]
