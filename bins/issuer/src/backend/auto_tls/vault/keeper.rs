@@ -84,6 +84,7 @@ pub async fn run(context: &Context, tokens: &Tokens, metrics: &Metrics) {
             tokens,
             is_only_server: servers(context) == 1,
             before: class.upstream(),
+            unsupported: Mutex::new(class.upstream().unsupported.clone()),
         };
         let upstream = keeper.round().await;
         // A round for the class's new settings may have overtaken this one.
@@ -149,11 +150,17 @@ struct Keeper<'a> {
     /// All classes name the same server, so there is no other that could misuse its token.
     is_only_server: bool,
     before: Arc<Upstream>,
+    /// What the next [`Upstream::unsupported`] is to be.
+    unsupported: Mutex<HashMap<String, (String, Timestamp)>>,
 }
 
 impl Keeper<'_> {
     async fn round(&self) -> Upstream {
         let settings = &self.class.settings;
+        let is_recent = |asked: Timestamp| clock::now() < asked + RETRY_UNSUPPORTED_AFTER;
+        self.unsupported
+            .lock()
+            .retain(|_, (_, asked)| is_recent(*asked));
         let mut upstream = Upstream {
             asked_at: clock::now(),
             ..Upstream::default()
@@ -196,19 +203,21 @@ impl Keeper<'_> {
                 entry.or_insert_with(|| held.clone());
             }
         }
+        upstream.unsupported = self.unsupported.lock().clone();
         upstream
     }
 
     /// Until the next round, which is also how soon a new root or a sealed Vault is noticed.
     fn pause(&self, upstream: &Upstream) -> Duration {
         let held = upstream.intermediates.values().flatten();
-        let usual = self.class.settings.rotation_policy.margin() / 2;
-        let longest = match &upstream.fault {
-            Some(fault) if fault.is(Reason::VaultUnsupported) => RETRY_UNSUPPORTED_AFTER,
+        let usual = held.map(|it| it.lifetime / 12).fold(
+            self.class.settings.rotation_policy.margin() / 2,
+            Duration::min,
+        );
+        match upstream.fault {
             Some(_) => usual.min(RETRY_AFTER),
             None => usual,
-        };
-        held.map(|it| it.lifetime / 12).fold(longest, Duration::min)
+        }
     }
 
     fn held(&self, root: &str) -> Option<Arc<Intermediate>> {
@@ -243,15 +252,25 @@ impl Keeper<'_> {
             let settings = (&vault.spec, &root.issuer, self.class.settings.key_type);
             let made_for = digest([format!("{settings:?}")]);
             let held = self.held(&root.certificate.fingerprint());
-            match held.filter(|it| it.made_for == made_for && !it.is_due(clock::now())) {
-                Some(held) => Ok((root, held)),
-                None => Ok((
-                    root,
-                    Arc::new(self.make(vault, &client, &issuer, &path, made_for).await?),
-                )),
+            if let Some(held) =
+                held.filter(|it| it.made_for == made_for && !it.is_due(clock::now()))
+            {
+                return Ok((root, held));
             }
+            if let Some((warning, _)) = self.unsupported.lock().get(&made_for) {
+                return Err(Fault::Unsupported(warning.clone()));
+            }
+            let made = self
+                .make(vault, &client, &issuer, &path, made_for.clone())
+                .await;
+            if let Err(Fault::Unsupported(warning)) = &made {
+                self.unsupported
+                    .lock()
+                    .insert(made_for, (warning.clone(), clock::now()));
+            }
+            Ok((root, Arc::new(made?)))
         };
-        attempt.await.map_err(|fault: Fault| fault.explain(vault))
+        attempt.await.map_err(|fault| fault.explain(vault))
     }
 
     async fn make(

@@ -19,6 +19,9 @@ pub struct Upstream {
     /// The best that each root has given, by its fingerprint. A root that is missing here has yet
     /// to be asked.
     pub intermediates: HashMap<String, Result<Arc<Intermediate>, Notice>>,
+    /// The settings that Vault has lacked a feature for, by their [`Intermediate::made_for`]. With
+    /// its warning, and when it was asked.
+    pub unsupported: HashMap<String, (String, Timestamp)>,
 }
 
 /// A root, and where to get a signature under it.
