@@ -165,7 +165,7 @@ pub mod tests {
             revision: SvidRevision {
                 certificate: Default::default(),
                 bundles: String::new(),
-                is_root_ca_all: false,
+                is_root_ca_all: None,
             },
             renew_at: at(50),
             warnings: Vec::new(),

@@ -141,8 +141,8 @@ pub struct SvidRevision {
     /// Of the JWT keys and the federated bundles.
     pub bundles: String,
     /// Envoy's secret `ROOTCA` is to hold every trust domain. The node reads this one too.
-    #[serde(default, rename = "isRootCaAll")]
-    pub is_root_ca_all: bool,
+    #[serde(rename = "isRootCaAll")]
+    pub is_root_ca_all: Option<bool>,
 }
 
 /// A signed token.

@@ -52,14 +52,9 @@ impl AutoTls {
         match self.as_spiffe().map(|class| class.further_trust(now)) {
             None => Ok(Vec::new()),
             Some(Ok(mut trust)) => {
-                let own = self
-                    .trust(now)
-                    .ok()
-                    .and_then(|it| left_out(&it.for_go().left_out));
-                let own = own.map(|what| format!("for sockets, additionalTrustRoots {what}"));
                 trust
                     .warnings
-                    .extend(own.map(|it| Notice::new(Reason::TrustRootSkipped, it)));
+                    .extend(self.trust(now).ok().as_ref().and_then(withheld));
                 Ok(trust.warnings)
             }
             Some(Err(cause)) if cause.is(Reason::Starting) => Err(cause),
@@ -107,7 +102,9 @@ impl SpiffeClass<'_> {
         let mut whole = self
             .tls
             .for_nodes(&trust, revision, Anchors::Spiffe(bundles));
-        whole.warnings.extend(further.warnings);
+        whole
+            .warnings
+            .extend(further.warnings.into_iter().chain(withheld(&trust)));
         Ok(whole)
     }
 
@@ -203,6 +200,13 @@ impl SpiffeClass<'_> {
         );
         bundles
     }
+}
+
+/// Names the class's further roots that its sockets do not get.
+fn withheld(trust: &Trust) -> Option<Notice> {
+    let what = left_out(&trust.for_go().left_out)?;
+    let message = format_args!("for sockets, the class's additionalTrustRoots {what}");
+    Some(Notice::new(Reason::TrustRootSkipped, message))
 }
 
 fn bundle(cas: Vec<Certificate>, keys: &JwtKeys, now: Timestamp) -> Bundle {

@@ -62,7 +62,8 @@ fn secret(name: &str, svid: &Svid) -> Option<Secret> {
             certificate_chain: inline(&keyrail_pki::bundle(svid.chain())),
             private_key: inline(svid.key.to_pem().expose_secret()),
         });
-    } else if name == ALL_TRUST || (name == OWN_TRUST && svid.revision.is_root_ca_all) {
+    } else if name == ALL_TRUST || (name == OWN_TRUST && svid.revision.is_root_ca_all == Some(true))
+    {
         secret.validation_context = Some(trust_in_all(svid));
     } else {
         let wanted = if name == OWN_TRUST {
@@ -151,7 +152,7 @@ mod tests {
     #[test]
     fn a_class_can_make_rootca_mean_all() {
         let mut svid = Svid::clone(&svid());
-        svid.revision.is_root_ca_all = true;
+        svid.revision.is_root_ca_all = Some(true);
         let trust = |name| secret(name, &svid).unwrap().validation_context;
         assert!(trust("ROOTCA") == trust("ALL"));
         assert!(trust("spiffe://ours.example") != trust("ALL"));

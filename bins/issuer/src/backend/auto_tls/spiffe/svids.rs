@@ -12,7 +12,7 @@ use keyrail_volume::{
     Notice, Reason, address::Address, keys, lifetime::LifetimeRequest, options::Options,
 };
 
-use super::SpiffeClass;
+use super::{SpiffeClass, withheld};
 use crate::{
     backend::{
         Material, NotServed,
@@ -60,7 +60,7 @@ impl SpiffeClass<'_> {
         if let Some(held) = &question.check {
             let follows = held.certificate.signed.is_some();
             let has_bundles = (follows || held.bundles == further.version)
-                && held.is_root_ca_all == self.settings.is_root_ca_all;
+                && held.is_root_ca_all != Some(!self.settings.is_root_ca_all);
             return Ok(
                 match has_bundles && is_current(&held.certificate, &revision) {
                     true => (X509Answer::Unchanged, None),
@@ -99,11 +99,11 @@ impl SpiffeClass<'_> {
             class: tls.name.clone(),
             chain,
             bundles: self.bundles(&trust, &further, now),
-            warnings: warnings.cloned().collect(),
+            warnings: warnings.cloned().chain(withheld(&trust)).collect(),
             revision: SvidRevision {
                 certificate: revision,
                 bundles: further.version,
-                is_root_ca_all: self.settings.is_root_ca_all,
+                is_root_ca_all: Some(self.settings.is_root_ca_all),
             },
             renew_at: halfway(now, expiry),
         };
