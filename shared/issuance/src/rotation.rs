@@ -88,13 +88,6 @@ impl Replacement {
     }
 }
 
-/// By when programs are to have dropped the CAs that a rotation on demand has withdrawn: one more
-/// of its steps.
-pub fn dropped_by(signs_from: Timestamp, withdrawn: Timestamp) -> Timestamp {
-    let step = withdrawn.duration_since(signs_from);
-    withdrawn.checked_add(step).unwrap_or(withdrawn)
-}
-
 /// The CA that is to sign a certificate, as [`RotationPolicy::choose`] picks it.
 #[derive(Debug, PartialEq)]
 pub struct SignerChoice {
@@ -277,6 +270,15 @@ impl RotationPolicy {
             retires: now + step * 2,
             restarts_by: within.map(|_| now + step * 3),
         }
+    }
+
+    /// By when programs are to have dropped the CAs that a rotation on demand has withdrawn: one more
+    /// of its steps. If a move was called off, the CA that stays has signed for far longer than a step.
+    pub fn dropped_by(&self, signs_from: Option<Timestamp>, withdrawn: Timestamp) -> Timestamp {
+        let longest = self.longest_certificate() + self.margin();
+        let step = signs_from.map(|time| withdrawn.duration_since(time).unsigned_abs());
+        let step = step.map_or(longest, |it| it.min(longest));
+        withdrawn.checked_add(step).unwrap_or(withdrawn)
     }
 
     /// When to restart a Pod that mounts now and never rereads its bundle, if that bundle has a CA

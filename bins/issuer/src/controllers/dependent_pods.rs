@@ -10,7 +10,6 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::secret_class::{RotationPhase, RotationStatus};
-use keyrail_issuance::rotation::dropped_by;
 use keyrail_runtime::clock;
 use keyrail_volume::ObjectName;
 use parking_lot::Mutex;
@@ -107,7 +106,7 @@ fn with_dependents(
     if count == 0 {
         return status;
     }
-    let due = dropped_by(rotation.signs_from, rotation.retires).max(rotation.retires + LEAST_TIME);
+    let due = rotation.dropped_by.max(rotation.retires + LEAST_TIME);
     let (pods, are) = match count {
         1 => ("1 Pod".to_owned(), "is"),
         _ => (format!("{count} Pods"), "are"),
@@ -137,6 +136,7 @@ mod tests {
             began: at(0),
             signs_from: at(100),
             retires: at(200),
+            dropped_by: at(300),
         };
         for (by_clock, count, now, expected) in [
             (Publishing, 2, 50, (Publishing, true, false)),

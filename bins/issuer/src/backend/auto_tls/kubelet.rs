@@ -46,6 +46,7 @@ pub struct ForcedRotation {
     pub began: Timestamp,
     pub signs_from: Timestamp,
     pub retires: Timestamp,
+    pub dropped_by: Timestamp,
 }
 
 impl AutoTls {
@@ -121,6 +122,7 @@ impl AutoTls {
             began,
             signs_from,
             retires,
+            dropped_by: (self.settings.rotation_policy).dropped_by(Some(signs_from), retires),
         })
     }
 

@@ -1,7 +1,7 @@
 //! What nodes are told of an autoTls class, so that they can keep its trust current by themselves.
 
 use jiff::Timestamp;
-use keyrail_issuance::{Grant, rotation::dropped_by};
+use keyrail_issuance::Grant;
 use keyrail_messages::{
     follow::{self, Anchors, TrustRevision, TrustedCa, VolumeKind, Withdrawal},
     issue::{Revision, Signed},
@@ -62,12 +62,10 @@ impl AutoTls {
                 signs_from: policy.signs_from(window, &windows, now, policy.longest_certificate()),
                 retires: policy.retires(window),
                 is_forced: window.forced.signs_from.is_some(),
-                withdrawal: window.forced.signs_from.zip(window.forced.withdraws).map(
-                    |(signs_from, at)| Withdrawal {
-                        at,
-                        dropped_by: dropped_by(signs_from, at),
-                    },
-                ),
+                withdrawal: window.forced.withdraws.map(|at| Withdrawal {
+                    at,
+                    dropped_by: policy.dropped_by(window.forced.signs_from, at),
+                }),
             })
             .collect()
     }

@@ -188,6 +188,18 @@ fn a_ledger_that_has_the_withdrawal_only_on_the_old_ca_keeps_it() {
 }
 
 #[test]
+fn a_move_that_is_called_off_gives_programs_no_more_than_a_step_to_drop_its_root() {
+    let (mut secret, a) = (Secret::with(Some(&ca("own", -1)), true), root("a"));
+    for (minute, target) in [(0, &a), (200, &a), (99_000, &root("b")), (99_010, &a)] {
+        secret.settle(minute, Some(target));
+    }
+    let times = *secret.cas().ledger.successor().unwrap().1;
+    assert_eq!(times.withdraws, Some(at(99_132)));
+    let dropped_by = POLICY.dropped_by(times.signs_from, at(99_132));
+    assert_eq!(dropped_by, at(99_133) + DAY);
+}
+
+#[test]
 fn a_class_with_no_ca_to_go_back_to_stays_under_vault() {
     let mut secret = Secret::with(None, false);
     secret.settle(0, Some(&root("a")));
