@@ -29,7 +29,7 @@ spec:
         object == null
         || ('keyrail.dev/cluster-trust-store' in object.metadata.?labels.orValue({})
         && object.?data.orValue({}).all(key, key.matches('[.](crt|pem)$'))
-        && object.?binaryData.orValue({}).all(key, key.matches('([.]p12|[.]pfx|cacerts)$'))
+        && object.?binaryData.orValue({}).all(key, key.matches('([.]p12|[.]pfx|cacerts)$')))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
