@@ -328,13 +328,13 @@ async fn inspect_shows_a_certificate_and_rotate_ca_replaces_its_issuer() {
         "names": ["node1", "10.200.0.11"], "issuer": "CN=secret-operator self-signed", "expiresAt": leaf.not_after(),
         "serial": leaf.serial(), "sha256": leaf.sha256(), "subject": "CN=generated certificate for pod",
     });
-    assert_eq!(
-        (status, &seen["volumes"][1]["certificate"]),
-        (0, &certificate)
-    );
-    assert!(
-        seen["volumes"][0]["restartAt"].is_string() && seen["volumes"][1]["renewAt"].is_string()
-    );
+    // They are sorted by expiry, which has a random part.
+    let shown = |name: &str| {
+        let mut all = seen["volumes"].as_array().unwrap().iter();
+        all.find(|it| it["volume"] == name).unwrap()
+    };
+    assert_eq!((status, &shown("tls")["certificate"]), (0, &certificate));
+    assert!(shown("java")["restartAt"].is_string() && shown("tls")["renewAt"].is_string());
     assert!(
         plugin::run(&format!("inspect {of_web}"))
             .await

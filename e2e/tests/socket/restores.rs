@@ -31,16 +31,12 @@ impl RolledBack {
         let (pod, mount) = scene.inline(&[("class", &class)]).await;
         let volume = mount.publish().await;
         let (stolen, before) = (volume.trust().remove(0), secrets.get("ca").await);
-        assert_eq!(
-            plugin::run(&format!("rotate-ca {class} --within 2s"))
-                .await
-                .0,
-            0
-        );
-        until("the old CA to go", async || {
+        // The test is the program here, and the rotation ends only once it has read its new trust.
+        let command = format!("rotate-ca {class} --within 2s");
+        let reading = until("the old CA to go", async || {
             !volume.trust().contains(&stolen)
-        })
-        .await;
+        });
+        assert_eq!(tokio::join!(plugin::run(&command), reading).0.0, 0);
         let is_pruned = |it: &Value| it["data"].as_object().unwrap().len() == 2;
         let (trust, after) = (
             volume.trust(),

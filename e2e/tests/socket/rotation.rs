@@ -98,7 +98,10 @@ async fn a_rotation_on_demand_waits_for_restart_volumes_or_brings_them_forward()
         .sandbox
         .event(&pod, "RestartOverdue", &["last resort"])
         .await;
-    ask("2", json!("16s"), "Complete").await;
+    // Nor can it end, since the claim's program never gets the new files.
+    let is_withdrawn = |it: &Value| it["status"]["rotation"]["withdrawnAt"].is_string();
+    let withdrawn = classes.until(&class, "to withdraw", is_withdrawn).await;
+    assert_eq!(withdrawn["status"]["rotation"]["phase"], "Replacing");
     for volume in [&in_place, &restarted] {
         until(name(&pod), async || {
             volume.signer() != old_signer && volume.check().is_ok()

@@ -153,13 +153,13 @@ async fn a_root_that_was_stolen_is_out_of_a_running_pod_within_the_time_asked_fo
     );
 
     let root = scene.vault.new_root().await;
-    let (status, said) = plugin::run(&format!("rotate-ca {}", scene.class)).await;
+    // The test is the program here, and the rotation ends only once it has read its new files.
+    let (command, has_new) = (format!("rotate-ca {}", scene.class), async || {
+        volume.check().is_ok() && volume.trust() == [root.clone()]
+    });
+    let ((status, said), ()) =
+        tokio::join!(plugin::run(&command), until("the old root to go", has_new));
     assert_eq!(status, 0, "{said}");
-    until("the old root to go", async || {
-        volume.trust() == [root.clone()]
-    })
-    .await;
-    volume.check().unwrap();
 
     // An old backup does not bring it back.
     secrets.restore(&backup).await;
@@ -183,12 +183,13 @@ async fn a_mount_that_learns_of_its_root_still_signs_under_the_old_anchor() {
     let (vault, sandbox) = (&scene.vault, &scene.sandbox);
     let root = vault.root().await;
     vault.run("secrets enable -path=sub pki").await;
+    vault.run("secrets tune -max-lease-ttl=87600h pki").await;
     let request = vault
         .run("write sub/intermediate/generate/internal common_name=sub key_type=ec")
         .await;
     vault.write("sub.csr", text(&request["data"]["csr"]));
     let signed = vault
-        .run("write pki/root/sign-intermediate csr=@sub.csr ttl=100h")
+        .run("write pki/root/sign-intermediate csr=@sub.csr ttl=8000h")
         .await;
     vault.write("sub.crt", text(&signed["data"]["certificate"]));
     vault
