@@ -130,7 +130,9 @@ impl<'a> Injector<'a> {
         outcomes.retain(|key, _| self.objects.get(key).is_some());
         let warnings = outcomes.values().filter_map(|it| it.warning.clone());
         let warnings = Vec::from_iter(warnings);
-        self.metrics.set_not_current(self.kind.name, warnings.len());
+        let stale = outcomes.iter().filter(|(_, it)| it.warning.is_some());
+        let names = stale.map(|(key, _)| key.name.clone()).collect();
+        self.metrics.set_stale_bundles(self.kind.name, names);
         for warning in warnings {
             self.recorder.record(warning);
         }

@@ -44,9 +44,9 @@ fn judge_store(store: &ClusterTrustStore) -> Finding {
     }
 }
 
-/// The metric says how many are not current now. The Events name them, and outlive their cause.
+/// The metrics say which are not current now. The Events say why, and outlive their cause.
 async fn bundles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
-    let mut count = 0;
+    let (mut count, mut metrics) = (0, String::new());
     let pods = cluster.pods_of("trust-distributor", None).await?;
     for pod in pods.iter().filter(|it| is_running(it)) {
         let Ok(page) = cluster.page(pod, "metrics").await else {
@@ -55,6 +55,7 @@ async fn bundles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
         };
         let of_stores = r#"trust_not_current{kind="ClusterTrustStore""#;
         count += sum_of(&page, "trust_not_current") - sum_of(&page, of_stores);
+        metrics += &page;
     }
     if count == 0 {
         return Ok(Vec::new());
@@ -63,9 +64,11 @@ async fn bundles(cluster: &Cluster) -> Result<Vec<Finding>, CallError> {
     let mut seen = HashSet::new();
     let name = |event: &Event| {
         let object = event.involved_object.clone();
-        let subject = format!("{}/{}", object.kind?.to_lowercase(), object.name?);
+        let (kind, name) = (object.kind?, object.name?);
+        let series = format!(r#"ca_bundle_not_current{{kind="{kind}",name="{name}"}}"#);
+        let subject = format!("{}/{name}", kind.to_lowercase());
         let detail = output::cut(event.message.as_ref()?, LONGEST_MESSAGE);
-        let is_new = object.namespace.is_none() && seen.insert(subject.clone());
+        let is_new = sum_of(&metrics, &series) > 0 && seen.insert(subject.clone());
         is_new.then(|| {
             Finding::stuck(
                 &subject,
