@@ -43,9 +43,11 @@ impl Svid {
         if *leaf.public_key() != key.public_key() {
             return Err(unusable("its certificate is for another key"));
         }
-        if leaf.names() != [Address::Uri(issued.id.to_string())] {
+        let names = leaf.names().into_iter();
+        let not_dns = names.filter(|it| !matches!(it, Address::Dns(_)));
+        if !not_dns.eq([Address::Uri(issued.id.to_string())]) {
             return Err(unusable(
-                "its certificate has other names than its SPIFFE ID",
+                "its certificate has other names than its SPIFFE ID and DNS names",
             ));
         }
         if !has_own_cas(&issued.bundles, &issued.id) {

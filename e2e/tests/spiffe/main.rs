@@ -8,6 +8,7 @@ mod federation;
 mod isolation;
 mod limits;
 mod mounts;
+mod names;
 mod python;
 mod sds;
 mod tokens;

@@ -14,6 +14,8 @@ pub const REPORT_ANNOTATION: &str = "keyrail.dev/socket-report";
 /// The most of these volumes that a Pod may have.
 pub const MOST_FOR_A_POD: usize = 8;
 
+/// The options by which it asks for DNS names, as any other volume does.
+const NAME_OPTIONS: [&str; 3] = [keys::SCOPE, keys::DNS_NAMES, keys::SHORT_NAMES];
 const MOST_STRAYS: usize = 4;
 /// In characters.
 const LONGEST_SHOWN: usize = 200;
@@ -25,6 +27,8 @@ pub struct SocketVolume {
     pub name: ObjectName,
     /// The class that it names, if any, or why the volume cannot be served.
     pub class: Result<Option<ObjectName>, Notice>,
+    /// Those of its options that ask for DNS names, as written.
+    pub name_options: BTreeMap<String, String>,
     /// The first few of its attributes that are no option.
     strays: Vec<String>,
 }
@@ -55,10 +59,17 @@ impl SocketVolume {
         } else {
             attributes.get(keys::CLASS).map(parse).transpose()
         };
-        let strays = attributes.keys().filter(|key| *key != keys::CLASS);
+        let is_for_names = |key: &String| NAME_OPTIONS.contains(&key.as_str());
+        let name_options = attributes.iter().filter(|(key, _)| is_for_names(key));
+        let strays = attributes
+            .keys()
+            .filter(|key| *key != keys::CLASS && !is_for_names(key));
         Self {
             name,
             class,
+            name_options: name_options
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect(),
             strays: strays.take(MOST_STRAYS).map(|key| shown(key)).collect(),
         }
     }
@@ -72,8 +83,9 @@ impl SocketVolume {
     /// A warning for each attribute that is ignored.
     pub fn warnings(&self) -> impl Iterator<Item = Notice> {
         self.strays.iter().map(|key| {
-            let only = keys::CLASS;
-            let message = format_args!("{key:?} is ignored: the only option of {DRIVER} is {only}");
+            let (class, others) = (keys::CLASS, NAME_OPTIONS.join(", "));
+            let message =
+                format_args!("{key:?} is ignored: the options of {DRIVER} are {class}, {others}");
             Notice::new(Reason::UnknownOption, message)
         })
     }
@@ -85,6 +97,11 @@ impl SocketVolume {
         };
         size_of::<Self>()
             + weight::of_strings([self.name.as_str(), class])
+            + weight::of_strings(
+                self.name_options
+                    .iter()
+                    .flat_map(|(key, value)| [key, value]),
+            )
             + weight::of_strings(&self.strays)
     }
 }
@@ -117,6 +134,7 @@ mod tests {
         for (source, expected, warnings) in [
             (json!({"readOnly": true}), "usual", 0),
             (with(keys::CLASS, " Partners\n"), "partners", 0),
+            (with(keys::SCOPE, "service=web"), "usual", 0),
             (with("class", "partners"), "usual", 1),
             (with(keys::CLASS, "a/b"), "a Kubernetes name has", 0),
             (json!({}), "set `readOnly: true`", 0),

@@ -324,6 +324,11 @@ impl Grant {
             .chain(self.common_name.clone())
     }
 
+    /// For a certificate that cannot follow them.
+    pub fn leave_out_ip_addresses(&mut self) {
+        self.addresses.retain(|it| !matches!(it, Address::Ip(_)));
+    }
+
     /// Applies a further limit, such as a CA's name constraints. `limit` completes "left out,
     /// because of …".
     ///

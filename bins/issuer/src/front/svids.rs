@@ -1,6 +1,6 @@
 //! Answers workload-api's requests for SVIDs.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use keyrail_api::{pod::PodFacts, socket};
 use keyrail_issuance::Grant;
@@ -118,7 +118,9 @@ impl SvidHandler {
             false => "name another in the volume's options",
         };
         let class = authorization.class(name, Some(or_else))?;
-        let options = as_spiffe(&class)?.options().map_err(NotServed::Refused)?;
+        let for_names = pod.facts.socket(&socket.volume).map(|it| &it.name_options);
+        let options = as_spiffe(&class)?.options(for_names.unwrap_or(&BTreeMap::new()));
+        let options = options.map_err(NotServed::Refused)?;
         let (sources, meter) = (authorization.sources(&pod, &class), authorization.meter());
         let grant = authorization.grant(&pod, &class, &options, &meter).await?;
         Ok(Entitled {

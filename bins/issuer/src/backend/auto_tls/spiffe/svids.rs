@@ -1,5 +1,7 @@
 //! From a grant to an SVID of either kind.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use keyrail_issuance::Grant;
 use keyrail_messages::svids::{IssueX509Svid, JwtSvid, SvidRevision, X509Answer, X509Svid};
@@ -10,6 +12,7 @@ use keyrail_spiffe::{
 };
 use keyrail_volume::{
     Notice, Reason, address::Address, keys, lifetime::LifetimeRequest, options::Options,
+    scope::Scope,
 };
 
 use super::{SpiffeClass, withheld};
@@ -26,14 +29,27 @@ use crate::{
 };
 
 impl SpiffeClass<'_> {
-    /// The options of a volume whose certificate is an SVID: the ID is its only name.
-    pub fn options(self) -> Result<Options, Notice> {
-        let given = [
+    /// The options of a volume whose certificate is an SVID. `for_names` are those that it has to ask
+    /// for DNS names with. Without any, the ID is its only name.
+    pub fn options(self, for_names: &BTreeMap<String, String>) -> Result<Options, Notice> {
+        let fixed = [
             (keys::CLASS, self.tls.name.as_str()),
             (keys::SPIFFE, "true"),
-            (keys::SHORT_NAMES, "false"),
         ];
-        Ok(Options::parse(&given.into_iter().collect())?)
+        let no_short_names = for_names.is_empty().then_some((keys::SHORT_NAMES, "false"));
+        let asked = for_names.iter().map(|(key, value)| (&**key, &**value));
+        let options = Options::parse(&asked.chain(fixed).chain(no_short_names).collect())?;
+        match options
+            .scopes
+            .iter()
+            .any(|it| matches!(it, Scope::ListenerVolume(_)))
+        {
+            true => Err(Notice::new(
+                Reason::InvalidOption,
+                "a socket cannot have a listener's names: use the scopes service, pod and node",
+            )),
+            false => Ok(options),
+        }
     }
 
     /// The answer comes with what the record is to say of it.
@@ -45,6 +61,8 @@ impl SpiffeClass<'_> {
     ) -> Result<(X509Answer, Option<Material>), NotServed> {
         let tls = self.tls;
         tokio::join!(self.warm_up(), tls.warm_up());
+        // A socket is not renewed when its Pod gets an address.
+        grant.leave_out_ip_addresses();
         let (id, now) = (id_in(&grant)?, clock::now());
         let further = self.further_trust(now).map_err(NotServed::Waiting)?;
         let trust = tls.trust(now).map_err(NotServed::Waiting)?;
@@ -158,10 +176,14 @@ impl SpiffeClass<'_> {
 }
 
 fn id_in(grant: &Grant) -> Result<SpiffeId, NotServed> {
-    match grant.names() {
-        [Address::Uri(uri)] => uri.parse().map_err(signing_failed),
+    let mut uris = grant
+        .names()
+        .iter()
+        .filter(|it| matches!(it, Address::Uri(_)));
+    match (uris.next(), uris.next()) {
+        (Some(Address::Uri(uri)), None) => uri.parse().map_err(signing_failed),
         _ => Err(signing_failed(
-            "an SVID must have a SPIFFE ID as its only name",
+            "an SVID must have a SPIFFE ID as its only URI",
         )),
     }
 }
