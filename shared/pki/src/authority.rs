@@ -78,10 +78,7 @@ impl Authority {
 
     /// The earliest expiry of this CA and those above it.
     pub fn expiry(&self) -> Timestamp {
-        self.parents
-            .iter()
-            .map(Certificate::not_after)
-            .fold(self.certificate.not_after(), Timestamp::min)
+        chain::expiry(&Vec::from_iter(self.and_parents()))
     }
 
     /// Whether the name constraints of this CA, and of those above it, let a leaf have `name`.

@@ -52,9 +52,8 @@ impl AutoTls {
         match self.as_spiffe().map(|class| class.further_trust(now)) {
             None => Ok(Vec::new()),
             Some(Ok(mut trust)) => {
-                trust
-                    .warnings
-                    .extend(self.trust(now).ok().as_ref().and_then(withheld));
+                let own = self.trust(now).ok();
+                trust.warnings.extend(own.and_then(|it| for_sockets(&it).1));
                 Ok(trust.warnings)
             }
             Some(Err(cause)) if cause.is(Reason::Starting) => Err(cause),
@@ -98,13 +97,14 @@ impl SpiffeClass<'_> {
         let (trust, further) = (self.tls.trust(now)?, self.further_trust(now)?);
         let mut revision = trust.revision(now);
         self.add_to(&mut revision, &further);
-        let bundles = self.bundles(&trust, &further, now);
+        let (cas, withheld) = for_sockets(&trust);
+        let bundles = self.bundles(cas, &further, now);
         let mut whole = self
             .tls
             .for_nodes(&trust, revision, Anchors::Spiffe(bundles));
         whole
             .warnings
-            .extend(further.warnings.into_iter().chain(withheld(&trust)));
+            .extend(further.warnings.into_iter().chain(withheld));
         Ok(whole)
     }
 
@@ -191,22 +191,25 @@ impl SpiffeClass<'_> {
         Ok((found, warnings))
     }
 
-    /// All that a workload is to trust.
-    fn bundles(self, own: &Trust, further: &FurtherTrust, now: Timestamp) -> Bundles {
+    /// All that a workload is to trust, where `cas` are the class's own.
+    fn bundles(self, cas: Vec<Certificate>, further: &FurtherTrust, now: Timestamp) -> Bundles {
         let mut bundles = further.federation.bundles.clone();
         bundles.insert(
             self.settings.domain.clone(),
-            bundle(own.for_go().trusted, &further.keys, now),
+            bundle(cas, &further.keys, now),
         );
         bundles
     }
 }
 
-/// Names the class's further roots that its sockets do not get.
-fn withheld(trust: &Trust) -> Option<Notice> {
-    let what = left_out(&trust.for_go().left_out)?;
-    let message = format_args!("for sockets, the class's additionalTrustRoots {what}");
-    Some(Notice::new(Reason::TrustRootSkipped, message))
+/// The class's CAs that its sockets get, and a warning that names the further roots that they do not.
+fn for_sockets(trust: &Trust) -> (Vec<Certificate>, Option<Notice>) {
+    let roots = trust.for_go();
+    let warning = left_out(&roots.left_out).map(|what| {
+        let message = format_args!("for sockets, the class's additionalTrustRoots {what}");
+        Notice::new(Reason::TrustRootSkipped, message)
+    });
+    (roots.trusted, warning)
 }
 
 fn bundle(cas: Vec<Certificate>, keys: &JwtKeys, now: Timestamp) -> Bundle {

@@ -15,7 +15,7 @@ use keyrail_volume::{
     scope::Scope,
 };
 
-use super::{SpiffeClass, withheld};
+use super::{SpiffeClass, for_sockets};
 use crate::{
     backend::{
         Material, NotServed,
@@ -112,12 +112,13 @@ impl SpiffeClass<'_> {
             &trust.remarks,
         ];
         let warnings = warnings.into_iter().flatten().chain(&signer.running_out);
+        let (cas, withheld) = for_sockets(&trust);
         let svid = X509Svid {
             id,
             class: tls.name.clone(),
             chain,
-            bundles: self.bundles(&trust, &further, now),
-            warnings: warnings.cloned().chain(withheld(&trust)).collect(),
+            bundles: self.bundles(cas, &further, now),
+            warnings: warnings.cloned().chain(withheld).collect(),
             revision: SvidRevision {
                 certificate: revision,
                 bundles: further.version,
