@@ -20,6 +20,15 @@ impl Handshakes {
 
     /// Starts the server, and a client that reads its files anew for each connection.
     pub async fn start(sandbox: &Sandbox, options: Options<'_>) -> Self {
+        Self::between(sandbox, |server| server.inline("tls", options), options).await
+    }
+
+    /// The same, where `with_volume` gives the server another volume `tls` than the client's.
+    pub async fn between(
+        sandbox: &Sandbox,
+        with_volume: impl Fn(PodSpec) -> PodSpec,
+        options: Options<'_>,
+    ) -> Self {
         // A new process, and so the files of the moment, for each connection. Two that shared a log
         // would tear its lines.
         let serve = format!(
@@ -30,9 +39,7 @@ impl Handshakes {
         );
         let logs = Starts::new();
         let server = PodSpec::new("server").sharing(logs.directory());
-        let server = sandbox
-            .create(server.running(&script).inline("tls", options))
-            .await;
+        let server = sandbox.create(with_volume(server.running(&script))).await;
         let server = sandbox.until_ready(&server).await;
         let handshakes = Self { server, logs };
         let client = handshakes.client(Self::RELOADING, "/tls/..data", 8001, Self::RELOADING);

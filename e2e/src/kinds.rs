@@ -108,6 +108,7 @@ pub const CERTIFICATE_REQUEST: Kind = Kind(
     "CertificateRequest",
     "certificaterequests",
 );
+pub const ISSUER: Kind = Kind("cert-manager.io/v1", "Issuer", "issuers");
 pub const POSTGRESQL: Kind = Kind("acid.zalan.do/v1", "postgresql", "postgresqls");
 pub const OPERATOR_CONFIGURATION: Kind = Kind(
     "acid.zalan.do/v1",

@@ -8,7 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::{Context, Result};
+use keyrail_kube::Mirror;
 use serde_json::Value;
+use tokio::time::timeout;
 
 pub use self::cpu::{CpuTimes, until_idle};
 use crate::{Workload, text};
@@ -81,4 +84,20 @@ pub fn series(page: &str, name: &str) -> f64 {
         rest.rsplit(' ').next()?.parse::<f64>().ok()
     };
     page.lines().filter_map(value).sum()
+}
+
+/// Looks at each change, because the wait is what is measured.
+pub async fn until_mirror<V: Send + Sync + 'static>(
+    mirror: &Mirror<V>,
+    holds: impl Fn() -> bool,
+) -> Result<()> {
+    let mut changes = mirror.changes();
+    let wait = async {
+        while !holds() {
+            changes.any().await;
+        }
+    };
+    timeout(Duration::from_secs(600), wait)
+        .await
+        .context("it did not happen")
 }

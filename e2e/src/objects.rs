@@ -23,6 +23,15 @@ pub fn uid(object: &Value) -> &str {
     text(&object["metadata"]["uid"])
 }
 
+/// Null if it has none of that type.
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    let mut all = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    all.find(|it| it["type"] == kind).unwrap_or(&Value::Null)
+}
+
 #[derive(Clone)]
 pub struct Objects {
     client: Client,

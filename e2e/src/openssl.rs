@@ -15,6 +15,18 @@ pub fn run(directory: &Path, arguments: &str) -> Result<String> {
     )
 }
 
+/// Whether a client that trusts `cas` would accept `chain`. Both are PEM.
+pub fn verify(chain: &str, cas: &str) -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    fs::write(directory.path().join("chain"), chain)?;
+    fs::write(directory.path().join("cas"), cas)?;
+    run(
+        directory.path(),
+        "verify -CAfile cas -untrusted chain chain",
+    )
+    .map(drop)
+}
+
 /// A CA as a user would bring it.
 #[derive(Clone)]
 pub struct Ca {

@@ -1,3 +1,8 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpStream},
@@ -12,21 +17,29 @@ pub struct Relay {
     pub address: String,
     is_cut: watch::Sender<bool>,
     mutings: watch::Sender<()>,
+    count: Arc<AtomicUsize>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Relay {
     pub async fn to(server: String) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::on("127.0.0.1", server).await
+    }
+
+    /// On another address of this machine, such as one that Pods reach.
+    pub async fn on(ip: &str, server: String) -> Self {
+        let listener = TcpListener::bind((ip, 0)).await.unwrap();
         let (address, (is_cut, state)) = (
             listener.local_addr().unwrap().to_string(),
             watch::channel(false),
         );
         let mutings = watch::Sender::new(());
-        let for_task = mutings.clone();
+        let count = Arc::<AtomicUsize>::default();
+        let (for_task, counter) = (mutings.clone(), count.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
+                counter.fetch_add(1, Ordering::Relaxed);
                 connections.spawn(carry(
                     client,
                     server.clone(),
@@ -39,8 +52,14 @@ impl Relay {
             address,
             is_cut,
             mutings,
+            count,
             _task: AbortOnDropHandle::new(task),
         }
+    }
+
+    /// How many have been made so far.
+    pub fn connections(&self) -> usize {
+        self.count.load(Ordering::Relaxed)
     }
 
     pub fn cut(&self) {

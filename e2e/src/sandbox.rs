@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     Cluster, Objects, PodSpec, SYSTEM,
     cluster::tidy_up,
-    eventually, is_ready,
+    condition, eventually, is_ready,
     kinds::{
         CLAIM, CLASS, CONFIG_MAP, EVENT, Kind, NAMESPACE, PERSISTENT_VOLUME, POD, POD_LISTENERS,
         SECRET, SERVICE_ACCOUNT,
@@ -92,6 +92,16 @@ impl Sandbox {
             .until(class, &format!("to be {reason}"), has_reason)
             .await;
         class["status"]["conditions"][0].take()
+    }
+
+    /// The same for a condition of another type.
+    pub async fn until_condition(&self, class: &str, kind: &str, reason: &str) -> Value {
+        let holds = |it: &Value| {
+            let found = condition(it, kind);
+            found["reason"] == reason && found["observedGeneration"] == it["metadata"]["generation"]
+        };
+        let (classes, what) = (self.cluster.all(CLASS), format!("to have {kind} {reason}"));
+        condition(&classes.until(class, &what, holds).await, kind).clone()
     }
 
     /// Creates a k8sSearch class and its one Secret, which `put_source` changes.
@@ -291,7 +301,7 @@ impl Sandbox {
     }
 }
 
-fn lay_over(base: &mut Value, more: Value) {
+pub fn lay_over(base: &mut Value, more: Value) {
     match more {
         Value::Object(fields) => fields
             .into_iter()

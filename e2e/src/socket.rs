@@ -3,9 +3,12 @@
 use std::{fs::File, os::fd::AsRawFd, path::Path};
 
 use keyrail_api::secret_class::{ROTATE_CA, ROTATE_CA_WITHIN};
+use keyrail_pki::Certificate;
 use keyrail_spiffe_grpc::{
     SECURITY_HEADER,
-    workload::{JwtsvidRequest, spiffe_workload_api_client::SpiffeWorkloadApiClient},
+    workload::{
+        JwtsvidRequest, X509svidRequest, spiffe_workload_api_client::SpiffeWorkloadApiClient,
+    },
 };
 use serde_json::{Value, json};
 use tonic::{
@@ -74,13 +77,22 @@ impl Sandbox {
         self.until_ready(&pod).await
     }
 
-    /// Has the class's CA replaced, and waits until the old one is no longer trusted.
-    pub async fn rotate_ca(&self, class: &str, within: &str) {
+    /// Asks for the class's CA to be replaced, and returns the request.
+    pub async fn begin_rotation(&self, class: &str, within: &str) -> String {
         let (classes, request) = (self.cluster.all(CLASS), unique("test"));
         let annotations = json!({ROTATE_CA: request, ROTATE_CA_WITHIN: within});
         classes
             .patch(class, json!({"metadata": {"annotations": annotations}}))
             .await;
+        request
+    }
+
+    /// Has the class's CA replaced, and waits until the old one is no longer trusted.
+    pub async fn rotate_ca(&self, class: &str, within: &str) {
+        let (classes, request) = (
+            self.cluster.all(CLASS),
+            self.begin_rotation(class, within).await,
+        );
         let is_complete = |class: &Value| {
             let rotation = &class["status"]["rotation"];
             rotation["request"] == request && rotation["phase"] == "Complete"
@@ -143,6 +155,29 @@ impl Socket {
             .unwrap()
     }
 
+    /// Its X.509-SVID, and the CAs that it has for another trust domain. Both are PEM.
+    pub async fn svid_and_cas_of(&self, domain: &str) -> (String, String) {
+        let svids = self
+            .raw()
+            .await
+            .fetch_x509svid(call(X509svidRequest {}))
+            .await;
+        let mut answer = svids
+            .unwrap()
+            .into_inner()
+            .message()
+            .await
+            .unwrap()
+            .unwrap();
+        let cas = answer
+            .federated_bundles
+            .remove(&format!("spiffe://{domain}"));
+        (
+            pem_of(&answer.svids[0].x509_svid),
+            pem_of(&cas.unwrap_or_default()),
+        )
+    }
+
     /// A new connection.
     pub async fn channel(&self) -> Channel {
         self.try_channel().await.unwrap()
@@ -156,6 +191,17 @@ impl Socket {
     pub async fn raw(&self) -> RawClient {
         RawClient::new(self.channel().await)
     }
+}
+
+/// Of certificates in DER, one after the other.
+fn pem_of(mut der: &[u8]) -> String {
+    let mut pem = String::new();
+    while !der.is_empty() {
+        let certificate = Certificate::from_der(der.to_vec()).unwrap();
+        der = &der[certificate.der().len()..];
+        pem += &certificate.to_pem();
+    }
+    pem
 }
 
 pub type RawClient = SpiffeWorkloadApiClient<Channel>;

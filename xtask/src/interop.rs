@@ -29,6 +29,15 @@ pub struct Programs {
     /// A file or folder with its CRDs
     #[arg(long, requires = "cert_manager")]
     cert_manager_crds: Option<PathBuf>,
+    /// Its webhook
+    #[arg(long)]
+    cert_manager_webhook: Option<PathBuf>,
+    /// Its CSI driver
+    #[arg(long)]
+    cert_manager_driver: Option<PathBuf>,
+    /// SPIRE's server
+    #[arg(long)]
+    spire_server: Option<PathBuf>,
     /// Vault's server
     #[arg(long)]
     vault: Option<PathBuf>,
@@ -67,6 +76,10 @@ impl Programs {
             ("cert-manager", self.cert_manager.as_ref()),
             ("cert-manager-crds", self.cert_manager_crds.as_ref()),
         ];
+        let beside_it = [
+            ("cert-manager-webhook", self.cert_manager_webhook.as_ref()),
+            ("cert-manager-driver", self.cert_manager_driver.as_ref()),
+        ];
         let vault = ("vault", self.vault.as_ref());
         let postgres = operators
             .into_iter()
@@ -84,6 +97,11 @@ impl Programs {
                     ("aws-provider", self.aws_provider.as_ref()),
                     ("moto", self.moto.as_ref()),
                 ],
+            ),
+            ("issuing::", [signer, beside_it].concat()),
+            (
+                "spire::",
+                vec![("spire-server", self.spire_server.as_ref())],
             ),
             ("helm::", vec![("helm", self.helm.as_ref())]),
             ("envoy::", vec![("envoy", self.envoy.as_ref())]),

@@ -16,6 +16,7 @@ use crate::workspace::{Profile, Workspace};
 pub enum Bench {
     Mounts,
     Gate,
+    Requests,
     Scale,
     Soak,
     Spiffe,
@@ -28,6 +29,7 @@ pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> 
     let words: &[&str] = match of {
         Bench::Mounts => &["mounts"],
         Bench::Gate => &["gate"],
+        Bench::Requests => &["requests"],
         Bench::Scale => &["scale"],
         Bench::Soak => &["soak"],
         Bench::Spiffe => &["spiffe"],

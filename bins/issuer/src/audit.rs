@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    fmt::Display,
     io::{self, Write},
     time::Duration,
 };
@@ -13,13 +14,13 @@ use jiff::Timestamp;
 use keyrail_bus::TraceId;
 use keyrail_pki::Certificate;
 use keyrail_runtime::clock;
-use keyrail_volume::{Notice, ObjectName, PodId};
+use keyrail_volume::{Notice, ObjectName, PodId, Reason};
 use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::{
-    backend::{Material, Token},
+    backend::{Material, NotServed, Token},
     digest::digest,
 };
 
@@ -69,14 +70,39 @@ impl<'a> Request<'a> {
     }
 }
 
+/// The same, for what no Pod asks for.
 #[derive(Serialize)]
-struct Record<'a> {
+#[serde(rename_all = "camelCase")]
+pub struct WithoutPod<'a> {
+    pub class: Option<&'a str>,
+    pub backend: Option<&'static str>,
+    #[serde(flatten)]
+    pub asker: Asker<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Asker<'a> {
+    CertificateRequest {
+        namespace: &'a str,
+        name: &'a str,
+        uid: Option<&'a str>,
+        /// The Certificate that it says it is for.
+        certificate: Option<&'a str>,
+        username: Option<&'a str>,
+    },
+    /// The issuer itself, to serve the class's bundle.
+    BundleEndpoint {},
+}
+
+#[derive(Serialize)]
+struct Record<'a, Request> {
     audit: &'static str,
     time: Timestamp,
     #[serde(flatten)]
     outcome: Outcome<'a>,
     #[serde(flatten)]
-    request: &'a Request<'a>,
+    request: &'a Request,
     trace: Option<String>,
 }
 
@@ -131,8 +157,27 @@ impl<Out: Write> Audit<Out> {
         }
     }
 
-    /// Returns once the record has left the process, so call it before answering.
-    pub fn issued(&self, request: &Request<'_>, material: &Material) -> io::Result<()> {
+    /// Writes the record of what is given out, or of why nothing is. If that fails, the answer must
+    /// be the error: nothing is issued or refused for good without a record.
+    pub fn record(
+        &self,
+        request: &impl Serialize,
+        outcome: Result<Option<&Material>, &NotServed>,
+    ) -> Result<(), NotServed> {
+        let written = match outcome.map_err(NotServed::as_refusal) {
+            Ok(Some(material)) => self.issued(request, material),
+            Err(Some(cause)) => self.refused(request, cause),
+            Ok(None) | Err(None) => Ok(()),
+        };
+        let Err(error) = written else {
+            return Ok(());
+        };
+        tracing::error!(%error, "cannot write an audit record");
+        Err(unrecorded(outcome.err(), error))
+    }
+
+    /// Returns once the record has left the process.
+    fn issued(&self, request: &impl Serialize, material: &Material) -> io::Result<()> {
         let source = material.source.as_ref().map(|(key, version)| Source {
             namespace: &key.namespace,
             name: &key.name,
@@ -147,7 +192,7 @@ impl<Out: Write> Audit<Out> {
         self.write(request, outcome)
     }
 
-    pub fn refused(&self, request: &Request<'_>, cause: &Notice) -> io::Result<()> {
+    fn refused(&self, request: &impl Serialize, cause: &Notice) -> io::Result<()> {
         let id = digest([
             serde_json::to_string(request)?,
             cause.reason.clone(),
@@ -166,7 +211,7 @@ impl<Out: Write> Audit<Out> {
         Ok(())
     }
 
-    fn write(&self, request: &Request<'_>, outcome: Outcome<'_>) -> io::Result<()> {
+    fn write(&self, request: &impl Serialize, outcome: Outcome<'_>) -> io::Result<()> {
         let mut line = serde_json::to_vec(&Record {
             audit: FORM,
             time: clock::now(),
@@ -178,6 +223,18 @@ impl<Out: Write> Audit<Out> {
         let mut out = self.out.lock();
         out.write_all(&line).and_then(|()| out.flush())
     }
+}
+
+/// The answer in place of one that has no record.
+fn unrecorded(not_served: Option<&NotServed>, error: impl Display) -> NotServed {
+    NotServed::Waiting(match not_served {
+        // It waits anyway, and `NotAllowed` is what makes a node withdraw an SVID.
+        Some(NotServed::Waiting(cause)) => cause.clone(),
+        _ => Notice::new(
+            Reason::KeyrailUnavailable,
+            format_args!("the issuer cannot write its audit record: {error}"),
+        ),
+    })
 }
 
 fn describe(certificate: &Certificate) -> Box<Described> {
@@ -315,5 +372,27 @@ mod tests {
         let written = records(|audit, request| audit.issued(request, &material).unwrap());
         assert!(written[0].to_string().len() < 100 << 10);
         assert_eq!(written[0]["principals"][MOST_NAMES], "…");
+    }
+
+    #[test]
+    fn an_answer_without_a_record_waits_and_hides_no_ban() {
+        let ban = NotServed::Waiting(Notice::new(Reason::NotAllowed, "not this namespace"));
+        for (not_served, reason) in [
+            (None, Reason::KeyrailUnavailable),
+            (
+                Some(NotServed::Refused(Notice::new(
+                    Reason::Forbidden,
+                    "no such Pod",
+                ))),
+                Reason::KeyrailUnavailable,
+            ),
+            (Some(ban), Reason::NotAllowed),
+        ] {
+            let answer = unrecorded(not_served.as_ref(), "the pipe is closed");
+            assert!(
+                matches!(&answer, NotServed::Waiting(cause) if cause.is(reason)),
+                "{not_served:?} became {answer:?}"
+            );
+        }
     }
 }

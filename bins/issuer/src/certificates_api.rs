@@ -1,4 +1,5 @@
-//! Which versions of PodCertificateRequest and ClusterTrustBundle the cluster serves.
+//! Which versions of PodCertificateRequest and ClusterTrustBundle the cluster serves, and whether it
+//! has cert-manager.
 
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 pub struct Served {
     pub requests: Option<ApiResource>,
     pub bundles: Option<ApiResource>,
+    pub has_cert_manager: bool,
 }
 
 impl Served {
@@ -88,7 +90,7 @@ impl CertificatesApi {
                 std::future::pending().await
             };
             tokio::select! {
-                _ = changes.changed() => {}
+                _ = changes.wait_for(|it| it.clone().and_then(pick) != resource) => {}
                 () = working => {}
             }
         }
@@ -106,6 +108,11 @@ async fn ask(client: &Client) -> Result<Served, CallError> {
             }
         }
     }
+    served.has_cert_manager =
+        match call(client.list_api_group_resources("cert-manager.io/v1")).await {
+            Err(error) if error.is_not_found() => false,
+            list => list.map(|_| true)?,
+        };
     Ok(served)
 }
 

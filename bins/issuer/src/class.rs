@@ -13,6 +13,8 @@ pub struct Class {
     pub name: ObjectName,
     pub renewal: Option<RenewalMode>,
     pub policy: Policy,
+    /// Set if it is to sign cert-manager's requests.
+    pub requests: Option<api::CertificateRequests>,
     defaults: CertificateDefaults,
     pub backend: Box<dyn Backend>,
     /// Of its spec, apart from what only adds trust.
@@ -35,6 +37,7 @@ impl Class {
             name,
             renewal: object.spec.renewal,
             policy,
+            requests: object.spec.requests().cloned(),
             defaults,
             backend,
             digest: digest_of(object.spec),

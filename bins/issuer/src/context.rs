@@ -1,6 +1,9 @@
 //! The caches and clients that every part of a replica shares.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use keyrail_bus::Bus;
 use keyrail_kube::event::Recorder;
@@ -15,9 +18,11 @@ use crate::{
     backend::Backends,
     certificates_api::CertificatesApi,
     classes::Classes,
+    discovery::DiscoveryFlags,
     namespaces::Namespaces,
     pods::Pods,
     rate_limit::{RateLimits, Rates},
+    requesters::Requesters,
     signal::Signal,
     watches::Watcher,
 };
@@ -33,10 +38,13 @@ pub struct Context {
     pub backends: Arc<Backends>,
     pub rate_limits: Arc<RateLimits>,
     pub recorder: Recorder,
+    pub requesters: OnceLock<Requesters>,
     /// The class of a socket that names none.
     pub spiffe_class: ObjectName,
     /// The component workload-api is installed.
     pub has_workload_api: bool,
+    /// The component bundle-endpoint is.
+    pub has_bundle_endpoint: bool,
     /// Raised when something changes that a class depends on, beside its own object.
     pub inputs_changed: Signal,
     /// Raised, at a limited rate, when any class may have changed: by its object, its inputs or the
@@ -54,7 +62,7 @@ impl Context {
         audit: Audit,
         rates: &Rates,
         access: SecretAccess,
-        (spiffe_class, has_workload_api): (ObjectName, bool),
+        (spiffe_class, ports): (ObjectName, &DiscoveryFlags),
     ) -> Self {
         let recorder = Recorder::new(&client, crate::COMPONENT);
         keyrail_kube::report_omissions(&server.metrics, recorder.clone());
@@ -84,7 +92,9 @@ impl Context {
             rate_limits: Arc::new(RateLimits::new(rates)),
             recorder,
             spiffe_class,
-            has_workload_api,
+            requesters: OnceLock::new(),
+            has_workload_api: ports.is_on(),
+            has_bundle_endpoint: ports.bundle_address.is_some(),
             inputs_changed: watcher.changed,
             classes_changed: Signal::default(),
             notifications_started: SetOnce::new(),

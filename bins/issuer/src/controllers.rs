@@ -7,9 +7,11 @@ mod certificates;
 mod class_catalogs;
 mod class_status;
 mod default_class;
-mod dependent_pods;
+mod dependents;
+mod fetch;
 mod jwt_keys;
 mod keep;
+mod reissue;
 mod stranded_pods;
 mod trust_bundles;
 mod trust_stores;
@@ -56,6 +58,8 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         certificates::reconcile(context),
         class_catalogs::reconcile(context, namespace),
         class_status::reconcile(context),
+        fetch::reconcile(context, namespace),
+        reissue::reconcile(context),
         stranded_pods::reconcile(context),
         trust_bundles::reconcile(context),
         jwt_keys::reconcile(context),

@@ -1,7 +1,7 @@
 //! Publishes each SPIFFE class's public keys over HTTP: for OIDC verifiers, and for other trust
 //! domains. It answers from memory, and needs no credentials.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Context as _;
 use axum::{
@@ -22,6 +22,10 @@ pub struct DiscoveryFlags {
     /// Where to serve OIDC discovery, key sets and bundles, in plain HTTP [default: nowhere]
     #[arg(long, env = "KEYRAIL_DISCOVERY_ADDRESS")]
     discovery_address: Option<SocketAddr>,
+
+    /// Where to serve the bundles of classes with `publishBundle`, in HTTPS [default: nowhere]
+    #[arg(long, env = "KEYRAIL_BUNDLE_ADDRESS")]
+    pub bundle_address: Option<SocketAddr>,
 }
 
 impl DiscoveryFlags {
@@ -51,7 +55,7 @@ const NO_ISSUER: Fault = (
     StatusCode::NOT_FOUND,
     "the SecretClass has no spiffe.jwtIssuer\n",
 );
-const NOT_READY: Fault = (
+pub const NOT_READY: Fault = (
     StatusCode::SERVICE_UNAVAILABLE,
     "the SecretClass is not ready\n",
 );
@@ -86,13 +90,14 @@ async fn answer(State(context): State<Arc<Context>>, uri: Uri) -> Result<Respons
     let body = match document {
         Document::Configuration => configuration(settings.issuer.as_deref().ok_or(NO_ISSUER)?),
         Document::Keys => class.jwt_bundle(now).or(Err(NOT_READY))?.to_oidc_key_set(),
-        Document::Bundle => class
-            .own_bundle(now)
-            .or(Err(NOT_READY))?
-            .to_spiffe_json(settings.refresh_hint()),
+        Document::Bundle => class.tls.published_bundle(now).or(Err(NOT_READY))?.0,
     };
-    let caching = format!("public, max-age={}", settings.refresh_hint().as_secs());
-    Ok(([(header::CACHE_CONTROL, caching)], Json(body)).into_response())
+    Ok(cached_for(settings.refresh_hint(), body))
+}
+
+pub fn cached_for(time: Duration, body: Value) -> Response {
+    let caching = format!("public, max-age={}", time.as_secs());
+    ([(header::CACHE_CONTROL, caching)], Json(body)).into_response()
 }
 
 /// The class, unless the path is for the default one, and the document.

@@ -2,6 +2,7 @@
 //! only with its grant.
 
 mod authorize;
+mod certificate_requests;
 mod claims;
 mod class_queries;
 mod follow;
@@ -23,8 +24,8 @@ use keyrail_volume::{ObjectName, address::ClusterDomain};
 
 pub use self::svids::SvidFlags;
 use self::{
-    authorize::Authorizer, issue::IssueHandler, name_facts::NameFacts, pod_certificates::Signer,
-    svids::SvidHandler,
+    authorize::Authorizer, certificate_requests::RequestSigner, issue::IssueHandler,
+    name_facts::NameFacts, pod_certificates::Signer, svids::SvidHandler,
 };
 use crate::{
     context::Context,
@@ -40,8 +41,9 @@ pub struct Front {
     of_workload_api: Arc<Authorizer>,
     issue: Arc<IssueHandler>,
     svids: Arc<SvidHandler>,
-    /// For the Lease holder to run. It needs no bus.
+    /// These two are for the Lease holder to run. They need no bus.
     pub signer: Arc<Signer>,
+    pub request_signer: Arc<RequestSigner>,
     name_facts: Arc<NameFacts>,
     bus: Bus,
     /// A rollout stops an old replica once a new one is ready, so by then this one must answer.
@@ -76,6 +78,11 @@ impl Front {
             issue: Arc::new(IssueHandler::new(&server.metrics, of_csi_node.clone())),
             svids: Arc::new(SvidHandler::new(&server.metrics, of_workload_api.clone())),
             signer: Arc::new(Signer::new(&server.metrics, of_csi_node.clone())),
+            request_signer: Arc::new(RequestSigner::new(
+                &server.metrics,
+                context.clone(),
+                name_facts.clone(),
+            )),
             of_csi_node,
             of_workload_api,
             context,

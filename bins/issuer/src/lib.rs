@@ -9,20 +9,24 @@
 mod access;
 mod audit;
 mod backend;
+mod bundle_endpoint;
 mod certificates_api;
 mod class;
 mod classes;
+mod cluster_bundles;
 mod context;
 mod controllers;
 mod digest;
 mod discovery;
 mod domain;
 mod front;
+mod https;
 mod listed;
 mod namespaces;
 mod notifications;
 mod pods;
 mod rate_limit;
+mod requesters;
 mod signal;
 mod signer_health;
 mod tracker;
@@ -31,7 +35,7 @@ mod watches;
 use std::{io::Write, sync::Arc};
 
 use clap::Parser;
-use futures::future::{join, join5};
+use futures::future::{join, join3, join5};
 use keyrail_bus::{Bus, BusFlags};
 use keyrail_lease::Election;
 use keyrail_runtime::{Server, ServerFlags};
@@ -97,11 +101,12 @@ pub async fn serve(
         Audit::new(Box::new(audit)),
         &flags.rates,
         SecretAccess::new(flags.secret_namespaces.as_ref(), &server.namespace),
-        (flags.svids.spiffe_class.clone(), flags.discovery.is_on()),
+        (flags.svids.spiffe_class.clone(), &flags.discovery),
     ));
     let domain = flags.cluster_domain.map_or_else(domain::detect, Ok)?;
     tracing::info!(%domain, "names end in the cluster's domain");
     discovery::start(context.clone(), &flags.discovery).await?;
+    bundle_endpoint::start(context.clone(), flags.discovery.bundle_address).await?;
     let front = Front::start(
         &server,
         context.clone(),
@@ -111,7 +116,7 @@ pub async fn serve(
         &flags.rates,
         domain,
     );
-    let signer = front.signer.clone();
+    let (signer, request_signer) = (front.signer.clone(), front.request_signer.clone());
     let vault_tokens = Tokens::new(&client, &server.namespace, flags.vault);
     let election = Election::new(&server, client, "issuer");
 
@@ -119,12 +124,15 @@ pub async fn serve(
     let answering = tokio::spawn(front.serve(server.stop.clone()));
     let leading = election.lead(async || {
         let controllers = controllers::run(&context, &server.namespace, &flags.controllers);
-        join(controllers, signer.run()).await;
+        join3(controllers, signer.run(), request_signer.run()).await;
     });
     let following = join5(
-        context
-            .certificates_api
-            .discover(&context.client, &context.inputs_changed),
+        join(
+            context
+                .certificates_api
+                .discover(&context.client, &context.inputs_changed),
+            cluster_bundles::follow(&context),
+        ),
         tracker::run(&context, &bus, &server.metrics),
         notifications::send(&context, &bus),
         context.classes.follow_webhook(&bus),

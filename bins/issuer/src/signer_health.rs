@@ -89,6 +89,7 @@ mod tests {
             (true, true, 0, Ok("Signing")),
         ] {
             let served = Served {
+                has_cert_manager: false,
                 requests: any(requests),
                 bundles: any(bundles),
             };

@@ -31,6 +31,8 @@ struct State {
     /// The reason why the class cannot serve.
     fault: Option<String>,
     last_expiry: Option<Timestamp>,
+    /// `None` if it follows none.
+    stale_bundles: Option<usize>,
 }
 
 impl State {
@@ -50,6 +52,11 @@ pub async fn run(context: &Context, bus: &Bus, metrics: &Metrics) {
         "Classes whose CA is gone from its Secret",
         PerClass::default(),
     );
+    let stale = metrics.add(
+        "stale_bundles",
+        "Bundles of other clusters that each class cannot fetch",
+        PerClass::default(),
+    );
     let (mut objects, mut inputs) = (
         context.classes.changes(),
         context.inputs_changed.subscribe(),
@@ -67,6 +74,8 @@ pub async fn run(context: &Context, bus: &Bus, metrics: &Metrics) {
             set(&losses, &class, is_lost.then_some(1));
             let expiry = state.and_then(|it| it.last_expiry);
             set(&expiries, &class, expiry.map(Timestamp::as_second));
+            let count = state.and_then(|it| it.stale_bundles?.try_into().ok());
+            set(&stale, &class, count);
             if context.notifications_started.initialized() {
                 let namespace = None;
                 bus.report(&ClassChanged { class, namespace }).await;
@@ -115,6 +124,9 @@ fn states(context: &Context) -> HashMap<ObjectName, State> {
             fingerprint: class.map(|it| it.backend.fingerprint()).unwrap_or_default(),
             fault: health.err().map(|cause| cause.reason),
             last_expiry: class.and_then(|it| it.ca()?.expires_at()),
+            stale_bundles: class
+                .and_then(|it| it.ca().filter(|it| !it.endpoints.is_empty()))
+                .map(|it| it.stale_bundles().len()),
         };
         Some((entry.name.parse().ok()?, state))
     });

@@ -1,5 +1,6 @@
 //! Why Pods wait. A cause comes from objects where the user may read them, and else from Events.
 
+mod certificate;
 mod claim;
 mod class;
 mod doubts;
@@ -152,6 +153,22 @@ pub async fn explain(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     for store in &found.trust_stores {
         let paths = Path::of_one(trust_store(store));
         items.push(Explanation::new(Type::TrustStore, &store.metadata, paths));
+    }
+    for it in &found.certificates {
+        let step = Finding::or_unknown("certificate", certificate::step(cluster, it).await);
+        items.push(Explanation::new(
+            Type::Certificate,
+            &it.metadata,
+            Path::of_one(step),
+        ));
+    }
+    for it in &found.requests {
+        let paths = Path::of_one(certificate::request_step(it));
+        items.push(Explanation::new(
+            Type::CertificateRequest,
+            &it.metadata,
+            paths,
+        ));
     }
     Ok(Answer::new(&found, items))
 }

@@ -60,22 +60,19 @@ fn class_name(text: &str) -> Result<ObjectName, String> {
 
 impl Report for RotationStatus {
     fn text(&self) -> String {
-        let lagging = self.lagging_pods.as_deref().unwrap_or_default();
         let mut text = format!("{:?}: {}\n", self.phase, self.message);
+        let (lagging, more) = self.lagging();
         text.extend(
             lagging
                 .iter()
-                .map(|pod| format!("  Pod {}\n", output::plain(pod))),
+                .map(|it| format!("  {}\n", output::plain(it))),
         );
-        let count = self.dependent_pods.filter(|_| !lagging.is_empty());
-        let more =
-            usize::try_from(count.unwrap_or(0)).map_or(0, |it| it.saturating_sub(lagging.len()));
-        text.extend((more > 0).then(|| format!("  and {more} more\n")));
+        text.extend((self.is_late() && more > 0).then(|| format!("  and {more} more\n")));
         text
     }
 
     fn is_well(&self) -> bool {
-        self.phase != RotationPhase::Refused && self.lagging_pods.is_none()
+        self.phase != RotationPhase::Refused && !self.is_late()
     }
 }
 
@@ -97,8 +94,7 @@ pub async fn rotate(cluster: &Cluster, flags: &RotateFlags, output: Format) -> R
         "SecretClass {name} has no generated CA: add a successor to a supplied CA's Secret yourself"
     );
     let is_worth_waiting_for = |it: &RotationStatus| {
-        !matches!(it.phase, RotationPhase::Complete | RotationPhase::Refused)
-            && it.lagging_pods.is_none()
+        !matches!(it.phase, RotationPhase::Complete | RotationPhase::Refused) && !it.is_late()
     };
     // To run this again after Ctrl-C must not start a second rotation.
     let status = class.status.as_ref();

@@ -4,7 +4,11 @@ use std::collections::HashSet;
 
 use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
-use keyrail_api::{secrets_store::SecretProviderClass, trust_store::TrustStore};
+use keyrail_api::{
+    cert_manager::{Certificate, CertificateRequest},
+    secrets_store::SecretProviderClass,
+    trust_store::TrustStore,
+};
 use keyrail_kube::CallError;
 use keyrail_volume::ObjectName;
 use kube::{ResourceExt, api::ListParams};
@@ -33,6 +37,8 @@ pub struct Selection {
     /// With their namespaces.
     pub provider_classes: Vec<(String, ObjectName)>,
     pub trust_stores: Vec<TrustStore>,
+    pub certificates: Vec<Certificate>,
+    pub requests: Vec<CertificateRequest>,
     pub namespaces: Vec<ObjectName>,
 }
 
@@ -114,6 +120,11 @@ impl Finder<'_> {
             self.found.workloads.extend(wanted);
         }
         self.found.trust_stores = if_permitted(Type::TrustStore, self.trust_stores().await)?;
+        self.found.certificates = if_installed(self.certificates().await)?;
+        let mut requests = if_installed(self.requests().await)?;
+        // The others are explained with their Certificates.
+        requests.retain(|it| it.certificate().is_none());
+        self.found.requests = requests;
         Ok(())
     }
 
@@ -129,6 +140,8 @@ impl Finder<'_> {
                     self.found.pods.extend(pods);
                 }
                 Type::TrustStore => self.found.trust_stores = self.trust_stores().await?,
+                Type::Certificate => self.found.certificates = self.certificates().await?,
+                Type::CertificateRequest => self.found.requests = self.requests().await?,
                 Type::SecretClass => {
                     for class in classes::usable(cluster, self.namespace).await? {
                         self.class(kind, "", class.name.parse()?).await?;
@@ -187,6 +200,18 @@ impl Finder<'_> {
                         .get(cluster.within(namespace), name.as_str())
                         .await?;
                     store.map(|it| self.found.trust_stores.push(it)).is_some()
+                }
+                Type::Certificate => {
+                    let found = cluster
+                        .get(cluster.within(namespace), name.as_str())
+                        .await?;
+                    found.map(|it| self.found.certificates.push(it)).is_some()
+                }
+                Type::CertificateRequest => {
+                    let found = cluster
+                        .get(cluster.within(namespace), name.as_str())
+                        .await?;
+                    found.map(|it| self.found.requests.push(it)).is_some()
                 }
                 Type::Namespace => {
                     self.found.namespaces.push(name);
@@ -296,6 +321,26 @@ impl Finder<'_> {
     async fn trust_stores(&self) -> Result<Vec<TrustStore>, CallError> {
         let api = self.cluster.within_or_all(self.namespace);
         self.cluster.scan(api, &self.labels, Some).await
+    }
+
+    async fn certificates(&self) -> Result<Vec<Certificate>, CallError> {
+        let ours = |it: Certificate| it.spec.issuer_ref.is_ours().then_some(it);
+        let api = self.cluster.within_or_all(self.namespace);
+        self.cluster.scan(api, &self.labels, ours).await
+    }
+
+    async fn requests(&self) -> Result<Vec<CertificateRequest>, CallError> {
+        let ours = |it: CertificateRequest| it.spec.issuer_ref.is_ours().then(|| it.slim());
+        let api = self.cluster.within_or_all(self.namespace);
+        self.cluster.scan(api, &self.labels, ours).await
+    }
+}
+
+/// For a kind that many clusters lack. Without its CRD, no role grants it either.
+fn if_installed<T>(listed: Result<Vec<T>, CallError>) -> Result<Vec<T>, CallError> {
+    match listed {
+        Err(error) if is_forbidden(&error) || error.is_not_found() => Ok(Vec::new()),
+        listed => listed,
     }
 }
 

@@ -8,8 +8,8 @@ use keyrail_volume::ObjectName;
 #[derive(clap::Args)]
 pub struct TargetFlags {
     /// POD, TYPE/NAME or TYPE NAME, each with as many names as you like, or only a TYPE. The types
-    /// are pod, deploy, sts, ds, rs, job, cronjob, secretclass, secretproviderclass, truststore and
-    /// namespace [default: all that uses Keyrail]
+    /// are pod, deploy, sts, ds, rs, job, cronjob, secretclass, secretproviderclass, truststore,
+    /// certificate, certificaterequest and namespace [default: all that uses Keyrail]
     #[arg(value_name = "OBJECT")]
     pub objects: Vec<String>,
     /// Only objects with these labels, such as app=web
@@ -35,12 +35,14 @@ pub enum Type {
     SecretClass,
     SecretProviderClass,
     TrustStore,
+    Certificate,
+    CertificateRequest,
     Namespace,
 }
 
 /// Each type's API group and spellings.
 #[rustfmt::skip]
-const SPELLINGS: [(Type, &str, &[&str]); 11] = [
+const SPELLINGS: [(Type, &str, &[&str]); 13] = [
     (Type::Pod, "", &["pod", "pods", "po"]),
     (Type::Deployment, "apps", &["deployment", "deployments", "deploy"]),
     (Type::StatefulSet, "apps", &["statefulset", "statefulsets", "sts"]),
@@ -51,6 +53,8 @@ const SPELLINGS: [(Type, &str, &[&str]); 11] = [
     (Type::SecretClass, "secrets.stackable.tech", &["secretclass", "secretclasses", "class", "classes"]),
     (Type::SecretProviderClass, "secrets-store.csi.x-k8s.io", &["secretproviderclass", "secretproviderclasses", "spc"]),
     (Type::TrustStore, "secrets.stackable.tech", &["truststore", "truststores"]),
+    (Type::Certificate, "cert-manager.io", &["certificate", "certificates", "cert", "certs"]),
+    (Type::CertificateRequest, "cert-manager.io", &["certificaterequest", "certificaterequests", "cr", "crs"]),
     (Type::Namespace, "", &["namespace", "namespaces", "ns"]),
 ];
 

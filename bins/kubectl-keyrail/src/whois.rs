@@ -1,4 +1,5 @@
-//! Which Pod has a certificate: by the nodes' volume records, or else by the issuers' audit records.
+//! Who has a certificate: by the nodes' volume records, by cert-manager's requests, or else by the
+//! issuers' audit records.
 
 mod sought;
 
@@ -8,7 +9,12 @@ use anyhow::{Context, Result};
 use futures::{AsyncBufReadExt, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use keyrail_api::summary::{CertificateSummary, Sighting};
+use keyrail_api::{
+    cert_manager::CertificateRequest,
+    summary::{CertificateSummary, Sighting},
+};
+use keyrail_kube::CallError;
+use keyrail_pki::Certificate;
 use kube::{
     ResourceExt,
     api::{ListParams, LogParams},
@@ -30,7 +36,9 @@ pub struct Answer {
     sought: String,
     /// A copied Secret's certificate can be in many Pods.
     holders: Vec<Holder>,
-    /// Looked for only if there is no holder.
+    /// Those of cert-manager that it was the answer to.
+    requests: Vec<Request>,
+    /// Looked for only if there is neither.
     records: Vec<Value>,
     /// Where it could still be.
     not_searched: Vec<String>,
@@ -47,6 +55,51 @@ struct Holder {
     certificate: CertificateSummary,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Request {
+    namespace: String,
+    name: String,
+    /// The Certificate or Pod that it was made for, as `<kind> <name>`.
+    owner: Option<String>,
+    username: Option<String>,
+    expires_at: Timestamp,
+}
+
+impl Request {
+    fn if_for(request: CertificateRequest, sought: &Sought) -> Option<Self> {
+        let leaf = Certificate::from_pem(&request.status.certificate.as_ref()?.0).ok()?;
+        let owner = request.owner_references().first();
+        (sought.is(&leaf.serial()) || sought.is(&leaf.sha256())).then(|| Self {
+            namespace: request.namespace().unwrap_or_default(),
+            name: request.name_any(),
+            owner: owner.map(|it| format!("{} {}", it.kind, it.name)),
+            username: request.spec.username.clone(),
+            expires_at: leaf.not_after(),
+        })
+    }
+
+    fn text(&self) -> String {
+        let Self {
+            namespace, name, ..
+        } = self;
+        let owner = self
+            .owner
+            .as_ref()
+            .map(|it| format!(", for {it}"))
+            .unwrap_or_default();
+        let user = self
+            .username
+            .as_ref()
+            .map(|it| format!(" {it} asked."))
+            .unwrap_or_default();
+        format!(
+            "CertificateRequest {namespace}/{name} has it{owner}.{user} {}.",
+            validity(self.expires_at)
+        )
+    }
+}
+
 impl Report for Answer {
     fn text(&self) -> String {
         let mut lines = Vec::from_iter(self.holders.iter().map(|it| {
@@ -60,6 +113,7 @@ impl Report for Answer {
                 validity(it.certificate.expires_at)
             )
         }));
+        lines.extend(self.requests.iter().map(Request::text));
         if lines.is_empty() {
             lines.push(format!("No running Pod was found with {}.", self.sought));
             lines.extend(self.records.iter().map(describe));
@@ -78,24 +132,46 @@ impl Report for Answer {
     }
 
     fn is_well(&self) -> bool {
-        !self.holders.is_empty()
+        !(self.holders.is_empty() && self.requests.is_empty())
     }
 }
 
 fn describe(record: &Value) -> String {
     let at = |path| record.pointer(path).and_then(Value::as_str).unwrap_or("-");
-    format!(
-        "It was given to Pod {}/{} at {}, for volume {}. ServiceAccount {}, node {}. {}.",
-        at("/pod/namespace"),
-        at("/pod/name"),
-        at("/time"),
-        at("/volume"),
-        at("/serviceAccount"),
-        at("/node"),
-        at("/certificate/notAfter")
-            .parse()
-            .map_or("Its expiry is not known".to_owned(), validity),
-    )
+    let given = if record["certificateRequest"].is_object() {
+        let [namespace, name, user] = [
+            "/certificateRequest/namespace",
+            "/certificateRequest/name",
+            "/certificateRequest/username",
+        ]
+        .map(at);
+        format!(
+            "CertificateRequest {namespace}/{name} at {}. {user} asked",
+            at("/time")
+        )
+    } else if record["bundleEndpoint"].is_object() {
+        format!(
+            "the bundle endpoint of SecretClass {} at {}",
+            at("/class"),
+            at("/time")
+        )
+    } else {
+        let [namespace, name, time, volume, account, node] = [
+            "/pod/namespace",
+            "/pod/name",
+            "/time",
+            "/volume",
+            "/serviceAccount",
+            "/node",
+        ]
+        .map(at);
+        format!(
+            "Pod {namespace}/{name} at {time}, for volume {volume}. ServiceAccount {account}, node {node}"
+        )
+    };
+    let expiry = at("/certificate/notAfter").parse();
+    let expiry = expiry.map_or("Its expiry is not known".to_owned(), validity);
+    format!("It was given to {given}. {expiry}.")
 }
 
 fn validity(expiry: Timestamp) -> String {
@@ -157,6 +233,15 @@ pub async fn find(cluster: &Cluster, sought: Sought) -> Result<Answer> {
         }
     }
     if answer.holders.is_empty() {
+        match requests(cluster, &sought).await {
+            Ok(requests) => answer.requests = requests,
+            Err(error) if error.is_not_found() || is_forbidden(&error) => {}
+            Err(error) => answer
+                .not_searched
+                .push(format!("CertificateRequests: {error}")),
+        }
+    }
+    if !answer.is_well() {
         match records(cluster, &sought).await {
             Ok(records) => answer.records = records,
             Err(error) => answer
@@ -207,6 +292,21 @@ async fn candidates(
         pods.extend(cluster.list(cluster.all(), here).await?);
     }
     Ok(pods)
+}
+
+/// Of all namespaces, or failing that of the user's.
+async fn requests(cluster: &Cluster, sought: &Sought) -> Result<Vec<Request>, CallError> {
+    let scan = async |api| {
+        cluster
+            .scan(api, &ListParams::default(), |it| {
+                Request::if_for(it, sought)
+            })
+            .await
+    };
+    match scan(cluster.all()).await {
+        Err(error) if is_forbidden(&error) => scan(cluster.within(&cluster.namespace)).await,
+        found => found,
+    }
 }
 
 /// From the logs that the running issuers still have.

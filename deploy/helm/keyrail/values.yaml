@@ -18,6 +18,7 @@ tolerations: []
 # Each is the kustomize component of that name. The install page says what they do.
 components:
   autoscaling: false
+  bundleEndpoint: false
   confinedIssuer: false
   existingNats: false
   hostNetwork: false

@@ -81,7 +81,69 @@ spec:
                             - configMap
                           - required:
                             - secret
+                          - required:
+                            - bundleEndpoint
                           properties:
+                            bundleEndpoint:
+                              description: >-
+                                The CAs of another cluster, followed through its rotations. They are never
+                                published again.
+                              properties:
+                                serverCa:
+                                  description: |-
+                                    The CAs of the server's certificate. `https_web` defaults to the public ones. `https_spiffe`
+                                    needs these for the first fetch, and then goes by the last bundle, until these change.
+                                  nullable: true
+                                  oneOf:
+                                  - required:
+                                    - configMap
+                                  - required:
+                                    - secret
+                                  properties:
+                                    configMap:
+                                      description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                                      properties:
+                                        name:
+                                          description: The object's name.
+                                          type: string
+                                        namespace:
+                                          description: The object's namespace.
+                                          type: string
+                                      required:
+                                      - name
+                                      - namespace
+                                      type: object
+                                    secret:
+                                      description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                                      properties:
+                                        name:
+                                          description: The object's name.
+                                          type: string
+                                        namespace:
+                                          description: The object's namespace.
+                                          type: string
+                                      required:
+                                      - name
+                                      - namespace
+                                      type: object
+                                  type: object
+                                serverName:
+                                  description: The name to ask the server for, in place of the URL's host.
+                                  nullable: true
+                                  type: string
+                                spiffeId:
+                                  description: |-
+                                    The SPIFFE ID that the server must have: the profile `https_spiffe`. If unset, the server must
+                                    have the URL's host name: the profile `https_web`.
+                                  nullable: true
+                                  type: string
+                                url:
+                                  description: An `https://` URL that gives a SPIFFE bundle, or CA certificates in PEM.
+                                  maxLength: 1024
+                                  type: string
+                              required:
+                              - url
+                              type: object
                             configMap:
                               description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
                               properties:
@@ -371,6 +433,79 @@ spec:
                             - name
                             - namespace
                             type: object
+                          federatedDomains:
+                            description: |-
+                              Other trust domains whose bundles are fetched. Once one is, it takes the place of that domain's
+                              key in `federatedBundles`.
+                            items:
+                              description: Another trust domain whose bundle is fetched.
+                              properties:
+                                bundleEndpoint:
+                                  description: Where its bundle is.
+                                  properties:
+                                    serverCa:
+                                      description: |-
+                                        The CAs of the server's certificate. `https_web` defaults to the public ones. `https_spiffe`
+                                        needs these for the first fetch, and then goes by the last bundle, until these change.
+                                      nullable: true
+                                      oneOf:
+                                      - required:
+                                        - configMap
+                                      - required:
+                                        - secret
+                                      properties:
+                                        configMap:
+                                          description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                                          properties:
+                                            name:
+                                              description: The object's name.
+                                              type: string
+                                            namespace:
+                                              description: The object's namespace.
+                                              type: string
+                                          required:
+                                          - name
+                                          - namespace
+                                          type: object
+                                        secret:
+                                          description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                                          properties:
+                                            name:
+                                              description: The object's name.
+                                              type: string
+                                            namespace:
+                                              description: The object's namespace.
+                                              type: string
+                                          required:
+                                          - name
+                                          - namespace
+                                          type: object
+                                      type: object
+                                    serverName:
+                                      description: The name to ask the server for, in place of the URL's host.
+                                      nullable: true
+                                      type: string
+                                    spiffeId:
+                                      description: |-
+                                        The SPIFFE ID that the server must have: the profile `https_spiffe`. If unset, the server must
+                                        have the URL's host name: the profile `https_web`.
+                                      nullable: true
+                                      type: string
+                                    url:
+                                      description: An `https://` URL that gives a SPIFFE bundle, or CA certificates in PEM.
+                                      maxLength: 1024
+                                      type: string
+                                  required:
+                                  - url
+                                  type: object
+                                trustDomain:
+                                  description: Its name, such as `partner.example`.
+                                  type: string
+                              required:
+                              - bundleEndpoint
+                              - trustDomain
+                              type: object
+                            type: array
                           jwtAlgorithm:
                             default: ES256
                             description: How tokens are signed. A change takes effect with the next key.
@@ -710,6 +845,25 @@ spec:
                     - realmName
                     type: object
                 type: object
+              certificateRequests:
+                description: |-
+                  Makes an autoTls class an issuer for cert-manager, as the `issuerRef`
+                  `{group: secrets.stackable.tech, kind: SecretClass, name: <class>}`.
+                nullable: true
+                properties:
+                  enabled:
+                    description: Whether the class signs the approved ones whose `issuerRef` names it.
+                    type: boolean
+                  spiffeRequesters:
+                    description: |-
+                      The users who may ask for the SPIFFE ID of any namespace that may use the class, as istio-csr
+                      does. Never list cert-manager's own, which asks for every Certificate.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - enabled
+                type: object
               podCertificates:
                 description: |-
                   Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
@@ -746,8 +900,9 @@ spec:
                 properties:
                   dnsNames:
                     description: |-
-                      The names that volumes may ask for with `keyrail.dev/dns-names`. `*` stands for any text
-                      within one label, and `{namespace}` for the Pod's namespace. If unset, none is allowed.
+                      The names that volumes may ask for with `keyrail.dev/dns-names`, and CertificateRequests beside
+                      those of their own Services. `*` stands for any text within one label, and `{namespace}` for
+                      the namespace that asks. If unset, none is allowed.
                     items:
                       maxLength: 256
                       type: string
@@ -870,6 +1025,43 @@ spec:
                     nullable: true
                     type: boolean
                 type: object
+              publishBundle:
+                description: Serves an autoTls class's CAs to other clusters, or to a SPIRE.
+                nullable: true
+                properties:
+                  enabled:
+                    description: |-
+                      Whether the issuers serve it over HTTPS, as `spiffe://<trust domain>/keyrail/bundle-endpoint`.
+                      It needs `policy.spiffeTrustDomain` and the component `bundle-endpoint`.
+                    type: boolean
+                  hostNames:
+                    description: |-
+                      The names under which clients reach it. They go into its certificate, and tell apart several
+                      classes that publish.
+                    items:
+                      type: string
+                    maxItems: 32
+                    type: array
+                  refreshHint:
+                    description: |-
+                      How often clients are told to fetch it. A new CA is published for twice that time before it
+                      signs, however hurried the rotation. Defaults to `1m`.
+                    maxLength: 128
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                        `1h30m`
+                      rule: >-
+                        self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                required:
+                - enabled
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .refreshHint
+                  message: allow at least 2s
+                  rule: "!(self.refreshHint.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.refreshHint.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 2.0"
               renewal:
                 description: |-
                   How new content reaches a program. `auto` swaps the files, and replaces the Pod if its program
@@ -941,7 +1133,8 @@ spec:
                 default: []
                 description: |-
                   The condition `Ready` says whether the class can serve volumes, and if not, why.
-                  With `podCertificates`, `SignsPodCertificates` says the same of those.
+                  With `podCertificates`, `SignsPodCertificates` says the same of those. With a
+                  `bundleEndpoint`, `BundlesCurrent` says whether it can be fetched.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -980,12 +1173,29 @@ spec:
                   `keyrail.dev/rotate-ca`.
                 nullable: true
                 properties:
+                  dependentCertificates:
+                    description: >-
+                      How many of cert-manager's Certificates and lone CertificateRequests still have
+                      the old CA.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   dependentPods:
                     description: How many running Pods may still have a certificate of the old CA, or trust it.
                     format: uint32
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  laggingCertificates:
+                    description: >-
+                      The first few of those, as `<kind> <namespace>/<name>`, once they have had
+                      their time.
+                    items:
+                      type: string
+                    maxItems: 20
+                    nullable: true
+                    type: array
                   laggingPods:
                     description: >-
                       The first few of those, as `<namespace>/<name>`, once they have had their time
@@ -1213,7 +1423,69 @@ spec:
                             - configMap
                           - required:
                             - secret
+                          - required:
+                            - bundleEndpoint
                           properties:
+                            bundleEndpoint:
+                              description: >-
+                                The CAs of another cluster, followed through its rotations. They are never
+                                published again.
+                              properties:
+                                serverCa:
+                                  description: |-
+                                    The CAs of the server's certificate. `https_web` defaults to the public ones. `https_spiffe`
+                                    needs these for the first fetch, and then goes by the last bundle, until these change.
+                                  nullable: true
+                                  oneOf:
+                                  - required:
+                                    - configMap
+                                  - required:
+                                    - secret
+                                  properties:
+                                    configMap:
+                                      description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                                      properties:
+                                        name:
+                                          description: The object's name.
+                                          type: string
+                                        namespace:
+                                          description: The object's namespace.
+                                          type: string
+                                      required:
+                                      - name
+                                      - namespace
+                                      type: object
+                                    secret:
+                                      description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                                      properties:
+                                        name:
+                                          description: The object's name.
+                                          type: string
+                                        namespace:
+                                          description: The object's namespace.
+                                          type: string
+                                      required:
+                                      - name
+                                      - namespace
+                                      type: object
+                                  type: object
+                                serverName:
+                                  description: The name to ask the server for, in place of the URL's host.
+                                  nullable: true
+                                  type: string
+                                spiffeId:
+                                  description: |-
+                                    The SPIFFE ID that the server must have: the profile `https_spiffe`. If unset, the server must
+                                    have the URL's host name: the profile `https_web`.
+                                  nullable: true
+                                  type: string
+                                url:
+                                  description: An `https://` URL that gives a SPIFFE bundle, or CA certificates in PEM.
+                                  maxLength: 1024
+                                  type: string
+                              required:
+                              - url
+                              type: object
                             configMap:
                               description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
                               properties:
@@ -1503,6 +1775,79 @@ spec:
                             - name
                             - namespace
                             type: object
+                          federatedDomains:
+                            description: |-
+                              Other trust domains whose bundles are fetched. Once one is, it takes the place of that domain's
+                              key in `federatedBundles`.
+                            items:
+                              description: Another trust domain whose bundle is fetched.
+                              properties:
+                                bundleEndpoint:
+                                  description: Where its bundle is.
+                                  properties:
+                                    serverCa:
+                                      description: |-
+                                        The CAs of the server's certificate. `https_web` defaults to the public ones. `https_spiffe`
+                                        needs these for the first fetch, and then goes by the last bundle, until these change.
+                                      nullable: true
+                                      oneOf:
+                                      - required:
+                                        - configMap
+                                      - required:
+                                        - secret
+                                      properties:
+                                        configMap:
+                                          description: A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+                                          properties:
+                                            name:
+                                              description: The object's name.
+                                              type: string
+                                            namespace:
+                                              description: The object's namespace.
+                                              type: string
+                                          required:
+                                          - name
+                                          - namespace
+                                          type: object
+                                        secret:
+                                          description: A Secret with keys that end in `.crt` (PEM) or `.der`.
+                                          properties:
+                                            name:
+                                              description: The object's name.
+                                              type: string
+                                            namespace:
+                                              description: The object's namespace.
+                                              type: string
+                                          required:
+                                          - name
+                                          - namespace
+                                          type: object
+                                      type: object
+                                    serverName:
+                                      description: The name to ask the server for, in place of the URL's host.
+                                      nullable: true
+                                      type: string
+                                    spiffeId:
+                                      description: |-
+                                        The SPIFFE ID that the server must have: the profile `https_spiffe`. If unset, the server must
+                                        have the URL's host name: the profile `https_web`.
+                                      nullable: true
+                                      type: string
+                                    url:
+                                      description: An `https://` URL that gives a SPIFFE bundle, or CA certificates in PEM.
+                                      maxLength: 1024
+                                      type: string
+                                  required:
+                                  - url
+                                  type: object
+                                trustDomain:
+                                  description: Its name, such as `partner.example`.
+                                  type: string
+                              required:
+                              - bundleEndpoint
+                              - trustDomain
+                              type: object
+                            type: array
                           jwtAlgorithm:
                             default: ES256
                             description: How tokens are signed. A change takes effect with the next key.
@@ -1842,6 +2187,25 @@ spec:
                     - realmName
                     type: object
                 type: object
+              certificateRequests:
+                description: |-
+                  Makes an autoTls class an issuer for cert-manager, as the `issuerRef`
+                  `{group: secrets.stackable.tech, kind: SecretClass, name: <class>}`.
+                nullable: true
+                properties:
+                  enabled:
+                    description: Whether the class signs the approved ones whose `issuerRef` names it.
+                    type: boolean
+                  spiffeRequesters:
+                    description: |-
+                      The users who may ask for the SPIFFE ID of any namespace that may use the class, as istio-csr
+                      does. Never list cert-manager's own, which asks for every Certificate.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - enabled
+                type: object
               podCertificates:
                 description: |-
                   Makes an autoTls class the signer `keyrail.dev/<class>`, for the `podCertificate` sources of
@@ -1878,8 +2242,9 @@ spec:
                 properties:
                   dnsNames:
                     description: |-
-                      The names that volumes may ask for with `keyrail.dev/dns-names`. `*` stands for any text
-                      within one label, and `{namespace}` for the Pod's namespace. If unset, none is allowed.
+                      The names that volumes may ask for with `keyrail.dev/dns-names`, and CertificateRequests beside
+                      those of their own Services. `*` stands for any text within one label, and `{namespace}` for
+                      the namespace that asks. If unset, none is allowed.
                     items:
                       maxLength: 256
                       type: string
@@ -2002,6 +2367,43 @@ spec:
                     nullable: true
                     type: boolean
                 type: object
+              publishBundle:
+                description: Serves an autoTls class's CAs to other clusters, or to a SPIRE.
+                nullable: true
+                properties:
+                  enabled:
+                    description: |-
+                      Whether the issuers serve it over HTTPS, as `spiffe://<trust domain>/keyrail/bundle-endpoint`.
+                      It needs `policy.spiffeTrustDomain` and the component `bundle-endpoint`.
+                    type: boolean
+                  hostNames:
+                    description: |-
+                      The names under which clients reach it. They go into its certificate, and tell apart several
+                      classes that publish.
+                    items:
+                      type: string
+                    maxItems: 32
+                    type: array
+                  refreshHint:
+                    description: |-
+                      How often clients are told to fetch it. A new CA is published for twice that time before it
+                      signs, however hurried the rotation. Defaults to `1m`.
+                    maxLength: 128
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        write numbers with the units d, h, m, s or ms, largest first, such as `1d` or
+                        `1h30m`
+                      rule: >-
+                        self.matches(r'(?i)^[\s\x{feff}]*([0-9]+(\.[0-9]+)?\s*d\s*)?([0-9]+(\.[0-9]+)?\s*h\s*)?([0-9]+(\.[0-9]+)?\s*m\s*)?([0-9]+(\.[0-9]+)?\s*s\s*)?([0-9]+(\.[0-9]+)?\s*ms\s*)?[\s\x{feff}]*$') && !self.matches(r'^[\s\x{feff}]*([0-9.]+\s*M([^sS]|$)|$)')
+                required:
+                - enabled
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .refreshHint
+                  message: allow at least 2s
+                  rule: "!(self.refreshHint.matches(r'(?i)^[\\s\\x{feff}]*([0-9]+(\\.[0-9]+)?\\s*d\\s*)?([0-9]+(\\.[0-9]+)?\\s*h\\s*)?([0-9]+(\\.[0-9]+)?\\s*m\\s*)?([0-9]+(\\.[0-9]+)?\\s*s\\s*)?([0-9]+(\\.[0-9]+)?\\s*ms\\s*)?[\\s\\x{feff}]*$') && !self.refreshHint.matches(r'^[\\s\\x{feff}]*([0-9.]+\\s*M([^sS]|$)|$)')) || double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*d').find(r'[0-9]+(\\.[0-9]+)?')) * 86400.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*h').find(r'[0-9]+(\\.[0-9]+)?')) * 3600.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*m([^s]|$)').find(r'[0-9]+(\\.[0-9]+)?')) * 60.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*s').find(r'[0-9]+(\\.[0-9]+)?')) * 1.0 + double('0' + self.refreshHint.find(r'(?i)[0-9]+(\\.[0-9]+)?\\s*ms').find(r'[0-9]+(\\.[0-9]+)?')) * 0.001 >= 0.0 + 2.0"
               renewal:
                 description: |-
                   How new content reaches a program. `auto` swaps the files, and replaces the Pod if its program
@@ -2073,7 +2475,8 @@ spec:
                 default: []
                 description: |-
                   The condition `Ready` says whether the class can serve volumes, and if not, why.
-                  With `podCertificates`, `SignsPodCertificates` says the same of those.
+                  With `podCertificates`, `SignsPodCertificates` says the same of those. With a
+                  `bundleEndpoint`, `BundlesCurrent` says whether it can be fetched.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -2112,12 +2515,29 @@ spec:
                   `keyrail.dev/rotate-ca`.
                 nullable: true
                 properties:
+                  dependentCertificates:
+                    description: >-
+                      How many of cert-manager's Certificates and lone CertificateRequests still have
+                      the old CA.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
                   dependentPods:
                     description: How many running Pods may still have a certificate of the old CA, or trust it.
                     format: uint32
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  laggingCertificates:
+                    description: >-
+                      The first few of those, as `<kind> <namespace>/<name>`, once they have had
+                      their time.
+                    items:
+                      type: string
+                    maxItems: 20
+                    nullable: true
+                    type: array
                   laggingPods:
                     description: >-
                       The first few of those, as `<namespace>/<name>`, once they have had their time

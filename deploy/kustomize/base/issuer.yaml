@@ -52,6 +52,10 @@ rules:
   - apiGroups: [cert-manager.io]
     resources: [certificaterequests]
     verbs: [list, watch]
+  # To answer requests that name a class, and to have a Certificate issued again when its trust changes.
+  - apiGroups: [cert-manager.io]
+    resources: [certificaterequests/status, certificates/status]
+    verbs: [patch]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]

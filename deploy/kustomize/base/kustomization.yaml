@@ -9,6 +9,7 @@ resources:
   - namespace.yaml
   - crds.yaml
   - driver.yaml
+  - cert-manager-approval.yaml
   - cluster-gate-crd.yaml
   - cluster-gate.yaml
   - cluster-gate-admission.yaml

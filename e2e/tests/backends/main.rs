@@ -4,8 +4,10 @@
 
 mod active_directory;
 mod cert_manager;
+mod issuing;
 mod mit;
 mod realm;
+mod requester;
 mod signer;
 
 use keyrail_e2e::{FakeNode, Mount, Options, PodSpec, Sandbox, kinds::CLASS};

@@ -1,60 +1,27 @@
 //! cert-manager's controller, with its CA and Vault issuers.
 
-use std::{env, process::Command};
-
 use jiff::Timestamp;
 use keyrail_e2e::{
     PodSpec, Sandbox, Volume,
-    kinds::{CERTIFICATE, CERTIFICATE_REQUEST, Kind, SECRET},
+    cert_manager::{approve, real},
+    kinds::{CERTIFICATE, CERTIFICATE_REQUEST, ISSUER, SECRET},
     name,
     openssl::Ca,
-    output, until,
+    outside::{Server, given},
+    until,
 };
 use serde_json::{Value, json};
 
-use crate::{
-    outside::{Server, free_address, given},
-    vault::{ROOT_TOKEN, Vault},
-};
-
-const ISSUER: Kind = Kind("cert-manager.io/v1", "Issuer", "issuers");
+use crate::vault::{ROOT_TOKEN, Vault};
 
 async fn start(sandbox: &Sandbox, controllers: &str) -> Server {
-    let crds = [
-        "apply",
-        "--server-side",
-        "--force-conflicts",
-        "-f",
-        &given("cert-manager-crds"),
-    ];
-    output(Command::new("kubectl").args(crds)).unwrap();
-    until("the CRDs", async || {
-        sandbox
-            .objects(ISSUER)
-            .try_list(&Default::default())
-            .await
-            .is_ok()
-    })
-    .await;
-    let mut command = Command::new(given("cert-manager"));
-    command.args([
-        "--leader-elect=false",
-        "--kubeconfig",
-        &env::var("KUBECONFIG").unwrap(),
-    ]);
-    command.args([
-        "--namespace",
-        &sandbox.namespace,
-        "--controllers",
-        controllers,
-    ]);
-    command.args([
-        "--metrics-listen-address",
-        &free_address(),
-        "--internal-healthz-listen-address",
-        &free_address(),
-    ]);
-    Server::start("cert-manager", &mut command)
+    real::define(sandbox, &given("cert-manager-crds")).await;
+    real::controller(
+        sandbox,
+        &given("cert-manager"),
+        None,
+        &[&format!("--controllers={controllers}")],
+    )
 }
 
 async fn class(sandbox: &Sandbox, issuer: Value) -> String {
@@ -67,14 +34,6 @@ async fn class(sandbox: &Sandbox, issuer: Value) -> String {
     sandbox
         .class(json!({"backend": {"certManager": settings}}))
         .await
-}
-
-async fn approve(sandbox: &Sandbox, request: &str) {
-    let condition = json!({"type": "Approved", "status": "True", "reason": "Test", "lastTransitionTime": Timestamp::now()});
-    sandbox
-        .objects(CERTIFICATE_REQUEST)
-        .patch_status(request, json!({"conditions": [condition]}))
-        .await;
 }
 
 #[tokio::test]

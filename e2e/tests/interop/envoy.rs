@@ -4,15 +4,14 @@ use std::{cell::Cell, collections::HashSet, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use keyrail_e2e::{
-    PodSpec, Sandbox, eventually, eventually_within, socket::restart_workload_api, text,
+    PodSpec, Sandbox, eventually, eventually_within, outside::given, socket::restart_workload_api,
+    text,
 };
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
-
-use crate::outside::given;
 
 const EXTENSIONS: &str = "type.googleapis.com/envoy.extensions";
 const ADMIN: u16 = 9901;

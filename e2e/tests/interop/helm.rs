@@ -8,12 +8,12 @@ use keyrail_e2e::{
     kinds::{CLASS, CSI_DRIVER, DAEMON_SET, STORAGE_CLASS},
     kubectl,
     migration::{migrate, old_driver, old_workload},
-    output, text, until,
+    output,
+    outside::given,
+    text, until,
 };
 use keyrail_volume::DRIVER;
 use serde_json::{Value, json};
-
-use crate::outside::given;
 
 fn helm(sandbox: &Sandbox, arguments: &str) {
     output(

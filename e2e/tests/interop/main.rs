@@ -4,8 +4,9 @@
 mod cert_manager;
 mod envoy;
 mod helm;
-mod outside;
+mod issuing;
 mod postgres;
 mod providers;
+mod spire;
 mod unattended;
 mod vault;

@@ -9,13 +9,13 @@ use jiff::SignedDuration;
 use keyrail_e2e::{
     Cluster,
     kinds::{POSTGRESQL, SECRET, STATEFUL_SET},
+    outside::given,
     uid,
 };
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use self::operator::{CONFIG, Site, container, from_secret, manifest};
-use crate::outside::given;
 
 async fn comes_up_whole(need: &str, spec: Value, late: u64) -> Site {
     let site = Site::lacking(need).await;

@@ -8,15 +8,13 @@ use keyrail_e2e::{
     NODE1_IP, PodSpec, Sandbox, eventually,
     kinds::{CONFIG_MAP, DAEMON_SET, Kind, PROVIDER_CLASS, SECRET, SERVICE_ACCOUNT},
     openssl, output,
+    outside::{Server, given},
     provider::{self, Dedicated, SOCKETS},
     text,
 };
 use serde_json::{Value, json};
 
-use crate::{
-    outside::{Server, given},
-    vault::Vault,
-};
+use crate::vault::Vault;
 
 const BINDING: Kind = Kind(
     "rbac.authorization.k8s.io/v1",

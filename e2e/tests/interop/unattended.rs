@@ -6,11 +6,10 @@ use std::{fs, time::Duration};
 use keyrail_e2e::{
     PodSpec,
     kinds::CONFIG_MAP,
+    outside::given,
     unattended::{PORT, Server, Trial},
 };
 use serde_json::json;
-
-use crate::outside::given;
 
 fn in_image(name: &str, image: &str, script: &str) -> PodSpec {
     let config = json!({"name": "config"});

@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
-use keyrail_e2e::{eventually, output};
-
-use crate::outside::{Server, free_address, given};
+use keyrail_e2e::{
+    eventually, output,
+    outside::{Server, free_address, given},
+};
 
 pub const ROOT_TOKEN: &str = "root";
 

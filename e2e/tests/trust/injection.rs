@@ -13,7 +13,7 @@ use keyrail_pki::Certificate;
 use kube::api::ListParams;
 use serde_json::{Value, json};
 
-use crate::{as_distributor, certificates, rotate};
+use crate::{as_distributor, certificates};
 
 const INJECT: &str = "keyrail.dev/inject-ca-from-class";
 const IN_WEBHOOK: &str = "/webhooks/0/clientConfig/caBundle";
@@ -82,7 +82,7 @@ async fn a_webhook_answers_every_call_through_a_rotation() {
         .await;
     let old = eventually("the first answer", async || call(&sandbox).await).await;
 
-    rotate(&sandbox, &class, "80s").await;
+    sandbox.begin_rotation(&class, "80s").await;
     let (configurations, signers) = (
         sandbox.cluster.all(VALIDATING_WEBHOOKS),
         RefCell::new(Vec::new()),

@@ -1,23 +1,18 @@
 //! Kubernetes' own Pod certificates, ClusterTrustStores, and injected CAs.
 #![cfg(test)]
 
+mod clusters;
 mod injection;
 mod signer;
 mod stores;
 mod waits;
 
-use keyrail_e2e::{Cluster, Sandbox, kinds::CLASS};
+use keyrail_e2e::{Cluster, Sandbox};
 use keyrail_pki::Certificate;
 use serde_json::json;
 
 fn certificates(pem: &str) -> Vec<Certificate> {
     Certificate::all_from_pem(pem.as_bytes()).unwrap()
-}
-
-async fn rotate(sandbox: &Sandbox, class: &str, within: &str) {
-    let annotations = json!({"keyrail.dev/rotate-ca": "1", "keyrail.dev/rotate-ca-within": within});
-    let patch = json!({"metadata": {"annotations": annotations}});
-    sandbox.cluster.all(CLASS).patch(class, patch).await;
 }
 
 /// The API server, as trust-distributor sees it.

@@ -3,18 +3,20 @@
 use jiff::{SignedDuration, Timestamp};
 use keyrail_e2e::{
     PodSpec, Records, Sandbox, eventually,
-    kinds::{CLASS, CLUSTER_TRUST_BUNDLE, CONFIG_MAP, POD_CERTIFICATE_REQUEST},
+    kinds::{
+        CLASS, CLUSTER_TRUST_BUNDLE, CONFIG_MAP, POD_CERTIFICATE_REQUEST, POLICY, POLICY_BINDING,
+    },
     name,
     openssl::Ca,
     plugin,
     pod_certificate::{answer, request, signing_class, source, trust, until_signer},
-    text,
+    text, until,
     vault::Vault,
 };
 use keyrail_pki::Certificate;
 use serde_json::{Value, json};
 
-use crate::{certificates, rotate};
+use crate::certificates;
 
 const TLS: &str =
     "-cert tls.crt -cert_chain tls.crt -key tls.key -CAfile ca.crt -verify_return_error";
@@ -186,7 +188,7 @@ async fn the_bundle_follows_the_class_and_a_successor_waits_for_kubelets_to_have
     assert!(text(&published["spec"]["trustBundle"]).ends_with(&root.certificate));
 
     let asked = Timestamp::now();
-    rotate(&sandbox, &class, "2s").await;
+    sandbox.begin_rotation(&class, "2s").await;
     bundles
         .until(&bundle, "to have the successor", has(3))
         .await;
@@ -239,4 +241,45 @@ async fn a_class_under_vault_signs_with_its_intermediate_and_publishes_the_root(
             "cd /tls; openssl verify -CAfile ca.crt -untrusted tls.crt tls.crt",
         )
         .unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_cluster_trust_bundle_that_is_refused_is_trouble_until_it_is_written() {
+    let sandbox = Sandbox::new().await;
+    let (old, new) = (Ca::new("old", 2), Ca::new("new", 300));
+    let supplied = json!({"0.ca.crt": old.certificate, "0.ca.key": old.key});
+    sandbox.put_secret("ca", Value::Null, supplied).await;
+    let mut spec = sandbox.auto_tls(false);
+    spec["podCertificates"] = json!({"enabled": true});
+    let class = sandbox.class(spec).await;
+    let (bundles, bundle) = (
+        sandbox.cluster.all(CLUSTER_TRUST_BUNDLE),
+        format!("keyrail.dev:{class}:bundle"),
+    );
+    bundles.until(&bundle, "to be written", |_| true).await;
+
+    let rule = json!({
+        "apiGroups": ["certificates.k8s.io"], "apiVersions": ["*"], "operations": ["UPDATE"],
+        "resources": ["clustertrustbundles"], "resourceNames": [bundle],
+    });
+    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false", "message": "frozen"}]});
+    sandbox
+        .create_cluster_wide(POLICY, &class, json!({"spec": policy}))
+        .await;
+    let binding = json!({"policyName": class, "validationActions": ["Deny"]});
+    sandbox
+        .create_cluster_wide(POLICY_BINDING, &class, json!({"spec": binding}))
+        .await;
+    until("the policy", async || {
+        bundles.try_patch(&bundle, json!({})).await.is_err()
+    })
+    .await;
+
+    sandbox.put_secret("ca", Value::Null, json!({"1.ca.crt": new.certificate, "1.ca.key": new.key, "0.ca.crt": old.certificate, "0.ca.key": old.key})).await;
+    until_signer(&sandbox, &class, "WriteFailed").await;
+    plugin::until_doctor_finds(&format!("secretclass/{class}"), "frozen").await;
+    sandbox.cluster.all(POLICY_BINDING).delete(&class).await;
+    until_signer(&sandbox, &class, "Signing").await;
+    assert!(text(&bundles.get(&bundle).await["spec"]["trustBundle"]).contains(&new.certificate));
 }

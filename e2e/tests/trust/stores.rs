@@ -10,7 +10,7 @@ use keyrail_e2e::{
 use kube::api::DeleteParams;
 use serde_json::{Value, json};
 
-use crate::{as_distributor, certificates, rotate};
+use crate::{as_distributor, certificates};
 
 const LABEL: &str = "keyrail.dev/cluster-trust-store";
 
@@ -101,7 +101,7 @@ async fn each_namespace_has_the_trust_that_it_may_and_only_while_it_matches() {
     until_holds(&second, store, 3).await;
     until_store(&first, "Written", Some(2)).await;
 
-    rotate(&first, &open, "1h").await;
+    first.begin_rotation(&open, "1h").await;
     until_holds(&first, store, 3).await;
     admit(json!([])).await;
 

@@ -7,6 +7,7 @@
 // The simulation runs this crate, so it reads no clock that the simulation cannot steer.
 #![cfg_attr(not(test), warn(clippy::disallowed_methods))]
 
+pub mod cert_manager;
 pub mod class_catalog;
 pub mod cluster_trust_store;
 pub mod condition;

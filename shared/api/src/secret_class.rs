@@ -1,7 +1,9 @@
 //! SecretClass: where a volume's content comes from.
 
 mod auto_tls;
+mod bundles;
 mod cert_manager;
+mod certificate_requests;
 mod definition;
 mod duration_text;
 mod kerberos;
@@ -26,8 +28,10 @@ use strum::IntoStaticStr;
 
 use crate::condition::Condition;
 
-pub use auto_tls::{AutoTls, Ca, Curve, KeyGeneration, RsaLength, TrustRoot};
+pub use auto_tls::{AdditionalRoots, AutoTls, Ca, Curve, KeyGeneration, RsaLength, TrustRoot};
+pub use bundles::{BundleEndpoint, FederatedDomain, PublishBundle};
 pub use cert_manager::{CertManager, CertManagerIssuer};
+pub use certificate_requests::CertificateRequests;
 pub use definition::definition;
 pub use duration_text::DurationText;
 pub use kerberos::{ActiveDirectory, KerberosAdmin, KerberosKeytab, SamAccountName};
@@ -69,6 +73,13 @@ pub struct SecretClassSpec {
     /// projected volumes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_certificates: Option<PodCertificates>,
+    /// Makes an autoTls class an issuer for cert-manager, as the `issuerRef`
+    /// `{group: secrets.stackable.tech, kind: SecretClass, name: <class>}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certificate_requests: Option<CertificateRequests>,
+    /// Serves an autoTls class's CAs to other clusters, or to a SPIRE.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub publish_bundle: Option<PublishBundle>,
 }
 
 impl SecretClassSpec {
@@ -81,6 +92,8 @@ impl SecretClassSpec {
             short_names: None,
             policy: None,
             pod_certificates: None,
+            certificate_requests: None,
+            publish_bundle: None,
         }
     }
 
@@ -176,7 +189,8 @@ pub struct Reference {
 #[serde(rename_all = "camelCase")]
 pub struct SecretClassStatus {
     /// The condition `Ready` says whether the class can serve volumes, and if not, why.
-    /// With `podCertificates`, `SignsPodCertificates` says the same of those.
+    /// With `podCertificates`, `SignsPodCertificates` says the same of those. With a
+    /// `bundleEndpoint`, `BundlesCurrent` says whether it can be fetched.
     #[serde(default)]
     pub conditions: Vec<Condition>,
     /// The backend in use, such as `autoTls`.
@@ -216,6 +230,11 @@ pub struct RotationStatus {
     /// The first few of those, as `<namespace>/<name>`, once they have had their time to drop it.
     #[schemars(length(max = RotationStatus::MOST_LAGGING))]
     pub lagging_pods: Option<Vec<String>>,
+    /// How many of cert-manager's Certificates and lone CertificateRequests still have the old CA.
+    pub dependent_certificates: Option<u32>,
+    /// The first few of those, as `<kind> <namespace>/<name>`, once they have had their time.
+    #[schemars(length(max = RotationStatus::MOST_LAGGING))]
+    pub lagging_certificates: Option<Vec<String>>,
 }
 
 impl RotationStatus {
@@ -231,7 +250,25 @@ impl RotationStatus {
             withdrawn_at: None,
             dependent_pods: None,
             lagging_pods: None,
+            dependent_certificates: None,
+            lagging_certificates: None,
         }
+    }
+
+    /// The first few of all that lag, as `<kind> <namespace>/<name>`, and how many more there are.
+    pub fn lagging(&self) -> (Vec<String>, usize) {
+        let pods = self.lagging_pods.iter().flatten();
+        let certificates = self.lagging_certificates.iter().flatten().cloned();
+        let named = Vec::from_iter(pods.map(|it| format!("Pod {it}")).chain(certificates));
+        let counts = [self.dependent_pods, self.dependent_certificates];
+        let all: usize = counts.iter().flatten().map(|it| *it as usize).sum();
+        let more = all.saturating_sub(named.len());
+        (named, more)
+    }
+
+    /// Whether something still depends on the old CA, though it has had its time.
+    pub fn is_late(&self) -> bool {
+        self.lagging_pods.is_some() || self.lagging_certificates.is_some()
     }
 
     /// Whether the class has yet to withdraw the old CA.

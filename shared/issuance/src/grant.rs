@@ -1,11 +1,12 @@
 //! The one decision that all security rests on: which names a workload may have.
 
 mod listeners;
+pub(crate) mod requested;
 
 use std::collections::HashSet;
 
 use keyrail_volume::{
-    Notice, ObjectName, PodId, Reason,
+    Notice, ObjectName, Reason,
     address::{Address, ClusterDomain, MAX_NAMES, NameInputs},
     keys,
     options::Subject,
@@ -52,11 +53,10 @@ pub enum Denial {
 
 /// Proof that a workload has passed a class's policy, with the names that it may have.
 ///
-/// Only [`entitle`] makes one, and afterwards it can only lose names.
+/// Only [`entitle`] and [`entitle_request`](crate::entitle_request) make one, and afterwards it can
+/// only lose names.
 #[derive(Debug)]
 pub struct Grant {
-    pod: PodId,
-    node: ObjectName,
     class: ObjectName,
     domain: ClusterDomain,
     addresses: Vec<Address>,
@@ -119,8 +119,6 @@ pub fn entitle(
         .then(|| identity::common_name(workload))
         .unzip();
     let mut grant = Grant {
-        pod: workload.pod.clone(),
-        node: facts.node.clone(),
         class: class.name.clone(),
         domain: facts.domain.clone(),
         addresses,
@@ -270,16 +268,6 @@ fn not_allowed(message: String) -> Denial {
 }
 
 impl Grant {
-    /// The Pod that it is for.
-    pub fn pod(&self) -> &PodId {
-        &self.pod
-    }
-
-    /// The node that the Pod is on.
-    pub fn node(&self) -> &ObjectName {
-        &self.node
-    }
-
     /// The class whose policy it has passed.
     pub fn class(&self) -> &ObjectName {
         &self.class

@@ -21,6 +21,8 @@ const OTHER_SUFFIXES: [&str; 8] = [
 pub struct Neighbours {
     namespaces: HashSet<String>,
     addresses: HashSet<Address>,
+    /// Those that the namespace's own Services have.
+    own: HashSet<Address>,
 }
 
 impl Neighbours {
@@ -55,12 +57,21 @@ impl Neighbours {
                 .collect(),
             // Load balancers may give one address to the Services of several namespaces.
             addresses: theirs.difference(&ours).copied().cloned().collect(),
+            own: ours.into_iter().cloned().collect(),
         }
+    }
+
+    pub(crate) fn is_own(&self, address: &Address) -> bool {
+        self.own.contains(address)
+    }
+
+    pub(crate) fn is_theirs(&self, address: &Address) -> bool {
+        self.addresses.contains(address)
     }
 }
 
 /// The form that a client would compare.
-fn canonical(address: &Address) -> Address {
+pub fn canonical(address: &Address) -> Address {
     match address.folded() {
         Address::Dns(name) => {
             let name = name.trim_end_matches('.');

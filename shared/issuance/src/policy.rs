@@ -142,10 +142,29 @@ impl Policy {
         };
         // With `listenerNames` set, the name has had to pass that. Setting it would shut out every
         // other listener, so the name goes in `dnsNames`.
-        let is_listed =
-            self.listener_names.is_some() || self.allows_dns_name(&name, namespace.as_str());
-        (!is_listed)
+        let addition = self.to_list_name(&name, namespace);
+        addition.filter(|_| self.listener_names.is_none())
+    }
+
+    /// What would put `name` in `dnsNames`, or `None` if it is there.
+    pub(crate) fn to_list_name(&self, name: &str, namespace: &ObjectName) -> Option<Addition> {
+        (!self.allows_dns_name(name, namespace.as_str()))
             .then(|| Addition::to("policy.dnsNames", self.dns_names.as_deref(), [name], &[]))
+    }
+
+    /// Whether `ip` is in one of `ipRanges` that is not simply every address.
+    pub(crate) fn has_range_with(&self, ip: &IpAddr) -> bool {
+        let mut ranges = self.ip_ranges.iter().flatten();
+        ranges.any(|range| range.prefix_len() > 0 && range.contains(ip))
+    }
+
+    pub(crate) fn allows_service_names(&self) -> bool {
+        let scopes = self.scopes.as_ref();
+        scopes.is_none_or(|it| it.contains(&ScopeKind::Service))
+    }
+
+    pub(crate) fn trust_domain(&self) -> Option<&ObjectName> {
+        self.trust_domain.as_ref()
     }
 
     /// What would allow the scope `node`, or `None` if it is allowed.
@@ -161,10 +180,6 @@ impl Policy {
 
     pub(crate) fn allows_unqualified_names(&self) -> bool {
         self.unqualified_names
-    }
-
-    pub(crate) fn has_trust_domain(&self) -> bool {
-        self.trust_domain.is_some()
     }
 
     pub(crate) fn check_scopes(

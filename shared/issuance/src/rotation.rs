@@ -256,6 +256,22 @@ impl RotationPolicy {
         best
     }
 
+    /// Takes out each CA that is not preferred, as long as one that is can sign.
+    pub fn prefer(
+        &self,
+        cas: &mut [CaWindow],
+        is_preferred: impl IntoIterator<Item = bool>,
+        now: Timestamp,
+    ) {
+        let mut left = cas.to_vec();
+        for (ca, _) in left.iter_mut().zip(is_preferred).filter(|it| !it.1) {
+            ca.forced.retires = Some(Timestamp::MIN);
+        }
+        if self.choose(&left, SECOND, now, Duration::default).is_some() {
+            cas.copy_from_slice(&left);
+        }
+    }
+
     /// The times of a rotation on demand that begins now.
     pub fn force(
         &self,

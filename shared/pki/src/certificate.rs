@@ -151,17 +151,6 @@ impl Certificate {
         let Ok(parsed) = self.parsed() else {
             return Vec::new();
         };
-        let address = |name: &GeneralName<'_>| match *name {
-            GeneralName::DNSName(name) => Some(Address::Dns(name.to_owned())),
-            GeneralName::URI(uri) => Some(Address::Uri(uri.to_owned())),
-            GeneralName::IPAddress(bytes) => {
-                let v4 = <[u8; 4]>::try_from(bytes).map(Into::into);
-                v4.or(<[u8; 16]>::try_from(bytes).map(Into::into))
-                    .ok()
-                    .map(Address::Ip)
-            }
-            _ => None,
-        };
         let extension = parsed.subject_alternative_name().ok().flatten();
         extension
             .iter()
@@ -187,6 +176,21 @@ impl Certificate {
 
     pub(crate) fn parsed(&self) -> Result<X509Certificate<'_>, Error> {
         parse(&self.der)
+    }
+}
+
+/// `None` for any other kind of name, such as an e-mail address.
+pub(crate) fn address(name: &GeneralName<'_>) -> Option<Address> {
+    match *name {
+        GeneralName::DNSName(name) => Some(Address::Dns(name.to_owned())),
+        GeneralName::URI(uri) => Some(Address::Uri(uri.to_owned())),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(bytes).map(Into::into);
+            v4.or(<[u8; 16]>::try_from(bytes).map(Into::into))
+                .ok()
+                .map(Address::Ip)
+        }
+        _ => None,
     }
 }
 

@@ -17,6 +17,7 @@ mod pkcs12;
 mod requested_key;
 pub mod rollover;
 pub mod roots;
+mod signing_request;
 pub mod stored;
 
 pub use authority::Authority;
@@ -26,6 +27,7 @@ pub use key::{KeyType, PrivateKey, PublicKey};
 pub use leaf::{Leaf, Usage};
 pub use pkcs12::truststore;
 pub use requested_key::UnsupportedKey;
+pub use signing_request::{BadRequest, SigningRequest};
 
 /// Certificates start this much in the past, for peers whose clocks are behind.
 pub const CLOCK_SKEW: jiff::SignedDuration = jiff::SignedDuration::from_mins(5);

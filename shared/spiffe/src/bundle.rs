@@ -71,6 +71,8 @@ pub struct Parsed {
     pub bundle: Bundle,
     /// The standard has a reader go on without these.
     pub skipped: Vec<Skipped>,
+    /// How often its publisher wants it fetched.
+    pub refresh_hint: Option<Duration>,
 }
 
 impl Parsed {
@@ -83,6 +85,8 @@ impl Parsed {
     fn add_json(&mut self, text: &[u8]) -> Result<(), BadBundle> {
         let document: Value = serde_json::from_slice(text).or(Err(BadBundle::Unreadable))?;
         let entries = document["keys"].as_array().ok_or(BadBundle::Unreadable)?;
+        let hint = document["spiffe_refresh_hint"].as_u64();
+        self.refresh_hint = hint.filter(|it| *it > 0).map(Duration::from_secs);
         for (number, entry) in (1..).zip(entries) {
             match entry["use"].as_str() {
                 Some(X509_USE) => match root_in(entry) {
@@ -251,6 +255,7 @@ mod tests {
             let Parsed {
                 bundle,
                 mut skipped,
+                ..
             } = parse(&document).unwrap();
             assert!(!format!("{bundle:?}").contains("private"));
             let kept = bundle.x509_authorities.len() + bundle.jwt_authorities.len();

@@ -140,7 +140,7 @@ catalogue! {
         VaultLifetimeCapped,
         /// The cluster does not serve Pod certificates in a version that works.
         ApiNotServed,
-        /// The class does not sign Pod certificates.
+        /// The class does not sign Pod certificates, or CertificateRequests.
         NotASigner,
         /// The kubelet's key is of a type that is not signed.
         UnsupportedKeyType,
@@ -220,6 +220,10 @@ catalogue! {
         TrustRootSkipped,
         /// A federated trust domain's bundle cannot be used.
         BundleSkipped,
+        /// A class has been unable to fetch a bundle for longer than that bundle allows.
+        BundleStale,
+        /// A class is to publish its bundle, and the issuers have no port for that.
+        BundleNotPublished,
         /// cert-manager has not renewed in time.
         CertificateOverdue,
         /// More than one Secret has the labels.
@@ -286,6 +290,12 @@ catalogue! {
         NoTrustBundle,
         /// A PodCertificateRequest has its certificate.
         Signed,
+        /// Nobody has approved or denied a CertificateRequest.
+        NotApproved,
+        /// A CertificateRequest cannot be read, or asks for what no class signs.
+        InvalidRequest,
+        /// A class has the current bundle of each endpoint that it names.
+        Fetched,
         /// A store's objects are current.
         Written,
         /// A store's spec cannot be used.

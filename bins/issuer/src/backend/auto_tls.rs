@@ -7,6 +7,9 @@ mod class;
 mod kubelet;
 mod loss;
 mod milestones;
+mod published;
+pub mod remote;
+mod requested;
 mod revision;
 mod roots;
 mod settings;
@@ -26,6 +29,7 @@ pub use self::{
     caches::Caches,
     class::AutoTls,
     kubelet::{ForcedRotation, Signed},
+    requested::{Issued, Wanted},
     settings::RotationRequest,
 };
 use super::{

@@ -92,7 +92,7 @@ impl Backend for CertManager {
         let secret = secrets.get(&key);
         let signings = watched
             .requests
-            .select_in(&key.namespace, |it| it.is_for(&key.name));
+            .select_in(&key.namespace, |it| it.certificate() == Some(&key.name));
         let newest = signings
             .iter()
             .map(|(_, signing)| &**signing)

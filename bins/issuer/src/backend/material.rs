@@ -54,6 +54,14 @@ pub static NO_MATERIAL: Material = Material {
 };
 
 impl Material {
+    /// Of a chain whose leaf comes first.
+    pub fn of_chain(chain: &[Certificate]) -> Self {
+        Self {
+            certificate: chain.first().cloned(),
+            ..Self::default()
+        }
+    }
+
     pub fn of_keytab(keytab: &Keytab) -> Self {
         Self {
             principals: keytab.principals().into_iter().map(str::to_owned).collect(),

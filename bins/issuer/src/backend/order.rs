@@ -23,6 +23,8 @@ const FILE_OVERHEAD: usize = 32;
 pub struct Order<'a> {
     pub grant: Grant,
     pub pod: &'a PodFacts,
+    /// The one that the Pod is on.
+    pub node: &'a ObjectName,
     pub volume: &'a ObjectName,
     pub options: Options,
     pub mode: Option<RenewalMode>,

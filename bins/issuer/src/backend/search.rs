@@ -104,7 +104,7 @@ impl Backend for Search {
             .query(order.pod, &order.options, order.meter)
             .await
             .map_err(NotServed::Waiting)?;
-        query.pin_to(order.grant.node());
+        query.pin_to(order.node);
         let candidates = self.caches.candidates(&query).map_err(NotServed::Waiting)?;
         let revision_of = |(key, secret): &(Key, Arc<Labelled>)| Revision {
             source: Some(key.name.clone()),

@@ -7,7 +7,10 @@
 use std::{collections::HashMap, fmt};
 
 use k8s_openapi::api::core::v1::Secret;
-use keyrail_api::pod::{PodFacts, PodView};
+use keyrail_api::{
+    cert_manager::Certificate,
+    pod::{PodFacts, PodView},
+};
 use keyrail_kube::{CallError, Key, call, next_second, run_fair_work_queue};
 use keyrail_volume::options::Options;
 use kube::{
@@ -19,7 +22,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use crate::{
-    backend::cert_manager::objects::{Certificate, Holder, is_secret_of},
+    backend::cert_manager::objects::{Holder, is_secret_of},
     context::Context,
 };
 

@@ -5,7 +5,7 @@ use std::fmt;
 use keyrail_api::{
     condition::Condition,
     pod_certificate,
-    secret_class::{RotationPhase, SecretClass, SecretClassStatus},
+    secret_class::{BundleEndpoint, RotationPhase, SecretClass, SecretClassStatus},
 };
 use keyrail_kube::{call, event::Event, run_work_queue};
 use keyrail_runtime::clock;
@@ -17,7 +17,7 @@ use kube::{
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::dependent_pods::{COUNT_EVERY, Counts};
+use super::dependents::{COUNT_EVERY, Counts};
 use crate::{backend::CaStatus, classes::Entry, context::Context};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -135,6 +135,15 @@ fn status(context: &Context, entry: &Entry, counts: &Counts) -> Option<SecretCla
         return None;
     }
     let before = &entry.status.conditions;
+    let ca = entry.class.as_ref().ok().and_then(|class| class.ca());
+    let is_unheard = ca.is_some_and(|it| it.published.is_some()) && !context.has_bundle_endpoint;
+    let health = health.map(|serving| match is_unheard && serving.is(Reason::Serving) {
+        true => Notice::new(
+            Reason::BundleNotPublished,
+            "the class can serve volumes, but nobody can fetch its bundle: add the component bundle-endpoint",
+        ),
+        false => serving,
+    });
     let mut conditions = vec![Condition::ready(health, entry.generation, before)];
     if entry.is_signer {
         let served = context.certificates_api.served()?;
@@ -149,7 +158,10 @@ fn status(context: &Context, entry: &Entry, counts: &Counts) -> Option<SecretCla
             before,
         ));
     }
-    let ca = entry.class.as_ref().ok().and_then(|class| class.ca());
+    if let Some(health) = ca.and_then(|it| it.bundles_health()) {
+        let kind = BundleEndpoint::CONDITION;
+        conditions.push(Condition::of(kind, health, entry.generation, before));
+    }
     let CaStatus {
         secret,
         history,

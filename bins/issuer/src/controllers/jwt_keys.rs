@@ -72,7 +72,13 @@ fn as_spiffe(class: &Class) -> Option<SpiffeClass<'_>> {
 /// Whoever has the CA replaced fears for the class's keys, so the JWT keys are replaced with it.
 fn request(class: SpiffeClass<'_>) -> Option<(&str, Demand)> {
     let rotation = class.tls.settings.rotation.as_ref()?;
-    let within = rotation.within.clone().ok()?;
+    // The new key signs after half of that time.
+    let least = class.tls.published.as_ref().map(|it| it.notice * 2);
+    let within = rotation
+        .within
+        .clone()
+        .ok()?
+        .map(|it| it.max(least.unwrap_or_default()));
     Some((&rotation.request, Demand { within }))
 }
 

@@ -2,31 +2,24 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use keyrail_api::pod_certificate::{bundle_name, class_of, signer_name};
-use keyrail_kube::{CallError, Mirror, call, run_work_queue};
+use keyrail_api::pod_certificate::{bundle_name, signer_name};
+use keyrail_kube::{CallError, call, run_work_queue};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::{
-    Api, ResourceExt,
+    Api,
     api::{DeleteParams, Patch, PatchParams},
-    core::{ApiResource, NotUsed, Object},
-    runtime::watcher,
+    core::ApiResource,
 };
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::class_status::warn_of_class;
-use crate::{COMPONENT, classes::Entry, context::Context};
-
-/// It is the same in every version.
-type Bundle = Object<Spec, NotUsed>;
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    signer_name: String,
-    trust_bundle: String,
-}
+use crate::{
+    COMPONENT,
+    classes::Entry,
+    cluster_bundles::{Bundle, Watched},
+    context::Context,
+};
 
 /// A class and its bundle's new PEM, or `None` to delete that.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -39,20 +32,31 @@ impl fmt::Display for Update {
 }
 
 pub async fn reconcile(context: &Context) {
-    let work = async |resource: &ApiResource| publish(context, resource).await;
-    let api = &context.certificates_api;
-    api.while_served(|served| served.bundles, work).await;
+    let mut versions = context
+        .backends
+        .auto_tls
+        .cluster_bundles
+        .watched
+        .subscribe();
+    loop {
+        let watched = versions.borrow_and_update().clone();
+        let working = async {
+            match &watched {
+                Some(watched) => publish(context, watched).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            _ = versions.changed() => {}
+            () = working => {}
+        }
+    }
 }
 
-async fn publish(context: &Context, resource: &ApiResource) {
+async fn publish(context: &Context, watched: &Watched) {
+    let (resource, bundles) = (&watched.resource, &watched.mirror);
     let api = Api::<Bundle>::all_with(context.client.clone(), resource);
-    // An administrator may add bundles of other names to our signers.
-    let ours = |bundle: Bundle| {
-        let class = class_of(&bundle.spec.signer_name)?;
-        (bundle.name_any() == bundle_name(&class)).then_some((class, bundle.spec.trust_bundle))
-    };
-    let everything = watcher::Config::default();
-    let bundles = Mirror::start("ClusterTrustBundles", api.clone(), everything, ours);
+    let refusals = &context.backends.auto_tls.cluster_bundles.refusals;
     tokio::join!(bundles.until_loaded(), context.classes.until_loaded());
 
     let due = || {
@@ -67,6 +71,12 @@ async fn publish(context: &Context, resource: &ApiResource) {
             }
         }
         updates.extend(stored.into_values().map(|it| Update(it.0.clone(), None)));
+        let mut refusals = refusals.lock();
+        let before = refusals.len();
+        refusals.retain(|class, _| updates.iter().any(|it| it.0 == *class));
+        if refusals.len() < before {
+            context.inputs_changed.raise();
+        }
         updates
     };
     let write = async |Update(class, pem): &Update| {
@@ -80,7 +90,7 @@ async fn publish(context: &Context, resource: &ApiResource) {
         let bundle = Patch::Apply(manifest(resource, class, pem));
         let written = call(api.patch(&name, &PatchParams::apply(COMPONENT).force(), &bundle)).await;
         if let Err(error) = &written {
-            report(context, class, error).await;
+            report(context, class, error);
         }
         written.map(drop)
     };
@@ -111,11 +121,18 @@ fn manifest(resource: &ApiResource, class: &ObjectName, pem: &str) -> Value {
     })
 }
 
-async fn report(context: &Context, class: &ObjectName, error: &CallError) {
+fn report(context: &Context, class: &ObjectName, error: &CallError) {
     let entry = context.classes.entry(class.as_str());
     if let Some(entry) = entry.filter(|_| !error.is_outage()) {
         let name = bundle_name(class);
-        let message = format_args!("ClusterTrustBundle {name} is not current, because {error}");
-        warn_of_class(context, &entry, &Notice::new(Reason::WriteFailed, message));
+        let message = format!(
+            "ClusterTrustBundle {name} is not current, so a new CA waits to sign: {:.500}",
+            error.to_string()
+        );
+        warn_of_class(context, &entry, &Notice::new(Reason::WriteFailed, &message));
+        let refusals = &context.backends.auto_tls.cluster_bundles.refusals;
+        if refusals.lock().insert(class.clone(), message.clone()) != Some(message) {
+            context.inputs_changed.raise();
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Each step notes what it has established, so a refusal's audit record says how far it got.
 
-use std::{fmt::Display, sync::Arc};
+use std::sync::Arc;
 
 use keyrail_api::pod::PodFacts;
 use keyrail_caller::Callers;
@@ -47,6 +47,12 @@ pub struct Claimed {
     pub has_ips: bool,
     /// Not a renewal. A finished Pod that is being deleted may still need that mount to end.
     pub is_first_mount: bool,
+}
+
+impl NodesPod {
+    pub fn node(&self) -> &ObjectName {
+        &self.node
+    }
 }
 
 impl Authorizer {
@@ -163,33 +169,9 @@ impl<'a> Authorization<'a> {
             .await
     }
 
-    /// Writes the record of what is given out, or of why nothing is. If that fails, the answer must
-    /// be the error: nothing is issued or refused for good without a record.
     pub fn record(&self, outcome: Result<Option<&Material>, &NotServed>) -> Result<(), NotServed> {
-        let audit = &self.by.context.audit;
-        let written = match outcome.map_err(NotServed::as_refusal) {
-            Ok(Some(material)) => audit.issued(&self.request, material),
-            Err(Some(cause)) => audit.refused(&self.request, cause),
-            Ok(None) | Err(None) => Ok(()),
-        };
-        let Err(error) = written else {
-            return Ok(());
-        };
-        tracing::error!(%error, "cannot write an audit record");
-        Err(unrecorded(outcome.err(), error))
+        self.by.context.audit.record(&self.request, outcome)
     }
-}
-
-/// The answer in place of one that has no record.
-fn unrecorded(not_served: Option<&NotServed>, error: impl Display) -> NotServed {
-    NotServed::Waiting(match not_served {
-        // It waits anyway, and `NotAllowed` is what makes a node withdraw an SVID.
-        Some(NotServed::Waiting(cause)) => cause.clone(),
-        _ => Notice::new(
-            Reason::KeyrailUnavailable,
-            format_args!("the issuer cannot write its audit record: {error}"),
-        ),
-    })
 }
 
 /// One answer for "absent" and "elsewhere", so that a node learns nothing about other nodes.
@@ -214,25 +196,4 @@ pub(super) fn check_can_have_secrets(pod: &PodFacts, claimed: Claimed) -> Result
 
 pub fn forbidden(cause: &str) -> NotServed {
     NotServed::Refused(Notice::new(Reason::Forbidden, cause))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_answer_without_a_record_waits_and_hides_no_ban() {
-        let ban = NotServed::Waiting(Notice::new(Reason::NotAllowed, "not this namespace"));
-        for (not_served, reason) in [
-            (None, Reason::KeyrailUnavailable),
-            (Some(forbidden("no such Pod")), Reason::KeyrailUnavailable),
-            (Some(ban), Reason::NotAllowed),
-        ] {
-            let answer = unrecorded(not_served.as_ref(), "the pipe is closed");
-            assert!(
-                matches!(&answer, NotServed::Waiting(cause) if cause.is(reason)),
-                "{not_served:?} became {answer:?}"
-            );
-        }
-    }
 }

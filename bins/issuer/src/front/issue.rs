@@ -130,6 +130,7 @@ impl IssueHandler {
         let order = Order {
             grant,
             pod,
+            node: volume.pod.node(),
             volume: &question.volume,
             options: volume.options,
             mode: volume.mode,

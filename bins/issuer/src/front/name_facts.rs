@@ -11,7 +11,8 @@ use keyrail_api::{
 use keyrail_bus::Bus;
 use keyrail_fair::weight;
 use keyrail_issuance::{
-    AsWorkload, ClassRules, Denial, Facts, Grant, NameRequest, Neighbours, entitle, screen,
+    AsWorkload, ClassRules, Denial, Facts, Grant, NameRequest, Neighbours, Requested, entitle,
+    entitle_request, screen,
 };
 use keyrail_kube::{Key, Mirror, Quota};
 use keyrail_messages::listeners::{ListenerVolumes, WhichAddresses};
@@ -100,8 +101,9 @@ impl NameFacts {
             .await
             .map_err(NotServed::Waiting)?;
         let node_ips = self.node_ips(node, options).map_err(NotServed::Waiting)?;
+        let addresses = Vec::from_iter(listeners.values().flatten());
         let neighbours = self
-            .neighbours(&pod.id.namespace, &listeners)
+            .neighbours(&pod.id.namespace, &addresses)
             .map_err(NotServed::Waiting)?;
         let facts = Facts {
             node,
@@ -111,6 +113,21 @@ impl NameFacts {
             domain: &self.domain,
         };
         entitle(&workload, &request, rules, &facts).map_err(denied)
+    }
+
+    /// The names that a CertificateRequest may have.
+    pub fn grant_requested(
+        &self,
+        request: &Requested<'_>,
+        rules: &ClassRules<'_>,
+    ) -> Result<Grant, NotServed> {
+        let (namespace, addresses) = (request.namespace, request.addresses());
+        let others = addresses
+            .iter()
+            .filter(|it| !it.is_service_within(namespace, &self.domain));
+        let neighbours = self.neighbours(namespace, &Vec::from_iter(others));
+        let neighbours = neighbours.map_err(NotServed::Waiting)?;
+        entitle_request(request, rules, &self.domain, &neighbours).map_err(denied)
     }
 
     pub async fn listeners(
@@ -138,12 +155,8 @@ impl NameFacts {
             .addresses)
     }
 
-    fn neighbours(
-        &self,
-        own: &ObjectName,
-        listeners: &ListenerAddresses,
-    ) -> Result<Neighbours, Notice> {
-        if listeners.is_empty() {
+    fn neighbours(&self, own: &ObjectName, addresses: &[&Address]) -> Result<Neighbours, Notice> {
+        if addresses.is_empty() {
             return Ok(Neighbours::default());
         }
         self.namespaces.check_loaded()?;
@@ -151,7 +164,7 @@ impl NameFacts {
         let services = self.services.values();
         Ok(Neighbours::of(
             own,
-            listeners.values().flatten(),
+            addresses.iter().copied(),
             |name| self.namespaces.labels(name).is_some(),
             services
                 .iter()

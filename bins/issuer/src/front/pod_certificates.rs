@@ -238,10 +238,7 @@ fn record(
     outcome: Result<Signed, Unsigned>,
 ) -> Result<Signed, Unsigned> {
     match &outcome {
-        Ok(signed) => authorization.record(Ok(Some(&Material {
-            certificate: signed.chain.first().cloned(),
-            ..Material::default()
-        }))),
+        Ok(signed) => authorization.record(Ok(Some(&Material::of_chain(&signed.chain)))),
         Err(Unsigned::Denied(cause)) => {
             authorization.record(Err(&NotServed::Refused(cause.clone())))
         }

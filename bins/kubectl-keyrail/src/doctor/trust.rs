@@ -9,6 +9,7 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use keyrail_api::{
+    condition::Condition,
     gate::{probe::Obstacle, webhooks::CONFIGURATION},
     secret_class::{Backend, RotationPhase, RotationStatus, SecretClass},
 };
@@ -135,13 +136,15 @@ fn judge_class(class: &SecretClass, now: Timestamp) -> Finding {
     let rotation = status
         .rotation
         .filter(|it| it.phase != RotationPhase::Complete);
-    if let Some(RotationStatus {
-        message,
-        lagging_pods: Some(pods),
-        ..
-    }) = &rotation
-    {
-        return Finding::stuck(subject, format_args!("{message}: {}", pods.join(", ")), fix);
+    if let Some(late) = rotation.as_ref().filter(|it| it.is_late()) {
+        let (message, lagging) = (&late.message, late.lagging().0.join(", "));
+        return Finding::stuck(subject, format_args!("{message}: {lagging}"), fix);
+    }
+    // The class serves, but its Pods and their peers no longer get each other's new CAs.
+    let is_trust_stuck =
+        |it: &&Condition| it.has_reason(Reason::BundleStale) || it.has_reason(Reason::WriteFailed);
+    if let Some(fault) = status.conditions.iter().find(is_trust_stuck) {
+        return Finding::stuck(subject, &fault.message, fix);
     }
     // It serves, and its condition says what is amiss, and for a fault of Vault's how long it can.
     let is_amiss = Reason::named(&ready.reason)

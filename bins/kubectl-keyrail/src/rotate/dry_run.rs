@@ -194,7 +194,7 @@ fn predict(
     }
     let mut longest = Duration::ZERO;
     for (class, settings) in &sharing {
-        let class = ClassPolicy::of(class)?;
+        let (signs_requests, class) = (class.spec.requests().is_some(), ClassPolicy::of(class)?);
         let given = |pod: &PodFacts| {
             pod.longest_lifetime(&class.rules(labels.get(pod.id.namespace.as_str())))
         };
@@ -203,6 +203,9 @@ fn predict(
         let of_svids = settings.spiffe.iter().map(|it| &it.x509_lifetime);
         for least in of_svids.chain(&settings.min_certificate_lifetime) {
             lifetime = lifetime.max(least.parse()?);
+        }
+        if signs_requests {
+            lifetime = Duration::MAX;
         }
         longest = longest.max(lifetime.min(policy(settings)?.longest_certificate()));
     }

@@ -63,14 +63,20 @@ impl Sought {
         &self.0
     }
 
+    /// Whether it is this serial or fingerprint. Leading zeros do not count.
+    pub fn is(&self, hex: &str) -> bool {
+        hex.trim_start_matches('0') == self.0.trim_start_matches('0')
+    }
+
     /// The line as an audit record, if it is one of this certificate.
     pub fn record_in(&self, line: &str) -> Option<Value> {
         let digits = self.0.trim_start_matches('0');
         let record: Value =
             serde_json::from_str(Some(line).filter(|it| it.contains(digits))?).ok()?;
         let is_it = |field| {
-            let known = record["certificate"][field].as_str();
-            known.is_some_and(|it| it.trim_start_matches('0') == digits)
+            record["certificate"][field]
+                .as_str()
+                .is_some_and(|it| self.is(it))
         };
         (record["audit"].is_string() && (is_it("serial") || is_it("sha256"))).then_some(record)
     }

@@ -12,6 +12,11 @@
     {{ unset .object.spec "replicas" }}
   {{ end }}
 
+  {{ if and $on.bundleEndpoint (eq .name "issuer") }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_BUNDLE_ADDRESS" "[::]:8444")) }}
+    {{ include "keyrail.append" (list .container "ports" (list (dict "name" "bundles" "containerPort" 8444))) }}
+  {{ end }}
+
   {{ if and $on.postgresOperator (eq .name "cluster-gate") }}
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_POSTGRES_OPERATOR" "default/postgres-operator")) }}
   {{ end }}

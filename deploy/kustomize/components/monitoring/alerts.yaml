@@ -37,6 +37,20 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "The CA of SecretClass {{ $labels.class }} is gone. Restore its Secret from a current backup."
+        - alert: KeyrailBundleStale
+          expr: >-
+            max by (class) (keyrail_stale_bundles) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "SecretClass {{ $labels.class }} cannot fetch another cluster's bundle, and would miss its next CA. See its condition BundlesCurrent."
+        - alert: KeyrailCertificateRequestsWaiting
+          expr: >-
+            max by (namespace) (min_over_time(keyrail_certificate_requests_open[1m])) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "CertificateRequests in {{ $labels.namespace }} are not being signed. Run kubectl keyrail explain -n {{ $labels.namespace }}."
         - alert: KeyrailVaultFailing
           expr: >-
             max by (class, reason) (keyrail_vault_failing) > 0

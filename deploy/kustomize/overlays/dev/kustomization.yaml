@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - ../../base
 components:
+  - ../../components/bundle-endpoint
   - ../../components/kerberos
   - ../../components/listener-crds
   - ../../components/node-authorizer

@@ -2,6 +2,7 @@
 
 mod gate;
 mod mounts;
+mod requests;
 mod scale;
 mod soak;
 mod spiffe;
@@ -17,6 +18,8 @@ enum Bench {
     Gate(gate::Flags),
     /// Mounts, through the real socket, bus and API server
     Mounts(mounts::Flags),
+    /// cert-manager's requests, beside its own CA issuer
+    Requests(requests::Flags),
     /// Simulated nodes on the real bus
     Scale(scale::Flags),
     /// Memory, descriptors and tasks over a long run
@@ -33,6 +36,7 @@ fn main() -> anyhow::Result<()> {
     match Bench::parse() {
         Bench::Gate(flags) => gate::run(flags),
         Bench::Mounts(flags) => mounts::run(flags),
+        Bench::Requests(flags) => requests::run(flags),
         Bench::Scale(flags) => scale::run(flags),
         Bench::Soak(flags) => soak::run(flags),
         Bench::Spiffe => spiffe::run(),

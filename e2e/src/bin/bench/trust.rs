@@ -2,24 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::{certificates::v1alpha1::PodCertificateRequest, core::v1::ConfigMap};
 use keyrail_e2e::{
     PodSpec, Sandbox, Workload,
     audit::Mark,
     kinds::{CLASS, CLUSTER_TRUST_STORE, NAMESPACE, POD_CERTIFICATE_REQUEST},
-    measure::{heading, largest_mib, percentile, row, timed, until_idle},
+    measure::{heading, largest_mib, percentile, row, timed, until_idle, until_mirror},
     pod_certificate::{request, signing_class, source, until_signer},
 };
 use keyrail_kube::{Key, Mirror};
 use kube::{Api, runtime::watcher};
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 const REQUESTS: usize = 200;
 const IDLE: Duration = Duration::from_secs(60);
-const LONG: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -60,7 +59,7 @@ async fn signing(sandbox: &Sandbox) -> Result<()> {
         let key = Key::new(&sandbox.namespace, format!("request-{number}"));
         let (request, start) = (request(sandbox, &pod, &class).await, Instant::now());
         creations.push(timed(requests.create(&key.name, request)).await);
-        until(&signed, || signed.get(&key).is_some()).await?;
+        until_mirror(&signed, || signed.get(&key).is_some()).await?;
         signatures.push(start.elapsed());
     }
     let both = |times: Vec<_>| {
@@ -104,7 +103,7 @@ async fn distribution(sandbox: &Sandbox, count: usize) -> Result<()> {
     sandbox
         .create_cluster_wide(CLUSTER_TRUST_STORE, store, json!({"spec": spec}))
         .await;
-    until(&copies, || all_have(1)).await?;
+    until_mirror(&copies, || all_have(1)).await?;
     row(
         format_args!("A new store reaches {count} namespaces"),
         format!("{:.1?}", start.elapsed()),
@@ -131,7 +130,7 @@ async fn distribution(sandbox: &Sandbox, count: usize) -> Result<()> {
     let start = Instant::now();
     let rotation = json!({"metadata": {"annotations": {"keyrail.dev/rotate-ca": "1"}}});
     sandbox.cluster.all(CLASS).patch(&class, rotation).await;
-    until(&copies, || all_have(2)).await?;
+    until_mirror(&copies, || all_have(2)).await?;
     row(
         format_args!("A new CA reaches {count} namespaces"),
         format!("{:.1?}", start.elapsed()),
@@ -151,18 +150,4 @@ async fn distribution(sandbox: &Sandbox, count: usize) -> Result<()> {
         "",
     );
     Ok(())
-}
-
-/// Looks at each change, because the wait is what is measured.
-async fn until<V: Send + Sync + 'static>(
-    mirror: &Mirror<V>,
-    holds: impl Fn() -> bool,
-) -> Result<()> {
-    let mut changes = mirror.changes();
-    let wait = async {
-        while !holds() {
-            changes.any().await;
-        }
-    };
-    timeout(LONG, wait).await.context("it did not happen")
 }

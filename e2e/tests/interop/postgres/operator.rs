@@ -7,11 +7,11 @@ use jiff::{SignedDuration, Timestamp};
 use keyrail_e2e::{
     Cluster, Sandbox, eventually, eventually_within, is_ready,
     kinds::{CONFIG_MAP, CRD, OPERATOR_CONFIGURATION, PERSISTENT_VOLUME, POSTGRESQL, SECRET},
-    kubectl, output, text, until,
+    kubectl, output,
+    outside::{Server, free_address, given},
+    text, until,
 };
 use serde_json::{Value, json};
-
-use crate::outside::{Server, free_address, given};
 
 /// Clusters take turns at the one worker.
 const TURN: std::time::Duration = std::time::Duration::from_secs(900);

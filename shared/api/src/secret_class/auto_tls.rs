@@ -3,7 +3,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DurationText, Reference, Spiffe, Vault};
+use super::{BundleEndpoint, DurationText, Reference, Spiffe, Vault};
 
 /// The settings of the backend that signs certificates with a CA from a Secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,7 +16,7 @@ pub struct AutoTls {
     pub ca: Ca,
     /// More certificates for the trust bundle.
     #[serde(default)]
-    pub additional_trust_roots: Vec<TrustRoot>,
+    pub additional_trust_roots: Vec<AdditionalRoots>,
     /// No certificate lasts longer, whatever its volume asks for.
     #[serde(default = "fifteen_days")]
     pub max_certificate_lifetime: DurationText,
@@ -89,6 +89,18 @@ impl AutoTls {
 }
 
 /// A source of more certificates for the trust bundle.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum AdditionalRoots {
+    /// A ConfigMap with keys that end in `.crt` (PEM) or `.der`.
+    ConfigMap(Reference),
+    /// A Secret with keys that end in `.crt` (PEM) or `.der`.
+    Secret(Reference),
+    /// The CAs of another cluster, followed through its rotations. They are never published again.
+    BundleEndpoint(Box<BundleEndpoint>),
+}
+
+/// An object with CA certificates.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub enum TrustRoot {

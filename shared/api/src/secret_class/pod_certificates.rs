@@ -28,6 +28,9 @@ impl SecretClassSpec {
 
     /// The least time for which a new CA is trusted before it signs, however hurried the rotation.
     pub fn least_notice(&self) -> Duration {
-        self.signer().map_or(Duration::ZERO, |_| BUNDLE_SPREADS_IN)
+        let of_kubelets = self.signer().map_or(Duration::ZERO, |_| BUNDLE_SPREADS_IN);
+        of_kubelets
+            .max(self.requesters_notice())
+            .max(self.followers_notice())
     }
 }

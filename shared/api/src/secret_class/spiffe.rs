@@ -3,7 +3,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DurationText, Reference};
+use super::{DurationText, FederatedDomain, Reference};
 
 /// The settings of a class for the SPIFFE Workload API.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -36,6 +36,10 @@ pub struct Spiffe {
     /// value is a SPIFFE bundle in JSON, or CA certificates in PEM.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub federated_bundles: Option<Reference>,
+    /// Other trust domains whose bundles are fetched. Once one is, it takes the place of that domain's
+    /// key in `federatedBundles`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub federated_domains: Vec<FederatedDomain>,
     /// What Envoy's secret `ROOTCA` holds: `own`, the default, or `all`, which adds the federated
     /// domains. Istio asks for no other name.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -68,7 +68,7 @@ impl CertificateOptions {
     pub fn into_options(self, policy: &Policy) -> Options {
         let spiffe = match self.is_spiffe_chosen {
             true => self.options.spiffe,
-            false => policy.has_trust_domain(),
+            false => policy.trust_domain().is_some(),
         };
         Options {
             spiffe,

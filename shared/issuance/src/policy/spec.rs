@@ -22,8 +22,9 @@ pub struct PolicySpec {
     /// address is an item.
     #[schemars(default, schema_with = "ranges")]
     pub ip_ranges: Option<Vec<String>>,
-    /// The names that volumes may ask for with `keyrail.dev/dns-names`. `*` stands for any text
-    /// within one label, and `{namespace}` for the Pod's namespace. If unset, none is allowed.
+    /// The names that volumes may ask for with `keyrail.dev/dns-names`, and CertificateRequests beside
+    /// those of their own Services. `*` stands for any text within one label, and `{namespace}` for
+    /// the namespace that asks. If unset, none is allowed.
     #[schemars(default, schema_with = "host_names")]
     pub dns_names: Option<Vec<String>>,
     /// The SPIFFE trust domain. Setting it lets volumes ask, with `keyrail.dev/spiffe`, for

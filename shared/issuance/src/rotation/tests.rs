@@ -219,3 +219,35 @@ proptest! {
         prop_assert_eq!(state(now), state(now + gap.mul_f64(share)));
     }
 }
+
+#[test]
+fn a_successor_that_is_held_back_signs_only_once_the_old_ca_is_withdrawn() {
+    let (day, start) = (DAY, Timestamp::UNIX_EPOCH);
+    let policy = RotationPolicy {
+        lifetime: day * 365,
+        retirement: MINUTE,
+        longest_allowed: day,
+    };
+    let ca = |starts: Timestamp, forced| CaWindow {
+        starts,
+        published: starts,
+        expires: starts + day * 365,
+        forced,
+    };
+    let (times, mut old) = (
+        policy.force(day, Some(MINUTE * 10), start + day),
+        ForcedTimes::default(),
+    );
+    times.retire(&mut old);
+    for (is_published, minute, signer) in [(true, 6, 1), (false, 6, 0), (false, 10, 1)] {
+        let (mut cas, now) = (
+            [ca(start, old), ca(start + day, times.successor())],
+            start + day + MINUTE * minute,
+        );
+        policy.prefer(&mut cas, [true, is_published], now);
+        assert_eq!(
+            policy.choose(&cas, day, now, || day).unwrap().position,
+            signer
+        );
+    }
+}

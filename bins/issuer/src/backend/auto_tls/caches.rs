@@ -9,11 +9,13 @@ use tokio::time::Instant;
 
 use super::{
     ca_secret::{self, CaSecret},
+    remote::Fetched,
     roots::{Roots, UnreadableRoots},
     spiffe::{federation::Federation, jwt_keys::JwtKeys},
     vault::Upstream,
 };
 use crate::{
+    cluster_bundles::ClusterBundles,
     namespaces::Namespaces,
     pods::Pods,
     watches::{Watcher, Watches},
@@ -24,6 +26,8 @@ pub struct Caches {
     pub(super) roots: Watches<Result<Roots, UnreadableRoots>>,
     pub(super) jwt_keys: Watches<JwtKeys>,
     pub(super) federations: Watches<Federation>,
+    pub(super) fetched: Watches<Fetched>,
+    pub cluster_bundles: ClusterBundles,
     /// Keyrail's own.
     pub(super) namespace: String,
     pub(super) pods: Arc<Pods>,
@@ -48,6 +52,8 @@ impl Caches {
             roots: Watches::new(watcher, Roots::read),
             jwt_keys: Watches::new(watcher, |secret| JwtKeys::read(&secret)),
             federations: Watches::new(watcher, Federation::read),
+            fetched: Watches::new(watcher, Fetched::read),
+            cluster_bundles: ClusterBundles::default(),
             namespace: namespace.to_owned(),
             pods,
             namespaces,
@@ -62,5 +68,6 @@ impl Caches {
         self.roots.close_unused(since);
         self.jwt_keys.close_unused(since);
         self.federations.close_unused(since);
+        self.fetched.close_unused(since);
     }
 }

@@ -12,6 +12,8 @@ use super::{
     ca_secret::{CaSecret, Cas},
     caches::Caches,
     kubelet::KubeletSettings,
+    published::Published,
+    remote::Endpoint,
     settings::Settings,
     spiffe::{Spiffe, jwt_keys},
 };
@@ -29,6 +31,12 @@ pub struct AutoTls {
     pub settings: Settings,
     /// Set if it signs Pod certificates.
     pub kubelets: Option<KubeletSettings>,
+    /// It signs cert-manager's requests.
+    pub signs_requests: bool,
+    /// Set if other clusters may follow its bundle.
+    pub published: Option<Published>,
+    /// The bundles that it follows.
+    pub endpoints: Vec<Endpoint>,
     /// The least time for which a new CA is trusted before it signs.
     pub least_notice: Duration,
     /// Set if it serves the Workload API.
@@ -51,7 +59,24 @@ impl AutoTls {
         )?;
         let written = class.spec.policy.as_ref();
         let spiffe = |spec| Spiffe::parse(spec, written, jwt_keys::secret(name, &caches.namespace));
+        let spiffe: Option<Spiffe> = spec.spiffe.as_deref().map(spiffe).transpose()?;
+        let endpoints = Endpoint::all_of(name, spec, &caches.namespace)?;
+        let own = spiffe.as_ref().map(|it| &it.domain);
+        if let Some(own) =
+            own.filter(|own| endpoints.iter().any(|it| it.domain.as_ref() == Some(own)))
+        {
+            let fix =
+                "that is the class's own, so give each cluster another policy.spiffeTrustDomain";
+            return Err(BadClass::field("federatedDomains.trustDomain", own, fix));
+        }
+        let published = class
+            .spec
+            .published()
+            .map(|it| Published::parse(it, &class.spec));
         Ok(Self {
+            signs_requests: class.spec.requests().is_some(),
+            published: published.transpose()?,
+            endpoints,
             name: name.clone(),
             uid: class.uid(),
             version: resource_version(&class.metadata),
@@ -63,7 +88,7 @@ impl AutoTls {
                 .map(KubeletSettings::parse)
                 .transpose()?,
             least_notice: class.spec.least_notice(),
-            spiffe: spec.spiffe.as_deref().map(spiffe).transpose()?,
+            spiffe,
             caches,
         })
     }
@@ -76,7 +101,9 @@ impl AutoTls {
             .iter()
             .map(|root| self.caches.roots.warm_up(root));
         let ca_secret = self.settings.ca_secret();
+        let fetched = async |it: &Endpoint| self.caches.fetched.warm_up(&it.store()).await;
         tokio::join!(
+            futures::future::join_all(self.endpoints.iter().map(fetched)),
             self.caches.ca_secrets.warm_up(&ca_secret),
             futures::future::join_all(roots)
         );
@@ -126,6 +153,8 @@ impl AutoTls {
             .caches
             .pods
             .longest_lifetime(&rules, &self.caches.namespaces)
+            // A request may be deleted while its certificate is in use, and most ask for the longest.
+            .filter(|_| !self.signs_requests)
             .unwrap_or(Duration::MAX);
         let of_sockets = self.spiffe.as_ref().map(|it| it.x509_lifetime);
         asked

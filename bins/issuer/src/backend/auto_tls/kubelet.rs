@@ -7,12 +7,13 @@ use keyrail_api::secret_class::PodCertificates;
 use keyrail_issuance::{
     Grant,
     pod_certificate::{KUBELET_DELAY, SHORTEST, Validity},
+    rotation::CaWindow,
 };
 use keyrail_pki::{CLOCK_SKEW, Certificate, PublicKey};
 use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason, duration::Spelled};
 
-use super::{class::AutoTls, sign::sign_leaf, signer::Signer};
+use super::{ca_secret::Cas, class::AutoTls, sign::sign_leaf, signer::Signer};
 use crate::{
     backend::{BadClass, NotServed, fields},
     rate_limit::Meter,
@@ -86,9 +87,29 @@ impl AutoTls {
 
     /// Checks that even the shortest certificate that Kubernetes takes could be signed.
     pub fn check_can_sign_for_kubelet(&self, now: Timestamp) -> Result<(), Notice> {
+        if let Some(refusal) = self.caches.cluster_bundles.refusals.lock().get(&self.name) {
+            return Err(Notice::new(Reason::WriteFailed, refusal));
+        }
         let trust = self.trust(now)?;
         let signer = self.signer(&trust.cas, SHORTEST, now, || self.cached_longest_in_use())?;
         self.validity(&signer, SHORTEST, now).map(drop)
+    }
+
+    /// Takes out the CAs that Pods with the class's ClusterTrustBundle do not trust, as long as it has
+    /// another that can sign.
+    pub(super) fn hold_back_unpublished(
+        &self,
+        cas: &Cas,
+        windows: &mut [CaWindow],
+        now: Timestamp,
+    ) {
+        let is_rotating = self.kubelets.is_some() && windows.len() > 1;
+        let stored = is_rotating.then(|| self.caches.cluster_bundles.stored(&self.name));
+        let Some(pem) = stored.flatten() else {
+            return;
+        };
+        let is_in = cas.certificates().map(|ca| pem.contains(&ca.to_pem()));
+        self.settings.rotation_policy.prefer(windows, is_in, now);
     }
 
     /// What a volume of the class has in `ca.crt`.

@@ -31,6 +31,10 @@ impl AutoTls {
         let federation = self.spiffe.as_ref().and_then(|it| it.federation.as_ref());
         caches.ca_secrets.is_broken(&self.settings.ca_secret())
             || roots.any(|it| caches.roots.is_broken(it))
+            || self
+                .endpoints
+                .iter()
+                .any(|it| caches.fetched.is_broken(&it.store()))
             || federation.is_some_and(|it| caches.federations.is_broken(it))
     }
 

@@ -1,8 +1,13 @@
-//! One object of `additionalTrustRoots`.
+//! One object of `additionalTrustRoots`, or with the CAs of a server.
 
 use keyrail_pki::{Certificate, Error, diagnosis, roots};
+use keyrail_volume::Notice;
 
-use crate::{backend::stored_files::left_out, watches::ObjectData};
+use super::class::AutoTls;
+use crate::{
+    backend::stored_files::left_out,
+    watches::{ObjectData, ObjectRef},
+};
 
 /// Keys that end so are read, whatever they hold: Windows saves DER as `.crt` too.
 const READ: [&str; 2] = ["crt", "der"];
@@ -29,6 +34,21 @@ pub struct UnreadableRoots {
 }
 
 pub const NAME_RULE: &str = "a trust root's key ends in .crt or .der";
+
+impl AutoTls {
+    /// The CAs in a `serverCa`, or why it has none. The outer error says why that is not known.
+    pub(super) fn cas_in(
+        &self,
+        source: &ObjectRef,
+    ) -> Result<Result<Vec<Certificate>, String>, Notice> {
+        Ok(match self.caches.roots.peek(source)?.as_deref() {
+            Some(Ok(found)) if !found.certificates.is_empty() => Ok(found.certificates.clone()),
+            Some(Ok(_)) => Err(format!("it holds no certificate, and {NAME_RULE}")),
+            Some(Err(fault)) => Err(fault.to_string()),
+            None => Err("it does not exist: create it".to_owned()),
+        })
+    }
+}
 
 impl Roots {
     pub fn read(object: ObjectData) -> Result<Self, UnreadableRoots> {

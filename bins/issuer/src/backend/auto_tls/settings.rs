@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use keyrail_api::secret_class::{
-    self as api, CA_SECRET, ROTATE_CA, ROTATE_CA_WITHIN, RotationPhase, SecretClassStatus,
+    self as api, AdditionalRoots, CA_SECRET, ROTATE_CA, ROTATE_CA_WITHIN, Reference, RotationPhase,
+    SecretClassStatus,
 };
 use keyrail_issuance::rotation::{CaHistory, RotationPolicy};
 use keyrail_kube::Key;
@@ -67,7 +68,12 @@ impl Settings {
         annotations: &BTreeMap<String, String>,
         status: &SecretClassStatus,
     ) -> Result<Self, BadClass> {
-        let root = |root| fields::trust_root("additionalTrustRoots", root);
+        let key = |reference: &Reference| fields::key("additionalTrustRoots", reference);
+        let root = |root: &AdditionalRoots| match root {
+            AdditionalRoots::ConfigMap(it) => Some(key(it).map(ObjectRef::ConfigMap)),
+            AdditionalRoots::Secret(it) => Some(key(it).map(ObjectRef::Secret)),
+            AdditionalRoots::BundleEndpoint(_) => None,
+        };
         let rotation = |request: &String| {
             let progress = status.rotation.as_ref().filter(|it| it.request == *request);
             let phase = progress.map_or(RotationPhase::Requested, |it| it.phase);
@@ -108,7 +114,7 @@ impl Settings {
             roots: spec
                 .additional_trust_roots
                 .iter()
-                .map(root)
+                .filter_map(root)
                 .collect::<Result<_, _>>()?,
             rotation: annotations.get(ROTATE_CA).map(rotation),
         })

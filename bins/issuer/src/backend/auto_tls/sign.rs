@@ -94,10 +94,7 @@ impl AutoTls {
         if let Some(window) = self.settings.rotation_policy.restart_window(&windows, now) {
             restart_within(&mut times, &window, fastrand::f64());
         }
-        let material = Material {
-            certificate: chain.first().cloned(),
-            ..Material::default()
-        };
+        let material = Material::of_chain(&chain);
         let body = Body::Certificate {
             chain,
             trust: trust.bundle,
@@ -140,7 +137,7 @@ impl AutoTls {
         let narrowed = grant.narrow(|name| authority.permits(name), &constraints, fix);
         narrowed.map_err(|name| {
             refusal(&format!(
-                "forbid {name}: remove the scope that asks for it, or use another CA"
+                "forbid {name}: remove the scope or name that asks for it, or use another CA"
             ))
         })
     }
@@ -190,7 +187,15 @@ pub(super) fn sign_leaf(
     public_key: &PublicKey,
     validity: Range<Timestamp>,
 ) -> Result<Vec<Certificate>, NotServed> {
-    let leaf = authority.sign(&Leaf {
+    chain_of(authority, &leaf(grant, public_key, validity))
+}
+
+pub(super) fn leaf<'a>(
+    grant: &'a Grant,
+    public_key: &'a PublicKey,
+    validity: Range<Timestamp>,
+) -> Leaf<'a> {
+    Leaf {
         public_key,
         common_name: grant.common_name().unwrap_or(GENERIC_NAME),
         domain_components: grant.domain_components(),
@@ -198,7 +203,14 @@ pub(super) fn sign_leaf(
         usage: Usage::Both,
         now: validity.start,
         not_after: validity.end,
-    });
+    }
+}
+
+pub(super) fn chain_of(
+    authority: &Authority,
+    leaf: &Leaf<'_>,
+) -> Result<Vec<Certificate>, NotServed> {
+    let leaf = authority.sign(leaf);
     let leaf =
         leaf.map_err(|fault| NotServed::Refused(Notice::new(Reason::SigningFailed, fault)))?;
     Ok([leaf]

@@ -45,6 +45,7 @@ impl AutoTls {
     ) -> Result<Signer<'a>, Notice> {
         let policy = &self.settings.rotation_policy;
         let mut windows = cas.windows(self.settings.is_generated);
+        self.hold_back_unpublished(cas, &mut windows, now);
         let mut fault = None;
         while let Some(choice) = policy.choose(&windows, wanted, now, &longest_in_use) {
             match self.key(cas, choice.position, now) {

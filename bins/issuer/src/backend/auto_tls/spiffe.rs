@@ -15,10 +15,14 @@ use keyrail_runtime::clock;
 use keyrail_spiffe::{Bundle, Bundles};
 use keyrail_volume::{Notice, Reason};
 
-pub use self::settings::Spiffe;
-use self::{federation::Federation, jwt_keys::JwtKeys};
+pub use self::settings::{Spiffe, domain};
+use self::{
+    federation::{Federation, MOST_BYTES},
+    jwt_keys::JwtKeys,
+};
 use super::{
     AutoTls,
+    remote::Followed,
     trust::{Trust, first_few},
 };
 use crate::{backend::stored_files::left_out, digest::digest, watches::ObjectRef};
@@ -31,9 +35,10 @@ pub struct SpiffeClass<'a> {
 }
 
 /// What its workloads trust beside its CAs, at one moment.
-struct FurtherTrust {
+struct FurtherTrust<'a> {
     keys: Arc<JwtKeys>,
     federation: Arc<Federation>,
+    followed: Followed<'a>,
     /// Changes when anything here does.
     version: String,
     warnings: Vec<Notice>,
@@ -70,7 +75,7 @@ impl AutoTls {
     }
 }
 
-impl SpiffeClass<'_> {
+impl<'a> SpiffeClass<'a> {
     /// The JWT keys as their watch shows them. There are none if their Secret does not exist.
     pub fn jwt_keys(self) -> Result<Arc<JwtKeys>, Notice> {
         let found = self.tls.caches.jwt_keys.peek(&self.key_secret())?;
@@ -81,7 +86,7 @@ impl SpiffeClass<'_> {
     pub fn own_bundle(self, now: Timestamp) -> Result<Bundle, Notice> {
         let (keys, cas) = (
             self.usable_keys(now)?,
-            self.tls.trust(now)?.for_go().trusted,
+            self.tls.trust(now)?.without_fetched().for_go().trusted,
         );
         Ok(bundle(cas, &keys, now))
     }
@@ -109,8 +114,10 @@ impl SpiffeClass<'_> {
     }
 
     /// Makes the revision of the class's CAs into that of all that its sockets trust.
-    fn add_to(self, revision: &mut TrustRevision, further: &FurtherTrust) {
+    fn add_to(self, revision: &mut TrustRevision, further: &FurtherTrust<'_>) {
         revision.digest = digest([&revision.digest, &further.version]);
+        revision.versions.extend(further.followed.versions.clone());
+        revision.absent.extend(further.followed.absent.clone());
         let versions = &mut revision.versions;
         versions.insert(self.key_secret().to_string(), further.keys.version);
         let versions = match further.federation.is_absent {
@@ -147,15 +154,39 @@ impl SpiffeClass<'_> {
         Notice::new(Reason::WaitingForJwtKey, message)
     }
 
-    fn further_trust(self, now: Timestamp) -> Result<FurtherTrust, Notice> {
-        // Both are looked at before either can fail, so that both watches start together.
-        let (keys, federation) = (self.usable_keys(now), self.federation());
-        let (keys, (federation, warnings)) = (keys?, federation?);
+    fn further_trust(self, now: Timestamp) -> Result<FurtherTrust<'a>, Notice> {
+        // All are looked at before any can fail, so that their watches start together.
+        let (keys, federation, followed) = (
+            self.usable_keys(now),
+            self.federation(),
+            self.tls.followed(true),
+        );
+        let (keys, (federation, mut warnings), mut followed) = (keys?, federation?, followed?);
+        let mut length = federation.length;
+        followed.all.retain(|(endpoint, fetched)| {
+            let fits = length + fetched.text.len() <= MOST_BYTES;
+            if fits {
+                length += fetched.text.len();
+            } else {
+                let most = MOST_BYTES >> 10;
+                let cause = format_args!(
+                    "{endpoint} is left out: with it the federated bundles are over {most} KiB"
+                );
+                warnings.push(Notice::new(Reason::BundleSkipped, cause));
+            }
+            fits
+        });
         let key_ids = keys.published(now).map(|key| key.id());
+        let of_followed = followed
+            .all
+            .iter()
+            .flat_map(|(it, fetched)| [&it.secret.name, &fetched.digest]);
+        let parts = key_ids.chain([federation.digest.as_str()]);
         Ok(FurtherTrust {
-            version: digest(key_ids.chain([federation.digest.as_str()])),
+            version: digest(parts.chain(of_followed.map(String::as_str))),
             keys,
             federation,
+            followed,
             warnings,
         })
     }
@@ -192,8 +223,13 @@ impl SpiffeClass<'_> {
     }
 
     /// All that a workload is to trust, where `cas` are the class's own.
-    fn bundles(self, cas: Vec<Certificate>, further: &FurtherTrust, now: Timestamp) -> Bundles {
+    fn bundles(self, cas: Vec<Certificate>, further: &FurtherTrust<'_>, now: Timestamp) -> Bundles {
         let mut bundles = further.federation.bundles.clone();
+        let followed = further.followed.all.iter();
+        bundles.extend(
+            followed
+                .filter_map(|(it, fetched)| Some((it.domain.clone()?, fetched.bundle()?.clone()))),
+        );
         bundles.insert(
             self.settings.domain.clone(),
             bundle(cas, &further.keys, now),

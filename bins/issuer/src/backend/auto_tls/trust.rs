@@ -35,6 +35,10 @@ pub struct Trust {
     pub remarks: Vec<Notice>,
     /// The resource version of each object that it is made from.
     versions: BTreeMap<String, u64>,
+    /// For each that is missing, a version at which it was.
+    absent: BTreeMap<String, u64>,
+    /// Where in the bundle the roots from other clusters begin.
+    first_fetched: usize,
 }
 
 /// The last says how many follow.
@@ -47,6 +51,12 @@ pub(super) fn first_few(mut faults: impl Iterator<Item = String>) -> Vec<String>
 }
 
 impl Trust {
+    /// For others to fetch. Two clusters that passed on each other's CAs would never lose one.
+    pub fn without_fetched(mut self) -> Self {
+        self.bundle.truncate(self.first_fetched);
+        self
+    }
+
     /// The bundle without the further roots that would make a Go program refuse all of it.
     pub fn for_go(&self) -> Roots {
         let (own, further) = self.bundle.split_at(self.authorities.len());
@@ -63,7 +73,7 @@ impl Trust {
         TrustRevision {
             digest: digest(self.bundle.iter().map(Certificate::der)),
             versions: self.versions.clone(),
-            absent: BTreeMap::new(),
+            absent: self.absent.clone(),
             as_of: now,
         }
     }
@@ -78,6 +88,7 @@ impl AutoTls {
             .iter()
             .map(|source| (source, self.caches.roots.peek(source)))
             .collect();
+        let followed = self.followed(false);
         let (cas, policy) = (self.cas()?, &self.settings.rotation_policy);
         let windows = cas.windows.iter().chain(&cas.root_windows);
         let (mut bundle, authorities): (Vec<_>, Vec<_>) = (cas.certificates().zip(cas.names()))
@@ -119,7 +130,26 @@ impl AutoTls {
                 .map(|key| line(key, &format!("is skipped: {NAME_RULE}")));
             remarks.extend(first_few(skipped).into_iter().map(warning));
         }
+        let (mut followed, first_fetched) = (followed?, bundle.len());
+        versions.append(&mut followed.versions);
+        // What a partner sends must not stop the class.
+        for (endpoint, fetched) in &followed.all {
+            if bundle.len() + fetched.cas().len() > MAX_BUNDLE {
+                let cause = format_args!(
+                    "{endpoint} is left out: with it the bundle has over {MAX_BUNDLE} certificates"
+                );
+                warnings.push(Notice::new(Reason::TrustRootSkipped, cause));
+                continue;
+            }
+            for root in fetched.cas() {
+                if !bundle.contains(root) && !self.is_own(&cas, root) {
+                    bundle.push(root.clone());
+                }
+            }
+        }
         Ok(Trust {
+            absent: followed.absent,
+            first_fetched,
             cas,
             bundle,
             authorities,

@@ -3,6 +3,8 @@
 use std::{collections::HashMap, sync::OnceLock, time::Duration};
 
 use k8s_openapi::api::core::v1::Secret;
+use keyrail_api::cert_manager::{Certificate, CertificateRequest};
+use keyrail_fair::weight::of_json;
 use keyrail_kube::{CallError, Key, Mirror, Quota, call};
 use keyrail_runtime::CancellationToken;
 use keyrail_volume::{Notice, Reason};
@@ -15,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    objects::{Certificate, CertificateRequest, FIELD_MANAGER, MANAGED, is_secret_of},
+    objects::{FIELD_MANAGER, MANAGED, is_secret_of},
     request::Request,
 };
 use crate::{
@@ -77,7 +79,7 @@ impl Certificates {
                     "Certificates",
                     Api::all(client()),
                     ours(),
-                    quota(Certificate::weight),
+                    quota(|it: &Certificate| of_json(&(&it.metadata, &it.status))),
                     |it| Some(Certificate::slim(it)),
                 ),
                 secrets: self.access.watch(
@@ -91,7 +93,7 @@ impl Certificates {
                     "CertificateRequests",
                     Api::all(client()),
                     ours(),
-                    quota(CertificateRequest::weight),
+                    quota(|it: &CertificateRequest| of_json(&(&it.metadata, &it.status))),
                     |it| Some(CertificateRequest::slim(it)),
                 ),
             }

@@ -1,14 +1,11 @@
 //! Whether a Secret is the answer to a request, and if not, why. These are pure rules.
 
 use jiff::Timestamp;
+use keyrail_api::cert_manager::{Certificate, CertificateRequest, Condition, annotation};
 use keyrail_pki::{self as pki, PrivateKey};
 use keyrail_volume::{Notice, Reason, address::Address};
 
-use super::{
-    objects::{Certificate, CertificateRequest, Condition, REQUEST, annotation},
-    request::Request,
-    validity::Validity,
-};
+use super::{objects::REQUEST, request::Request, validity::Validity};
 use crate::watches::ObjectData;
 
 pub struct Signed<'a> {
@@ -97,8 +94,9 @@ pub fn judge<'a>(
     let unseen = || waiting(": if this lasts, check that cert-manager's controller runs");
     let certificate =
         certificate.filter(|it| annotation(&it.metadata, REQUEST) == Some(&request.digest()));
-    let certificate @ Certificate { metadata, status } =
-        certificate.ok_or_else(|| NotYet::Unasked(unseen()))?;
+    let certificate @ Certificate {
+        metadata, status, ..
+    } = certificate.ok_or_else(|| NotYet::Unasked(unseen()))?;
     let is_current = |condition: &&Condition| condition.observed_generation == metadata.generation;
 
     if status.condition("Ready", true).filter(is_current).is_some() {
@@ -167,7 +165,7 @@ pub fn judge<'a>(
                     ),
                 )
             }
-            (None, None) if status.is_blank() => unseen(),
+            (None, None) if status.conditions.is_empty() => unseen(),
             (None, None) => waiting(""),
         },
     ))

@@ -7,7 +7,7 @@ use keyrail_spiffe::{Bundle, Bundles, Parsed, TrustDomain};
 use crate::{backend::stored_files::left_out, digest::digest, watches::ObjectData};
 
 /// Every workload of the class gets all of it, with each SVID.
-const MOST_BYTES: usize = 256 << 10;
+pub const MOST_BYTES: usize = 256 << 10;
 /// `kubectl create configmap --from-file` makes keys of file names.
 const ENDINGS: [&str; 3] = [".json", ".pem", ".crt"];
 /// What is left of the keys that SPIRE and others write a bundle under.
@@ -63,7 +63,9 @@ impl Federation {
                 MOST_BYTES >> 10
             ));
         }
-        let Parsed { bundle, skipped } = Bundle::parse(text).map_err(|fix| fix.to_string())?;
+        let Parsed {
+            bundle, skipped, ..
+        } = Bundle::parse(text).map_err(|fix| fix.to_string())?;
         let faults = [
             left_out(&skipped),
             misnamed(&domain, &bundle.named_domains()),

@@ -51,7 +51,7 @@ impl Spiffe {
         let federation = spec.federated_bundles.as_ref();
         let federation = federation.map(|it| fields::key("spiffe.federatedBundles", it));
         Ok(Self {
-            domain: domain(policy)?,
+            domain: domain(policy, "autoTls.spiffe")?,
             x509_lifetime: lifetime("spiffe.x509Lifetime", &spec.x509_lifetime)?,
             schedule,
             key_type: match spec.jwt_algorithm {
@@ -74,13 +74,14 @@ impl Spiffe {
     }
 }
 
-fn domain(policy: Option<&PolicySpec>) -> Result<TrustDomain, BadClass> {
+/// `needed_by` is the field that cannot do without it.
+pub fn domain(policy: Option<&PolicySpec>, needed_by: &str) -> Result<TrustDomain, BadClass> {
     const FIELD: &str = "policy.spiffeTrustDomain";
     let unset = || {
         BadClass::field(
             FIELD,
             "",
-            "set it, such as to `example.org`, or remove autoTls.spiffe",
+            format!("set it, such as to `example.org`, or remove {needed_by}"),
         )
     };
     let text = policy.and_then(|it| it.spiffe_trust_domain.as_deref());

@@ -8,7 +8,7 @@ use keyrail_runtime::clock;
 use keyrail_volume::{Notice, Reason};
 
 use super::{Intermediate, Observed, Upstream, Vault, roots::Root};
-use crate::backend::auto_tls::{AutoTls, ca_secret::Cas, roots::NAME_RULE};
+use crate::backend::auto_tls::{AutoTls, ca_secret::Cas};
 
 impl AutoTls {
     pub fn upstream(&self) -> Arc<Upstream> {
@@ -18,13 +18,9 @@ impl AutoTls {
 
     pub(super) fn server_cas(&self, vault: &Vault) -> Result<Vec<Certificate>, Notice> {
         let source = &vault.server_ca;
-        let cause = match self.caches.roots.peek(source)?.as_deref() {
-            Some(Ok(found)) if !found.certificates.is_empty() => {
-                return Ok(found.certificates.clone());
-            }
-            Some(Ok(_)) => format!("it holds no certificate, and {NAME_RULE}"),
-            Some(Err(fault)) => fault.to_string(),
-            None => "it does not exist: create it".to_owned(),
+        let cause = match self.cas_in(source)? {
+            Ok(cas) => return Ok(cas),
+            Err(cause) => cause,
         };
         let message = format_args!("{vault} cannot be checked against {source}: {cause}");
         Err(Notice::new(Reason::VaultUnreachable, message))

@@ -1,17 +1,10 @@
 //! The four calls that Keyrail makes to Vault.
 
-use std::{error::Error, io, iter::successors, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
-    rt::TokioExecutor,
-};
 use keyrail_pki::Certificate;
-use rustls::{CertificateError, ClientConfig, RootCertStore, crypto::aws_lc_rs::default_provider};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
@@ -22,18 +15,17 @@ use super::{
     fault::{Fault, Step},
     settings::Path,
 };
+use crate::https::{self, Peer, Unreachable, quote};
 
-const TIMEOUT: Duration = Duration::from_secs(5);
 /// Room for a chain of a hundred certificates.
 const LARGEST_ANSWER: usize = 256 << 10;
-const LONGEST_QUOTE: usize = 300;
 /// The pauses, in milliseconds, for a standby that lags.
 const CATCH_UP: [u64; 4] = [100, 250, 500, 1000];
 
 /// It follows no redirect, so a token goes only to the address that the class names.
 pub struct Client<'a> {
     vault: &'a Vault,
-    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    http: https::Client,
 }
 
 /// One of a PKI mount's CAs.
@@ -53,19 +45,7 @@ struct Answer<T> {
 
 impl<'a> Client<'a> {
     pub fn new(vault: &'a Vault, server_cas: &[Certificate]) -> Result<Self, Fault> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(server_cas.iter().map(|ca| ca.der().into()));
-        let tls = ClientConfig::builder_with_provider(Arc::new(default_provider()))
-            .with_safe_default_protocol_versions()
-            .map_err(|error| unreachable(&error))?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_only()
-            .enable_http1()
-            .build();
-        let http = legacy::Client::builder(TokioExecutor::new()).build(connector);
+        let http = https::Client::new(&Peer::named(Some(server_cas)))?;
         Ok(Self { vault, http })
     }
 
@@ -178,18 +158,14 @@ impl<'a> Client<'a> {
             request = request.header("X-Vault-Namespace", namespace);
         }
         let body = body.map(|it| it.to_string()).unwrap_or_default();
-        let exchange = async {
-            let response = self.http.request(request.body(body.into())?).await?;
-            let status = response.status();
-            let answer = Limited::new(response.into_body(), LARGEST_ANSWER)
-                .collect()
-                .await?;
-            Ok::<_, Box<dyn Error + Send + Sync>>((status, answer.to_bytes()))
-        };
-        match tokio::time::timeout(TIMEOUT, exchange).await {
-            Ok(outcome) => outcome.map_err(|error| unreachable(&*error)),
-            Err(_) => Err(Fault::Unreachable(format!("no answer in {TIMEOUT:?}"))),
-        }
+        let answer = self.http.send(request, body, LARGEST_ANSWER).await?;
+        Ok((answer.status(), answer.into_body()))
+    }
+}
+
+impl From<Unreachable> for Fault {
+    fn from(Unreachable(cause): Unreachable) -> Self {
+        Self::Unreachable(cause)
     }
 }
 
@@ -206,83 +182,11 @@ async fn when_caught_up<F: Future<Output = Result<(StatusCode, Bytes), Fault>>>(
     send().await
 }
 
-/// Only the innermost error says anything.
-fn unreachable(error: &(dyn Error + 'static)) -> Fault {
-    // An I/O error does not count what it wraps as its source.
-    let causes = successors(Some(error), |&error| {
-        match error.downcast_ref::<io::Error>() {
-            Some(error) => Some(error.get_ref()?),
-            None => error.source(),
-        }
-    });
-    let innermost = causes.last().unwrap_or(error);
-    Fault::Unreachable(match innermost.downcast_ref() {
-        Some(rustls::Error::InvalidCertificate(fault)) => of_certificate(fault),
-        _ => quote(&innermost.to_string()),
-    })
-}
-
-/// rustls has only the names of most of these.
-fn of_certificate(fault: &CertificateError) -> String {
-    use CertificateError as It;
-    let what = match fault {
-        It::NotValidForNameContext { .. }
-        | It::ExpiredContext { .. }
-        | It::NotValidYetContext { .. } => {
-            return quote(&fault.to_string());
-        }
-        It::UnknownIssuer | It::BadSignature => "is not from a CA in serverCa",
-        It::Other(other) if other.to_string().contains("CaUsedAsEndEntity") => {
-            "is marked as a CA, as `openssl req -x509` does by default: make it again with \
-             `-addext basicConstraints=CA:FALSE` and a subjectAltName"
-        }
-        _ => "is not fit for a server: see what `openssl s_client` says of it",
-    };
-    format!("its certificate {what}")
-}
-
-/// As one short line, for a condition.
-fn quote(text: &str) -> String {
-    let line = Vec::from_iter(text.split_whitespace()).join(" ");
-    line.chars().take(LONGEST_QUOTE).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
 
-    use jiff::Timestamp;
-    use keyrail_pki::{Authority, KeyType};
-    use keyrail_volume::duration::DAY;
-    use rustls::{
-        client::{WebPkiServerVerifier, danger::ServerCertVerifier},
-        pki_types::UnixTime,
-    };
-
     use super::*;
-
-    #[test]
-    fn a_server_whose_certificate_is_a_ca_is_told_so_in_words() {
-        let now = Timestamp::now();
-        let ca = Authority::generate("vault", KeyType::P256, now, now + DAY).unwrap();
-        let (der, mut roots) = (ca.certificate().der(), RootCertStore::empty());
-        roots.add(der.into()).unwrap();
-        let verifier =
-            WebPkiServerVerifier::builder_with_provider(roots.into(), default_provider().into());
-        let name = "vault".try_into().unwrap();
-        let verdict = (verifier.build().unwrap()).verify_server_cert(
-            &der.into(),
-            &[],
-            &name,
-            &[],
-            UnixTime::now(),
-        );
-        let fault = unreachable(&io::Error::other(io::Error::other(verdict.unwrap_err())));
-        assert!(
-            matches!(&fault, Fault::Unreachable(it) if it.contains("CA:FALSE")),
-            "{fault:?}"
-        );
-    }
 
     #[tokio::test(start_paused = true)]
     async fn only_a_standby_that_lags_is_asked_again_and_not_for_ever() {

@@ -1,4 +1,4 @@
-//! Counts the Pods that still depend on the CA that a rotation on demand replaces.
+//! Counts the Pods and Certificates that still depend on the CA that a rotation on demand replaces.
 //!
 //! A Pod counts until its node says that it has dropped that CA, so silence never reads as success.
 //! The count goes only into the status: it delays no step of the rotation.
@@ -10,6 +10,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::secret_class::{RotationPhase, RotationStatus};
+use keyrail_kube::Key;
 use keyrail_runtime::clock;
 use keyrail_volume::ObjectName;
 use parking_lot::Mutex;
@@ -19,6 +20,7 @@ use super::{ca::map_classes_sharing_secret, stranded_pods::source_kept_beyond};
 use crate::{
     backend::auto_tls::{AutoTls, ForcedRotation},
     context::Context,
+    requesters::{Held, Kind, trust_digest},
 };
 
 /// This also bounds how often a status is written while Pods come and go.
@@ -30,10 +32,29 @@ const LEAST_TIME: SignedDuration = SignedDuration::from_secs(30);
 #[derive(Default)]
 pub struct Counts(Mutex<HashMap<(ObjectName, Timestamp), (Instant, Dependents)>>);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Dependents {
+    pods: Tally,
+    certificates: Tally,
+}
+
+#[derive(Clone, Default)]
+struct Tally {
     count: usize,
     first: Vec<String>,
+}
+
+impl Tally {
+    fn of<T>(all: BTreeSet<T>, name: impl Fn(&T) -> String) -> Self {
+        Self {
+            count: all.len(),
+            first: all
+                .iter()
+                .take(RotationStatus::MOST_LAGGING)
+                .map(name)
+                .collect(),
+        }
+    }
 }
 
 impl Counts {
@@ -82,43 +103,88 @@ fn dependents(context: &Context, class: &AutoTls, rotation: ForcedRotation) -> O
     let pods = map_classes_sharing_secret(context, class, of_class);
     let pods: Vec<_> = pods.into_iter().collect::<Option<_>>()?;
     let ids = pods.iter().flatten().map(|pod| &pod.id);
-    let names = BTreeSet::from_iter(ids.map(|id| (&id.namespace, &id.name)));
-    let first = names.iter().take(RotationStatus::MOST_LAGGING);
+    let mut pods = BTreeSet::from_iter(ids.map(|id| Key::new(&id.namespace, &id.name)));
+    let mut certificates = BTreeSet::new();
+    for requested in
+        map_classes_sharing_secret(context, class, |it| requested(context, it, rotation))
+    {
+        for (kind, key) in requested? {
+            match kind {
+                Kind::Pod => pods.insert(key),
+                _ => certificates.insert((kind, key)),
+            };
+        }
+    }
     Some(Dependents {
-        count: names.len(),
-        first: first
-            .map(|(namespace, name)| format!("{namespace}/{name}"))
-            .collect(),
+        pods: Tally::of(pods, Key::to_string),
+        certificates: Tally::of(certificates, |(kind, key)| format!("{kind} {key}")),
     })
+}
+
+/// Those that have got the old CA through cert-manager. `None` while that is not known.
+fn requested(
+    context: &Context,
+    class: &AutoTls,
+    rotation: ForcedRotation,
+) -> Option<Vec<(Kind, Key)>> {
+    let now = clock::now();
+    let all = match context.requesters.get() {
+        Some(requesters) => requesters.dependents(class.name.as_str(), now),
+        None => None,
+    };
+    let all = all.or_else(|| (!class.signs_requests).then(Vec::new))?;
+    let trust = class
+        .bundle(now)
+        .map(|it| trust_digest(keyrail_pki::bundle(&it)));
+    // Its time has only whole seconds, so its trust decides within the second of the withdrawal.
+    let has_dropped = |it: &Held| {
+        it.issued >= rotation.retires
+            || (now >= rotation.retires && trust.as_ref() == Ok(&it.trust))
+    };
+    let lagging = all
+        .into_iter()
+        .filter(|it| !it.held.as_ref().is_some_and(has_dropped));
+    Some(lagging.map(|it| (it.kind, it.key)).collect())
 }
 
 fn with_dependents(
     mut status: RotationStatus,
     rotation: ForcedRotation,
-    Dependents { count, first }: Dependents,
+    Dependents { pods, certificates }: Dependents,
     now: Timestamp,
 ) -> RotationStatus {
-    status.dependent_pods = Some(count.try_into().unwrap_or(u32::MAX));
+    let count = |it: &Tally| it.count.try_into().unwrap_or(u32::MAX);
+    status.dependent_pods = Some(count(&pods));
+    status.dependent_certificates = Some(count(&certificates)).filter(|it| *it > 0);
     if status.phase != RotationPhase::Complete {
         return status;
     }
     status.withdrawn_at = Some(format!("{:.0}", rotation.retires));
-    if count == 0 {
-        return status;
-    }
+    let are = match pods.count + certificates.count {
+        0 => return status,
+        1 => "is",
+        _ => "are",
+    };
+    let counted = [(pods.count, "Pod"), (certificates.count, "certificate")].into_iter();
+    let counted = counted
+        .filter(|it| it.0 > 0)
+        .map(|(count, noun)| match count {
+            1 => format!("1 {noun}"),
+            _ => format!("{count} {noun}s"),
+        });
+    let counted = Vec::from_iter(counted).join(" and ");
     let due = rotation.dropped_by.max(rotation.retires + LEAST_TIME);
-    let (pods, are) = match count {
-        1 => ("1 Pod".to_owned(), "is"),
-        _ => (format!("{count} Pods"), "are"),
+    let next = match (now < due, certificates.count) {
+        (true, _) => format!("and {are} to drop it by {due:.0}"),
+        (false, 0) => format!("though that was to end by {due:.0}: restart what lags"),
+        (false, _) => format!("though that was to end by {due:.0}: restart or renew what lags"),
     };
-    let next = match now < due {
-        true => format!("and {are} to drop it by {due:.0}"),
-        false => format!("though that was to end by {due:.0}: restart what lags"),
-    };
+    let lagging = |it: Tally| Some(it.first).filter(|first| now >= due && !first.is_empty());
     RotationStatus {
         phase: RotationPhase::Replacing,
-        message: format!("the old CA is withdrawn. {pods} may still depend on it, {next}"),
-        lagging_pods: Some(first).filter(|_| now >= due),
+        message: format!("the old CA is withdrawn. {counted} may still depend on it, {next}"),
+        lagging_pods: lagging(pods),
+        lagging_certificates: lagging(certificates),
         ..status
     }
 }
@@ -147,7 +213,19 @@ mod tests {
         ] {
             let first = vec!["shop/web".to_owned()];
             let status = RotationStatus::new("1", by_clock, "");
-            let it = with_dependents(status, rotation, Dependents { count, first }, at(now));
+            let (some, none) = (Tally { count, first }, Tally::default());
+            let with = |pods: &Tally, certificates: &Tally| {
+                let (pods, certificates) = (pods.clone(), certificates.clone());
+                with_dependents(
+                    status.clone(),
+                    rotation,
+                    Dependents { pods, certificates },
+                    at(now),
+                )
+            };
+            let it = with(&none, &some);
+            assert_eq!((it.phase, it.is_under_way(), it.is_late()), expected);
+            let it = with(&some, &none);
             assert_eq!(it.dependent_pods, count.try_into().ok());
             let found = (it.phase, it.is_under_way(), it.lagging_pods.is_some());
             assert_eq!(found, expected, "{count} at {now}");

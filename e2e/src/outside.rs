@@ -8,7 +8,7 @@ use std::{
     process::{Child, Command},
 };
 
-use keyrail_e2e::{NODE1_IP, state_file, unique, until};
+use crate::{NODE1_IP, state_file, unique, until};
 
 /// What `cargo xtask interop` was given as this flag.
 pub fn given(flag: &str) -> String {
