@@ -91,14 +91,16 @@ impl Endpoint {
         let class = class.context("no SecretClass has publishBundle")?;
         let backend = class.ca().context("it has no CA")?;
         let stream = begun.into_stream(self.config(&class, backend)?).await?;
+        // An old bundle from here would take a new CA away from a client that has it.
+        let is_current = self.context.classes.is_current() && !backend.is_cut_off();
         let answer = async |request: Request<_>| {
             let (path, own) = (request.uri().path(), format!("/{}/bundle", class.name));
             let is_bundle =
                 ["/", "/bundle", &own].contains(&path) && request.method() == Method::GET;
             Ok::<_, Infallible>(
                 match is_bundle.then(|| backend.published_bundle(clock::now())) {
-                    Some(Ok((bundle, hint))) => cached_for(hint, bundle),
-                    Some(Err(_)) => NOT_READY.into_response(),
+                    Some(Ok((bundle, hint))) if is_current => cached_for(hint, bundle),
+                    Some(_) => NOT_READY.into_response(),
                     None => (StatusCode::NOT_FOUND, "the bundle is at /\n").into_response(),
                 },
             )

@@ -17,9 +17,10 @@ mod trust_bundles;
 mod trust_stores;
 mod vault;
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use keyrail_volume::{ObjectName, duration};
+use parking_lot::Mutex;
 
 use crate::context::Context;
 
@@ -67,4 +68,13 @@ pub async fn run(context: &Context, namespace: &str, flags: &ControllerFlags) {
         trust_stores::reconcile(context),
         vault::reconcile(context),
     );
+}
+
+/// For faults that only the Lease holder can know to have ended.
+struct ClearOnDrop<'a, Key>(&'a Mutex<HashMap<Key, String>>);
+
+impl<Key> Drop for ClearOnDrop<'_, Key> {
+    fn drop(&mut self) {
+        self.0.lock().clear();
+    }
 }

@@ -207,11 +207,10 @@ fn unreachable(error: &(dyn Error + 'static)) -> Unreachable {
 fn of_certificate(fault: &CertificateError) -> String {
     use CertificateError as It;
     let what = match fault {
-        It::NotValidForNameContext { .. }
-        | It::ExpiredContext { .. }
-        | It::NotValidYetContext { .. } => {
-            return quote(&fault.to_string());
-        }
+        It::NotValidForNameContext { .. } => return quote(&fault.to_string()),
+        // rustls would add the time, which makes each failure news.
+        It::ExpiredContext { .. } => "has expired",
+        It::NotValidYetContext { .. } => "is not valid yet: check the clocks",
         It::UnknownIssuer | It::BadSignature => "is not from a CA in serverCa",
         It::Other(other) if other.to_string().contains("CaUsedAsEndEntity") => {
             "is marked as a CA, as `openssl req -x509` does by default: make it again with \

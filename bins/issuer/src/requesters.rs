@@ -230,7 +230,9 @@ fn dependents(
     }
     let of_certificate = |(key, certificate): &(Key, Arc<Certificate>)| {
         let status = &certificate.status;
-        status.not_after().filter(|it| *it > now)?;
+        // Otherwise its times are those of another Certificate's Secret.
+        let was_issued = status.revision.is_some() || status.condition("Ready", true).is_some();
+        status.not_after().filter(|it| was_issued && *it > now)?;
         let holder = Holder::Certificate {
             name: key.name.clone(),
             revision: status.revision.unwrap_or_default(),
@@ -275,7 +277,8 @@ mod tests {
     fn each_holder_counts_once_by_the_request_that_it_has_now() {
         let at = |second| Timestamp::from_second(second).unwrap();
         let certificate = |name: &str, revision, expires| {
-            let status = json!({"revision": revision, "notAfter": at(expires)});
+            let status =
+                json!({"revision": Some(revision).filter(|it| *it > 0), "notAfter": at(expires)});
             let object = serde_json::from_value(json!({"metadata": {}, "status": status}));
             (Key::new("shop", name), Arc::new(object.unwrap()))
         };
@@ -305,6 +308,7 @@ mod tests {
         let certificates = [
             certificate("web", 2, 200),
             certificate("restored", 1, 200),
+            certificate("duplicate", 0, 200),
             certificate("expired", 1, 50),
             certificate("unseen", 1, 200),
         ];

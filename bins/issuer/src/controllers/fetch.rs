@@ -19,6 +19,7 @@ use kube::{
 };
 use parking_lot::Mutex;
 
+use super::ClearOnDrop;
 use crate::{
     backend::auto_tls::{
         AutoTls,
@@ -74,6 +75,7 @@ pub async fn reconcile(context: &Context, namespace: &str) {
         watcher::Config::default().labels(LABEL),
         |it: PartialObjectMeta<Secret>| it.annotations().get(CLASS)?.parse::<ObjectName>().ok(),
     );
+    let _on_lost_lease = ClearOnDrop(&context.backends.auto_tls.store_faults);
     let rounds = Mutex::new(HashMap::<Key, Round>::new());
     let due = || {
         let (mut jobs, mut rounds) = (Vec::new(), rounds.lock());
@@ -118,7 +120,15 @@ pub async fn reconcile(context: &Context, namespace: &str) {
                 return Ok(());
             };
             let failing_since = rounds.lock().get(secret).and_then(|it| it.failing_since);
-            let (next, failing_since) = refresh(&secrets, class, endpoint, failing_since).await?;
+            let refreshed = refresh(&secrets, class, endpoint, failing_since).await;
+            let fault = refreshed
+                .as_ref()
+                .err()
+                .filter(|it| !it.is_outage() && !it.is_conflict());
+            if class.note_store_fault(endpoint, fault.map(CallError::to_string)) {
+                context.inputs_changed.raise();
+            }
+            let (next, failing_since) = refreshed?;
             let inputs = inputs.clone();
             rounds.lock().insert(
                 secret.clone(),
@@ -202,6 +212,7 @@ async fn refresh(
             &stored,
         );
         let (cas, server_ca) = anchors.map_err(|cause| cause.message)?;
+        let cas = cas.map(|it| class.without_withdrawn(&it, clock::now()));
         let (text, parsed) = download::bundle(endpoint, cas.as_deref()).await?;
         Ok::<_, String>((text, parsed, server_ca))
     };

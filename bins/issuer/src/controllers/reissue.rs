@@ -77,16 +77,16 @@ fn jobs(requesters: &Requesters, class: &Class) -> Option<Vec<Job>> {
             .certificates
             .get(&key)
             .filter(|_| kind == Kind::Certificate)?;
-        // With `Issuing`, it is under way, or has failed and would only fail again.
-        certificate
-            .status
-            .any_condition("Issuing")
-            .is_none()
-            .then(|| Job {
-                version: certificate.metadata.resource_version.clone(),
-                key,
-                cause,
-            })
+        // With `Issuing`, it is under way, or has failed and would only fail again. One that is not
+        // ready is cert-manager's to judge: it may share its Secret with another.
+        let status = &certificate.status;
+        let is_settled =
+            status.any_condition("Issuing").is_none() && status.condition("Ready", true).is_some();
+        is_settled.then(|| Job {
+            version: certificate.metadata.resource_version.clone(),
+            key,
+            cause,
+        })
     };
     let dependents = requesters.dependents(class.name.as_str(), now)?;
     Some(dependents.into_iter().filter_map(job).collect())

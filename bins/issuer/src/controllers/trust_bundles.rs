@@ -13,7 +13,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use super::class_status::warn_of_class;
+use super::{ClearOnDrop, class_status::warn_of_class};
 use crate::{
     COMPONENT,
     classes::Entry,
@@ -57,6 +57,7 @@ async fn publish(context: &Context, watched: &Watched) {
     let (resource, bundles) = (&watched.resource, &watched.mirror);
     let api = Api::<Bundle>::all_with(context.client.clone(), resource);
     let refusals = &context.backends.auto_tls.cluster_bundles.refusals;
+    let _on_lost_lease = ClearOnDrop(refusals);
     tokio::join!(bundles.until_loaded(), context.classes.until_loaded());
 
     let due = || {

@@ -77,11 +77,28 @@ pub fn entitle_request(
         let addition = judge.name(address).map_err(not_allowed)?;
         unlisted.extend(addition.map(|it| (address, it)));
     }
+    // As a common name, one word may be a role, such as `postgres`. No volume gets such a subject.
+    let is_word = |it: &&Address| matches!(it, Address::Dns(name) if !name.contains('.'));
+    let common_name = request
+        .common_name
+        .map(|it| canonical(&Address::Dns(it.to_owned())));
+    let word = addresses
+        .iter()
+        .filter(is_word)
+        .find(|it| Some(*it) == common_name.as_ref());
+    if let Some(word) = word.filter(|_| unlisted.is_empty()) {
+        let addition = class
+            .policy
+            .to_list_name(&word.to_string(), request.namespace);
+        unlisted.extend(addition.map(|it| (word, it)));
+    }
     if let Some(unlisted) = together(unlisted, request.namespace) {
         return Err(class.deny(unlisted));
     }
     let first_host = addresses.iter().find_map(|it| match it {
-        Address::Dns(name) if name.len() <= LONGEST_COMMON_NAME => Some(name.as_str()),
+        Address::Dns(name) if name.len() <= LONGEST_COMMON_NAME && name.contains('.') => {
+            Some(name.as_str())
+        }
         _ => None,
     });
     Ok(Grant {
@@ -343,7 +360,13 @@ mod tests {
         ] {
             assert_eq!(outcome(ask(&json!({}), Some(name), &[])), wanted, "{name}");
         }
-        let grant = ask(&json!({}), None, &["10.96.0.1", "web.shop.svc"]).unwrap();
+        let short = json!({"unqualifiedNames": true});
+        assert_eq!(outcome(ask(&short, Some("postgres"), &[])), Waits);
+        assert_eq!(
+            outcome(ask(&json!({"dnsNames": ["web"]}), Some("web"), &[])),
+            Signed
+        );
+        let grant = ask(&short, None, &["10.96.0.1", "postgres", "web.shop.svc"]).unwrap();
         assert_eq!(grant.common_name(), Some("web.shop.svc"));
     }
 

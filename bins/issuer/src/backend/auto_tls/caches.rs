@@ -27,6 +27,8 @@ pub struct Caches {
     pub(super) jwt_keys: Watches<JwtKeys>,
     pub(super) federations: Watches<Federation>,
     pub(super) fetched: Watches<Fetched>,
+    /// On the Lease holder, why each of those Secrets cannot be written.
+    pub store_faults: Mutex<HashMap<Key, String>>,
     pub cluster_bundles: ClusterBundles,
     /// Keyrail's own.
     pub(super) namespace: String,
@@ -53,6 +55,7 @@ impl Caches {
             jwt_keys: Watches::new(watcher, |secret| JwtKeys::read(&secret)),
             federations: Watches::new(watcher, Federation::read),
             fetched: Watches::new(watcher, Fetched::read),
+            store_faults: Mutex::default(),
             cluster_bundles: ClusterBundles::default(),
             namespace: namespace.to_owned(),
             pods,

@@ -4,8 +4,12 @@
 mod endpoint;
 mod fetched;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
+use jiff::Timestamp;
 use keyrail_pki::Certificate;
 use keyrail_volume::{Notice, Reason};
 
@@ -13,7 +17,7 @@ pub use self::{
     endpoint::Endpoint,
     fetched::{Failure, Fetched},
 };
-use super::{ca_secret::Cas, class::AutoTls, trust::first_few};
+use super::{class::AutoTls, trust::first_few};
 use crate::backend::stored_files::left_out;
 
 /// A class's bundles of one kind, at one moment.
@@ -58,15 +62,47 @@ impl AutoTls {
     }
 
     /// A partner may publish our CAs among its own. One that we have withdrawn must not return so.
-    pub(super) fn is_own(&self, cas: &Cas, root: &Certificate) -> bool {
-        let (history, fingerprint) = (&self.settings.history, root.fingerprint());
-        let known = [&cas.fingerprints, &history.current, &history.retired];
-        known.iter().any(|it| it.contains(&fingerprint))
+    pub fn without_withdrawn(&self, fetched: &[Certificate], now: Timestamp) -> Vec<Certificate> {
+        let (history, policy) = (&self.settings.history, &self.settings.rotation_policy);
+        let mut withdrawn = HashSet::<_>::from_iter(history.current.iter().chain(&history.retired));
+        let cas = self.cas().ok();
+        if let Some(cas) = &cas {
+            for (ca, window) in cas
+                .fingerprints
+                .iter()
+                .zip(cas.windows.iter().chain(&cas.root_windows))
+            {
+                match policy.is_trusted(window, now) {
+                    true => withdrawn.remove(ca),
+                    false => withdrawn.insert(ca),
+                };
+            }
+        }
+        let kept = fetched
+            .iter()
+            .filter(|it| !withdrawn.contains(&it.fingerprint()));
+        kept.cloned().collect()
+    }
+
+    /// Notes why an endpoint's Secret cannot be written, or that it can. Returns whether that is news.
+    pub fn note_store_fault(&self, endpoint: &Endpoint, fault: Option<String>) -> bool {
+        let mut faults = self.caches.store_faults.lock();
+        let before = match fault.clone() {
+            Some(fault) => faults.insert(endpoint.secret.clone(), fault),
+            None => faults.remove(&endpoint.secret),
+        };
+        before != fault
     }
 
     /// Why each bundle that is out of date is so.
     pub fn stale_bundles(&self) -> Vec<String> {
         let fault = |endpoint: &Endpoint| {
+            if let Some(fault) = self.caches.store_faults.lock().get(&endpoint.secret) {
+                return Some(format!(
+                    "what {endpoint} gives cannot be stored in {}: {fault}",
+                    endpoint.store()
+                ));
+            }
             let fetched = self.fetched(endpoint).ok()??;
             let Failure { since, cause } = fetched.failure.as_ref()?;
             let holds = match fetched.parsed {

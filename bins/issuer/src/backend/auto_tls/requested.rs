@@ -14,6 +14,8 @@ use super::{
 };
 use crate::backend::NotServed;
 
+const MOST_BACKDATING: Duration = Duration::from_secs(30);
+
 /// What a request asks for, beside its names.
 pub struct Wanted<'a> {
     pub public_key: &'a PublicKey,
@@ -70,11 +72,11 @@ impl AutoTls {
 
 /// cert-manager renews `renewBefore` ahead of the end, unless that is the whole validity or more. If
 /// backdating made the validity just longer than that, each certificate would be due at once. So it
-/// counts towards the lifetime, and there is none where a CA's end makes the lifetime arbitrary.
+/// is short, counts towards the lifetime, and is left out where a CA's end makes the lifetime arbitrary.
 fn validity(lifetime: Duration, is_cut: bool, now: Timestamp) -> Range<Timestamp> {
     let backdating = match is_cut {
         true => Duration::ZERO,
-        false => (lifetime / 20).min(CLOCK_SKEW.unsigned_abs()),
+        false => (lifetime / 200).min(MOST_BACKDATING),
     };
     let start = whole_seconds(now - backdating);
     start..start + lifetime
@@ -92,7 +94,9 @@ mod tests {
         for (lifetime, is_cut, renew_before) in [
             // The example of cert-manager's manual, under the default class's limit.
             (DAY * 15, false, HOUR * 360),
-            (HOUR, false, MINUTE * 55 - MINUTE),
+            (HOUR, false, MINUTE * 59),
+            (HOUR, false, HOUR * 99 / 100),
+            (DAY, false, DAY - MINUTE),
             (MINUTE, false, HOUR),
             (HOUR + MINUTE, true, HOUR),
             (HOUR - MINUTE, true, HOUR),

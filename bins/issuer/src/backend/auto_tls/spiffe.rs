@@ -225,11 +225,13 @@ impl<'a> SpiffeClass<'a> {
     /// All that a workload is to trust, where `cas` are the class's own.
     fn bundles(self, cas: Vec<Certificate>, further: &FurtherTrust<'_>, now: Timestamp) -> Bundles {
         let mut bundles = further.federation.bundles.clone();
-        let followed = further.followed.all.iter();
-        bundles.extend(
-            followed
-                .filter_map(|(it, fetched)| Some((it.domain.clone()?, fetched.bundle()?.clone()))),
-        );
+        for (endpoint, fetched) in &further.followed.all {
+            let bundle = fetched.bundle().map(|it| Bundle {
+                x509_authorities: self.tls.without_withdrawn(&it.x509_authorities, now),
+                jwt_authorities: it.jwt_authorities.clone(),
+            });
+            bundles.extend(endpoint.domain.clone().zip(bundle));
+        }
         bundles.insert(
             self.settings.domain.clone(),
             bundle(cas, &further.keys, now),

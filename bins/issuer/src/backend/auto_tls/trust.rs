@@ -141,9 +141,9 @@ impl AutoTls {
                 warnings.push(Notice::new(Reason::TrustRootSkipped, cause));
                 continue;
             }
-            for root in fetched.cas() {
-                if !bundle.contains(root) && !self.is_own(&cas, root) {
-                    bundle.push(root.clone());
+            for root in self.without_withdrawn(fetched.cas(), now) {
+                if !bundle.contains(&root) {
+                    bundle.push(root);
                 }
             }
         }

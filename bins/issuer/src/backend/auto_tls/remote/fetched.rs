@@ -47,7 +47,12 @@ impl Fetched {
         let text = secret.data.remove(BUNDLE).unwrap_or_default();
         let mut word = |key| String::from_utf8(secret.data.remove(key)?).ok();
         let since = word(FAILING_SINCE).and_then(|it| it.parse().ok());
-        let parsed = Bundle::parse(&text).ok();
+        let mut parsed = Bundle::parse(&text).ok();
+        // Another order is no change of trust.
+        if let Some(Parsed { bundle, .. }) = &mut parsed {
+            bundle.x509_authorities.sort_by(|a, b| a.der().cmp(b.der()));
+            bundle.jwt_authorities.sort_by(|a, b| a.id().cmp(b.id()));
+        }
         Self {
             digest: digest(parsed.iter().flat_map(|it| serde_json::to_vec(&it.bundle))),
             parsed,
