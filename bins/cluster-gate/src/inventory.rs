@@ -7,7 +7,10 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use keyrail_api::gate::{Kind, Need};
+use keyrail_api::{
+    gate::{Kind, Need},
+    secrets_store::SecretSync,
+};
 use keyrail_bus::Bus;
 use keyrail_fair::weight;
 use keyrail_kube::{Changes, Key, Mirror, Quota, Staleness, call};
@@ -29,8 +32,12 @@ const QUOTA: Quota<Names> = Quota {
     mib_per_namespace: 32,
     weigh: |names| weight::of_map(names.iter().map(|name| (name, ""))),
 };
+const SYNCS: Quota<String> = Quota {
+    mib_per_namespace: 8,
+    weigh: String::len,
+};
 /// Small, because a list includes the values, and each object may have 1 MiB of them.
-const PAGE_SIZE: u32 = 25;
+pub const PAGE_SIZE: u32 = 25;
 const MAX_CONCURRENT_READS: usize = 8;
 /// Well within the webhooks' timeout, after which the API server would decide without us.
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,6 +46,8 @@ pub struct Inventory {
     client: Client,
     pub bus: Bus,
     caches: [KindCache; 3],
+    /// What each SecretSync says of its Secret.
+    syncs: Mirror<String>,
 }
 
 struct KindCache {
@@ -81,7 +90,19 @@ impl Inventory {
                 mirror,
             }
         });
+        let says = |sync: SecretSync| {
+            Some(sync.fault().map_or("it is on its way".to_owned(), |it| {
+                format!("{:.600}", it.message)
+            }))
+        };
         Self {
+            syncs: Mirror::with_quota(
+                "SecretSyncs",
+                Api::all(client.clone()),
+                watcher::Config::default(),
+                SYNCS,
+                says,
+            ),
             client: client.clone(),
             bus,
             caches,
@@ -102,10 +123,19 @@ impl Inventory {
         mirror.staleness().map_or(Ok(()), Err)?;
         let key = Key::new(&dependency.namespace, &dependency.name);
         mirror.get(&key).ok_or_else(|| {
-            mirror
-                .omission(&key)
-                .map_or(Unmet::Absent, |it| Unmet::Unreadable(it.to_string()))
+            mirror.omission(&key).map_or_else(
+                || self.absent(dependency),
+                |it| Unmet::Unreadable(it.to_string()),
+            )
         })
+    }
+
+    fn absent(&self, dependency: &Dependency) -> Unmet {
+        let sync = self
+            .syncs
+            .get(&Key::new(&dependency.namespace, &dependency.name));
+        let sync = sync.filter(|_| dependency.kind == Kind::Secret);
+        sync.map_or(Unmet::Absent, |it| Unmet::Unsynced(it.to_string()))
     }
 
     async fn read(&self, dependency: &Dependency) -> Lookup {
@@ -119,7 +149,7 @@ impl Inventory {
         );
         match call(api.get(dependency.name.as_str())).await {
             Ok(view) => Ok(Arc::new(view.into_names())),
-            Err(error) if error.is_not_found() => Err(Unmet::Absent),
+            Err(error) if error.is_not_found() => Err(self.absent(dependency)),
             Err(error) => Err(Unmet::Unreadable(error.to_string())),
         }
     }

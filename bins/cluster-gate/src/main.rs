@@ -1,7 +1,8 @@
 //! Holds back a cluster or workload until what it needs exists.
 //!
 //! Every replica answers admission calls from its own caches. The Lease holder also registers the
-//! webhooks and runs the controller, which reports on held objects and releases them.
+//! webhooks and runs the controller, which reports on held objects and releases them. With
+//! `--roll-on-change` it rolls workloads whose Secrets or ConfigMaps have changed.
 
 mod admission;
 mod classes;
@@ -20,6 +21,7 @@ mod postgres;
 mod reachability;
 mod registration;
 mod release;
+mod rolls;
 mod status;
 mod subject;
 mod tokens;
@@ -37,6 +39,7 @@ use keyrail_webhook::{Webhook, WebhookFlags};
 use crate::{
     gate::{Gate, GateFlags},
     registration::Registrar,
+    rolls::{RollFlags, Rolls},
 };
 
 const NAME: &str = "cluster-gate";
@@ -48,6 +51,8 @@ struct Flags {
     command: Option<Command>,
     #[command(flatten)]
     gate: GateFlags,
+    #[command(flatten)]
+    rolls: RollFlags,
     #[command(flatten)]
     webhook: WebhookFlags,
     #[command(flatten)]
@@ -77,6 +82,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     let client = keyrail_kube::connect().await?;
     let recorder = Recorder::new(&client, NAME);
     keyrail_kube::report_omissions(&server.metrics, recorder.clone());
+    let rolls = Rolls::new(&server, client.clone(), recorder.clone(), flags.rolls);
     let port = flags.webhook.port();
     let webhook = Webhook::start(&server, client.clone(), NAME, flags.webhook);
     let bus = Bus::connect(Identity::ClusterGate, flags.bus, &server).await?;
@@ -93,7 +99,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         let registrar = Registrar::new(&gate);
         let certificate =
             webhook.keep_certificate(async |bundle| Ok(registrar.register(bundle).await));
-        tokio::join!(certificate, controller::run(&gate, &registrar));
+        tokio::join!(certificate, controller::run(&gate, &registrar), rolls.run());
     });
     let serving = async {
         tokio::select! {

@@ -32,6 +32,8 @@ const RELEASE_ATTEMPTS: usize = 4;
 
 pub fn references(spec: &Value) -> Option<References> {
     let mut references = References::of(&PodSpec::deserialize(spec).ok()?);
+    // Only rolls read these.
+    references.inputs = Vec::new();
     references.mistakes.extend(pod_certificate::mistakes(spec));
     Some(references)
 }
@@ -41,6 +43,7 @@ pub fn weigh(
         needs,
         providers,
         mistakes,
+        ..
     }: &References,
 ) -> usize {
     weight::of_json(needs) + weight::of_strings(providers.iter().chain(mistakes))

@@ -51,6 +51,8 @@ pub type Lookup = Result<Arc<Names>, Unmet>;
 pub enum Unmet {
     BadName,
     Absent,
+    /// A Secret is absent, and a SecretSync is to write it. This is why that has not.
+    Unsynced(String),
     /// The object exists, but lacks a required key.
     Keys,
     /// A SecretClass cannot serve the namespace, for the reason that the issuer gave.
@@ -204,6 +206,7 @@ impl fmt::Display for Finding {
             ),
             Unmet::Absent if keys.is_empty() => write!(f, " does not exist"),
             Unmet::Absent => write!(f, " does not exist, and must have the {named}"),
+            Unmet::Unsynced(cause) => write!(f, " waits for SecretSync {name}: {cause}"),
             Unmet::Keys => write!(f, " lacks the {named}"),
             Unmet::CannotServe(cause) => write!(f, " cannot serve namespace {namespace}: {cause}"),
             Unmet::Unreadable(cause) => write!(f, " could not be checked: {cause}"),
@@ -214,7 +217,7 @@ impl fmt::Display for Finding {
     }
 }
 
-fn join_at_most(
+pub fn join_at_most(
     items: impl ExactSizeIterator<Item: ToString>,
     max: usize,
     separator: &str,

@@ -61,7 +61,7 @@ pub struct SecretsStoreFlags {
         env = "KEYRAIL_PROVIDER_DIRS",
         value_delimiter = ',',
         value_parser = parse_directory,
-        default_value = "/etc/kubernetes/secrets-store-csi-providers,/var/run/secrets-store-csi-providers"
+        default_value = keyrail_provider::DIRECTORIES
     )]
     pub provider_dirs: Vec<PathBuf>,
 

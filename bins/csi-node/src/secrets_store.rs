@@ -2,8 +2,6 @@
 //! outside store.
 
 mod coverage;
-mod credentials;
-mod provider;
 mod publish;
 mod refresh;
 mod restart;

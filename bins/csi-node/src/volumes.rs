@@ -25,10 +25,7 @@ mod written;
 pub use self::{
     backing::Backing,
     error::VolumeError,
-    files::{
-        issued::Filling,
-        provided::{MAX_BYTES, Provided, ProvidedFile},
-    },
+    files::{issued::Filling, provided::MAX_BYTES},
     handle::{Filled, VolumeHandle, VolumeState},
     holding::{Cause, Deadline, Holding, Older, Part, Read},
     record::{Fetch, Mount, Record},

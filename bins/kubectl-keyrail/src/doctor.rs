@@ -7,6 +7,7 @@ mod install;
 mod nodes;
 mod pod_certificates;
 mod policies;
+mod syncs;
 mod trust;
 mod volumes;
 
@@ -94,6 +95,7 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         volumes,
         signed,
         copies,
+        syncs,
         nodes,
     ) = tokio::join!(
         components::workloads(cluster, has_driver),
@@ -107,6 +109,7 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         volumes::troubles(cluster),
         pod_certificates::troubles(cluster),
         copies::check(cluster),
+        syncs::troubles(cluster),
         async {
             match has_driver {
                 true => nodes::coverage(cluster).await,
@@ -130,6 +133,7 @@ pub async fn examine(cluster: &Cluster) -> Result<Diagnosis> {
         ("volumes", volumes),
         ("pod certificates", signed),
         ("trust copies", copies),
+        ("secret syncs", syncs),
         ("nodes", drivers),
     ];
     let checks = checked.into_iter().flat_map(|(name, found)| {

@@ -13,6 +13,7 @@ mod signer;
 mod socket;
 mod steps;
 mod summary;
+pub mod sync;
 mod workload;
 
 use anyhow::Result;
@@ -153,6 +154,13 @@ pub async fn explain(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     for store in &found.trust_stores {
         let paths = Path::of_one(trust_store(store));
         items.push(Explanation::new(Type::TrustStore, &store.metadata, paths));
+    }
+    for it in &found.syncs {
+        items.push(Explanation::new(
+            Type::SecretSync,
+            &it.metadata,
+            Path::of_one(sync::step(it)),
+        ));
     }
     for it in &found.certificates {
         let step = Finding::or_unknown("certificate", certificate::step(cluster, it).await);

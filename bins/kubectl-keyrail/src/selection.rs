@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use keyrail_api::{
     cert_manager::{Certificate, CertificateRequest},
-    secrets_store::SecretProviderClass,
+    secrets_store::{SecretProviderClass, SecretSync},
     trust_store::TrustStore,
 };
 use keyrail_kube::CallError;
@@ -36,6 +36,7 @@ pub struct Selection {
     pub classes: Vec<ObjectName>,
     /// With their namespaces.
     pub provider_classes: Vec<(String, ObjectName)>,
+    pub syncs: Vec<SecretSync>,
     pub trust_stores: Vec<TrustStore>,
     pub certificates: Vec<Certificate>,
     pub requests: Vec<CertificateRequest>,
@@ -120,6 +121,7 @@ impl Finder<'_> {
             self.found.workloads.extend(wanted);
         }
         self.found.trust_stores = if_permitted(Type::TrustStore, self.trust_stores().await)?;
+        self.found.syncs = if_installed(self.syncs().await)?;
         self.found.certificates = if_installed(self.certificates().await)?;
         let mut requests = if_installed(self.requests().await)?;
         // The others are explained with their Certificates.
@@ -140,6 +142,7 @@ impl Finder<'_> {
                     self.found.pods.extend(pods);
                 }
                 Type::TrustStore => self.found.trust_stores = self.trust_stores().await?,
+                Type::SecretSync => self.found.syncs = self.syncs().await?,
                 Type::Certificate => self.found.certificates = self.certificates().await?,
                 Type::CertificateRequest => self.found.requests = self.requests().await?,
                 Type::SecretClass => {
@@ -200,6 +203,12 @@ impl Finder<'_> {
                         .get(cluster.within(namespace), name.as_str())
                         .await?;
                     store.map(|it| self.found.trust_stores.push(it)).is_some()
+                }
+                Type::SecretSync => {
+                    let found = cluster
+                        .get(cluster.within(namespace), name.as_str())
+                        .await?;
+                    found.map(|it| self.found.syncs.push(it)).is_some()
                 }
                 Type::Certificate => {
                     let found = cluster
@@ -319,6 +328,11 @@ impl Finder<'_> {
     }
 
     async fn trust_stores(&self) -> Result<Vec<TrustStore>, CallError> {
+        let api = self.cluster.within_or_all(self.namespace);
+        self.cluster.scan(api, &self.labels, Some).await
+    }
+
+    async fn syncs(&self) -> Result<Vec<SecretSync>, CallError> {
         let api = self.cluster.within_or_all(self.namespace);
         self.cluster.scan(api, &self.labels, Some).await
     }

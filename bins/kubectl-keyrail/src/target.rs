@@ -8,7 +8,7 @@ use keyrail_volume::ObjectName;
 #[derive(clap::Args)]
 pub struct TargetFlags {
     /// POD, TYPE/NAME or TYPE NAME, each with as many names as you like, or only a TYPE. The types
-    /// are pod, deploy, sts, ds, rs, job, cronjob, secretclass, secretproviderclass, truststore,
+    /// are pod, deploy, sts, ds, rs, job, cronjob, secretclass, secretproviderclass, secretsync, truststore,
     /// certificate, certificaterequest and namespace [default: all that uses Keyrail]
     #[arg(value_name = "OBJECT")]
     pub objects: Vec<String>,
@@ -34,6 +34,7 @@ pub enum Type {
     CronJob,
     SecretClass,
     SecretProviderClass,
+    SecretSync,
     TrustStore,
     Certificate,
     CertificateRequest,
@@ -42,7 +43,7 @@ pub enum Type {
 
 /// Each type's API group and spellings.
 #[rustfmt::skip]
-const SPELLINGS: [(Type, &str, &[&str]); 13] = [
+const SPELLINGS: [(Type, &str, &[&str]); 14] = [
     (Type::Pod, "", &["pod", "pods", "po"]),
     (Type::Deployment, "apps", &["deployment", "deployments", "deploy"]),
     (Type::StatefulSet, "apps", &["statefulset", "statefulsets", "sts"]),
@@ -52,6 +53,7 @@ const SPELLINGS: [(Type, &str, &[&str]); 13] = [
     (Type::CronJob, "batch", &["cronjob", "cronjobs", "cj"]),
     (Type::SecretClass, "secrets.stackable.tech", &["secretclass", "secretclasses", "class", "classes"]),
     (Type::SecretProviderClass, "secrets-store.csi.x-k8s.io", &["secretproviderclass", "secretproviderclasses", "spc"]),
+    (Type::SecretSync, "secret-sync.x-k8s.io", &["secretsync", "secretsyncs"]),
     (Type::TrustStore, "secrets.stackable.tech", &["truststore", "truststores"]),
     (Type::Certificate, "cert-manager.io", &["certificate", "certificates", "cert", "certs"]),
     (Type::CertificateRequest, "cert-manager.io", &["certificaterequest", "certificaterequests", "cr", "crs"]),

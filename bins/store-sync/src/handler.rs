@@ -109,6 +109,7 @@ impl SyncHandler {
                 let desired = DesiredSecret {
                     class: &class.name,
                     secret,
+                    shape: &class.shape,
                     files,
                     is_fresh: *is_fresh,
                     owners: &consumer.owners,

@@ -1,16 +1,19 @@
 //! Writes the synced Secrets and status objects of Secrets Store volumes, which nodes have no right
-//! to write. The Lease holder also warns Pods whose node lacks a driver or provider.
+//! to write. The Lease holder also keeps the Secrets of SecretSyncs, and warns Pods whose node lacks a
+//! driver or provider.
 
 mod coverage;
 mod handler;
 mod limits;
 mod secret;
 mod status;
+mod syncs;
 mod tls;
 
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
+use futures::future::OptionFuture;
 use keyrail_api::{
     pod::{PodFacts, PodView},
     secrets_store::Classes,
@@ -24,7 +27,11 @@ use keyrail_runtime::{Server, ServerFlags};
 use keyrail_volume::ObjectName;
 use kube::Client;
 
-use crate::{coverage::Coverage, handler::SyncHandler};
+use crate::{
+    coverage::Coverage,
+    handler::SyncHandler,
+    syncs::{SyncFlags, Syncs},
+};
 
 const COMPONENT: &str = "keyrail-store-sync";
 /// Room for about 20,000 Pods.
@@ -40,6 +47,8 @@ struct Flags {
     #[arg(long, env = "KEYRAIL_NODE_SERVICE_ACCOUNT", default_value = "csi-node", value_parser = ObjectName::typed)]
     node_service_account: ObjectName,
 
+    #[command(flatten)]
+    syncs: SyncFlags,
     #[command(flatten)]
     bus: BusFlags,
     #[command(flatten)]
@@ -95,6 +104,7 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
     );
     let handler = Arc::new(SyncHandler::new(&server, caches.clone(), callers));
     let coverage = Coverage::start(&server, caches.clone());
+    let syncs = Syncs::new(&server, caches.clone(), flags.syncs);
     let election = Election::new(&server, client, "store-sync");
 
     let answering = async {
@@ -106,7 +116,12 @@ async fn serve(server: Server, flags: Flags) -> anyhow::Result<()> {
         bus.serve_sealed(&server.stop, move |request| handler.clone().handle(request))
             .await
     };
-    let leading = election.lead(async || coverage.warn(&recorder).await);
+    let leading = election.lead(async || {
+        tokio::join!(
+            coverage.warn(&recorder),
+            OptionFuture::from(syncs.as_ref().map(Syncs::run))
+        );
+    });
     let (answered, (), _) = tokio::join!(
         answering,
         leading,

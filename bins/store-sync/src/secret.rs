@@ -6,6 +6,7 @@ use k8s_openapi::{
     ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
 use keyrail_api::secrets_store::SyncedSecret;
+use keyrail_shape::{Fault, Inputs, Shape};
 use keyrail_volume::{File, file_name::FileName};
 use kube::ResourceExt;
 
@@ -19,6 +20,7 @@ pub const SYNCED_FROM: &str = "keyrail.dev/synced-from";
 pub struct DesiredSecret<'a> {
     pub class: &'a str,
     pub secret: &'a SyncedSecret,
+    pub shape: &'a Shape,
     pub files: &'a [File],
     pub is_fresh: bool,
     pub owners: &'a [OwnerReference],
@@ -42,6 +44,8 @@ pub enum Refusal {
     NoFile(FileName),
     #[error("the file {0} {1}")]
     Tls(FileName, BadTls),
+    #[error(transparent)]
+    Shape(#[from] Fault),
 }
 
 impl DesiredSecret<'_> {
@@ -67,17 +71,13 @@ impl DesiredSecret<'_> {
                     .unwrap_or_default(),
             )?,
         );
-        secret.metadata.name = Some(self.secret.name.to_string());
-        secret.type_ = Some(self.secret.type_.clone());
-        // Merge, since other tools label and annotate Secrets too.
-        let labels = self.secret.labels.clone().into_iter();
+        describe(&mut secret, self.secret);
         secret
             .labels_mut()
-            .extend(labels.chain([(MANAGED.to_owned(), "true".to_owned())]));
-        let annotations = self.secret.annotations.clone().into_iter();
+            .insert(MANAGED.to_owned(), "true".to_owned());
         secret
             .annotations_mut()
-            .extend(annotations.chain([(SYNCED_FROM.to_owned(), self.class.to_owned())]));
+            .insert(SYNCED_FROM.to_owned(), self.class.to_owned());
         for owner in self.owners {
             if secret
                 .owner_references()
@@ -126,31 +126,41 @@ impl DesiredSecret<'_> {
         &self,
         mut stored: BTreeMap<String, ByteString>,
     ) -> Result<BTreeMap<String, ByteString>, Refusal> {
+        let files = Inputs::from_iter(self.files.iter().map(|it| (&it.name, it.bytes.as_slice())));
         let mut data = BTreeMap::new();
-        for (key, name) in &self.secret.keys {
-            let value = match (
-                stored.remove(key),
-                self.files.iter().find(|file| file.name == *name),
-            ) {
+        for (key, name) in self.secret.keys_for(self.shape, &files)? {
+            let value = match (stored.remove(&key), files.get(&name)) {
                 (Some(kept), _) if !self.is_fresh => kept,
-                (_, Some(file)) => ByteString(
-                    self.value(key, &file.bytes)
-                        .map_err(|it| Refusal::Tls(name.clone(), it))?,
-                ),
-                (_, None) => return Err(Refusal::NoFile(name.clone())),
+                (_, Some(file)) => {
+                    value(self.secret, &key, file).map_err(|it| Refusal::Tls(name, it))?
+                }
+                (_, None) => return Err(Refusal::NoFile(name)),
             };
-            data.insert(key.clone(), value);
+            data.insert(key, value);
+        }
+        // A newer Pod's JSON may have more fields.
+        if !self.is_fresh && self.secret.keys.is_empty() {
+            data.append(&mut stored);
         }
         Ok(data)
     }
+}
 
-    fn value(&self, key: &str, file: &[u8]) -> Result<Vec<u8>, BadTls> {
-        match (self.secret.type_.as_str(), key) {
-            ("kubernetes.io/tls", "tls.crt") => tls::certificates(file),
-            ("kubernetes.io/tls", "tls.key") => tls::key(file),
-            _ => Ok(file.to_vec()),
-        }
-    }
+/// What `key` of the Secret gets from its file.
+pub fn value(secret: &SyncedSecret, key: &str, file: &[u8]) -> Result<ByteString, BadTls> {
+    Ok(ByteString(match (secret.type_.as_str(), key) {
+        ("kubernetes.io/tls", "tls.crt") => tls::certificates(file)?,
+        ("kubernetes.io/tls", "tls.key") => tls::key(file)?,
+        _ => file.to_vec(),
+    }))
+}
+
+/// Gives `secret` its name and type. Labels and annotations are merged, since other tools add theirs.
+pub fn describe(secret: &mut Secret, wanted: &SyncedSecret) {
+    secret.metadata.name = Some(wanted.name.to_string());
+    secret.type_ = Some(wanted.type_.clone());
+    secret.labels_mut().extend(wanted.labels.clone());
+    secret.annotations_mut().extend(wanted.annotations.clone());
 }
 
 #[cfg(test)]
@@ -187,6 +197,7 @@ mod tests {
         DesiredSecret {
             class: "app",
             secret: &secret,
+            shape: &Shape::default(),
             files: &files,
             is_fresh,
             owners: &owners,

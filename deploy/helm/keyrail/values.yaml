@@ -29,6 +29,8 @@ components:
   openshift: false
   postgresOperator: false
   reload: false
+  rollOnChange: false
+  secretSync: false
   secretsStore: false
   signerOnly: false
   small: false

@@ -15,6 +15,10 @@ rules:
   - apiGroups: [secrets-store.csi.x-k8s.io]
     resources: [secretproviderclasses]
     verbs: [get, list, watch]
+  # To name the one that a Pod waits for.
+  - apiGroups: [secret-sync.x-k8s.io]
+    resources: [secretsyncs]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]

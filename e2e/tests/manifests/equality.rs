@@ -134,7 +134,8 @@ fn assert_equal(components: &[&str]) {
 fn the_chart_equals_the_base_and_each_component() {
     assert_equal(&[]);
     for component in components() {
-        assert_equal(&[&component]);
+        let needed = (component == "secret-sync").then_some("secrets-store");
+        assert_equal(&Vec::from_iter(needed.into_iter().chain([&*component])));
     }
 }
 

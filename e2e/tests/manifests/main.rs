@@ -16,6 +16,7 @@ fn components() -> Vec<String> {
         .filter(|name| name != "signer-only")
         .collect();
     let last = [
+        "secret-sync",
         "kubelet-dir",
         "existing-nats",
         "small",

@@ -5,9 +5,11 @@ mod cache;
 mod class;
 mod definition;
 mod rotation;
+mod secret_sync;
+mod synced;
 
 pub use cache::Classes;
-pub use class::{BadSecretObject, Class, ProviderName, SyncedSecret, find_class};
+pub use class::{Class, ProviderName, find_class};
 pub use definition::{
     ObjectStatus, PodStatus, SecretProviderClass, definitions, pod_status_resource,
 };
@@ -15,6 +17,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use keyrail_fair::weight;
 use keyrail_volume::{ObjectName, options::RawOptions};
 pub use rotation::Rotation;
+pub use secret_sync::{SecretSync, SecretSyncStatus};
+pub use synced::{BadSecretObject, SyncedSecret};
 
 use crate::coverage::Placement;
 

@@ -94,6 +94,14 @@ fn the_secrets_store_crds_match_the_types() {
     );
 }
 
+#[test]
+fn the_secret_syncs_crd_matches_its_type() {
+    assert_current(
+        "components/secret-sync/crd.yaml",
+        &[keyrail_api::secrets_store::SecretSync::crd()],
+    );
+}
+
 fn manifests_in(directory: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(directory)
         .unwrap()

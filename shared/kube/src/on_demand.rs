@@ -104,6 +104,11 @@ where
         )?))
     }
 
+    /// The object's resource version, if it exists.
+    pub fn version(&self, key: &Key) -> Option<Arc<String>> {
+        self.versions.get(key)
+    }
+
     /// The object, if it has been fetched already.
     pub fn peek(&self, key: &Key) -> Option<Arc<V>> {
         self.known(key)?.ok()?

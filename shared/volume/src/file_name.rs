@@ -34,6 +34,19 @@ pub enum BadFileName {
     TooLong,
 }
 
+/// Whether a Secret can have this key.
+pub fn is_key(text: &str) -> bool {
+    (1..=253).contains(&text.len())
+        && text.chars().all(is_key_character)
+        && text != "."
+        && !text.starts_with("..")
+}
+
+/// Whether a Secret's key can have this character.
+pub fn is_key_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "-_.".contains(character)
+}
+
 impl FileName {
     /// Wraps a name from Keyrail's own code, without checking it.
     pub fn known(name: &'static str) -> Self {

@@ -162,6 +162,10 @@ catalogue! {
         ProviderMissing,
         /// A provider answered with an error.
         ProviderFailed,
+        /// A class's `extract` or `templates` do not fit what its provider gave.
+        TemplateFailed,
+        /// store-sync cannot get the token that a SecretSync logs in with.
+        TokenRefused,
         /// A provider has not answered.
         ProviderSilent,
     }

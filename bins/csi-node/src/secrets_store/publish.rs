@@ -14,11 +14,12 @@ use keyrail_node::{
     kubelet::Target,
     limits,
 };
+use keyrail_provider::{Fetched, is_same_fault};
 use keyrail_runtime::{Backoff, clock};
 use keyrail_volume::{Notice, ObjectName, Reason, options::StoreOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{provider::Fetched, refresh, state::SecretsStore};
+use super::{refresh, state::SecretsStore};
 use crate::{
     driver::{Mounted, new_record},
     reload,
@@ -199,7 +200,12 @@ impl SecretsStore {
                 Ok(obtained) => return obtained,
                 Err(cause) => cause,
             };
-            let pause = if cause.is(Reason::ProviderFailed) || cause.is(Reason::OverBudget) {
+            let asked_the_store = [
+                Reason::ProviderFailed,
+                Reason::TemplateFailed,
+                Reason::OverBudget,
+            ];
+            let pause = if asked_the_store.into_iter().any(|it| cause.is(it)) {
                 store_failures = store_failures.saturating_add(1);
                 STORE_RETRY.after(store_failures)
             } else {
@@ -265,15 +271,8 @@ fn useless_signal(pod: &PodFacts, volume: &ObjectName, options: &StoreOptions) -
 
 /// Stores put request ids into their errors, which must not make an Event of each attempt.
 fn wait_for(call: &HeldCall, cause: Notice) {
-    let without_ids = |notice: &Notice| {
-        let words = notice
-            .message
-            .split_whitespace()
-            .filter(|word| !word.contains(|c: char| c.is_ascii_digit()));
-        words.collect::<String>()
-    };
     match call.last_cause() {
-        Some(last) if without_ids(&last) == without_ids(&cause) => call.wait_silently_for(cause),
+        Some(last) if is_same_fault(&last.message, &cause.message) => call.wait_silently_for(cause),
         _ => call.wait_for(cause),
     }
 }

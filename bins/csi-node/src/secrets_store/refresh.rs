@@ -292,11 +292,7 @@ impl Task<'_> {
             // The schedule backs off by itself.
             let (mut owed, retries) = (Vec::new(), &mut Retries::default());
             if !class.secrets.is_empty() {
-                let files = self
-                    .volume
-                    .read_provided(None)
-                    .await
-                    .map_err(write_failed)?;
+                let files = self.volume.read_provided().await.map_err(write_failed)?;
                 owed = self
                     .driver
                     .sync_secrets(

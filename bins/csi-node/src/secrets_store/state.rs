@@ -5,17 +5,20 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use keyrail_api::secrets_store::{Class, Classes, DRIVER, Rotation};
 use keyrail_fair::{Budget, Permit};
 use keyrail_node::{context::Context, driver::Request, kubelet::Target};
+use keyrail_provider::{Caller, Fetched, Inbox, Providers};
 use keyrail_runtime::Server;
 use keyrail_volume::Notice;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family};
 use tokio::sync::watch;
 
-use super::provider::{Fetched, Providers};
 use crate::{
     flags::Flags,
-    volumes::{Record, VolumeError, VolumeHandle, Volumes},
+    volumes::{MAX_BYTES, Record, VolumeError, VolumeHandle, Volumes},
 };
+
+/// Within the kubelet's two minutes.
+const TIMEOUT: Duration = Duration::from_secs(100);
 
 pub struct SecretsStore {
     pub(super) context: Arc<Context>,
@@ -60,6 +63,8 @@ impl SecretsStore {
             providers: Providers {
                 node: context.node.clone(),
                 directories: flags.secrets_store.provider_dirs.clone(),
+                timeout: TIMEOUT,
+                most_bytes: MAX_BYTES,
             },
             context,
             rotation: flags.secrets_store.rotation_interval,
@@ -91,7 +96,22 @@ impl SecretsStore {
         handle: &VolumeHandle,
         record: &Record,
     ) -> Result<Fetched, Notice> {
-        let fetched = self.providers.fetch(class, call, handle, record).await?;
+        let caller = Caller {
+            attributes: &call.attributes,
+            secrets: &call.secrets,
+        };
+        // Nothing that the volume's readers see is touched.
+        let inbox = async {
+            let path = handle
+                .open_inbox(record.clone())
+                .await
+                .map_err(|it| it.notice())?;
+            Ok(Inbox {
+                on_node: path.clone(),
+                path,
+            })
+        };
+        let fetched = self.providers.fetch(class, &caller, inbox).await?;
         // Reserve before the write, because the files stay in memory until their Secrets are
         // synced.
         handle

@@ -1,14 +1,17 @@
 //! Has store-sync write a volume's Secrets and its status, since a node may write neither.
 
+use std::collections::BTreeSet;
+
 use std::time::Duration;
 
 use keyrail_api::secrets_store::Class;
 use keyrail_bus::Retries;
 use keyrail_messages::secrets_store::{NotSynced, Part, SyncVolume};
+use keyrail_provider::{Provided, inputs};
 use keyrail_volume::{File, Notice, ObjectName, Reason};
 
 use super::state::SecretsStore;
-use crate::volumes::{Provided, Record};
+use crate::volumes::Record;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
 const LARGEST_SECRET: usize = 1 << 20;
@@ -26,9 +29,13 @@ impl SecretsStore {
     ) -> Result<Vec<ObjectName>, Notice> {
         let (mut outcome, mut still_owed) = (Ok(()), Vec::new());
         for secret in &class.secrets {
-            let wanted = files
-                .iter()
-                .filter(|(name, _)| secret.keys.values().any(|wanted| wanted == *name));
+            // store-sync works the keys out again, and says what is wrong with them.
+            let keys = secret
+                .keys_for(&class.shape, &inputs(files))
+                .unwrap_or_default();
+            let sources = class.shape.sources().filter(|_| secret.keys.is_empty());
+            let names = BTreeSet::from_iter(keys.values().chain(sources));
+            let wanted = files.iter().filter(|(name, _)| names.contains(name));
             let files: Vec<_> = wanted
                 .map(|(name, file)| File::new(name, file.bytes.as_slice()))
                 .collect();

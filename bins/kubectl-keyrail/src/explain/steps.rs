@@ -74,6 +74,9 @@ pub async fn down(
 }
 
 pub async fn gate(cluster: &Cluster, pod: &Pod) -> Checked {
+    if let Some(wait) = super::sync::awaited(cluster, pod).await {
+        return Ok(wait);
+    }
     let Some(spec) = pod.spec.as_ref().filter(|_| is_held(pod)) else {
         return Ok(Finding::new("gate", State::Ok, "not held"));
     };

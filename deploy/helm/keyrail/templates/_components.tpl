@@ -21,6 +21,10 @@
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_POSTGRES_OPERATOR" "default/postgres-operator")) }}
   {{ end }}
 
+  {{ if and $on.rollOnChange (eq .name "cluster-gate") }}
+    {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_ROLL_ON_CHANGE" true)) }}
+  {{ end }}
+
   {{ if and $on.confinedIssuer (eq .name "issuer") }}
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_SECRET_NAMESPACES" (join "," .Values.secretNamespaces))) }}
   {{ end }}
@@ -46,6 +50,7 @@
 
   {{ if $on.hostNetwork }}{{ include "keyrail.hostNetwork" . }}{{ end }}
   {{ if $on.secretsStore }}{{ include "keyrail.secretsStore" . }}{{ end }}
+  {{ if and $on.secretSync (eq .name "store-sync") }}{{ include "keyrail.secretSync" . }}{{ end }}
   {{ if $on.unprivileged }}{{ include "keyrail.unprivileged" . }}{{ end }}
   {{ if $on.existingNats }}{{ include "keyrail.existingNats" . }}{{ end }}
 {{ end }}
@@ -82,15 +87,31 @@
     {{ include "keyrail.setEnv" (list .container (dict "KEYRAIL_SECRETS_STORE" true)) }}
   {{ end }}
   {{ if eq .name "csi-node" }}
-    {{ range list
-      (list "store-plugin" (dict "mountPath" "/var/lib/kubelet/plugins/secrets-store.csi.k8s.io"))
-      (list "providers-etc" (dict "mountPath" "/etc/kubernetes/secrets-store-csi-providers" "readOnly" true))
-      (list "providers-run" (dict "mountPath" "/var/run/secrets-store-csi-providers" "readOnly" true))
-    }}
-      {{ $volume := dict "name" (first .) "hostPath" (dict "path" (last .).mountPath "type" "DirectoryOrCreate") }}
-      {{ include "keyrail.mount" (list $ $volume (last .)) }}
-    {{ end }}
+    {{ $plugin := "/var/lib/kubelet/plugins/secrets-store.csi.k8s.io" }}
+    {{ $volume := dict "name" "store-plugin" "hostPath" (dict "path" $plugin "type" "DirectoryOrCreate") }}
+    {{ include "keyrail.mount" (list . $volume (dict "mountPath" $plugin)) }}
+    {{ include "keyrail.providers" . }}
   {{ end }}
+{{ end }}
+
+{{ define "keyrail.providers" }}
+  {{ range $name, $path := dict "providers-etc" "/etc/kubernetes/secrets-store-csi-providers" "providers-run" "/var/run/secrets-store-csi-providers" }}
+    {{ $volume := dict "name" $name "hostPath" (dict "path" $path "type" "DirectoryOrCreate") }}
+    {{ include "keyrail.mount" (list $ $volume (dict "mountPath" $path "readOnly" true)) }}
+  {{ end }}
+{{ end }}
+
+{{ define "keyrail.secretSync" }}
+  {{ range $key, $value := fromYaml "{runAsNonRoot: false, runAsUser: 0, seLinuxOptions: {type: spc_t}}" }}
+    {{ set $.pod.securityContext $key $value }}
+  {{ end }}
+  {{ range $name, $field := dict "KEYRAIL_SYNC_NODE" "spec.nodeName" "KEYRAIL_POD_UID" "metadata.uid" }}
+    {{ include "keyrail.append" (list $.container "env" (list (dict "name" $name "valueFrom" (dict "fieldRef" (dict "fieldPath" $field))))) }}
+  {{ end }}
+  {{ set .container.resources.limits "memory" "512Mi" }}
+  {{ include "keyrail.providers" . }}
+  {{ $inbox := fromYaml "{name: inbox, emptyDir: {medium: Memory, sizeLimit: 128Mi}}" }}
+  {{ include "keyrail.mount" (list . $inbox (dict "mountPath" "/var/run/keyrail/inbox")) }}
 {{ end }}
 
 {{ define "keyrail.unprivileged" }}

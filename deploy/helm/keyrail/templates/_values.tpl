@@ -39,7 +39,7 @@
     {{ end }}
   {{ end }}
 
-  {{ if has .name (list "csi-node" "workload-api") }}{{ include "keyrail.kubeletDir" . }}{{ end }}
+  {{ if has .name (list "csi-node" "store-sync" "workload-api") }}{{ include "keyrail.kubeletDir" . }}{{ end }}
 {{ end }}
 
 {{ define "keyrail.kubeletDir" }}

@@ -8,6 +8,10 @@ e2e/tests/manifests holds the result equal to kustomize's.
   {{- fail "OpenShift admits no webhook on the host's network, and needs none: turn components.hostNetwork off" }}
 {{- end }}
 
+{{- if and .Values.components.secretSync (not .Values.components.secretsStore) }}
+  {{- fail "components.secretSync needs store-sync: turn components.secretsStore on" }}
+{{- end }}
+
 {{- $directories := list "base" }}
 {{- range $component, $isOn := .Values.components }}
   {{- if $isOn }}

@@ -41,3 +41,7 @@ patches:
               - {name: pods, hostPath: {path: /var/lib/k0s/kubelet/pods}}
               - {name: plugin, hostPath: {path: /var/lib/k0s/kubelet/plugins/csi.spiffe.io}}
               - {name: registry, hostPath: {path: /var/lib/k0s/kubelet/plugins_registry}}
+  # Only the component secret-sync uses this.
+  - target: {kind: Deployment, name: store-sync}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: KEYRAIL_KUBELET_DIR, value: /var/lib/k0s/kubelet}}

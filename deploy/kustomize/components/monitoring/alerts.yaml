@@ -114,6 +114,20 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "Pod certificates in {{ $labels.namespace }} are not being signed or renewed. Run kubectl keyrail explain -n {{ $labels.namespace }}."
+        - alert: KeyrailSecretSyncFailing
+          expr: >-
+            max by (namespace) (keyrail_secret_syncs_failing) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "Secrets in {{ $labels.namespace }} do not follow their store. Run kubectl keyrail explain -n {{ $labels.namespace }} secretsyncs."
+        - alert: KeyrailRollHeld
+          expr: >-
+            max by (namespace) (keyrail_rolls_held) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "Workloads in {{ $labels.namespace }} cannot roll on changes. See their Events RollHeld."
         - alert: KeyrailTrustNotCurrent
           expr: >-
             max by (kind) (keyrail_trust_not_current) > 0

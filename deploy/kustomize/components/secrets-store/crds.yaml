@@ -30,6 +30,27 @@ spec:
           spec:
             description: Which provider fetches what, and which Secrets are synced from it.
             properties:
+              extract:
+                description: Files with a JSON object. Each of its fields becomes a further file.
+                items:
+                  description: A file with a JSON object, whose fields each become a file.
+                  properties:
+                    objectName:
+                      description: The provider's file, by its path in the volume.
+                      type: string
+                    prefix:
+                      description: What each field's name is to begin with.
+                      nullable: true
+                      type: string
+                    property:
+                      description: The object within it whose fields are wanted, with dots, such as `data.data`.
+                      nullable: true
+                      type: string
+                  required:
+                  - objectName
+                  type: object
+                nullable: true
+                type: array
               parameters:
                 additionalProperties:
                   type: string
@@ -52,7 +73,9 @@ spec:
                       nullable: true
                       type: object
                     data:
-                      description: The Secret's keys, and the file that each comes from.
+                      description: |-
+                        The Secret's keys, and the file that each comes from. If unset, they are all the files that
+                        `extract` and `templates` make.
                       items:
                         description: One key of a synced Secret.
                         properties:
@@ -84,6 +107,23 @@ spec:
                   type: object
                 nullable: true
                 type: array
+              templates:
+                additionalProperties:
+                  type: string
+                description: |-
+                  Further files, by path. Each is a Go template with no loops or variables, whose keys are the
+                  provider's files and the extracted fields.
+                nullable: true
+                type: object
+              tokenAudiences:
+                description: |-
+                  The audiences of the tokens that a SecretSync gives the provider. The default is right for the
+                  providers `vault`, `openbao`, `aws` and `azure`.
+                items:
+                  type: string
+                maxItems: 4
+                nullable: true
+                type: array
             type: object
           status:
             description: Not used. Exported manifests have it, so it is accepted.
@@ -111,6 +151,27 @@ spec:
           spec:
             description: Which provider fetches what, and which Secrets are synced from it.
             properties:
+              extract:
+                description: Files with a JSON object. Each of its fields becomes a further file.
+                items:
+                  description: A file with a JSON object, whose fields each become a file.
+                  properties:
+                    objectName:
+                      description: The provider's file, by its path in the volume.
+                      type: string
+                    prefix:
+                      description: What each field's name is to begin with.
+                      nullable: true
+                      type: string
+                    property:
+                      description: The object within it whose fields are wanted, with dots, such as `data.data`.
+                      nullable: true
+                      type: string
+                  required:
+                  - objectName
+                  type: object
+                nullable: true
+                type: array
               parameters:
                 additionalProperties:
                   type: string
@@ -133,7 +194,9 @@ spec:
                       nullable: true
                       type: object
                     data:
-                      description: The Secret's keys, and the file that each comes from.
+                      description: |-
+                        The Secret's keys, and the file that each comes from. If unset, they are all the files that
+                        `extract` and `templates` make.
                       items:
                         description: One key of a synced Secret.
                         properties:
@@ -163,6 +226,23 @@ spec:
                       nullable: true
                       type: string
                   type: object
+                nullable: true
+                type: array
+              templates:
+                additionalProperties:
+                  type: string
+                description: |-
+                  Further files, by path. Each is a Go template with no loops or variables, whose keys are the
+                  provider's files and the extracted fields.
+                nullable: true
+                type: object
+              tokenAudiences:
+                description: |-
+                  The audiences of the tokens that a SecretSync gives the provider. The default is right for the
+                  providers `vault`, `openbao`, `aws` and `azure`.
+                items:
+                  type: string
+                maxItems: 4
                 nullable: true
                 type: array
             type: object

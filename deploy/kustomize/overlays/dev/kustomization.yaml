@@ -10,7 +10,9 @@ components:
   - ../../components/node-authorizer
   - ../../components/postgres-operator
   - ../../components/reload
+  - ../../components/roll-on-change
   - ../../components/secrets-store
+  - ../../components/secret-sync
   - ../../components/trust-distributor
   - ../../components/workload-api
 images:
@@ -33,6 +35,16 @@ patches:
       apiVersion: apps/v1
       kind: DaemonSet
       metadata: {name: csi-node, namespace: keyrail-system}
+      spec:
+        template:
+          spec:
+            volumes:
+              - name: providers-etc
+                hostPath: {path: /run/etc/secrets-store-csi-providers}
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: store-sync, namespace: keyrail-system}
       spec:
         template:
           spec:

@@ -19,6 +19,8 @@ pub struct References {
     /// What must exist. Optional references are left out, and so are image pull Secrets, since the
     /// kubelet goes on without them.
     pub needs: Vec<Need>,
+    /// What its containers read as variables or files, also where that is optional.
+    pub inputs: Vec<Need>,
     /// The Pod's SecretProviderClasses. The Secrets that they sync come only after it is on a node.
     pub providers: Vec<String>,
     /// Mistakes in volume options, which nothing that arrives later can mend.
@@ -71,6 +73,20 @@ impl References {
         }
     }
 
+    /// Like [`Self::add`], for what a container reads.
+    fn read<'a>(
+        &mut self,
+        kind: Kind,
+        name: &str,
+        keys: impl IntoIterator<Item = &'a String> + Clone,
+        optional: Option<bool>,
+        by: &str,
+    ) {
+        self.inputs
+            .extend(Need::new(kind, name, by).with_keys(keys.clone()));
+        self.add(kind, name, keys, optional, by);
+    }
+
     fn environment(
         &mut self,
         container: &str,
@@ -83,37 +99,36 @@ impl References {
             };
             let by = format!("env {} of container {container}", variable.name);
             if let Some(it) = &from.secret_key_ref {
-                self.add(Kind::Secret, &it.name, [&it.key], it.optional, &by);
+                self.read(Kind::Secret, &it.name, [&it.key], it.optional, &by);
             }
-            if let Some(it) = from
-                .config_map_key_ref
-                .as_ref()
-                .filter(|it| it.optional != Some(true))
-            {
-                self.needs.push(Need {
+            if let Some(it) = &from.config_map_key_ref {
+                let need = Need {
                     key: Some(it.key.clone()),
                     purpose: Purpose::Variable,
                     ..Need::new(Kind::ConfigMap, &it.name, &by)
-                });
+                };
+                self.needs
+                    .extend((it.optional != Some(true)).then(|| need.clone()));
+                self.inputs.push(need);
             }
         }
         for source in sources.unwrap_or_default() {
             let by = format!("envFrom of container {container}");
             if let Some(it) = &source.secret_ref {
-                self.add(Kind::Secret, &it.name, [], it.optional, &by);
+                self.read(Kind::Secret, &it.name, [], it.optional, &by);
             }
             if let Some(it) = &source.config_map_ref {
-                self.add(Kind::ConfigMap, &it.name, [], it.optional, &by);
+                self.read(Kind::ConfigMap, &it.name, [], it.optional, &by);
             }
         }
     }
 
     fn files(&mut self, volume: &Volume, by: &str) {
-        fn keys(items: &Option<Vec<KeyToPath>>) -> impl Iterator<Item = &String> {
+        fn keys(items: &Option<Vec<KeyToPath>>) -> impl Iterator<Item = &String> + Clone {
             items.iter().flatten().map(|item| &item.key)
         }
         if let Some(it) = &volume.secret {
-            self.add(
+            self.read(
                 Kind::Secret,
                 it.secret_name.as_deref().unwrap_or_default(),
                 keys(&it.items),
@@ -122,7 +137,7 @@ impl References {
             );
         }
         if let Some(it) = &volume.config_map {
-            self.add(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
+            self.read(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
         }
         for source in volume
             .projected
@@ -130,10 +145,10 @@ impl References {
             .flat_map(|projected| projected.sources.iter().flatten())
         {
             if let Some(it) = &source.secret {
-                self.add(Kind::Secret, &it.name, keys(&it.items), it.optional, by);
+                self.read(Kind::Secret, &it.name, keys(&it.items), it.optional, by);
             }
             if let Some(it) = &source.config_map {
-                self.add(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
+                self.read(Kind::ConfigMap, &it.name, keys(&it.items), it.optional, by);
             }
             let certificate = source.pod_certificate.as_ref();
             if let Some(class) =

@@ -54,6 +54,11 @@ impl Classes {
             .ok()
     }
 
+    /// Changes whenever the class does. `None` if it does not exist. Nothing is loaded for this.
+    pub fn version(&self, key: &Key) -> Option<Arc<String>> {
+        self.0.version(key)
+    }
+
     /// Whether the class exists, can be used, and syncs this Secret.
     pub async fn lists(
         &self,

@@ -8,16 +8,14 @@ use std::{
 };
 
 use keyrail_fair::weight;
-use keyrail_volume::{Notice, ObjectName, Reason, file_name::FileName};
+use keyrail_shape::Shape;
+use keyrail_volume::{Notice, ObjectName, Reason};
 use kube::ResourceExt;
 
 use super::{
-    REFRESH_ANNOTATION, ROTATION_ANNOTATION, Rotation,
-    definition::{SecretObject, SecretProviderClass},
+    REFRESH_ANNOTATION, ROTATION_ANNOTATION, Rotation, SyncedSecret,
+    definition::SecretProviderClass,
 };
-
-/// The control plane would fill such a Secret with a token of any ServiceAccount that it names.
-const TOKEN_TYPE: &str = "kubernetes.io/service-account-token";
 
 /// A cap on a class's warnings, because each becomes an Event for every volume of the class.
 const MOST_WARNINGS: usize = 16;
@@ -69,6 +67,10 @@ pub struct Class {
     pub provider: ProviderName,
     /// What to fetch, in the provider's own terms. Never empty.
     pub parameters: BTreeMap<String, String>,
+    /// The files to make from the provider's.
+    pub shape: Arc<Shape>,
+    /// Its `tokenAudiences`.
+    pub audiences: Vec<String>,
     /// How often its volumes are fetched again. `None` leaves it to the node's default.
     pub rotation: Option<Rotation>,
     /// The value of its [`REFRESH_ANNOTATION`].
@@ -77,44 +79,6 @@ pub struct Class {
     pub secrets: Vec<SyncedSecret>,
     /// Faults that do not stop a mount.
     pub warnings: Vec<Notice>,
-}
-
-/// A Kubernetes Secret that is kept in sync with a volume's files.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SyncedSecret {
-    /// The Secret's name, in the Pod's namespace.
-    pub name: ObjectName,
-    /// Its type. `Opaque` if the class gives none.
-    pub type_: String,
-    /// The labels that the class gives it.
-    pub labels: BTreeMap<String, String>,
-    /// The annotations that the class gives it.
-    pub annotations: BTreeMap<String, String>,
-    /// For each of its keys, the file that holds the value.
-    pub keys: BTreeMap<String, FileName>,
-}
-
-/// Why an entry of `secretObjects` is not synced.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BadSecretObject {
-    /// Its `secretName` is missing or invalid.
-    #[error("its secretName cannot be used: {0}")]
-    Name(#[from] keyrail_volume::BadName),
-    /// An earlier entry has the same `secretName`.
-    #[error("an earlier entry has the same secretName: list all keys in one entry")]
-    Repeated,
-    /// It asks for a ServiceAccount token, which could be that of any ServiceAccount.
-    #[error("the type {TOKEN_TYPE} is never synced: use `Opaque`")]
-    TokenType,
-    /// It lists no keys.
-    #[error("it has no data: list an objectName and a key")]
-    NoData,
-    /// This key is not valid in a Secret.
-    #[error("{0:?} is no key of a Secret: write 1 to 253 letters, digits, `-`, `_` and `.`")]
-    Key(String),
-    /// The `objectName` of this key is not a path inside the volume.
-    #[error("the objectName of key {0} cannot be used: {1}")]
-    File(String, keyrail_volume::file_name::BadFileName),
 }
 
 impl Class {
@@ -142,9 +106,14 @@ impl Class {
             )
         })?;
 
+        let templates = spec.templates.clone().unwrap_or_default();
+        let shape = Shape::parse(spec.extract.as_deref().unwrap_or_default(), &templates);
+        let shape = Arc::new(shape.map_err(|it| fault(Reason::InvalidClass, it.to_string()))?);
+        let audiences = spec.token_audiences.iter().flatten();
+
         let (mut secrets, mut names, mut warnings) = (Vec::new(), HashSet::new(), Vec::new());
         for (position, object) in spec.secret_objects.iter().flatten().enumerate() {
-            match SyncedSecret::parse(object, &names) {
+            match SyncedSecret::parse(object, &shape, &names) {
                 Ok(secret) => {
                     names.insert(secret.name.clone());
                     secrets.push(secret);
@@ -176,6 +145,8 @@ impl Class {
             version,
             provider,
             parameters,
+            shape,
+            audiences: audiences.map(|it| it.trim().to_owned()).collect(),
             rotation,
             refresh,
             secrets,
@@ -193,6 +164,8 @@ impl Class {
                 + weight::of_map(keys)
         };
         weight::of_map(&self.parameters)
+            + self.shape.weight()
+            + weight::of_strings(&self.audiences)
             + self.secrets.iter().map(of_secret).sum::<usize>()
             + weight::of_strings(
                 self.warnings
@@ -219,55 +192,6 @@ pub fn find_class(
         );
         Err(Notice::new(Reason::WaitingForClass, cause))
     })
-}
-
-impl SyncedSecret {
-    fn parse(
-        object: &SecretObject,
-        earlier: &HashSet<ObjectName>,
-    ) -> Result<Self, BadSecretObject> {
-        let trimmed = |text: &Option<String>| text.as_deref().unwrap_or_default().trim().to_owned();
-        let name: ObjectName = trimmed(&object.secret_name).parse()?;
-        if earlier.contains(&name) {
-            return Err(BadSecretObject::Repeated);
-        }
-        let type_ = match trimmed(&object.type_) {
-            type_ if type_.eq_ignore_ascii_case(TOKEN_TYPE) => {
-                return Err(BadSecretObject::TokenType);
-            }
-            type_ if type_.is_empty() => "Opaque".to_owned(),
-            type_ => type_,
-        };
-        let mut keys = BTreeMap::new();
-        for entry in object.data.iter().flatten() {
-            let key = trimmed(&entry.key);
-            if !(1..=253).contains(&key.len())
-                || !key
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-            {
-                return Err(BadSecretObject::Key(key));
-            }
-            let file = trimmed(&entry.object_name)
-                .parse()
-                .map_err(|fix| BadSecretObject::File(key.clone(), fix))?;
-            keys.insert(key, file);
-        }
-        if keys.is_empty() {
-            return Err(BadSecretObject::NoData);
-        }
-        let (labels, annotations) = (
-            object.labels.clone().unwrap_or_default(),
-            object.annotations.clone().unwrap_or_default(),
-        );
-        Ok(Self {
-            name,
-            type_,
-            labels,
-            annotations,
-            keys,
-        })
-    }
 }
 
 #[cfg(test)]
@@ -311,7 +235,7 @@ mod tests {
                 "same secretName",
             ),
             (
-                json!({"secretName": "s", "type": format!(" {TOKEN_TYPE}"), "data": data}),
+                json!({"secretName": "s", "type": " kubernetes.io/service-account-token", "data": data}),
                 "never synced",
             ),
             (json!({"secretName": "s"}), "no data"),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, CustomResourceDefinitionVersion, JSONSchemaProps,
 };
+use keyrail_shape::Extract;
 use kube::{CustomResource, CustomResourceExt, api::ApiResource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,15 @@ pub struct Spec {
     pub provider: Option<String>,
     /// What to fetch. The provider defines these, and gets them unchanged.
     pub parameters: Option<BTreeMap<String, String>>,
+    /// Files with a JSON object. Each of its fields becomes a further file.
+    pub extract: Option<Vec<Extract>>,
+    /// Further files, by path. Each is a Go template with no loops or variables, whose keys are the
+    /// provider's files and the extracted fields.
+    pub templates: Option<BTreeMap<String, String>>,
+    /// The audiences of the tokens that a SecretSync gives the provider. The default is right for the
+    /// providers `vault`, `openbao`, `aws` and `azure`.
+    #[schemars(length(max = 4))]
+    pub token_audiences: Option<Vec<String>>,
     /// Kubernetes Secrets to keep in sync with the volume's files.
     pub secret_objects: Option<Vec<SecretObject>>,
 }
@@ -50,7 +60,8 @@ pub struct SecretObject {
     pub labels: Option<BTreeMap<String, String>>,
     /// Annotations to put on the Secret.
     pub annotations: Option<BTreeMap<String, String>>,
-    /// The Secret's keys, and the file that each comes from.
+    /// The Secret's keys, and the file that each comes from. If unset, they are all the files that
+    /// `extract` and `templates` make.
     pub data: Option<Vec<SecretObjectData>>,
 }
 

@@ -2,14 +2,14 @@
 //! is ours.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     io,
     path::{Path, PathBuf},
 };
 
-use cap_std::fs::{Dir, MetadataExt};
+use cap_std::fs::Dir;
+use keyrail_provider::Provided;
 use keyrail_volume::{file_name::FileName, options::KeyAccess};
-use zeroize::Zeroizing;
 
 use super::{
     hostile::{self, Remover, open_volume},
@@ -19,22 +19,7 @@ use crate::volumes::written::Written;
 
 /// What one volume may get from its provider.
 pub const MAX_BYTES: usize = 16 << 20;
-const MAX_ENTRIES: usize = 10_000;
 const INBOX_PREFIX: &str = "..inbox-";
-
-#[derive(Clone, PartialEq, Eq)]
-pub struct ProvidedFile {
-    pub mode: u32,
-    pub bytes: Zeroizing<Vec<u8>>,
-}
-
-impl std::fmt::Debug for ProvidedFile {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "ProvidedFile({:o})", self.mode)
-    }
-}
-
-pub type Provided = BTreeMap<FileName, ProvidedFile>;
 
 /// Makes an empty folder for a provider to write into. Readers see nothing of it until it is all
 /// there, and a provider that was given up on finds its folder gone.
@@ -52,54 +37,9 @@ pub fn clear_inboxes(volume: &Path) -> io::Result<()> {
     })
 }
 
-/// What a reader finds under `path`. No link is followed out of it.
+/// With room for the files that a class makes from the provider's.
 pub fn read(path: &Path) -> io::Result<Provided> {
-    let (root, mut files, mut folders) = (
-        open_volume(path)?,
-        Provided::new(),
-        vec![PathBuf::from(".")],
-    );
-    let (mut entries, mut bytes) = (0, 0_u64);
-    while let Some(folder) = folders.pop() {
-        for entry in root.read_dir(&folder)? {
-            let name = entry?.file_name();
-            if name.as_encoded_bytes().starts_with(b"..") {
-                continue;
-            }
-            let path = folder.join(name);
-            let metadata = match root.metadata(&path) {
-                // A link whose file has gone.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                found => found?,
-            };
-            (entries, bytes) = (
-                entries + 1,
-                bytes.saturating_add(if metadata.is_file() {
-                    metadata.len()
-                } else {
-                    0
-                }),
-            );
-            if entries > MAX_ENTRIES || bytes > MAX_BYTES as u64 {
-                return Err(io::Error::other(format!(
-                    "it has over {MAX_ENTRIES} files or {} MiB",
-                    MAX_BYTES >> 20
-                )));
-            } else if metadata.is_dir() {
-                folders.push(path);
-            } else if metadata.is_file() {
-                let file = ProvidedFile {
-                    mode: metadata.mode() & 0o777,
-                    bytes: hostile::read_start(&root, &path, metadata.len())?.into(),
-                };
-                files.insert(
-                    path.to_string_lossy().parse().map_err(io::Error::other)?,
-                    file,
-                );
-            }
-        }
-    }
-    Ok(files)
+    keyrail_provider::read(path, 2 * MAX_BYTES)
 }
 
 pub fn describe(path: &Path, files: &Provided) -> io::Result<Vec<Written>> {
@@ -172,6 +112,7 @@ fn sweep(volume: &Dir, stays: impl Fn(&str) -> bool) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use keyrail_provider::ProvidedFile;
     use proptest::{collection, prelude::*, test_runner::RngSeed};
 
     use super::*;

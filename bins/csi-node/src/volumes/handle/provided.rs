@@ -7,10 +7,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use keyrail_provider::Provided;
+
 use super::{VolumeHandle, VolumeState};
 use crate::volumes::{
     error::{Action, VolumeError},
-    files::provided::{self, Provided},
+    files::provided,
     record::{Fetch, Record, Stage},
     space,
     swap::Swap,
@@ -84,11 +86,9 @@ impl VolumeHandle {
         .await
     }
 
-    /// The files in the volume, or in its `inbox`.
-    pub async fn read_provided(&self, inbox: Option<PathBuf>) -> Result<Provided, VolumeError> {
-        self.locked(move |this| {
-            let path = inbox.as_ref().unwrap_or(&this.path);
-            provided::read(path).map_err(VolumeError::of(Action::Read, path))
+    pub async fn read_provided(&self) -> Result<Provided, VolumeError> {
+        self.locked(|this| {
+            provided::read(&this.path).map_err(VolumeError::of(Action::Read, &this.path))
         })
         .await
     }

@@ -1,6 +1,11 @@
 //! Calls provider plugins. Each call has a connection of its own, so that none waits behind
 //! another.
 
+#![warn(missing_docs)]
+
+mod credentials;
+mod files;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt, fs,
@@ -12,33 +17,54 @@ use std::{
 use futures::future::join_all;
 use keyrail_api::secrets_store::{Class, ProviderName};
 use keyrail_csi::provider::{
-    File, MountResponse, VersionRequest, csi_driver_provider_client::CsiDriverProviderClient,
+    MountResponse, VersionRequest, csi_driver_provider_client::CsiDriverProviderClient,
 };
-use keyrail_node::driver::Request;
-use keyrail_volume::{Notice, ObjectName, Reason, file_name::FileName};
+use keyrail_runtime::clock;
+use keyrail_volume::{Notice, ObjectName, Reason};
 use tokio::time::{Instant, timeout};
 use tonic::{
     Code,
     transport::{Channel, Endpoint, Uri},
 };
 
-use super::credentials::{self, DEFAULT_MODE};
-use crate::volumes::{MAX_BYTES, Provided, ProvidedFile, Record, VolumeHandle};
+pub use self::{
+    credentials::{Caller, TOKENS},
+    files::{Provided, ProvidedFile, inputs, read},
+};
 
-/// Within the kubelet's two minutes.
-const TIMEOUT: Duration = Duration::from_secs(100);
+/// Where providers put their sockets, as a flag's default.
+pub const DIRECTORIES: &str =
+    "/etc/kubernetes/secrets-store-csi-providers,/var/run/secrets-store-csi-providers";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const LONGEST_MESSAGE: usize = 1500;
 
 type Client = CsiDriverProviderClient<Channel>;
 
+/// The providers of one node.
 pub struct Providers {
+    /// For messages.
     pub node: ObjectName,
+    /// Where their sockets are.
     pub directories: Vec<PathBuf>,
+    /// How long one may take.
+    pub timeout: Duration,
+    /// How much one may give.
+    pub most_bytes: usize,
 }
 
+/// A folder for a provider that writes the files itself.
+pub struct Inbox {
+    /// As this process has it.
+    pub path: PathBuf,
+    /// As the provider has it.
+    pub on_node: PathBuf,
+}
+
+/// What a class gives.
 pub struct Fetched {
+    /// The provider's files, and those that the class makes from them.
     pub files: Provided,
+    /// The version of each of the store's objects.
     pub objects: BTreeMap<String, String>,
     /// Whether to put the files behind `..data`. False if the provider wrote them itself, since
     /// their readers then expect plain files.
@@ -46,6 +72,7 @@ pub struct Fetched {
 }
 
 impl Providers {
+    /// `what` completes "provider … on node …".
     pub fn notice(
         &self,
         reason: Reason,
@@ -58,26 +85,23 @@ impl Providers {
         )
     }
 
-    /// Calls the provider once. Nothing that the volume's readers see is touched.
+    /// Calls the provider once. `inbox` is awaited only if the provider listens.
     pub async fn fetch(
         &self,
         class: &Class,
-        call: &Request,
-        handle: &VolumeHandle,
-        record: &Record,
+        caller: &Caller<'_>,
+        inbox: impl Future<Output = Result<Inbox, Notice>>,
     ) -> Result<Fetched, Notice> {
         let failed = |what: String| {
-            let what = credentials::redact(&what, &call.attributes, &call.secrets);
+            let what = credentials::redact(&what, caller.attributes, caller.secrets);
             let what = &what[..what.floor_char_boundary(LONGEST_MESSAGE)];
             self.notice(Reason::ProviderFailed, &class.provider, what)
         };
         let mut client = self.connect(&class.provider).await?;
-        let inbox = handle
-            .open_inbox(record.clone())
-            .await
-            .map_err(|error| error.notice())?;
-        let mut request = tonic::Request::new(credentials::mount_request(call, class, &inbox));
-        request.set_timeout(TIMEOUT);
+        let (inbox, limit) = (inbox.await?, self.timeout);
+        let mut request =
+            tonic::Request::new(credentials::mount_request(caller, class, &inbox.on_node));
+        request.set_timeout(limit);
         let started = Instant::now();
         let MountResponse {
             object_version,
@@ -85,9 +109,9 @@ impl Providers {
             files,
         } = match client.mount(request).await {
             Ok(response) => response.into_inner(),
-            Err(status) if status.code() == Code::Cancelled && started.elapsed() >= TIMEOUT => {
+            Err(status) if status.code() == Code::Cancelled && started.elapsed() >= limit => {
                 let what = format_args!(
-                    "gave no answer in {TIMEOUT:?}: check its log, and its way to the store"
+                    "gave no answer in {limit:?}: check its log, and its way to the store"
                 );
                 return Err(self.notice(Reason::ProviderSilent, &class.provider, what));
             }
@@ -107,11 +131,13 @@ impl Providers {
         }
         let wants_links = !files.is_empty();
         let files = match wants_links {
-            true => checked(files).map_err(|fault| failed(format!("gave {fault}")))?,
-            false => handle
-                .read_provided(Some(inbox))
-                .await
-                .map_err(|error| failed(format!("wrote unusable files: {error}")))?,
+            true => files::checked(files).map_err(|fault| failed(format!("gave {fault}")))?,
+            false => {
+                let most_bytes = self.most_bytes;
+                let found = clock::blocking(move || read(&inbox.path, most_bytes)).await;
+                let found = found.unwrap_or_else(|error| Err(std::io::Error::other(error)));
+                found.map_err(|error| failed(format!("wrote unusable files: {error}")))?
+            }
         };
         if files.is_empty() || object_version.is_empty() {
             let fix = "check the class's parameters and, if it writes files itself, that it mounts the kubelet's \
@@ -125,7 +151,7 @@ impl Providers {
             .map(|object| (object.id, object.version))
             .collect();
         Ok(Fetched {
-            files,
+            files: shaped(files, class).await?,
             objects,
             wants_links,
         })
@@ -142,7 +168,7 @@ impl Providers {
         let mut dead = None;
         for socket in sockets.iter().filter(|socket| socket.exists()) {
             match dial(socket).await {
-                Some(client) => return Ok(client),
+                Some(client) => return Ok(client.max_decoding_message_size(self.most_bytes)),
                 None => dead = Some(socket.display()),
             }
         }
@@ -187,6 +213,7 @@ impl Providers {
         entries.filter_map(socket).collect()
     }
 
+    /// Those of `sockets` whose provider is alive.
     pub async fn answering(&self, sockets: &[(ProviderName, [i64; 2])]) -> BTreeSet<String> {
         let probes = sockets.iter().map(async |(name, _)| {
             let mut client = self.connect(name).await.ok()?;
@@ -209,6 +236,22 @@ impl Providers {
     }
 }
 
+async fn shaped(files: Provided, class: &Class) -> Result<Provided, Notice> {
+    if class.shape.is_empty() {
+        return Ok(files);
+    }
+    let shape = class.shape.clone();
+    let shaped = clock::blocking(move || files::shaped(files, &shape)).await;
+    shaped
+        .unwrap_or_else(|error| Err(error.to_string()))
+        .map_err(|fault| {
+            Notice::new(
+                Reason::TemplateFailed,
+                format_args!("SecretProviderClass {}: {fault}", class.name),
+            )
+        })
+}
+
 async fn dial(socket: &Path) -> Option<Client> {
     let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).ok()?;
     // Some providers insist on this authority.
@@ -217,86 +260,14 @@ async fn dial(socket: &Path) -> Option<Client> {
         .await
         .ok()?
         .ok()?;
-    Some(Client::new(channel).max_decoding_message_size(MAX_BYTES))
+    Some(Client::new(channel))
 }
 
-#[derive(Debug, thiserror::Error)]
-enum BadFile {
-    #[error("the file {0:?}, and {1}")]
-    Name(String, keyrail_volume::file_name::BadFileName),
-    #[error("the file {0} with the mode {1}: write a mode from 0 to 511, which is 0777 in octal")]
-    Mode(FileName, i32),
-    #[error("{0} both as a file and as a folder: rename one of them")]
-    Collision(String),
-}
-
-/// Of two files with one path, the last counts.
-fn checked(given: Vec<File>) -> Result<Provided, BadFile> {
-    let mut files = Provided::new();
-    for File {
-        path,
-        mode,
-        contents,
-    } in given
-    {
-        let name: FileName = path.parse().map_err(|fault| BadFile::Name(path, fault))?;
-        let mode = match u32::try_from(mode) {
-            // Protobuf cannot tell 0 from a mode that was never set.
-            Ok(0) => DEFAULT_MODE,
-            Ok(mode @ ..=0o777) => mode,
-            _ => return Err(BadFile::Mode(name, mode)),
-        };
-        files.insert(
-            name,
-            ProvidedFile {
-                mode,
-                bytes: contents.into(),
-            },
-        );
-    }
-    let folders: BTreeSet<_> = files
-        .keys()
-        .flat_map(|name| name.as_path().ancestors().skip(1))
-        .collect();
-    match files.keys().find(|name| folders.contains(name.as_path())) {
-        Some(both) => Err(BadFile::Collision(both.to_string())),
-        None => Ok(files),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_providers_files_stay_inside_the_volume_and_have_plain_modes() {
-        for (given, outcome) in [
-            (&[("a", 0o600), ("./a", 0o440)][..], "a 440"),
-            (&[("a/b", 0)], "a/b 644"),
-            (&[("../a", 0o644)], "starts with `..`"),
-            (&[("..data/a", 0o644)], "starts with `..`"),
-            (&[("/etc/a", 0o644)], "starts with `/`"),
-            (&[("", 0o644)], "names no file"),
-            (&[("a", 0o4755)], "from 0 to 511"),
-            (&[("a", -1)], "from 0 to 511"),
-            (
-                &[("a", 0), ("a.b", 0), ("a/b/c", 0)],
-                "a both as a file and as a folder",
-            ),
-        ] {
-            let files = given.iter().map(|&(path, mode)| File {
-                path: path.to_owned(),
-                mode,
-                contents: vec![1],
-            });
-            let said = match checked(files.collect()) {
-                Ok(files) => files
-                    .iter()
-                    .map(|(name, file)| format!("{name} {:o}", file.mode))
-                    .collect(),
-                Err(fault) => fault.to_string(),
-            };
-            assert!(said.contains(outcome), "{given:?}: {said}");
-        }
-    }
+/// Whether two faults differ only in such words as a request's id, which stores put into their errors.
+pub fn is_same_fault(one: &str, other: &str) -> bool {
+    let without_ids = |message: &str| {
+        let words = message.split_whitespace();
+        String::from_iter(words.filter(|word| !word.contains(|c: char| c.is_ascii_digit())))
+    };
+    without_ids(one) == without_ids(other)
 }

@@ -1,4 +1,4 @@
-//! The tokens and secrets in a kubelet's call: what a provider gets of them, and how they are kept
+//! A caller's tokens and secrets: what a provider gets of them, and how they are kept
 //! out of messages.
 
 use std::{
@@ -8,22 +8,30 @@ use std::{
 
 use keyrail_api::secrets_store::Class;
 use keyrail_csi::provider::MountRequest;
-use keyrail_node::driver::Request;
 use serde_json::{Value, json};
 
 pub const DEFAULT_MODE: u32 = 0o644;
-const TOKENS: &str = "csi.storage.k8s.io/serviceAccount.tokens";
+/// The attribute with a ServiceAccount's tokens, by audience.
+pub const TOKENS: &str = "csi.storage.k8s.io/serviceAccount.tokens";
 /// Hiding every `1` or `yes` would only garble a message.
 const SHORTEST_HIDDEN: usize = 4;
 
 type Strings = HashMap<String, String>;
 
-pub fn mount_request(call: &Request, class: &Class, target: &Path) -> MountRequest {
+/// Who logs in to the store, in the terms of a kubelet's call.
+pub struct Caller<'a> {
+    /// The volume's context. It overrides the class's parameters.
+    pub attributes: &'a HashMap<String, String>,
+    /// The volume's `nodePublishSecretRef`.
+    pub secrets: &'a HashMap<String, String>,
+}
+
+pub fn mount_request(call: &Caller<'_>, class: &Class, target: &Path) -> MountRequest {
     let attributes = attributes(
         class.provider.as_str(),
         &class.parameters,
-        &call.attributes,
-        &call.secrets,
+        call.attributes,
+        call.secrets,
     );
     MountRequest {
         attributes: json!(attributes).to_string(),
