@@ -4,6 +4,7 @@
 
 mod inputs;
 mod odd;
+mod syncs;
 
 use std::{
     fs,
@@ -50,6 +51,8 @@ pub struct Tenant {
     mounted: Arc<AtomicUsize>,
     tasks: JoinSet<()>,
     provider: Option<(Process, tempfile::TempDir, PathBuf)>,
+    /// The folders that its providers' DaemonSets serve.
+    stores: Vec<tempfile::TempDir>,
     /// What it has asked for since it last cleared up. To list them could take gigabytes.
     made: Mutex<Vec<(Objects, String)>>,
     /// Without retries: the API server works on an object for minutes after its 504, and each
@@ -111,6 +114,7 @@ impl Tenant {
             mounted,
             tasks,
             provider,
+            stores: Vec::new(),
             made,
             client: sandbox.cluster.client_without_retries(),
             sandbox,

@@ -17,6 +17,7 @@ pub const SERVICE_ACCOUNT: Kind = Kind("v1", "ServiceAccount", "serviceaccounts"
 
 pub const DAEMON_SET: Kind = Kind("apps/v1", "DaemonSet", "daemonsets");
 pub const DEPLOYMENT: Kind = Kind("apps/v1", "Deployment", "deployments");
+pub const REPLICA_SET: Kind = Kind("apps/v1", "ReplicaSet", "replicasets");
 pub const STATEFUL_SET: Kind = Kind("apps/v1", "StatefulSet", "statefulsets");
 
 pub const DISRUPTION_BUDGET: Kind =
@@ -102,6 +103,7 @@ pub const PROVIDER_CLASS: Kind = Kind(
     "SecretProviderClass",
     "secretproviderclasses",
 );
+pub const SECRET_SYNC: Kind = Kind("secret-sync.x-k8s.io/v1alpha1", "SecretSync", "secretsyncs");
 pub const CERTIFICATE: Kind = Kind("cert-manager.io/v1", "Certificate", "certificates");
 pub const CERTIFICATE_REQUEST: Kind = Kind(
     "cert-manager.io/v1",

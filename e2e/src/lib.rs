@@ -41,6 +41,7 @@ pub mod replicas;
 mod sandbox;
 pub mod socket;
 mod starts;
+pub mod syncs;
 pub mod unattended;
 mod undo;
 pub mod vault;

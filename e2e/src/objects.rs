@@ -152,13 +152,22 @@ impl Objects {
     }
 
     pub async fn post_to(&self, name: &str, subresource: &str, body: Value) -> Value {
+        self.try_post_to(name, subresource, body).await.unwrap()
+    }
+
+    pub async fn try_post_to(
+        &self,
+        name: &str,
+        subresource: &str,
+        body: Value,
+    ) -> Result<Value, CallError> {
         let request = self.request.create_subresource(
             subresource,
             name,
             &PostParams::default(),
             body.to_string().into(),
         );
-        self.client.request(request.unwrap()).await.unwrap()
+        Ok(self.client.request(request.unwrap()).await?)
     }
 
     pub async fn logs(&self, name: &str) -> Result<String, CallError> {

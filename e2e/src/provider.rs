@@ -1,5 +1,7 @@
 //! A secret store's provider plugin as a DaemonSet, and a node that it does not reach.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use crate::kubectl;
@@ -43,4 +45,23 @@ pub fn daemon_set(mut pod: Value, more_paths: &[&str]) -> Value {
     pod["terminationGracePeriodSeconds"] = 1.into();
     let labels = json!({"app": "provider"});
     json!({"spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}})
+}
+
+/// `test-provider`, called `name`, with the folder that it serves.
+pub fn test_daemon_set(name: &str, store: &Path) -> Value {
+    let container = json!({
+        "name": "provider",
+        "image": "localhost/test-provider:dev",
+        "args": [format!("{SOCKETS}/{name}.sock")],
+        "securityContext": {"runAsUser": 0},
+    });
+    let pod = json!({"containers": [container], "nodeSelector": {"kubernetes.io/os": "linux"}});
+    daemon_set(pod, &[store.to_str().unwrap()])
+}
+
+/// So that it runs wherever store-sync may, also while a test has tainted a node.
+pub fn everywhere(mut daemon_set: Value) -> Value {
+    daemon_set["spec"]["template"]["spec"]["tolerations"] =
+        json!([{"key": "dedicated", "operator": "Exists"}]);
+    daemon_set
 }

@@ -46,6 +46,12 @@ pub enum Input {
     ForeignNames,
     /// AdmissionReviews of 1 MB, posted to cluster-gate ten times a second
     Reviews,
+    /// 200 SecretSyncs that fetch each second, with templates that make as much as they may
+    CostlyTemplates,
+    /// 200 SecretSyncs whose provider never answers
+    HangingSyncs,
+    /// 200 Deployments that follow, by a pattern, 200 Secrets of which one changes without end
+    RestlessRolls,
 }
 
 impl Tenant {
@@ -110,6 +116,9 @@ impl Tenant {
                 .await;
             }
             Input::LargeSyncs => self.syncs(scaled(40)).await,
+            Input::CostlyTemplates => self.secret_syncs(scaled(200), false).await,
+            Input::HangingSyncs => self.secret_syncs(scaled(200), true).await,
+            Input::RestlessRolls => self.restless_rolls(scaled(200)).await,
             Input::ForeignNames => {
                 self.listeners(vec!["web.other.svc.cluster.local".to_owned()], scaled(10))
                     .await

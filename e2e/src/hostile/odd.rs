@@ -12,9 +12,10 @@ use crate::{
     gate::idle,
     kinds::{
         CERTIFICATE, CERTIFICATE_REQUEST, CLAIM, CLASS, CONFIG_MAP, CREATION_GATE, CSI_NODE,
-        DAEMON_SET, Kind, NAMESPACE, NODE, PERSISTENT_VOLUME, POD, POD_LISTENERS, POSTGRESQL,
-        PROVIDER_CLASS, SECRET, TRUST_STORE,
+        DAEMON_SET, DEPLOYMENT, Kind, NAMESPACE, NODE, PERSISTENT_VOLUME, POD, POD_LISTENERS,
+        POSTGRESQL, PROVIDER_CLASS, SECRET, SECRET_SYNC, TRUST_STORE,
     },
+    syncs::{following, only, secret_sync},
     unique,
 };
 
@@ -99,7 +100,7 @@ impl Tenant {
         taken
     }
 
-    fn of_tenants(&self) -> [(Kind, Value); 12] {
+    fn of_tenants(&self) -> [(Kind, Value); 14] {
         let options = [
             ("scope", "pod,node,service=web"),
             ("backend.autotls.cert.lifetime", "1h"),
@@ -118,7 +119,11 @@ impl Tenant {
         let labels = json!({search::CLASS: self.search, "keyrail.dev/trust-store": "true", "keyrail.dev/volume-certificate": "true"});
         let variable =
             json!({"name": "A", "valueFrom": {"secretKeyRef": {"name": "a", "key": "a"}}});
+        let mut deployment = following("odd", "odd", "key");
+        deployment["spec"]["paused"] = true.into();
         [
+            (SECRET_SYNC, secret_sync("odd", only("key"))),
+            (DEPLOYMENT, deployment),
             (POD, super::declaring(pod).manifest),
             (
                 POD,

@@ -7,6 +7,7 @@ mod pods;
 mod policies;
 mod postgres;
 mod rewrites;
+mod rolls;
 mod workloads;
 
 use std::{

@@ -3,14 +3,19 @@
 use std::process::Command;
 
 use keyrail_e2e::{
-    SYSTEM, Workload,
+    SYSTEM, Sandbox, Workload,
     gate::{GATE, condition, gated_sandbox, is_held, needing, rehearse, supply},
-    kinds::{CONFIG_MAP, Kind, POD},
-    name, output, until,
+    kinds::{CONFIG_MAP, DEPLOYMENT, Kind, POD},
+    name, output,
+    syncs::RECORD,
+    until,
 };
 use serde_json::json;
 
-use crate::{Undo, assert_says, explained, policy, released};
+use crate::{
+    Undo, assert_says, explained, policy, released,
+    rolls::{recorded, rolled_at, set},
+};
 
 const CLUSTER_ROLE: Kind = Kind(
     "rbac.authorization.k8s.io/v1",
@@ -129,4 +134,26 @@ async fn a_secret_that_cannot_be_read_is_neither_missing_nor_present() {
     assert_eq!(condition(&pod)["reason"], "NeedsUnknown");
     drop(restore);
     released(&sandbox, "web").await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_change_while_the_gate_is_down_rolls_its_workload_and_no_other() {
+    let sandbox = Sandbox::new().await;
+    let (changed, same) = tokio::join!(recorded(&sandbox, "changed"), recorded(&sandbox, "same"));
+    let gate = Workload::new(&sandbox.cluster, GATE);
+    let restart = Undo::new(&["scale", "-n", SYSTEM, "deployment", GATE, "--replicas=2"]);
+    gate.scale(0).await;
+    set(&sandbox, "changed", "key", "2").await;
+    drop(restart);
+    gate.until_settled().await;
+    sandbox
+        .event(&changed, "Rolled", &["key key of Secret changed"])
+        .await;
+    let now = sandbox.objects(DEPLOYMENT).get("same").await;
+    assert!(rolled_at(&now).is_null());
+    assert_eq!(
+        now["metadata"]["annotations"][RECORD],
+        same["metadata"]["annotations"][RECORD]
+    );
 }

@@ -10,6 +10,7 @@ use keyrail_e2e::{
     openssl, output,
     outside::{Server, given},
     provider::{self, Dedicated, SOCKETS},
+    syncs::fills_secrets_and_rolls_once,
     text,
 };
 use serde_json::{Value, json};
@@ -105,6 +106,9 @@ impl Provider {
         sandbox.pods().delete("node1").await;
         sandbox.pods().delete("node2").await;
         sandbox.objects(SECRET).until_gone("db").await;
+
+        let spec = json!({"provider": self.name, "parameters": self.parameters});
+        fills_secrets_and_rolls_once(sandbox, spec, put).await;
     }
 }
 

@@ -5,10 +5,12 @@ use futures::future::join_all;
 use keyrail_e2e::{
     Cluster, Installation, PodSpec, Sandbox, Workload,
     hostile::{Input, Tenant},
-    kinds::SECRET,
-    name, plugin, until,
+    kinds::{DEPLOYMENT, PROVIDER_CLASS, SECRET, SECRET_SYNC},
+    name, plugin, soon,
+    syncs::{self, following, only, secret_sync, until_recorded, until_sync},
+    until,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 
 struct Scene {
     tenant: Tenant,
@@ -109,5 +111,45 @@ async fn large_syncs_queue_on_the_node_while_the_api_server_is_slow() {
     })
     .await;
     assert_eq!(scene.tenant.sandbox.objects(SECRET).list().await.len(), 1);
+    scene.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "needs `cargo xtask test`"]
+async fn a_neighbour_syncs_and_rolls_beside_costly_templates_hanging_syncs_and_restless_rolls() {
+    let mut scene = Scene::beside(Input::CostlyTemplates, 20).await;
+    for input in [Input::HangingSyncs, Input::RestlessRolls] {
+        scene.tenant.apply(input, 20).await;
+    }
+    let (neighbour, store) = (&scene.neighbour, tempfile::tempdir().unwrap());
+    syncs::put(store.path(), "key", "1");
+    let spec = syncs::install_provider(neighbour, store.path()).await;
+    neighbour
+        .objects(PROVIDER_CLASS)
+        .create("app", json!({"spec": spec}))
+        .await;
+    syncs::allow(neighbour).await;
+    let mut web = following("web", "db", "key");
+    web["spec"]["replicas"] = 0.into();
+    let web = neighbour.objects(DEPLOYMENT).create("web", web).await;
+    let secret_syncs = neighbour.objects(SECRET_SYNC);
+    secret_syncs
+        .create("db", secret_sync("app", only("key")))
+        .await;
+    soon(
+        "the neighbour's Secret",
+        until_sync(neighbour, "db", "Written"),
+    )
+    .await;
+    until_recorded(neighbour, DEPLOYMENT, "web").await;
+    syncs::put(store.path(), "key", "2");
+    secret_syncs
+        .patch("db", json!({"spec": {"forceSynchronization": "1"}}))
+        .await;
+    soon(
+        "the neighbour's roll",
+        neighbour.event(&web, "Rolled", &["key key"]),
+    )
+    .await;
     scene.finish().await;
 }

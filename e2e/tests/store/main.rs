@@ -7,5 +7,8 @@ mod restarts;
 mod rotation;
 mod scene;
 mod secrets;
+mod shapes;
 mod story;
+mod sync_rights;
+mod syncs;
 mod tenants;

@@ -31,8 +31,7 @@ impl Store {
     }
 
     pub fn put(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(".partial"), content).unwrap();
-        fs::rename(self.0.path().join(".partial"), self.0.path().join(name)).unwrap();
+        keyrail_e2e::syncs::put(self.0.path(), name, content);
     }
 
     pub fn remove(&self, name: &str) {

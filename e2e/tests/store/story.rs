@@ -3,23 +3,12 @@
 use keyrail_e2e::{
     Sandbox, Workload, eventually,
     kinds::{DAEMON_SET, SECRET},
-    provider::{self, Dedicated, SOCKETS},
+    provider::{self, Dedicated},
     unique,
 };
 use serde_json::{Value, json};
 
 use crate::scene::{CLASS, Store, ask_for_refresh, consumer, synced};
-
-fn daemon_set(name: &str, store: &Store) -> Value {
-    let container = json!({
-        "name": "provider",
-        "image": "localhost/test-provider:dev",
-        "args": [format!("{SOCKETS}/{name}.sock")],
-        "securityContext": {"runAsUser": 0},
-    });
-    let pod = json!({"containers": [container], "nodeSelector": {"kubernetes.io/os": "linux"}});
-    provider::daemon_set(pod, &[store.0.path().to_str().unwrap()])
-}
 
 #[tokio::test]
 #[ignore = "needs `cargo xtask test`"]
@@ -33,7 +22,7 @@ async fn a_pod_on_a_tainted_node_is_told_what_is_missing_and_then_runs_with_its_
     let set = format!("csi-provider-{provider}");
     sandbox
         .objects(DAEMON_SET)
-        .create(&set, daemon_set(&provider, &store))
+        .create(&set, provider::test_daemon_set(&provider, store.0.path()))
         .await;
     let mut class = store.class(
         &provider,

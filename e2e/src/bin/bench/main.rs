@@ -6,6 +6,7 @@ mod requests;
 mod scale;
 mod soak;
 mod spiffe;
+mod syncs;
 mod tenants;
 mod trust;
 
@@ -26,6 +27,8 @@ enum Bench {
     Soak(soak::Flags),
     /// The Workload API
     Spiffe,
+    /// SecretSyncs, and rolls on change
+    Syncs(syncs::Flags),
     /// A neighbour of a hostile tenant
     Tenants(tenants::Flags),
     /// The signer of Pod certificates, and trust-distributor
@@ -40,6 +43,7 @@ fn main() -> anyhow::Result<()> {
         Bench::Scale(flags) => scale::run(flags),
         Bench::Soak(flags) => soak::run(flags),
         Bench::Spiffe => spiffe::run(),
+        Bench::Syncs(flags) => syncs::run(flags),
         Bench::Tenants(flags) => tenants::run(flags),
         Bench::Trust(flags) => trust::run(flags),
     }

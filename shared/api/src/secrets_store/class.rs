@@ -245,7 +245,7 @@ mod tests {
             ),
             (
                 json!({"secretName": "s", "data": [{"objectName": "../a", "key": "a"}]}),
-                "objectName",
+                "the file of key a",
             ),
         ] {
             let objects = json!([{"secretName": " good ", "data": data}, bad]);
