@@ -4,6 +4,7 @@
 //! repeats no roll. The roll is a change of the template, so a bad value stops at the first Pod.
 
 mod key;
+mod look;
 mod record;
 mod sources;
 mod turns;
@@ -13,18 +14,14 @@ mod write;
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashSet},
     num::NonZero,
     sync::Arc,
     time::Duration,
 };
 
 use futures::future::select_all;
-use keyrail_kube::{
-    Key,
-    event::{Event, Kind, Recorder},
-    run_fair_work_queue,
-};
+use keyrail_kube::{Key, event::Recorder, run_fair_work_queue};
 use keyrail_runtime::{ByNamespace, Server, clock};
 use kube::Client;
 use prometheus_client::metrics::counter::Counter;
@@ -33,19 +30,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use self::{
-    key::DigestKey,
-    record::Step,
-    sources::Sources,
-    turns::Pending,
-    workload::{Workload, Workloads},
-    write::Job,
-};
+use self::{key::DigestKey, look::Look, sources::Sources, workload::Workloads, write::Job};
 
 /// Also the precision of a workload's quiet time.
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
-/// After a look, its namespace waits this many times as long, so that no tenant's patterns take over.
-const PAUSE_FACTOR: u32 = 10;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Rolls")]
@@ -66,15 +54,6 @@ pub struct Rolls {
     flags: RollFlags,
     rolls: Counter,
     held: ByNamespace,
-}
-
-/// What the last look at a namespace found.
-#[derive(Default)]
-struct Look {
-    /// By the workload's UID.
-    pending: HashMap<String, Pending>,
-    held: usize,
-    not_before: Option<Instant>,
 }
 
 impl Rolls {
@@ -102,8 +81,12 @@ impl Rolls {
         if !self.flags.roll_on_change {
             return;
         }
-        let key = DigestKey::load(&self.client, &self.namespace).await;
-        let (workloads, sources) = (Workloads::watch(&self.client), Sources::watch(&self.client));
+        let key = Arc::new(DigestKey::load(&self.client, &self.namespace).await);
+        let (workloads, sources) = (
+            Workloads::watch(&self.client),
+            Arc::new(Sources::watch(&self.client)),
+        );
+        let refused = RefCell::new(HashSet::new());
         let (jobs, has_jobs) = (RefCell::new(Vec::new()), Notify::new());
         let _on_lost_lease = self.held.cleared_on_drop();
         // `None` stands for every namespace.
@@ -126,27 +109,22 @@ impl Rolls {
                 }
                 let all = workloads.by_namespace();
                 looks.retain(|namespace, _| all.contains_key(namespace));
-                let news = changed.take();
+                let (news, refused) = (changed.take(), refused.take());
                 for (namespace, workloads) in &all {
-                    let (look, name) = (
-                        looks.entry(namespace.clone()).or_default(),
-                        Some(namespace.clone()),
-                    );
-                    if !(news.contains(&None) || news.contains(&name)) {
-                        continue;
-                    } else if look.not_before.is_some_and(|it| Instant::now() < it) {
-                        changed.borrow_mut().insert(name);
-                    } else {
-                        self.look(look, workloads, &sources, &key).await;
-                    }
+                    let look = looks.entry(namespace.clone()).or_default();
+                    look.is_outdated |=
+                        news.contains(&None) || news.contains(&Some(namespace.clone()));
+                    look.advance(workloads, &sources, &key, &self.recorder)
+                        .await;
+                    let pending = look.pending.iter_mut();
+                    pending
+                        .filter(|it| refused.contains(it.0))
+                        .for_each(|it| it.1.step_back(Instant::now()));
                 }
-                self.held.set(
-                    looks
-                        .iter()
-                        .filter(|it| it.1.held > 0)
-                        .map(|(name, it)| (name.as_str(), it.held as i64))
-                        .collect(),
-                );
+                let held = looks
+                    .iter()
+                    .flat_map(|(name, it)| it.held.iter().map(|_| name.as_str()));
+                self.held.count(held);
                 let pending = Vec::from_iter(looks.values().flat_map(|it| it.pending.values()));
                 let rolling = all
                     .values()
@@ -159,7 +137,7 @@ impl Rolls {
                     Instant::now(),
                 ));
                 has_jobs.notify_one();
-                if pending.is_empty() && changed.borrow().is_empty() {
+                if looks.values().all(Look::is_idle) && changed.borrow().is_empty() {
                     has_changed.notified().await;
                 }
             }
@@ -168,48 +146,13 @@ impl Rolls {
             || jobs.borrow().clone(),
             Job::namespace,
             async || has_jobs.notified().await,
-            async |job: &Job| self.write(job).await,
+            async |job: &Job| {
+                self.write(job).await.inspect_err(|error| {
+                    let uid = (!error.is_outage()).then(|| job.workload.uid().to_owned());
+                    refused.borrow_mut().extend(uid);
+                })
+            },
         );
         tokio::join!(noting, looking, writing);
-    }
-
-    async fn look(
-        &self,
-        look: &mut Look,
-        workloads: &[Arc<Workload>],
-        sources: &Sources,
-        key: &DigestKey,
-    ) {
-        let (began, mut before) = (Instant::now(), std::mem::take(look).pending);
-        for workload in workloads {
-            match record::step(workload, sources, key) {
-                Step::Nothing => {}
-                Step::Hold { cause, is_trouble } => {
-                    let message = format!("it does not roll on changes, since {cause}");
-                    if is_trouble {
-                        look.held += 1;
-                        self.recorder.record(Event::new(
-                            Kind::Wait,
-                            workload.reference.clone(),
-                            "RollHeld",
-                            message,
-                        ));
-                    }
-                }
-                Step::Write(plan) => {
-                    let uid = workload.uid().to_owned();
-                    let pending = Pending::of(
-                        workload.clone(),
-                        Arc::new(plan),
-                        before.remove(&uid),
-                        Instant::now(),
-                    );
-                    look.pending.insert(uid, pending);
-                }
-            }
-            // The same task renews the Lease.
-            tokio::task::yield_now().await;
-        }
-        look.not_before = Some(Instant::now() + began.elapsed() * PAUSE_FACTOR);
     }
 }

@@ -12,7 +12,7 @@ use std::{
 };
 
 use k8s_openapi::api::core::v1::Secret;
-use keyrail_api::secrets_store::{REFRESH_ANNOTATION, Rotation, SecretSync};
+use keyrail_api::secrets_store::{Class, REFRESH_ANNOTATION, Rotation, SecretSync};
 use keyrail_fair::{RateLimit, weight};
 use keyrail_kube::{CallError, Key, Mirror, Quota, call, run_fair_work_queue};
 use keyrail_runtime::{ByNamespace, Server, clock};
@@ -106,6 +106,16 @@ struct Term {
     memos: Mutex<HashMap<Key, Memo>>,
 }
 
+impl Term {
+    /// What a Secret holds. While the watch cannot tell, it is taken to be as it was written.
+    fn stored(&self, key: &Key, last: Option<&Memo>) -> Option<Content> {
+        let seen = self.secrets.get(key).map(|it| *it);
+        let is_blind = self.secrets.staleness().is_some()
+            || (seen.is_none() && self.secrets.omission(key).is_some());
+        last.filter(|_| is_blind).and_then(Memo::content).or(seen)
+    }
+}
+
 impl Syncs {
     /// `None` unless the flags ask for it.
     pub fn new(server: &Server, caches: Arc<Caches>, flags: SyncFlags) -> Option<Self> {
@@ -183,14 +193,14 @@ impl Syncs {
         for (key, sync) in &syncs {
             let memo = memos.get(key);
             let is_news = memo.is_none_or(|it| {
-                it.is_outdated(&self.seen(key, sync), term.secrets.get(key).as_deref())
+                it.is_outdated(&self.seen(key, sync), term.stored(key, memo).as_ref())
             });
             match memo.and_then(|it| it.next) {
                 Some(time) if !is_news && time > now => soonest = soonest.min(time),
                 None if !is_news => {}
                 _ => {
-                    // What someone waits for goes before what is only repeated.
-                    let rank = (sync.status.is_some(), !is_news);
+                    // What someone waits for goes before what is only repeated, and that by its turn.
+                    let rank = (sync.status.is_some(), !is_news, memo.and_then(|it| it.next));
                     jobs.push((rank, Job(key.clone(), memo.map_or(0, |it| it.round))));
                 }
             }
@@ -215,10 +225,10 @@ impl Syncs {
             return Ok(());
         };
         let (seen, last) = (self.seen(key, &sync), term.memos.lock().get(key).cloned());
-        let mut memo = Memo::begin(round + 1, seen, last.as_ref());
+        let mut memo = Memo::begin(round + 1, seen);
         let outcome = async {
             let class = self.class(key, &sync).await?;
-            let (hash, stored) = (status::hash(&sync, &class), term.secrets.get(key));
+            let (hash, stored) = (status::hash(&sync, &class), term.stored(key, last.as_ref()));
             let rotation = class.rotation.unwrap_or(self.usual_rotation);
             // A store may mint new credentials on each read, so it is not asked without a reason.
             if let Some(stored) = stored.filter(|it| {
@@ -226,7 +236,7 @@ impl Syncs {
                     && last.as_ref().is_none_or(|last| last.can_skip(it))
             }) {
                 memo.resume(
-                    *stored,
+                    stored,
                     rotation,
                     last.as_ref(),
                     status::age(&sync, clock::now()),
@@ -248,25 +258,20 @@ impl Syncs {
             }))
         };
         let outcome: Option<Result<_, Notice>> = outcome.await.transpose();
-        if outcome.as_ref().is_some_and(Result::is_err) {
-            memo.fail();
-        }
+        let has_failed = outcome.as_ref().is_some_and(Result::is_err);
+        let exists = term.stored(key, last.as_ref()).is_some();
         let written = match outcome {
-            Some(outcome) => self.report(key, &sync, outcome).await,
+            Some(outcome) => self.report(key, &sync, outcome, exists).await,
             None => Ok(()),
         };
-        if written.is_err() {
-            memo.fail();
+        if has_failed || written.is_err() {
+            memo.fail(last.as_ref());
         }
         term.memos.lock().insert(key.clone(), memo);
         written
     }
 
-    async fn class(
-        &self,
-        key: &Key,
-        sync: &SecretSync,
-    ) -> Result<Arc<keyrail_api::secrets_store::Class>, Notice> {
+    async fn class(&self, key: &Key, sync: &SecretSync) -> Result<Arc<Class>, Notice> {
         let name = fetch::name(
             "secretProviderClassName",
             &sync.spec.secret_provider_class_name,
@@ -291,6 +296,7 @@ impl Syncs {
         key: &Key,
         sync: &SecretSync,
         outcome: Result<Synced, Notice>,
+        exists: bool,
     ) -> Result<(), CallError> {
         let label = match &outcome {
             Ok(it) if it.is_written => "changed",
@@ -298,7 +304,7 @@ impl Syncs {
             Err(_) => "failed",
         };
         self.fetches.get_or_create(&[("outcome", label)]).inc();
-        let Some(status) = status::after(sync, outcome, clock::now()) else {
+        let Some(status) = status::after(sync, outcome, exists, clock::now()) else {
             return Ok(());
         };
         tracing::info!(sync = %key, outcome = label, "its status changes");

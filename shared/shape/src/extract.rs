@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use zeroize::Zeroizing;
 
-use crate::Fault;
+use crate::{Fault, MOST_FIELDS};
 
 const LONGEST_PROPERTY: usize = 256;
 /// Each step reads its object again.
@@ -82,8 +82,10 @@ impl Extraction {
                 ))
             })?;
         }
+        // One too many is enough for the refusal.
         object
             .iter()
+            .take(MOST_FIELDS + 1)
             .map(|(name, value)| Ok((self.name(name)?, text(value))))
             .collect()
     }

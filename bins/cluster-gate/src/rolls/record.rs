@@ -23,6 +23,8 @@ const MOST_OBJECTS: usize = 200;
 /// An object with more keys in use has one digest for all, under [`ALL_KEYS`].
 const MOST_KEYS: usize = 100;
 const ALL_KEYS: &str = "*";
+/// With the size of a pattern, this bounds the time that it takes.
+const MOST_NAME_BYTES: usize = 512 << 10;
 /// A quarter of what an object's annotations may have.
 const LARGEST: usize = 64 << 10;
 
@@ -34,9 +36,14 @@ type Keys = BTreeMap<String, String>;
 pub struct Record {
     /// Tells of another key, or of another workload's record that was copied.
     id: String,
+    /// Rises with each write. It falls when `kubectl rollout undo` puts an old record back.
+    pub serial: u64,
     template: String,
     /// By `<kind> <name>`. One that is optional and absent has no keys.
     objects: BTreeMap<String, Keys>,
+    /// Those of them of which every key is in use.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    whole: BTreeSet<String>,
 }
 
 pub enum Step {
@@ -56,11 +63,17 @@ pub struct Plan {
     pub changes: Vec<String>,
     /// Set if the template has changed too: Pods from this time on have the new values already.
     pub unless_newer_than: Option<Timestamp>,
+    /// The length of its text.
+    pub weight: usize,
 }
 
-pub fn step(workload: &Workload, sources: &impl Lookup, key: &DigestKey) -> Step {
+/// `serial` is the highest that the workload's record is known to have had.
+pub fn step(workload: &Workload, serial: u64, sources: &impl Lookup, key: &DigestKey) -> Step {
     let id = key.digest([workload.uid().as_bytes()]);
-    let last = workload.record.as_ref().filter(|it| it.id == id);
+    let last = workload
+        .record
+        .as_ref()
+        .filter(|it| it.id == id && it.serial >= serial);
     let wishes = match &workload.wishes {
         Ok(wishes) => wishes,
         Err(cause) => {
@@ -81,6 +94,7 @@ pub fn step(workload: &Workload, sources: &impl Lookup, key: &DigestKey) -> Step
         key,
         last,
         objects: BTreeMap::new(),
+        whole: BTreeSet::new(),
         last_write: Timestamp::MIN,
     };
     for (kind, selection) in &wishes.kinds {
@@ -91,25 +105,32 @@ pub fn step(workload: &Workload, sources: &impl Lookup, key: &DigestKey) -> Step
             };
         }
     }
-    let record = Record {
+    let mut record = Record {
         id,
+        serial: last.map_or(serial, |it| it.serial),
         template: key.digest([&workload.shape[..]]),
         objects: reading.objects,
+        whole: reading.whole,
     };
     if last == Some(&record) {
         return Step::Nothing;
-    } else if serde_json::to_vec(&record).is_ok_and(|it| it.len() > LARGEST) {
+    }
+    let length = serde_json::to_vec(&record).map_or(0, |it| it.len());
+    if length > LARGEST {
         return Step::Hold {
             cause: too_many(),
             is_trouble: true,
         };
     }
+    record.serial = record.serial.saturating_add(1);
     let is_edited = last.is_some_and(|it| it.template != record.template);
+    let changes = last
+        .map(|it| changes(it, &record, is_edited))
+        .unwrap_or_default();
     Step::Write(Plan {
-        changes: last
-            .map(|it| changes(it, &record, is_edited))
-            .unwrap_or_default(),
+        weight: length + changes.iter().map(String::len).sum::<usize>(),
         unless_newer_than: is_edited.then_some(reading.last_write),
+        changes,
         record,
     })
 }
@@ -138,6 +159,7 @@ struct Reading<'a> {
     key: &'a DigestKey,
     last: Option<&'a Record>,
     objects: BTreeMap<String, Keys>,
+    whole: BTreeSet<String>,
     /// Of the objects that differ from the last record.
     last_write: Timestamp,
 }
@@ -158,7 +180,13 @@ impl Reading<'_> {
         }
         let mut listed = selection.names.clone();
         if let Some(patterns) = &selection.patterns {
-            let all = sources.names(kind, self.workload.namespace()).into_iter();
+            let all = sources.names(kind, self.workload.namespace());
+            if all.iter().map(String::len).sum::<usize>() > MOST_NAME_BYTES {
+                return Err(format!(
+                    "its namespace has too many of kind {kind} for a pattern: list names"
+                ));
+            }
+            let all = all.into_iter();
             listed.extend(
                 all.filter(|it| patterns.is_match(it.as_bytes()))
                     .take(MOST_OBJECTS + 1),
@@ -179,6 +207,9 @@ impl Reading<'_> {
                 continue;
             }
             let object = format!("{kind} {name}");
+            if used.get(name).is_none_or(|it| it.contains(&None)) {
+                self.whole.insert(object.clone());
+            }
             let before = self.last.and_then(|it| it.objects.get(&object));
             let keys = match (&source, used.get(name)) {
                 (Some(source), in_use) => Some(self.digests(&object, source, in_use)),
@@ -235,11 +266,12 @@ fn changes(last: &Record, new: &Record, is_edited: bool) -> Vec<String> {
         let Some(before) = last.objects.get(object) else {
             continue;
         };
+        let is_same_use = !is_edited || [last, new].iter().all(|it| it.whole.contains(object));
         for key in BTreeSet::from_iter(keys.keys().chain(before.keys())) {
             let what = match (before.get(key), keys.get(key)) {
                 (Some(old), Some(new)) if old != new => "has changed",
-                (None, Some(_)) if !is_edited => "was added",
-                (Some(_), None) if !is_edited => "was removed",
+                (None, Some(_)) if is_same_use => "was added",
+                (Some(_), None) if is_same_use => "was removed",
                 _ => continue,
             };
             changes.push(match key.as_str() {

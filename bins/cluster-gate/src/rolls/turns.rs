@@ -15,6 +15,9 @@ const QUIET: Duration = Duration::from_secs(3);
 /// For values that never settle.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
+/// After the API server has refused the roll.
+const REST: Duration = Duration::from_secs(30);
+
 pub struct Pending {
     job: Job,
     since: Instant,
@@ -36,6 +39,15 @@ impl Pending {
                 .map_or(now, |it| it.last_change),
             job: Job { workload, plan },
         }
+    }
+
+    pub fn weight(&self) -> usize {
+        self.job.plan.weight
+    }
+
+    /// Gives its turn to others.
+    pub fn step_back(&mut self, now: Instant) {
+        (self.since, self.last_change) = (now, now + REST);
     }
 
     fn is_settled(&self, now: Instant) -> bool {
@@ -114,6 +126,7 @@ mod tests {
             record: Record::default(),
             changes: vec![change.to_owned()],
             unless_newer_than: None,
+            weight: 0,
         })
     }
 
@@ -133,6 +146,21 @@ mod tests {
             assert_eq!(
                 Vec::from_iter(jobs.iter().map(|it| it.workload.name())).join(" "),
                 wanted
+            );
+        }
+    }
+
+    #[test]
+    fn a_roll_that_is_refused_keeps_no_other_waiting() {
+        let start = Instant::now();
+        let mut pending =
+            ["a1", "a2"].map(|it| Pending::of(workload(it, ""), plan(""), None, start));
+        pending[0].step_back(start + QUIET);
+        for time in [QUIET, LONGEST_WAIT * 9] {
+            let jobs = due(&pending.each_ref(), [].iter(), 1, start + time);
+            assert_eq!(
+                Vec::from_iter(jobs.iter().map(|it| it.workload.name())),
+                ["a2"]
             );
         }
     }

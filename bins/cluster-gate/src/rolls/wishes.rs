@@ -6,13 +6,14 @@ use std::{
 };
 
 use keyrail_api::gate::Kind;
+use keyrail_fair::weight;
 use keyrail_volume::{ObjectName, duration};
 use regex::bytes::{Regex, RegexBuilder};
 
 const DOMAIN: &str = "reloader.stakater.com/";
 const LONGEST_LIST: usize = 8 << 10;
 /// Of a list's patterns, once compiled.
-const LARGEST_PATTERN: usize = 64 << 10;
+const LARGEST_PATTERN: usize = 16 << 10;
 
 pub type Annotations = BTreeMap<String, String>;
 
@@ -57,14 +58,33 @@ pub fn settings(annotations: Option<&Annotations>) -> Annotations {
 }
 
 impl Wishes {
+    /// For each kind, those of the template count if the workload has none.
     /// An error names the annotation, and completes "since …".
-    pub fn parse(settings: &Annotations) -> Result<Self, String> {
-        let get = |prefix: &str, name: &str| {
+    pub fn parse(own: &Annotations, of_pods: &Annotations) -> Result<Self, String> {
+        fn get<'a>(places: &[&'a Annotations], prefix: &str, name: &str) -> (&'a str, String) {
             let key = format!("{prefix}{DOMAIN}{name}");
-            (settings.get(&key).map_or("", String::as_str), key)
-        };
+            (
+                places
+                    .iter()
+                    .find_map(|it| it.get(&key))
+                    .map_or("", String::as_str),
+                key,
+            )
+        }
         let selection = |word: &str| {
-            let (listed, key) = get(&format!("{word}."), "reload");
+            let prefix = format!("{word}.");
+            let keys = [
+                (&*prefix, "reload"),
+                (&prefix, "auto"),
+                ("", "auto"),
+                ("", "search"),
+            ];
+            let has_own = keys
+                .iter()
+                .any(|(prefix, name)| !get(&[own], prefix, name).0.is_empty());
+            let place = [if has_own { own } else { of_pods }];
+            let [(listed, key), typed, auto, search] =
+                keys.map(|(prefix, name)| get(&place, prefix, name));
             if listed.len() > LONGEST_LIST {
                 return Err(format!(
                     "{key} is over {} KiB: use a pattern",
@@ -75,14 +95,14 @@ impl Wishes {
                 items(listed).partition(|it| it.parse::<ObjectName>().is_ok());
             let compiled = (!patterns.is_empty()).then(|| compile(&patterns));
             Ok(Selection {
-                is_auto: is_true(get("", "auto").0) || is_true(get(&format!("{word}."), "auto").0),
-                is_search: is_true(get("", "search").0),
+                is_auto: is_true(auto.0) || is_true(typed.0),
+                is_search: is_true(search.0),
                 names: names.into_iter().collect(),
                 patterns: compiled.transpose().map_err(|_| format!("{key} has an item that is no name, and no small regular expression: correct it"))?,
-                excluded: items(get(&format!("{word}s.exclude."), "reload").0).collect(),
+                excluded: items(get(&[own, of_pods], &format!("{word}s.exclude."), "reload").0).collect(),
             })
         };
-        let pause = match get("deployment.", "pause-period") {
+        let pause = match get(&[own, of_pods], "deployment.", "pause-period") {
             ("", _) => Duration::ZERO,
             (text, key) => {
                 duration::parse(text).map_err(|fix| format!("{key} cannot be read: {fix}"))?
@@ -103,13 +123,13 @@ impl Wishes {
         all.all(|it| !it.is_auto && !it.is_search && it.names.is_empty() && it.patterns.is_none())
     }
 
-    /// About how many bytes its patterns take, at worst.
+    /// About how many bytes it takes, at worst.
     pub fn weight(&self) -> usize {
-        self.kinds
-            .iter()
-            .filter(|it| it.1.patterns.is_some())
-            .count()
-            * LARGEST_PATTERN
+        let one = |(_, it): &(Kind, Selection)| {
+            weight::of_strings(it.names.iter().chain(&it.excluded))
+                + it.patterns.as_ref().map_or(0, |_| 4 * LARGEST_PATTERN)
+        };
+        self.kinds.iter().map(one).sum()
     }
 }
 

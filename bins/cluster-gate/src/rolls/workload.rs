@@ -110,9 +110,8 @@ impl Workload {
             .annotations
             .get_or_insert_default();
         let rolled_at = of_pods.remove(ROLLED_AT).and_then(|it| it.parse().ok());
-        let own = Some(settings(metadata.annotations.as_ref())).filter(|it| !it.is_empty());
-        let settings = own.unwrap_or_else(|| settings(Some(of_pods)));
-        let wishes = Wishes::parse(&settings);
+        let settings = settings(metadata.annotations.as_ref());
+        let wishes = Wishes::parse(&settings, of_pods);
         if wishes.as_ref().is_ok_and(Wishes::is_off) || metadata.deletion_timestamp.is_some() {
             return None;
         }
@@ -131,7 +130,7 @@ impl Workload {
             resource,
             reference,
             version: metadata.resource_version.unwrap_or_default(),
-            weight: weight::of_json(&(&inputs, &needs, &settings, &spec.selector))
+            weight: weight::of_json(&(&inputs, &needs, &spec.selector))
                 + record.map_or(0, |it| 4 * it.len())
                 + wishes.as_ref().map_or(0, Wishes::weight),
             shape: digest(

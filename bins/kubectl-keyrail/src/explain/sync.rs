@@ -72,6 +72,10 @@ pub async fn awaited(cluster: &Cluster, pod: &Pod) -> Option<Finding> {
         .map(|it| it.name.clone());
     let names = Vec::from_iter(needs.map(|it| it.name).chain(pulls));
     names.first()?;
+    let is_anothers = |it: &SecretSync| {
+        it.fault()
+            .is_some_and(|it| Reason::named(&it.reason) == Some(Reason::NotOwned))
+    };
     // The component is optional.
     let syncs = cluster.list(
         cluster.within::<SecretSync>(&pod.namespace()?),
@@ -81,7 +85,7 @@ pub async fn awaited(cluster: &Cluster, pod: &Pod) -> Option<Finding> {
         .await
         .ok()?
         .into_iter()
-        .find(|it| !is_created(it) && names.contains(&it.name_any()))?;
+        .find(|it| !is_created(it) && !is_anothers(it) && names.contains(&it.name_any()))?;
     let step = step(&sync);
     Some(Finding {
         detail: format!(

@@ -54,13 +54,11 @@ pub struct Memo {
 }
 
 impl Memo {
-    pub fn begin(round: u64, seen: Seen, last: Option<&Self>) -> Self {
+    pub fn begin(round: u64, seen: Seen) -> Self {
         Self {
             round,
             next: None,
-            failures: last
-                .filter(|it| it.seen == seen)
-                .map_or(0, |it| it.failures),
+            failures: 0,
             seen,
             content: None,
             fetch: None,
@@ -83,7 +81,6 @@ impl Memo {
 
     pub fn succeed(&mut self, content: Content, rotation: Rotation) {
         let now = Instant::now();
-        self.failures = 0;
         self.content = Some((content, now));
         self.fetch = interval(rotation).map(|it| (now + it, it));
         // One more look, since nothing else would notice a deletion that comes right after the write.
@@ -110,8 +107,15 @@ impl Memo {
         self.next = self.fetch.map(|it| it.0);
     }
 
-    pub fn fail(&mut self) {
-        self.failures = self.failures.saturating_add(1);
+    pub fn content(&self) -> Option<Content> {
+        self.content.map(|it| it.0)
+    }
+
+    pub fn fail(&mut self, last: Option<&Self>) {
+        let before = last
+            .filter(|it| it.seen == self.seen)
+            .map_or(0, |it| it.failures);
+        self.failures = before.saturating_add(1);
         self.content = None;
         self.next = Some(Instant::now() + RETRY.jittered(self.failures, fastrand::f64()));
     }
@@ -132,7 +136,7 @@ mod tests {
 
     use super::*;
 
-    fn begin(last: Option<&Memo>) -> Memo {
+    fn begin() -> Memo {
         Memo::begin(
             0,
             Seen {
@@ -141,7 +145,6 @@ mod tests {
                 refresh: None,
                 class: None,
             },
-            last,
         )
     }
 
@@ -154,7 +157,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_store_is_asked_again_only_after_its_interval_a_failure_or_an_edit() {
-        let (ours, edited, mut first) = (content("a"), content("b"), begin(None));
+        let (ours, edited, mut first) = (content("a"), content("b"), begin());
         first.succeed(ours, Rotation::Every(HOUR));
         assert!(
             !first.is_outdated(&first.seen, None),
@@ -165,7 +168,7 @@ mod tests {
             first.is_outdated(&first.seen, None) && first.is_outdated(&first.seen, Some(&edited))
         );
         assert!(first.can_skip(&ours) && !first.can_skip(&edited));
-        let mut second = begin(Some(&first));
+        let mut second = begin();
         second.resume(ours, Rotation::Every(HOUR), Some(&first), Duration::ZERO);
         assert_eq!(second.next, Some(Instant::now() + HOUR - MINUTE));
         advance(HOUR).await;
@@ -173,14 +176,25 @@ mod tests {
         first.succeed(ours, Rotation::Never);
         advance(HOUR * 999).await;
         assert!(first.can_skip(&ours));
-        first.fail();
+        first.fail(None);
         assert!(!first.can_skip(&ours) && !first.is_outdated(&first.seen, None));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_status_that_cannot_be_written_slows_the_fetches_down() {
+        let last = (0..9).fold(None, |last, _| {
+            let mut memo = begin();
+            memo.succeed(content("a"), Rotation::Never);
+            memo.fail(last.as_ref());
+            Some(memo)
+        });
+        assert!(last.unwrap().next > Some(Instant::now() + MINUTE / 2));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_new_lease_holder_keeps_the_interval_and_spreads_what_is_overdue() {
         let wait = |rotation, age| {
-            let mut memo = begin(None);
+            let mut memo = begin();
             memo.resume(content("a"), rotation, None, age);
             memo.next.map(|it| it - Instant::now())
         };

@@ -56,10 +56,11 @@ pub fn age(sync: &SecretSync, now: Timestamp) -> Duration {
     time.map_or(Duration::MAX, |it| now.duration_since(it).unsigned_abs())
 }
 
-/// The status to write. `None` if it would say nothing new.
+/// The status to write. `None` if it would say nothing new. `exists` is about the Secret.
 pub fn after(
     sync: &SecretSync,
     outcome: Result<Synced, Notice>,
+    exists: bool,
     now: Timestamp,
 ) -> Option<SecretSyncStatus> {
     let (before, generation) = (
@@ -104,7 +105,7 @@ pub fn after(
     };
     let created = sync
         .condition(SecretSyncStatus::CREATED)
-        .filter(|it| it.status == "True");
+        .filter(|it| it.status == "True" && (exists || state.is_ok()));
     status.conditions = vec![
         Condition::ready(state.clone(), generation, &before.conditions),
         created.map_or_else(
@@ -175,8 +176,17 @@ mod tests {
                 failed(3),
                 Some("False/ProviderFailed True/CreateSuccessful False/ProviderError"),
             ),
+            (
+                failed(4),
+                Some("False/ProviderFailed False/ProviderError False/ProviderError"),
+            ),
         ]) {
-            let status = after(&sync, outcome, Timestamp::from_second(second).unwrap());
+            let status = after(
+                &sync,
+                outcome,
+                second < 6,
+                Timestamp::from_second(second).unwrap(),
+            );
             let words = |it: &SecretSyncStatus| {
                 Vec::from_iter(
                     it.conditions

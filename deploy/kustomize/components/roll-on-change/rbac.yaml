@@ -19,7 +19,6 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: cluster-gate
-    namespace: keyrail-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

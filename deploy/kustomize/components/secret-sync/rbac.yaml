@@ -39,7 +39,6 @@ roleRef:
 subjects:
   - kind: ServiceAccount
     name: store-sync
-    namespace: keyrail-system
 ---
 # A namespace consents to SecretSyncs by binding this to store-sync.
 apiVersion: rbac.authorization.k8s.io/v1

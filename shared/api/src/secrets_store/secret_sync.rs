@@ -74,7 +74,7 @@ pub struct TargetKey {
 #[serde(default, rename_all = "camelCase")]
 pub struct SecretSyncStatus {
     /// `Ready` says whether the last fetch reached the Secret, and if not, why. `SecretUpdated` says the
-    /// same, and `SecretCreated` whether one ever has.
+    /// same, and `SecretCreated` whether the Secret exists.
     pub conditions: Vec<Condition>,
     /// A hash of the settings that the Secret was made by. No value goes into it.
     pub sync_hash: Option<String>,
@@ -85,7 +85,7 @@ pub struct SecretSyncStatus {
 }
 
 impl SecretSyncStatus {
-    /// The condition that is true once the Secret has been written.
+    /// The condition that is true while the Secret exists.
     pub const CREATED: &str = "SecretCreated";
 }
 

@@ -49,10 +49,18 @@ fn auto() -> Value {
 /// Takes the step, and says what it was.
 fn advance(object: &mut Value, secrets: &Value, key: &[u8]) -> String {
     let workload = Workload::read(&KINDS[0], serde_json::from_value(object.clone()).unwrap());
-    match workload.map(|it| step(&it, &Secrets(secrets.clone()), &DigestKey::new(key))) {
+    match workload.map(|it| {
+        step(
+            &it,
+            object["highest"].as_u64().unwrap_or(0),
+            &Secrets(secrets.clone()),
+            &DigestKey::new(key),
+        )
+    }) {
         None | Some(Step::Nothing) => String::new(),
         Some(Step::Hold { cause, .. }) => format!("held: {cause}"),
         Some(Step::Write(plan)) => {
+            object["highest"] = plan.record.serial.into();
             object["metadata"]["annotations"][RECORD] = json!(plan.record).to_string().into();
             let unless = plan.unless_newer_than.filter(|_| !plan.changes.is_empty());
             plan.changes.join(", ") + unless.map_or("", |_| ", unless its Pods are newer")
@@ -174,6 +182,36 @@ fn a_lost_key_or_a_copy_only_records_and_an_edit_leaves_it_to_the_pods() {
     first["spec"]["template"]["spec"]["containers"][0]["env"][0]["name"] = "B".into();
     assert_eq!(advance(&mut first.clone(), &usual(), b"key"), "");
     assert!(advance(&mut first, &changed, b"key").ends_with("unless its Pods are newer"));
+}
+
+#[test]
+fn an_undo_stands_until_the_next_change() {
+    let (mut object, mut secrets) = (deployment(&auto()), usual());
+    advance(&mut object, &secrets, b"key");
+    let old = object["metadata"].clone();
+    secrets["db"]["password"] = "2".into();
+    assert_ne!(advance(&mut object, &secrets, b"key"), "");
+    object["metadata"] = old;
+    assert_eq!(advance(&mut object, &secrets, b"key"), "");
+    secrets["db"]["password"] = "3".into();
+    assert_ne!(advance(&mut object, &secrets, b"key"), "");
+}
+
+#[test]
+fn a_new_key_is_not_lost_beside_an_edit_nor_a_setting_on_the_template() {
+    let (mut object, mut secrets) = (
+        deployment(&json!({"configmap.reloader.stakater.com/reload": "a"})),
+        usual(),
+    );
+    object["spec"]["template"]["metadata"] = json!({"annotations": auto()});
+    advance(&mut object, &secrets, b"key");
+    object["metadata"]["annotations"]["deployment.reloader.stakater.com/pause-period"] =
+        "5s".into();
+    secrets["env"]["B"] = "1".into();
+    assert_eq!(
+        advance(&mut object, &secrets, b"key"),
+        "key B of Secret env was added, unless its Pods are newer"
+    );
 }
 
 proptest! {
