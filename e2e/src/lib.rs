@@ -40,6 +40,7 @@ mod relay;
 pub mod replicas;
 mod sandbox;
 pub mod socket;
+pub mod spire;
 mod starts;
 pub mod syncs;
 pub mod unattended;

@@ -26,6 +26,10 @@ pub fn free_address() -> String {
         .to_string()
 }
 
+pub fn free_port() -> String {
+    free_address().rsplit(':').next().unwrap().to_owned()
+}
+
 /// It is killed when dropped.
 pub struct Server {
     child: Child,
@@ -52,6 +56,10 @@ impl Server {
         })
         .await;
         self
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     pub fn log(&self) -> String {

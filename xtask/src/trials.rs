@@ -16,6 +16,8 @@ use crate::workspace::{Profile, Workspace};
 pub enum Bench {
     Mounts,
     Gate,
+    Peers,
+    Plugin,
     Requests,
     Scale,
     Soak,
@@ -30,6 +32,8 @@ pub fn bench(workspace: &Workspace, of: Bench, args: &[OsString]) -> Result<()> 
     let words: &[&str] = match of {
         Bench::Mounts => &["mounts"],
         Bench::Gate => &["gate"],
+        Bench::Peers => &["peers"],
+        Bench::Plugin => &["plugin"],
         Bench::Requests => &["requests"],
         Bench::Scale => &["scale"],
         Bench::Soak => &["soak"],

@@ -41,6 +41,11 @@ pub fn start(
         .check("volumes")
         .report(volumes.check_removable());
     let keys = Keys::start(flags.ready_keys.into(), &server.metrics)?;
+    let lengths = volumes
+        .records()
+        .into_iter()
+        .filter_map(|it| it.certificate.as_ref()?.rsa_bits);
+    lengths.for_each(|bits| keys.expect(bits));
     let issuer = Arc::new(IssuerClient::new(
         context.bus.clone(),
         context.limits.clone(),

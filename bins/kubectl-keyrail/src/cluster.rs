@@ -1,6 +1,7 @@
 //! The cluster of the user's kubeconfig, and Keyrail's own Pods in it.
 
 mod cache;
+mod progress;
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
@@ -21,7 +22,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 
-use self::cache::Cache;
+use self::{cache::Cache, progress::Progress};
 use crate::output;
 
 /// How many Pods are looked into at a time.
@@ -252,7 +253,7 @@ impl Cluster {
         keep: impl Fn(K) -> Option<T>,
     ) -> Result<Vec<T>, CallError> {
         let (reader, mut params) = (Reader::new(api), params.clone().limit(PAGE_SIZE));
-        let mut kept = Vec::new();
+        let (mut kept, mut progress) = (Vec::new(), Progress::default());
         loop {
             // The time limit is for each page.
             let add = |item| kept.extend(readable(item).and_then(&keep));
@@ -263,6 +264,7 @@ impl Cluster {
                 Some(token) => params.continue_token = Some(token.to_owned()),
                 None => return Ok(kept),
             }
+            progress.add(PAGE_SIZE, &K::plural(&()));
         }
     }
 

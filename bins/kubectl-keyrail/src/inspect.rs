@@ -3,13 +3,13 @@
 mod answer;
 mod request;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use keyrail_api::summary::VolumeReport;
+use keyrail_api::summary::{MOST_PODS, VolumeReport};
 use keyrail_volume::duration;
 use kube::ResourceExt;
 
@@ -53,6 +53,7 @@ async fn gather(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
     found
         .pods
         .retain(|pod| facts_with_sockets(pod).is_some_and(|it| !it.is_finished));
+    ask_each_node(cluster, &found.pods).await;
     let one = async |pod| match volumes_of(cluster, pod).await {
         Ok(volumes) => Inspection::new(pod, volumes, None),
         Err(error) => Inspection::new(pod, Vec::new(), Some(format!("{error:#}"))),
@@ -66,6 +67,48 @@ async fn gather(cluster: &Cluster, flags: &TargetFlags) -> Result<Answer> {
         subject: found.subject,
         expiring_by: None,
     })
+}
+
+/// Leaves the answers in the snapshot. The Pods of a node that gives none are asked about one by one,
+/// which finds the cause or another way.
+async fn ask_each_node(cluster: &Cluster, pods: &[Pod]) {
+    let mut uids = BTreeMap::<_, Vec<_>>::new();
+    for pod in pods {
+        for daemon in facts_with_sockets(pod).iter().flat_map(Daemon::serving) {
+            uids.entry((daemon.name, node_of(pod)))
+                .or_default()
+                .extend(pod.uid());
+        }
+    }
+    let ask = async |daemon, node: Option<&str>, uids: &[String]| {
+        let drivers = cluster.pods_of(daemon, Some(node?)).await.ok()?;
+        let path = format!("pods/{}", uids.join(","));
+        let page = cluster
+            .page(drivers.iter().find(|it| is_running(it))?, &path)
+            .await
+            .ok()?;
+        for (uid, reports) in serde_json::from_str::<BTreeMap<String, _>>(&page).ok()? {
+            known_reports(cluster, daemon, &uid, Some(reports)).await;
+        }
+        Some(())
+    };
+    let questions = uids
+        .iter()
+        .flat_map(|(place, all)| all.chunks(MOST_PODS).map(move |it| (*place, it)));
+    let answers = stream::iter(questions).map(|((daemon, node), uids)| ask(daemon, node, uids));
+    answers.buffer_unordered(AT_ONCE).count().await;
+}
+
+/// What the snapshot has, or else `new`.
+async fn known_reports(
+    cluster: &Cluster,
+    daemon: &str,
+    uid: &str,
+    new: Option<Vec<VolumeReport>>,
+) -> Option<Vec<VolumeReport>> {
+    cluster
+        .remember(format!("{daemon}/{uid}"), async { new })
+        .await
 }
 
 pub async fn volumes_of(cluster: &Cluster, pod: &Pod) -> Result<Vec<VolumeReport>> {
@@ -86,6 +129,10 @@ async fn reports_of(
     node: &str,
     pod: &Pod,
 ) -> Result<Vec<VolumeReport>> {
+    let uid = pod.uid().unwrap_or_default();
+    if let Some(reports) = known_reports(cluster, daemon.name, &uid, None).await {
+        return Ok(reports);
+    }
     let drivers = match cluster.pods_of(daemon.name, Some(node)).await {
         Err(error) if is_forbidden(&error) => {
             return request::by_annotation(cluster, daemon, pod).await;
@@ -98,7 +145,7 @@ async fn reports_of(
             daemon.name
         );
     };
-    match ask(cluster, driver, &pod.uid().unwrap_or_default()).await {
+    match ask(cluster, driver, &uid).await {
         // Some platforms let the API server reach no Pod's admin port.
         Err(refusal) => request::by_annotation(cluster, daemon, pod)
             .await

@@ -61,7 +61,7 @@ pub fn facts(pod: &Pod) -> Option<PodFacts> {
 
 /// The same, but also for a Pod that has only volumes of `csi.spiffe.io`.
 pub fn facts_with_sockets(pod: &Pod) -> Option<PodFacts> {
-    let view: PodView = serde_json::from_value(serde_json::to_value(pod).ok()?).ok()?;
+    let view: PodView = serde_json::from_slice(&serde_json::to_vec(pod).ok()?).ok()?;
     view.facts_with_sockets()
 }
 

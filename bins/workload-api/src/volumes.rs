@@ -189,9 +189,7 @@ impl Volumes {
     /// The same pages as csi-node's.
     pub fn add_pages(self: &Arc<Self>, pages: &Pages) {
         let (for_reports, for_search) = (self.clone(), self.clone());
-        pages.add("volumes", move |pod| {
-            serde_json::to_string(&for_reports.reports(pod)).unwrap_or_default()
-        });
+        keyrail_node::reports::add_pages(pages, move |pod| for_reports.reports(pod));
         pages.add("certificates", move |hex| {
             let is_it = |it: &Arc<Identity>| {
                 report(it)

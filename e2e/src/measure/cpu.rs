@@ -35,6 +35,12 @@ impl CpuTimes {
         programs.map(|it| cpu.of(it).div_duration_f64(window))
     }
 
+    /// What one process has used since its start.
+    pub fn of_process(id: u32) -> Duration {
+        let its = ticks_by_process().into_iter().filter(|it| it.0.0 == id);
+        TICK * its.map(|it| it.1).sum()
+    }
+
     pub fn of(&self, program: &str) -> Duration {
         self.0.get(program).copied().unwrap_or_default()
     }

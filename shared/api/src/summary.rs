@@ -11,6 +11,8 @@ pub const TROUBLE_METRIC: &str = "volumes_in_trouble";
 /// An annotation on a Pod, for those who cannot reach the admin port. They set it to
 /// [`REPORT_REQUESTED`], csi-node replaces that with the answer, and they remove it.
 pub const REPORT_ANNOTATION: &str = "keyrail.dev/report";
+/// How many Pod UIDs, with commas between them, the page `/pods/<UIDs>` takes.
+pub const MOST_PODS: usize = 128;
 /// The value of [`REPORT_ANNOTATION`] that asks for an answer.
 pub const REPORT_REQUESTED: &str = "requested";
 
@@ -101,6 +103,9 @@ pub struct CertificateSummary {
     /// Its own distinguished name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub subject: Option<String>,
+    /// The length of its key, if that is RSA.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rsa_bits: Option<u16>,
 }
 
 impl CertificateSummary {

@@ -12,6 +12,11 @@ use tokio::time::Instant;
 
 use crate::burst::Burst;
 
+pub(crate) const RSA: [(u16, KeyType); 3] = [
+    (2048, KeyType::Rsa2048),
+    (3072, KeyType::Rsa3072),
+    (4096, KeyType::Rsa4096),
+];
 const LOWEST_PRIORITY: i32 = 19;
 /// Refilling the pool takes a core, so it waits this long for the Pods that took keys to start.
 const QUIET: Duration = Duration::from_secs(10);
@@ -44,17 +49,16 @@ struct PoolState {
 }
 
 impl Keys {
-    /// Starts the low-priority thread that keeps up to `capacity` RSA keys of each length ready.
+    /// Starts the low-priority thread that keeps up to `capacity` RSA keys ready, of each length
+    /// that is in use.
     pub fn start(capacity: usize, metrics: &Metrics) -> std::io::Result<Self> {
         let count = metrics.add(
             "ready_keys",
             "RSA keys that were made ahead of need",
             Gauge::default(),
         );
-        // Start with the default class's key type, so that a node's first Pods find keys too.
-        let ready = HashMap::from([(KeyType::Rsa2048, Vec::new())]);
         let state = Mutex::new(PoolState {
-            ready,
+            ready: HashMap::new(),
             demand: Burst::new(QUIET, LONGEST_DELAY),
         });
         let pool = Arc::new(Pool {
@@ -80,6 +84,14 @@ impl Keys {
                 Counter::default(),
             ),
         })
+    }
+
+    /// Has RSA keys of this length made ahead, before any is asked for.
+    pub fn expect(&self, bits: u16) {
+        for (_, key_type) in RSA.into_iter().filter(|it| it.0 == bits) {
+            self.pool.state.lock().ready.entry(key_type).or_default();
+            self.pool.has_room.notify_one();
+        }
     }
 
     /// A new key, from the pool or made now. Namespaces get fair shares of the node's cores.
@@ -195,6 +207,7 @@ mod tests {
     async fn keys_from_above_the_reserve_do_not_count_against_its_rate() {
         const CAPACITY: usize = 24;
         let keys = Keys::start(CAPACITY, &Metrics::default()).unwrap();
+        keys.expect(2048);
         while keys.pool.count.get() < CAPACITY as i64 {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
@@ -206,8 +219,22 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn keys_are_made_ahead_only_of_a_length_that_is_in_use() {
+        let (keys, namespace) = (
+            Keys::start(1, &Metrics::default()).unwrap(),
+            "ns".parse().unwrap(),
+        );
+        let stocked = || Vec::from_iter(keys.pool.state.lock().ready.keys().copied());
+        keys.take(&namespace, KeyType::P256).await.unwrap();
+        assert_eq!(stocked(), []);
+        keys.take(&namespace, KeyType::Rsa2048).await.unwrap();
+        assert_eq!(stocked(), [KeyType::Rsa2048]);
+    }
+
+    #[tokio::test]
     async fn no_key_is_given_out_twice_whether_it_was_ready_or_not() {
         let keys = Keys::start(1, &Metrics::default()).unwrap();
+        keys.expect(2048);
         while keys.pool.count.get() < 1 {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }

@@ -1,17 +1,21 @@
 //! What a node tells `kubectl keyrail inspect` of a Pod's volumes. It holds nothing secret.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use keyrail_api::{
     pod::PodFacts,
-    summary::{CertificateSummary, VolumeReport},
+    summary::{CertificateSummary, MOST_PODS, VolumeReport},
 };
 use keyrail_kube::{Seen, annotate, next_second, run_fair_work_queue};
 use keyrail_pki::Certificate;
+use keyrail_runtime::Pages;
 use keyrail_volume::PodId;
 use kube::{Api, Client};
 
-use crate::pods::Pods;
+use crate::{keys, pods::Pods};
 
 /// Half of what all of a Pod's annotations may take.
 const LONGEST_ANSWER: usize = 128 * 1024;
@@ -28,7 +32,27 @@ pub fn certificate_summary(leaf: &Certificate) -> CertificateSummary {
         names: leaf.names().iter().map(ToString::to_string).collect(),
         issuer: leaf.issuer(),
         expires_at: leaf.not_after(),
+        rsa_bits: keys::RSA
+            .iter()
+            .find(|it| Some(it.1) == leaf.public_key().key_type())
+            .map(|it| it.0),
     }
+}
+
+/// Serves the reports of one Pod, and of several. Any Pod can reach the port, so each must be named by its UID.
+pub fn add_pages(
+    pages: &Pages,
+    of_pod: impl Fn(&str) -> Vec<VolumeReport> + Clone + Send + Sync + 'static,
+) {
+    let of_each = of_pod.clone();
+    pages.add("volumes", move |uid| {
+        serde_json::to_string(&of_pod(uid)).unwrap_or_default()
+    });
+    pages.add("pods", move |uids| {
+        let all = BTreeSet::from_iter(uids.split(',').take(MOST_PODS));
+        let reports = BTreeMap::from_iter(all.into_iter().map(|uid| (uid, of_each(uid))));
+        serde_json::to_string(&reports).unwrap_or_default()
+    });
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -19,9 +19,7 @@ pub fn serve(server: &Server, volumes: Arc<Volumes>, examiner: Arc<Examiner>) {
     server.pages.add("certificates", move |hex| {
         serde_json::to_string(&search(hex, &for_search)).unwrap_or_default()
     });
-    server.pages.add("volumes", move |pod| {
-        serde_json::to_string(&of_pod(pod, &volumes, &examiner)).unwrap_or_default()
-    });
+    reports::add_pages(&server.pages, move |pod| of_pod(pod, &volumes, &examiner));
 }
 
 fn search(hex: &str, volumes: &Volumes) -> Sighting {

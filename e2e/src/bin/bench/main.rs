@@ -2,6 +2,8 @@
 
 mod gate;
 mod mounts;
+mod peers;
+mod plugin;
 mod requests;
 mod scale;
 mod soak;
@@ -19,6 +21,10 @@ enum Bench {
     Gate(gate::Flags),
     /// Mounts, through the real socket, bus and API server
     Mounts(mounts::Flags),
+    /// Mounts beside cert-manager's driver, and sockets beside SPIRE
+    Peers(peers::Flags),
+    /// The plugin beside kubectl, with many running Pods
+    Plugin(plugin::Flags),
     /// cert-manager's requests, beside its own CA issuer
     Requests(requests::Flags),
     /// Simulated nodes on the real bus
@@ -39,6 +45,8 @@ fn main() -> anyhow::Result<()> {
     match Bench::parse() {
         Bench::Gate(flags) => gate::run(flags),
         Bench::Mounts(flags) => mounts::run(flags),
+        Bench::Peers(flags) => peers::run(flags),
+        Bench::Plugin(flags) => plugin::run(flags),
         Bench::Requests(flags) => requests::run(flags),
         Bench::Scale(flags) => scale::run(flags),
         Bench::Soak(flags) => soak::run(flags),

@@ -1,8 +1,8 @@
 //! Measures mounts through the real socket, bus and API server.
 
 mod bursts;
-mod calls;
-mod driver;
+pub mod calls;
+pub mod driver;
 mod floors;
 mod memory;
 mod pods;
@@ -16,7 +16,7 @@ use keyrail_e2e::{Cluster, Sandbox, measure::heading};
 
 use self::driver::Driver;
 
-const SCOPE: (&str, &str) = ("scope", "node,pod,service=web");
+pub const SCOPE: (&str, &str) = ("scope", "node,pod,service=web");
 const LISTENER: (&str, &str) = ("scope", "listener-volume=listener");
 /// csi-node's default.
 const READY_KEYS: f64 = 128.0;

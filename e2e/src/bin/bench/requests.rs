@@ -8,10 +8,8 @@ use keyrail_api::cert_manager::CertificateRequest;
 use keyrail_e2e::{
     Sandbox,
     cert_manager::{approve, issuer, issuing_class, key_and_request, real, request},
-    condition,
-    kinds::{CERTIFICATE_REQUEST, ISSUER},
+    kinds::CERTIFICATE_REQUEST,
     measure::{percentile, timed, until_idle, until_mirror},
-    openssl::Ca,
     unique,
 };
 use keyrail_kube::{Key, Mirror};
@@ -21,14 +19,6 @@ use serde_json::{Value, json};
 const ALONE: usize = 200;
 const BURST: usize = 500;
 const BURSTS: usize = 5;
-/// Its quickest form: no limit on its API calls, as many workers as the issuer has for a namespace, and
-/// only the controllers that sign.
-const QUICKEST: [&str; 4] = [
-    "--kube-api-qps=100000",
-    "--kube-api-burst=100000",
-    "--concurrent-workers=8",
-    "--controllers=issuers,certificaterequests-issuer-ca",
-];
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -93,25 +83,13 @@ impl Contender {
 pub async fn run(flags: Flags) -> Result<()> {
     let (ours, theirs) = tokio::join!(Sandbox::new(), Sandbox::new());
     crate::log_as_installed(&ours.cluster).await;
-    real::define(&theirs, &flags.cert_manager_crds).await;
-    let _controller = real::controller(&theirs, &flags.cert_manager, None, &QUICKEST);
-    let ca = Ca::new("peer", 365);
-    theirs
-        .put_secret(
-            "ca",
-            Value::Null,
-            json!({"tls.crt": ca.certificate, "tls.key": ca.key}),
-        )
-        .await;
-    let issuers = theirs.objects(ISSUER);
-    issuers
-        .create("ca", json!({"spec": {"ca": {"secretName": "ca"}}}))
-        .await;
-    issuers
-        .until("ca", "to be ready", |it| {
-            condition(it, "Ready")["status"] == "True"
-        })
-        .await;
+    let _controller = real::quickest(
+        &theirs,
+        &flags.cert_manager,
+        &flags.cert_manager_crds,
+        false,
+    )
+    .await;
     let class = issuing_class(&ours, json!({})).await;
     let both = [
         Contender::new(ours, issuer(&class)).await,

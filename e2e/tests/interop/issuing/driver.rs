@@ -1,6 +1,6 @@
 //! cert-manager's CSI driver on node1, with the registration that its sidecar would do.
 
-use std::{fs, process::Command};
+use std::{fs, path::Path};
 
 use keyrail_csi::registration::{
     InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
@@ -8,9 +8,9 @@ use keyrail_csi::registration::{
 };
 use keyrail_e2e::{
     Sandbox,
+    cert_manager::real,
     kinds::{CSI_DRIVER, CSI_NODE},
     outside::{Server, given},
-    until,
 };
 use serde_json::json;
 use tokio::net::UnixListener;
@@ -35,11 +35,8 @@ impl Driver {
             .await;
         let socket = format!("{DIRECTORY}/csi.sock");
         fs::create_dir_all(DIRECTORY).unwrap();
-        let mut command = Command::new(given("cert-manager-driver"));
-        command.args(["--node-id=node1", "--endpoint", &format!("unix://{socket}")]);
-        command.args(["--data-root", &format!("{DIRECTORY}/{}", sandbox.namespace)]);
-        let server = Server::start("cert-manager-driver", &mut command);
-        until("its socket", async || fs::exists(&socket).unwrap()).await;
+        let data = Path::new(DIRECTORY).join(&sandbox.namespace);
+        let server = real::driver(&given("cert-manager-driver"), socket.as_ref(), &data, &[]).await;
 
         let calls = UnixListenerStream::new(UnixListener::bind(REGISTRATION).unwrap());
         let service = RegistrationServer::new(Registrar(socket));

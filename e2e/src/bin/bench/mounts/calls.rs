@@ -49,16 +49,10 @@ pub async fn of_another_driver(driver: &Driver) {
 pub async fn of_csi_node() -> Result<()> {
     let sandbox = Sandbox::new().await;
     let mut node = FakeNode::without_driver(&sandbox.cluster).await;
-    let driver = Driver {
-        sandbox,
-        node: node.name.clone(),
-        kubelet: node.root.path().into(),
-        socket: node.socket(),
-    };
     until_idle().await;
     let signature = floors::signature()?;
 
-    start_as_installed(&mut node).await;
+    let (driver, _) = Driver::in_use(&mut node, sandbox).await;
     bursts::with_keys_ready(&driver, &node, signature).await;
     let mounts = driver.prepare(ONE_BY_ONE, &[SCOPE]).await;
     after_starts(&mut node, &mounts, signature).await;

@@ -7,7 +7,7 @@ use std::{
 
 use futures::future::join_all;
 use keyrail_e2e::{
-    Mount, Options, PodSpec, Sandbox,
+    FakeNode, Mount, Options, PodSpec, Sandbox,
     kinds::CLAIM,
     measure::{median_and_tail, percentile, timed, until_idle},
     name, unique,
@@ -24,6 +24,20 @@ pub struct Driver {
 }
 
 impl Driver {
+    /// Starts csi-node, and mounts a volume with an RSA key. While that stays, each start makes keys ahead.
+    pub async fn in_use(node: &mut FakeNode, sandbox: Sandbox) -> (Self, Vec<Mount>) {
+        let driver = Self {
+            sandbox,
+            node: node.name.clone(),
+            kubelet: node.root.path().into(),
+            socket: node.socket(),
+        };
+        super::calls::start_as_installed(node).await;
+        let mounts = driver.prepare_inline(4, &[super::SCOPE]).await;
+        at_once(&mounts).await;
+        (driver, mounts)
+    }
+
     /// Pods with claim-backed volumes, once Kubernetes has nothing left to do for them.
     pub async fn prepare(&self, count: usize, options: Options<'_>) -> Vec<Mount> {
         let pod = |_| {

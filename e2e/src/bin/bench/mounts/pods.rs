@@ -182,7 +182,8 @@ pub async fn until_keys_are_ready(cluster: &Cluster) {
             .metric("keyrail_ready_keys")
             .await
             .iter()
-            .all(|keys| *keys >= READY_KEYS)
+            // A node makes none until a volume has used one.
+            .all(|keys| *keys == 0.0 || *keys >= READY_KEYS)
             .then_some(())
             .context("not yet")
     };
