@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path};
 
+use futures::TryStreamExt;
 use keyrail_csi::registration::{
     InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse,
     registration_server::{Registration, RegistrationServer},
@@ -12,6 +13,7 @@ use keyrail_e2e::{
     kinds::{CSI_DRIVER, CSI_NODE},
     outside::{Server, given},
 };
+use keyrail_node::plugin::authority;
 use serde_json::json;
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
@@ -39,6 +41,7 @@ impl Driver {
         let server = real::driver(&given("cert-manager-driver"), socket.as_ref(), &data, &[]).await;
 
         let calls = UnixListenerStream::new(UnixListener::bind(REGISTRATION).unwrap());
+        let calls = calls.map_ok(authority::rewritten);
         let service = RegistrationServer::new(Registrar(socket));
         let registrar =
             tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, calls));
