@@ -35,10 +35,9 @@ use self::{
 };
 use crate::Caches;
 
-/// Room for about 10,000.
 const QUOTA: Quota<SecretSync> = Quota {
     mib_per_namespace: 24,
-    weigh: |it| weight::of_json(it),
+    weigh,
 };
 const SECRETS: Quota<Content> = Quota {
     mib_per_namespace: 8,
@@ -323,4 +322,46 @@ fn slim(mut sync: SecretSync) -> Option<SecretSync> {
         .retain(|key, _| key == REFRESH_ANNOTATION);
     // Its Secret is about to be collected, and must not be written again.
     sync.metadata.deletion_timestamp.is_none().then_some(sync)
+}
+
+/// Twice its text allows for what each string takes. Tenants can fill its maps and its list.
+fn weigh(sync: &SecretSync) -> usize {
+    let target = &sync.spec.secret_object;
+    let maps = [&target.labels, &target.annotations].into_iter().flatten();
+    let keys = target
+        .data
+        .iter()
+        .flatten()
+        .flat_map(|it| [&it.source_path, &it.target_key]);
+    let text = serde_json::to_vec(sync).map_or(0, |it| it.len());
+    size_of::<SecretSync>()
+        + 2 * text
+        + maps.map(weight::of_map).sum::<usize>()
+        + weight::of_strings(keys)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_has_room_for_six_thousand() {
+        let target = json!({"type": "Opaque", "data": [{"sourcePath": "password", "targetKey": "password"}]});
+        let spec = json!({"secretProviderClassName": "orders", "serviceAccountName": "orders", "secretObject": target});
+        let metadata =
+            json!({"namespace": "shop", "name": "orders", "uid": "0".repeat(36), "generation": 1});
+        let mut sync: SecretSync =
+            serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let synced = Synced {
+            hash: "0".repeat(32),
+            is_written: true,
+            warning: None,
+        };
+        sync.status = status::after(&sync, Ok(synced), true, clock::now());
+        assert!(
+            6000 * (weigh(&sync) + 256) < QUOTA.mib_per_namespace << 20,
+            "{}",
+            weigh(&sync)
+        );
+    }
 }

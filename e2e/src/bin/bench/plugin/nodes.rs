@@ -2,15 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use axum::{Json, Router, extract::Path, routing::get};
-use futures::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use keyrail_api::summary::{CertificateSummary, Sighting, VolumeReport, VolumeSummary};
 use keyrail_e2e::{
-    NODE1_IP, SYSTEM, Sandbox, eventually,
+    NODE1_IP, PodSpec, SYSTEM, Sandbox,
     kinds::{LEASE, NODE, POD},
-    name,
+    uid,
 };
 use keyrail_volume::options::Renewal;
 use serde_json::{Value, json};
@@ -113,7 +112,17 @@ impl<'a> Nodes<'a> {
             let room = json!({"cpu": "64", "memory": "256Gi", "pods": "110"});
             let status = json!({"conditions": [{"type": "Ready", "status": "True"}], "capacity": room, "allocatable": room});
             let node = json!({"metadata": {"labels": {"kubernetes.io/os": "linux"}}, "spec": {"unschedulable": true}, "status": status});
-            self.sandbox.create_cluster_wide(NODE, &name, node).await;
+            let node = self.sandbox.create_cluster_wide(NODE, &name, node).await;
+            // With another controller, the DaemonSet leaves it alone.
+            let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid(&node), "controller": true});
+            let mut driver = PodSpec::new(&name)
+                .on(&name)
+                .with("terminationGracePeriodSeconds", 0)
+                .manifest;
+            driver["metadata"] = json!({"labels": {"app.kubernetes.io/name": "csi-node"}, "ownerReferences": [owner]});
+            let pods = cluster.within(SYSTEM, POD);
+            pods.patch_status(&name, running(&pods.create(&name, driver).await))
+                .await;
             let leases = cluster.within("kube-node-lease", LEASE);
             leases.create(&name, heartbeat()).await;
             self.tasks.spawn(async move {
@@ -124,25 +133,5 @@ impl<'a> Nodes<'a> {
             });
         }
         self.count = count;
-        let (pods, prefix) = (cluster.within(SYSTEM, POD), &self.sandbox.namespace);
-        let drivers = eventually("a csi-node on each node", async || {
-            let mut all = pods.list().await;
-            all.retain(|it| {
-                it["spec"]["nodeName"]
-                    .as_str()
-                    .is_some_and(|it| it.starts_with(prefix))
-            });
-            ensure!(
-                all.iter()
-                    .filter(|it| name(it).starts_with("csi-node"))
-                    .count()
-                    == count
-            );
-            Ok(all)
-        });
-        let start = async |pod: Value| drop(pods.patch_status(name(&pod), running(&pod)).await);
-        stream::iter(drivers.await)
-            .for_each_concurrent(8, start)
-            .await;
     }
 }

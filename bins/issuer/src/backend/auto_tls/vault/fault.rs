@@ -88,7 +88,7 @@ impl Fault {
                 Reason::VaultForbidden,
                 format!(
                     "refuses the login as role {role:?} at auth/{auth_mount} ({said}): bind that role to the issuer's ServiceAccount \
-                     and the audience {audience}, and give the auth method a token with which to review others"
+                     and the audience {audience}, and give the auth method a token with which to review others. If the method is mounted elsewhere, correct ca.vault.authMount"
                 ),
             ),
             Self::Refused(Step::Sign, StatusCode::FORBIDDEN, said) => (
@@ -97,7 +97,7 @@ impl Fault {
             ),
             Self::Refused(Step::ReadIssuer, status, said) if *status != StatusCode::TOO_MANY_REQUESTS => (
                 Reason::VaultRefused,
-                format!("has no issuer {issuer} at {pki_mount} ({said}): make a root there, or correct ca.vault.pkiMount and ca.vault.issuer"),
+                format!("has no issuer {issuer} at {pki_mount} ({said}): make a root there, or correct ca.vault.pkiMount and ca.vault.issuer. The first is only the mount, with no /sign/<role>"),
             ),
             Self::Refused(_, status, said) => (
                 Reason::VaultRefused,

@@ -71,9 +71,13 @@ impl Vault {
             server(&spec.address)?,
             path("ca.vault.pkiMount", &spec.pki_mount)?,
         );
-        // `vault auth list` shows the path without this, and policies show it with.
+        // `vault auth list` shows the path without this, policies show it with, and cert-manager's
+        // `mountPath` has the API's version too.
         let auth_mount = spec.auth_mount.trim().trim_start_matches('/');
-        let auth_mount = auth_mount.strip_prefix("auth/").unwrap_or(auth_mount);
+        let short = ["auth/", "v1/auth/"]
+            .iter()
+            .find_map(|it| auth_mount.strip_prefix(it));
+        let auth_mount = short.unwrap_or(auth_mount);
         let range = |text: &String| {
             let fix = "write a range such as 10.0.0.0/8";
             let range = text
@@ -154,6 +158,7 @@ mod tests {
             ("address", "https://vault:8200/v1/"),
             ("pkiMount", "/pki/"),
             ("authMount", "auth/kubernetes/"),
+            ("authMount", "/v1/auth/kubernetes"),
             ("namespace", " "),
         ] {
             let typed = parse(field, value).unwrap();
