@@ -113,7 +113,7 @@ spec:
                 default: []
                 description: |-
                   `Ready` says whether the last fetch reached the Secret, and if not, why. `SecretUpdated` says the
-                  same, and `SecretCreated` whether one ever has.
+                  same, and `SecretCreated` whether the Secret exists.
                 items:
                   description: One aspect of an object's state.
                   properties:
