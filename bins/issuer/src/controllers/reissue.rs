@@ -3,7 +3,7 @@
 
 use std::{fmt, time::Duration};
 
-use jiff::Timestamp;
+use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use keyrail_api::cert_manager::{Certificate, Condition};
 use keyrail_kube::{CallError, Key, call, run_fair_work_queue};
 use keyrail_runtime::clock;
@@ -54,7 +54,8 @@ pub async fn reconcile(context: &Context) {
     );
     let changed = async || {
         tokio::select! {
-            () = classes.any() => {}
+            // Until the turn that this may announce has come, also when rounded up.
+            () = classes.any() => sleep(Duration::from_secs(1)).await,
             () = certificates.any() => {}
             () = requests.any() => {}
         }
@@ -70,7 +71,9 @@ fn jobs(requesters: &Requesters, class: &Class) -> Option<Vec<Job>> {
         clock::now(),
     );
     let trust = trust_digest(keyrail_pki::bundle(&backend.bundle(now).ok()?));
-    let turn = backend.forced_rotation().map(|it| it.signs_from);
+    let turn = backend
+        .forced_rotation()
+        .map(|it| rounded_up(it.signs_from));
     let job = |Dependent { kind, key, held }| {
         let cause = cause(held.as_ref(), &trust, turn.filter(|it| *it <= now))?;
         let certificate = requesters
@@ -90,6 +93,15 @@ fn jobs(requesters: &Requesters, class: &Class) -> Option<Vec<Job>> {
     };
     let dependents = requesters.dependents(class.name.as_str(), now)?;
     Some(dependents.into_iter().filter_map(job).collect())
+}
+
+/// A request's time is in whole seconds. One from the second of the turn would seem to be from before
+/// it, and be issued yet again.
+fn rounded_up(turn: Timestamp) -> Timestamp {
+    let up = TimestampRound::new()
+        .smallest(Unit::Second)
+        .mode(RoundMode::Ceil);
+    turn.round(up).unwrap_or(turn)
 }
 
 /// `turn` is when a successor began to sign.
@@ -131,4 +143,17 @@ async fn trigger(context: &Context, requesters: &Requesters, job: &Job) -> Resul
         Err(error) => return Err(error),
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_certificate_that_is_asked_for_at_the_turn_is_not_asked_for_again() {
+        for (turn, wanted) in [(10_000, 10), (10_001, 11), (10_999, 11)] {
+            let turn = rounded_up(Timestamp::from_millisecond(turn).unwrap());
+            assert_eq!(turn, Timestamp::from_second(wanted).unwrap());
+        }
+    }
 }
